@@ -1,0 +1,1 @@
+"""What runs a batch: our own kernels, or torch."""

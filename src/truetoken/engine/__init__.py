@@ -1,0 +1,1 @@
+"""Scheduling, caching and sampling: from requests to deltas."""

@@ -1,0 +1,1 @@
+"""The Python face of the C++ kernels. It knows no model."""

@@ -1,0 +1,1 @@
+"""Tokens as text: tokenizers, chat templates, stop strings and transcripts."""

@@ -1,0 +1,175 @@
+"""The values that pass between the front ends and the engine. All are frozen and picklable."""
+
+from collections.abc import AsyncIterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import Enum
+from itertools import chain
+from typing import Any, Literal, NamedTuple, Protocol
+
+
+class Finish(Enum):
+    """Why a sequence ended. Where several causes hold, the first one listed is the reason."""
+
+    EOS_TOKEN = "EOS_TOKEN"
+    STOP_SEQUENCE = "STOP_SEQUENCE"
+    MAX_TOKENS = "MAX_TOKENS"  # the caller's limit
+    TOKEN_LIMIT = "TOKEN_LIMIT"  # the model's context
+    TIME_LIMIT = "TIME_LIMIT"
+    CANCELLED = "CANCELLED"
+    ERROR = "ERROR"
+
+
+@dataclass(frozen=True, kw_only=True)
+class LengthPenalty:
+    """After n > start_index tokens, an EOS logit x gains |x| * (factor ** (n - start_index) - 1)."""
+
+    start_index: int
+    decay_factor: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sampling:
+    """How the next token is chosen. The defaults change nothing."""
+
+    temperature: float = 1.0
+    top_k: int | None = None
+    top_p: float = 1.0
+    min_p: float = 0.0
+    typical_p: float = 1.0
+    repetition_penalty: float = 1.0
+    repetition_penalty_scope: Literal["all", "output"] = "all"
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    length_penalty: LengthPenalty | None = None
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    allowed_token_ids: tuple[int, ...] | None = None
+    # A sequence's last id is banned wherever the output ends with the ids before it.
+    banned_sequences: tuple[tuple[int, ...], ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stopping:
+    """When a sequence ends."""
+
+    max_tokens: int | None = None  # the caller's own limit; the context sets another
+    min_tokens: int = 0
+    max_time_s: float | None = None  # counted from submission
+    strings: tuple[str, ...] = ()
+    token_ids: tuple[int, ...] = ()
+    ignore_eos: bool = False
+    include_in_output: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Logprobs:
+    """Which scores to report. None is off; a number is how many alternatives each token gets."""
+
+    output: int | None = None
+    prompt: int | None = None
+    prompt_start: int = 0  # earlier prompt tokens are not scored
+    token_ids: tuple[int, ...] = ()  # reported beside each output token, whatever their rank
+    processed: bool = False  # output scores come from the distribution that was sampled
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    """One sequence, validated and complete. Its deltas are a function of these fields."""
+
+    call_id: str  # shared by the sequences of one API call; calls take turns
+    prompt_ids: tuple[int, ...]
+    seed: int  # 0 <= seed < 2**64
+    choice: int = 0  # its number among the choices of its prompt
+    sampling: Sampling = Sampling()
+    stopping: Stopping = Stopping()
+    logprobs: Logprobs = Logprobs()
+    skip_special_tokens: bool = True
+    # The output opens a text (a chat reply, a decoder's answer) and does not continue the prompt,
+    # so a SentencePiece dummy space in front of it is dropped.
+    starts_text: bool = False
+    cache_salt: str | None = None
+    # Encoder-decoder models only: tokens fed to the decoder, which `logprobs.prompt` then scores.
+    target_ids: tuple[int, ...] = ()
+
+
+class Alternative(NamedTuple):
+    id: int
+    logprob: float  # may be minus infinity
+    rank: int  # from 1; ties go to the lower id
+
+
+class Score(NamedTuple):
+    """What the model thought of one token, and of the others that could have stood there."""
+
+    logprob: float
+    rank: int
+    top: tuple[Alternative, ...] = ()  # the likeliest, best first; may hold the token itself
+    listed: tuple[Alternative, ...] = ()  # `Logprobs.token_ids`, in that order
+
+
+class Token(NamedTuple):
+    id: int
+    bytes: bytes
+    offset: int  # in characters of the sequence's text
+    score: Score | None
+
+
+class Delta(NamedTuple):
+    """News of one sequence. Its deltas add up to its whole reply, and the last has a `finish`."""
+
+    text: str = ""
+    tokens: tuple[Token, ...] = ()
+    # First delta only: an item for each prompt (or target) token, None where it has no score.
+    # Empty if none were asked for, or if the sequence was cut off before its prompt was read.
+    prompt_scores: tuple[Score | None, ...] = ()
+    cached_tokens: int = 0  # first delta only
+    finish: Finish | None = None
+    stop_reason: str | int | None = None
+    error: str | None = None  # set with Finish.ERROR
+
+
+def add_deltas(deltas: Sequence[Delta]) -> Delta:
+    """The sum of one sequence's consecutive deltas."""
+    if len(deltas) == 1:
+        return deltas[0]
+    return deltas[-1]._replace(
+        text="".join(delta.text for delta in deltas),
+        tokens=tuple(chain.from_iterable(delta.tokens for delta in deltas)),
+        prompt_scores=deltas[0].prompt_scores,
+        cached_tokens=deltas[0].cached_tokens,
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelCard:
+    """What the front ends know of the loaded model."""
+
+    name: str  # as the user gave it; a caikit folder goes by the folder's name
+    vocab_size: int  # the width of the logits; valid ids lie below it
+    context_len: int  # prompt and output together
+    eos_ids: frozenset[int]
+    is_encoder_decoder: bool
+    fingerprint: str  # names everything that may change the bits
+    generation_config: Mapping[str, Any] = field(default_factory=dict)
+
+
+class Generation(Protocol):
+    """The running sequences of one call."""
+
+    def __aiter__(self) -> AsyncIterator[dict[int, Delta]]:
+        """Yields all news since the last read, by index of request, until every one has finished.
+
+        Raises EngineDeadError if the engine stops first.
+        """
+
+    def cancel(self) -> None:
+        """Frees whatever still runs; those sequences finish as CANCELLED. Safe to call again."""
+
+
+class Generator(Protocol):
+    """All that the service sees of an engine, be it local or spread over replicas."""
+
+    @property
+    def healthy(self) -> bool: ...
+
+    async def submit(self, requests: Sequence[Request]) -> Generation:
+        """Admits every request or none. Raises OverloadedError or EngineDeadError."""
