@@ -1,0 +1,100 @@
+"""Puts chat messages into the shapes that templates are written for."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from truetoken.errors import InvalidRequestError
+from truetoken.text.jinja import Template
+
+Message = dict[str, Any]
+
+
+def prepare(messages: Sequence[Mapping[str, Any]], template: Template) -> list[Message]:
+    """Checked copies, without null fields, in the roles and content type that `template` knows."""
+    if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
+        raise InvalidRequestError("messages must be a list of at least one message.", "messages")
+    return [_prepare(message, f"messages[{n}]", template) for n, message in enumerate(messages)]
+
+
+def spellings(messages: list[Message]) -> Iterator[list[Message]]:
+    """The ways to write the same messages, the usual one first.
+
+    Most templates want a tool call's arguments as an object, where OpenAI sends JSON text. Some
+    want the text, and some cannot do without a content.
+    """
+    seen: list[list[Message]] = []
+    for chat in ([_parse_arguments(message) for message in messages], messages):
+        for spelling in (
+            chat,
+            [message | {"content": message.get("content", "")} for message in chat],
+        ):
+            if spelling not in seen:
+                seen.append(spelling)
+                yield spelling
+
+
+def append_to_last(messages: list[Message], text: str) -> list[Message]:
+    """The messages, with `text` at the end of the last one's content."""
+    content = messages[-1].get("content")
+    if isinstance(content, str):
+        content += text
+    elif content:
+        content = [*content[:-1], {**content[-1], "text": content[-1]["text"] + text}]
+    else:
+        message = "continue_final_message needs a last message that has content."
+        raise InvalidRequestError(message, "continue_final_message")
+    return [*messages[:-1], {**messages[-1], "content": content}]
+
+
+def _prepare(given: object, where: str, template: Template) -> Message:
+    if not isinstance(given, Mapping) or not isinstance(given.get("role"), str):
+        raise InvalidRequestError(f"{where} must be an object with a role.", "messages")
+    message = {key: value for key, value in given.items() if value is not None}
+    if message["role"] == "developer" and "developer" not in template.constants:
+        message["role"] = "system"
+    content = message.get("content")
+    if content is None and message["role"] != "assistant":
+        raise InvalidRequestError(f"{where} has no content.", "messages")
+    if content is not None and not isinstance(content, str):
+        texts = _texts_of(content, where)
+        parts = [{"type": "text", "text": text} for text in texts]
+        message["content"] = parts if parts and template.reads_parts else "".join(texts)
+    # Templates and clients disagree on this field's name.
+    for name in ("reasoning_content", "thinking", "reasoning"):
+        if name in message:
+            return {"thinking": message[name]} | message | {"reasoning_content": message[name]}
+    return message
+
+
+def _texts_of(content: object, where: str) -> list[str]:
+    if not isinstance(content, list | tuple):
+        raise InvalidRequestError(f"{where}.content must be text or a list of parts.", "messages")
+    texts = []
+    for number, part in enumerate(content):
+        match part:
+            case {"type": "text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
+                texts.append(text)
+            case _:
+                message = f"{where}.content[{number}] is no text part; only text is supported."
+                raise InvalidRequestError(message, "messages")
+    return texts
+
+
+def _parse_arguments(message: Message) -> Message:
+    calls = message.get("tool_calls")
+    if not isinstance(calls, list | tuple):
+        return message
+    return message | {"tool_calls": [_parse_call(call) for call in calls]}
+
+
+def _parse_call(call: Any) -> Any:
+    match call:
+        case {"function": {"arguments": str(text)} as function}:
+            try:
+                arguments = json.loads(text or "{}")
+            except ValueError:
+                return call
+            if isinstance(arguments, dict):
+                return {**call, "function": {**function, "arguments": arguments}}
+    return call

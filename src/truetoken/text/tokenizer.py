@@ -1,0 +1,166 @@
+"""Text to ids as tokenizer.json says, and ids to text through each token's own bytes."""
+
+import json
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from truetoken.errors import InvalidRequestError
+from truetoken.text import files
+from truetoken.text.detokenizer import Detokenizer
+from truetoken.text.spelling import Spelling, steps_of
+
+
+class Tokenizer:
+    """A checkpoint's tokenizer. Any thread may use it."""
+
+    def __init__(
+        self,
+        backend: tokenizers.Tokenizer,
+        config: Mapping[str, Any],
+        special_tokens: Mapping[str, str],
+        chat_templates: Mapping[str, str],
+    ) -> None:
+        self.backend = backend
+        self.config = config
+        self.special_tokens = dict(special_tokens)
+        self.chat_templates = dict(chat_templates)
+        self.chat_template = self.chat_templates.get("default")
+        self.added_tokens: dict[int, tokenizers.AddedToken] = backend.get_added_tokens_decoder()
+        self.special_ids = frozenset(
+            token_id
+            for token_id, token in self.added_tokens.items()
+            if token.special or token.content in self.special_tokens.values()
+        )
+        self.eos_id = self._id_of_role("eos_token")
+        self.bos_id = self._id_of_role("bos_token")
+        self.vocab_size: int = max(
+            backend.get_vocab_size(with_added_tokens=False), max(self.added_tokens, default=-1) + 1
+        )
+        self._spelling = Spelling.from_decoder(_describe_decoder(backend))
+        self._bytes: dict[int, bytes] = {}  # filled on use: a whole table would slow the start
+
+    @classmethod
+    def from_folder(cls, folder: Path, model_config: Mapping[str, Any]) -> "Tokenizer":
+        """Raises LoadError if a file is missing or broken."""
+        config = files.read_config(folder)
+        backend = files.read_backend(folder, config)
+        special_tokens = files.name_special_tokens(config, model_config, backend.id_to_token)
+        return cls(backend, config, special_tokens, files.read_chat_templates(folder, config))
+
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        """Control-token text becomes that token."""
+        require_unicode(text, "prompt")
+        # Only the batch calls release the GIL.
+        batch = self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        ids: list[int] = batch[0].ids
+        return ids
+
+    def encode_with_offsets(
+        self, text: str, *, add_special_tokens: bool = True
+    ) -> tuple[list[int], list[int]]:
+        """The ids, and the character of `text` at which each starts. Offsets never decrease."""
+        require_unicode(text, "prompt")
+        encoding = self.backend.encode_batch([text], add_special_tokens=add_special_tokens)[0]
+        ids: list[int] = encoding.ids
+        offsets: list[int] = []
+        offset, covered, in_text = 0, 0, False
+        for token_id, (start, end), is_added in zip(
+            ids, encoding.offsets, encoding.special_tokens_mask, strict=True
+        ):
+            if is_added:
+                start = len(text) if in_text else 0
+            elif token_id in self.added_tokens:  # its span may take in the spaces around it
+                start = max(start, text.find(self.added_tokens[token_id].content, start, end))
+            elif start > covered and text[start - 1] == " ":
+                # A space that the pre-tokenizer cut out belongs to the token that spells one.
+                start -= self.token_bytes(token_id).startswith(b" ") and text[start] != " "
+            in_text = in_text or not is_added
+            offset, covered = max(offset, start), max(covered, end)
+            offsets.append(offset)
+        return ids, offsets
+
+    def decode(
+        self, ids: Iterable[int], *, skip_special_tokens: bool = False, starts_text: bool = True
+    ) -> str:
+        return self.decode_with_offsets(
+            ids, skip_special_tokens=skip_special_tokens, starts_text=starts_text
+        )[0]
+
+    def decode_with_offsets(
+        self, ids: Iterable[int], *, skip_special_tokens: bool = False, starts_text: bool = True
+    ) -> tuple[str, list[int]]:
+        """The text, and the character at which each token starts."""
+        detokenizer = self.detokenizer(starts_text=starts_text)
+        hidden = self.special_ids if skip_special_tokens else frozenset()
+        pieces = [detokenizer.push(b"" if i in hidden else self.token_bytes(i)) for i in ids]
+        text = "".join(piece for piece, _ in pieces) + detokenizer.flush()
+        return text, [offset for _, offset in pieces]
+
+    def detokenizer(self, *, starts_text: bool) -> Detokenizer:
+        """A decoder for one run of tokens, which opens a text or continues one."""
+        return Detokenizer(drop_first_space=starts_text and self._spelling.dummy_space)
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """A special token gives its text. An id past the vocabulary gives nothing."""
+        data = self._bytes.get(token_id)
+        if data is None:
+            data = self._spell(token_id)
+            if data:
+                self._bytes[token_id] = data
+        return data
+
+    def is_special(self, token_id: int) -> bool:
+        return token_id in self.special_ids
+
+    @cached_property
+    def max_token_chars(self) -> int:
+        """The length of the longest piece.
+
+        One token stands for more text only where the tokenizer drops or merges characters: runs
+        of spaces or of unknown characters, and combining marks.
+        """
+        return max(map(len, self.backend.get_vocab()), default=1)
+
+    def to_json(self) -> str:
+        """The tokenizer in the format of tokenizer.json."""
+        text: str = self.backend.to_str()
+        return text
+
+    def _spell(self, token_id: int) -> bytes:
+        if (added := self.added_tokens.get(token_id)) is not None:
+            text: str = added.content
+            return text.encode() if self.is_special(token_id) else self._spelling.text_bytes(text)
+        piece = self.backend.id_to_token(token_id) if 0 <= token_id < 2**32 else None
+        return b"" if piece is None else self._spelling.piece_bytes(piece)
+
+    def _id_of_role(self, role: str) -> int | None:
+        token = self.special_tokens.get(role)
+        return None if token is None else self.backend.token_to_id(token)
+
+
+def require_unicode(text: str, param: str) -> None:
+    """Refuses a lone surrogate, which JSON can carry and UTF-8 cannot."""
+    if text.isascii():
+        return
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        code = ord(text[error.start])
+        message = f"{param} is not valid Unicode: it holds the lone surrogate U+{code:04X}."
+        raise InvalidRequestError(message, param) from None
+
+
+def _describe_decoder(backend: tokenizers.Tokenizer) -> Mapping[str, Any]:
+    """The decoder's settings; without one, those that undo the pre-tokenizer."""
+    if backend.decoder is not None:
+        decoder: Mapping[str, Any] = json.loads(backend.decoder.__getstate__())
+        return decoder
+    if backend.pre_tokenizer is not None:
+        for step in steps_of(json.loads(backend.pre_tokenizer.__getstate__())):
+            if step["type"] in ("ByteLevel", "Metaspace"):
+                return step
+    return {"type": "WordPiece", "prefix": "##"}
