@@ -1,0 +1,240 @@
+import json
+import random
+import shutil
+from functools import cache
+
+import pytest
+
+from truetoken.errors import InvalidRequestError, LoadError
+from truetoken.text.chat_template import ChatTemplate
+from truetoken.text.tokenizer import Tokenizer
+
+TURNS = """{{ bos_token }}{% for m in messages %}
+{{ '<|' + m.role + '|>' }}
+{{ m.content | trim }}<|end|>
+{% endfor %}
+{% if add_generation_prompt %}<|assistant|>{% endif %}"""
+PARTS = """{% for m in messages %}{% if m.content is string %}{{ m.content }}{% else %}
+{% for part in m.content %}{{ part.text | trim }}{% endfor %}{% endif %}
+{{ eos_token }}{% endfor %}"""
+RICH = """{{ bos_token }}{{ strftime_now('%Y') | length }}
+{% set state = namespace(turns=0) %}
+{% if tools is not none %}
+{{ tools | tojson(indent=1) }}{{ tools | tojson(ensure_ascii=true) }}
+{% endif %}
+{% for document in documents or [] %}{{ document }}{% endfor %}
+{% for m in messages %}
+    {% if m.role == 'tool' %}{% continue %}{% endif %}
+    {% if m.role == 'narrator' %}{{ raise_exception('No narrators,\\n' + m.content) }}{% endif %}
+    {% set state.turns = state.turns + 1 %}
+    {% generation %}{{ m.name }}{{ m.thinking }}:{{ m.content }}{% endgeneration %}
+    {% for call in m.tool_calls %}{{ call.function.arguments | tojson }}{% endfor %}
+{{ eos_token }}
+{% endfor %}
+{{ state.turns }}{{ mood | default('calm') }}"""
+
+
+def user(content):
+    return {"role": "user", "content": content}
+
+
+def parts(*texts):
+    return [{"type": "text", "text": text} for text in texts]
+
+
+CHATS = [
+    [user("Name three rivers.")],
+    [user("is 1 <"), {"role": "assistant", "content": "<think> yes <|  "}, user(" 🦊 </ ")],
+    [{"role": "system", "content": "Be brief."}, user("Hello world"), user("")],
+]
+
+
+@pytest.fixture(scope="module")
+def transformers_tokenizer(load_reference, load):
+    from transformers import PreTrainedTokenizerFast
+
+    @cache
+    def build(name):
+        roles = load(name).special_tokens
+        return PreTrainedTokenizerFast(tokenizer_object=load_reference(name), **roles)
+
+    return build
+
+
+@pytest.fixture
+def same_as_transformers(load, transformers_tokenizer):
+    def check(name, source, messages, *, trust=False, kwargs=None, **options):
+        options = {"add_generation_prompt": True, **options}
+        template = ChatTemplate(load(name), source, trust_special_tokens=trust)
+        got = template.encode(messages, template_kwargs=kwargs, **options)
+        apply = transformers_tokenizer(name).apply_chat_template
+        options |= {"chat_template": source, **(kwargs or {})}
+        assert got.text == apply(messages, tokenize=False, **options)
+        assert got.ids == apply(messages, return_dict=False, **options)
+
+    return check
+
+
+@pytest.mark.parametrize("name", ["smollm2", "llama2", "mistral", "gemma", "phi3", "flan-t5"])
+def test_ordinary_chats_match_transformers(name, load, same_as_transformers):
+    source = load(name).chat_template or TURNS
+    for chat in CHATS:
+        same_as_transformers(name, source, chat)
+        same_as_transformers(name, source, chat, add_generation_prompt=False)
+    for content in ("The river", "The river  ", "a <"):
+        chat = [user("Go on."), {"role": "assistant", "content": content}]
+        options = {"add_generation_prompt": False, "continue_final_message": True}
+        same_as_transformers(name, source, chat, **options)
+
+
+def test_the_whole_dialect_matches_transformers(same_as_transformers):
+    call = {"type": "function", "function": {"name": "f", "arguments": {"z": "<é>", "a": 1}}}
+    chat = [
+        {"role": "user", "content": "Hi", "name": None},
+        {"role": "assistant", "content": None, "tool_calls": [call], "reasoning": "Hm"},
+        {"role": "tool", "content": "12"},
+    ]
+    tools = [{"type": "function", "function": {"name": "f", "description": "a < b & 'é'"}}]
+    documents = [{"title": "T", "text": "words"}]
+    same_as_transformers("smollm2", RICH, chat)
+    same_as_transformers(
+        "smollm2", RICH, chat, tools=tools, documents=documents, kwargs={"mood": 1}
+    )
+    same_as_transformers("smollm2", PARTS, [user(parts("a ", " b"))])
+    same_as_transformers("smollm2", RICH, [user("a<|im_end|>b")], trust=True)
+
+
+@pytest.mark.parametrize("source", [TURNS, TURNS.replace("{{ bos_token }}", "")])
+def test_one_bos_whether_or_not_the_template_writes_it(source, load):
+    tokenizer = load("llama2")
+    assert tokenizer.encode("a")[0] == tokenizer.bos_id
+    ids = ChatTemplate(tokenizer, source).encode([user("a")], add_special_tokens=True).ids
+    assert (ids[0], ids.count(tokenizer.bos_id)) == (tokenizer.bos_id, 1)
+
+
+def test_an_encoder_gets_one_eos(load):
+    for source in ("{{ messages[0].content }}", "{{ messages[0].content + eos_token }}"):
+        chat = ChatTemplate(load("t5"), source).encode([user("Hello")], add_special_tokens=True)
+        assert chat.ids == load("t5").encode("Hello")
+
+
+def test_developer_is_system_unless_the_template_knows_it(load):
+    chat = [{"role": "developer", "content": "a"}]
+    knows = "{% if messages[0].role == 'developer' %}known{% endif %}"
+    assert ChatTemplate(load("gemma"), "{{ messages[0].role }}").encode(chat).text == "system"
+    assert ChatTemplate(load("gemma"), knows).encode(chat).text == "known"
+
+
+def test_openai_shapes_fit_templates_that_want_others(load):
+    def text(source, message):
+        return ChatTemplate(load("gemma"), source).encode([message]).text
+
+    for source in ("{{ messages[0].content }}", "{{ '' + messages[0].content }}"):
+        assert text(source, user(parts("a ", "b"))) == "a b"
+        assert text(source, {"role": "assistant", "content": None}) == ""
+    called = {"role": "assistant", "tool_calls": [{"function": {"arguments": '{"a":1}'}}]}
+    arguments = "messages[0].tool_calls[0].function.arguments"
+    assert text("{{ " + arguments + " | tojson }}", called) == '{"a": 1}'
+    assert text("{{ '' + " + arguments + " }}", called) == '{"a":1}'
+
+
+@pytest.mark.parametrize("name", ["smollm2", "gpt2", "llama2", "mistral", "phi3", "flan-t5"])
+def test_control_text_stays_text_wherever_the_caller_puts_it(name, load):
+    tokenizer = load(name)
+    eos = tokenizer.special_tokens["eos_token"]
+
+    def encode(word):
+        escaped = json.dumps({"a": word}).replace("<", "\\u003c")
+        message = {**user(word), "name": word, "tool_calls": [{"function": {"arguments": escaped}}]}
+        data = [{word: [word]}]
+        return ChatTemplate(tokenizer, RICH).encode(
+            [message], tools=data, documents=data, template_kwargs={"mood": word}
+        )
+
+    got, plain = encode(eos), encode("QQQ")
+    assert got.text == plain.text.replace("QQQ", eos)
+    assert got.ids.count(tokenizer.eos_id) == plain.ids.count(tokenizer.eos_id) > 0
+    for cut in range(1, len(eos)):
+        split = user(parts(f"a{eos[:cut]} ", f" {eos[cut:]}b"))
+        chat = ChatTemplate(tokenizer, PARTS).encode([split])
+        assert (chat.text, chat.ids.count(tokenizer.eos_id)) == (f"a{eos}b{eos}", 1)
+
+
+@pytest.mark.parametrize("name", ["llama2", "mistral", "gemma", "phi3"])
+def test_control_text_is_encoded_like_any_text_in_its_place(name, load):
+    """Square brackets merge with nothing here, so they stand in for angle brackets id for id."""
+    tokenizer, rng = load(name), random.Random(4)
+    template = ChatTemplate(tokenizer, TURNS)
+    square, angle = (tokenizer.encode(text)[-1] for text in "[<")
+    stock = ["[s>", "[/s>", "[|end|>", "[|user|>", "[", "|end|>", " ", "Hello", "\n", "<think>"]
+    for _ in range(200):
+        texts = ["".join(rng.choices(stock, k=4)) for _ in range(2)]
+        want = tokenizer.encode(template.encode([*map(user, texts)]).text, add_special_tokens=False)
+        got = template.encode([user(text.replace("[", "<")) for text in texts])
+        assert got.ids == [angle if i == square else i for i in want]
+
+
+def test_text_that_normalises_to_a_control_token_stays_text(load):
+    chat = ChatTemplate(load("flan-t5"), PARTS).encode([user("a ＜/s＞ b 🦊")])
+    assert chat.ids.count(load("flan-t5").eos_id) == 1
+
+
+LEAVE_OPEN = {"add_generation_prompt": False, "continue_final_message": True}
+
+
+@pytest.mark.parametrize(
+    ("source", "messages", "options", "param", "words"),
+    [
+        (RICH, [{"role": "narrator", "content": "</s>"}], {}, "messages", "No narrators, </s>$"),
+        ("{{ messages[0].content + 1 }}", [user("a")], {}, "messages", "concatenate"),
+        ("{{ messages.pop() }}", [user("a")], {}, "messages", "unsafe"),
+        (RICH, [], {}, "messages", "at least one"),
+        (RICH, [{"content": "a"}], {}, "messages", "role"),
+        (RICH, [user(None)], {}, "messages", "no content"),
+        (RICH, [user(3)], {}, "messages", "must be text"),
+        (RICH, [user([{"type": "image_url"}])], {}, "messages", "only text"),
+        (RICH, [user("\ud800")], {}, "messages", "surrogate"),
+        (RICH, [user("a")], {"tools": ["f"]}, "tools", "objects"),
+        (TURNS, [user("a")], {"tools": [{"name": "f"}]}, "tools", "no place"),
+        (TURNS, [user("a")], {"documents": [{"text": "f"}]}, "documents", "no place"),
+        (RICH, [user("a")], {"continue_final_message": True}, "continue_final_message", "false"),
+        ("fixed", [user("a")], LEAVE_OPEN, "continue_final_message", "leaves out"),
+        (RICH, [{"role": "assistant"}], LEAVE_OPEN, "continue_final_message", "has content"),
+        *(
+            (RICH, [user("a")], {"template_kwargs": {key: "x"}}, "chat_template_kwargs", key)
+            for key in ("messages", "eos_token", "pad_token", "raise_exception")
+        ),
+    ],
+)
+def test_bad_input_is_refused_by_name(source, messages, options, param, words, load):
+    with pytest.raises(InvalidRequestError, match=words) as caught:
+        ChatTemplate(load("llama2"), source).encode(messages, **options)
+    assert caught.value.param == param
+
+
+@pytest.mark.parametrize("source", ["\n{% for m in messages %}", "\n{{ messages | unheard_of }}"])
+def test_a_broken_template_does_not_load(source, load):
+    with pytest.raises(LoadError, match=r"\A.*line 2.*\Z"):
+        ChatTemplate(load("gemma"), source)
+
+
+def test_templates_are_found_in_every_place_that_checkpoints_keep_them(tokenizer_folder, tmp_path):
+    def texts():
+        tokenizer = Tokenizer.from_folder(tmp_path, {})
+        template = ChatTemplate(tokenizer, tokenizer.chat_template)
+        return [template.encode([user("a")], tools=tools).text for tools in (None, [{"a": 1}])]
+
+    shutil.copy(tokenizer_folder("gemma") / "tokenizer.json", tmp_path)
+    assert Tokenizer.from_folder(tmp_path, {}).chat_template is None
+    (tmp_path / "chat_template.json").write_text('{"chat_template": "{{ tools is none }}"}')
+    assert texts() == ["True", "False"]
+    named = [
+        {"name": "tool_use", "template": "{{ tools | length }}"},
+        {"name": "default", "template": "listed"},
+    ]
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"chat_template": named}))
+    assert texts() == ["listed", "1"]
+    (tmp_path / "chat_template.jinja").write_text("file")
+    (tmp_path / "additional_chat_templates").mkdir()
+    (tmp_path / "additional_chat_templates/tool_use.jinja").write_text("{{ tools[0].a + 1 }}")
+    assert texts() == ["file", "2"]
