@@ -1,0 +1,140 @@
+"""Rotary frequencies, and the ways to scale them.
+
+Each step is rounded to float32 where transformers rounds it. NumPy does only + - * /, which IEEE
+754 fixes; its pow and log differ between instruction sets, so those come from `math`.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from truetoken.errors import LoadError
+from truetoken.models.settings import Settings
+
+Floats = NDArray[np.float32]
+
+
+@dataclass(frozen=True)
+class Rotary:
+    inv_freq: tuple[float, ...]
+    scale: float = 1.0
+    # Set where the frequencies change with the length of the whole sequence, past this length.
+    fixed_up_to: int | None = None
+    # Set where the scaling reaches further than max_position_embeddings may say.
+    reach: int | None = None
+
+
+def rope_settings(config: Settings, *, theta: float, fraction: float) -> Settings:
+    """The rotary settings in either spelling. The arguments stand in for those left out."""
+    key = "rope_scaling" if config.values.get("rope_scaling") else "rope_parameters"
+    rope = config.section(key).with_defaults(rope_theta=theta, partial_rotary_factor=fraction)
+    if any(isinstance(value, dict) for value in rope.values.values()):
+        config.refuse(key)
+    if config.has(original := "original_max_position_embeddings"):
+        return rope.with_values(**{original: config.count(original)})
+    return rope
+
+
+def rope_type(rope: Settings) -> str:
+    return rope.text("rope_type", rope.text("type", "default"))
+
+
+def read_rotary(rope: Settings, *, head_size: int, context: int, partial: bool = False) -> Rotary:
+    """`partial` says that the architecture can rotate just the first part of each head."""
+    kind = rope_type(rope)
+    if kind not in _SCALINGS:
+        rope.with_values(rope_type=kind).refuse("rope_type")
+    fraction = rope.number("partial_rotary_factor", 1.0)
+    if fraction != 1 and not partial:
+        rope.refuse("partial_rotary_factor")
+    width = int(head_size * fraction)
+    if not 0 < width + width % 2 <= head_size:
+        raise LoadError(f"config.json: cannot rotate {width} of a head's {head_size} dimensions")
+    try:
+        with np.errstate(all="raise", under="ignore"):
+            theta = float(np.float32(rope.number("rope_theta")))
+            powers = [math.pow(theta, np.float32(i / width)) for i in range(0, width, 2)]
+            return _SCALINGS[kind](rope, np.array(powers, np.float32), width, context)
+    except (ArithmeticError, ValueError) as error:
+        raise LoadError(f"config.json: the {kind} rotary settings are out of range") from error
+
+
+def _floats(values: NDArray[np.floating]) -> tuple[float, ...]:
+    return tuple(values.tolist())
+
+
+def _unscaled(rope: Settings, powers: Floats, width: int, context: int) -> Rotary:
+    return Rotary(_floats(1 / powers))
+
+
+def _linear(rope: Settings, powers: Floats, width: int, context: int) -> Rotary:
+    return Rotary(_floats(1 / powers / rope.number("factor")))
+
+
+def _dynamic(rope: Settings, powers: Floats, width: int, context: int) -> Rotary:
+    return Rotary(_floats(1 / powers), fixed_up_to=context)
+
+
+def _llama3(rope: Settings, powers: Floats, width: int, context: int) -> Rotary:
+    factor = rope.number("factor")
+    low, high = rope.number("low_freq_factor"), rope.number("high_freq_factor")
+    original = rope.count("original_max_position_embeddings", context)
+    inv_freq = 1 / powers
+    # torch divides a scalar by a tensor as a product with the reciprocal.
+    wavelength = 1 / inv_freq * (2 * math.pi)
+    scaled = np.where(wavelength > original / low, inv_freq / factor, inv_freq)
+    if high > low:
+        smooth = (1 / wavelength * original - low) / (high - low)
+        between = (wavelength >= original / high) & (wavelength <= original / low)
+        scaled = np.where(between, (1 - smooth) * inv_freq / factor + smooth * inv_freq, scaled)
+    return Rotary(_floats(scaled))
+
+
+def _yarn(rope: Settings, powers: Floats, width: int, context: int) -> Rotary:
+    original = rope.count("original_max_position_embeddings", context)
+    factor = rope.number("factor", context / original)
+
+    def dimension(key: str, default: float) -> float:
+        """The one that makes so many turns over the original context."""
+        turns = rope.number(key, default, zero=True) or default
+        log_theta = math.log(rope.number("rope_theta"))
+        return width * math.log(original / (turns * 2 * math.pi)) / (2 * log_theta)
+
+    def magnitude(weight: float) -> float:
+        return 0.1 * weight * math.log(factor) + 1 if factor > 1 else 1.0
+
+    low, high = dimension("beta_fast", 32), dimension("beta_slow", 1)
+    if rope.flag("truncate", True):
+        low, high = math.floor(low), math.ceil(high)
+    low, high = max(low, 0), min(high, width - 1)
+    ramp = (np.arange(len(powers), dtype=np.float32) - low) / (high - low or 0.001)
+    kept = 1 - np.clip(ramp, 0, 1)
+    inv_freq = 1 / (factor * powers) * (1 - kept) + 1 / powers * kept
+
+    weight, divisor = (rope.number(key, 0, zero=True) for key in ("mscale", "mscale_all_dim"))
+    scale = magnitude(weight) / magnitude(divisor) if weight and divisor else magnitude(1)
+    reach = min(int(original * factor), 2**31 - 1)
+    return Rotary(_floats(inv_freq), rope.number("attention_factor", scale), reach=reach)
+
+
+def _longrope(rope: Settings, powers: Floats, width: int, context: int) -> Rotary:
+    original = rope.count("original_max_position_embeddings", context)
+    factor = rope.number("factor", context / original)
+    scale = math.sqrt(1 + math.log(factor) / math.log(original)) if factor > 1 else 1.0
+    short = np.array(rope.numbers("short_factor", len(powers)), np.float32)
+    inv_freq = _floats(1 / (short * powers))
+    return Rotary(inv_freq, rope.number("attention_factor", scale), fixed_up_to=original)
+
+
+# Each gets theta ** (2 * i / width) for every rotated pair i, and max_position_embeddings.
+_SCALINGS: dict[str, Callable[[Settings, Floats, int, int], Rotary]] = {
+    "default": _unscaled,
+    "linear": _linear,
+    "dynamic": _dynamic,
+    "llama3": _llama3,
+    "yarn": _yarn,
+    "longrope": _longrope,
+}

@@ -1,0 +1,62 @@
+"""A checkpoint's tensors by name and expected shape, and the tables that are tied together."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from truetoken.errors import LoadError
+from truetoken.kernels.program import Matrix, Program, Weight, to_float32
+from truetoken.models.tensors import Tensor
+
+_ITEMS_COMPARED_AT_ONCE = 1 << 18
+
+
+class Weights:
+    """A name may carry any of `prefixes`, since that depends on which class saved the model."""
+
+    def __init__(
+        self, tensors: Mapping[str, Tensor], program: Program, prefixes: Sequence[str] = ("",)
+    ) -> None:
+        self._tensors = tensors
+        self._program = program
+        self._prefixes = prefixes
+        self._tables: list[tuple[Tensor, Matrix]] = []
+
+    def read(self, name: str, *shape: int) -> Weight:
+        return self._find([name], shape).view()
+
+    def table(self, names: Sequence[str], *shape: int) -> Matrix:
+        """Packs the first of `names` that exists. Equal tables share one matrix.
+
+        As in transformers, a tied table that the file also holds with other values keeps them.
+        """
+        tensor = self._find(names, shape)
+        for other, matrix in self._tables:
+            if tensor is other or _equal(tensor, other):
+                return matrix
+        matrix = self._program.matrix(tensor.view())
+        self._tables.append((tensor, matrix))
+        return matrix
+
+    def _find(self, names: Sequence[str], shape: tuple[int, ...]) -> Tensor:
+        spellings = (prefix + name for name in names for prefix in self._prefixes)
+        tensor = next((self._tensors[name] for name in spellings if name in self._tensors), None)
+        if tensor is None:
+            raise LoadError(f"the checkpoint has no tensor {names[0]}, which config.json calls for")
+        if tensor.shape != shape:
+            raise LoadError(
+                f"tensor {tensor.name} has shape {list(tensor.shape)}, "
+                f"but config.json calls for {list(shape)}"
+            )
+        return tensor
+
+
+def _equal(first: Tensor, second: Tensor) -> bool:
+    if first.shape != second.shape:
+        return False
+    left, right = first.view().ravel(), second.view().ravel()
+    step = _ITEMS_COMPARED_AT_ONCE
+    return all(
+        np.array_equal(to_float32(left[at : at + step]), to_float32(right[at : at + step]))
+        for at in range(0, left.size, step)
+    )
