@@ -1,0 +1,115 @@
+"""A key of config.json is honoured, or refused by name before any weights are needed."""
+
+import json
+from contextlib import suppress
+
+import pytest
+import transformers
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from truetoken.errors import LoadError, UnsupportedModelError
+from truetoken.models.checkpoint import open_checkpoint
+from truetoken.models.families import FAMILIES
+from truetoken.models.native import check_supported
+from truetoken.models.settings import Settings
+from truetoken.models.t5 import read_t5
+
+READERS = {**FAMILIES, "t5": read_t5}
+
+
+def check(folder, model_type, config):
+    (folder / "config.json").write_text(json.dumps({"model_type": model_type, **config}))
+    check_supported(open_checkpoint(str(folder), None))
+
+
+def saved_defaults(model_type):
+    return json.loads(transformers.AutoConfig.for_model(model_type).to_json_string(use_diff=False))
+
+
+@pytest.mark.parametrize("model_type", READERS)
+def test_missing_keys_take_transformers_defaults(model_type):
+    read = READERS[model_type]
+    assert read(Settings({})) == read(Settings(saved_defaults(model_type)))
+
+
+@pytest.mark.parametrize(
+    ("model_type", "config", "named"),
+    [
+        ("bart", {}, "model_type 'bart'"),
+        ("llama", {"quantization_config": {"quant_method": "awq"}}, "quantization_config"),
+        ("llama", {"hidden_act": "mish"}, "hidden_act = 'mish'"),
+        ("llama", {"is_causal": False}, "is_causal"),
+        ("llama", {"per_layer_config": {"0": {"head_dim": 8}}}, "per_layer_config"),
+        ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ("llama", {"rope_scaling": {"type": "novel"}}, "rope_scaling.rope_type = 'novel'"),
+        ("llama", {"rope_parameters": {"rope_type": "proportional"}}, "rope_parameters.rope_type"),
+        ("qwen2", {"rope_parameters": {"full_attention": {}}}, "rope_parameters"),
+        ("qwen3", {"num_hidden_layers": 1, "layer_types": ["linear_attention"]}, "layer_types"),
+        ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("gemma3_text", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
+        ("gemma3_text", {"rope_scaling": {"type": "linear", "factor": 2}}, "rope_scaling.type"),
+        ("gemma3", {"text_config": {"hidden_activation": "tanh"}}, "text_config.hidden_activation"),
+        ("gpt2", {"pruned_heads": {"0": [1]}}, "pruned_heads"),
+        ("t5", {"feed_forward_proj": "gated-mish"}, "feed_forward_proj = 'gated-mish'"),
+        ("t5", {"dense_act_fn": "mish"}, "dense_act_fn"),
+    ],
+)
+def test_refused_by_name(tmp_path, model_type, config, named):
+    with pytest.raises(UnsupportedModelError, match=named):
+        check(tmp_path, model_type, config)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "config", "named"),
+    [
+        (None, {}, "model_type must be a string, and is not set"),
+        ("llama", {"hidden_size": "big"}, "hidden_size must be a whole number"),
+        ("llama", {"num_attention_heads": 0}, "num_attention_heads must be"),
+        ("llama", {"num_hidden_layers": 10**9}, "num_hidden_layers must be"),
+        ("llama", {"num_key_value_heads": 5}, "num_key_value_heads must be a divisor"),
+        ("llama", {"rms_norm_eps": float("nan")}, "rms_norm_eps must be"),
+        ("llama", {"tie_word_embeddings": "false"}, "tie_word_embeddings must be true or false"),
+        ("llama", {"head_dim": 7}, "cannot rotate 7"),
+        ("llama", {"rope_scaling": {"type": "linear"}}, "rope_scaling.factor must be"),
+        ("llama", {"rope_theta": 1, "rope_scaling": {"type": "yarn"}}, "out of range"),
+        ("phi3", {"rope_scaling": {"type": "su", "short_factor": [1]}}, "list of 48 positive"),
+        ("qwen2", {"layer_types": ["full_attention"]}, "layer_types must be a list of 32"),
+        ("gpt2", {"n_head": 7}, "n_head must be a divisor"),
+        ("t5", {"relative_attention_max_distance": 16}, "relative_attention_max_distance"),
+    ],
+)
+def test_nonsense_is_not_left_to_another_backend(tmp_path, model_type, config, named):
+    with pytest.raises(LoadError, match=named) as caught:
+        check(tmp_path, model_type, config)
+    assert not isinstance(caught.value, UnsupportedModelError)
+
+
+ODD_VALUES = st.sampled_from(
+    [None, True, False, 0, -1, 1, 3, 0.5, 1e-60, 1e38, 10**400, float("inf"), "a\nb", [], [[]], {}]
+)
+ROPE = st.fixed_dictionaries(
+    {"rope_type": st.sampled_from(["linear", "dynamic", "llama3", "yarn", "longrope"])},
+    optional=dict.fromkeys(
+        [
+            *("rope_theta", "factor", "low_freq_factor", "high_freq_factor", "short_factor"),
+            *("beta_fast", "mscale", "original_max_position_embeddings", "partial_rotary_factor"),
+        ],
+        ODD_VALUES,
+    ),
+)
+
+
+@pytest.mark.parametrize("model_type", READERS)
+def test_no_config_gives_a_traceback(model_type):
+    defaults = saved_defaults(model_type)
+
+    @settings(derandomize=True, max_examples=60, deadline=None, database=None)
+    @given(
+        st.dictionaries(st.sampled_from(sorted(defaults)), ODD_VALUES, max_size=6), st.none() | ROPE
+    )
+    def read(changes, rope):
+        with suppress(LoadError):
+            READERS[model_type](Settings({**defaults, **changes, "rope_scaling": rope}))
+
+    read()

@@ -1,0 +1,176 @@
+"""Downloads, with the real client against a small local stand-in for the Hub."""
+
+import hashlib
+import json
+import os
+import shutil
+import subprocess
+import sys
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+import pytest
+
+COMMIT = "c0ffee" + "0" * 34
+HEADER = json.dumps({"a": {"dtype": "F32", "shape": [1], "data_offsets": [0, 4]}}).encode()
+WEIGHTS = len(HEADER).to_bytes(8, "little") + HEADER + bytes(4)
+SMALL = {
+    "config.json": b'{"model_type": "llama"}',
+    "generation_config.json": b'{"top_k": 3}',
+    "tokenizer.json": b'{"a": 1}',
+    "tokenizer_config.json": b'{"b": 2}',
+}
+OTHER = {
+    "vocab.json": b"{}",
+    "modeling.py": b"pass",
+    "pytorch_model.bin": b"pickle",
+    "a.onnx": b"x",
+}
+SHARDS = {
+    "model.safetensors.index.json": b'{"weight_map": {"a": "1.safetensors", "b": "2.safetensors"}}',
+    "1.safetensors": WEIGHTS,
+    "2.safetensors": WEIGHTS + bytes(4),
+}
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub = self.server
+        hub.num_requests += 1
+        match unquote(urlsplit(self.path).path).strip("/").split("/"):
+            case ["api", "models", "org", "model", "tree", *_]:
+                listing = [
+                    {"type": "file", "path": name, "size": len(data), "oid": digest(data)}
+                    for name, data in hub.files.items()
+                ]
+                self.reply(200, json.dumps(listing).encode())
+            case ["api", "models", "org", "model", "revision", "absent"]:
+                self.reply(404, error="RevisionNotFound")
+            case ["api", "models", "org", "model", *_]:
+                self.reply(200, json.dumps({"id": "org/model", "sha": COMMIT}).encode())
+            case ["org", "model", "resolve", _, name]:
+                self.send_file(name)
+            case _:
+                self.reply(404, error="RepoNotFound")
+
+    do_HEAD = do_GET
+
+    def send_file(self, name):
+        hub = self.server
+        if hub.gated:
+            self.reply(403, error="GatedRepo")
+        elif self.command == "GET" and name in hub.broken:
+            self.reply(400)
+        else:
+            if self.command == "GET":
+                hub.downloads.append(name)
+            self.reply(200, hub.files[name])
+
+    def reply(self, status, body=b"", error=None):
+        self.send_response(status)
+        self.send_header("Content-Length", str(len(body)))
+        self.send_header("ETag", f'"{digest(body)}"')
+        self.send_header("X-Repo-Commit", COMMIT)
+        if error:
+            self.send_header("X-Error-Code", error)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *args):
+        pass
+
+
+def digest(data):
+    return hashlib.sha1(data).hexdigest()
+
+
+class Hub(ThreadingHTTPServer):
+    def __init__(self, home):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.home = home
+        self.files = SMALL | OTHER | {"model.safetensors": WEIGHTS}
+        self.gated, self.broken = False, set()
+        self.downloads, self.num_requests = [], 0
+
+    def open(self, then="", model="org/model", revision=None, **variables):
+        """Opens a checkpoint in a fresh process, runs `then`, and returns what that printed."""
+        self.downloads, self.num_requests = [], 0
+        script = f"""if True:
+            import sys
+            from truetoken.errors import LoadError
+            from truetoken.models.checkpoint import open_checkpoint
+            try:
+                checkpoint = open_checkpoint({model!r}, {revision!r})
+                {then}
+            except LoadError as error:
+                print(type(error).__name__, error)
+        """
+        env = {k: v for k, v in os.environ.items() if not k.startswith(("HF_", "HUGGING"))}
+        env |= {
+            "HF_ENDPOINT": f"http://127.0.0.1:{self.server_port}",
+            "HF_HOME": str(self.home),
+            "HF_HUB_DISABLE_TELEMETRY": "1",
+            "no_proxy": "127.0.0.1",
+            **variables,
+        }
+        done = subprocess.run(
+            [sys.executable, "-c", script], env=env, capture_output=True, text=True, timeout=120
+        )
+        assert done.returncode == 0, done.stderr
+        assert done.stdout.count("\n") <= 1
+        return done.stdout.strip()
+
+
+@pytest.fixture
+def hub(tmp_path):
+    with Hub(tmp_path) as server:
+        thread = threading.Thread(target=server.serve_forever, args=(0.01,))
+        thread.start()
+        yield server
+        server.shutdown()
+        thread.join()
+
+
+def test_weights_come_on_first_use_and_a_restart_needs_no_network(hub):
+    assert hub.open("print(checkpoint.generation_config)") == "{'top_k': 3}"
+    assert sorted(hub.downloads) == sorted(SMALL)
+    assert hub.open("print(*checkpoint.tensors)") == "a"
+    assert hub.downloads == ["model.safetensors"]
+
+    report = "print(*checkpoint.tensors, any(name.startswith('httpx') for name in sys.modules))"
+    assert (hub.open(report), hub.num_requests) == ("a False", 0)
+    assert (hub.open(report, revision=COMMIT), hub.num_requests) == ("a False", 0)
+    # Other tools fill the cache without a list of the commit's files.
+    shutil.rmtree(hub.home / "hub/models--org--model/trees", ignore_errors=True)
+    assert (hub.open(report), hub.num_requests) == ("a False", 0)
+
+
+def test_an_interrupted_download_is_noticed_and_finished(hub):
+    hub.files = SMALL | SHARDS
+    hub.broken = {"generation_config.json"}
+    assert hub.open().startswith("LoadError cannot download org/model")
+    assert "not fully downloaded" in hub.open(HF_HUB_OFFLINE="1")
+    hub.broken = {"2.safetensors"}
+    assert hub.open("checkpoint.tensors").startswith("LoadError cannot download org/model")
+    assert "generation_config.json" in hub.downloads
+    hub.broken = set()
+    assert hub.open("print(checkpoint.weight_bytes)") == str(2 * len(WEIGHTS) + 4)
+    assert hub.downloads == ["2.safetensors"]
+
+
+def test_pickles_and_code_are_fetched_only_when_asked_for(hub):
+    hub.files = {"config.json": SMALL["config.json"], **OTHER}
+    assert hub.open("checkpoint.tensors").startswith("UnsupportedModelError")
+    assert sorted(hub.downloads) == ["config.json", "vocab.json"]
+    fetch = "checkpoint.fetch_for_transformers(trust_remote_code={}); checkpoint.fetch_weights()"
+    assert (hub.open(fetch.format(False)), hub.downloads) == ("", ["pytorch_model.bin"])
+    assert (hub.open(fetch.format(True)), hub.downloads) == ("", ["modeling.py"])
+
+
+def test_a_model_that_cannot_be_had(hub):
+    assert "org/absent is neither a folder nor a model" in hub.open(model="org/absent")
+    assert "has no revision 'absent'" in hub.open(revision="absent")
+    hub.gated = True
+    assert "org/model is gated" in hub.open()
