@@ -1,0 +1,24 @@
+"""From text, token ids or messages to running sequences. It knows no wire format."""
+
+from truetoken.service.call import Call, Choice, Usage
+from truetoken.service.checks import field_names
+from truetoken.service.config import Limits, ServiceConfig
+from truetoken.service.options import Options
+from truetoken.service.plan import Plan
+from truetoken.service.prompts import Chat, Prompt, PromptInput
+from truetoken.service.service import Service
+
+__all__ = [
+    "Call",
+    "Chat",
+    "Choice",
+    "Limits",
+    "Options",
+    "Plan",
+    "Prompt",
+    "PromptInput",
+    "Service",
+    "ServiceConfig",
+    "Usage",
+    "field_names",
+]

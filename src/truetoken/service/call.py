@@ -1,0 +1,139 @@
+"""A running call: its choices as they grow, their sum, and what they cost."""
+
+from collections import defaultdict
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import dataclass
+from itertools import repeat
+from math import fsum
+from typing import NamedTuple
+
+from truetoken.errors import GenerationError
+from truetoken.service.plan import Plan
+from truetoken.service.prompts import Prompt
+from truetoken.types import Delta, Finish, Generation, Score, Token, add_deltas
+
+
+@dataclass(frozen=True, kw_only=True)
+class Usage:
+    """A prompt counts once, however many choices it has. Every candidate's output counts."""
+
+    prompt_tokens: int
+    completion_tokens: int
+    cached_tokens: int
+
+
+class Choice(NamedTuple):
+    """A whole choice, or the part of it that is new in a stream."""
+
+    number: int  # prompt * n + choice
+    prompt: Prompt
+    seed: int
+    is_first: bool  # this part opens the choice, and so holds the echo and the prompt's scores
+    text: str
+    tokens: tuple[Token, ...]  # generated ones; offsets count in the whole text, echo included
+    prompt_scores: tuple[Score | None, ...]
+    finish: Finish | None
+    stop_reason: str | int | None
+
+    def prompt_tokens(self) -> list[Token]:
+        """Filled in a first part, if the call asked for echo or prompt logprobs."""
+        if not self.is_first:
+            return []
+        prompt, scores = self.prompt, self.prompt_scores or repeat(None)
+        return list(map(Token, prompt.ids, prompt.token_bytes, prompt.offsets, scores))
+
+
+class Call:
+    """Read it once, by `async for` or `whole`. A reader that stops early must call `cancel`."""
+
+    def __init__(self, plan: Plan, generation: Generation) -> None:
+        self.plan = plan
+        self._generation = generation
+        self._num_generated = 0
+        self._cached_tokens: dict[int, int] = {}  # by request, from its first delta
+
+    async def __aiter__(self) -> AsyncIterator[list[Choice]]:
+        """Yields what is new since the last read. Raises GenerationError on a fault of ours."""
+        if self.plan.best_of > self.plan.n:
+            yield await self.whole()
+            return
+        opened: set[int] = set()
+        try:
+            async for news in self._generation:
+                self._count(news)
+                yield [self._choice(i, i, news[i], i not in opened) for i in sorted(news)]
+                opened.update(news)
+        finally:
+            self.cancel()
+
+    async def whole(self) -> list[Choice]:
+        """Every choice, in order. Under `best_of`, each prompt's best come first."""
+        deltas: defaultdict[int, list[Delta]] = defaultdict(list)
+        try:
+            async for news in self._generation:
+                self._count(news)
+                for index, delta in news.items():
+                    deltas[index].append(delta)
+        finally:
+            self.cancel()
+        sums = [add_deltas(deltas[index]) for index in range(len(self.plan.requests))]
+        return [self._choice(k, i, sums[i], True) for k, i in enumerate(self._winners(sums))]
+
+    def cancel(self) -> None:
+        """Frees whatever still runs. Those choices finish as CANCELLED."""
+        self._generation.cancel()
+
+    @property
+    def usage(self) -> Usage:
+        """So far; final once the call has been read to its end."""
+        # A prompt's candidates share its work, so it was cached as far as it was for all of them.
+        cached: dict[int, int] = {}
+        for index, count in self._cached_tokens.items():
+            position = index // self.plan.best_of
+            cached[position] = min(count, cached.get(position, count))
+        return Usage(
+            prompt_tokens=sum(len(prompt.ids) for prompt in self.plan.prompts),
+            completion_tokens=self._num_generated,
+            cached_tokens=sum(cached.values()),
+        )
+
+    def _count(self, news: dict[int, Delta]) -> None:
+        for index, delta in news.items():
+            if delta.finish is Finish.ERROR:
+                raise GenerationError(delta.error or "generation failed")
+            self._cached_tokens.setdefault(index, delta.cached_tokens)
+            self._num_generated += len(delta.tokens)
+
+    def _winners(self, sums: Sequence[Delta]) -> Sequence[int]:
+        n, best_of = self.plan.n, self.plan.best_of
+        if best_of == n:
+            return range(len(sums))
+        winners = []
+        for start in range(0, len(sums), best_of):
+            ranked = sorted(range(start, start + best_of), key=lambda i: -_mean_logprob(sums[i]))
+            winners += ranked[:n]
+        return winners
+
+    def _choice(self, number: int, index: int, delta: Delta, is_first: bool) -> Choice:
+        prompt = self.plan.prompts[index // self.plan.best_of]
+        text, tokens = delta.text, delta.tokens
+        if self.plan.options.echo:
+            shift = len(prompt.text)
+            text = prompt.text + text if is_first else text
+            tokens = tuple(Token(t.id, t.bytes, t.offset + shift, t.score) for t in tokens)
+        return Choice(
+            number=number,
+            prompt=prompt,
+            seed=self.plan.requests[index].seed,
+            is_first=is_first,
+            text=text,
+            tokens=tokens,
+            prompt_scores=delta.prompt_scores,
+            finish=delta.finish,
+            stop_reason=delta.stop_reason,
+        )
+
+
+def _mean_logprob(delta: Delta) -> float:
+    logprobs = [token.score.logprob for token in delta.tokens if token.score]
+    return fsum(logprobs) / len(logprobs) if logprobs else float("-inf")

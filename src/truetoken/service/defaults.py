@@ -1,0 +1,103 @@
+"""The server's defaults: generation_config.json, then the operator's overrides."""
+
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from truetoken.errors import InvalidRequestError, LoadError
+from truetoken.service.checks import Check
+
+logger = logging.getLogger(__name__)
+
+_CHECKPOINT, _OVERRIDE = "generation_config.json", "--override-generation-config"
+
+_SAME_NAME = (
+    "temperature",
+    "top_k",
+    "top_p",
+    "min_p",
+    "typical_p",
+    "repetition_penalty",
+    "repetition_penalty_scope",
+    "presence_penalty",
+    "frequency_penalty",
+    "max_tokens",
+    "min_tokens",
+    "max_time",
+    "stop",
+    "stop_token_ids",
+    "bad_words",
+    "ignore_eos",
+    "include_stop_str_in_output",
+    "skip_special_tokens",
+    "logprobs_mode",
+)
+_OPTION_OF_SETTING = {name: name for name in _SAME_NAME} | {
+    "max_new_tokens": "max_tokens",
+    "max_gen_len": "max_tokens",
+    "min_new_tokens": "min_tokens",
+    "stop_strings": "stop",
+}
+# A checkpoint's token ids are read by the loader, and the rest changes no output.
+_READ_ELSEWHERE = {
+    "bos_token_id",
+    "eos_token_id",
+    "pad_token_id",
+    "decoder_start_token_id",
+    "forced_bos_token_id",
+    "transformers_version",
+    "use_cache",
+    "cache_implementation",
+    "output_attentions",
+    "output_hidden_states",
+}
+
+
+def server_defaults(
+    generation_config: Mapping[str, Any], override: Mapping[str, Any], checks: Mapping[str, Check]
+) -> dict[str, Any]:
+    """Checked values by option name. Logs where each comes from, and what is not applied."""
+    shipped = {
+        key: value
+        for key, value in generation_config.items()
+        if key not in _READ_ELSEWHERE and not key.startswith("_")
+    }
+    overridden = _read(override, _OVERRIDE, checks)
+    kept = {k: v for k, v in _read(shipped, _CHECKPOINT, checks).items() if k not in overridden}
+    sources = [
+        f"{_listing(values)} from {source}"
+        for source, values in ((_CHECKPOINT, kept), (_OVERRIDE, overridden))
+        if values
+    ]
+    logger.info(
+        "Defaults: %s", "; ".join([*sources, "otherwise OpenAI's"]) if sources else "OpenAI's"
+    )
+    return kept | overridden
+
+
+def _read(settings: Mapping[str, Any], source: str, checks: Mapping[str, Check]) -> dict[str, Any]:
+    values, unapplied = {}, {}
+    for key, value in settings.items():
+        if value is None or key == "do_sample":
+            continue
+        if (option := _OPTION_OF_SETTING.get(key)) is None:
+            unapplied[key] = value
+            continue
+        try:
+            values[option] = checks[option](key, value)
+        except InvalidRequestError as error:
+            # The operator can mend a flag, but not somebody else's checkpoint.
+            if source == _OVERRIDE:
+                raise LoadError(f"{source}: {error}") from None
+            unapplied[key] = value
+    if settings.get("do_sample") is False:
+        values["temperature"] = 0.0
+    elif settings.get("do_sample") is True and source == _OVERRIDE:
+        values.setdefault("temperature", 1.0)
+    if unapplied:
+        logger.warning("Not applied from %s: %s", source, _listing(unapplied))
+    return values
+
+
+def _listing(values: Mapping[str, Any]) -> str:
+    return ", ".join(f"{name}={value!r:.60}" for name, value in values.items())

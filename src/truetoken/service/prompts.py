@@ -1,0 +1,171 @@
+"""Turns a text, token ids or a chat into the ids that the model reads."""
+
+from collections.abc import Mapping, Sequence, Sized
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from truetoken.errors import InvalidRequestError, LoadError
+from truetoken.service import checks
+from truetoken.service.config import ServiceConfig
+from truetoken.service.options import Options
+from truetoken.text.chat_template import ChatTemplate
+from truetoken.text.tokenizer import Tokenizer
+from truetoken.types import ModelCard
+
+# A text this short is tokenised even if it cannot fit, so that the refusal gives its true length.
+_ALWAYS_COUNTED_CHARS = 100_000
+
+
+@dataclass(frozen=True, kw_only=True)
+class Chat:
+    """A history in OpenAI's message shape, and how the template is to render it."""
+
+    messages: Sequence[Mapping[str, Any]]
+    tools: Sequence[Mapping[str, Any]] | None = None
+    documents: Sequence[Mapping[str, Any]] | None = None
+    add_generation_prompt: bool | None = None  # left out: yes, unless the last message goes on
+    continue_final_message: bool = False
+    template_kwargs: Mapping[str, Any] | None = None
+
+
+PromptInput = str | Sequence[int] | Chat
+
+
+@dataclass(frozen=True, kw_only=True)
+class Prompt:
+    """What the model reads. The last three fields are filled only for echo and prompt logprobs."""
+
+    ids: tuple[int, ...]
+    awaits_reply: bool = False  # the output opens a new text and does not continue this one
+    text: str = ""  # the caller's own, whole even where `ids` were truncated
+    offsets: Sequence[int] = ()  # of each token, in characters of `text`
+    token_bytes: Sequence[bytes] = ()
+
+
+def input_size(source: object) -> int:
+    """Characters or token ids, counted without tokenising."""
+    if not isinstance(source, Chat):
+        return len(source) if isinstance(source, Sized) else 0
+    size = 0
+    pending: list[object] = [
+        source.messages,
+        source.tools,
+        source.documents,
+        source.template_kwargs,
+    ]
+    while pending:
+        value = pending.pop()
+        size += len(value) if isinstance(value, str) else 1
+        if isinstance(value, Mapping):
+            pending.extend(value.items())
+        elif isinstance(value, list | tuple):
+            pending.extend(value)
+    return size
+
+
+class PromptReader:
+    """Safe to call from any thread."""
+
+    def __init__(self, card: ModelCard, tokenizer: Tokenizer, config: ServiceConfig) -> None:
+        self._card, self._tokenizer, self._config = card, tokenizer, config
+        self.template_source = config.chat_template or tokenizer.chat_template
+        if config.chat_template is not None:
+            self._template  # noqa: B018  (the operator's own template must fail at start-up)
+
+    def read(self, source: PromptInput, options: Options) -> Prompt:
+        """The prompt, truncated if `options` say so, and sure to fit the context."""
+        param = _param_of(source)
+        num_kept = options.truncate_prompt_tokens
+        if num_kept is None:
+            self._refuse_hopeless(source)
+        spelled = bool(options.echo) or options.prompt_logprobs is not None
+        text, ids, offsets = self._encode(source, options, with_offsets=spelled)
+        if num_kept is not None:
+            num_kept = max(self._card.context_len - 1, 1) if num_kept == -1 else num_kept
+            kept = slice(num_kept) if options.truncation_side == "right" else slice(-num_kept, None)
+            ids, offsets = ids[kept], offsets[kept]
+        if not ids:
+            raise InvalidRequestError(f"{param} is empty: it must hold at least one token", param)
+        if len(ids) > self._card.context_len:
+            raise self._too_long(str(len(ids)), param)
+        return Prompt(
+            ids=tuple(ids),
+            awaits_reply=isinstance(source, Chat) and not source.continue_final_message,
+            text=text if spelled else "",
+            offsets=offsets,
+            token_bytes=tuple(map(self._tokenizer.token_bytes, ids)) if spelled else (),
+        )
+
+    def tokenize(self, source: str | Chat, add_special_tokens: bool | None) -> Sequence[int]:
+        """The ids alone, whether or not they fit the context."""
+        options = Options(add_special_tokens=add_special_tokens)
+        return self._encode(source, options, with_offsets=False)[1]
+
+    def _encode(
+        self, source: PromptInput, options: Options, *, with_offsets: bool
+    ) -> tuple[str, Sequence[int], Sequence[int]]:
+        """The text, its ids and their offsets. Text and offsets may be empty if not asked for."""
+        param, limit = _param_of(source), self._config.limits.max_prompt_chars
+        if isinstance(source, str | Chat) and (size := input_size(source)) > limit:
+            raise InvalidRequestError(f"{param} has {size} characters; the limit is {limit}", param)
+        if isinstance(source, str):
+            text = checks.unicode_text(param, source)
+            add = options.add_special_tokens is not False
+            if with_offsets:
+                return text, *self._tokenizer.encode_with_offsets(text, add_special_tokens=add)
+            return text, self._tokenizer.encode(text, add_special_tokens=add), ()
+        if isinstance(source, Chat):
+            ids = self._render(source, bool(options.add_special_tokens))
+        else:
+            ids = checks.token_ids(param, source, self._card.vocab_size)
+        if not with_offsets:
+            return "", ids, ()
+        skip = bool(options.skip_special_tokens)
+        text, offsets = self._tokenizer.decode_with_offsets(ids, skip_special_tokens=skip)
+        return text, ids, offsets
+
+    def _render(self, chat: Chat, add_special_tokens: bool) -> Sequence[int]:
+        try:
+            template = self._template
+        except LoadError as error:
+            message = f"{error}; start the server with --chat-template"
+            raise InvalidRequestError(message, "messages") from None
+        opens_reply = chat.add_generation_prompt
+        if opens_reply is None:
+            opens_reply = not chat.continue_final_message
+        return template.encode(
+            chat.messages,
+            tools=chat.tools,
+            documents=chat.documents,
+            add_generation_prompt=opens_reply,
+            continue_final_message=chat.continue_final_message,
+            add_special_tokens=add_special_tokens,
+            template_kwargs=chat.template_kwargs,
+        ).ids
+
+    @cached_property
+    def _template(self) -> ChatTemplate:
+        """Compiled on first use, so that a checkpoint's broken template spares completions."""
+        if self.template_source is None:
+            raise LoadError("this model has no chat template")
+        trust = self._config.trust_special_tokens
+        return ChatTemplate(self._tokenizer, self.template_source, trust_special_tokens=trust)
+
+    def _refuse_hopeless(self, source: PromptInput) -> None:
+        if isinstance(source, str | Chat) and (size := input_size(source)) > _ALWAYS_COUNTED_CHARS:
+            fewest_tokens = size // self._tokenizer.max_token_chars
+            if fewest_tokens > self._card.context_len:
+                raise self._too_long(f"at least {fewest_tokens}", _param_of(source))
+
+    def _too_long(self, num_tokens: str, param: str) -> InvalidRequestError:
+        return InvalidRequestError(
+            f"This model's maximum context length is {self._card.context_len} tokens, but the "
+            f"input has {num_tokens} tokens. Shorten it, or set truncate_prompt_tokens.",
+            param,
+            "context_length_exceeded",
+        )
+
+
+def _param_of(source: PromptInput) -> str:
+    return "messages" if isinstance(source, Chat) else "prompt"

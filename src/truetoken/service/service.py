@@ -1,0 +1,103 @@
+"""The one door to generation that every front end uses."""
+
+import asyncio
+import secrets
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+from truetoken.errors import ModelNotFoundError
+from truetoken.service import checks
+from truetoken.service.call import Call
+from truetoken.service.config import ServiceConfig
+from truetoken.service.options import Options
+from truetoken.service.plan import Plan, Planner
+from truetoken.service.prompts import Chat, PromptInput, input_size
+from truetoken.text.tokenizer import Tokenizer
+from truetoken.types import Generator, ModelCard
+
+T = TypeVar("T")
+
+# Up to this many characters or ids, the work costs less than a hop to a thread and back.
+_INLINE_SIZE = 4096
+_SIZE_OF_A_SEQUENCE = 16
+_NO_OPTIONS = Options()
+
+
+class Service:
+    """Usable from any event loop. A caller's mistake raises InvalidRequestError."""
+
+    def __init__(
+        self,
+        card: ModelCard,
+        tokenizer: Tokenizer,
+        generator: Generator,
+        config: ServiceConfig | None = None,
+    ) -> None:
+        config = config or ServiceConfig()
+        self.card, self.tokenizer, self.limits = card, tokenizer, config.limits
+        self.model_names = config.served_model_names or (card.name,)  # replies carry the first
+        self._generator = generator
+        self._planner = Planner(card, tokenizer, config)
+
+    @property
+    def healthy(self) -> bool:
+        return self._generator.healthy
+
+    @property
+    def chat_template(self) -> str | None:
+        return self._planner.reader.template_source
+
+    def check_model(self, name: str | None) -> None:
+        """A name that is left out means the served model."""
+        if name and name not in self.model_names:
+            raise ModelNotFoundError(
+                f"The model {name[:200]!r} is not served here. Ask for {self.model_names[0]!r}, "
+                "or start the server with --served-model-name.",
+                "model",
+                "model_not_found",
+            )
+
+    async def start(
+        self, inputs: Sequence[PromptInput], options: Options, fallback: Options = _NO_OPTIONS
+    ) -> Call:
+        """Plans and submits. Once this returns, the call is valid and admitted."""
+        return await self.submit(await self.plan(inputs, options, fallback))
+
+    async def plan(
+        self, inputs: Sequence[PromptInput], options: Options, fallback: Options = _NO_OPTIONS
+    ) -> Plan:
+        """Checks and tokenises. `fallback` holds a front end's defaults, below the server's."""
+        call_id = secrets.token_hex(16)
+        size = _size_of_call(inputs, options)
+        return await _run(size, lambda: self._planner.plan(inputs, options, fallback, call_id))
+
+    async def submit(self, plan: Plan) -> Call:
+        """Raises OverloadedError if the queue has no room for the whole call."""
+        return Call(plan, await self._generator.submit(plan.requests))
+
+    async def tokenize(
+        self, source: str | Chat, *, add_special_tokens: bool | None = None
+    ) -> Sequence[int]:
+        """The ids that `source` would have as a prompt, even if they pass the context."""
+        reader = self._planner.reader
+        return await _run(input_size(source), lambda: reader.tokenize(source, add_special_tokens))
+
+    async def detokenize(self, ids: Sequence[int]) -> str:
+        def decode() -> str:
+            most = self.limits.max_prompt_chars
+            return self.tokenizer.decode(
+                checks.token_ids("tokens", ids, self.card.vocab_size, most)
+            )
+
+        return await _run(input_size(ids), decode)
+
+
+def _size_of_call(inputs: Sequence[PromptInput], options: Options) -> int:
+    size = _SIZE_OF_A_SEQUENCE * len(inputs)
+    if size > _INLINE_SIZE or options.bad_words:
+        return _INLINE_SIZE + 1
+    return size + sum(map(input_size, (*inputs, options.logit_bias, options.allowed_token_ids)))
+
+
+async def _run(size: int, work: Callable[[], T]) -> T:
+    return work() if size <= _INLINE_SIZE else await asyncio.to_thread(work)
