@@ -1,0 +1,3 @@
+from truetoken.cli import main
+
+main()

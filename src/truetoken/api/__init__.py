@@ -1,0 +1,1 @@
+"""The HTTP front ends. Each translates its wire format onto the service."""

@@ -1,0 +1,105 @@
+"""Reads a request's body into a typed model. Ranges are the service's business."""
+
+import asyncio
+import logging
+import reprlib
+from collections.abc import Mapping
+from itertools import islice
+from typing import Annotated, Any, ClassVar, TypeVar
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from starlette.requests import Request
+
+from truetoken.api.errors import BodyTooLargeError
+from truetoken.api.json_text import parse_object
+from truetoken.errors import InvalidRequestError
+from truetoken.service import Limits
+
+logger = logging.getLogger(__name__)
+
+_INLINE_BYTES = 128 * 1024  # larger bodies are parsed off the event loop
+_MAX_LOGGED_FIELDS = 256
+
+
+def _refuse_boolean(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("Input should be a number")
+    return value
+
+
+Integer = Annotated[int, BeforeValidator(_refuse_boolean)]
+Number = Annotated[float, BeforeValidator(_refuse_boolean)]
+Strings = Annotated[list[str], Field(fail_fast=True)]
+Objects = Annotated[list[dict[str, Any]], Field(fail_fast=True)]
+
+
+class Body(BaseModel):
+    """The base of every request body."""
+
+    model_config = ConfigDict(defer_build=True, protected_namespaces=())
+
+    # Known options that are refused by name, each with the values that ask for nothing.
+    not_offered: ClassVar[Mapping[str, tuple[object, ...]]] = {}
+
+
+B = TypeVar("B", bound=Body)
+
+
+class BodyReader:
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
+        self._logged_fields: set[str] = set()
+
+    async def read(self, request: Request, model: type[B]) -> B:
+        """Reads the body as JSON, whatever its content type says."""
+        content = await self.read_bytes(request)
+        if len(content) <= _INLINE_BYTES:
+            return self._parse(content, model)
+        return await asyncio.to_thread(self._parse, content, model)
+
+    async def read_bytes(self, request: Request) -> bytes:
+        limit = self._limits.max_body_bytes
+        declared = request.headers.get("content-length", "")
+        if declared.isdecimal() and int(declared) > limit:
+            raise BodyTooLargeError(limit)
+        content = bytearray()
+        async for chunk in request.stream():
+            content += chunk
+            if len(content) > limit:
+                raise BodyTooLargeError(limit)
+        return bytes(content)
+
+    def _parse(self, content: bytes, model: type[B]) -> B:
+        fields = {k: v for k, v in parse_object(content, self._limits).items() if v is not None}
+        others = fields.keys() - model.model_fields.keys()
+        for name in sorted(others & model.not_offered.keys()):
+            if fields[name] not in model.not_offered[name]:
+                raise InvalidRequestError(
+                    f"{name} is not supported on this route", name, "unsupported_parameter"
+                )
+        self._log_once(others - model.not_offered.keys())
+        try:
+            return model.model_validate(fields)
+        except ValidationError as error:
+            raise _first_fault(error) from None
+
+    def _log_once(self, unknown: set[str]) -> None:
+        for name in islice(unknown, _MAX_LOGGED_FIELDS):
+            short = name[:64]
+            if short not in self._logged_fields and len(self._logged_fields) < _MAX_LOGGED_FIELDS:
+                self._logged_fields.add(short)
+                logger.warning("Ignoring the unknown request field %r", short)
+
+
+def _first_fault(error: ValidationError) -> InvalidRequestError:
+    fault = error.errors(include_url=False, include_context=False)[0]
+    field, *inner = fault["loc"] or ("the body",)
+    place = str(field) + "".join(
+        f"[{step}]" if isinstance(step, int) else f".{step[:64]}"
+        for step in inner
+        if step != "[key]"
+    )
+    if fault["type"] == "missing":
+        return InvalidRequestError(f"{place} is required", str(field))
+    reason = fault["msg"].removeprefix("Value error, ")
+    return InvalidRequestError(f"{place}: {reason}, not {reprlib.repr(fault['input'])}", str(field))

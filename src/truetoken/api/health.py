@@ -1,0 +1,26 @@
+"""Routes that say whether the server is up, and what it is."""
+
+from fastapi import APIRouter, Response
+
+from truetoken import __version__
+from truetoken.api.body import BodyReader
+from truetoken.api.replies import json_response
+from truetoken.errors import EngineDeadError
+from truetoken.service import Service
+
+
+def router(service: Service, reader: BodyReader) -> APIRouter:
+    routes = APIRouter(tags=["Server"])
+
+    @routes.get("/health")
+    async def health() -> Response:
+        """200 with an empty body while the engine runs, and 503 once it has stopped."""
+        if not service.healthy:
+            raise EngineDeadError("the engine has stopped")
+        return Response()
+
+    @routes.get("/version")
+    async def version() -> Response:
+        return json_response({"version": __version__})
+
+    return routes

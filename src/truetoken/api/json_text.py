@@ -1,0 +1,74 @@
+"""Parses a JSON body as people really send it, within limits."""
+
+import codecs
+import json
+from itertools import accumulate
+from typing import Any
+
+import orjson
+
+from truetoken.errors import InvalidRequestError
+from truetoken.service import Limits
+
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+_DEPTH_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # as signed bytes
+
+
+def parse_object(content: bytes, limits: Limits) -> dict[str, Any]:
+    content = _as_utf8(content)
+    if not content or content.isspace():
+        raise InvalidRequestError("the body is empty; send a JSON object")
+    _check_structure(content, limits)
+    try:
+        value = orjson.loads(content)
+    except orjson.JSONDecodeError as error:
+        raise _explain(content, error) from None
+    if not isinstance(value, dict):
+        raise InvalidRequestError("the body must be a JSON object")
+    return value
+
+
+def _as_utf8(content: bytes) -> bytes:
+    if not content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return content.removeprefix(codecs.BOM_UTF8)
+    try:
+        return content.decode("utf-16").encode()
+    except UnicodeError:
+        raise InvalidRequestError("the body starts as UTF-16, but is not valid UTF-16") from None
+
+
+def _check_structure(content: bytes, limits: Limits) -> None:
+    """Bounds nesting and the number of containers before the parser allocates any."""
+    if content.count(b"[") + content.count(b"{") <= limits.max_json_depth:
+        return
+    unescaped = content.replace(b"\\\\", b"").replace(b'\\"', b"")
+    # Dropping two adjacent quotes leaves every bracket inside or outside a string, as it was.
+    marks = unescaped.translate(None, _NOT_STRUCTURE).replace(b'""', b"")
+    brackets = bytearray()
+    for outside_strings in marks.split(b'"')[::2]:
+        brackets += outside_strings
+    if len(brackets) > 2 * limits.max_json_containers:
+        message = f"the body holds more than {limits.max_json_containers} arrays and objects"
+        raise InvalidRequestError(message)
+    depths = accumulate(memoryview(brackets.translate(_DEPTH_STEPS)).cast("b"))
+    if max(depths, default=0) > limits.max_json_depth:
+        raise InvalidRequestError(f"the body is nested more than {limits.max_json_depth} deep")
+
+
+def _explain(content: bytes, error: orjson.JSONDecodeError) -> InvalidRequestError:
+    """Names the field where the fault is a value that laxer writers emit, such as NaN."""
+    try:
+        fields = json.loads(content.decode())
+    except UnicodeDecodeError as bad:
+        return InvalidRequestError(f"the body is not valid UTF-8 at byte {bad.start}")
+    except ValueError:
+        fields = None
+    for key, value in fields.items() if isinstance(fields, dict) else ():
+        name = ascii(key[:100])[1:-1]
+        try:
+            json.dumps(value, allow_nan=False, ensure_ascii=False).encode()
+        except UnicodeEncodeError:
+            return InvalidRequestError(f"{name} holds half of a surrogate pair", name)
+        except ValueError:
+            return InvalidRequestError(f"{name} holds a number that is not finite", name)
+    return InvalidRequestError(f"the body is not valid JSON: {error}")

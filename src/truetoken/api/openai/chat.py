@@ -1,0 +1,151 @@
+"""POST /v1/chat/completions."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any, ClassVar
+
+from fastapi import APIRouter, Request, Response
+from pydantic import ConfigDict, Field
+
+from truetoken.api.body import BodyReader, Integer, Objects
+from truetoken.api.openai.envelope import finish_fields, respond
+from truetoken.api.openai.logprobs import chat_logprobs, prompt_logprobs
+from truetoken.api.openai.schema import ChatFields, GenerationFields
+from truetoken.api.openapi import takes
+from truetoken.api.spelling import Spellings, spell_id
+from truetoken.errors import InvalidRequestError
+from truetoken.service import Choice, Options, Service, field_names
+
+
+class ChatCompletionRequest(GenerationFields, ChatFields):
+    model_config = ConfigDict(
+        json_schema_extra={"examples": [{"messages": [{"role": "user", "content": "Hello!"}]}]}
+    )
+    not_offered: ClassVar[Mapping[str, tuple[object, ...]]] = {
+        **GenerationFields.not_offered,
+        **ChatFields.not_offered,
+        "functions": ([],),
+        "function_call": ("none", "auto"),
+        "parallel_tool_calls": (True, False),
+        "reasoning_effort": (),
+        "verbosity": ("medium",),
+        "modalities": (["text"],),
+        "audio": (),
+        "prediction": (),
+        "web_search_options": (),
+        "moderation": (),
+        "store": (False,),
+        "service_tier": ("auto", "default"),
+        "prompt_cache_options": ({},),
+        "prompt_cache_retention": ("in_memory", "in-memory"),
+    }
+
+    messages: Objects = Field(description="Each has a role, and text or text parts as content.")
+    top_logprobs: Integer | None = Field(None, description="Alternatives for each token.")
+    metadata: dict[str, Any] | None = Field(None, description="Labels; they change nothing.")
+    safety_identifier: str | None = Field(None, description="A label; it changes nothing.")
+    prompt_cache_key: str | None = Field(None, description="A hint; every prefix is cached.")
+
+    def num_alternatives(self) -> int | None:
+        if self.logprobs is True:
+            return self.top_logprobs or 0
+        if self.logprobs is None or self.logprobs is False:
+            if self.top_logprobs:
+                raise InvalidRequestError("top_logprobs needs logprobs: true", "top_logprobs")
+            return None
+        if self.top_logprobs is None:
+            return self.logprobs
+        if self.logprobs not in (1, self.top_logprobs):
+            message = "with top_logprobs, logprobs must be true or the same number"
+            raise InvalidRequestError(message, "logprobs")
+        return self.top_logprobs
+
+    def options(self) -> Options:
+        """As in vLLM, `echo` repeats an assistant's last message and scores the prompt."""
+        options = super().options()
+        if self.echo and self.prompt_logprobs is None:
+            options = replace(options, prompt_logprobs=options.logprobs)
+        return replace(options, echo=None) if self.echo else options
+
+    def field_names(self) -> dict[str, str]:
+        names = {} if self.top_logprobs is None else {"logprobs": "top_logprobs"}
+        return super().field_names() | names
+
+    def echoed_text(self) -> str:
+        """Call it once the service has accepted the messages."""
+        last = self.messages[-1]
+        if not self.echo or last["role"] != "assistant":
+            return ""
+        content = last.get("content") or ""
+        return content if isinstance(content, str) else "".join(p[p["type"]] for p in content)
+
+
+class ChatShape:
+    id_prefix = "chatcmpl"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
+
+    def __init__(
+        self,
+        body: ChatCompletionRequest,
+        options: Options,
+        spellings: Spellings,
+        token_bytes: Callable[[int], bytes],
+    ) -> None:
+        self._options, self._sends_ids, self._token_bytes = (
+            options,
+            body.return_token_ids,
+            token_bytes,
+        )
+        self._spellings = Spellings(spell_id) if body.return_tokens_as_token_ids else spellings
+        self._echoed_text = body.echoed_text()
+
+    def whole(self, choice: Choice) -> dict[str, Any]:
+        message = {"role": "assistant", "content": self._echoed_text + choice.text, "refusal": None}
+        return {"index": choice.number, "message": message, **self._details(choice)}
+
+    def chunk(self, part: Choice) -> dict[str, Any] | None:
+        if part.is_first:
+            delta = {"role": "assistant", "content": self._echoed_text + part.text}
+        elif part.text or part.tokens or part.finish:
+            delta = {"content": part.text}
+        else:
+            return None
+        return {"index": part.number, "delta": delta, **self._details(part)}
+
+    def top_level(self, choice: Choice) -> dict[str, Any]:
+        fields: dict[str, Any] = {}
+        if (k := self._options.prompt_logprobs) is not None:
+            fields["prompt_logprobs"] = prompt_logprobs(choice, k, self._spellings)
+        if self._sends_ids:
+            fields["prompt_token_ids"] = choice.prompt.ids
+        return fields
+
+    def _details(self, choice: Choice) -> dict[str, Any]:
+        details = {"logprobs": None, **finish_fields(choice)}
+        if (k := self._options.logprobs) is not None:
+            details["logprobs"] = chat_logprobs(
+                choice.tokens, k, self._spellings, self._token_bytes
+            )
+        if self._sends_ids:
+            details["token_ids"] = [token.id for token in choice.tokens]
+        return details
+
+
+def router(service: Service, reader: BodyReader) -> APIRouter:
+    routes = APIRouter(tags=["OpenAI"])
+    token_bytes = service.tokenizer.token_bytes
+    spellings = Spellings.as_text(token_bytes)
+
+    @routes.post("/v1/chat/completions", openapi_extra=takes(ChatCompletionRequest))
+    async def create_chat_completion(request: Request) -> Response:
+        """Replies to a history of messages."""
+        body = await reader.read(request, ChatCompletionRequest)
+        service.check_model(body.model)
+        chat, options = body.chat(body.messages), body.options()
+        with field_names(body.field_names()):
+            plan = await service.plan([chat], options)
+        shape = ChatShape(body, plan.options, spellings, token_bytes)
+        return await respond(request, service, body, await service.submit(plan), shape)
+
+    return routes

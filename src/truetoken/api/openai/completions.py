@@ -1,0 +1,92 @@
+"""POST /v1/completions."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar
+
+from fastapi import APIRouter, Request, Response
+from pydantic import ConfigDict, SkipValidation
+
+from truetoken.api.body import BodyReader
+from truetoken.api.openai.envelope import finish_fields, respond
+from truetoken.api.openai.logprobs import completion_logprobs, prompt_logprobs
+from truetoken.api.openai.schema import GenerationFields
+from truetoken.api.openapi import takes
+from truetoken.api.spelling import Spellings, spell_id
+from truetoken.errors import InvalidRequestError
+from truetoken.service import Choice, Options, PromptInput, Service, field_names
+
+OPENAI_DEFAULTS = Options(max_tokens=16)
+
+
+class CompletionRequest(GenerationFields):
+    model_config = ConfigDict(
+        json_schema_extra={"examples": [{"prompt": "The capital of France is", "logprobs": 3}]}
+    )
+    not_offered: ClassVar[Mapping[str, tuple[object, ...]]] = {
+        **GenerationFields.not_offered,
+        "top_logprobs": (0,),
+    }
+
+    prompt: SkipValidation[str | list[str] | list[int] | list[list[int]]]
+
+    def inputs(self) -> Sequence[PromptInput]:
+        prompt: Any = self.prompt
+        if isinstance(prompt, str):
+            return [prompt]
+        kinds = set(map(type, prompt)) if isinstance(prompt, list) else None
+        if kinds in ({str}, {list}):
+            return list(prompt)
+        if kinds is not None and kinds <= {int, float}:
+            return [prompt]
+        raise InvalidRequestError(
+            "prompt must be a string, a list of token ids, or a list of either kind", "prompt"
+        )
+
+
+class CompletionShape:
+    id_prefix = "cmpl"
+    whole_object = chunk_object = "text_completion"
+
+    def __init__(self, body: GenerationFields, options: Options, spellings: Spellings) -> None:
+        self._options, self._sends_ids = options, body.return_token_ids
+        self._spellings = Spellings(spell_id) if body.return_tokens_as_token_ids else spellings
+
+    def whole(self, choice: Choice) -> dict[str, Any]:
+        options = self._options
+        item: dict[str, Any] = {"index": choice.number, "text": choice.text, "logprobs": None}
+        item |= finish_fields(choice)
+        if options.logprobs is not None:
+            tokens = [*choice.prompt_tokens(), *choice.tokens] if options.echo else choice.tokens
+            item["logprobs"] = completion_logprobs(tokens, options.logprobs, self._spellings)
+        if choice.is_first and (k := options.prompt_logprobs) is not None:
+            item["prompt_logprobs"] = prompt_logprobs(choice, k, self._spellings)
+        if self._sends_ids:
+            item["token_ids"] = [token.id for token in choice.tokens]
+            item["prompt_token_ids"] = choice.prompt.ids if choice.is_first else None
+        return item
+
+    def chunk(self, part: Choice) -> dict[str, Any] | None:
+        if part.is_first or part.text or part.tokens or part.finish:
+            return self.whole(part)
+        return None
+
+    def top_level(self, choice: Choice) -> dict[str, Any]:
+        return {}
+
+
+def router(service: Service, reader: BodyReader) -> APIRouter:
+    routes = APIRouter(tags=["OpenAI"])
+    spellings = Spellings.as_text(service.tokenizer.token_bytes, "bytes:")
+
+    @routes.post("/v1/completions", openapi_extra=takes(CompletionRequest))
+    async def create_completion(request: Request) -> Response:
+        """Continues or scores one prompt or many, given as text or as token ids."""
+        body = await reader.read(request, CompletionRequest)
+        service.check_model(body.model)
+        inputs, options = body.inputs(), body.options()
+        with field_names(body.field_names()):
+            call = await service.start(inputs, options, OPENAI_DEFAULTS)
+        shape = CompletionShape(body, call.plan.options, spellings)
+        return await respond(request, service, body, call, shape)
+
+    return routes

@@ -1,0 +1,97 @@
+"""The three shapes of logprobs. These loops run for every token, so they stay plain."""
+
+from collections.abc import Callable, Mapping, Sequence
+from operator import attrgetter
+from typing import Any
+
+from truetoken.api.spelling import spell_id
+from truetoken.service import Choice
+from truetoken.types import Alternative, Score, Token
+
+FLOOR = -9999.0  # JSON has no minus infinity
+
+
+def completion_logprobs(
+    tokens: Sequence[Token], k: int, spellings: Mapping[int, str]
+) -> dict[str, Any]:
+    """Four parallel arrays. Each map holds the k best, the listed ids and the token itself."""
+    texts = [spellings[token.id] for token in tokens]
+    values: list[float | None] = []
+    rows: list[dict[str, float] | None] = []
+    for (token_id, _, _, score), text in zip(tokens, texts, strict=True):
+        if score is None:
+            values.append(None)
+            rows.append(None)
+            continue
+        row = _named(_alternatives(score, k), token_id, spellings)
+        row[text] = logprob = score.logprob if score.logprob > FLOOR else FLOOR
+        values.append(logprob)
+        rows.append(row)
+    return {
+        "tokens": texts,
+        "token_logprobs": values,
+        "top_logprobs": rows,
+        "text_offset": [token.offset for token in tokens],
+    }
+
+
+def chat_logprobs(
+    tokens: Sequence[Token],
+    k: int,
+    spellings: Mapping[int, str],
+    token_bytes: Callable[[int], bytes],
+) -> dict[str, Any]:
+    """An entry for each token, with the k best and the listed ids."""
+    content = []
+    for token_id, data, _, score in tokens:
+        assert score is not None
+        alternatives = _alternatives(score, k)
+        named = _named(alternatives, token_id, spellings).items()
+        content.append(
+            {
+                "token": spellings[token_id],
+                "logprob": max(score.logprob, FLOOR),
+                "bytes": list(data),
+                "top_logprobs": [
+                    {"token": text, "logprob": logprob, "bytes": list(token_bytes(other.id))}
+                    for other, (text, logprob) in zip(alternatives, named, strict=True)
+                ],
+            }
+        )
+    return {"content": content, "refusal": None}
+
+
+def prompt_logprobs(
+    choice: Choice, k: int, spellings: Mapping[int, str]
+) -> list[dict[str, Any] | None]:
+    """vLLM's shape: for each prompt token, itself and then the k best, by id."""
+    return [
+        score
+        and {
+            str(i): {"logprob": max(logprob, FLOOR), "rank": rank, "decoded_token": spellings[i]}
+            for i, logprob, rank in ((token_id, score.logprob, score.rank), *score.top[:k])
+        }
+        for token_id, _, _, score in choice.prompt_tokens()
+    ]
+
+
+def _alternatives(score: Score, k: int) -> Sequence[Alternative]:
+    """Best first, each id once."""
+    if not score.listed:
+        return score.top[:k]
+    by_id = {other.id: other for other in (*score.listed, *score.top[:k])}
+    return sorted(by_id.values(), key=attrgetter("rank"))
+
+
+def _named(
+    alternatives: Sequence[Alternative], chosen_id: int, spellings: Mapping[int, str]
+) -> dict[str, float]:
+    """Where two have one text, the chosen token keeps it, or else the likelier one."""
+    chosen_text = spellings[chosen_id]
+    row: dict[str, float] = {}
+    for token_id, logprob, _ in alternatives:
+        text = spellings[token_id]
+        if token_id != chosen_id and (text == chosen_text or text in row):
+            text = spell_id(token_id)
+        row[text] = logprob if logprob > FLOOR else FLOOR
+    return row

@@ -1,0 +1,38 @@
+"""GET /v1/models."""
+
+import time
+from typing import Any
+
+from fastapi import APIRouter, Response
+
+from truetoken.api.body import BodyReader
+from truetoken.api.replies import json_response
+from truetoken.service import Service
+
+
+def router(service: Service, reader: BodyReader) -> APIRouter:
+    routes = APIRouter(tags=["OpenAI"])
+    created = int(time.time())
+
+    def describe(name: str) -> dict[str, Any]:
+        return {
+            "id": name,
+            "object": "model",
+            "created": created,
+            "owned_by": "truetoken",
+            "root": service.card.name,
+            "parent": None,
+            "max_model_len": service.card.context_len,
+        }
+
+    @routes.get("/v1/models")
+    async def list_models() -> Response:
+        """The served model, once under each of its names."""
+        return json_response({"object": "list", "data": list(map(describe, service.model_names))})
+
+    @routes.get("/v1/models/{model:path}")
+    async def retrieve_model(model: str) -> Response:
+        service.check_model(model)
+        return json_response(describe(model or service.model_names[0]))
+
+    return routes

@@ -1,0 +1,77 @@
+"""vLLM's tokenizer routes, which lm-evaluation-harness also uses."""
+
+from fastapi import APIRouter, Request, Response
+
+from truetoken.api.body import Body, BodyReader, Objects
+from truetoken.api.openai.schema import ChatFields, TokenIds
+from truetoken.api.openapi import takes
+from truetoken.api.replies import json_response
+from truetoken.api.spelling import Spellings
+from truetoken.errors import InvalidRequestError
+from truetoken.service import Chat, Service
+
+_SPECIAL_TOKEN_ROLES = ("bos_token", "eos_token", "pad_token", "unk_token")
+
+
+class TokenizeRequest(ChatFields):
+    """Either `prompt` or `messages`."""
+
+    model: str | None = None
+    prompt: str | None = None
+    messages: Objects | None = None
+    tools: Objects | None = None
+    add_special_tokens: bool | None = None
+    return_token_strs: bool = False
+
+    def source(self) -> str | Chat:
+        if self.prompt is not None and self.messages is None:
+            return self.prompt
+        if self.messages is not None and self.prompt is None:
+            return self.chat(self.messages, self.tools)
+        raise InvalidRequestError("give either prompt or messages", "prompt")
+
+
+class DetokenizeRequest(Body):
+    model: str | None = None
+    tokens: TokenIds
+
+
+def router(service: Service, reader: BodyReader) -> APIRouter:
+    routes = APIRouter(tags=["Tokenizer"])
+    tokenizer = service.tokenizer
+    spellings = Spellings.as_text(tokenizer.token_bytes, "bytes:")
+
+    @routes.post("/tokenize", openapi_extra=takes(TokenizeRequest))
+    async def tokenize(request: Request) -> Response:
+        """The ids that a prompt or a chat would have."""
+        body = await reader.read(request, TokenizeRequest)
+        service.check_model(body.model)
+        ids = await service.tokenize(body.source(), add_special_tokens=body.add_special_tokens)
+        return json_response(
+            {
+                "count": len(ids),
+                "max_model_len": service.card.context_len,
+                "tokens": ids,
+                "token_strs": [spellings[i] for i in ids] if body.return_token_strs else None,
+            }
+        )
+
+    @routes.post("/detokenize", openapi_extra=takes(DetokenizeRequest))
+    async def detokenize(request: Request) -> Response:
+        """The text of token ids, special tokens included."""
+        body = await reader.read(request, DetokenizeRequest)
+        service.check_model(body.model)
+        return json_response({"prompt": await service.detokenize(body.tokens)})
+
+    @routes.get("/tokenizer_info")
+    async def tokenizer_info() -> Response:
+        """The tokenizer's config, with special tokens as plain strings."""
+        # Configs say "no limit" with an integer that 64 bits cannot hold.
+        config = {
+            key: float(value) if isinstance(value, int) and value >= 2**63 else value
+            for key, value in tokenizer.config.items()
+        }
+        special_tokens = dict.fromkeys(_SPECIAL_TOKEN_ROLES) | tokenizer.special_tokens
+        return json_response({**config, **special_tokens, "chat_template": service.chat_template})
+
+    return routes
