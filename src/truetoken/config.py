@@ -25,3 +25,7 @@ class EngineConfig:
     kv_cache_memory: int | None = None  # bytes
     speculation: bool = True
     draft_model: str | None = None
+
+    @property
+    def arithmetic(self) -> Literal["float32", "bfloat16", "int8"]:
+        return self.quantization or self.dtype

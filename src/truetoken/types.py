@@ -1,4 +1,4 @@
-"""The values that pass between the front ends and the engine. All are frozen and picklable."""
+"""The values that pass between the front ends and the engine. All are picklable."""
 
 from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -152,6 +152,28 @@ class ModelCard:
     generation_config: Mapping[str, Any] = field(default_factory=dict)
 
 
+@dataclass(kw_only=True)
+class EngineStats:
+    """Levels now, and totals since the engine started. Those of several engines add up."""
+
+    num_running: int = 0
+    num_waiting: int = 0
+    num_blocks: int = 0
+    num_free_blocks: int = 0  # held by no sequence, though they may keep a cached prefix
+    steps: int = 0
+    preemptions: int = 0
+    prompt_tokens: int = 0  # of the sequences admitted, cached or not
+    cached_tokens: int = 0
+    prefill_tokens: int = 0  # rows computed to read prompts, or to resume after a preemption
+    generated_tokens: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0
+    # A step's time is divided between these two by its rows.
+    prefill_seconds: float = 0.0
+    decode_seconds: float = 0.0
+    backend_seconds: float = 0.0  # the part of both that was not spent in Python
+
+
 class Generation(Protocol):
     """The running sequences of one call."""
 
@@ -170,6 +192,9 @@ class Generator(Protocol):
 
     @property
     def healthy(self) -> bool: ...
+
+    async def stats(self) -> EngineStats:
+        """A snapshot, as of the latest step."""
 
     async def submit(self, requests: Sequence[Request]) -> Generation:
         """Admits every request or none. Raises OverloadedError or EngineDeadError."""

@@ -52,7 +52,7 @@ class Stage:
         self._native.embed(out, table, 1.0, True)
 
     def rotary_angles(self, out: Buffer, inv_freq: Weight, *, scale: float = 1.0) -> None:
-        """out = [cos | sin](position * inv_freq) * scale, so `out` is twice as wide as `inv_freq`."""
+        """out = [cos | sin](position * inv_freq) * scale, twice as wide as `inv_freq`."""
         self._native.rotary_angles(out, _floats(inv_freq), scale)
 
     def norm(

@@ -1,0 +1,63 @@
+// One step's work. The fields mean what they do in truetoken/batch.py.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <utility>
+#include <vector>
+
+namespace tt {
+
+using Ids = std::vector<int32_t>;
+
+struct Copy {
+  int source, target, num_rows;
+};
+
+struct Span {
+  Ids token_ids;
+  int start;
+  Ids blocks, source_blocks;
+  int source_len;
+};
+
+struct Draw {
+  double temperature, top_p, min_p, typical_p;
+  int64_t top_k;  // 0 is off
+  double repetition_penalty, presence_penalty, frequency_penalty, boost;
+  std::vector<std::pair<int32_t, double>> logit_bias;
+  std::optional<Ids> allowed;
+  Ids history, banned, boosted;
+  std::optional<std::vector<uint32_t>> mask;
+  uint64_t seed, choice;
+  int position;
+  bool processed;
+};
+
+struct Readout {
+  int slot;
+  int token;  // unless there is a draw
+  std::optional<Draw> draw;
+  std::optional<int> num_top;
+  Ids listed;
+};
+
+struct Batch {
+  std::vector<Copy> copies;
+  std::vector<Span> sources, spans;
+  std::vector<Readout> readouts;
+};
+
+struct Alternative {
+  int id;
+  double logprob;
+  int rank;
+};
+
+struct Reading {
+  Alternative token = {};
+  std::vector<Alternative> top, listed;
+  const char* fault = nullptr;
+};
+
+}  // namespace tt

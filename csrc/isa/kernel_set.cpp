@@ -1,0 +1,31 @@
+// Compiled once for each instruction set, with TT_SET as its name and TT_LANES floats to a vector.
+#include "attention.h"
+#include "matmul.h"
+#include "probes.h"
+#include "rows.h"
+
+#define TT_QUOTE(name) #name
+#define TT_NAME(name) TT_QUOTE(name)
+
+namespace tt {
+
+const KernelSet TT_SET = {
+    .name = TT_NAME(TT_SET),
+    .panel = kPanel,
+    .prepare_row = prepare_row,
+    .matmul_panel = matmul_panel,
+    .attend = attend,
+    .merge_state = merge_state,
+    .write_attention = write_attention,
+    .norm = norm,
+    .rotate = rotate,
+    .softcap = softcap,
+    .maximum = maximum,
+    .exp_sum = exp_sum,
+    .count_at_least = count_at_least,
+    .find_at_least = find_at_least,
+    .spin_arithmetic = spin_arithmetic,
+    .read_memory = read_memory,
+};
+
+}  // namespace tt

@@ -1,0 +1,32 @@
+// One instruction set with its threads. Every matrix and program belongs to one of these.
+#pragma once
+
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "kernel_set.h"
+#include "memory.h"
+#include "pool.h"
+
+namespace tt {
+
+// The sets that this CPU can run, best first.
+std::vector<std::string> supported_sets();
+
+struct Kernels {
+  // Without `extensions`, the optional bfloat16 and integer dot products are left alone.
+  Kernels(const std::string& name, int num_threads, bool extensions);
+
+  double measure_flops(bool bf16);
+  double measure_bandwidth(size_t bytes);
+
+  const KernelSet& set;
+  bool bf16_dot = false, int_dot = false;
+  Pool pool;
+  Arena weights;
+  Scratch prepared_rows;
+  std::mutex in_use;  // held for the whole of each call from Python
+};
+
+}  // namespace tt

@@ -1,0 +1,53 @@
+// Weights packed for one kernel set, and the parallel matmul over them.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "buffer.h"
+#include "kernels.h"
+
+namespace tt {
+
+enum class Arithmetic { kFloat32, kBfloat16, kInt8 };
+
+// A checkpoint's [rows, columns] tensor. Strides are in elements.
+struct WeightView {
+  const void* data;
+  Format format;
+  int64_t rows, columns, row_stride, column_stride;
+};
+
+class Matrix {
+ public:
+  // `parts` are stacked along their rows, or with `gated` are the gate and the up projection.
+  Matrix(std::shared_ptr<Kernels> kernels, const std::vector<WeightView>& parts,
+         const std::vector<float>& bias, bool gated, Arithmetic arithmetic);
+
+  int inputs() const { return inputs_; }
+  int outputs() const { return outputs_; }
+  bool gated() const { return gated_; }
+  size_t bytes() const { return num_panels_ * panel_bytes_; }
+  const Kernels* kernels() const { return kernels_.get(); }
+
+  void multiply(const Buffer& x, int rows, Buffer& out, Activation activation,
+                bool accumulate) const;
+  // One output's weights, as an embedding table needs them.
+  void read_row(int output, float* to, float scale, bool accumulate) const;
+
+ private:
+  // The row of the stacked parts that a panel's lane holds, or -1 for padding.
+  int source_row(int panel, int lane) const;
+  void pack_lane(char* panel, int lane, const WeightView& part, int64_t row) const;
+
+  std::shared_ptr<Kernels> kernels_;
+  int inputs_, padded_inputs_, outputs_, width_, num_panels_;
+  bool gated_;
+  Format format_;
+  Input input_;
+  size_t panel_bytes_;
+  std::shared_ptr<char> weights_;
+  std::vector<float> bias_;
+};
+
+}  // namespace tt

@@ -1,0 +1,240 @@
+// The Python bindings. Each call converts its arguments first, and then works without the GIL.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include "program.h"
+
+namespace nb = nanobind;
+
+namespace tt {
+namespace {
+
+using Array = nb::ndarray<nb::ro, nb::ndim<2>, nb::device::cpu>;
+template <class T, int Dimensions>
+using Dense = nb::ndarray<const T, nb::ndim<Dimensions>, nb::c_contig, nb::device::cpu>;
+using Floats = Dense<float, 1>;
+
+template <class Work>
+auto exclusively(Kernels& kernels, Work work) {
+  nb::gil_scoped_release release;
+  std::lock_guard lock(kernels.in_use);
+  return work();
+}
+
+std::vector<float> copied(const Floats& array) {
+  return {array.data(), array.data() + array.size()};
+}
+
+WeightView view_of(const Array& array) {
+  constexpr nb::dlpack::dtype kHalf = {uint8_t(nb::dlpack::dtype_code::Float), 16, 1};
+  const bool is_float = array.dtype() == nb::dtype<float>(), is_half = array.dtype() == kHalf;
+  require(is_float || is_half || array.dtype() == nb::dtype<uint16_t>(), "weights of unknown type");
+  const Format format = is_float ? Format::kF32 : is_half ? Format::kF16 : Format::kBf16;
+  return {array.data(),    format,         int64_t(array.shape(0)), int64_t(array.shape(1)),
+          array.stride(0), array.stride(1)};
+}
+
+// Fills `to` from the attribute of that name.
+template <class T>
+void read(nb::handle from, const char* name, T& to) {
+  if (!nb::try_cast(from.attr(name), to)) {
+    throw std::invalid_argument(std::string(name) + " has the wrong type or is out of range");
+  }
+}
+#define TT_READ(from, to, field) read(from, #field, to.field)
+
+Draw parse_draw(nb::handle from) {
+  Draw draw;
+  const nb::object sampling = from.attr("sampling");
+  TT_READ(sampling, draw, temperature), TT_READ(sampling, draw, logit_bias);
+  TT_READ(sampling, draw, top_p), TT_READ(sampling, draw, min_p),
+      TT_READ(sampling, draw, typical_p);
+  TT_READ(sampling, draw, repetition_penalty), TT_READ(sampling, draw, presence_penalty);
+  TT_READ(sampling, draw, frequency_penalty), read(sampling, "allowed_token_ids", draw.allowed);
+  const nb::object top_k = sampling.attr("top_k");
+  if (!nb::try_cast(top_k, draw.top_k)) draw.top_k = 0;  // None, or more than any vocabulary
+  TT_READ(from, draw, seed), TT_READ(from, draw, choice), TT_READ(from, draw, position);
+  TT_READ(from, draw, history), TT_READ(from, draw, banned), TT_READ(from, draw, processed);
+  TT_READ(from, draw, boosted), TT_READ(from, draw, boost);
+  std::optional<Dense<int32_t, 1>> mask;
+  read(from, "mask", mask);
+  if (mask) draw.mask.emplace(mask->data(), mask->data() + mask->size());
+  return draw;
+}
+
+std::vector<Readout> parse_readouts(nb::handle items) {
+  std::vector<Readout> readouts;
+  for (nb::handle from : items) {
+    Readout& readout = readouts.emplace_back();
+    TT_READ(from, readout, slot), TT_READ(from, readout, num_top), TT_READ(from, readout, listed);
+    if (const nb::object token = from.attr("token"); nb::isinstance<nb::int_>(token)) {
+      TT_READ(from, readout, token);
+    } else {
+      readout.draw = parse_draw(token);
+    }
+  }
+  return readouts;
+}
+
+std::vector<Span> parse_spans(nb::handle items) {
+  std::vector<Span> spans;
+  for (nb::handle from : items) {
+    Span& span = spans.emplace_back();
+    TT_READ(from, span, token_ids), TT_READ(from, span, start), TT_READ(from, span, blocks);
+    TT_READ(from, span, source_blocks), TT_READ(from, span, source_len);
+  }
+  return spans;
+}
+
+Batch parse_batch(nb::handle batch) {
+  std::vector<Copy> copies;
+  for (nb::handle from : nb::object(batch.attr("copies"))) {
+    Copy& copy = copies.emplace_back();
+    TT_READ(from, copy, source), TT_READ(from, copy, target), TT_READ(from, copy, num_rows);
+  }
+  return {std::move(copies), parse_spans(batch.attr("sources")), parse_spans(batch.attr("spans")),
+          parse_readouts(batch.attr("readouts"))};
+}
+
+nb::list to_python(const std::vector<Alternative>& alternatives) {
+  nb::list items;
+  for (const auto& [id, logprob, rank] : alternatives)
+    items.append(nb::make_tuple(id, logprob, rank));
+  return items;
+}
+
+nb::list to_python(const std::vector<Reading>& readings) {
+  nb::list items;
+  for (const auto& [token, top, listed, fault] : readings) {
+    items.append(nb::make_tuple(token.id, token.logprob, token.rank, to_python(top),
+                                to_python(listed),
+                                fault ? nb::object(nb::str(fault)) : nb::none()));
+  }
+  return items;
+}
+
+nb::list read_logits(Kernels& kernels, Dense<float, 2> logits, nb::handle items) {
+  const std::vector<Readout> readouts = parse_readouts(items);
+  const int size = checked_size(logits.shape(1), "the vocabulary's size is out of range");
+  require(logits.shape(0) == readouts.size(), "each readout needs one row of logits");
+  for (const Readout& readout : readouts) check_readout(readout, size);
+  return to_python(exclusively(kernels, [&] {
+    std::vector<Reading> readings(readouts.size());
+    std::vector<Sampler> samplers(kernels.pool.size(), Sampler(kernels.set));
+    kernels.pool.for_each(readouts.size(), [&](int i, int thread) {
+      readings[i] = samplers[thread].read(logits.data() + size_t(i) * size, size, readouts[i]);
+    });
+    return readings;
+  }));
+}
+
+void bind_kernels(nb::module_& m) {
+  m.def("supported_sets", supported_sets);
+  nb::class_<Kernels>(m, "Kernels")
+      .def(nb::init<const std::string&, int, bool>())
+      .def_prop_ro("name", [](Kernels& self) { return self.set.name; })
+      .def_prop_ro("num_threads", [](Kernels& self) { return self.pool.size(); })
+      .def_ro("bf16_dot", &Kernels::bf16_dot)
+      .def_ro("int_dot", &Kernels::int_dot)
+      .def("read_logits", read_logits)
+      .def("measure_flops",
+           [](Kernels& self, bool bf16) {
+             return exclusively(self, [&] { return self.measure_flops(bf16); });
+           })
+      .def("measure_bandwidth", [](Kernels& self, size_t bytes) {
+        return exclusively(self, [&] { return self.measure_bandwidth(bytes); });
+      });
+
+  nb::enum_<Arithmetic>(m, "Arithmetic")
+      .value("float32", Arithmetic::kFloat32)
+      .value("bfloat16", Arithmetic::kBfloat16)
+      .value("int8", Arithmetic::kInt8);
+  nb::class_<Buffer>(m, "Buffer").def_ro("width", &Buffer::width);
+  nb::class_<Matrix>(m, "Matrix")
+      .def("__init__",
+           [](Matrix* self, std::shared_ptr<Kernels> kernels, const std::vector<Array>& parts,
+              const Floats& bias, bool gated, Arithmetic arithmetic) {
+             std::vector<WeightView> views;
+             for (const Array& part : parts) views.push_back(view_of(part));
+             exclusively(*kernels, [&] {
+               new (self) Matrix(kernels, views, copied(bias), gated, arithmetic);
+             });
+           })
+      .def_prop_ro("inputs", &Matrix::inputs)
+      .def_prop_ro("outputs", &Matrix::outputs);
+}
+
+void bind_stage(nb::module_& m) {
+  nb::enum_<Activation>(m, "Activation")
+      .value("none", Activation::kNone)
+      .value("relu", Activation::kRelu)
+      .value("silu", Activation::kSilu)
+      .value("gelu", Activation::kGelu)
+      .value("gelu_tanh", Activation::kGeluTanh);
+  nb::enum_<Keys>(m, "Keys")
+      .value("causal", Keys::kCausal)
+      .value("all", Keys::kAll)
+      .value("source", Keys::kSource);
+  nb::class_<Stage>(m, "Stage")
+      .def("embed", &Stage::embed)
+      .def("matmul", &Stage::matmul)
+      .def("rotary_angles", [](Stage& self, BufferPtr out, const Floats& inv_freq,
+                               float scale) { self.rotary_angles(out, copied(inv_freq), scale); })
+      .def("norm",
+           [](Stage& self, BufferPtr out, BufferPtr x, const Floats& weight, const Floats& bias,
+              float eps, bool center, bool accumulate) {
+             self.norm(out, x, copied(weight), copied(bias), eps, center, accumulate);
+           })
+      .def(
+          "store_heads",
+          [](Stage& self, BufferPtr qkv, int layer, int num_heads, std::optional<BufferPtr> angles,
+             const Floats& query_norm, const Floats& key_norm, float eps) {
+            self.store_heads(qkv, layer, num_heads, angles.value_or(nullptr), copied(query_norm),
+                             copied(key_norm), eps);
+          },
+          nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg())
+      .def("attend", [](Stage& self, BufferPtr out, BufferPtr queries, int layer, int num_heads,
+                        float scale, Keys keys, int64_t window, float softcap, const Floats& bias) {
+        self.attend(out, queries, layer, num_heads, scale, keys, window, softcap, copied(bias));
+      });
+}
+
+void bind_program(nb::module_& m) {
+  nb::class_<Program>(m, "Program")
+      .def(nb::init<std::shared_ptr<Kernels>, int, int, int, int>())
+      .def_prop_ro("encoder", [](Program& self) -> Stage& { return self.encoder; })
+      .def_prop_ro("decoder", [](Program& self) -> Stage& { return self.decoder; })
+      .def_prop_ro("block_bytes",
+                   [](Program& self) { return self.cache.block_stride * sizeof(float); })
+      .def_prop_ro("bytes_per_step",
+                   [](Program& self) {
+                     return self.decoder.weight_bytes + (self.head ? self.head->bytes() : 0);
+                   })
+      .def_prop_ro("products_per_token", [](Program& self) { return self.decoder.weight_count; })
+      .def("buffer", [](Program&, int width) { return std::make_shared<Buffer>(width); })
+      .def("output", &Program::output)
+      .def("allocate",
+           [](Program& self, int num_blocks) {
+             exclusively(*self.kernels, [&] { self.cache.allocate(num_blocks); });
+           })
+      .def("run", [](Program& self, nb::handle from) {
+        const Batch batch = parse_batch(from);
+        return to_python(exclusively(*self.kernels, [&] { return self.run(batch); }));
+      });
+}
+
+}  // namespace
+}  // namespace tt
+
+NB_MODULE(_native, m) {
+  // A daemon thread may still hold a model when the interpreter exits.
+  nb::set_leak_warnings(false);
+  tt::bind_kernels(m);
+  tt::bind_stage(m);
+  tt::bind_program(m);
+}

@@ -1,0 +1,32 @@
+// A model's operations and its cache. One call runs a whole step.
+#pragma once
+
+#include "sampler.h"
+#include "stage.h"
+
+namespace tt {
+
+class Program {
+ public:
+  Program(std::shared_ptr<Kernels> shared, int num_layers, int num_kv_heads, int head_size,
+          int hidden_size);
+
+  void output(BufferPtr hidden, MatrixPtr matrix, float scale, float softcap);
+  // A batch that fails a check changes nothing.
+  std::vector<Reading> run(const Batch& batch);
+
+  const std::shared_ptr<Kernels> kernels;
+  Cache cache;
+  Stage encoder, decoder;
+  MatrixPtr head;
+
+ private:
+  void check(const Batch& batch) const;
+  void read(const Readout* readouts, int count, Reading* readings);
+
+  float softcap_ = 0;
+  std::optional<Buffer> hidden_, logits_;
+  std::vector<Sampler> samplers_;  // one for each thread
+};
+
+}  // namespace tt

@@ -1,0 +1,194 @@
+"""The engine's step: plan, run, apply. It has no threads and does no I/O."""
+
+import itertools
+import logging
+import time
+from dataclasses import replace
+
+from truetoken.batch import Backend, Reading
+from truetoken.engine.blocks import BlockPool
+from truetoken.engine.draws import Draws
+from truetoken.engine.plan import Work
+from truetoken.engine.scheduler import Scheduler
+from truetoken.engine.sequence import Sequence
+from truetoken.engine.speculation import Speculator
+from truetoken.text.tokenizer import Tokenizer
+from truetoken.text.transcript import Transcript
+from truetoken.types import Delta, EngineStats, Finish, ModelCard, Request, add_deltas
+
+logger = logging.getLogger(__name__)
+
+
+class Engine:
+    """Sequences are known by the numbers that `add` returns."""
+
+    def __init__(
+        self,
+        backend: Backend,
+        tokenizer: Tokenizer,
+        card: ModelCard,
+        *,
+        num_blocks: int,
+        max_num_seqs: int,
+        max_num_batched_tokens: int,
+        speculator: Speculator | None = None,
+    ) -> None:
+        self.backend = backend
+        self.tokenizer = tokenizer
+        self.card = card
+        self._pool = BlockPool(num_blocks)
+        self._stats = EngineStats(num_blocks=num_blocks)
+        self._speculator = speculator
+        self._scheduler = Scheduler(
+            backend,
+            self._pool,
+            self._stats,
+            speculator,
+            max_num_seqs=max_num_seqs,
+            max_num_batched_tokens=max_num_batched_tokens,
+        )
+        self._numbers = itertools.count()
+        self._sequences: dict[int, Sequence] = {}
+        self._deadlines: dict[int, float] = {}
+        forced = card.generation_config.get("forced_bos_token_id")
+        self._forced_first_id = forced if card.is_encoder_decoder and type(forced) is int else None
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._sequences)
+
+    def stats(self) -> EngineStats:
+        num_running = len(self._scheduler.running)
+        return replace(
+            self._stats,
+            num_running=num_running,
+            num_waiting=len(self._sequences) - num_running,
+            num_free_blocks=self._pool.num_free,
+        )
+
+    def add(self, request: Request, submitted_at: float | None = None) -> int:
+        """`submitted_at` is a time.monotonic() from which the request's time limit counts."""
+        card, number = self.card, next(self._numbers)
+        self._check(request)
+        sequence = Sequence(
+            number,
+            request,
+            Transcript(request, self.tokenizer, eos_ids=card.eos_ids, context_len=card.context_len),
+            Draws(request, eos_ids=card.eos_ids, forced_first_id=self._forced_first_id),
+            self.backend.shape.decoder_start_id,
+        )
+        self._sequences[number] = sequence
+        self._scheduler.add(sequence)
+        if (seconds := request.stopping.max_time_s) is not None:
+            self._deadlines[number] = (submitted_at or time.monotonic()) + seconds
+        return number
+
+    def cancel(self, number: int) -> Delta | None:
+        """Frees the sequence and returns its last delta, unless it has finished already."""
+        sequence = self._sequences.get(number)
+        return sequence and self._end(sequence, Finish.CANCELLED)
+
+    def step(self) -> dict[int, Delta]:
+        started = time.perf_counter()
+        plan = self._scheduler.plan()
+        planned = time.perf_counter()
+        readings = self.backend.run(plan.batch)
+        self._stats.backend_seconds += time.perf_counter() - planned
+
+        deltas, first = {}, 0
+        for work in plan.work:
+            sequence, end = work.sequence, first + len(work.scored) + work.num_draws
+            try:
+                delta = self._apply(work, readings[first:end])
+            except Exception as error:
+                logger.exception("Request %s failed", sequence.request.call_id)
+                delta = Delta(finish=Finish.ERROR, error=f"internal error: {type(error).__name__}")
+            if delta is not None:
+                deltas[sequence.number] = delta
+                if delta.finish is not None:
+                    self._drop(sequence)
+            first = end
+        self._expire(deltas)
+
+        stats, seconds = self._stats, time.perf_counter() - started
+        decode_share = plan.num_decode_rows / max(1, plan.num_decode_rows + plan.num_prefill_rows)
+        stats.steps += 1
+        stats.prefill_tokens += plan.num_prefill_rows
+        stats.decode_seconds += seconds * decode_share
+        stats.prefill_seconds += seconds * (1 - decode_share)
+        return deltas
+
+    def _check(self, request: Request) -> None:
+        """The service has checked all this. What slipped past it must not fail a whole batch."""
+        sampling = request.sampling
+        ids = [
+            *request.prompt_ids,
+            *request.target_ids,
+            *request.logprobs.token_ids,
+            *request.stopping.token_ids,
+            *(sampling.allowed_token_ids or ()),
+            *(token for token, _ in sampling.logit_bias),
+            *itertools.chain.from_iterable(sampling.banned_sequences),
+        ]
+        if not 0 < len(request.prompt_ids) <= self.card.context_len - len(request.target_ids):
+            raise ValueError("the prompt is empty or longer than the context")
+        if min(ids) < 0 or max(ids) >= self.card.vocab_size:
+            raise ValueError("a token id is outside the vocabulary")
+
+    def _apply(self, work: Work, readings: list[Reading]) -> Delta | None:
+        sequence, chain = work.sequence, work.sequence.chain
+        assert chain is not None
+        resumed_at = chain.num_computed
+        chain.commit(sequence.tokens, work.num_computed)
+        for position, reading in zip(work.scored, readings, strict=False):
+            if reading.score is None:
+                return sequence.transcript.end(Finish.ERROR, reading.fault)
+            sequence.scores[position] = reading.score
+            chain.remember(position, reading.score)
+        # The first row of this span was scored a step before it had a place to keep the score.
+        if resumed_at < len(sequence.scores) and (score := sequence.scores[resumed_at]):
+            chain.remember(resumed_at, score)
+
+        deltas = []
+        if not sequence.opened:
+            if sequence.num_scored < sequence.prompt_len or work.num_computed < sequence.num_needed:
+                return None
+            scores = tuple(sequence.scores[bool(sequence.source) :])
+            deltas.append(sequence.transcript.open(scores, sequence.cached_tokens or 0))
+            sequence.opened, sequence.scores = True, []
+        if work.num_draws:
+            deltas += self._accept(work, readings[len(work.scored) :])
+        return add_deltas(deltas) if deltas else None
+
+    def _accept(self, work: Work, readings: list[Reading]) -> list[Delta]:
+        """Takes the drawn tokens, up to the first that differs from its draft."""
+        sequence, deltas = work.sequence, []
+        assert sequence.chain is not None
+        for reading, draft in itertools.zip_longest(readings, work.drafts):
+            if reading.fault is not None:
+                deltas.append(sequence.transcript.end(Finish.ERROR, reading.fault))
+                return deltas
+            sequence.tokens.append(reading.token_id)
+            deltas.append(sequence.transcript.push(reading.token_id, reading.score))
+            if deltas[-1].finish is not None or reading.token_id != draft:
+                break
+        sequence.chain.commit(sequence.tokens, len(sequence.tokens) - 1)
+        self._stats.generated_tokens += len(deltas)
+        self._stats.drafted_tokens += len(work.drafts)
+        self._stats.accepted_tokens += len(deltas) - 1
+        return deltas
+
+    def _expire(self, deltas: dict[int, Delta]) -> None:
+        now = time.monotonic()
+        for number in [number for number, deadline in self._deadlines.items() if deadline <= now]:
+            last = self._end(self._sequences[number], Finish.TIME_LIMIT)
+            deltas[number] = add_deltas([deltas[number], last]) if number in deltas else last
+
+    def _end(self, sequence: Sequence, finish: Finish) -> Delta:
+        self._drop(sequence)
+        return sequence.transcript.end(finish)
+
+    def _drop(self, sequence: Sequence) -> None:
+        del self._sequences[sequence.number]
+        self._deadlines.pop(sequence.number, None)
+        self._scheduler.remove(sequence)

@@ -1,0 +1,107 @@
+"""One step's batch as it is put together, with what each sequence asked of it."""
+
+from dataclasses import dataclass, field
+
+from truetoken.batch import Batch, Readout, Span
+from truetoken.engine.sequence import Sequence
+
+
+@dataclass(slots=True)
+class Work:
+    """A sequence's share of a step. Its readouts are consecutive: first scores, then draws."""
+
+    sequence: Sequence
+    num_computed: int  # after the step, not counting drafts
+    scored: list[int] = field(default_factory=list)  # positions
+    num_draws: int = 0
+    drafts: list[int] = field(default_factory=list)
+
+
+class Plan:
+    def __init__(self, budget: int) -> None:
+        self.batch = Batch()
+        self.work: list[Work] = []
+        self.budget = budget  # rows left
+        self.num_decode_rows = 0
+        self.num_prefill_rows = 0
+        self._slots_being_scored: set[int] = set()
+
+    def decode(self, sequence: Sequence, drafts: list[int]) -> None:
+        """The latest token and the guesses after it, with a draw after each."""
+        self._add_span(sequence, [sequence.tokens[-1], *drafts])
+        work = Work(sequence, len(sequence.tokens), drafts=drafts)
+        self._add_draws(work)
+        self.work.append(work)
+        self.num_decode_rows += 1 + len(drafts)
+
+    def prefill(self, sequence: Sequence) -> None:
+        """As much of the prompt and its scores as the budget allows, and then the first draw."""
+        assert sequence.chain is not None
+        start, needed = sequence.chain.num_computed, sequence.num_needed
+        end = max(start, min(needed, start + self.budget))
+        if end > start:
+            self._add_span(sequence, sequence.tokens[start:end])
+        work = Work(sequence, end)
+        self._add_scores(work)
+        if (
+            sequence.transcript.limit
+            and end == needed
+            and sequence.num_scored == sequence.prompt_len
+        ):
+            self._add_draws(work)
+        self.work.append(work)
+        self.num_prefill_rows += end - start
+
+    def encode(self, sequence: Sequence) -> None:
+        assert sequence.source_chain is not None
+        blocks = sequence.source_chain.ids
+        self.batch.sources.append(Span(sequence.number, sequence.source, 0, blocks))
+        self.budget -= len(sequence.source)
+        self.num_prefill_rows += len(sequence.source)
+
+    def _add_span(self, sequence: Sequence, tokens: list[int]) -> None:
+        chain, source = sequence.chain, sequence.source_chain
+        assert chain is not None
+        self.batch.spans.append(
+            Span(
+                sequence.number,
+                tokens,
+                chain.num_computed,
+                chain.ids,
+                source.ids if source else (),
+                len(sequence.source),
+            )
+        )
+        self.budget -= len(tokens)
+
+    def _add_scores(self, work: Work) -> None:
+        sequence, chain = work.sequence, work.sequence.chain
+        num_top = sequence.request.logprobs.prompt
+        if num_top is None or chain is None:
+            return
+        # A token's score comes from the position before it.
+        for position in range(sequence.num_scored, min(sequence.prompt_len, work.num_computed + 1)):
+            if known := chain.recall(position, num_top):
+                sequence.scores[position] = known
+            else:
+                if position < chain.num_computed:
+                    # A cached row, which costs budget. If another sequence is scoring it in this
+                    # step, the score will be in the cache by the next.
+                    if self.budget <= 0 or chain.slot(position) in self._slots_being_scored:
+                        return
+                    self._slots_being_scored.add(chain.slot(position))
+                    self.budget -= 1
+                token = sequence.tokens[position]
+                self.batch.readouts.append(Readout(chain.slot(position - 1), token, num_top))
+                work.scored.append(position)
+            sequence.num_scored = position + 1
+
+    def _add_draws(self, work: Work) -> None:
+        sequence, logprobs = work.sequence, work.sequence.request.logprobs
+        assert sequence.chain is not None
+        output = sequence.output
+        work.num_draws = 1 + len(work.drafts)
+        for ahead in range(work.num_draws):
+            slot = sequence.chain.slot(len(sequence.tokens) - 1 + ahead)
+            draw = sequence.draws.after(output + work.drafts[:ahead] if ahead else output)
+            self.batch.readouts.append(Readout(slot, draw, logprobs.output, logprobs.token_ids))

@@ -1,0 +1,181 @@
+"""The thread that steps the engine, and the mailboxes through which event loops hear from it."""
+
+import asyncio
+import contextlib
+import logging
+import threading
+import time
+from collections import deque
+from collections.abc import AsyncIterator, Callable, Sequence
+from functools import partial
+
+from truetoken.engine.engine import Engine
+from truetoken.errors import EngineDeadError, OverloadedError
+from truetoken.types import Delta, EngineStats, Finish, Request, add_deltas
+
+logger = logging.getLogger(__name__)
+
+
+class Mailbox:
+    """One call's unread deltas. The engine never waits for the reader."""
+
+    def __init__(self, num_requests: int, cancel: Callable[["Mailbox"], None]) -> None:
+        self.loop = asyncio.get_running_loop()
+        self.numbers: list[int] = []  # the engine's, for its thread alone
+        self._cancel = cancel
+        self._num_unfinished = num_requests
+        self._unread: dict[int, list[Delta]] = {}
+        self._failure: str | None = None
+        self._news = asyncio.Event()
+
+    def put(self, index: int, delta: Delta) -> None:
+        self._unread.setdefault(index, []).append(delta)
+        self._num_unfinished -= delta.finish is not None
+        self._news.set()
+
+    def fail(self, reason: str) -> None:
+        self._failure = reason
+        self._news.set()
+
+    def cancel(self) -> None:
+        if self._num_unfinished:
+            self._cancel(self)
+
+    async def __aiter__(self) -> AsyncIterator[dict[int, Delta]]:
+        while self._unread or self._num_unfinished:
+            if self._unread:
+                unread, self._unread = self._unread, {}
+                yield {index: add_deltas(deltas) for index, deltas in unread.items()}
+            elif self._failure is not None:
+                raise EngineDeadError(self._failure)
+            else:
+                self._news.clear()
+                await self._news.wait()
+
+
+def _deliver(letters: list[tuple[Mailbox, int, Delta]]) -> None:
+    for mailbox, index, delta in letters:
+        mailbox.put(index, delta)
+
+
+def _call_in(loop: asyncio.AbstractEventLoop, callback: Callable[[], None]) -> None:
+    with contextlib.suppress(RuntimeError):  # the loop has closed, so nobody is listening
+        loop.call_soon_threadsafe(callback)
+
+
+class Runner:
+    """A `Generator` over an engine in this process."""
+
+    def __init__(self, engine: Engine, *, max_queued_seqs: int) -> None:
+        self._engine = engine
+        self._max_queued_seqs = max_queued_seqs
+        self._stats = engine.stats()
+        self._addresses: dict[int, tuple[Mailbox, int]] = {}
+        self._outbox: dict[asyncio.AbstractEventLoop, list[tuple[Mailbox, int, Delta]]] = {}
+        # The condition guards these four, which other threads touch.
+        self._changed = threading.Condition()
+        self._commands: deque[Callable[[], None]] = deque()
+        self._open: dict[Mailbox, int] = {}  # how many sequences each has left
+        self._num_sequences = 0
+        self._stopped_because: str | None = None
+        self._thread = threading.Thread(target=self._run, name="truetoken-engine", daemon=True)
+        self._thread.start()
+
+    @property
+    def healthy(self) -> bool:
+        return self._stopped_because is None
+
+    async def stats(self) -> EngineStats:
+        return self._stats
+
+    async def submit(self, requests: Sequence[Request]) -> Mailbox:
+        mailbox = Mailbox(len(requests), self._ask_to_cancel)
+        with self._changed:
+            if self._stopped_because is not None:
+                raise EngineDeadError(self._stopped_because)
+            # An idle engine takes any call, since waiting would not help it.
+            if self._num_sequences and self._num_sequences + len(requests) > self._max_queued_seqs:
+                raise OverloadedError(f"the queue of {self._max_queued_seqs} sequences is full")
+            if requests:
+                self._num_sequences += len(requests)
+                self._open[mailbox] = len(requests)
+                self._commands.append(partial(self._add, mailbox, requests, time.monotonic()))
+                self._changed.notify()
+        return mailbox
+
+    def close(self) -> None:
+        """Returns once the thread has ended. Whoever still waits gets an EngineDeadError."""
+        self._stop("the engine was shut down")
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+
+    def _stop(self, reason: str) -> None:
+        with self._changed:
+            self._stopped_because = self._stopped_because or reason
+            self._changed.notify()
+
+    def _ask_to_cancel(self, mailbox: Mailbox) -> None:
+        with self._changed:
+            self._commands.append(partial(self._cancel, mailbox))
+            self._changed.notify()
+
+    def _run(self) -> None:
+        try:
+            while self._wait_for_work():
+                if self._commands:
+                    for _ in range(len(self._commands)):
+                        self._commands.popleft()()
+                    self._send()
+                if self._engine.busy:
+                    for number, delta in self._engine.step().items():
+                        self._route(number, delta)
+                    self._send()
+        except BaseException as error:
+            logger.exception("The engine has failed")
+            self._stop(f"the engine has failed with {type(error).__name__}")
+            self._send()
+        for mailbox in self._open:
+            _call_in(mailbox.loop, partial(mailbox.fail, str(self._stopped_because)))
+
+    def _wait_for_work(self) -> bool:
+        with self._changed:
+            self._changed.wait_for(lambda: self._commands or self._engine.busy or not self.healthy)
+        return self.healthy
+
+    def _add(self, mailbox: Mailbox, requests: Sequence[Request], submitted_at: float) -> None:
+        for index, request in enumerate(requests):
+            try:
+                number = self._engine.add(request, submitted_at)
+            except Exception as error:
+                logger.exception("Request %s could not start", request.call_id)
+                self._post(mailbox, index, Delta(finish=Finish.ERROR, error=str(error)))
+            else:
+                mailbox.numbers.append(number)
+                self._addresses[number] = (mailbox, index)
+
+    def _cancel(self, mailbox: Mailbox) -> None:
+        while mailbox.numbers:
+            number = mailbox.numbers.pop()
+            if (delta := self._engine.cancel(number)) is not None:
+                self._route(number, delta)
+
+    def _route(self, number: int, delta: Delta) -> None:
+        self._post(*self._addresses[number], delta)
+        if delta.finish is not None:
+            del self._addresses[number]
+
+    def _post(self, mailbox: Mailbox, index: int, delta: Delta) -> None:
+        self._outbox.setdefault(mailbox.loop, []).append((mailbox, index, delta))
+        if delta.finish is not None:
+            with self._changed:
+                self._num_sequences -= 1
+                self._open[mailbox] -= 1
+                if not self._open[mailbox]:
+                    del self._open[mailbox]
+
+    def _send(self) -> None:
+        """Wakes each event loop once for all of its news."""
+        self._stats = self._engine.stats()
+        while self._outbox:
+            loop, letters = self._outbox.popitem()
+            _call_in(loop, partial(_deliver, letters))

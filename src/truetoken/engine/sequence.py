@@ -1,0 +1,63 @@
+"""A request while it runs."""
+
+from truetoken.engine.chain import Chain
+from truetoken.engine.draws import Draws
+from truetoken.text.transcript import Transcript
+from truetoken.types import Request, Score
+
+
+class Sequence:
+    """Its chain is some tokens behind `tokens`, and steps close the gap.
+
+    Preemption takes the chains alone. Everything that the caller can observe survives it.
+    """
+
+    def __init__(
+        self,
+        number: int,
+        request: Request,
+        transcript: Transcript,
+        draws: Draws,
+        decoder_start_id: int | None,
+    ) -> None:
+        self.number = number
+        self.request = request
+        self.transcript = transcript
+        self.draws = draws
+        self.source: list[int] = []  # the encoder's input
+        self.tokens = list(request.prompt_ids)  # the decoder's, then the output so far
+        if decoder_start_id is not None:
+            self.source, self.tokens = self.tokens, [decoder_start_id, *request.target_ids]
+        self.prompt_len = len(self.tokens)
+        self.cache_key = (request.cache_salt, tuple(self.source))
+
+        self.scores: list[Score | None] = []  # of the prompt's tokens
+        self.num_scored = self.prompt_len  # positions below it need no score, or have one coming
+        if request.logprobs.prompt is not None:
+            self.scores = [None] * self.prompt_len
+            start = request.logprobs.prompt_start + bool(self.source)
+            self.num_scored = min(max(1, start), self.prompt_len)
+
+        self.chain: Chain | None = None  # set while it runs
+        self.source_chain: Chain | None = None
+        self.cached_tokens: int | None = None  # set when it is first admitted
+        self.opened = False  # its prompt has been read and reported
+        # While it waits: who is computing a prefix that it shares, and that prefix's length.
+        self.follows: tuple[Sequence, int] | None = None
+
+    @property
+    def output(self) -> list[int]:
+        return self.tokens[self.prompt_len :]
+
+    @property
+    def num_needed(self) -> int:
+        """The positions that must be computed. Nothing follows a prompt that is only scored."""
+        if self.transcript.limit:
+            return len(self.tokens)
+        return self.prompt_len - 1 if self.num_scored < self.prompt_len else 0
+
+    @property
+    def decoding(self) -> bool:
+        """It needs one row, for the token that it drew last."""
+        chain = self.chain
+        return self.opened and chain is not None and chain.num_computed == len(self.tokens) - 1

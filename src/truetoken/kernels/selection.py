@@ -1,0 +1,64 @@
+"""Picks the instruction set, and trusts it only once it has matched the portable one."""
+
+import logging
+import os
+
+import numpy as np
+
+from truetoken.batch import Batch, Readout, Span
+from truetoken.errors import LoadError
+from truetoken.kernels._native import Kernels, supported_sets
+from truetoken.kernels.program import Arithmetic, Program, Weight
+
+logger = logging.getLogger(__name__)
+
+
+def open_kernels(num_threads: int, arithmetic: Arithmetic = "float32") -> Kernels:
+    """The best sound set for this CPU, or the one that TRUETOKEN_ISA names."""
+    names = supported_sets()
+    if forced := os.environ.get("TRUETOKEN_ISA"):
+        if forced not in names:
+            offered = ", ".join(name for name in names if name != "wide")
+            raise LoadError(f"TRUETOKEN_ISA is {forced!r}, but this CPU runs only: {offered}")
+        names = [forced]
+    expected = _trial(Kernels("portable", 1, False), arithmetic)
+    for name in names:
+        for extensions in (True, False):
+            kernels = Kernels(name, num_threads, extensions)
+            # A CPU may round its bfloat16 dot products in its own way; nothing else may differ.
+            tolerance = 0.02 if arithmetic == "bfloat16" and kernels.bf16_dot else 0.0
+            if np.abs(_trial(kernels, arithmetic) - expected).max() <= tolerance:
+                return kernels
+        logger.warning("The %s kernels differ from the portable ones here and are not used", name)
+    return Kernels("portable", num_threads, False)
+
+
+def _trial(kernels: Kernels, arithmetic: Arithmetic) -> Weight:
+    """The logprobs of a one-layer model that uses each kind of kernel."""
+    width, head_size, vocab_size, length = 72, 24, 70, 19
+
+    def weights(*shape: int) -> Weight:
+        count = int(np.prod(shape))
+        return ((np.arange(count) ** 2 * 37 % 251 - 125) / 512).astype(np.float32).reshape(shape)
+
+    def bfloat16(weight: Weight) -> Weight:
+        return (weight.view(np.uint32) >> 16).astype(np.uint16)
+
+    program = Program(
+        kernels, arithmetic, num_layers=1, num_kv_heads=1, head_size=head_size, hidden_size=width
+    )
+    x, y, qkv, angles = map(program.buffer, (width, width, 5 * head_size, head_size))
+    table, stage = program.matrix(weights(vocab_size, width)), program.decoder
+    stage.embed(x, table)
+    stage.rotary_angles(angles, weights(head_size // 2))
+    stage.norm(y, x, weights(width) + 1, eps=1e-5, center=True)
+    stage.matmul(qkv, y, program.matrix(bfloat16(weights(5 * head_size, width))))
+    stage.store_heads(qkv, layer=0, num_heads=3, angles=angles)
+    stage.attend(y, qkv, layer=0, num_heads=3, scale=0.2)
+    half = weights(width, width).astype(np.float16)
+    stage.matmul(x, y, program.gated_matrix(half, half.T), activation="silu", accumulate=True)
+    program.output(x, table, softcap=30)
+    program.native.allocate(2)
+    readouts = [Readout(slot, slot, 0) for slot in range(length)]
+    batch = Batch(spans=[Span(0, list(range(length)), 0, [0, 1])], readouts=readouts)
+    return np.array([np.nan if raw[-1] else raw[1] for raw in program.native.run(batch)])

@@ -1,0 +1,172 @@
+"""From a configuration to a running engine."""
+
+import logging
+from dataclasses import dataclass
+
+from truetoken import __version__
+from truetoken.backends.native import NativeBackend
+from truetoken.backends.selection import open_backend
+from truetoken.batch import BLOCK_SIZE, Backend
+from truetoken.config import EngineConfig
+from truetoken.engine.chain import blocks_for
+from truetoken.engine.draft import DraftModel
+from truetoken.engine.engine import Engine
+from truetoken.engine.runner import Runner
+from truetoken.engine.speculation import Speculator
+from truetoken.errors import LoadError
+from truetoken.kernels._native import Kernels
+from truetoken.kernels.selection import open_kernels
+from truetoken.machine import usable_cores
+from truetoken.models.checkpoint import Checkpoint, open_checkpoint
+from truetoken.text.tokenizer import Tokenizer
+from truetoken.types import ModelCard
+
+logger = logging.getLogger(__name__)
+
+_CACHE_SHARE = 0.25  # of the free memory
+_MAX_CACHE_SHARE = 0.8  # where one full context needs more
+_MAX_BLOCKS = 1 << 24
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    card: ModelCard
+    tokenizer: Tokenizer
+    generator: Runner
+
+    def close(self) -> None:
+        self.generator.close()
+
+
+def load(config: EngineConfig) -> LoadedModel:
+    """Raises LoadError."""
+    engine = load_engine(config)
+    runner = Runner(engine, max_queued_seqs=config.max_queued_seqs)
+    return LoadedModel(engine.card, engine.tokenizer, runner)
+
+
+def load_engine(config: EngineConfig) -> Engine:
+    try:
+        return _assemble(config)
+    except MemoryError:
+        raise LoadError(f"too little memory for {config.model} and its cache") from None
+
+
+def _assemble(config: EngineConfig) -> Engine:
+    checkpoint = open_checkpoint(config.model, config.revision)
+    kernels = open_kernels(config.threads or usable_cores(), config.arithmetic)
+    tokenizer = Tokenizer.from_folder(checkpoint.folder, checkpoint.config)
+    backend = open_backend(checkpoint, kernels, config)
+    draft = _open_draft(config, kernels, backend, tokenizer)
+
+    block_bytes = backend.shape.block_bytes + (draft.shape.block_bytes if draft else 0)
+    num_blocks, context_len = _size_cache(backend, block_bytes, config)
+    budget = config.max_num_batched_tokens or _default_budget(config, kernels)
+    # An encoder takes its input whole.
+    is_encoder_decoder = backend.shape.decoder_start_id is not None
+    max_rows = budget + context_len if is_encoder_decoder else budget
+    backend.allocate(num_blocks=num_blocks, max_rows=max_rows)
+
+    draft_model = None
+    if draft and isinstance(backend, NativeBackend):
+        draft.allocate(num_blocks=num_blocks, max_rows=budget)
+        cost = draft.program.bytes_per_step / backend.program.bytes_per_step
+        draft_model = DraftModel(
+            draft,
+            num_blocks=num_blocks,
+            max_rows=budget,
+            cost=cost,
+            served_vocab_size=backend.shape.vocab_size,
+        )
+    # Where rows change one another's bits, guesses would change replies.
+    speculates = config.speculation and isinstance(backend, NativeBackend)
+
+    card = ModelCard(
+        name=checkpoint.name,
+        vocab_size=backend.shape.vocab_size,
+        context_len=context_len,
+        eos_ids=_eos_ids(checkpoint, tokenizer, backend.shape.vocab_size),
+        is_encoder_decoder=is_encoder_decoder,
+        fingerprint=f"truetoken-{__version__}-{backend.fingerprint}-{checkpoint.identity}",
+        generation_config=checkpoint.generation_config,
+    )
+    return Engine(
+        backend,
+        tokenizer,
+        card,
+        num_blocks=num_blocks,
+        max_num_seqs=config.max_num_seqs,
+        max_num_batched_tokens=budget,
+        speculator=Speculator(draft_model) if speculates else None,
+    )
+
+
+def _default_budget(config: EngineConfig, kernels: Kernels) -> int:
+    """Enough rows to keep the cores busy, and few enough that running replies barely pause."""
+    rows = 2048 if config.device != "cpu" else min(2048, max(288, 48 * kernels.num_threads))
+    return max(rows, 2 * config.max_num_seqs)
+
+
+def _open_draft(
+    config: EngineConfig, kernels: Kernels, served: Backend, tokenizer: Tokenizer
+) -> NativeBackend | None:
+    if config.draft_model is None:
+        return None
+    if not config.speculation:
+        raise LoadError("--draft-model and --no-speculation contradict each other")
+    if not isinstance(served, NativeBackend) or served.shape.decoder_start_id is not None:
+        raise LoadError("--draft-model needs a decoder-only model on the native backend")
+    checkpoint = open_checkpoint(config.draft_model, None)
+    own = Tokenizer.from_folder(checkpoint.folder, checkpoint.config)
+    draft = NativeBackend(checkpoint, kernels, config.arithmetic)
+    if draft.shape.decoder_start_id is not None:
+        raise LoadError(f"the draft model {checkpoint.name} is not decoder-only")
+    if own.backend.get_vocab() != tokenizer.backend.get_vocab():
+        raise LoadError(f"the draft model {checkpoint.name} has another vocabulary")
+    return draft
+
+
+def _size_cache(backend: Backend, block_bytes: int, config: EngineConfig) -> tuple[int, int]:
+    """The number of blocks and the context. One sequence of any allowed length always fits."""
+    shape = backend.shape
+    context_len = config.max_model_len or shape.default_context
+    if context_len > shape.max_context:
+        raise LoadError(
+            f"--max-model-len is {context_len}, but the model's limit is {shape.max_context}"
+        )
+    # An encoder's input and the decoder's tokens each end in a block of their own.
+    spare = 2 if shape.decoder_start_id is not None else 0
+    needed = (blocks_for(context_len) + spare) * block_bytes
+    free = backend.free_memory()
+    memory = config.kv_cache_memory
+    if memory is None:
+        memory = int(min(max(free * _CACHE_SHARE, needed), free * _MAX_CACHE_SHARE))
+    elif memory > free:
+        raise LoadError(
+            f"too little memory: --kv-cache-memory asks for {memory >> 20:,} MiB, "
+            f"and {free >> 20:,} MiB are available"
+        )
+    num_blocks = min(memory // block_bytes, _MAX_BLOCKS)
+    fitting = (num_blocks - spare) * BLOCK_SIZE
+    if fitting < context_len:
+        if config.max_model_len or fitting <= 0:
+            raise LoadError(
+                f"too little memory for the cache: a context of {context_len} tokens needs "
+                f"{-(-needed >> 20):,} MiB, and it has {memory >> 20:,} MiB; "
+                "see --max-model-len and --kv-cache-memory"
+            )
+        logger.warning("The context is cut from %d tokens to the %d that fit", context_len, fitting)
+        context_len = fitting
+    logger.info(
+        "Context: %d tokens. Cache: up to %d tokens in %d MiB, committed as it is used",
+        context_len,
+        num_blocks * BLOCK_SIZE,
+        num_blocks * block_bytes >> 20,
+    )
+    return num_blocks, context_len
+
+
+def _eos_ids(checkpoint: Checkpoint, tokenizer: Tokenizer, vocab_size: int) -> frozenset[int]:
+    named = checkpoint.generation_config.get("eos_token_id", checkpoint.config.get("eos_token_id"))
+    ids = [*(named if isinstance(named, list) else [named]), tokenizer.eos_id]
+    return frozenset(id_ for id_ in ids if type(id_) is int and 0 <= id_ < vocab_size)
