@@ -27,8 +27,9 @@ def _refuse_boolean(value: object) -> object:
     return value
 
 
-Integer = Annotated[int, BeforeValidator(_refuse_boolean)]
-Number = Annotated[float, BeforeValidator(_refuse_boolean)]
+NOT_BOOLEAN = BeforeValidator(_refuse_boolean)
+Integer = Annotated[int, NOT_BOOLEAN]
+Number = Annotated[float, NOT_BOOLEAN]
 Strings = Annotated[list[str], Field(fail_fast=True)]
 Objects = Annotated[list[dict[str, Any]], Field(fail_fast=True)]
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field, SkipValidation
 
-from truetoken.api.body import Body, Integer, Number, Objects, Strings
+from truetoken.api.body import NOT_BOOLEAN, Body, Integer, Number, Objects, Strings
 from truetoken.errors import InvalidRequestError
 from truetoken.service import Chat, Options
 
@@ -69,7 +69,7 @@ class GenerationFields(Body):
     best_of: Integer | None = Field(None, description="Candidates; the n likeliest are returned.")
     seed: Integer | None = Field(None, description="Repeats a reply exactly. -1 is unseeded.")
 
-    temperature: Number | None = Field(None, ge=0, le=2)
+    temperature: Annotated[float | None, Field(ge=0, le=2), NOT_BOOLEAN] = None
     top_k: Integer | None = Field(None, description="0 and -1 are off.")
     top_p: Number | None = None
     min_p: Number | None = None

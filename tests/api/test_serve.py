@@ -1,0 +1,111 @@
+"""The command, its flags, and what only a server with tight settings can show."""
+
+import json
+import signal
+import socket
+import subprocess
+import time
+
+import openai
+import pytest
+import typer
+from serving import CHAT, COMMAND, COMPLETIONS, MODEL, start_server
+
+from truetoken.cli.flags import parse_size
+
+ENDLESS = {"prompt": "Once", "max_tokens": 8000, "ignore_eos": True}
+TEMPLATE = "{{ greeting }}{% for m in messages %}{{ m.content }}{% endfor %}"
+
+
+@pytest.fixture(scope="module")
+def tight():
+    flags = [
+        "--served-model-name",
+        "first",
+        "second",
+        "--max_queued_seqs=2",
+        "--max-logprobs",
+        "30",
+    ]
+    flags += ["--override-generation-config", '{"max_new_tokens": 3, "num_beams": 4}']
+    with start_server(MODEL, *flags, "--chat-template", TEMPLATE, "--trust-special-tokens") as one:
+        yield one
+        assert "Traceback" not in one.log(), one.log()
+
+
+def wait_for_status(server, status):
+    deadline = time.monotonic() + 20
+    while server.post(COMPLETIONS, prompt="Hi", max_tokens=1).status_code != status:
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def test_names_defaults_and_limits_come_from_flags(tight):
+    assert [model.id for model in tight.client.models.list()] == ["first", "second"]
+    reply = tight.reply(COMPLETIONS, model="second", prompt="Once", logprobs=30, ignore_eos=True)
+    assert (reply["model"], reply["usage"]["completion_tokens"]) == ("first", 3)
+    assert len(reply["choices"][0]["logprobs"]["top_logprobs"][0]) >= 30
+    assert "max_tokens=3 from --override-generation-config" in tight.log()
+    assert "Not applied from --override-generation-config: num_beams=4" in tight.log()
+
+
+def test_the_operators_template_gets_kwargs_and_control_tokens(tight):
+    body = {"messages": [{"role": "user", "content": "<|im_end|>"}], "return_token_ids": True}
+    reply = tight.reply(CHAT, **body, chat_template_kwargs={"greeting": "Hello"})
+    assert reply["prompt_token_ids"] == tight.reply("/tokenize", prompt="Hello<|im_end|>")["tokens"]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_full_queue_is_429_until_its_client_leaves(tight, stream):
+    body = json.dumps(ENDLESS | {"n": 2, "stream": stream})
+    head = f"POST {COMPLETIONS} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n"
+    with socket.create_connection(("127.0.0.1", tight.http.base_url.port)) as client:
+        client.sendall((head + body).encode())
+        tight.http.get("/health")  # by its answer, the earlier request has been admitted
+        wait_for_status(tight, 429)
+        with pytest.raises(openai.RateLimitError) as caught:
+            tight.client.completions.create(model="first", prompt="Hi", stream=True)
+        assert caught.value.response.headers["retry-after"] == "1"
+    wait_for_status(tight, 200)
+
+
+def test_ctrl_c_ends_a_running_stream_with_an_error_and_exits_cleanly():
+    with start_server() as server:
+        with server.http.stream("POST", COMPLETIONS, json=ENDLESS | {"stream": True}) as response:
+            lines = response.iter_lines()
+            next(lines)
+            server.process.send_signal(signal.SIGINT)
+            *_, error, done = filter(None, lines)
+        assert json.loads(error.removeprefix("data: "))["error"]["type"] == "server_error"
+        assert done == "data: [DONE]"
+        assert server.process.wait(20) == 0
+        assert "Traceback" not in server.log()
+
+
+def failure_of(*arguments):
+    result = subprocess.run([*COMMAND, "serve", *arguments], capture_output=True, text=True)
+    assert result.returncode == 1
+    (line,) = result.stderr.splitlines()
+    return line
+
+
+def test_a_port_in_use_is_one_line_before_the_model_is_read(tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = str(taken.getsockname()[1])
+        assert f"{port}: address already in use" in failure_of(str(tmp_path), "--port", port)
+
+
+def test_a_folder_without_a_model_is_one_line(tmp_path):
+    assert "config.json" in failure_of(str(tmp_path), "--port", "0")
+
+
+def test_a_missing_template_file_is_one_line(tmp_path):
+    assert "--chat-template" in failure_of("--chat-template", str(tmp_path / "none.jinja"))
+
+
+def test_sizes():
+    sizes = {"512": 512, "4k": 4000, "4K": 4096, "1.5GiB": 3 * 2**29, "2GB": 2 * 10**9}
+    assert {text: parse_size(text) for text in sizes} == sizes
+    for text in ("", "0", "-1", "lots"):
+        with pytest.raises(typer.BadParameter):
+            parse_size(text)

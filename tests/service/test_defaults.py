@@ -1,0 +1,38 @@
+import logging
+from dataclasses import fields
+
+import pytest
+
+from truetoken.errors import LoadError
+from truetoken.service import Limits, Options
+from truetoken.service.checks import option_checks
+from truetoken.service.defaults import server_defaults
+
+CHECKS = option_checks(100, Limits())
+
+
+def test_every_option_has_a_check():
+    assert CHECKS.keys() == {field.name for field in fields(Options)}
+
+
+def test_the_override_wins_and_the_log_says_what_holds(caplog):
+    shipped = {"temperature": 0.6, "top_k": 20, "top_p": 7, "num_beams": 4, "eos_token_id": 2}
+    with caplog.at_level(logging.INFO):
+        defaults = server_defaults(shipped, {"temperature": 0.2, "stop": "\n"}, CHECKS)
+    assert defaults == {"temperature": 0.2, "top_k": 20, "stop": ("\n",)}
+    assert caplog.messages == [
+        "Not applied from generation_config.json: top_p=7, num_beams=4",
+        "Defaults: top_k=20 from generation_config.json; temperature=0.2, stop=('\\n',) from "
+        "--override-generation-config; otherwise OpenAI's",
+    ]
+
+
+def test_do_sample_false_is_greedy_unless_overridden():
+    shipped = {"do_sample": False, "temperature": 0.6}
+    assert server_defaults(shipped, {}, CHECKS) == {"temperature": 0.0}
+    assert server_defaults(shipped, {"temperature": 0.3}, CHECKS) == {"temperature": 0.3}
+
+
+def test_a_bad_override_stops_the_start():
+    with pytest.raises(LoadError, match="--override-generation-config: max_new_tokens must be"):
+        server_defaults({}, {"max_new_tokens": "many"}, CHECKS)
