@@ -8,6 +8,8 @@ import tokenizers
 import torch
 import transformers
 
+torch.set_num_threads(1)  # on models this small, more threads only wait for one another
+
 BOS_ID, EOS_ID, PAD_ID = 2, 1, 0
 VOCAB_SIZE = 277  # wider than the tokenizer, as real models' logits often are
 CHAT_TEMPLATE = (
