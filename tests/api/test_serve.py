@@ -33,11 +33,22 @@ def tight():
         assert "Traceback" not in one.log(), one.log()
 
 
-def wait_for_status(server, status):
-    deadline = time.monotonic() + 20
-    while server.post(COMPLETIONS, prompt="Hi", max_tokens=1).status_code != status:
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
+def has_room(server):
+    return server.post(COMPLETIONS, prompt="Hi", max_tokens=1).status_code != 429
+
+
+def fill_the_queue(server, stream):
+    """Returns the connection of a request that holds every place."""
+    body = json.dumps(ENDLESS | {"n": 2, "stream": stream})
+    head = f"POST {COMPLETIONS} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n"
+    for _ in range(20):  # a probe may overtake the request, which is then the one refused
+        client = socket.create_connection(("127.0.0.1", server.http.base_url.port))
+        client.sendall((head + body).encode())
+        server.http.get("/health")
+        if not has_room(server):
+            return client
+        client.close()
+    pytest.fail("the queue never filled")
 
 
 def test_names_defaults_and_limits_come_from_flags(tight):
@@ -57,16 +68,12 @@ def test_the_operators_template_gets_kwargs_and_control_tokens(tight):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_full_queue_is_429_until_its_client_leaves(tight, stream):
-    body = json.dumps(ENDLESS | {"n": 2, "stream": stream})
-    head = f"POST {COMPLETIONS} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(body)}\r\n\r\n"
-    with socket.create_connection(("127.0.0.1", tight.http.base_url.port)) as client:
-        client.sendall((head + body).encode())
-        tight.http.get("/health")  # by its answer, the earlier request has been admitted
-        wait_for_status(tight, 429)
-        with pytest.raises(openai.RateLimitError) as caught:
-            tight.client.completions.create(model="first", prompt="Hi", stream=True)
-        assert caught.value.response.headers["retry-after"] == "1"
-    wait_for_status(tight, 200)
+    with fill_the_queue(tight, stream), pytest.raises(openai.RateLimitError) as caught:
+        tight.client.completions.create(model="first", prompt="Hi", stream=True)
+    assert caught.value.response.headers["retry-after"] == "1"
+    deadline = time.monotonic() + 20  # far less than the abandoned request would take
+    while not has_room(tight):
+        assert time.monotonic() < deadline
 
 
 def test_ctrl_c_ends_a_running_stream_with_an_error_and_exits_cleanly():

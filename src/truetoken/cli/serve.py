@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
+from truetoken.cli import INTERRUPTED
 from truetoken.cli.flags import engine_flags, flag_groups, service_flags
 from truetoken.config import EngineConfig
 from truetoken.errors import LoadError
@@ -19,8 +20,6 @@ if TYPE_CHECKING:
     from truetoken.loading import LoadedModel
 
 logger = logging.getLogger(__name__)
-
-_INTERRUPTED = 130  # the shell's status for Ctrl-C
 
 
 @flag_groups(engine=engine_flags, config=service_flags)
@@ -40,7 +39,7 @@ def serve(
 
             model = loading.result()
         except KeyboardInterrupt:
-            os._exit(_INTERRUPTED)  # a download or a native call cannot be interrupted otherwise
+            os._exit(INTERRUPTED)  # a download or a native call cannot be interrupted otherwise
         with closing(model):
             service = Service(model.card, model.tokenizer, model.generator, config)
             app = build_app(service)
