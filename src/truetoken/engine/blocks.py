@@ -46,12 +46,8 @@ class Block(Node):
     id: int = 0
     parent: Node | None = None  # None until it has contents
     tokens: tuple[int, ...] = ()
-    scores: dict[int, Score] = field(default_factory=dict)  # of its own tokens, by row
-
-    def remember(self, row: int, score: Score) -> None:
-        known = self.scores.get(row)
-        if known is None or len(known.top) < len(score.top):
-            self.scores[row] = score
+    # By row: the token that was last scored after it, and that score.
+    scores: dict[int, tuple[int, Score]] = field(default_factory=dict)
 
 
 def common_length(a: tuple[int, ...] | list[int], b: tuple[int, ...] | list[int]) -> int:
@@ -105,8 +101,7 @@ class BlockPool:
         if block.parent is None:
             self._discard(block)
         elif not block.children and (twin := self._covering_sibling(block, block.parent)):
-            for row, score in block.scores.items():
-                twin.remember(row, score)
+            twin.scores |= block.scores
             self._discard(block)
         else:
             self._idle[block] = None

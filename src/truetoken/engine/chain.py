@@ -80,18 +80,17 @@ class Chain:
     def slot(self, position: int) -> int:
         return self.ids[position // BLOCK_SIZE] * BLOCK_SIZE + position % BLOCK_SIZE
 
-    def recall(self, position: int, num_top: int) -> Score | None:
-        """The token's score with that many alternatives, if someone has worked it out."""
-        if position >= self.num_computed:
+    def recall(self, position: int, next_token: int, num_top: int) -> Score | None:
+        """That token's score after `position`, if someone has worked it out already."""
+        known = self._blocks[position // BLOCK_SIZE].scores.get(position % BLOCK_SIZE)
+        if known is None or known[0] != next_token or len(known[1].top) < num_top:
             return None
-        score = self._blocks[position // BLOCK_SIZE].scores.get(position % BLOCK_SIZE)
-        if score is None or len(score.top) < num_top:
-            return None
+        score = known[1]
         return score if len(score.top) == num_top else score._replace(top=score.top[:num_top])
 
-    def remember(self, position: int, score: Score) -> None:
-        if self._shared and position < self.num_computed:
-            self._blocks[position // BLOCK_SIZE].remember(position % BLOCK_SIZE, score)
+    def remember(self, position: int, next_token: int, score: Score) -> None:
+        if self._shared:
+            self._blocks[position // BLOCK_SIZE].scores[position % BLOCK_SIZE] = (next_token, score)
 
     def release(self) -> None:
         while self._blocks:

@@ -86,7 +86,7 @@ class Engine:
     def cancel(self, number: int) -> Delta | None:
         """Frees the sequence and returns its last delta, unless it has finished already."""
         sequence = self._sequences.get(number)
-        return sequence and self._end(sequence, Finish.CANCELLED)
+        return self._end(sequence, Finish.CANCELLED) if sequence else None
 
     def step(self) -> dict[int, Delta]:
         started = time.perf_counter()
@@ -138,16 +138,12 @@ class Engine:
     def _apply(self, work: Work, readings: list[Reading]) -> Delta | None:
         sequence, chain = work.sequence, work.sequence.chain
         assert chain is not None
-        resumed_at = chain.num_computed
         chain.commit(sequence.tokens, work.num_computed)
         for position, reading in zip(work.scored, readings, strict=False):
             if reading.score is None:
                 return sequence.transcript.end(Finish.ERROR, reading.fault)
             sequence.scores[position] = reading.score
-            chain.remember(position, reading.score)
-        # The first row of this span was scored a step before it had a place to keep the score.
-        if resumed_at < len(sequence.scores) and (score := sequence.scores[resumed_at]):
-            chain.remember(resumed_at, score)
+            chain.remember(position - 1, reading.token_id, reading.score)
 
         deltas = []
         if not sequence.opened:

@@ -24,7 +24,7 @@ class Plan:
         self.budget = budget  # rows left
         self.num_decode_rows = 0
         self.num_prefill_rows = 0
-        self._slots_being_scored: set[int] = set()
+        self._asked: set[Readout] = set()
 
     def decode(self, sequence: Sequence, drafts: list[int]) -> None:
         """The latest token and the guesses after it, with a draw after each."""
@@ -79,20 +79,20 @@ class Plan:
         num_top = sequence.request.logprobs.prompt
         if num_top is None or chain is None:
             return
-        # A token's score comes from the position before it.
         for position in range(sequence.num_scored, min(sequence.prompt_len, work.num_computed + 1)):
-            if known := chain.recall(position, num_top):
+            before, token = position - 1, sequence.tokens[position]
+            if known := chain.recall(before, token, num_top):
                 sequence.scores[position] = known
             else:
-                if position < chain.num_computed:
-                    # A cached row, which costs budget. If another sequence is scoring it in this
-                    # step, the score will be in the cache by the next.
-                    if self.budget <= 0 or chain.slot(position) in self._slots_being_scored:
+                readout = Readout(chain.slot(before), token, num_top)
+                # A cached row's score costs budget. If another sequence asks the same in this
+                # step, the answer will be in the cache by the next.
+                if before < chain.num_computed:
+                    if self.budget <= 0 or readout in self._asked:
                         return
-                    self._slots_being_scored.add(chain.slot(position))
+                    self._asked.add(readout)
                     self.budget -= 1
-                token = sequence.tokens[position]
-                self.batch.readouts.append(Readout(chain.slot(position - 1), token, num_top))
+                self.batch.readouts.append(readout)
                 work.scored.append(position)
             sequence.num_scored = position + 1
 

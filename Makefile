@@ -1,0 +1,42 @@
+PYTHON ?= python3
+VENV ?= .venv
+MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
+ARGS ?=
+
+BIN := $(VENV)/bin
+KERNELS := $(wildcard csrc/*.h csrc/*.cpp csrc/isa/*)
+
+.PHONY: serve test lint format
+
+# make serve MODEL=openai-community/gpt2 ARGS="--port 8001"
+serve: $(VENV)/.installed
+	@exec $(BIN)/truetoken serve $(MODEL) $(ARGS)
+
+test: $(VENV)/.installed $(VENV)/.dev
+	$(BIN)/pytest $(ARGS)
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run --Werror $(KERNELS)
+	$(BIN)/mypy
+	PYTHONPATH=src $(BIN)/lint-imports --no-cache
+
+format: $(VENV)/.dev
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(KERNELS)
+
+$(VENV)/.created:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet 'pip>=25.1'
+	@touch $@
+
+$(VENV)/.installed: $(VENV)/.created pyproject.toml CMakeLists.txt $(KERNELS)
+	@echo "Installing truetoken and compiling its kernels; this takes a minute or two."
+	$(BIN)/pip install --quiet --editable .
+	@touch $@
+
+$(VENV)/.dev: $(VENV)/.created pyproject.toml | $(VENV)/.installed
+	$(BIN)/pip install --quiet --group dev
+	@touch $@

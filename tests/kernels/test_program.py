@@ -1,0 +1,195 @@
+"""Each operation against NumPy, on every instruction set."""
+
+import math
+
+import numpy as np
+import pytest
+from driving import INSTRUCTION_SETS
+
+from truetoken.batch import Batch, Copy, Draw, Readout, Span
+from truetoken.errors import LoadError
+from truetoken.kernels import selection
+from truetoken.kernels._native import Kernels
+from truetoken.kernels.program import Program, to_float32
+from truetoken.types import Sampling
+
+ACTIVATIONS = {
+    "none": lambda x: x,
+    "relu": lambda x: np.maximum(x, 0),
+    "silu": lambda x: x / (1 + np.exp(-x)),
+    "gelu": lambda x: x * (1 + np.vectorize(math.erf)(x / 2**0.5)) / 2,
+    "gelu_tanh": lambda x: x * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3))) / 2,
+}
+STORED_AS = {
+    "f32": lambda w: w,
+    "f16": lambda w: w.astype(np.float16),
+    "bf16": lambda w: (w.view(np.uint32) >> 16).astype(np.uint16),
+}
+
+
+def normal(*shape):
+    return np.random.default_rng(shape).normal(size=shape).astype(np.float32)
+
+
+def log_softmax(x):
+    x = x - x.max(-1, keepdims=True)
+    return x - np.log(np.exp(x).sum(-1, keepdims=True))
+
+
+def build(kernels, x, width, record, arithmetic="float32", head_size=1):
+    """A program whose token i is row i of `x`, and whose logits are the result of `record`."""
+    program = Program(
+        kernels, arithmetic, num_layers=1, num_kv_heads=1, head_size=head_size, hidden_size=width
+    )
+    rows, out = program.buffer(x.shape[1]), program.buffer(width)
+    program.decoder.embed(rows, program.matrix(x))
+    record(program, rows, out)
+    program.output(out, program.matrix(np.eye(width, dtype=np.float32)))
+    program.native.allocate(len(x) // 16 + 1)
+    return program.native
+
+
+def evaluate(x, width, record, chunks, **options):
+    """The result's log-softmax, which must be the same bits however it is computed."""
+    results = []
+    blocks = list(range(len(x) // 16 + 1))[::-1]
+    setups = [(name, True) for name in INSTRUCTION_SETS] + [("wide", False)]
+    for index, (name, extensions) in enumerate(setups):
+        kernels = Kernels(name, 1 + index % 3, extensions)
+        program, chunk = build(kernels, x, width, record, **options), chunks[index % len(chunks)]
+        for start in range(0, len(x), chunk):
+            tokens = list(range(start, min(start + chunk, len(x))))
+            program.run(Batch(spans=[Span(0, tokens, start, blocks)]))
+        slots = [blocks[p // 16] * 16 + p % 16 for p in range(len(x))]
+        raw = program.run(Batch(readouts=[Readout(slot, 0, width) for slot in slots]))
+        own_rounding = (
+            name == "avx512" and kernels.bf16_dot and options.get("arithmetic") == "bfloat16"
+        )
+        if not own_rounding:
+            results.append([[logprob for _, logprob, _ in sorted(row[3])] for row in raw])
+    assert all(result == results[0] for result in results)
+    return np.array(results[0])
+
+
+@pytest.mark.parametrize("stored_as", STORED_AS)
+@pytest.mark.parametrize(
+    ("arithmetic", "tolerance"), [("float32", 2e-5), ("bfloat16", 0.06), ("int8", 0.1)]
+)
+def test_matmul(stored_as, arithmetic, tolerance):
+    x, bias = normal(101, 131), normal(77)
+    parts = [STORED_AS[stored_as](w / 11) for w in (normal(50, 131), normal(131, 27).T)]
+
+    def record(program, rows, out):
+        program.decoder.matmul(out, rows, program.matrix(*parts, bias=bias))
+
+    got = evaluate(x, 77, record, [101, 1, 5, 14], arithmetic=arithmetic)
+    weights = np.concatenate([to_float32(part) for part in parts]).astype(np.float64)
+    assert got == pytest.approx(log_softmax(x @ weights.T + bias), abs=tolerance)
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_gated_activations(activation):
+    x = np.linspace(-100, 100, 41 * 9, dtype=np.float32).reshape(9, 41) ** 3 / 1e4
+    gate, up, bias = np.eye(41, dtype=np.float32), normal(41, 41) * 0, np.repeat([0, 0.25], 41)
+
+    def record(program, rows, out):
+        matrix = program.gated_matrix(gate, up, bias=bias)
+        program.decoder.matmul(out, rows, matrix, activation=activation)
+
+    expected = ACTIVATIONS[activation](x.astype(np.float64)) / 4
+    assert evaluate(x, 41, record, [9]) == pytest.approx(log_softmax(expected), abs=1e-5)
+
+
+@pytest.mark.parametrize("center", [False, True])
+def test_norms(center):
+    x, weight, bias = normal(5, 43) + 3, normal(43), normal(1, 43)[0]
+
+    def record(program, rows, out):
+        program.decoder.norm(out, rows, weight, eps=0.1, bias=bias, center=center)
+
+    y = x - center * x.mean(-1, keepdims=True)
+    expected = y / np.sqrt((y**2).mean(-1, keepdims=True) + 0.1) * weight + bias
+    assert evaluate(x, 43, record, [5]) == pytest.approx(log_softmax(expected), abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("size", "window", "softcap", "reach"),
+    [(8, None, None, 0), (20, 70, 2.0, 0), (72, 300, None, 9)],
+)
+def test_rotated_attention_over_several_segments(size, window, softcap, reach):
+    length, heads, half = 530, 2, size // 4
+    x, inv_freq = normal(length, (heads + 2) * size), np.abs(normal(half))
+    bias = normal(heads, 2 * reach + 1) if reach else None
+
+    def record(program, rows, out):
+        angles, stage = program.buffer(2 * half), program.decoder
+        stage.rotary_angles(angles, inv_freq)
+        stage.store_heads(rows, layer=0, num_heads=heads, angles=angles)
+        options = {"window": window, "softcap": softcap, "relative_bias": bias}
+        stage.attend(out, rows, layer=0, num_heads=heads, scale=0.3, **options)
+
+    got = evaluate(x, heads * size, record, [530, 1, 37, 255], head_size=size)
+
+    parts = x.astype(np.float64).reshape(length, -1, size).transpose(1, 0, 2)
+    turns = np.exp(1j * (np.arange(length, dtype=np.float32)[:, None] * inv_freq).astype(float))
+    rotated = (parts[:-1, :, :half] + 1j * parts[:-1, :, half : 2 * half]) * turns
+    parts[:-1, :, : 2 * half] = np.concatenate([rotated.real, rotated.imag], -1)
+    scores = parts[:heads] @ parts[-2].T * 0.3
+    distance = np.arange(length) - np.arange(length)[:, None]
+    if softcap:
+        scores = np.tanh(scores / softcap) * softcap
+    if reach:
+        scores += bias[:, distance.clip(-reach, reach) + reach]
+    scores[:, (distance > 0) | (distance <= -(window or length))] = -np.inf
+    expected = (np.exp(log_softmax(scores)) @ parts[-1]).transpose(1, 0, 2).reshape(length, -1)
+    assert got == pytest.approx(log_softmax(expected), abs=2e-5)
+
+
+@pytest.mark.parametrize(
+    "batch",
+    [
+        Batch(spans=[Span(0, [5], 0, [0])]),
+        Batch(spans=[Span(0, [-1], 0, [0])]),
+        Batch(spans=[Span(0, [2**40], 0, [0])]),
+        Batch(spans=[Span(0, [], 0, [0])]),
+        Batch(spans=[Span(0, [1], -1, [0])]),
+        Batch(spans=[Span(0, [1], 16, [0])]),
+        Batch(spans=[Span(0, [1], 2**31 - 1, [0])]),
+        Batch(spans=[Span(0, [1], 0, [1])]),
+        Batch(copies=[Copy(0, 1, 1)]),
+        Batch(copies=[Copy(0, 0, 17)]),
+        Batch(readouts=[Readout(16, 0)]),
+        Batch(readouts=[Readout(-1, 0)]),
+        Batch(readouts=[Readout(0, 3)]),
+        Batch(readouts=[Readout(0, 0, -1)]),
+        Batch(readouts=[Readout(0, 0, 0, [3])]),
+        Batch(readouts=[Readout(0, Draw(Sampling(logit_bias=((3, 1.0),)), 0, 0, 0))]),
+        Batch(readouts=[Readout(0, Draw(Sampling(temperature=math.nan), 0, 0, 0))]),
+        Batch(readouts=[Readout(0, Draw(Sampling(), 0, 0, 0, history=[3]))]),
+    ],
+)
+def test_a_batch_out_of_bounds_is_refused(batch):
+    program = build(Kernels("portable", 1, False), normal(5, 3), 3, lambda *_: None)
+    with pytest.raises(ValueError, match=r"no such|range|too few|negative"):
+        program.run(batch)
+
+
+def test_a_set_that_computes_wrongly_is_passed_over(monkeypatch, caplog):
+    trial = selection._trial
+    monkeypatch.setenv("TRUETOKEN_ISA", "wide")
+    assert selection.open_kernels(1).name == "wide"
+    monkeypatch.setattr(selection, "_trial", lambda k, a: trial(k, a) + (k.name == "wide") * 1e-9)
+    assert selection.open_kernels(1).name == "portable"
+    assert "wide kernels differ" in caplog.text
+
+
+@pytest.mark.parametrize("arithmetic", ["float32", "bfloat16", "int8"])
+def test_the_best_set_is_chosen(monkeypatch, arithmetic):
+    monkeypatch.delenv("TRUETOKEN_ISA", raising=False)
+    assert selection.open_kernels(1, arithmetic).name == INSTRUCTION_SETS[0]
+
+
+def test_an_unknown_set_is_one_line(monkeypatch):
+    monkeypatch.setenv("TRUETOKEN_ISA", "sse")
+    with pytest.raises(LoadError, match=r"TRUETOKEN_ISA.*portable$"):
+        selection.open_kernels(1)
