@@ -58,7 +58,7 @@ struct AttentionJob {
   size_t block_stride, head_stride;
   int head_size, padded_size;
   int group;  // query heads for each key head
-  float scale, softcap;
+  float scale;
   bool causal;
   int window;                  // 0 is off
   const float* relative_bias;  // [heads][2 * reach + 1], or null

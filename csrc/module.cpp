@@ -199,8 +199,8 @@ void bind_stage(nb::module_& m) {
           },
           nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg())
       .def("attend", [](Stage& self, BufferPtr out, BufferPtr queries, int layer, int num_heads,
-                        float scale, Keys keys, int64_t window, float softcap, const Floats& bias) {
-        self.attend(out, queries, layer, num_heads, scale, keys, window, softcap, copied(bias));
+                        float scale, Keys keys, int64_t window, const Floats& bias) {
+        self.attend(out, queries, layer, num_heads, scale, keys, window, copied(bias));
       });
 }
 

@@ -108,14 +108,13 @@ void Stage::store_heads(BufferPtr qkv, int layer, int num_heads, BufferPtr angle
 }
 
 void Stage::attend(BufferPtr out, BufferPtr queries, int layer, int num_heads, float scale,
-                   Keys keys, int64_t window, float softcap, std::vector<float> relative_bias) {
+                   Keys keys, int64_t window, std::vector<float> relative_bias) {
   require(layer >= 0 && layer < cache_.num_layers, "no such layer");
   require(num_heads > 0 && num_heads % cache_.num_heads == 0, "the heads do not form groups");
   require(out != queries && int64_t(num_heads) * cache_.head_size == out->width &&
               out->width <= queries->width,
           "the heads do not fit their buffers");
   require(window >= 0 && (window == 0 || keys == Keys::kCausal), "a window must look back");
-  require(softcap >= 0, "a soft cap must be positive");
   const size_t per_head = relative_bias.size() / num_heads;
   require(relative_bias.empty() ||
               (per_head * num_heads == relative_bias.size() && per_head % 2 && per_head < kMaxSize),
@@ -133,7 +132,6 @@ void Stage::attend(BufferPtr out, BufferPtr queries, int layer, int num_heads, f
                               .padded_size = cache_.padded_size,
                               .group = num_heads / cache_.num_heads,
                               .scale = scale,
-                              .softcap = softcap,
                               .causal = keys == Keys::kCausal,
                               .window = int(std::min<int64_t>(window, kMaxSize)),
                               .relative_bias = or_null(relative_bias),

@@ -36,7 +36,7 @@ class Stage {
   void store_heads(BufferPtr qkv, int layer, int num_heads, BufferPtr angles,
                    std::vector<float> query_norm, std::vector<float> key_norm, float eps);
   void attend(BufferPtr out, BufferPtr queries, int layer, int num_heads, float scale, Keys keys,
-              int64_t window, float softcap, std::vector<float> relative_bias);
+              int64_t window, std::vector<float> relative_bias);
   void keep_hidden(BufferPtr hidden, float scale);
 
   // Checks every id and length, and touches nothing.

@@ -122,24 +122,16 @@ TT_INLINE Rescale soften(float* scores, const SegmentBlocks& blocks, int first, 
 }
 
 // `distance` is that of the segment's first key from the query.
-TT_INLINE void adjust_scores(const AttentionJob& job, float* scores, int first, int end, int head,
-                             int distance) {
-  if (job.softcap != 0) {
-    for (int key = first / kLanes * kLanes; key < end; key += kLanes) {
-      store(scores + key, softcapped(load(scores + key), job.softcap));
-    }
+TT_INLINE void add_relative_bias(const AttentionJob& job, float* scores, int first, int end,
+                                 int head, int distance) {
+  const float* bias = job.relative_bias + size_t(head) * (2 * job.reach + 1) + job.reach;
+  const float behind = bias[-job.reach], ahead = bias[job.reach];
+  int key = first;
+  for (int stop = least(end, -job.reach - distance); key < stop; key++) scores[key] += behind;
+  for (int stop = least(end, job.reach - distance); key < stop; key++) {
+    scores[key] += bias[distance + key];
   }
-  if (job.relative_bias) {
-    const float* bias = job.relative_bias + size_t(head) * (2 * job.reach + 1) + job.reach;
-    int key = first;
-    for (int stop = least(end, -job.reach - distance); key < stop; key++) {
-      scores[key] += bias[-job.reach];
-    }
-    for (int stop = least(end, job.reach - distance); key < stop; key++) {
-      scores[key] += bias[distance + key];
-    }
-    for (; key < end; key++) scores[key] += bias[job.reach];
-  }
+  for (; key < end; key++) scores[key] += ahead;
 }
 
 // Queries [query, query + rows) of the task against the segment that begins at key `origin`.
@@ -170,9 +162,11 @@ void attend_tile(const AttentionJob& job, const AttentionTask& task, SegmentBloc
       __builtin_memset(row, 0, kSegment * sizeof(float));
       continue;
     }
-    const int head = task.kv_head * job.group + (query + r) % job.group;
-    adjust_scores(job, row, first[r], end[r], head,
-                  origin - task.position - (query + r) / job.group);
+    if (job.relative_bias) {
+      const int head = task.kv_head * job.group + (query + r) % job.group;
+      const int position = task.position + (query + r) / job.group;
+      add_relative_bias(job, row, first[r], end[r], head, origin - position);
+    }
     by[r] = soften(row, blocks, first[r], end[r], states + r * state_size + job.padded_size);
   }
 

@@ -20,9 +20,6 @@ struct Lookahead {
   }
 };
 
-// Hides where a pointer came from, so that the compiler reloads weights and does not spill sums.
-TT_INLINE void launder(const char*& pointer) { asm volatile("" : "+r"(pointer)); }
-
 template <Format F>
 TT_INLINE Floats load_weights(const char* pair, int half, int v) {
   if constexpr (F == Format::kF32) return load(pair + (half * kPanel + v * kLanes) * 4);
@@ -36,13 +33,13 @@ template <int Rows, Format F>
                                   Lookahead ahead, float* out) {
   constexpr int kPairBytes = kPanel * (F == Format::kF32 ? 8 : 4);
   Floats sums[Rows][kVectors] = {};
-  for (const float* end = x + inputs; x < end; x += 2, w += kPairBytes) {
+  for (const float* end = x + inputs; x < end; w += kPairBytes) {
     ahead.advance<kPairBytes>();
     TT_UNROLL for (int half = 0; half < 2; half++) {
       Floats weights[kVectors];
       TT_UNROLL for (int v = 0; v < kVectors; v++) weights[v] = load_weights<F>(w, half, v);
-      add_products(sums, weights, x + half, stride);
-      launder(w);
+      add_products(sums, weights, x, stride);
+      launder(w), launder(++x);
     }
   }
   store_tile(out, kPanel, sums);
@@ -76,20 +73,20 @@ template <int Rows, bool Fused>
     w += kPanel * 4;
     ahead.advance<kPanel * 4>();
     Ints sums[Rows][kVectors] = {};
-    _Pragma("GCC unroll 1") for (const float* stop = x + kGroup / 2; x < stop; x += 2) {
+    _Pragma("GCC unroll 1") for (const float* stop = x + kGroup / 2; x < stop;) {
       ahead.advance<kPanel * 4>();
       TT_UNROLL for (int pair = 0; pair < 2; pair++, w += kPanel * 2) {
         Words weights[kVectors];
         TT_UNROLL for (int v = 0; v < kVectors; v++) weights[v] =
             load_byte_pairs(w + v * kLanes * 2);
         TT_UNROLL for (int r = 0; r < Rows; r++) {
-          Words values = splat_word(x + r * stride + pair);
+          Words values = splat_word(x + r * stride);
           TT_UNROLL for (int v = 0; v < kVectors; v++) {
             sums[r][v] = Fused ? fused_int_pairs(weights[v], values, sums[r][v])
                                : add_int_pairs(weights[v], values, sums[r][v]);
           }
         }
-        launder(w);
+        launder(w), launder(++x);
       }
     }
     TT_UNROLL for (int r = 0; r < Rows; r++) {

@@ -71,6 +71,17 @@ TT_INLINE Floats high_half(Words pair) { return (Floats)(pair & 0xffff0000u); }
 TT_INLINE Floats low_half(Words pair) { return (Floats)(pair << 16); }
 TT_INLINE void prefetch(const void* line) { __builtin_prefetch(line, 0, 2); }
 
+#if defined(TT_AVX2) || defined(TT_AVX512)
+// One statement, or the compiler gathers the products first and runs out of registers.
+TT_INLINE Ints add_int_pairs(Words a, Words b, Ints sum) {
+  Ints product;
+  asm volatile("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0"
+               : "+v"(sum), "=&v"(product)
+               : "v"(a), "v"(b));
+  return sum;
+}
+#endif
+
 #if defined(TT_AVX512)
 
 TT_INLINE Floats fused(Floats a, Floats b, Floats sum) { return _mm512_fmadd_ps(a, b, sum); }
@@ -79,9 +90,6 @@ TT_INLINE Floats load_halves(const void* from) {
 }
 TT_INLINE Words load_byte_pairs(const void* from) {
   return (Words)_mm512_cvtepi8_epi16(load<__m256i>(from));
-}
-TT_INLINE Ints add_int_pairs(Words a, Words b, Ints sum) {
-  return sum + (Ints)_mm512_madd_epi16((__m512i)a, (__m512i)b);
 }
 // These two are assembly, so that the compiler never uses their extensions anywhere else.
 TT_INLINE Ints fused_int_pairs(Words a, Words b, Ints sum) {
@@ -104,12 +112,6 @@ TT_INLINE Floats fused(Floats a, Floats b, Floats sum) { return _mm256_fmadd_ps(
 TT_INLINE Floats load_halves(const void* from) { return _mm256_cvtph_ps(load<__m128i>(from)); }
 TT_INLINE Words load_byte_pairs(const void* from) {
   return (Words)_mm256_cvtepi8_epi16(load<__m128i>(from));
-}
-// One statement, or the compiler gathers the products first and runs out of registers.
-TT_INLINE Ints add_int_pairs(Words a, Words b, Ints sum) {
-  Ints product;
-  asm("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0" : "+x"(sum), "=&x"(product) : "x"(a), "x"(b));
-  return sum;
 }
 TT_INLINE bool any_at_least(Floats x, Floats bound) {
   return _mm256_movemask_ps((__m256)(x >= bound));
@@ -158,6 +160,23 @@ inline Floats fused_bf16_pairs(Words a, Words b, Floats sum) {
 
 #endif
 
+// The same as `fused`, for a tile's sums. Left to itself, GCC moves them between registers and
+// spills some.
+TT_INLINE void add_product(Floats& sum, Floats a, Floats b) {
+#if defined(TT_AVX2) || defined(TT_AVX512)
+  asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#else
+  sum = fused(a, b, sum);
+#endif
+}
+
+// Hides where a pointer came from, so that the compiler neither keeps what it loaded through it nor
+// spends a register on each offset from it.
+template <class T>
+TT_INLINE void launder(T*& pointer) {
+  asm volatile("" : "+r"(pointer));
+}
+
 // Sums 16 logical lanes as one fixed tree, whatever the width of a vector.
 TT_INLINE float total(const Floats (&parts)[kParts]) {
   typedef float Four __attribute__((vector_size(16)));
@@ -205,7 +224,7 @@ TT_INLINE void add_products(Floats (&sums)[Rows][kVectors], const Floats (&w)[kV
                             const float* x, size_t stride) {
   TT_UNROLL for (int r = 0; r < Rows; r++) {
     Floats value = splat(x[r * stride]);
-    TT_UNROLL for (int v = 0; v < kVectors; v++) sums[r][v] = fused(w[v], value, sums[r][v]);
+    TT_UNROLL for (int v = 0; v < kVectors; v++) add_product(sums[r][v], w[v], value);
   }
 }
 

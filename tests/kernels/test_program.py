@@ -113,10 +113,10 @@ def test_norms(center):
 
 
 @pytest.mark.parametrize(
-    ("size", "window", "softcap", "reach"),
-    [(8, None, None, 0), (20, 70, 2.0, 0), (72, 300, None, 9)],
+    ("size", "window", "reach"),
+    [(8, None, 0), (20, 70, 0), (72, 300, 9)],
 )
-def test_rotated_attention_over_several_segments(size, window, softcap, reach):
+def test_rotated_attention_over_several_segments(size, window, reach):
     length, heads, half = 530, 2, size // 4
     x, inv_freq = normal(length, (heads + 2) * size), np.abs(normal(half))
     bias = normal(heads, 2 * reach + 1) if reach else None
@@ -125,7 +125,7 @@ def test_rotated_attention_over_several_segments(size, window, softcap, reach):
         angles, stage = program.buffer(2 * half), program.decoder
         stage.rotary_angles(angles, inv_freq)
         stage.store_heads(rows, layer=0, num_heads=heads, angles=angles)
-        options = {"window": window, "softcap": softcap, "relative_bias": bias}
+        options = {"window": window, "relative_bias": bias}
         stage.attend(out, rows, layer=0, num_heads=heads, scale=0.3, **options)
 
     got = evaluate(x, heads * size, record, [530, 1, 37, 255], head_size=size)
@@ -136,8 +136,6 @@ def test_rotated_attention_over_several_segments(size, window, softcap, reach):
     parts[:-1, :, : 2 * half] = np.concatenate([rotated.real, rotated.imag], -1)
     scores = parts[:heads] @ parts[-2].T * 0.3
     distance = np.arange(length) - np.arange(length)[:, None]
-    if softcap:
-        scores = np.tanh(scores / softcap) * softcap
     if reach:
         scores += bias[:, distance.clip(-reach, reach) + reach]
     scores[:, (distance > 0) | (distance <= -(window or length))] = -np.inf

@@ -81,7 +81,6 @@ class Stage:
         scale: float,
         keys: Keys,
         window: int,
-        softcap: float,
         relative_bias: _Floats,
         /,
     ) -> None: ...

@@ -108,7 +108,6 @@ class Stage:
         scale: float,
         keys: Literal["causal", "all", "source"] = "causal",
         window: int | None = None,
-        softcap: float | None = None,
         relative_bias: Weight | None = None,
     ) -> None:
         """Attention of the first `num_heads` heads of `queries` over cached keys and values.
@@ -125,7 +124,6 @@ class Stage:
             scale,
             _native.Keys[keys],
             window or 0,
-            softcap or 0.0,
             _floats(relative_bias),
         )
 
