@@ -20,6 +20,7 @@ class Limits:
     max_bad_words: int = 4096
     max_string_chars: int = 1024  # of a stop string, a bad word or a cache salt
     max_listed_token_ids: int = 1024  # in stop_token_ids or logprob_token_ids
+    max_schema_chars: int = 2**20  # of a grammar, or of all the schemas of a call
     max_logprobs: int | None = 20  # alternatives for each token; None allows the whole vocabulary
     max_reply_entries: int = 8_000_000  # tokens and their alternatives, if every choice runs on
 

@@ -13,7 +13,7 @@ from truetoken.service.options import Options
 from truetoken.service.plan import Plan, Planner
 from truetoken.service.prompts import Chat, PromptInput, input_size
 from truetoken.text.tokenizer import Tokenizer
-from truetoken.types import Generator, ModelCard
+from truetoken.types import EngineStats, Generator, ModelCard
 
 T = TypeVar("T")
 
@@ -46,6 +46,9 @@ class Service:
     @property
     def chat_template(self) -> str | None:
         return self._planner.reader.template_source
+
+    async def stats(self) -> EngineStats:
+        return await self._generator.stats()
 
     def check_model(self, name: str | None) -> None:
         """A name that is left out means the served model."""
