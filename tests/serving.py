@@ -32,6 +32,11 @@ class Server:
     def log(self):
         return self.log_path.read_text()
 
+    @property
+    def grpc_address(self):
+        """HOST:PORT, for a server started with --grpc-port."""
+        return re.search(r"gRPC at (\S+)\n", self.log())[1]
+
     def post(self, route, **body):
         """Unlike httpx's own encoder, this one lets NaN and lone surrogates through."""
         return self.http.post(route, content=json.dumps(body))

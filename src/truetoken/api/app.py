@@ -1,26 +1,25 @@
-"""Assembles the HTTP application. A front end adds its router to ROUTERS."""
+"""Assembles the HTTP application."""
 
 from fastapi import FastAPI
 
 from truetoken import __version__
-from truetoken.api import errors, health, openapi, tokens
+from truetoken.api import errors, openapi
 from truetoken.api.body import BodyReader
-from truetoken.api.openai import chat, completions, models
+from truetoken.api.routes import ROUTERS
 from truetoken.service import Service
-
-# Each takes the service and the body reader, and returns an APIRouter.
-ROUTERS = (completions.router, chat.router, models.router, tokens.router, health.router)
 
 
 def build_app(service: Service) -> FastAPI:
+    reader = BodyReader(service.limits)
+    routers = [router(service, reader) for router in ROUTERS]
+    replies = errors.ErrorReplies(routers)
     app = FastAPI(
         title="truetoken",
         version=__version__,
         redoc_url=None,
-        exception_handlers=dict.fromkeys(errors.HANDLED, errors.handle),
+        exception_handlers=dict.fromkeys(errors.HANDLED, replies.handle),
     )
-    reader = BodyReader(service.limits)
-    for router in ROUTERS:
-        app.include_router(router(service, reader))
+    for router in routers:
+        app.include_router(router)
     openapi.describe_bodies(app)
     return app

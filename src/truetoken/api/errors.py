@@ -1,10 +1,14 @@
-"""The one table from our errors to HTTP statuses, and OpenAI's error body."""
+"""The one table from our errors to HTTP statuses, and the body that each route gives an error."""
 
+from collections.abc import Callable, Iterable
 from typing import Any
 
+from fastapi import APIRouter
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
+from starlette.routing import Route
+from starlette.types import Scope
 
 from truetoken.api.replies import json_response
 from truetoken.errors import (
@@ -66,5 +70,45 @@ def error_body(error: Exception) -> dict[str, Any]:
     }
 
 
-async def handle(request: Request, error: Exception) -> Response:
-    return json_response(error_body(error), status_of(error), headers_of(error))
+ErrorBody = Callable[[Exception], object]
+
+
+class RouterWithErrors(APIRouter):
+    """A router whose protocol has an error body of its own, in place of OpenAI's.
+
+    The body serves every error on the router's paths and under its `prefix`, also those that
+    come before a route runs (401, 404, 405). The status and the headers stay the usual ones.
+    """
+
+    def __init__(self, error_body: ErrorBody, **options: Any) -> None:
+        super().__init__(**options)
+        self.error_body = error_body
+
+
+class ErrorReplies:
+    """Answers an error in the protocol of the path that was asked for."""
+
+    def __init__(self, routers: Iterable[APIRouter]) -> None:
+        self._routers = [router for router in routers if isinstance(router, RouterWithErrors)]
+
+    def to(self, scope: Scope, error: Exception) -> Response:
+        body = self._body_at(route_path(scope))(error)
+        return json_response(body, status_of(error), headers_of(error))
+
+    async def handle(self, request: Request, error: Exception) -> Response:
+        return self.to(request.scope, error)
+
+    def _body_at(self, path: str) -> ErrorBody:
+        for router in self._routers:
+            if any(isinstance(r, Route) and r.path_regex.match(path) for r in router.routes):
+                return router.error_body
+        for router in self._routers:
+            if router.prefix and path.startswith(router.prefix + "/"):
+                return router.error_body
+        return error_body
+
+
+def route_path(scope: Scope) -> str:
+    """The path that routes match. The server puts `--root-path` in front of every path."""
+    path: str = scope["path"]
+    return path.removeprefix(scope.get("root_path", ""))

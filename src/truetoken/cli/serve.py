@@ -4,6 +4,7 @@ import logging
 import os
 import socket
 import threading
+from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from contextlib import closing
 from typing import TYPE_CHECKING, Annotated
@@ -28,12 +29,25 @@ def serve(
     config: ServiceConfig,
     host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, Option(help="0 picks a free port.", min=0, max=65535)] = 8000,
+    grpc_port: Annotated[
+        int | None, Option(help="Also serve caikit's gRPC; 0 picks a free port.", min=0, max=65535)
+    ] = None,
+    replicas: Annotated[int | None, Option(help="Run this many engines on Ray.", min=1)] = None,
+    ray_address: Annotated[str | None, Option(help="The Ray cluster for the replicas.")] = None,
 ) -> None:
     """Serve a model over the OpenAI API."""
     with _listen(host, port) as listener:
         try:
             # Reading and packing weights releases the GIL, so it overlaps with these imports.
-            loading = _load_in_background(engine)
+            if replicas or ray_address:
+                from truetoken.cluster import load_replicas
+
+                loading = Future()
+                loading.set_result(
+                    load_replicas(engine, replicas=replicas or 1, ray_address=ray_address)
+                )
+            else:
+                loading = _load_in_background(engine)
             from truetoken.api.app import build_app
             from truetoken.api.server import run_server
 
@@ -43,8 +57,21 @@ def serve(
         with closing(model):
             service = Service(model.card, model.tokenizer, model.generator, config)
             app = build_app(service)
-            logger.info("Serving %s at %s", service.model_names[0], _url_of(listener))
-            run_server(app, listener, stop_engine=model.close)
+
+            async def start() -> Callable[[float], Awaitable[None]] | None:
+                stop = None
+                if grpc_port is not None:
+                    from truetoken.api.caikit.grpc_server import start_grpc
+
+                    grpc = await start_grpc(
+                        service, host=host, port=grpc_port, authorize=None, tls=None
+                    )
+                    logger.info("gRPC at %s:%d", host, grpc.port)
+                    stop = grpc.stop
+                logger.info("Serving %s at %s", service.model_names[0], _url_of(listener))
+                return stop
+
+            run_server(app, listener, model.close, start)
 
 
 def _listen(host: str, port: int) -> socket.socket:
