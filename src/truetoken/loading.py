@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from truetoken import __version__
 from truetoken.backends.native import NativeBackend
-from truetoken.backends.selection import open_backend
+from truetoken.backends.selection import open_backend, open_tokenizer
 from truetoken.batch import BLOCK_SIZE, Backend
 from truetoken.config import EngineConfig
 from truetoken.engine.chain import blocks_for
@@ -55,7 +55,7 @@ def load_engine(config: EngineConfig) -> Engine:
 def _assemble(config: EngineConfig) -> Engine:
     checkpoint = open_checkpoint(config.model, config.revision)
     kernels = open_kernels(config.threads or usable_cores(), config.arithmetic)
-    tokenizer = Tokenizer.from_folder(checkpoint.folder, checkpoint.config)
+    tokenizer = open_tokenizer(checkpoint, config)
     backend = open_backend(checkpoint, kernels, config)
     draft = _open_draft(config, kernels, backend, tokenizer)
 

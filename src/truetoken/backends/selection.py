@@ -1,17 +1,54 @@
-"""Picks the backend for a checkpoint."""
+"""Picks the backend for a checkpoint. torch is imported only once it is known to be needed."""
 
 import logging
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from truetoken.backends.native import NativeBackend
 from truetoken.batch import Backend
 from truetoken.config import EngineConfig
+from truetoken.errors import LoadError, MissingExtraError, UnsupportedModelError
 from truetoken.kernels._native import Kernels
 from truetoken.models.checkpoint import Checkpoint
+from truetoken.text.files import read_config
+from truetoken.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
+_DEVICE = re.compile(r"cpu|(cuda|mps)(:[0-9]{1,3})?")
+
 
 def open_backend(checkpoint: Checkpoint, kernels: Kernels, config: EngineConfig) -> Backend:
+    """Raises LoadError."""
+    if not _DEVICE.fullmatch(config.device):
+        raise LoadError(f"--device must be cpu, cuda, cuda:N or mps, and is {config.device!r:.80}")
+    if config.backend == "torch":
+        return _open_torch(checkpoint, kernels, config, "--backend torch was given")
+    if config.device != "cpu":
+        if config.backend == "native":
+            raise LoadError(f"--backend native runs on the CPU, not on --device {config.device}")
+        return _open_torch(checkpoint, kernels, config, f"--device {config.device} names a GPU")
+    try:
+        return _open_native(checkpoint, kernels, config)
+    except UnsupportedModelError as error:
+        if config.backend == "native":
+            raise
+        reason = str(error)
+    # Outside the handler, whose traceback would keep alive any weights already packed.
+    return _open_torch(checkpoint, kernels, config, reason)
+
+
+def open_tokenizer(checkpoint: Checkpoint, config: EngineConfig) -> Tokenizer:
+    """From the checkpoint's own files if we can read them, or else converted by transformers."""
+    if config.backend == "native" or _has_readable_tokenizer(checkpoint):
+        return Tokenizer.from_folder(checkpoint.folder, checkpoint.config)
+    with _needing_extra(f"{checkpoint.name} has no tokenizer.json, and transformers must make one"):
+        from truetoken.backends.torch.tokenizer import convert_tokenizer
+    return convert_tokenizer(checkpoint, trust_remote_code=config.trust_remote_code)
+
+
+def _open_native(checkpoint: Checkpoint, kernels: Kernels, config: EngineConfig) -> Backend:
     backend = NativeBackend(checkpoint, kernels, config.arithmetic)
     logger.info(
         "Backend: native, %s on %s kernels with %d threads; the same bits every time",
@@ -20,3 +57,45 @@ def open_backend(checkpoint: Checkpoint, kernels: Kernels, config: EngineConfig)
         kernels.num_threads,
     )
     return backend
+
+
+def _open_torch(
+    checkpoint: Checkpoint, kernels: Kernels, config: EngineConfig, reason: str
+) -> Backend:
+    native_only = {"--quantization": config.quantization, "--draft-model": config.draft_model}
+    for flag, value in native_only.items():
+        if value is not None:
+            raise LoadError(f"{flag} needs the native backend, but {reason}")
+    with _needing_extra(f"{reason}, so the torch backend is needed"):
+        from truetoken.backends.torch.backend import TorchBackend
+    backend = TorchBackend(checkpoint, kernels, config)
+    logger.info(
+        "Backend: torch, because %s. It runs %s on %s with %d threads, using %s. "
+        "Same bits is a promise of the native backend only",
+        reason,
+        config.dtype,
+        backend.device,
+        kernels.num_threads,
+        backend.method,
+    )
+    return backend
+
+
+def _has_readable_tokenizer(checkpoint: Checkpoint) -> bool:
+    """Other families use GPT-2's pair of files too, with other rules for splitting and framing."""
+    if (checkpoint.folder / "tokenizer.json").is_file():
+        return True
+    if family := read_config(checkpoint.folder).get("tokenizer_class"):
+        return str(family).startswith("GPT2Tokenizer")
+    return checkpoint.config.get("model_type") == "gpt2"
+
+
+@contextmanager
+def _needing_extra(reason: str) -> Iterator[None]:
+    try:
+        yield
+    except (ImportError, OSError) as error:
+        if isinstance(error, ModuleNotFoundError) and error.name in ("torch", "transformers"):
+            raise MissingExtraError.naming("torch", reason) from None
+        broken = f"{reason}, but an import fails ({' '.join(str(error).split()):.200})"
+        raise MissingExtraError.naming("torch", broken) from error

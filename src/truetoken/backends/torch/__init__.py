@@ -1,0 +1,1 @@
+"""Runs transformers' own models. Nothing outside this package imports torch or transformers."""

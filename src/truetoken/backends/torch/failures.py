@@ -1,0 +1,37 @@
+"""What torch and transformers say when they fail, as one line."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from transformers.utils import logging as their_logging
+
+from truetoken.errors import LoadError
+
+_TERMINAL_STYLE = re.compile(r"\x1b\[[0-9;]*m")
+_MAX_CHARS = 300
+
+
+def one_line(error: Exception) -> str:
+    text = " ".join(_TERMINAL_STYLE.sub("", str(error)).split())
+    if len(text) > _MAX_CHARS:
+        text = text[:_MAX_CHARS] + "..."
+    return f"{type(error).__name__}: {text}" if text else type(error).__name__
+
+
+@contextmanager
+def loading(failure: str) -> Iterator[None]:
+    """Keeps transformers' reports off the log, and turns any error into a LoadError."""
+    verbosity, had_bars = their_logging.get_verbosity(), their_logging.is_progress_bar_enabled()
+    their_logging.set_verbosity(their_logging.CRITICAL)
+    their_logging.disable_progress_bar()  # type: ignore[no-untyped-call]
+    try:
+        yield
+    except (LoadError, MemoryError):
+        raise
+    except Exception as error:  # a model's code may raise anything
+        raise LoadError(f"{failure}: {one_line(error)}") from error
+    finally:
+        their_logging.set_verbosity(verbosity)
+        if had_bars:
+            their_logging.enable_progress_bar()  # type: ignore[no-untyped-call]

@@ -1,0 +1,107 @@
+"""A model of transformers, cut in two at its final hidden state.
+
+Both halves run through the model's own `forward`: one pass is stopped when the body returns, and
+the other is given a body that only hands back stored rows. So whatever an architecture does to
+its logits (scales, soft caps, biases, further layers) is done by its own code.
+"""
+
+import inspect
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from transformers import PreTrainedModel
+from transformers.modeling_outputs import BaseModelOutput
+from transformers.utils import ModelOutput
+
+
+class Body(NamedTuple):
+    module: torch.nn.Module
+    output_type: type[ModelOutput]
+
+
+class _BodyReturned(BaseException):
+    """Ends a forward pass early. No `except Exception` in a model's code may stop it."""
+
+    def __init__(self, output: ModelOutput) -> None:
+        self.output = output
+
+
+class Network:
+    """With no `body`, the logits stand in for the hidden states and the head does nothing."""
+
+    def __init__(self, model: PreTrainedModel, body: Body | None = None) -> None:
+        self.model = model
+        self.body = body
+        self.device = model.device
+        self.is_encoder_decoder = bool(model.config.is_encoder_decoder)
+        self.parameter_names = frozenset(inspect.signature(model.forward).parameters)
+
+    def row(self, values: Sequence[int]) -> Tensor:
+        """[1, values]"""
+        return torch.tensor([list(values)], dtype=torch.long, device=self.device)
+
+    def encode(self, source: Sequence[int]) -> dict[str, Any]:
+        """The inputs that a decoder's every pass needs in order to read this source."""
+        ids = self.row(source)
+        mask = torch.ones_like(ids)
+        encoder = self.model.get_encoder()
+        encoded = encoder(input_ids=ids, attention_mask=mask, return_dict=True)
+        return {"encoder_outputs": encoded, "attention_mask": mask}
+
+    def decoder_input(self, name: str) -> str:
+        """What `forward` calls the decoder's `input_ids`, `position_ids` or `attention_mask`."""
+        return f"decoder_{name}" if self.is_encoder_decoder else name
+
+    def hidden_states(self, token_ids: Sequence[int], **inputs: Any) -> tuple[Tensor, ModelOutput]:
+        """[tokens, width], and the output that holds the cache."""
+        inputs[self.decoder_input("input_ids")] = self.row(token_ids)
+        if self.body is None:
+            output = self.model(**inputs)
+            return output.logits[0], output
+        with self.body.module.register_forward_hook(_stop):
+            try:
+                self.model(**inputs)
+            except _BodyReturned as returned:
+                return returned.output["last_hidden_state"][0], returned.output
+        raise RuntimeError("the model did not call its body")
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """[rows, vocabulary] in float32, for rows of any sequences in any order."""
+        if self.body is None:
+            return hidden.float()
+        module, output = self.body.module, self.body.output_type(last_hidden_state=hidden[None])
+        unread = torch.zeros((1, len(hidden)), dtype=torch.long, device=self.device)
+        inputs: dict[str, Any] = {self.decoder_input("input_ids"): unread, "use_cache": False}
+        if self.is_encoder_decoder:
+            inputs["encoder_outputs"] = BaseModelOutput(last_hidden_state=output[0])
+        forward, module.forward = module.forward, lambda *args, **kwargs: output
+        try:
+            logits: Tensor = self.model(**inputs).logits
+        finally:
+            module.forward = forward
+        return logits[0].float()
+
+
+def find_body(model: PreTrainedModel, inputs: dict[str, Any]) -> Body | None:
+    """The last module to return a `last_hidden_state` in a forward pass."""
+    bodies = []
+
+    def note(module: torch.nn.Module, args: object, output: object) -> None:
+        if isinstance(output, ModelOutput) and "last_hidden_state" in output:
+            bodies.append(Body(module, type(output)))
+
+    hooks = [
+        module.register_forward_hook(note) for module in model.modules() if module is not model
+    ]
+    try:
+        model(**inputs)
+    finally:
+        for hook in hooks:
+            hook.remove()
+    return bodies[-1] if bodies else None
+
+
+def _stop(module: torch.nn.Module, args: object, output: ModelOutput) -> None:
+    raise _BodyReturned(output)

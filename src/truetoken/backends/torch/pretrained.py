@@ -1,0 +1,132 @@
+"""From a checkpoint to transformers' model, with every weight taken from its files."""
+
+import logging
+import pickle
+from collections.abc import Collection
+from typing import Any
+
+import torch
+import transformers
+from transformers import PreTrainedConfig, PreTrainedModel
+
+from truetoken.backends.torch.devices import free_memory
+from truetoken.errors import LoadError
+from truetoken.models.checkpoint import Checkpoint
+
+logger = logging.getLogger(__name__)
+
+# How transformers' names for models with some other head end.
+_OTHER_TASKS = ("MaskedLM", "Classification", "QuestionAnswering", "MultipleChoice", "EncoderModel")
+
+
+def load_model(
+    checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, *, trust_remote_code: bool
+) -> PreTrainedModel:
+    """Whatever can be refused from the configuration is refused before weights are fetched."""
+    checkpoint.fetch_for_transformers(trust_remote_code=trust_remote_code)
+    config = _read_config(checkpoint, trust_remote_code)
+    auto_class = _auto_class(checkpoint, config, trust_remote_code)
+    checkpoint.fetch_weights()
+    _check_memory(checkpoint, config, device, dtype)
+    try:
+        model, report = auto_class.from_pretrained(
+            checkpoint.folder,
+            config=config,
+            dtype=dtype,
+            trust_remote_code=trust_remote_code,
+            weights_only=True,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,  # so that the report names them
+        )
+    except pickle.UnpicklingError as error:
+        raise LoadError(
+            f"the pickled weights of {checkpoint.name} are damaged or hold more than tensors, "
+            "and pickles are loaded weights-only"
+        ) from error
+    _check_report(checkpoint.name, report)
+    placed: PreTrainedModel = model.to(device).eval()
+    return placed
+
+
+def _read_config(checkpoint: Checkpoint, trust_remote_code: bool) -> PreTrainedConfig:
+    model_type = checkpoint.config.get("model_type")
+    if model_type not in transformers.CONFIG_MAPPING:
+        if "AutoConfig" not in _own_classes(checkpoint):
+            raise LoadError(
+                f"{checkpoint.name} has model_type {model_type!r:.80}, "
+                f"which transformers {transformers.__version__} does not know"
+            )
+        _require_trust(checkpoint, trust_remote_code)
+    config: PreTrainedConfig = transformers.AutoConfig.from_pretrained(
+        checkpoint.folder, trust_remote_code=trust_remote_code
+    )
+    # A config.json may name kernels that this device lacks, or that are code on the Hub.
+    config._attn_implementation = config._experts_implementation = None
+    for part in (config, *(getattr(config, name, None) for name in config.sub_configs)):
+        if part is not None:
+            part.return_dict = True
+            part.output_attentions = part.output_hidden_states = False
+    return config
+
+
+def _auto_class(checkpoint: Checkpoint, config: PreTrainedConfig, trust_remote_code: bool) -> Any:
+    names = config.architectures or []
+    if names and all(name.endswith(_OTHER_TASKS) for name in names):
+        raise LoadError(f"{checkpoint.name} does not generate text: it is a {names[0]}")
+    auto_class: Any = transformers.AutoModelForCausalLM
+    known = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    if config.is_encoder_decoder:
+        auto_class = transformers.AutoModelForSeq2SeqLM
+        known = transformers.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
+    if type(config) in known:
+        return auto_class
+    if auto_class.__name__ in _own_classes(checkpoint):
+        _require_trust(checkpoint, trust_remote_code)
+        return auto_class
+    # A decoder that can also see images is served as a text model.
+    with_images = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    if not config.is_encoder_decoder and type(config) in with_images:
+        return transformers.AutoModelForImageTextToText
+    raise LoadError(
+        f"{checkpoint.name} does not generate text from text: transformers has no causal or "
+        f"encoder-decoder language model of type {config.model_type!r:.80}"
+    )
+
+
+def _own_classes(checkpoint: Checkpoint) -> Collection[str]:
+    classes = checkpoint.config.get("auto_map")
+    return classes if isinstance(classes, dict) else ()
+
+
+def _require_trust(checkpoint: Checkpoint, trust_remote_code: bool) -> None:
+    if not trust_remote_code:
+        raise LoadError(
+            f"{checkpoint.name} needs its own Python code to run: read that code, "
+            "and pass --trust-remote-code if you trust it"
+        )
+
+
+def _check_memory(
+    checkpoint: Checkpoint, config: PreTrainedConfig, device: torch.device, dtype: torch.dtype
+) -> None:
+    stored = config.dtype if isinstance(config.dtype, torch.dtype) else torch.float32
+    needed = checkpoint.weight_bytes * dtype.itemsize // stored.itemsize
+    if needed > (available := free_memory(device)):
+        advice = "; --dtype bfloat16 halves that" if dtype == torch.float32 else ""
+        raise LoadError(
+            f"too little memory for {checkpoint.name} on {device}: {available >> 20:,} MiB are "
+            f"available, and its weights need about {needed >> 20:,} MiB{advice}"
+        )
+
+
+def _check_report(name: str, report: dict[str, Any]) -> None:
+    if missing := report["missing_keys"]:
+        raise LoadError(f"{name} lacks weights, which would be random: {_some(missing)}")
+    if misshapen := [key for key, *_ in report["mismatched_keys"]]:
+        raise LoadError(f"{name} has weights that do not fit its config.json: {_some(misshapen)}")
+    if unused := report["unexpected_keys"]:
+        logger.warning("Weights of %s that the model does not use: %s", name, _some(unused))
+
+
+def _some(keys: Collection[str]) -> str:
+    return min(keys) + (f" and {len(keys) - 1} more" if len(keys) > 1 else "")
