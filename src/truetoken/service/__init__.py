@@ -6,19 +6,24 @@ from truetoken.service.config import Limits, ServiceConfig
 from truetoken.service.options import Options
 from truetoken.service.plan import Plan
 from truetoken.service.prompts import Chat, Prompt, PromptInput
+from truetoken.service.scoring import Likelihood, Scoring
+from truetoken.service.seam import Split
 from truetoken.service.service import Service
 
 __all__ = [
     "Call",
     "Chat",
     "Choice",
+    "Likelihood",
     "Limits",
     "Options",
     "Plan",
     "Prompt",
     "PromptInput",
+    "Scoring",
     "Service",
     "ServiceConfig",
+    "Split",
     "Usage",
     "field_names",
 ]

@@ -12,6 +12,8 @@ from truetoken.service.config import ServiceConfig
 from truetoken.service.options import Options
 from truetoken.service.plan import Plan, Planner
 from truetoken.service.prompts import Chat, PromptInput, input_size
+from truetoken.service.scoring import Scoring, ScoringPlanner
+from truetoken.service.seam import Continuation, Split, Splitter
 from truetoken.text.tokenizer import Tokenizer
 from truetoken.types import EngineStats, Generator, ModelCard
 
@@ -20,6 +22,7 @@ T = TypeVar("T")
 # Up to this many characters or ids, the work costs less than a hop to a thread and back.
 _INLINE_SIZE = 4096
 _SIZE_OF_A_SEQUENCE = 16
+_SIZE_OF_A_CONTINUATION = 256  # it is tokenised behind the context's end
 _NO_OPTIONS = Options()
 
 
@@ -38,6 +41,8 @@ class Service:
         self.model_names = config.served_model_names or (card.name,)  # replies carry the first
         self._generator = generator
         self._planner = Planner(card, tokenizer, config)
+        self._splitter = Splitter(card, tokenizer, self._planner.reader, config.limits)
+        self._scoring = ScoringPlanner(card, config.limits)
 
     @property
     def healthy(self) -> bool:
@@ -77,6 +82,34 @@ class Service:
     async def submit(self, plan: Plan) -> Call:
         """Raises OverloadedError if the queue has no room for the whole call."""
         return Call(plan, await self._generator.submit(plan.requests))
+
+    async def split(
+        self,
+        context: PromptInput,
+        continuations: Sequence[Continuation],
+        *,
+        add_special_tokens: bool | None = None,
+    ) -> Split:
+        """Tokenises for `score`."""
+        size = _SIZE_OF_A_CONTINUATION * input_size(continuations)
+        if 0 < size <= _INLINE_SIZE:
+            size += sum(map(input_size, (context, *continuations)))
+        return await _run(
+            size, lambda: self._splitter.split(context, continuations, add_special_tokens)
+        )
+
+    def check_scoring(self, split: Split, options: Options) -> None:
+        """Raises what `score` would, apart from the size of one call."""
+        self._scoring.check(split, options)
+
+    async def score(
+        self, split: Split, options: Options = _NO_OPTIONS, *, call_id: str | None = None
+    ) -> Scoring:
+        """Plans and submits. Calls that share an id run in order, and do not take turns."""
+        name = call_id or secrets.token_hex(16)
+        size = len(split.continuations) * (_SIZE_OF_A_SEQUENCE + len(split.context) // 64)
+        plan = await _run(size, lambda: self._scoring.plan(split, options, name))
+        return Scoring(await self.submit(plan), split.continuations)
 
     async def tokenize(
         self, source: str | Chat, *, add_special_tokens: bool | None = None

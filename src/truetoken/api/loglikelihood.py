@@ -1,0 +1,136 @@
+"""POST /v1/loglikelihood: how likely each of several continuations is."""
+
+import asyncio
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar
+
+import orjson
+from fastapi import APIRouter, Request, Response
+from pydantic import ConfigDict, Field, SkipValidation
+
+from truetoken.api.body import BodyReader, Integer, Objects
+from truetoken.api.openai.logprobs import FLOOR, chat_logprobs
+from truetoken.api.openai.schema import ChatFields
+from truetoken.api.openapi import takes
+from truetoken.api.replies import json_response, whole_choices
+from truetoken.api.spelling import Spellings
+from truetoken.errors import InvalidRequestError
+from truetoken.service import Likelihood, Options, PromptInput, Service, field_names
+from truetoken.types import Token
+
+_INLINE_ENTRIES = 2000  # more tokens and alternatives than this are rendered off the event loop
+
+
+class LoglikelihoodRequest(ChatFields):
+    """Either `context` or `messages`."""
+
+    model_config = ConfigDict(
+        json_schema_extra={
+            "examples": [{"context": "The sky is", "continuations": [" blue", " green"]}]
+        }
+    )
+    not_offered: ClassVar[Mapping[str, tuple[object, ...]]] = {
+        **ChatFields.not_offered,
+        "stream": (False,),
+        "n": (1,),
+        "max_tokens": (0,),
+        "temperature": (1,),
+        "logit_bias": ({},),
+        "logprobs": (True,),
+        "logprobs_mode": ("raw_logprobs",),
+        "truncation_side": ("left",),
+    }
+
+    model: str | None = None
+    context: SkipValidation[str | list[int] | None] = Field(None, description="Text or token ids.")
+    messages: Objects | None = Field(None, description="Each continuation then opens the reply.")
+    tools: Objects | None = None
+    continuations: SkipValidation[list[str | list[int]]] = Field(description="Texts or token ids.")
+    top_logprobs: Integer | None = Field(None, description="Alternatives for each token.")
+    add_special_tokens: bool | None = None
+    truncate_prompt_tokens: Integer | None = Field(
+        None, description="Keeps the context's last tokens; -1 keeps as many as fit."
+    )
+    cache_salt: str | None = Field(None, description="Only equal salts share cached prefixes.")
+
+    def source(self) -> PromptInput:
+        if self.messages is not None and self.context is None:
+            return self.chat(self.messages, self.tools)
+        if self.context is None or self.messages is not None:
+            raise InvalidRequestError("give either context or messages", "context")
+        if not isinstance(self.context, str | list):
+            raise InvalidRequestError("context must be a text or a list of token ids", "context")
+        for name in ("tools", *ChatFields.model_fields):
+            if getattr(self, name):
+                raise InvalidRequestError(f"{name} needs messages, not context", name)
+        return self.context
+
+    def options(self) -> Options:
+        return Options(
+            logprobs=self.top_logprobs,
+            truncate_prompt_tokens=self.truncate_prompt_tokens,
+            cache_salt=self.cache_salt,
+        )
+
+
+def router(service: Service, reader: BodyReader) -> APIRouter:
+    routes = APIRouter(tags=["Scoring"])
+    token_bytes = service.tokenizer.token_bytes
+    spellings = Spellings.as_text(token_bytes)
+
+    @routes.post("/v1/loglikelihood", openapi_extra=takes(LoglikelihoodRequest))
+    async def loglikelihood(request: Request) -> Response:
+        """Scores each continuation of one context, which is read once."""
+        body = await reader.read(request, LoglikelihoodRequest)
+        service.check_model(body.model)
+        split = await service.split(
+            body.source(), body.continuations, add_special_tokens=body.add_special_tokens
+        )
+        with field_names({"logprobs": "top_logprobs"}):
+            scoring = await service.score(split, body.options())
+        choices = await whole_choices(request, scoring.call)
+        k, usage = scoring.call.plan.options.logprobs, scoring.usage
+
+        def render() -> Response:
+            items = [
+                orjson.Fragment(orjson.dumps(_item(index, result, k, spellings, token_bytes)))
+                for index, result in enumerate(scoring.likelihoods(choices))
+            ]
+            return json_response(
+                {
+                    "object": "list",
+                    "model": service.model_names[0],
+                    "system_fingerprint": service.card.fingerprint,
+                    "data": items,
+                    "usage": {
+                        "prompt_tokens": usage.prompt_tokens,
+                        "completion_tokens": 0,
+                        "total_tokens": usage.prompt_tokens,
+                        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+                    },
+                }
+            )
+
+        if sum(map(len, split.continuations)) * (1 + (k or 0)) <= _INLINE_ENTRIES:
+            return render()
+        return await asyncio.to_thread(render)
+
+    return routes
+
+
+def _item(
+    index: int,
+    result: Likelihood,
+    k: int | None,
+    spellings: Mapping[int, str],
+    token_bytes: Callable[[int], bytes],
+) -> dict[str, Any]:
+    tokens = [Token(i, token_bytes(i), 0, score) for i, score in zip(*result, strict=True)]
+    entries = chat_logprobs(tokens, k or 0, spellings, token_bytes)["content"]
+    for entry, token_id, score in zip(entries, *result, strict=True):
+        entry.update(id=token_id, rank=score.rank)
+        if k is None:
+            del entry["top_logprobs"]
+    # A long text's sum may truly lie below the floor, which stands only for minus infinity.
+    logprob = FLOOR if result.logprob == float("-inf") else result.logprob
+    return {"index": index, "logprob": logprob, "is_greedy": result.is_greedy, "tokens": entries}

@@ -1,0 +1,131 @@
+"""Scores continuations: a sequence for each, which samples nothing and shares the context."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from math import fsum
+from typing import NamedTuple
+
+from truetoken.errors import GenerationError, InvalidRequestError
+from truetoken.service import checks
+from truetoken.service.call import Call, Choice, Usage
+from truetoken.service.config import Limits
+from truetoken.service.options import Options
+from truetoken.service.plan import Plan
+from truetoken.service.prompts import Prompt
+from truetoken.service.seam import Ids, Split
+from truetoken.types import Logprobs, ModelCard, Request, Score, Stopping
+
+_SAMPLE_NOTHING = Stopping(max_tokens=0)
+_IDS_PER_ENTRY = 4  # every sequence holds the context's ids, which weigh less than a reply's entry
+
+
+class Likelihood(NamedTuple):
+    """A continuation's tokens, and a score for each."""
+
+    ids: Ids
+    scores: tuple[Score, ...]
+
+    @property
+    def logprob(self) -> float:
+        return fsum(score.logprob for score in self.scores)
+
+    @property
+    def is_greedy(self) -> bool:
+        return all(score.rank == 1 for score in self.scores)
+
+
+@dataclass(frozen=True)
+class Scoring:
+    """A running call whose choices are the continuations of one context."""
+
+    call: Call
+    continuations: Sequence[Ids]
+
+    async def whole(self) -> list[Likelihood]:
+        return self.likelihoods(await self.call.whole())
+
+    def likelihoods(self, choices: Sequence[Choice]) -> list[Likelihood]:
+        results = []
+        for ids, choice in zip(self.continuations, choices, strict=True):
+            scores = tuple(filter(None, choice.prompt_scores[-len(ids) :]))
+            if len(scores) != len(ids):
+                raise GenerationError("the request was cancelled")
+            results.append(Likelihood(ids, scores))
+        return results
+
+    @property
+    def usage(self) -> Usage:
+        """The context counts once, and every continuation's tokens count as prompt tokens."""
+        usage = self.call.usage
+        scored = sum(map(len, self.continuations))
+        return replace(usage, prompt_tokens=usage.prompt_tokens + scored)
+
+
+class ScoringPlanner:
+    """Reads `logprobs`, `truncate_prompt_tokens` and `cache_salt` of the options."""
+
+    def __init__(self, card: ModelCard, limits: Limits) -> None:
+        self._card, self._limits = card, limits
+        self._checks = checks.option_checks(card.vocab_size, limits)
+
+    def check(self, split: Split, options: Options) -> Options:
+        """Refuses what cannot be scored, and returns the options in their plain form."""
+        options = Options(**{k: self._checks[k](k, v) for k, v in options.given().items()})
+        if not split.continuations:
+            raise InvalidRequestError("continuations must not be empty", "continuations")
+        limit = self._card.context_len
+        for index, ids in enumerate(split.continuations):
+            if not ids:
+                message = f"continuations[{index}] is empty: it must hold at least one token"
+                raise InvalidRequestError(message, "continuations")
+            if (total := self._num_kept(split.context, ids, options) + len(ids)) > limit:
+                raise InvalidRequestError(
+                    f"This model's maximum context length is {limit} tokens, but the context and "
+                    f"continuations[{index}] have {total} tokens. Shorten them, or set "
+                    "truncate_prompt_tokens.",
+                    "continuations" if len(ids) >= limit else "context",
+                    "context_length_exceeded",
+                )
+        return options
+
+    def plan(self, split: Split, options: Options, call_id: str) -> Plan:
+        options = self.check(split, options)
+        kept = [self._num_kept(split.context, ids, options) for ids in split.continuations]
+        self._check_size(split, sum(kept), options.logprobs or 0)
+        contexts = {count: split.context[-count:] for count in set(kept)}
+        requests = tuple(
+            self._request(contexts[count], ids, options, call_id)
+            for count, ids in zip(kept, split.continuations, strict=True)
+        )
+        prompts, n = (Prompt(ids=contexts[max(kept)]),), len(requests)
+        return Plan(options=options, prompts=prompts, requests=requests, n=n, best_of=n)
+
+    def _num_kept(self, context: Ids, continuation: Ids, options: Options) -> int:
+        most = options.truncate_prompt_tokens
+        if most == -1:
+            most = max(self._card.context_len - len(continuation), 1)
+        return min(len(context), most or len(context))
+
+    def _check_size(self, split: Split, num_context_ids: int, num_top: int) -> None:
+        entries = sum(map(len, split.continuations)) * (1 + num_top)
+        entries = max(entries, num_context_ids // _IDS_PER_ENTRY)
+        if entries > self._limits.max_reply_entries:
+            raise InvalidRequestError(
+                f"the call would hold {entries} tokens and alternatives, and the limit is "
+                f"{self._limits.max_reply_entries}; ask for fewer continuations or alternatives",
+                "continuations",
+            )
+
+    def _request(self, context: Ids, continuation: Ids, options: Options, call_id: str) -> Request:
+        is_target = self._card.is_encoder_decoder
+        return Request(
+            call_id=call_id,
+            prompt_ids=context if is_target else context + continuation,
+            target_ids=continuation if is_target else (),
+            seed=0,
+            stopping=_SAMPLE_NOTHING,
+            logprobs=Logprobs(
+                prompt=options.logprobs or 0, prompt_start=0 if is_target else len(context)
+            ),
+            cache_salt=options.cache_salt,
+        )
