@@ -8,7 +8,7 @@ from truetoken.service import Limits, Options
 from truetoken.service.checks import option_checks
 from truetoken.service.defaults import server_defaults
 
-CHECKS = option_checks(100, Limits())
+CHECKS = option_checks(100, 512, Limits())
 
 
 def test_every_option_has_a_check():

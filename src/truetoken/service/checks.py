@@ -140,7 +140,7 @@ def _num_alternatives(name: str, value: Any, vocab_size: int, most: int | None) 
     return count
 
 
-def option_checks(vocab_size: int, limits: Limits) -> dict[str, Check]:
+def option_checks(vocab_size: int, context_len: int, limits: Limits) -> dict[str, Check]:
     """A check for each field of Options."""
     fraction = partial(number, low=0, high=1)
     penalty = partial(number, low=-2, high=2)
@@ -183,6 +183,7 @@ def option_checks(vocab_size: int, limits: Limits) -> dict[str, Check]:
         "add_special_tokens": boolean,
         "truncate_prompt_tokens": _num_kept_tokens,
         "truncation_side": partial(one_of, words=("left", "right")),
+        "mean_gen_len": partial(integer, low=0, high=context_len - 1),
         "cache_salt": partial(short_text, max_chars=limits.max_string_chars),
     }
 

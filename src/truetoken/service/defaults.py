@@ -23,6 +23,7 @@ _SAME_NAME = (
     "frequency_penalty",
     "max_tokens",
     "min_tokens",
+    "mean_gen_len",
     "max_time",
     "stop",
     "stop_token_ids",

@@ -8,6 +8,22 @@ from truetoken.types import LengthPenalty
 
 
 @dataclass(frozen=True, kw_only=True)
+class Structured:
+    """The form that the output must have. Exactly one of the first five fields is given."""
+
+    json: Mapping[str, Any] | str | None = None  # a JSON schema, or its text
+    regex: str | None = None  # must match the whole output
+    choice: Sequence[str] | None = None
+    grammar: str | None = None  # Lark or GBNF
+    json_object: bool | None = None
+
+    # For JSON alone. Left alone, the only whitespace is an optional space after `,` and `:`.
+    disable_any_whitespace: bool | None = None
+    whitespace_pattern: str | None = None
+    disable_additional_properties: bool | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
 class Options:
     """None means left out. Values are unchecked until the service plans the call."""
 
@@ -28,6 +44,7 @@ class Options:
     logit_bias: Mapping[int, float] | None = None
     allowed_token_ids: Sequence[int] | None = None
     bad_words: Sequence[str] | None = None
+    structured: Structured | None = None
 
     max_tokens: int | None = None
     min_tokens: int | None = None
@@ -49,6 +66,7 @@ class Options:
     add_special_tokens: bool | None = None  # left out: yes for a text, no for a chat
     truncate_prompt_tokens: int | None = None  # -1 is the context less one
     truncation_side: Literal["left", "right"] | None = None  # the side that is cut off
+    mean_gen_len: int | None = None  # room kept for the output, at the cost of the prompt's start
     cache_salt: str | None = None
 
     def given(self) -> dict[str, Any]:

@@ -33,7 +33,7 @@ class Planner:
 
     def __init__(self, card: ModelCard, tokenizer: Tokenizer, config: ServiceConfig) -> None:
         self._card, self._tokenizer, self._limits = card, tokenizer, config.limits
-        self._checks = checks.option_checks(card.vocab_size, config.limits)
+        self._checks = checks.option_checks(card.vocab_size, card.context_len, config.limits)
         self._defaults = server_defaults(
             card.generation_config, config.override_generation_config, self._checks
         )
@@ -72,6 +72,9 @@ class Planner:
         """The caller's values over the server's defaults over the front end's."""
         given = self._checked(options)
         values = self._checked(fallback) | self._defaults | given
+        is_scored = values.get("echo") or "prompt_logprobs" in values
+        if is_scored and "mean_gen_len" not in given:
+            values.pop("mean_gen_len", None)  # scores are read by position in the caller's prompt
         fewest, most = values.get("min_tokens", 0), values.get("max_tokens")
         if most is not None and fewest > most:
             if "min_tokens" not in given:

@@ -1,7 +1,8 @@
 """Turns a text, token ids or a chat into the ids that the model reads."""
 
+from bisect import bisect_left
 from collections.abc import Mapping, Sequence, Sized
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -10,6 +11,7 @@ from truetoken.service import checks
 from truetoken.service.config import ServiceConfig
 from truetoken.service.options import Options
 from truetoken.text.chat_template import ChatTemplate
+from truetoken.text.messages import turn_starts, without_turns_before
 from truetoken.text.tokenizer import Tokenizer
 from truetoken.types import ModelCard
 
@@ -38,6 +40,7 @@ class Prompt:
 
     ids: tuple[int, ...]
     awaits_reply: bool = False  # the output opens a new text and does not continue this one
+    dropped_messages: int = 0  # to make room for `mean_gen_len`
     text: str = ""  # the caller's own, whole even where `ids` were truncated
     offsets: Sequence[int] = ()  # of each token, in characters of `text`
     token_bytes: Sequence[bytes] = ()
@@ -77,14 +80,22 @@ class PromptReader:
         """The prompt, truncated if `options` say so, and sure to fit the context."""
         param = _param_of(source)
         num_kept = options.truncate_prompt_tokens
-        if num_kept is None:
+        if num_kept is None and options.mean_gen_len is None:
             self._refuse_hopeless(source)
+        room = self._card.context_len - (options.mean_gen_len or 0)
         spelled = bool(options.echo) or options.prompt_logprobs is not None
         text, ids, offsets = self._encode(source, options, with_offsets=spelled)
+        num_dropped = 0
+        if options.mean_gen_len is not None and len(ids) > room and isinstance(source, Chat):
+            shorter = self._drop_turns(source, options, room)
+            num_dropped = len(source.messages) - len(shorter.messages)
+            text, ids, offsets = self._encode(shorter, options, with_offsets=spelled)
         if num_kept is not None:
             num_kept = max(self._card.context_len - 1, 1) if num_kept == -1 else num_kept
             kept = slice(num_kept) if options.truncation_side == "right" else slice(-num_kept, None)
             ids, offsets = ids[kept], offsets[kept]
+        if options.mean_gen_len is not None:
+            ids, offsets = ids[-room:], offsets[-room:]
         if not ids:
             raise InvalidRequestError(f"{param} is empty: it must hold at least one token", param)
         if len(ids) > self._card.context_len:
@@ -92,6 +103,7 @@ class PromptReader:
         return Prompt(
             ids=tuple(ids),
             awaits_reply=isinstance(source, Chat) and not source.continue_final_message,
+            dropped_messages=num_dropped,
             text=text if spelled else "",
             offsets=offsets,
             token_bytes=tuple(map(self._tokenizer.token_bytes, ids)) if spelled else (),
@@ -101,6 +113,20 @@ class PromptReader:
         """The ids alone, whether or not they fit the context."""
         options = Options(add_special_tokens=add_special_tokens)
         return self._encode(source, options, with_offsets=False)[1]
+
+    def _drop_turns(self, chat: Chat, options: Options, room: int) -> Chat:
+        """The chat without the fewest old turns that let it fit. Its last turn always stays."""
+
+        def starting_at(start: int) -> Chat:
+            return replace(chat, messages=without_turns_before(chat.messages, start))
+
+        def fits(start: int) -> bool:
+            return len(self.tokenize(starting_at(start), options.add_special_tokens)) <= room
+
+        starts = turn_starts(chat.messages)
+        if not starts:
+            return chat
+        return starting_at(starts[bisect_left(starts, True, hi=len(starts) - 1, key=fits)])
 
     def _encode(
         self, source: PromptInput, options: Options, *, with_offsets: bool

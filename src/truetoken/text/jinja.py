@@ -30,12 +30,14 @@ class Template:
             tree = environment.parse(source)
             self.variables = {node.name for node in tree.find_all(nodes.Name)}
             self.constants = {node.value for node in tree.find_all(nodes.Const)}
+            self.roles = _compared_roles(tree)
             self._compiled = environment.from_string(tree)
         except (jinja2.TemplateSyntaxError, SyntaxError) as error:
             reason = _one_line(error)
             raise LoadError(
                 f"The chat template is broken at line {error.lineno}: {reason}"
             ) from None
+        self.source = source
         self.functions = frozenset(environment.globals)
 
     def render(self, variables: Mapping[str, Any]) -> str:
@@ -67,6 +69,18 @@ class _Generation(Extension):
         line = next(parser.stream).lineno
         body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
         return nodes.Scope(body, lineno=line)
+
+
+def _compared_roles(tree: nodes.Template) -> frozenset[str]:
+    """The words that the template compares a role with, such as Llama's `ipython`."""
+    roles: set[str] = set()
+    for comparison in tree.find_all(nodes.Compare):
+        words = {n.value for n in comparison.find_all(nodes.Const) if isinstance(n.value, str)}
+        names = {node.attr for node in comparison.find_all(nodes.Getattr)}
+        names |= {node.name for node in comparison.find_all(nodes.Name)}
+        if "role" in words | names:
+            roles |= words - {"role", ""}
+    return frozenset(roles)
 
 
 def _to_json(

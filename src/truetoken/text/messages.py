@@ -1,6 +1,7 @@
 """Puts chat messages into the shapes that templates are written for."""
 
 import json
+import reprlib
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -8,6 +9,9 @@ from truetoken.errors import InvalidRequestError
 from truetoken.text.jinja import Template
 
 Message = dict[str, Any]
+
+SYSTEM_ROLES = ("system", "developer")
+_ROLES = (*SYSTEM_ROLES, "user", "assistant", "tool")
 
 
 def prepare(messages: Sequence[Mapping[str, Any]], template: Template) -> list[Message]:
@@ -47,10 +51,27 @@ def append_to_last(messages: list[Message], text: str) -> list[Message]:
     return [*messages[:-1], {**messages[-1], "content": content}]
 
 
+def turn_starts(messages: Sequence[Mapping[str, Any]]) -> list[int]:
+    """A turn is a user's message and all that answers it, so no call is parted from its result."""
+    return [index for index, message in enumerate(messages) if message["role"] == "user"]
+
+
+def without_turns_before(
+    messages: Sequence[Mapping[str, Any]], start: int
+) -> list[Mapping[str, Any]]:
+    """The messages from `start` on, behind the system messages that came earlier."""
+    return [*(m for m in messages[:start] if m["role"] in SYSTEM_ROLES), *messages[start:]]
+
+
 def _prepare(given: object, where: str, template: Template) -> Message:
     if not isinstance(given, Mapping) or not isinstance(given.get("role"), str):
         raise InvalidRequestError(f"{where} must be an object with a role.", "messages")
     message = {key: value for key, value in given.items() if value is not None}
+    # Templates paste the role between pieces of their own, which could spell a control token.
+    if message["role"] not in _ROLES and message["role"] not in template.roles:
+        known = ", ".join(dict.fromkeys((*_ROLES, *sorted(template.roles))))
+        role = reprlib.repr(message["role"])
+        raise InvalidRequestError(f"{where} has the role {role}; use one of {known}.", "messages")
     if message["role"] == "developer" and "developer" not in template.constants:
         message["role"] = "system"
     content = message.get("content")

@@ -119,6 +119,8 @@ class ChatShape:
             fields["prompt_logprobs"] = prompt_logprobs(choice, k, self._spellings)
         if self._sends_ids:
             fields["prompt_token_ids"] = choice.prompt.ids
+        if self._options.mean_gen_len is not None:
+            fields["dropped_messages"] = choice.prompt.dropped_messages
         return fields
 
     def _details(self, choice: Choice) -> dict[str, Any]:

@@ -46,7 +46,6 @@ class GenerationFields(Body):
         "logits_processors": ([],),
         "kv_transfer_params": ({},),
         "vllm_xargs": ({},),
-        "mean_gen_len": (),
         "response_format": ({}, {"type": "text"}),
         "structured_outputs": ({},),
         "guided_json": (),
@@ -108,6 +107,9 @@ class GenerationFields(Body):
     add_special_tokens: bool | None = None
     truncate_prompt_tokens: Integer | None = None
     truncation_side: Literal["left", "right"] | None = None
+    mean_gen_len: Integer | None = Field(
+        None, description="Room kept for the reply: a prompt too long loses its oldest part."
+    )
     cache_salt: str | None = Field(None, description="Only equal salts share cached prefixes.")
     request_id: str | None = Field(None, max_length=256, description="Goes into the reply's id.")
     user: str | None = Field(None, description="A label; it changes nothing.")
