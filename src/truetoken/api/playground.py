@@ -1,0 +1,62 @@
+"""The playground: its page at `/`, its files under `/playground/`, and what it asks at start."""
+
+from pathlib import Path
+
+from fastapi import APIRouter, HTTPException, Response
+from fastapi.responses import FileResponse
+
+from truetoken.api.body import BodyReader
+from truetoken.api.replies import json_response
+from truetoken.service import Service
+
+_FOLDER = Path(__file__).parents[1] / "web"
+# Not left to `mimetypes`: it reads the system's tables, and browsers refuse a mistyped module.
+_MEDIA_TYPES = {".js": "text/javascript", ".css": "text/css", ".svg": "image/svg+xml"}
+_POLICY = (
+    "default-src 'none'",
+    "script-src 'self'",
+    "style-src 'self'",
+    "img-src 'self'",
+    "connect-src 'self'",
+    "base-uri 'none'",
+    "form-action 'none'",
+    "frame-ancestors 'none'",
+    "require-trusted-types-for 'script'",  # no string can become markup
+    "trusted-types 'none'",
+)
+_HEADERS = {
+    "Content-Security-Policy": "; ".join(_POLICY),
+    "X-Content-Type-Options": "nosniff",
+    "Cache-Control": "no-cache",  # an upgrade must not mix old modules with new ones
+}
+
+
+def router(service: Service, reader: BodyReader) -> APIRouter:
+    routes = APIRouter(include_in_schema=False)
+
+    @routes.api_route("/", methods=["GET", "HEAD"])
+    async def page() -> Response:
+        return FileResponse(_FOLDER / "index.html", media_type="text/html", headers=_HEADERS)
+
+    @routes.api_route("/playground/{name}", methods=["GET", "HEAD"])
+    def file(name: str) -> Response:
+        # The name is compared with the folder's entries, and never becomes part of a path.
+        for path in _FOLDER.iterdir():
+            if path.name == name and path.suffix in _MEDIA_TYPES:
+                return FileResponse(path, media_type=_MEDIA_TYPES[path.suffix], headers=_HEADERS)
+        raise HTTPException(404)
+
+    # Outside /playground/, so that the API key guards it.
+    @routes.get("/v1/playground")
+    async def describe_model() -> Response:
+        return json_response(
+            {
+                "name": service.model_names[0],
+                "context_len": service.card.context_len,
+                "has_chat_template": service.chat_template is not None,
+                "is_encoder_decoder": service.card.is_encoder_decoder,
+                "max_logprobs": service.limits.max_logprobs,
+            }
+        )
+
+    return routes

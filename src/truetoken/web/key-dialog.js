@@ -1,0 +1,16 @@
+// Asks for the API key.
+
+const dialog = document.getElementById("key-dialog");
+const form = dialog.querySelector("form");
+
+form.elements.cancel.addEventListener("click", () => dialog.close());
+
+/** Resolves to the key, or to null if the user declines. */
+export async function askForKey({ wasRefused }) {
+  form.reset();
+  form.querySelector(".error").textContent = wasRefused ? "The server refused that key." : "";
+  dialog.returnValue = "";
+  dialog.showModal();
+  await new Promise((resolve) => dialog.addEventListener("close", resolve, { once: true }));
+  return dialog.returnValue === "connect" ? form.elements.key.value.trim() : null;
+}

@@ -1,0 +1,33 @@
+// How a probability is shown: its colour level, its number, and the legend.
+
+import { element } from "./dom.js";
+
+const FLOORS_PERCENT = [90, 50, 20, 5, 1, 0]; // theme.css has a colour for each
+
+export function levelOf(logprob) {
+  return FLOORS_PERCENT.findIndex((floor) => 100 * Math.exp(logprob) >= floor);
+}
+
+/** Never rounds to certainty, or to impossibility. */
+export function percent(logprob) {
+  const value = 100 * Math.exp(logprob);
+  if (value < 0.01) return "<0.01%";
+  if (value > 99.9 && logprob < 0) return ">99.9%";
+  return `${value.toFixed(value < 1 ? 2 : 1)}%`;
+}
+
+export const decimal = (logprob) => logprob.toFixed(3).replace("-", "−");
+
+export function bar(logprob) {
+  const fill = element("span");
+  fill.style.width = `${100 * Math.exp(logprob)}%`;
+  return element("span", { class: "bar", "aria-hidden": "true" }, fill);
+}
+
+export function drawLegend(list) {
+  const labelOf = (floor, level) => (floor ? `≥${floor}%` : `<${FLOORS_PERCENT[level - 1]}%`);
+  const steps = FLOORS_PERCENT.map((floor, level) =>
+    element("li", { "data-level": level }, labelOf(floor, level)),
+  );
+  list.replaceChildren(...steps);
+}
