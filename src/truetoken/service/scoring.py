@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from math import fsum
+from math import exp, fsum, inf
 from typing import NamedTuple
 
 from truetoken.errors import GenerationError, InvalidRequestError
@@ -32,6 +32,13 @@ class Likelihood(NamedTuple):
     @property
     def is_greedy(self) -> bool:
         return all(score.rank == 1 for score in self.scores)
+
+
+def perplexity(logprob: float, num_tokens: int) -> float:
+    try:
+        return exp(-logprob / num_tokens)
+    except OverflowError:
+        return inf
 
 
 @dataclass(frozen=True)
@@ -66,7 +73,7 @@ class ScoringPlanner:
 
     def __init__(self, card: ModelCard, limits: Limits) -> None:
         self._card, self._limits = card, limits
-        self._checks = checks.option_checks(card.vocab_size, limits)
+        self._checks = checks.option_checks(card.vocab_size, card.context_len, limits)
 
     def check(self, split: Split, options: Options) -> Options:
         """Refuses what cannot be scored, and returns the options in their plain form."""
