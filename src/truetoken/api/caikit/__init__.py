@@ -1,0 +1,1 @@
+"""caikit-nlp's text generation, over gRPC and HTTP."""

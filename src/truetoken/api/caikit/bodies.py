@@ -1,0 +1,89 @@
+"""caikit's JSON bodies: reading a request, describing it, and writing an error."""
+
+import secrets
+from typing import Any, TypeVar, get_args, get_origin
+
+from pydantic import ValidationError
+from starlette.exceptions import HTTPException
+
+from truetoken.api.caikit.parameters import Message, Parameters
+from truetoken.api.errors import message_of, status_of
+from truetoken.api.json_text import parse_object
+from truetoken.errors import InvalidRequestError
+from truetoken.service import Limits
+
+_MAX_FAULTS = 16
+_JSON_TYPES = {bool: "boolean", int: "integer", float: "number", str: "string"}
+
+
+class TaskBody(Message):
+    model_id: str | None = None
+    inputs: str | None = None
+
+    def text(self) -> str:
+        if self.inputs is None:
+            raise InvalidRequestError("inputs is required", "inputs")
+        return self.inputs
+
+
+class GenerationBody(TaskBody):
+    parameters: Parameters | None = None
+
+
+class TokenizationBody(TaskBody):
+    parameters: Message | None = None  # there are none, but callers may send {}
+
+
+B = TypeVar("B", bound=TaskBody)
+
+
+class MisshapenBodyError(HTTPException):
+    """A field is unknown or has the wrong JSON type."""
+
+    def __init__(self, error: ValidationError) -> None:
+        self.faults = [
+            {"type": f["type"], "loc": [_shorten(step) for step in f["loc"]], "msg": f["msg"]}
+            for f in error.errors(include_url=False, include_input=False)[:_MAX_FAULTS]
+        ]
+        places = (f"{'.'.join(map(str, f['loc']))}: {f['msg']}" for f in self.faults)
+        super().__init__(422, "; ".join(places))
+
+
+def _shorten(step: int | str) -> int | str:
+    return step[:64] if isinstance(step, str) else step
+
+
+def parse(content: bytes, model: type[B], limits: Limits) -> B:
+    fields = {k: v for k, v in parse_object(content, limits).items() if v is not None}
+    try:
+        return model.model_validate(fields)
+    except ValidationError as error:
+        raise MisshapenBodyError(error) from None
+
+
+def error_body(error: Exception) -> dict[str, Any]:
+    body = {"details": message_of(error), "code": status_of(error), "id": secrets.token_hex(16)}
+    if isinstance(error, MisshapenBodyError):
+        body["additional_info"] = error.faults
+    return body
+
+
+def takes(model: type[TaskBody]) -> dict[str, Any]:
+    """A route's `openapi_extra`, inline and in the only form that caikit-nlp-client can read."""
+    schema = _object_schema(model) | {"required": ["model_id", "inputs"]}
+    return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
+
+
+def _object_schema(model: type[Message]) -> dict[str, Any]:
+    properties = {name: _schema(field.annotation) for name, field in model.model_fields.items()}
+    return {"type": "object", "properties": properties}
+
+
+def _schema(kind: Any) -> dict[str, Any]:
+    if get_origin(kind) is list:
+        return {"type": "array", "items": _schema(get_args(kind)[0])}
+    if get_args(kind):  # `X | None` or `Annotated[X, ...]`
+        return _schema(get_args(kind)[0])
+    if issubclass(kind, Message):
+        return {"allOf": [_object_schema(kind)]}
+    return {"type": _JSON_TYPES[kind]}

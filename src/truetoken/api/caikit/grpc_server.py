@@ -1,0 +1,103 @@
+"""Starts and stops the gRPC server. Importing this module needs no extra."""
+
+import asyncio
+import os
+import socket
+import ssl
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from truetoken.errors import LoadError, MissingExtraError
+from truetoken.service import Service
+
+if TYPE_CHECKING:
+    import grpc
+
+_MAX_OPTION = 2**31 - 1
+
+
+@dataclass(frozen=True)
+class GrpcServer:
+    port: int
+    _server: "grpc.aio.Server"
+    _stopping: asyncio.Event
+
+    async def stop(self, grace_s: float) -> None:
+        """Takes no new calls, and cancels those that still run after `grace_s`."""
+        self._stopping.set()
+        await self._server.stop(grace_s)
+
+
+async def start_grpc(
+    service: Service,
+    *,
+    host: str,
+    port: int,
+    authorize: Callable[[str | None], bool] | None = None,
+    tls: tuple[Path, Path] | None = None,
+) -> GrpcServer:
+    """Serves on the running loop. Port 0 picks a free one. Raises LoadError.
+
+    `authorize` gets each call's `authorization` metadata. `tls` is a key and its certificate.
+    """
+    # gRPC's core would write lines of its own about faults that we report.
+    os.environ.setdefault("GRPC_VERBOSITY", "NONE")
+    try:
+        import grpc
+
+        from truetoken.api.caikit.descriptors import load_pool
+        from truetoken.api.caikit.grpc_nlp import NlpService
+        from truetoken.api.caikit.grpc_standard import Health, KeyCheck, reflection_handlers
+    except ModuleNotFoundError as error:
+        raise MissingExtraError.naming("grpc", f"--grpc-port needs {error.name}") from None
+
+    address = _free_address(host, port)
+    credentials = grpc.ssl_server_credentials([_key_and_certificate(*tls)]) if tls else None
+    pool, stopping = load_pool(), asyncio.Event()
+    server = grpc.aio.server(
+        handlers=[
+            NlpService(service, pool).handler(),
+            Health(service, stopping).handler(),
+            *reflection_handlers(pool),
+        ],
+        interceptors=[KeyCheck(authorize)] if authorize else [],
+        options=[
+            ("grpc.so_reuseport", 0),  # or two servers would share a port and split its calls
+            ("grpc.max_receive_message_length", min(service.limits.max_body_bytes, _MAX_OPTION)),
+        ],
+    )
+    try:
+        if credentials:
+            bound = server.add_secure_port(address, credentials)
+        else:
+            bound = server.add_insecure_port(address)
+    except RuntimeError:
+        raise LoadError(f"cannot listen for gRPC on {address}") from None
+    await server.start()
+    return GrpcServer(bound, server, stopping)
+
+
+def _free_address(host: str, port: int) -> str:
+    """One numeric address that can be bound.
+
+    gRPC gives no reason for a failure, and is content if it gets any one of a name's addresses.
+    """
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        with socket.create_server((host, port), family=family) as probe:
+            numeric = probe.getsockname()[0]
+    except (OSError, OverflowError) as error:
+        code = getattr(error, "errno", None) or 0
+        reason = os.strerror(code) if code > 0 else error
+        raise LoadError(f"cannot listen for gRPC on {host}:{port}: {reason}") from None
+    return f"[{numeric}]:{port}" if family == socket.AF_INET6 else f"{numeric}:{port}"
+
+
+def _key_and_certificate(key: Path, certificate: Path) -> tuple[bytes, bytes]:
+    try:
+        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(certificate, key, password="")
+        return key.read_bytes(), certificate.read_bytes()
+    except OSError as error:
+        raise LoadError(f"cannot use {key} and {certificate} for gRPC: {error}") from None

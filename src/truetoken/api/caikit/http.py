@@ -1,0 +1,91 @@
+"""caikit's tasks over HTTP."""
+
+import asyncio
+import logging
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+
+import orjson
+from fastapi import APIRouter, Request, Response
+from starlette.exceptions import HTTPException
+
+from truetoken.api.body import BodyReader
+from truetoken.api.caikit.bodies import (
+    B,
+    GenerationBody,
+    TokenizationBody,
+    error_body,
+    parse,
+    takes,
+)
+from truetoken.api.caikit.parameters import Parameters
+from truetoken.api.caikit.tasks import Tasks, TextGeneration
+from truetoken.api.errors import RouterWithErrors, headers_of, status_of
+from truetoken.api.replies import EventStream, event, json_response, whole_choices
+from truetoken.errors import TruetokenError
+from truetoken.service import Service
+
+logger = logging.getLogger(__name__)
+
+_INLINE_BYTES = 4096  # larger bodies are parsed off the event loop
+
+
+def router(service: Service, reader: BodyReader) -> APIRouter:
+    routes = RouterWithErrors(error_body, prefix="/api/v1/task", tags=["caikit"])
+    tasks = Tasks(service, model_field="model_id", text_field="inputs")
+
+    async def read(request: Request, model: type[B]) -> B:
+        content = await reader.read_bytes(request)
+        if len(content) <= _INLINE_BYTES:
+            return parse(content, model, service.limits)
+        return await asyncio.to_thread(parse, content, model, service.limits)
+
+    async def start(body: GenerationBody) -> TextGeneration:
+        return await tasks.generate(body.model_id, body.text(), body.parameters or Parameters())
+
+    @routes.post("/text-generation", openapi_extra=takes(GenerationBody))
+    async def text_generation(request: Request) -> Response:
+        """Continues `inputs`, with no chat template."""
+        generation = await start(await read(request, GenerationBody))
+        (choice,) = await whole_choices(request, generation.call)
+        return json_response(generation.result(choice))
+
+    @routes.post("/server-streaming-text-generation", openapi_extra=takes(GenerationBody))
+    async def server_streaming_text_generation(request: Request) -> Response:
+        """The same as events. As in caikit, a wrong model or value is an event with status 200."""
+        body = None
+        try:
+            body = await read(request, GenerationBody)
+            generation = await start(body)
+        except (TruetokenError, HTTPException) as error:
+            is_complete = body is not None and body.model_id and body.inputs is not None
+            if is_complete and status_of(error) in (400, 404):
+                return Response(event(error_body(error)), media_type="text/event-stream")
+            return _refusal_of_stream(error)
+        return EventStream(generation.call, _events(generation))
+
+    @routes.post("/tokenization", openapi_extra=takes(TokenizationBody))
+    async def tokenization(request: Request) -> Response:
+        """Counts the tokens that `inputs` has as a prompt."""
+        body = await read(request, TokenizationBody)
+        return json_response(await tasks.tokenize(body.model_id, body.text()))
+
+    return routes
+
+
+async def _events(generation: TextGeneration) -> AsyncGenerator[bytes, None]:
+    """Only `data:` lines: caikit-nlp-client fails on `event:` lines, comments and `[DONE]`."""
+    try:
+        async with aclosing(generation.stream()) as results:
+            async for result in results:
+                yield event(result)
+    except Exception as error:  # the status has gone out, so the fault travels as an event
+        if not isinstance(error, TruetokenError):
+            logger.exception("A stream failed")
+        yield event(error_body(error))
+
+
+def _refusal_of_stream(error: Exception) -> Response:
+    """Plain JSON, indented: caikit-nlp-client ignores the status and skips a line's `data: `."""
+    content = b" " * len("data: ") + orjson.dumps(error_body(error))
+    return Response(content, status_of(error), headers_of(error), "application/json")

@@ -1,0 +1,118 @@
+"""caikit's three tasks. A result is a dict that serves as JSON and as a message's fields."""
+
+from collections.abc import AsyncGenerator, Iterable
+from dataclasses import dataclass
+from itertools import zip_longest
+from typing import Any
+
+from truetoken.api.caikit.parameters import DEFAULTS, FIELD_NAMES, Parameters
+from truetoken.api.openai.logprobs import FLOOR
+from truetoken.api.spelling import Spellings
+from truetoken.errors import InvalidRequestError
+from truetoken.service import Call, Choice, Service, field_names
+from truetoken.types import Finish, Score
+
+Result = dict[str, Any]
+
+_PRODUCER = {"name": "Text Generation", "version": "0.1.0"}  # the module that we stand in for
+
+
+@dataclass(frozen=True)
+class TextGeneration:
+    """An admitted call, and how to write its results."""
+
+    call: Call
+    text: str
+    parameters: Parameters
+    spellings: Spellings
+
+    def result(self, choice: Choice) -> Result:
+        """A GeneratedTextResult."""
+        return {
+            "generated_text": self._preserved_text() + choice.text,
+            **self._details(choice.finish, self.parameters.seed),
+            "producer_id": _PRODUCER,
+            **self._token_lists(choice),
+        }
+
+    async def stream(self) -> AsyncGenerator[Result, None]:
+        """GeneratedTextStreamResults. The first does not wait for the model."""
+        # A seed that we drew is the only way to repeat a sample, so a stream reports it.
+        drawn = self.call.plan.requests[0].seed
+        seed = drawn if self.parameters.samples else self.parameters.seed
+        opening: Result = {
+            "generated_text": self._preserved_text(),
+            "tokens": [],
+            "details": self._details(None, seed),
+            "producer_id": None,
+            "input_tokens": [],
+        }
+        yield opening
+        async for (part,) in self.call:
+            tokens = self._token_lists(part)
+            if part.text or part.finish or any(tokens.values()):
+                details = self._details(part.finish, seed)
+                yield {**opening, "generated_text": part.text, "details": details, **tokens}
+
+    def _preserved_text(self) -> str:
+        return self.text if self.parameters.preserve_input_text else ""
+
+    def _details(self, finish: Finish | None, seed: int | None) -> Result:
+        usage = self.call.usage
+        return {
+            "generated_tokens": usage.completion_tokens,
+            "finish_reason": finish.name if finish else "NOT_FINISHED",
+            "input_token_count": usage.prompt_tokens,
+            "seed": seed,
+        }
+
+    def _token_lists(self, choice: Choice) -> dict[str, list[Result]]:
+        lists: dict[str, list[Result]] = {"tokens": [], "input_tokens": []}
+        if self.parameters.generated_tokens:
+            lists["tokens"] = self._tokens((token.id, token.score) for token in choice.tokens)
+        if self.parameters.input_tokens and choice.is_first:
+            scored: Iterable[Any] = zip_longest(choice.prompt.ids, choice.prompt_scores)
+            lists["input_tokens"] = self._tokens(scored)
+        return lists
+
+    def _tokens(self, scored: Iterable[tuple[int, Score | None]]) -> list[Result]:
+        has_logprob, has_rank = self.parameters.token_logprobs, self.parameters.token_ranks
+        return [
+            {
+                "text": self.spellings[token_id],
+                "logprob": max(score.logprob, FLOOR) if score and has_logprob else None,
+                "rank": score.rank if score and has_rank else None,
+            }
+            for token_id, score in scored
+        ]
+
+
+class Tasks:
+    """The tasks behind one door, which has its own names for the model's id and the text."""
+
+    def __init__(self, service: Service, *, model_field: str, text_field: str) -> None:
+        self._service, self._model_field = service, model_field
+        self._names = FIELD_NAMES | {"prompt": text_field}
+        self._spellings = Spellings.as_text(service.tokenizer.token_bytes, "bytes:")
+
+    async def generate(
+        self, model_id: str | None, text: str, parameters: Parameters
+    ) -> TextGeneration:
+        self._check_model(model_id)
+        options = parameters.options(predicts_input=not self._service.card.is_encoder_decoder)
+        with field_names(self._names):
+            call = await self._service.start([text], options, DEFAULTS)
+        return TextGeneration(call, text, parameters, self._spellings)
+
+    async def tokenize(self, model_id: str | None, text: str) -> Result:
+        """A TokenizationResults."""
+        self._check_model(model_id)
+        with field_names(self._names):
+            return {"results": None, "token_count": len(await self._service.tokenize(text))}
+
+    def _check_model(self, model_id: str | None) -> None:
+        if not model_id:
+            served = self._service.model_names[0]
+            message = f"{self._model_field} is required; the model here is {served!r}"
+            raise InvalidRequestError(message, self._model_field)
+        self._service.check_model(model_id)

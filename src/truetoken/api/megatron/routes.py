@@ -1,0 +1,66 @@
+"""Megatron-LM's routes."""
+
+import asyncio
+from typing import Any, cast
+
+from fastapi import APIRouter, Request, Response
+from fastapi.routing import APIRoute
+
+from truetoken.api import errors
+from truetoken.api.body import B, BodyReader
+from truetoken.api.megatron import prompts_api
+from truetoken.api.megatron.openai_style import (
+    MegatronChatRequest,
+    MegatronCompletionRequest,
+    MegatronCompletionShape,
+)
+from truetoken.api.openai import chat
+from truetoken.api.openai.completions import OPENAI_DEFAULTS
+from truetoken.api.openai.envelope import respond
+from truetoken.api.openapi import takes
+from truetoken.api.replies import json_response, whole_choices
+from truetoken.api.spelling import Spellings
+from truetoken.service import Service, field_names
+
+
+def error_body(error: Exception) -> dict[str, Any]:
+    """OpenAI's, with the message repeated where Megatron's client looks for it."""
+    return errors.error_body(error) | {"message": errors.message_of(error)}
+
+
+class _ChatReader(BodyReader):
+    """Hands OpenAI's chat route a body that was read by Megatron's rules."""
+
+    async def read(self, request: Request, model: type[B]) -> B:
+        assert issubclass(MegatronChatRequest, model)
+        return cast(B, await super().read(request, MegatronChatRequest))
+
+
+def router(service: Service, reader: BodyReader) -> APIRouter:
+    routes = errors.RouterWithErrors(error_body, tags=["Megatron-LM"])
+    spellings = Spellings.as_text(service.tokenizer.token_bytes, "bytes:")
+
+    @routes.post("/completions", openapi_extra=takes(MegatronCompletionRequest))
+    async def megatron_completion(request: Request) -> Response:
+        """/v1/completions with Megatron's defaults: logprobs are always sent."""
+        body = await reader.read(request, MegatronCompletionRequest)
+        inputs, options = body.inputs(), body.options()
+        with field_names(body.field_names()):
+            call = await service.start(inputs, options, OPENAI_DEFAULTS)
+        shape = MegatronCompletionShape(body, call.plan.options, spellings)
+        return await respond(request, service, body, call, shape)
+
+    (chat_route,) = chat.router(service, _ChatReader(service.limits)).routes
+    assert isinstance(chat_route, APIRoute)
+    routes.post("/chat/completions", openapi_extra=takes(MegatronChatRequest))(chat_route.endpoint)
+
+    @routes.put("/api", openapi_extra=takes(prompts_api.MegatronApiRequest))
+    async def megatron_api(request: Request) -> Response:
+        """Continues or scores each of `prompts`."""
+        body = await reader.read(request, prompts_api.MegatronApiRequest)
+        choices = await whole_choices(request, await prompts_api.start(service, body))
+        return await asyncio.to_thread(
+            lambda: json_response(prompts_api.reply(body, choices, spellings))
+        )
+
+    return routes
