@@ -21,7 +21,7 @@ class Finish(Enum):
 
 @dataclass(frozen=True, kw_only=True)
 class LengthPenalty:
-    """After n > start_index tokens, an EOS logit x gains |x| * (factor ** (n - start_index) - 1)."""
+    """After n > start_index tokens, EOS logit x gains |x| * (factor ** (n - start_index) - 1)."""
 
     start_index: int
     decay_factor: float
@@ -71,6 +71,25 @@ class Logprobs:
     processed: bool = False  # output scores come from the distribution that was sampled
 
 
+class GrammarPart(NamedTuple):
+    """What a caller wrote, unchecked."""
+
+    kind: Literal["schema", "regex", "grammar"]  # a grammar is Lark or GBNF
+    text: str
+    name: str  # what an error calls it
+    param: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Grammar:
+    """The texts that an output may be. Each engine compiles it for itself."""
+
+    lark: str  # in llguidance's dialect; `@part0` stands for `parts[0]`
+    parts: tuple[GrammarPart, ...] = ()
+    characters: str = ""  # the vocabulary must be able to write each of these
+    param: str  # the field that asked for it
+
+
 @dataclass(frozen=True, kw_only=True)
 class Request:
     """One sequence, validated and complete. Its deltas are a function of these fields."""
@@ -82,7 +101,9 @@ class Request:
     sampling: Sampling = Sampling()
     stopping: Stopping = Stopping()
     logprobs: Logprobs = Logprobs()
+    grammar: Grammar | None = None
     skip_special_tokens: bool = True
+    shows_markers: bool = False  # tags of thinking and tool calls stay in the text, even if special
     # The output opens a text (a chat reply, a decoder's answer) and does not continue the prompt,
     # so a SentencePiece dummy space in front of it is dropped.
     starts_text: bool = False
@@ -197,4 +218,8 @@ class Generator(Protocol):
         """A snapshot, as of the latest step."""
 
     async def submit(self, requests: Sequence[Request]) -> Generation:
-        """Admits every request or none. Raises OverloadedError or EngineDeadError."""
+        """Admits every request or none.
+
+        Raises OverloadedError, EngineDeadError, or InvalidRequestError for a grammar that cannot
+        be enforced.
+        """

@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 
 from truetoken.batch import Draw
+from truetoken.engine.guide import Guide
 from truetoken.types import Request
 
 _MAX_BOOST = 1e30  # far past certainty, and still finite
@@ -11,10 +12,16 @@ _MAX_BOOST = 1e30  # far past certainty, and still finite
 
 class Draws:
     def __init__(
-        self, request: Request, *, eos_ids: frozenset[int], forced_first_id: int | None
+        self,
+        request: Request,
+        *,
+        eos_ids: frozenset[int],
+        forced_first_id: int | None,
+        guide: Guide | None = None,
     ) -> None:
         sampling, stopping = request.sampling, request.stopping
         self._request = request
+        self.guide = guide
         self._forced_first_id = forced_first_id
         self._eos_ids = tuple(eos_ids)
         self._ending_ids = (*(() if stopping.ignore_eos else eos_ids), *stopping.token_ids)
@@ -58,6 +65,7 @@ class Draws:
             position,
             history,
             banned,
+            self.guide.mask_after(output) if self.guide else None,
             boosted=self._eos_ids if boost else (),
             boost=boost,
             processed=request.logprobs.processed,

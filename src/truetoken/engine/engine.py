@@ -8,6 +8,8 @@ from dataclasses import replace
 from truetoken.batch import Backend, Reading
 from truetoken.engine.blocks import BlockPool
 from truetoken.engine.draws import Draws
+from truetoken.engine.grammars import CompiledGrammar, GrammarCompiler
+from truetoken.engine.guide import Guide
 from truetoken.engine.plan import Work
 from truetoken.engine.scheduler import Scheduler
 from truetoken.engine.sequence import Sequence
@@ -36,6 +38,7 @@ class Engine:
         self.backend = backend
         self.tokenizer = tokenizer
         self.card = card
+        self.grammars = GrammarCompiler(tokenizer, card)
         self._pool = BlockPool(num_blocks)
         self._stats = EngineStats(num_blocks=num_blocks)
         self._speculator = speculator
@@ -66,15 +69,27 @@ class Engine:
             num_free_blocks=self._pool.num_free,
         )
 
-    def add(self, request: Request, submitted_at: float | None = None) -> int:
-        """`submitted_at` is a time.monotonic() from which the request's time limit counts."""
+    def add(
+        self,
+        request: Request,
+        submitted_at: float | None = None,
+        compiled: CompiledGrammar | None = None,
+    ) -> int:
+        """`submitted_at` is a time.monotonic() from which the request's time limit counts.
+
+        `compiled` is the request's grammar. Compiling it here would hold up every other sequence.
+        """
         card, number = self.card, next(self._numbers)
         self._check(request)
+        guide, forced = None, self._forced_first_id
+        if request.grammar is not None:
+            compiled = compiled or self.grammars.compile(request.grammar)
+            guide = Guide(compiled, card.eos_ids, num_forced=int(forced is not None))
         sequence = Sequence(
             number,
             request,
             Transcript(request, self.tokenizer, eos_ids=card.eos_ids, context_len=card.context_len),
-            Draws(request, eos_ids=card.eos_ids, forced_first_id=self._forced_first_id),
+            Draws(request, eos_ids=card.eos_ids, forced_first_id=forced, guide=guide),
             self.backend.shape.decoder_start_id,
         )
         self._sequences[number] = sequence
@@ -162,7 +177,9 @@ class Engine:
         assert sequence.chain is not None
         for reading, draft in itertools.zip_longest(readings, work.drafts):
             if reading.fault is not None:
-                deltas.append(sequence.transcript.end(Finish.ERROR, reading.fault))
+                guide = sequence.draws.guide
+                fault = (guide and guide.fault_after(sequence.output)) or reading.fault
+                deltas.append(sequence.transcript.end(Finish.ERROR, fault))
                 return deltas
             sequence.tokens.append(reading.token_id)
             deltas.append(sequence.transcript.push(reading.token_id, reading.score))

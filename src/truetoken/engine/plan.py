@@ -28,6 +28,8 @@ class Plan:
 
     def decode(self, sequence: Sequence, drafts: list[int]) -> None:
         """The latest token and the guesses after it, with a draw after each."""
+        if drafts and (guide := sequence.draws.guide):
+            drafts = drafts[: guide.num_allowed(sequence.output, drafts)]
         self._add_span(sequence, [sequence.tokens[-1], *drafts])
         work = Work(sequence, len(sequence.tokens), drafts=drafts)
         self._add_draws(work)

@@ -10,8 +10,9 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from functools import partial
 
 from truetoken.engine.engine import Engine
+from truetoken.engine.grammars import CompiledGrammar
 from truetoken.errors import EngineDeadError, OverloadedError
-from truetoken.types import Delta, EngineStats, Finish, Request, add_deltas
+from truetoken.types import Delta, EngineStats, Finish, Grammar, Request, add_deltas
 
 logger = logging.getLogger(__name__)
 
@@ -89,6 +90,10 @@ class Runner:
         return self._stats
 
     async def submit(self, requests: Sequence[Request]) -> Mailbox:
+        submitted_at = time.monotonic()
+        compiled: dict[Grammar | None, CompiledGrammar] = {}
+        for grammar in {request.grammar for request in requests if request.grammar}:
+            compiled[grammar] = await self._engine.grammars.compile_aside(grammar)
         mailbox = Mailbox(len(requests), self._ask_to_cancel)
         with self._changed:
             if self._stopped_because is not None:
@@ -99,7 +104,7 @@ class Runner:
             if requests:
                 self._num_sequences += len(requests)
                 self._open[mailbox] = len(requests)
-                self._commands.append(partial(self._add, mailbox, requests, time.monotonic()))
+                self._commands.append(partial(self._add, mailbox, requests, submitted_at, compiled))
                 self._changed.notify()
         return mailbox
 
@@ -142,10 +147,16 @@ class Runner:
             self._changed.wait_for(lambda: self._commands or self._engine.busy or not self.healthy)
         return self.healthy
 
-    def _add(self, mailbox: Mailbox, requests: Sequence[Request], submitted_at: float) -> None:
+    def _add(
+        self,
+        mailbox: Mailbox,
+        requests: Sequence[Request],
+        submitted_at: float,
+        compiled: dict[Grammar | None, CompiledGrammar],
+    ) -> None:
         for index, request in enumerate(requests):
             try:
-                number = self._engine.add(request, submitted_at)
+                number = self._engine.add(request, submitted_at, compiled.get(request.grammar))
             except Exception as error:
                 logger.exception("Request %s could not start", request.call_id)
                 self._post(mailbox, index, Delta(finish=Finish.ERROR, error=str(error)))

@@ -5,12 +5,14 @@ import re
 import reprlib
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from numbers import Real
 from typing import Any
 
 from truetoken.errors import InvalidRequestError
 from truetoken.service.config import Limits
+from truetoken.service.options import FORMS, Structured
 from truetoken.types import LengthPenalty
 
 Check = Callable[[str, Any], Any]
@@ -132,6 +134,33 @@ def _length_penalty(name: str, value: Any) -> LengthPenalty:
     )
 
 
+def _structured(name: str, value: Any) -> Structured:
+    """Types alone. Sizes and syntax are checked as the grammar is written and compiled."""
+    if not isinstance(value, Structured):
+        raise _refusal(name, "a Structured", value)
+    given = {k: v for k, v in vars(value).items() if v is not None}
+    for key, item in given.items():
+        is_flag = key == "json_object" or key.startswith("disable_")
+        if key not in ("json", "choice") and not isinstance(item, bool if is_flag else str):
+            wanted = "true or false" if is_flag else "text"
+            raise InvalidRequestError(f"{key} in {name} must be {wanted}", name)
+        if isinstance(item, str):
+            unicode_text(name, item)
+    asked = {key for key, item in given.items() if item is not False or key == "json"}
+    if len(forms := asked.intersection(FORMS)) != 1:
+        raise InvalidRequestError(f"{name} needs exactly one of {', '.join(FORMS)}", name)
+    if (styles := sorted(asked - forms)) and not forms & {"json", "json_object"}:
+        raise InvalidRequestError(f"{styles[0]} in {name} applies to JSON alone", name)
+    if value.disable_any_whitespace and value.whitespace_pattern:
+        raise InvalidRequestError("disable_any_whitespace contradicts whitespace_pattern", name)
+    if value.choice is None:
+        return value
+    choices = items(name, value.choice)
+    if not choices or not all(isinstance(choice, str) for choice in choices):
+        raise _refusal(name, "a choice among one or more texts", value.choice)
+    return replace(value, choice=tuple(unicode_text(name, choice) for choice in choices))
+
+
 def _num_alternatives(name: str, value: Any, vocab_size: int, most: int | None) -> int:
     asked = integer(name, value, -1)
     count = vocab_size if asked == -1 else min(asked, vocab_size)
@@ -140,7 +169,7 @@ def _num_alternatives(name: str, value: Any, vocab_size: int, most: int | None) 
     return count
 
 
-def option_checks(vocab_size: int, context_len: int, limits: Limits) -> dict[str, Check]:
+def option_checks(vocab_size: int, limits: Limits) -> dict[str, Check]:
     """A check for each field of Options."""
     fraction = partial(number, low=0, high=1)
     penalty = partial(number, low=-2, high=2)
@@ -166,6 +195,7 @@ def option_checks(vocab_size: int, context_len: int, limits: Limits) -> dict[str
         "logit_bias": partial(_logit_bias, vocab_size=vocab_size),
         "allowed_token_ids": partial(_token_set, vocab_size=vocab_size),
         "bad_words": partial(texts, most=limits.max_bad_words),
+        "structured": _structured,
         "max_tokens": count,
         "min_tokens": count,
         "max_time": partial(positive, high=1e9),
@@ -183,7 +213,7 @@ def option_checks(vocab_size: int, context_len: int, limits: Limits) -> dict[str
         "add_special_tokens": boolean,
         "truncate_prompt_tokens": _num_kept_tokens,
         "truncation_side": partial(one_of, words=("left", "right")),
-        "mean_gen_len": partial(integer, low=0, high=context_len - 1),
+        "mean_gen_len": count,
         "cache_salt": partial(short_text, max_chars=limits.max_string_chars),
     }
 

@@ -6,10 +6,12 @@ from typing import Any, Literal
 
 from truetoken.types import LengthPenalty
 
+FORMS = ("json", "regex", "choice", "grammar", "json_object")
+
 
 @dataclass(frozen=True, kw_only=True)
 class Structured:
-    """The form that the output must have. Exactly one of the first five fields is given."""
+    """The form that the output must have. Exactly one of the FORMS is given."""
 
     json: Mapping[str, Any] | str | None = None  # a JSON schema, or its text
     regex: str | None = None  # must match the whole output

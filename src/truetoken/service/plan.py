@@ -2,19 +2,25 @@
 
 import secrets
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache, partial
 from typing import Any
 
 from truetoken.errors import InvalidRequestError
 from truetoken.service import checks
 from truetoken.service.config import ServiceConfig
 from truetoken.service.defaults import server_defaults
+from truetoken.service.grammar import write_grammar
 from truetoken.service.options import Options
 from truetoken.service.prompts import Prompt, PromptInput, PromptReader
+from truetoken.service.tools import ToolUse
+from truetoken.text.reply import ReplyFormat
 from truetoken.text.tokenizer import Tokenizer
-from truetoken.types import Logprobs, ModelCard, Request, Sampling, Stopping
+from truetoken.types import Grammar, Logprobs, ModelCard, Request, Sampling, Stopping
 
 _CHARS_PER_ENTRY = 16  # weighs echoed text against tokens in the size of a reply
+# Each could forbid the one token that a grammar allows next.
+_AGAINST_GRAMMARS = ("allowed_token_ids", "bad_words", "min_tokens", "ignore_eos")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,7 +39,8 @@ class Planner:
 
     def __init__(self, card: ModelCard, tokenizer: Tokenizer, config: ServiceConfig) -> None:
         self._card, self._tokenizer, self._limits = card, tokenizer, config.limits
-        self._checks = checks.option_checks(card.vocab_size, card.context_len, config.limits)
+        self._checks = checks.option_checks(card.vocab_size, config.limits)
+        self._checks["mean_gen_len"] = partial(checks.integer, low=0, high=card.context_len - 1)
         self._defaults = server_defaults(
             card.generation_config, config.override_generation_config, self._checks
         )
@@ -42,12 +49,15 @@ class Planner:
     def plan(
         self, inputs: Sequence[PromptInput], options: Options, fallback: Options, call_id: str
     ) -> Plan:
-        options = self._settle(options, fallback)
+        given, options = options, self._settle(options, fallback)
         n, best_of = self._fan_out(len(inputs), options)
-        sampling, stopping = self._sampling(options), _stopping(options)
         logprobs = self._logprobs(options, ranks_candidates=best_of > n)
-        self._check_something_is_allowed(sampling, stopping)
         prompts = tuple(self.reader.read(source, options) for source in inputs)
+        grammars = self._grammars(prompts, options)
+        if grammar := next(filter(None, grammars), None):
+            options = _fit_for_grammar(options, given, grammar.param)
+        sampling, stopping = self._sampling(options), _stopping(options)
+        self._check_something_is_allowed(sampling, stopping)
         self._check_reply_size(prompts, best_of, stopping, logprobs)
         seeds = [_seed(options.seed) for _ in prompts]
         requests = tuple(
@@ -59,11 +69,13 @@ class Planner:
                 sampling=sampling,
                 stopping=stopping,
                 logprobs=logprobs,
+                grammar=grammar,
                 skip_special_tokens=options.skip_special_tokens is not False,
-                starts_text=prompt.awaits_reply or self._card.is_encoder_decoder,
+                shows_markers=grammar is not None or not prompt.reply_format.is_plain,
+                starts_text=self._starts_text(prompt),
                 cache_salt=options.cache_salt,
             )
-            for prompt, seed in zip(prompts, seeds, strict=True)
+            for prompt, seed, grammar in zip(prompts, seeds, grammars, strict=True)
             for candidate in range(best_of)
         )
         return Plan(options=options, prompts=prompts, requests=requests, n=n, best_of=best_of)
@@ -90,6 +102,27 @@ class Planner:
 
     def _checked(self, options: Options) -> dict[str, Any]:
         return {name: self._checks[name](name, value) for name, value in options.given().items()}
+
+    def _starts_text(self, prompt: Prompt) -> bool:
+        return prompt.awaits_reply or self._card.is_encoder_decoder
+
+    def _grammars(self, prompts: Sequence[Prompt], options: Options) -> list[Grammar | None]:
+        def write(use: ToolUse | None, reply: ReplyFormat, starts_text: bool) -> Grammar | None:
+            return write_grammar(
+                options.structured,
+                use,
+                reply,
+                drops_first_space=starts_text and self._tokenizer.has_dummy_space,
+                max_chars=self._limits.max_schema_chars,
+            )
+
+        write_once = cache(write)  # prompts without tools share their grammar
+        return [
+            (write if prompt.tool_use else write_once)(
+                prompt.tool_use, prompt.reply_format, self._starts_text(prompt)
+            )
+            for prompt in prompts
+        ]
 
     def _fan_out(self, num_prompts: int, options: Options) -> tuple[int, int]:
         n = options.n or 1
@@ -202,6 +235,17 @@ class Planner:
 
 def _pick(values: Mapping[str, Any], *names: str) -> dict[str, Any]:
     return {name: values[name] for name in names if name in values}
+
+
+def _fit_for_grammar(settled: Options, given: Options, param: str) -> Options:
+    """Refuses the caller's options that contradict a grammar, and drops such server defaults."""
+    for name in _AGAINST_GRAMMARS:
+        if getattr(given, name) is not None and getattr(settled, name) not in (0, ()):
+            cause = "tool calls that are held to a form" if param == "tools" else param
+            raise InvalidRequestError(f"{name} cannot be combined with {cause}", name)
+    unasked = (*_AGAINST_GRAMMARS, "stop", "stop_token_ids")
+    dropped: dict[str, Any] = {name: None for name in unasked if getattr(given, name) is None}
+    return replace(settled, **dropped)
 
 
 def _stopping(options: Options) -> Stopping:

@@ -2,17 +2,20 @@
 
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence, Sized
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from truetoken.errors import InvalidRequestError, LoadError
 from truetoken.service import checks
 from truetoken.service.config import ServiceConfig
 from truetoken.service.options import Options
-from truetoken.text.chat_template import ChatTemplate
+from truetoken.service.tools import ToolUse, tool_use
+from truetoken.text.chat_template import ChatTemplate, RenderedChat
 from truetoken.text.messages import turn_starts, without_turns_before
+from truetoken.text.reply import ReplyFormat
 from truetoken.text.tokenizer import Tokenizer
+from truetoken.text.tool_calls import CallRules
 from truetoken.types import ModelCard
 
 # A text this short is tokenised even if it cannot fit, so that the refusal gives its true length.
@@ -25,6 +28,8 @@ class Chat:
 
     messages: Sequence[Mapping[str, Any]]
     tools: Sequence[Mapping[str, Any]] | None = None
+    tool_choice: str | Mapping[str, Any] | None = None  # under "none" the model sees no tools
+    parallel_tool_calls: bool | None = None
     documents: Sequence[Mapping[str, Any]] | None = None
     add_generation_prompt: bool | None = None  # left out: yes, unless the last message goes on
     continue_final_message: bool = False
@@ -41,9 +46,18 @@ class Prompt:
     ids: tuple[int, ...]
     awaits_reply: bool = False  # the output opens a new text and does not continue this one
     dropped_messages: int = 0  # to make room for `mean_gen_len`
+    tool_use: ToolUse | None = None
+    reply_format: ReplyFormat = field(default_factory=ReplyFormat)  # for a ReplyReader
     text: str = ""  # the caller's own, whole even where `ids` were truncated
     offsets: Sequence[int] = ()  # of each token, in characters of `text`
     token_bytes: Sequence[bytes] = ()
+
+
+class _Encoded(NamedTuple):
+    text: str  # it and the offsets may be empty if they were not asked for
+    ids: Sequence[int]
+    offsets: Sequence[int] = ()
+    chat: RenderedChat | None = None
 
 
 def input_size(source: object) -> int:
@@ -84,12 +98,15 @@ class PromptReader:
             self._refuse_hopeless(source)
         room = self._card.context_len - (options.mean_gen_len or 0)
         spelled = bool(options.echo) or options.prompt_logprobs is not None
-        text, ids, offsets = self._encode(source, options, with_offsets=spelled)
+        use = None
+        if isinstance(source, Chat):
+            use = tool_use(source.tools, source.tool_choice, source.parallel_tool_calls)
+        text, ids, offsets, chat = self._encode(source, options, with_offsets=spelled)
         num_dropped = 0
         if options.mean_gen_len is not None and len(ids) > room and isinstance(source, Chat):
             shorter = self._drop_turns(source, options, room)
             num_dropped = len(source.messages) - len(shorter.messages)
-            text, ids, offsets = self._encode(shorter, options, with_offsets=spelled)
+            text, ids, offsets, chat = self._encode(shorter, options, with_offsets=spelled)
         if num_kept is not None:
             num_kept = max(self._card.context_len - 1, 1) if num_kept == -1 else num_kept
             kept = slice(num_kept) if options.truncation_side == "right" else slice(-num_kept, None)
@@ -104,6 +121,8 @@ class PromptReader:
             ids=tuple(ids),
             awaits_reply=isinstance(source, Chat) and not source.continue_final_message,
             dropped_messages=num_dropped,
+            tool_use=use,
+            reply_format=_reply_format(chat, use, options),
             text=text if spelled else "",
             offsets=offsets,
             token_bytes=tuple(map(self._tokenizer.token_bytes, ids)) if spelled else (),
@@ -112,7 +131,7 @@ class PromptReader:
     def tokenize(self, source: str | Chat, add_special_tokens: bool | None) -> Sequence[int]:
         """The ids alone, whether or not they fit the context."""
         options = Options(add_special_tokens=add_special_tokens)
-        return self._encode(source, options, with_offsets=False)[1]
+        return self._encode(source, options, with_offsets=False).ids
 
     def _drop_turns(self, chat: Chat, options: Options, room: int) -> Chat:
         """The chat without the fewest old turns that let it fit. Its last turn always stays."""
@@ -128,10 +147,7 @@ class PromptReader:
             return chat
         return starting_at(starts[bisect_left(starts, True, hi=len(starts) - 1, key=fits)])
 
-    def _encode(
-        self, source: PromptInput, options: Options, *, with_offsets: bool
-    ) -> tuple[str, Sequence[int], Sequence[int]]:
-        """The text, its ids and their offsets. Text and offsets may be empty if not asked for."""
+    def _encode(self, source: PromptInput, options: Options, *, with_offsets: bool) -> _Encoded:
         param, limit = _param_of(source), self._config.limits.max_prompt_chars
         if isinstance(source, str | Chat) and (size := input_size(source)) > limit:
             raise InvalidRequestError(f"{param} has {size} characters; the limit is {limit}", param)
@@ -139,19 +155,23 @@ class PromptReader:
             text = checks.unicode_text(param, source)
             add = options.add_special_tokens is not False
             if with_offsets:
-                return text, *self._tokenizer.encode_with_offsets(text, add_special_tokens=add)
-            return text, self._tokenizer.encode(text, add_special_tokens=add), ()
+                return _Encoded(
+                    text, *self._tokenizer.encode_with_offsets(text, add_special_tokens=add)
+                )
+            return _Encoded(text, self._tokenizer.encode(text, add_special_tokens=add))
+        chat = None
         if isinstance(source, Chat):
-            ids = self._render(source, bool(options.add_special_tokens))
+            chat = self._render(source, bool(options.add_special_tokens))
+            ids: Sequence[int] = chat.ids
         else:
             ids = checks.token_ids(param, source, self._card.vocab_size)
         if not with_offsets:
-            return "", ids, ()
+            return _Encoded("", ids, (), chat)
         skip = bool(options.skip_special_tokens)
         text, offsets = self._tokenizer.decode_with_offsets(ids, skip_special_tokens=skip)
-        return text, ids, offsets
+        return _Encoded(text, ids, offsets, chat)
 
-    def _render(self, chat: Chat, add_special_tokens: bool) -> Sequence[int]:
+    def _render(self, chat: Chat, add_special_tokens: bool) -> RenderedChat:
         try:
             template = self._template
         except LoadError as error:
@@ -162,13 +182,13 @@ class PromptReader:
             opens_reply = not chat.continue_final_message
         return template.encode(
             chat.messages,
-            tools=chat.tools,
+            tools=None if chat.tool_choice == "none" else chat.tools,
             documents=chat.documents,
             add_generation_prompt=opens_reply,
             continue_final_message=chat.continue_final_message,
             add_special_tokens=add_special_tokens,
             template_kwargs=chat.template_kwargs,
-        ).ids
+        )
 
     @cached_property
     def _template(self) -> ChatTemplate:
@@ -191,6 +211,21 @@ class PromptReader:
             param,
             "context_length_exceeded",
         )
+
+
+def _reply_format(chat: RenderedChat | None, use: ToolUse | None, options: Options) -> ReplyFormat:
+    if chat is None:
+        return ReplyFormat()
+    if use is None:
+        return ReplyFormat(thinking=chat.thinking)
+    is_structured = options.structured is not None
+    calls = CallRules(
+        format=chat.call_format,
+        names=frozenset(tool.name for tool in use.tools),
+        is_guided=use.needs_grammar or is_structured,
+        may_follow_text=not is_structured,
+    )
+    return ReplyFormat(thinking=chat.thinking, calls=calls)
 
 
 def _param_of(source: PromptInput) -> str:

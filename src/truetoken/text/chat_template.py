@@ -2,13 +2,18 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 from truetoken.errors import InvalidRequestError
 from truetoken.text.control_tokens import ControlTokens, secret_word
 from truetoken.text.jinja import Template
-from truetoken.text.messages import Message, append_to_last, prepare, spellings
+from truetoken.text.markers import END_THINK, THINK
+from truetoken.text.messages import Message, append_to_last, prepare, spellings, text_of
+from truetoken.text.thinking import Thinking, thinking_after
 from truetoken.text.tokenizer import Tokenizer, require_unicode
+from truetoken.text.tool_calls import CallFormat
+from truetoken.text.tool_prompts import ToolDialect, with_calls_as_text, with_tools
 
 _KWARGS = "chat_template_kwargs"
 _RESERVED = frozenset(
@@ -21,6 +26,8 @@ _RESERVED = frozenset(
 class RenderedChat:
     text: str
     ids: list[int]
+    thinking: Thinking
+    call_format: CallFormat
 
 
 class ChatTemplate:
@@ -34,6 +41,7 @@ class ChatTemplate:
         self._template = self._tool_template = Template(source)
         if source == tokenizer.chat_template and "tool_use" in tokenizer.chat_templates:
             self._tool_template = Template(tokenizer.chat_templates["tool_use"])
+        self._dialects = {t: ToolDialect(t) for t in (self._template, self._tool_template)}
         self._trust_special_tokens = trust_special_tokens
         self._controls = ControlTokens(tokenizer)
         self._end_word = secret_word()
@@ -54,16 +62,24 @@ class ChatTemplate:
             message = "continue_final_message needs add_generation_prompt to be false."
             raise InvalidRequestError(message, "continue_final_message")
         template = self._tool_template if tools else self._template
+        dialect = self._dialects[template]
         try:
+            marked_tools = self._check_objects(tools, "tools")
+            if documents and "documents" not in template.variables:
+                message = "The chat template has no place for documents; see --chat-template."
+                raise InvalidRequestError(message, "documents")
             variables = {
                 **self._check_kwargs(template, template_kwargs or {}),
                 **self._tokenizer.special_tokens,
-                "tools": self._check_objects(template, tools, "tools"),
-                "documents": self._check_objects(template, documents, "documents"),
+                "tools": marked_tools if dialect.shows_tools else None,
+                "documents": self._check_objects(documents, "documents"),
                 "add_generation_prompt": add_generation_prompt,
             }
             chat = prepare(messages, template)
-            text = self._render(template, chat, variables, continue_final_message)
+            if not dialect.shows_calls:
+                chat = with_calls_as_text(chat)
+            chats = with_tools(chat, tools) if tools and not dialect.shows_tools else [chat]
+            text = self._render(template, chats, variables, continue_final_message)
         except RecursionError:
             raise InvalidRequestError("The request is nested too deeply.", "messages") from None
         if self._trust_special_tokens:
@@ -71,14 +87,22 @@ class ChatTemplate:
         else:
             text, marked_at = self._controls.unmark(text)
             ids = self._controls.encode(text, marked_at)
-        return RenderedChat(text, self._add_special_tokens(ids) if add_special_tokens else ids)
+        ids = self._add_special_tokens(ids) if add_special_tokens else ids
+        thinking = Thinking.OFF
+        if THINK in template.source or END_THINK in template.source:
+            thinking = _thinking_in(chat[-1]) if continue_final_message else thinking_after(text)
+        return RenderedChat(text, ids, thinking, dialect.format)
 
     def _render(
-        self, template: Template, chat: list[Message], variables: dict[str, Any], leave_open: bool
+        self,
+        template: Template,
+        chats: list[list[Message]],
+        variables: dict[str, Any],
+        leave_open: bool,
     ) -> str:
-        """The marked text of the first spelling of `chat` that the template takes."""
+        """The marked text of the first spelling of any of `chats` that the template takes."""
         errors = []
-        for spelling in spellings(chat):
+        for spelling in chain.from_iterable(map(spellings, chats)):
             messages = self._mark(spelling, "messages")
             if leave_open:
                 messages = append_to_last(messages, self._end_word + " ")
@@ -108,16 +132,13 @@ class ChatTemplate:
             raise InvalidRequestError(f"{_KWARGS} cannot set {', '.join(taken)}.", _KWARGS)
         return {name: self._mark(value, _KWARGS) for name, value in kwargs.items()}
 
-    def _check_objects(self, template: Template, objects: object, param: str) -> Any:
+    def _check_objects(self, objects: object, param: str) -> Any:
         if not objects:
             return None
         if not isinstance(objects, list | tuple) or not all(
             isinstance(o, Mapping) for o in objects
         ):
             raise InvalidRequestError(f"{param} must be a list of objects.", param)
-        if param not in template.variables:
-            message = f"The chat template has no place for {param}; see --chat-template."
-            raise InvalidRequestError(message, param)
         return self._mark(objects, param)
 
     def _mark(self, value: object, param: str) -> Any:
@@ -145,3 +166,8 @@ class ChatTemplate:
         if ids[:num_before] != before:
             ids = before + ids
         return ids if ids[len(ids) - num_after :] == after else ids + after
+
+
+def _thinking_in(unfinished: Message) -> Thinking:
+    text = text_of(unfinished).lstrip()
+    return Thinking.OPEN if text.startswith(THINK) and END_THINK not in text else Thinking.OFF

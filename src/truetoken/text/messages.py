@@ -25,7 +25,7 @@ def spellings(messages: list[Message]) -> Iterator[list[Message]]:
     """The ways to write the same messages, the usual one first.
 
     Most templates want a tool call's arguments as an object, where OpenAI sends JSON text. Some
-    want the text, and some cannot do without a content.
+    want the text, some cannot do without a content, and Llama 3's takes one call to a message.
     """
     seen: list[list[Message]] = []
     for chat in ([_parse_arguments(message) for message in messages], messages):
@@ -36,6 +36,8 @@ def spellings(messages: list[Message]) -> Iterator[list[Message]]:
             if spelling not in seen:
                 seen.append(spelling)
                 yield spelling
+    if any(len(message.get("tool_calls", ())) > 1 for message in messages):
+        yield from spellings([part for message in messages for part in _one_call_each(message)])
 
 
 def append_to_last(messages: list[Message], text: str) -> list[Message]:
@@ -49,6 +51,12 @@ def append_to_last(messages: list[Message], text: str) -> list[Message]:
         message = "continue_final_message needs a last message that has content."
         raise InvalidRequestError(message, "continue_final_message")
     return [*messages[:-1], {**messages[-1], "content": content}]
+
+
+def text_of(message: Mapping[str, Any]) -> str:
+    """The content of a message that `prepare` has accepted."""
+    content = message.get("content") or ""
+    return content if isinstance(content, str) else "".join(_texts_of(content, "a message"))
 
 
 def turn_starts(messages: Sequence[Mapping[str, Any]]) -> list[int]:
@@ -74,6 +82,7 @@ def _prepare(given: object, where: str, template: Template) -> Message:
         raise InvalidRequestError(f"{where} has the role {role}; use one of {known}.", "messages")
     if message["role"] == "developer" and "developer" not in template.constants:
         message["role"] = "system"
+    _check_calls(message, where)
     content = message.get("content")
     if content is None and message["role"] != "assistant":
         raise InvalidRequestError(f"{where} has no content.", "messages")
@@ -86,6 +95,24 @@ def _prepare(given: object, where: str, template: Template) -> Message:
         if name in message:
             return {"thinking": message[name]} | message | {"reasoning_content": message[name]}
     return message
+
+
+def _check_calls(message: Message, where: str) -> None:
+    if "function_call" in message:
+        raise InvalidRequestError(f"{where} has a function_call; use tool_calls.", "messages")
+    calls = message.get("tool_calls", [])
+    if not isinstance(calls, list | tuple) or not all(
+        isinstance(call, Mapping) and isinstance(call.get("function"), Mapping) for call in calls
+    ):
+        fault = f"{where}.tool_calls must be a list of objects, each with a function."
+        raise InvalidRequestError(fault, "messages")
+    if not calls:  # some templates ask only whether the key is there
+        message.pop("tool_calls", None)
+
+
+def _one_call_each(message: Message) -> list[Message]:
+    first, *others = [{"tool_calls": [call]} for call in message.get("tool_calls", ())] or [{}]
+    return [message | first, *({"role": message["role"], **other} for other in others)]
 
 
 def _texts_of(content: object, where: str) -> list[str]:

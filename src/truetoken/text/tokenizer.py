@@ -11,6 +11,7 @@ import tokenizers
 from truetoken.errors import InvalidRequestError
 from truetoken.text import files
 from truetoken.text.detokenizer import Detokenizer
+from truetoken.text.markers import MARKERS
 from truetoken.text.spelling import Spelling, steps_of
 
 
@@ -34,6 +35,9 @@ class Tokenizer:
             token_id
             for token_id, token in self.added_tokens.items()
             if token.special or token.content in self.special_tokens.values()
+        )
+        self.marker_ids = frozenset(
+            token_id for token_id, token in self.added_tokens.items() if token.content in MARKERS
         )
         self.eos_id = self._id_of_role("eos_token")
         self.bos_id = self._id_of_role("bos_token")
@@ -103,6 +107,11 @@ class Tokenizer:
     def detokenizer(self, *, starts_text: bool) -> Detokenizer:
         """A decoder for one run of tokens, which opens a text or continues one."""
         return Detokenizer(drop_first_space=starts_text and self._spelling.dummy_space)
+
+    @property
+    def has_dummy_space(self) -> bool:
+        """Whether a space in front of a text's first token is left out of the text."""
+        return self._spelling.dummy_space
 
     def token_bytes(self, token_id: int) -> bytes:
         """A special token gives its text. An id past the vocabulary gives nothing."""

@@ -10,11 +10,13 @@ from pydantic import ConfigDict, Field
 from truetoken.api.body import BodyReader, Integer, Objects
 from truetoken.api.openai.envelope import finish_fields, respond
 from truetoken.api.openai.logprobs import chat_logprobs, prompt_logprobs
+from truetoken.api.openai.message import MessageWriter
 from truetoken.api.openai.schema import ChatFields, GenerationFields
 from truetoken.api.openapi import takes
 from truetoken.api.spelling import Spellings, spell_id
 from truetoken.errors import InvalidRequestError
-from truetoken.service import Choice, Options, Service, field_names
+from truetoken.service import Chat, Choice, Options, Service, field_names
+from truetoken.text.messages import text_of
 
 
 class ChatCompletionRequest(GenerationFields, ChatFields):
@@ -26,7 +28,6 @@ class ChatCompletionRequest(GenerationFields, ChatFields):
         **ChatFields.not_offered,
         "functions": ([],),
         "function_call": ("none", "auto"),
-        "parallel_tool_calls": (True, False),
         "reasoning_effort": (),
         "verbosity": ("medium",),
         "modalities": (["text"],),
@@ -41,10 +42,22 @@ class ChatCompletionRequest(GenerationFields, ChatFields):
     }
 
     messages: Objects = Field(description="Each has a role, and text or text parts as content.")
+    tools: Objects | None = Field(None, description="Functions that the model may call.")
+    tool_choice: str | dict[str, Any] | None = Field(
+        None, description="auto, none, required, or an object that names a function."
+    )
+    parallel_tool_calls: bool | None = Field(None, description="False allows one call at most.")
     top_logprobs: Integer | None = Field(None, description="Alternatives for each token.")
     metadata: dict[str, Any] | None = Field(None, description="Labels; they change nothing.")
     safety_identifier: str | None = Field(None, description="A label; it changes nothing.")
     prompt_cache_key: str | None = Field(None, description="A hint; every prefix is cached.")
+
+    def chat(self, messages: Objects, tools: Objects | None = None) -> Chat:
+        return replace(
+            super().chat(messages, tools or self.tools),
+            tool_choice=self.tool_choice,
+            parallel_tool_calls=self.parallel_tool_calls,
+        )
 
     def num_alternatives(self) -> int | None:
         if self.logprobs is True:
@@ -74,10 +87,7 @@ class ChatCompletionRequest(GenerationFields, ChatFields):
     def echoed_text(self) -> str:
         """Call it once the service has accepted the messages."""
         last = self.messages[-1]
-        if not self.echo or last["role"] != "assistant":
-            return ""
-        content = last.get("content") or ""
-        return content if isinstance(content, str) else "".join(p[p["type"]] for p in content)
+        return text_of(last) if self.echo and last["role"] == "assistant" else ""
 
 
 class ChatShape:
@@ -99,18 +109,16 @@ class ChatShape:
         )
         self._spellings = Spellings(spell_id) if body.return_tokens_as_token_ids else spellings
         self._echoed_text = body.echoed_text()
+        self._writers: dict[int, MessageWriter] = {}
 
     def whole(self, choice: Choice) -> dict[str, Any]:
-        message = {"role": "assistant", "content": self._echoed_text + choice.text, "refusal": None}
+        message = self._writer(choice).whole()
         return {"index": choice.number, "message": message, **self._details(choice)}
 
     def chunk(self, part: Choice) -> dict[str, Any] | None:
-        if part.is_first:
-            delta = {"role": "assistant", "content": self._echoed_text + part.text}
-        elif part.text or part.tokens or part.finish:
-            delta = {"content": part.text}
-        else:
+        if not (part.is_first or part.text or part.tokens or part.finish):
             return None
+        delta = self._writer(part).delta(part)
         return {"index": part.number, "delta": delta, **self._details(part)}
 
     def top_level(self, choice: Choice) -> dict[str, Any]:
@@ -123,8 +131,19 @@ class ChatShape:
             fields["dropped_messages"] = choice.prompt.dropped_messages
         return fields
 
+    def more_usage(self) -> dict[str, Any]:
+        count = sum(writer.reader.reasoning_tokens for writer in self._writers.values())
+        return {"completion_tokens_details": {"reasoning_tokens": count}}
+
+    def _writer(self, part: Choice) -> MessageWriter:
+        if part.is_first:
+            self._writers[part.number] = MessageWriter(part, self._echoed_text)
+        return self._writers[part.number]
+
     def _details(self, choice: Choice) -> dict[str, Any]:
         details = {"logprobs": None, **finish_fields(choice)}
+        if self._writers[choice.number].ends_with_calls(choice):
+            details["finish_reason"] = "tool_calls"
         if (k := self._options.logprobs) is not None:
             details["logprobs"] = chat_logprobs(
                 choice.tokens, k, self._spellings, self._token_bytes
@@ -147,7 +166,8 @@ def router(service: Service, reader: BodyReader) -> APIRouter:
         chat, options = body.chat(body.messages), body.options()
         with field_names(body.field_names()):
             plan = await service.plan([chat], options)
-        shape = ChatShape(body, plan.options, spellings, token_bytes)
-        return await respond(request, service, body, await service.submit(plan), shape)
+            shape = ChatShape(body, plan.options, spellings, token_bytes)
+            call = await service.submit(plan)
+        return await respond(request, service, body, call, shape)
 
     return routes

@@ -73,6 +73,9 @@ class CompletionShape:
     def top_level(self, choice: Choice) -> dict[str, Any]:
         return {}
 
+    def more_usage(self) -> dict[str, Any]:
+        return {}
+
 
 def router(service: Service, reader: BodyReader) -> APIRouter:
     routes = APIRouter(tags=["OpenAI"])

@@ -45,6 +45,9 @@ class Shape(Protocol):
     def top_level(self, choice: Choice) -> dict[str, Any]:
         """More fields for the reply, or for a stream's first chunk."""
 
+    def more_usage(self) -> dict[str, Any]:
+        """More fields for `usage`, about the choices written so far."""
+
 
 def finish_fields(choice: Choice) -> dict[str, Any]:
     if choice.finish is None:
@@ -75,7 +78,7 @@ async def respond(
     def render() -> Response:
         # Choice by choice, so that no single call holds the GIL, or all the dicts, for long.
         items = [orjson.Fragment(orjson.dumps(shape.whole(choice))) for choice in choices]
-        usage = _usage(call.usage)
+        usage = _usage(call.usage, shape)
         return json_response(
             {**head, "choices": items, "usage": usage, **shape.top_level(choices[0])}
         )
@@ -97,21 +100,21 @@ async def _events(
         nonlocal is_first_chunk
         if (item := shape.chunk(part)) is None:
             return b""
+        if always_has_usage:
+            tail["usage"] = _usage(call.usage, shape)
         more = shape.top_level(part) if is_first_chunk else {}
         is_first_chunk = False
         return event({**head, "choices": [item], **tail, **more})
 
     try:
         async for parts in call:
-            if always_has_usage:
-                tail["usage"] = _usage(call.usage)
             if _num_entries(call, parts) > _INLINE_ENTRIES:
                 for part in parts:
                     yield await asyncio.to_thread(render, part)
             elif data := b"".join(map(render, parts)):
                 yield data
         if ends_with_usage:
-            yield event({**head, "choices": [], "usage": _usage(call.usage)})
+            yield event({**head, "choices": [], "usage": _usage(call.usage, shape)})
     except Exception as error:  # the status has gone out, so the fault travels as an event
         if not isinstance(error, TruetokenError):
             logger.exception("A stream failed")
@@ -126,10 +129,11 @@ def _num_entries(call: Call, choices: Sequence[Choice]) -> int:
     return sum(len(c.tokens) * output_width + len(c.prompt_scores) * prompt_width for c in choices)
 
 
-def _usage(usage: Usage) -> dict[str, Any]:
+def _usage(usage: Usage, shape: Shape) -> dict[str, Any]:
     return {
         "prompt_tokens": usage.prompt_tokens,
         "completion_tokens": usage.completion_tokens,
         "total_tokens": usage.prompt_tokens + usage.completion_tokens,
         "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+        **shape.more_usage(),
     }

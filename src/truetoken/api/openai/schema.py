@@ -7,6 +7,7 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import BeforeValidator, Field, SkipValidation
 
 from truetoken.api.body import NOT_BOOLEAN, Body, Integer, Number, Objects, Strings
+from truetoken.api.openai.structured import StructuredFields
 from truetoken.errors import InvalidRequestError
 from truetoken.service import Chat, Options
 
@@ -33,7 +34,7 @@ class StreamOptions(Body):
     continuous_usage_stats: bool | None = Field(None, description="Puts it on every chunk too.")
 
 
-class GenerationFields(Body):
+class GenerationFields(StructuredFields):
     """A field that is left out, or null, takes the server's default."""
 
     not_offered: ClassVar[Mapping[str, tuple[object, ...]]] = {
@@ -46,14 +47,7 @@ class GenerationFields(Body):
         "logits_processors": ([],),
         "kv_transfer_params": ({},),
         "vllm_xargs": ({},),
-        "response_format": ({}, {"type": "text"}),
-        "structured_outputs": ({},),
-        "guided_json": (),
-        "guided_regex": (),
-        "guided_choice": (),
-        "guided_grammar": (),
-        "guided_whitespace_pattern": (),
-        "guided_decoding_backend": (),
+        "guided_decoding_backend": ("auto", "guidance"),
         "structural_tag": (),
         "tools": ([],),
         "tool_choice": ("none", "auto"),
@@ -124,6 +118,7 @@ class GenerationFields(Body):
         self._check_streaming()
         values = {name: getattr(self, name) for name in self.model_fields_set & _OPTION_NAMES}
         values["max_tokens"] = getattr(self, self._tightest_limit())
+        values["structured"] = self.structured()
         values["logprobs"] = self.num_alternatives()
         if isinstance(self.prompt_logprobs, bool):
             values["prompt_logprobs"] = (values["logprobs"] or 0) if self.prompt_logprobs else None
@@ -131,7 +126,7 @@ class GenerationFields(Body):
 
     def field_names(self) -> dict[str, str]:
         """The caller's names of options, for errors."""
-        return {"max_tokens": self._tightest_limit()}
+        return {"max_tokens": self._tightest_limit(), "structured": self.structured_field()}
 
     def _tightest_limit(self) -> str:
         given = {name: v for name in _TOKEN_LIMITS if (v := getattr(self, name)) is not None}

@@ -1,0 +1,98 @@
+"""Checks a chat's tools, and which of them the reply may or must call."""
+
+import re
+import reprlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from truetoken.errors import InvalidRequestError
+from truetoken.service import checks
+
+_NAME = re.compile(r"[\w.:/-]{1,128}")
+_MAX_TOOLS = 512
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    parameters: Mapping[str, Any]  # a JSON schema
+    is_strict: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class ToolUse:
+    tools: tuple[Tool, ...]  # those that may be called
+    is_required: bool
+    is_single: bool  # at most one call
+    is_narrowed: bool  # the prompt shows more tools than may be called
+
+    @property
+    def needs_grammar(self) -> bool:
+        is_strict = any(tool.is_strict for tool in self.tools)
+        return self.is_required or self.is_single or self.is_narrowed or is_strict
+
+
+def tool_use(given: object, choice: object, parallel: bool | None) -> ToolUse | None:
+    """Reads OpenAI's `tools`, `tool_choice` and `parallel_tool_calls`. None: no call is wanted."""
+    tools: dict[str, Tool] = {}
+    for number, item in enumerate(checks.items("tools", given or (), _MAX_TOOLS)):
+        tool = _read_tool(item, f"tools[{number}]")
+        if tools.setdefault(tool.name, tool) is not tool:
+            raise InvalidRequestError(f"tools names {tool.name!r} twice", "tools")
+    if choice == "none" or (not tools and choice in (None, "auto")):
+        return None
+    mode, names, is_named = _read_choice(choice)
+    if not tools:
+        raise InvalidRequestError("tool_choice asks for a call, but tools is empty", "tool_choice")
+    for name in names or ():
+        if name not in tools:
+            message = f"tool_choice names {reprlib.repr(name)}, which is not among tools"
+            raise InvalidRequestError(message, "tool_choice")
+    allowed = tuple(tool for tool in tools.values() if names is None or tool.name in names)
+    return ToolUse(
+        tools=allowed,
+        is_required=mode == "required",
+        is_single=is_named or parallel is False,
+        is_narrowed=len(allowed) < len(tools),
+    )
+
+
+def _read_tool(item: object, where: str) -> Tool:
+    if isinstance(item, Mapping) and item.get("type", "function") != "function":
+        message = f"{where} has the type {reprlib.repr(item['type'])}; only 'function' is supported"
+        raise InvalidRequestError(message, "tools", "unsupported_parameter")
+    function = item.get("function") if isinstance(item, Mapping) else None
+    if not isinstance(function, Mapping):
+        raise InvalidRequestError(f"{where} must be an object with a function", "tools")
+    name, parameters, strict = map(function.get, ("name", "parameters", "strict"))
+    if not (isinstance(name, str) and _NAME.fullmatch(name)):
+        fault = "name must be 1 to 128 letters, digits, or any of _-.:/"
+    elif not isinstance(parameters, Mapping | None):
+        fault = "parameters must be a JSON schema"
+    elif not isinstance(strict, bool | None):
+        fault = "strict must be true or false"
+    else:
+        return Tool(name, parameters or {"properties": {}}, bool(strict))
+    raise InvalidRequestError(f"{where}.function.{fault}", "tools")
+
+
+def _read_choice(choice: object) -> tuple[str, list[str] | None, bool]:
+    """The mode, the names that it is limited to, and whether it names the one call to make."""
+    match choice:
+        case None | "auto" | "required":
+            return str(choice or "auto"), None, False
+        case {"allowed_tools": {"mode": "auto" | "required" as mode, "tools": [_, *_] as tools}}:
+            return mode, list(map(_name_in, tools)), False
+    return "required", [_name_in(choice)], True
+
+
+def _name_in(choice: object) -> str:
+    match choice:
+        case {"function": {"name": str(name)}}:
+            return name
+    raise InvalidRequestError(
+        "tool_choice must be 'none', 'auto', 'required', or an object that names a function, "
+        f"not {reprlib.repr(choice)}",
+        "tool_choice",
+    )
