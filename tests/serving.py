@@ -7,12 +7,14 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 import httpx
 import openai
+from prometheus_client.parser import text_string_to_metric_families
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 COMMAND = (sys.executable, "-m", "truetoken")
@@ -37,6 +39,18 @@ class Server:
         """HOST:PORT, for a server started with --grpc-port."""
         return re.search(r"gRPC at (\S+)\n", self.log())[1]
 
+    def wait_for_log(self, pattern):
+        """A request's line is written after its reply has left."""
+        return wait_until(lambda: re.search(pattern, self.log()))
+
+    def metrics(self):
+        """Each series of /metrics by name, summed over its labels."""
+        totals = Counter()
+        for family in text_string_to_metric_families(self.http.get("/metrics").text):
+            for sample in family.samples:
+                totals[sample.name] += sample.value
+        return dict(totals)
+
     def post(self, route, **body):
         """Unlike httpx's own encoder, this one lets NaN and lone surrogates through."""
         return self.http.post(route, content=json.dumps(body))
@@ -57,9 +71,9 @@ class Server:
 
 
 @contextmanager
-def start_server(model=MODEL, *flags, env=None):
+def start_server(model=MODEL, *flags, env=None, command=COMMAND):
     """Runs `truetoken serve MODEL FLAGS` on a free port, and stops it with Ctrl-C."""
-    command = [*COMMAND, "serve", str(model), "--port", "0", "--threads", "1", *flags]
+    command = [*command, "serve", str(model), "--port", "0", "--threads", "1", *flags]
     with tempfile.TemporaryDirectory() as folder:
         log_path = Path(folder, "server.log")
         with log_path.open("w") as log:
@@ -74,6 +88,14 @@ def start_server(model=MODEL, *flags, env=None):
                     yield Server(url, name, process, log_path, client, http)
         finally:
             _stop(process)
+
+
+def wait_until(condition, timeout_s=60):
+    deadline = time.monotonic() + timeout_s
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.02)
+    return result
 
 
 def _wait_until_serving(process, log_path):

@@ -2,22 +2,24 @@
 
 import asyncio
 import logging
+import re
 import reprlib
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 from typing import Annotated, Any, ClassVar, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 from starlette.requests import Request
 
-from truetoken.api.errors import BodyTooLargeError
 from truetoken.api.json_text import parse_object
+from truetoken.api.uploads import SMALL_BODY_BYTES
 from truetoken.errors import InvalidRequestError
 from truetoken.service import Limits
 
 logger = logging.getLogger(__name__)
 
-_INLINE_BYTES = 128 * 1024  # larger bodies are parsed off the event loop
+_FIELD_NAME = re.compile(r"[\w.-]{1,64}", re.ASCII)  # any other key may be a stray prompt
 _MAX_LOGGED_FIELDS = 256
 
 
@@ -50,27 +52,25 @@ class BodyReader:
     def __init__(self, limits: Limits) -> None:
         self._limits = limits
         self._logged_fields: set[str] = set()
+        # One at a time: parsing holds the GIL anyway, and takes many times the body's size.
+        self._large_bodies = ThreadPoolExecutor(1, "truetoken-parse")
 
     async def read(self, request: Request, model: type[B]) -> B:
         """Reads the body as JSON, whatever its content type says."""
         content = await self.read_bytes(request)
-        if len(content) <= _INLINE_BYTES:
-            return self._parse(content, model)
-        return await asyncio.to_thread(self._parse, content, model)
+        if len(content) <= SMALL_BODY_BYTES:
+            return self.parse(content, model)
+        loop = asyncio.get_running_loop()
+        return await loop.run_in_executor(self._large_bodies, self.parse, content, model)
 
     async def read_bytes(self, request: Request) -> bytes:
-        limit = self._limits.max_body_bytes
-        declared = request.headers.get("content-length", "")
-        if declared.isdecimal() and int(declared) > limit:
-            raise BodyTooLargeError(limit)
+        """`LimitUploads` bounds its size and time."""
         content = bytearray()
         async for chunk in request.stream():
             content += chunk
-            if len(content) > limit:
-                raise BodyTooLargeError(limit)
         return bytes(content)
 
-    def _parse(self, content: bytes, model: type[B]) -> B:
+    def parse(self, content: bytes, model: type[B]) -> B:
         fields = {k: v for k, v in parse_object(content, self._limits).items() if v is not None}
         others = fields.keys() - model.model_fields.keys()
         for name in sorted(others & model.not_offered.keys()):
@@ -86,7 +86,7 @@ class BodyReader:
 
     def _log_once(self, unknown: set[str]) -> None:
         for name in islice(unknown, _MAX_LOGGED_FIELDS):
-            short = name[:64]
+            short = name if _FIELD_NAME.fullmatch(name) else "(not a plain name)"
             if short not in self._logged_fields and len(self._logged_fields) < _MAX_LOGGED_FIELDS:
                 self._logged_fields.add(short)
                 logger.warning("Ignoring the unknown request field %r", short)

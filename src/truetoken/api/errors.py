@@ -7,9 +7,9 @@ from fastapi import APIRouter
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
-from starlette.routing import Route
 from starlette.types import Scope
 
+from truetoken.api.paths import has_route, route_path
 from truetoken.api.replies import json_response
 from truetoken.errors import (
     EngineDeadError,
@@ -22,20 +22,44 @@ from truetoken.errors import (
 
 class BodyTooLargeError(InvalidRequestError):
     def __init__(self, limit_bytes: int) -> None:
-        super().__init__(f"the body is larger than {limit_bytes} bytes", code="request_too_large")
+        message = f"the body is larger than {limit_bytes} bytes (the server's --max-body-size)"
+        super().__init__(message, code="request_too_large")
+
+
+class UploadTimeoutError(InvalidRequestError):
+    def __init__(self) -> None:
+        super().__init__("the body came too slowly", code="request_timeout")
+
+
+class UnauthorizedError(InvalidRequestError):
+    def __init__(self) -> None:
+        message = "the API key is missing or wrong; send the header 'Authorization: Bearer KEY'"
+        super().__init__(message, code="invalid_api_key")
+
+
+class ForbiddenError(InvalidRequestError):
+    """The request comes from a site that the operator has not allowed."""
 
 
 # `Exception` is answered too, and then logged with its traceback by the server.
 HANDLED = (TruetokenError, HTTPException, ClientDisconnect, Exception)
 
 _STATUSES: tuple[tuple[type[Exception], int], ...] = (  # the first that fits
+    (UnauthorizedError, 401),
+    (ForbiddenError, 403),
     (ModelNotFoundError, 404),
+    (UploadTimeoutError, 408),
     (BodyTooLargeError, 413),
     (InvalidRequestError, 400),
     (OverloadedError, 429),
     (ClientDisconnect, 499),
     (EngineDeadError, 503),
 )
+_HEADERS = {
+    401: {"WWW-Authenticate": "Bearer"},
+    408: {"Connection": "close"},
+    429: {"Retry-After": "1"},
+}
 
 
 def status_of(error: Exception) -> int:
@@ -54,7 +78,7 @@ def message_of(error: Exception) -> str:
 def headers_of(error: Exception) -> dict[str, str]:
     if isinstance(error, HTTPException):
         return dict(error.headers or {})
-    return {"Retry-After": "1"} if isinstance(error, OverloadedError) else {}
+    return dict(_HEADERS.get(status_of(error), {}))
 
 
 def error_body(error: Exception) -> dict[str, Any]:
@@ -100,15 +124,9 @@ class ErrorReplies:
 
     def _body_at(self, path: str) -> ErrorBody:
         for router in self._routers:
-            if any(isinstance(r, Route) and r.path_regex.match(path) for r in router.routes):
+            if has_route(router, path):
                 return router.error_body
         for router in self._routers:
             if router.prefix and path.startswith(router.prefix + "/"):
                 return router.error_body
         return error_body
-
-
-def route_path(scope: Scope) -> str:
-    """The path that routes match. The server puts `--root-path` in front of every path."""
-    path: str = scope["path"]
-    return path.removeprefix(scope.get("root_path", ""))

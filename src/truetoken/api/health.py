@@ -13,6 +13,9 @@ def router(service: Service, reader: BodyReader) -> APIRouter:
     routes = APIRouter(tags=["Server"])
 
     @routes.get("/health")
+    @routes.get("/ping")
+    @routes.head("/health", include_in_schema=False)
+    @routes.post("/ping", include_in_schema=False)
     async def health() -> Response:
         """200 with an empty body while the engine runs, and 503 once it has stopped."""
         if not service.healthy:

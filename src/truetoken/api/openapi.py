@@ -6,6 +6,7 @@ from typing import Any
 from fastapi import FastAPI
 from pydantic.json_schema import models_json_schema
 
+from truetoken.api.access import is_open
 from truetoken.api.body import Body
 
 _REF = "#/components/schemas/{model}"
@@ -20,7 +21,7 @@ def takes(model: type[Body]) -> dict[str, Any]:
     }
 
 
-def describe_bodies(app: FastAPI) -> None:
+def describe_bodies(app: FastAPI, *, needs_key: bool) -> None:
     """Adds the schemas when the description is first asked for, to keep start-up short."""
     describe_routes = app.openapi
 
@@ -29,10 +30,21 @@ def describe_bodies(app: FastAPI) -> None:
         models = dict.fromkeys(_subclasses(Body))
         _, schemas = models_json_schema([(m, "validation") for m in models], ref_template=_REF)
         description.setdefault("components", {}).setdefault("schemas", {}).update(schemas["$defs"])
+        if needs_key:
+            _describe_key(description)
         app.openapi = lambda: description  # type: ignore[method-assign]
         return description
 
     app.openapi = describe  # type: ignore[method-assign]
+
+
+def _describe_key(description: dict[str, Any]) -> None:
+    """Gives /docs its Authorize button."""
+    description["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
+    for path, operations in description["paths"].items():
+        for method, operation in operations.items():
+            if not is_open(method.upper(), path):
+                operation["security"] = [{"key": []}]
 
 
 def _subclasses(model: type[Body]) -> Iterator[type[Body]]:

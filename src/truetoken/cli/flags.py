@@ -17,7 +17,8 @@ from truetoken.service import Limits, ServiceConfig
 
 Command = Callable[..., None]
 
-_SEVERAL_VALUES = ("--served-model-name",)
+_SEVERAL_VALUES = ("--served-model-name", "--api-key", "--allowed-hosts", "--allowed-origins")
+_SIZE_TEXT = r"(\d{1,18}(?:\.\d+)?) ?(?:([kmgt])(i?b|i)?|b)?"
 _DEFAULTS = EngineConfig()
 
 
@@ -52,7 +53,7 @@ def normalize_arguments(arguments: Sequence[str]) -> list[str]:
     normal: list[str] = []
     repeated = None
     for argument in arguments:
-        if argument.startswith("-"):
+        if argument.startswith("--" if repeated else "-"):  # a key may start with a dash
             flag, equals, value = argument.partition("=")
             flag = flag.replace("_", "-")
             repeated = flag if flag in _SEVERAL_VALUES and not equals else None
@@ -66,7 +67,7 @@ def normalize_arguments(arguments: Sequence[str]) -> list[str]:
 
 def parse_size(text: str) -> int:
     """As in vLLM, `4k` is 4,000 and `4K` is 4,096. `4kB` and `4KiB` say which they mean."""
-    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([kmgt])(i?b|i)?|b)?", str(text), re.IGNORECASE)
+    match = re.fullmatch(_SIZE_TEXT, str(text), re.IGNORECASE | re.ASCII)
     if match is None:
         raise BadParameter(f"{text!r} is not a number or a size such as 4GiB")
     digits, prefix, unit = match.groups("")
@@ -190,7 +191,7 @@ def _read_template(value: str) -> str:
 def _read_overrides(text: str) -> dict[str, Any]:
     try:
         settings = json.loads(text)
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise LoadError(f"--override-generation-config is not valid JSON: {error}") from None
     if not isinstance(settings, dict):
         raise LoadError('--override-generation-config must be an object: {"temperature": 0.2}')

@@ -1,0 +1,99 @@
+"""One HTTP connection, with the limits that uvicorn lacks: on silence, heads and their number."""
+
+import asyncio
+import math
+from typing import Any
+
+import orjson
+from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
+
+from truetoken.api.errors import error_body
+from truetoken.errors import OverloadedError
+
+_MAX_HEAD_BYTES = 64 * 1024
+_MAX_PIPELINED_REQUESTS = 32
+
+
+class Connection(HttpToolsProtocol):
+    """The server calls `drop_if_stalled` now and then, which spares each request a timer."""
+
+    def __init__(self, *args: Any, timeout_s: float, max_connections: int, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._timeout_s, self._max_connections = timeout_s, max_connections
+        self._unanswered: list[RequestResponseCycle] = []
+        self._idle_until = self.loop.time() + timeout_s  # infinite while a request is open
+        self._head_bytes = 0  # received since the last whole head or piece of a body
+        self._unsent_bytes, self._unsent_since = 0, 0.0
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        if len(self.connections) >= self._max_connections and not self._drop_an_idle_one():
+            transport.write(_too_many_connections())
+            transport.close()
+        super().connection_made(transport)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        for cycle in self._unanswered:  # uvicorn tells only the last of pipelined requests
+            cycle.disconnected = True
+            cycle.message_event.set()
+        super().connection_lost(exc)
+
+    def data_received(self, data: bytes) -> None:
+        self._head_bytes += len(data)
+        super().data_received(data)
+        if self._head_bytes > _MAX_HEAD_BYTES and not self.transport.is_closing():
+            self.send_400_response("The request's headers are too large.")
+
+    def on_message_begin(self) -> None:
+        super().on_message_begin()
+        self._idle_for(self._timeout_s)
+
+    def on_headers_complete(self) -> None:
+        size = len(self.url) + sum(len(name) + len(value) for name, value in self.headers)
+        if size > _MAX_HEAD_BYTES or len(self._unanswered) >= _MAX_PIPELINED_REQUESTS:
+            raise ValueError("too much at once")  # the parser's caller answers 400 and closes
+        super().on_headers_complete()
+        self._unanswered.append(self.cycle)
+        self._idle_until, self._head_bytes = math.inf, 0
+
+    def on_body(self, body: bytes) -> None:
+        self._head_bytes = 0
+        super().on_body(body)
+
+    def on_response_complete(self) -> None:
+        self._unanswered = [cycle for cycle in self._unanswered if not cycle.response_complete]
+        self._idle_for(self.timeout_keep_alive)
+        super().on_response_complete()
+
+    def drop_if_stalled(self) -> None:
+        """Ends a connection on which no request comes, or whose reply is not being read."""
+        now, unsent = self.loop.time(), self.transport.get_write_buffer_size()
+        if unsent != self._unsent_bytes:
+            self._unsent_bytes, self._unsent_since = unsent, now
+        if now > (self._unsent_since + self._timeout_s if unsent else self._idle_until):
+            self.transport.abort()
+
+    def _idle_for(self, seconds: float) -> None:
+        if not self._unanswered:
+            self._idle_until = self.loop.time() + seconds
+
+    def _drop_an_idle_one(self) -> bool:
+        idle = [
+            other
+            for other in self.connections
+            if isinstance(other, Connection)
+            and not (other._unanswered or other.transport.get_write_buffer_size())
+        ]
+        if not idle:
+            return False
+        victim = min(idle, key=lambda other: other._idle_until)
+        self.connections.discard(victim)
+        victim.transport.abort()
+        return True
+
+
+def _too_many_connections() -> bytes:
+    body = orjson.dumps(error_body(OverloadedError("the server has too many connections")))
+    return (
+        b"HTTP/1.1 429 Too Many Requests\r\nretry-after: 1\r\nconnection: close\r\n"
+        b"content-type: application/json\r\ncontent-length: %d\r\n\r\n%s" % (len(body), body)
+    )

@@ -1,0 +1,71 @@
+"""Bounds what request bodies may cost: one's size and time, and the memory of all together."""
+
+import asyncio
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from truetoken.api.errors import BodyTooLargeError, UploadTimeoutError
+from truetoken.errors import OverloadedError
+
+SMALL_BODY_BYTES = 128 * 1024  # a body up to this size never waits for a large one
+_FULL_BODIES_AT_ONCE = 8
+_MIN_BYTES_PER_S = 16 * 1024
+
+
+class LimitUploads:
+    """Raises from `receive`, so that each route answers in its own protocol.
+
+    A large body counts until its request ends, since what was parsed from it lives that long.
+    """
+
+    def __init__(self, app: ASGIApp, *, max_body_bytes: int, timeout_s: float) -> None:
+        self._app, self._max_body_bytes, self._timeout_s = app, max_body_bytes, timeout_s
+        self._free_bytes = _FULL_BODIES_AT_ONCE * max_body_bytes
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        clock = asyncio.get_running_loop().time
+        deadline = clock() + self._timeout_s
+        num_bytes = held_bytes = 0
+        is_uploading = True
+
+        async def receive_within_limits() -> Message:
+            nonlocal deadline, num_bytes, held_bytes, is_uploading
+            if not is_uploading:
+                return await receive()
+            if num_bytes == 0 and _declared_bytes(scope) > self._max_body_bytes:
+                raise BodyTooLargeError(self._max_body_bytes)
+            message = await _receive_by(deadline, receive)
+            is_uploading = message.get("more_body", False)
+            num_new = len(message.get("body", b""))
+            num_bytes += num_new
+            # Bytes buy time, so a trickle runs out of it and a slow link does not.
+            deadline = min(deadline + num_new / _MIN_BYTES_PER_S, clock() + self._timeout_s)
+            if num_bytes > self._max_body_bytes:
+                raise BodyTooLargeError(self._max_body_bytes)
+            if num_bytes > SMALL_BODY_BYTES:
+                self._hold(num_bytes - held_bytes)
+                held_bytes = num_bytes
+            return message
+
+        try:
+            await self._app(scope, receive_within_limits, send)
+        finally:
+            self._free_bytes += held_bytes
+
+    def _hold(self, num_bytes: int) -> None:
+        if num_bytes > self._free_bytes:
+            raise OverloadedError("too many large requests are in progress")
+        self._free_bytes -= num_bytes
+
+
+def _declared_bytes(scope: Scope) -> int:
+    return int(Headers(scope=scope).get("content-length", "").lstrip("0") or 0)
+
+
+async def _receive_by(deadline: float, receive: Receive) -> Message:
+    try:
+        async with asyncio.timeout_at(deadline):
+            return await receive()
+    except TimeoutError:
+        raise UploadTimeoutError from None

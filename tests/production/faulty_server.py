@@ -1,0 +1,36 @@
+"""The `truetoken` command, with faults that a request sets off by its stop string."""
+
+from truetoken.cli import main
+from truetoken.engine.engine import Engine
+from truetoken.service import Service
+
+
+def plant_faults():
+    add, start = Engine.add, Service.start
+
+    def raise_with(text):
+        def fail(*arguments):
+            raise KeyError(text)
+
+        return fail
+
+    def faulty_add(self, request, *arguments):
+        number = add(self, request, *arguments)
+        fail = raise_with(self.tokenizer.decode(request.prompt_ids))
+        if "fault in the engine" in request.stopping.strings:
+            self.backend.run = fail
+        if "fault in a sequence" in request.stopping.strings:
+            self._sequences[number].transcript.push = fail
+        return number
+
+    async def faulty_start(self, inputs, options, *arguments):
+        if "fault in a route" in (options.stop or ()):
+            raise KeyError(inputs)
+        return await start(self, inputs, options, *arguments)
+
+    Engine.add, Service.start = faulty_add, faulty_start
+
+
+if __name__ == "__main__":
+    plant_faults()
+    main()

@@ -1,0 +1,206 @@
+"""Keys, foreign sites, CORS, a root path and TLS."""
+
+import os
+import ssl
+import subprocess
+
+import httpx
+import openai
+import pytest
+from serving import COMPLETIONS, MODEL, start_server
+
+from truetoken.cli.flags import normalize_arguments
+from truetoken.cli.server_flags import server_flags
+from truetoken.errors import LoadError
+
+KEYS = ("first-secret", "-second_secret")
+KEY = {"Authorization": f"Bearer {KEYS[0]}"}
+FRIEND = "https://app.example.com"
+OPEN = {"/health", "/ping", "/version", "/metrics", "/docs", "/openapi.json", "/"}
+SMALL = {"prompt": "Hi", "max_tokens": 1}
+
+
+@pytest.fixture(scope="module")
+def guarded():
+    flags = ["--api-key", *KEYS, "--allowed-hosts", "llm.example.com", "--root-path", "/api"]
+    with start_server(MODEL, *flags, "--allowed-origins", f'["{FRIEND}/"]') as one:
+        yield one
+        assert "Traceback" not in one.log(), one.log()
+        assert "secret" not in one.log()
+
+
+def test_every_route_but_the_open_ones_needs_the_key(guarded):
+    paths = guarded.http.get("/openapi.json").json()["paths"]
+    closed = [(m, p) for p in paths for m in paths[p] if p not in OPEN and "/playground/" not in p]
+    assert {("post", COMPLETIONS), ("post", "/tokenize"), ("get", "/v1/models")} <= set(closed)
+    for method, path in closed:
+        assert paths[path][method]["security"]
+    for method, path in [*closed, ("get", "/nowhere"), ("post", "/"), ("get", "/health/x")]:
+        for prefix in ("", "/api"):
+            response = guarded.http.request(method, prefix + path)
+            assert (response.status_code, response.headers["www-authenticate"]) == (401, "Bearer")
+    assert {guarded.http.get(path).status_code for path in OPEN} == {200}
+
+
+def test_each_key_works_and_nothing_near_one_does(guarded):
+    for key in KEYS:
+        assert guarded.client.with_options(api_key=key).models.list().data
+    with pytest.raises(openai.AuthenticationError) as caught:
+        guarded.client.models.list()
+    assert caught.value.code == "invalid_api_key"
+    statuses = {
+        f"bearer  {KEYS[0]}".encode(): 200,
+        f"Bearer {KEYS[0][:-1]}".encode(): 401,
+        f"Bearer {KEYS[0]}x".encode(): 401,
+        f"Basic {KEYS[0]}".encode(): 401,
+        KEYS[0].encode(): 401,
+        b"Bearer": 401,
+        b"Bearer \xff\xfe": 401,
+    }
+    for value, status in statuses.items():
+        response = guarded.http.get("/v1/models", headers={"Authorization": value})
+        assert response.status_code == status, value
+
+
+def test_the_key_is_checked_before_the_body_is_sent(guarded, connect):
+    head = f"POST {COMPLETIONS} HTTP/1.1\r\nContent-Length: 999\r\nExpect: 100-continue\r\n\r\n"
+    assert connect(guarded, head.encode()).recv(4096).startswith(b"HTTP/1.1 401")
+
+
+@pytest.mark.parametrize("path", ["/playground/../v1/models", "/playground/%2e%2e/v1/models"])
+def test_an_open_prefix_leads_to_no_other_route(guarded, connect, path):
+    reply = connect(guarded, f"GET {path} HTTP/1.1\r\n\r\n".encode()).recv(4096)
+    assert reply.startswith(b"HTTP/1.1 404")
+
+
+def test_a_refusal_is_in_the_protocol_of_its_path(guarded):
+    assert "details" in guarded.http.post("/api/v1/task/text-generation").json()
+    assert "error" in guarded.http.post(COMPLETIONS).json()
+
+
+def test_a_root_path_may_be_cut_off_by_the_proxy_or_not(guarded):
+    for prefix in ("", "/api"):
+        assert guarded.http.post(prefix + COMPLETIONS, json=SMALL, headers=KEY).status_code == 200
+        assert "'/api/openapi.json'" in guarded.http.get(f"{prefix}/docs").text
+        own = guarded.http.post(f"{prefix}/api/v1/task/tokenization", headers=KEY)
+        assert own.status_code != 404
+    assert guarded.http.get("/openapi.json").json()["servers"] == [{"url": "/api"}]
+
+
+@pytest.mark.parametrize(
+    ("headers", "status"),
+    [
+        ({"Host": "localhost:8000"}, 200),
+        ({"Host": "[::1]:8000"}, 200),
+        ({"Host": "localhost:8000", "Origin": "http://localhost:8000"}, 200),
+        ({"Host": "localhost:8000", "Origin": "http://localhost:3000"}, 403),
+        ({"Host": "other.example"}, 403),
+        ({"Host": "localhost.other.example"}, 403),
+        ({"Host": "127.0.0.1.other.example"}, 403),
+        ({"Host": "other.example", "Origin": "http://other.example"}, 403),
+        ({"Origin": FRIEND}, 403),
+        ({"Origin": "null"}, 403),
+    ],
+)
+def test_by_default_only_loopbacks_own_pages_may_call(server, headers, status):
+    response = server.http.post("/tokenize", json={"prompt": "a"}, headers=headers)
+    assert response.status_code == status
+    assert "access-control-allow-origin" not in response.headers
+
+
+def test_a_proxys_name_is_allowed_as_host_and_as_origin(guarded):
+    def status(**headers):
+        return guarded.http.get("/v1/models", headers=KEY | headers).status_code
+
+    assert status(Host="LLM.example.com:443") == 200
+    assert status(Origin="https://llm.example.com") == 200
+    assert status(Host="example.com") == status(Origin="https://example.com") == 403
+
+
+def test_an_allowed_origin_gets_cors_without_a_key(guarded):
+    asks = {
+        "Access-Control-Request-Method": "POST",
+        "Access-Control-Request-Headers": "authorization",
+    }
+    preflight = guarded.http.options(COMPLETIONS, headers={"Origin": FRIEND, **asks})
+    refusal = guarded.http.post(COMPLETIONS, headers={"Origin": FRIEND})
+    assert (preflight.status_code, refusal.status_code) == (200, 401)
+    for response in (preflight, refusal):
+        assert response.headers["access-control-allow-origin"] == FRIEND
+
+
+def test_keys_come_from_the_flag_then_our_variable_then_vllms(monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", "v")
+    monkeypatch.setenv("TRUETOKEN_API_KEY", "")
+    assert server_flags().api_keys == ("v",)
+    monkeypatch.setenv("TRUETOKEN_API_KEY", "a b\n")
+    assert server_flags().api_keys == ("a", "b")
+    assert server_flags(api_key=["f"]).api_keys == ("f",)
+    spelled = normalize_arguments(["--api_key", "-a_b", "c", "--port", "1"])
+    assert spelled == ["--api-key", "-a_b", "--api-key", "c", "--port", "1"]
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        {"api_key": [""]},
+        {"allowed_origins": ["example.com"]},
+        {"allowed_origins": ['["https://a.example"']},
+        {"allowed_hosts": ["https://example.com"]},
+        {"root_path": "/a b"},
+    ],
+)
+def test_a_flag_that_could_never_match_is_refused_by_name(flags):
+    with pytest.raises(LoadError, match=next(iter(flags)).replace("_", "-")):
+        server_flags(**flags)
+
+
+def make_certificate(folder, name, *options):
+    key, certificate = folder / f"{name}.key", folder / f"{name}.crt"
+    command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -subj /CN=test"
+    names = ("-addext", "subjectAltName=IP:127.0.0.1", "-keyout", key, "-out", certificate)
+    subprocess.run([*command.split(), *names, *options], check=True, capture_output=True)
+    return key, certificate
+
+
+def test_bad_tls_files_are_one_line(tmp_path):
+    key, certificate = make_certificate(tmp_path, "one", "-nodes")
+    other_key, _ = make_certificate(tmp_path, "other", "-nodes")
+    locked = make_certificate(tmp_path, "locked", "-passout", "pass:word")
+    cases = {
+        (key, None): "needs --ssl-certfile",
+        (tmp_path / "none", certificate): "--ssl-keyfile: cannot read",
+        (other_key, certificate): "mismatch",
+        (certificate, key): "must be a PEM certificate and its key",
+        locked: "encrypted",
+    }
+    for (keyfile, certfile), words in cases.items():
+        with pytest.raises(LoadError, match=words) as caught:
+            server_flags(ssl_keyfile=keyfile, ssl_certfile=certfile)
+        assert "\n" not in str(caught.value)
+
+
+def test_tls_and_the_key_guard_both_doors(tmp_path):
+    grpc = pytest.importorskip("grpc")
+    key, certificate = make_certificate(tmp_path, "one", "-nodes")
+    flags = ["--ssl-keyfile", key, "--ssl-certfile", certificate, "--grpc-port", "0"]
+    with start_server(MODEL, *flags, env=os.environ | {"VLLM_API_KEY": KEYS[0]}) as server:
+        trust = ssl.create_default_context(cafile=certificate)
+        with httpx.Client(base_url=server.url, verify=trust, trust_env=False, timeout=60) as http:
+            assert server.url.startswith("https://")
+            assert http.post(COMPLETIONS, json=SMALL).status_code == 401
+            assert http.post(COMPLETIONS, json=SMALL, headers=KEY).status_code == 200
+        with pytest.raises(httpx.TransportError):
+            httpx.get(server.url.replace("https", "http"), trust_env=False)
+
+        credentials = grpc.ssl_channel_credentials(certificate.read_bytes())
+        direct = [("grpc.enable_http_proxy", 0)]
+        with grpc.secure_channel(server.grpc_address, credentials, direct) as channel:
+            tokenize = channel.unary_unary("/caikit.runtime.Nlp.NlpService/TokenizationTaskPredict")
+            text, model = b"\n\x02Hi", ("mm-model-id", server.model)
+            assert tokenize(text, metadata=[model, ("authorization", KEY["Authorization"])])
+            assert channel.unary_unary("/grpc.health.v1.Health/Check")(b"")
+            with pytest.raises(grpc.RpcError) as caught:
+                tokenize(text, metadata=[model])
+            assert caught.value.code() == grpc.StatusCode.UNAUTHENTICATED
+        assert "Traceback" not in server.log()
