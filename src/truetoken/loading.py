@@ -38,21 +38,21 @@ class LoadedModel:
         self.generator.close()
 
 
-def load(config: EngineConfig) -> LoadedModel:
-    """Raises LoadError."""
-    engine = load_engine(config)
+def load(config: EngineConfig, *, memory_share: float = 1.0) -> LoadedModel:
+    """Raises LoadError. The default cache is sized as if only this share of memory were free."""
+    engine = load_engine(config, memory_share=memory_share)
     runner = Runner(engine, max_queued_seqs=config.max_queued_seqs)
     return LoadedModel(engine.card, engine.tokenizer, runner)
 
 
-def load_engine(config: EngineConfig) -> Engine:
+def load_engine(config: EngineConfig, *, memory_share: float = 1.0) -> Engine:
     try:
-        return _assemble(config)
+        return _assemble(config, memory_share)
     except MemoryError:
         raise LoadError(f"too little memory for {config.model} and its cache") from None
 
 
-def _assemble(config: EngineConfig) -> Engine:
+def _assemble(config: EngineConfig, memory_share: float) -> Engine:
     checkpoint = open_checkpoint(config.model, config.revision)
     kernels = open_kernels(config.threads or usable_cores(), config.arithmetic)
     tokenizer = open_tokenizer(checkpoint, config)
@@ -60,7 +60,7 @@ def _assemble(config: EngineConfig) -> Engine:
     draft = _open_draft(config, kernels, backend, tokenizer)
 
     block_bytes = backend.shape.block_bytes + (draft.shape.block_bytes if draft else 0)
-    num_blocks, context_len = _size_cache(backend, block_bytes, config)
+    num_blocks, context_len = _size_cache(backend, block_bytes, config, memory_share)
     budget = config.max_num_batched_tokens or _default_budget(config, kernels)
     # An encoder takes its input whole.
     is_encoder_decoder = backend.shape.decoder_start_id is not None
@@ -126,7 +126,9 @@ def _open_draft(
     return draft
 
 
-def _size_cache(backend: Backend, block_bytes: int, config: EngineConfig) -> tuple[int, int]:
+def _size_cache(
+    backend: Backend, block_bytes: int, config: EngineConfig, memory_share: float
+) -> tuple[int, int]:
     """The number of blocks and the context. One sequence of any allowed length always fits."""
     shape = backend.shape
     context_len = config.max_model_len or shape.default_context
@@ -140,7 +142,8 @@ def _size_cache(backend: Backend, block_bytes: int, config: EngineConfig) -> tup
     free = backend.free_memory()
     memory = config.kv_cache_memory
     if memory is None:
-        memory = int(min(max(free * _CACHE_SHARE, needed), free * _MAX_CACHE_SHARE))
+        ours = free * memory_share
+        memory = int(min(max(ours * _CACHE_SHARE, needed), ours * _MAX_CACHE_SHARE))
     elif memory > free:
         raise LoadError(
             f"too little memory: --kv-cache-memory asks for {memory >> 20:,} MiB, "

@@ -1,0 +1,173 @@
+"""The replicas on Ray Serve.
+
+Serve picks among a deployment's replicas by itself, and sees no prompts. So each of ours is an
+application with a single replica, which Serve places, checks and restarts.
+"""
+
+import asyncio
+import contextlib
+import logging
+import os
+import secrets
+import socket
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any, cast
+
+import ray
+from ray import serve
+from ray._private.state import available_resources_per_node
+from ray.exceptions import RayActorError, RayTaskError
+from ray.serve.handle import DeploymentHandle
+
+from truetoken.cluster.host import Host, LogBuffer
+from truetoken.cluster.protocol import Hello, Link, Order, Report
+from truetoken.cluster.runtime import one_line
+from truetoken.cluster.sizing import cpus_per_replica, with_share_of_cores
+from truetoken.config import EngineConfig
+from truetoken.errors import EngineDeadError, LoadError, TruetokenError
+from truetoken.loading import load
+from truetoken.machine import usable_cores
+
+logger = logging.getLogger(__name__)
+
+_LEASE_S = 300.0  # a replica that has not heard from its server for this long removes itself
+_QUIET = {"log_level": "ERROR", "enable_access_log": False}
+
+
+class Replica:
+    """Runs in a Ray worker. A failure to load is kept for the ingress, which can show it."""
+
+    def __init__(self, config: EngineConfig, cpus: int, lease_s: float) -> None:
+        _keep_serve_on_the_node_address()
+        logs = LogBuffer()
+        logging.getLogger("truetoken").addHandler(logs)
+        logging.getLogger("truetoken").setLevel(logging.INFO)
+        logger.info("Process %d on %s", os.getpid(), socket.gethostname())
+        share = cpus / _cpus_of_this_node()
+        config = with_share_of_cores(config, share, usable_cores())
+        self._host: Host | LoadError
+        try:
+            model = load(
+                replace(config, max_queued_seqs=sys.maxsize),
+                memory_share=1.0 if config.device == "cuda" else share,
+            )
+            self._host = Host(model.card, model.generator, logs)
+        except LoadError as error:
+            self._host = LoadError(str(error))
+        self._was_called = False
+        self._lease_s = lease_s
+        self._last_call = time.monotonic()
+
+    async def call(self, method: str, *arguments: object) -> object:
+        self._was_called, self._last_call = True, time.monotonic()
+        if isinstance(self._host, LoadError):
+            raise LoadError(str(self._host))
+        return await getattr(self._host, method)(*arguments)
+
+    async def check_health(self) -> None:
+        """Serve replaces a replica for which this raises."""
+        if self._was_called and isinstance(self._host, LoadError):
+            raise LoadError(str(self._host))
+        if time.monotonic() - self._last_call > self._lease_s:
+            # Applications outlive whoever deployed them, and a killed server cannot clean up.
+            name = serve.get_replica_context().app_name
+            await asyncio.to_thread(serve.delete, name, _blocking=False)
+        elif isinstance(self._host, Host):
+            self._host.check_engine()
+
+
+def _keep_serve_on_the_node_address() -> None:
+    """Once a replica is built, Serve gives it a gRPC port on every interface, with no setting."""
+    from ray.serve._private import replica
+
+    module: Any = replica
+    add_port, ip = module.add_port_to_grpc_server, ray.util.get_node_ip_address()
+    address = f"[{ip}]:0" if ":" in ip else f"{ip}:0"
+    module.add_port_to_grpc_server = lambda server, _: add_port(server, address)
+
+
+def _cpus_of_this_node() -> float:
+    own = ray.get_runtime_context().get_node_id()
+    nodes = ray.nodes()  # type: ignore[no-untyped-call]
+    return float(next(node for node in nodes if node["NodeID"] == own)["Resources"]["CPU"])
+
+
+class ServeLink:
+    def __init__(self, handle: DeploymentHandle[Any]) -> None:
+        self._handle = handle
+
+    async def open(self) -> Hello:
+        return cast(Hello, await self._call("open"))
+
+    async def send(self, session: str, orders: Sequence[Order]) -> None:
+        await self._call("send", session, orders)
+
+    async def poll(self, session: str) -> Report:
+        return cast(Report, await self._call("poll", session))
+
+    async def watch(self, session: str) -> None:
+        await self._call("watch", session)
+
+    async def _call(self, method: str, *arguments: object) -> object:
+        response: Any = self._handle.call.remote(method, *arguments)
+        try:
+            return await response
+        except asyncio.CancelledError:
+            response.cancel()  # or Serve would deliver it to the replica's successor
+            raise
+        except RayActorError:
+            raise EngineDeadError("its process has ended or cannot be reached") from None
+        except RayTaskError as error:
+            raise error.cause if isinstance(error.cause, TruetokenError) else error from None
+
+
+@contextlib.contextmanager
+def deploy(config: EngineConfig, replicas: int, *, is_private: bool) -> Iterator[list[Link]]:
+    """A private Ray has one CPU for each replica, and takes the replicas with it when it ends."""
+    nodes = available_resources_per_node().values()  # type: ignore[no-untyped-call]
+    free_cpus = [node.get("CPU", 0) for node in nodes]
+    cpus = 1 if is_private else cpus_per_replica(free_cpus, replicas, config.threads)
+    gpus = int(config.device == "cuda")
+    if (free := sum(node.get("GPU", 0) for node in nodes)) < gpus * replicas:
+        raise LoadError(f"{replicas} replicas need a GPU each, and Ray has {free:g} free")
+    deployment = serve.deployment(
+        Replica,
+        ray_actor_options={"num_cpus": cpus, "num_gpus": gpus},
+        max_ongoing_requests=64,  # messages, each of which may hold any number of sequences
+        health_check_period_s=1,
+        graceful_shutdown_wait_loop_s=0.1,
+        graceful_shutdown_timeout_s=0.5,  # the ingress drains, and replays what is cut off
+        logging_config=_QUIET,
+    )
+    prefix = f"truetoken-{secrets.token_hex(4)}"
+    targets = [
+        serve.RunTarget(deployment.bind(config, cpus, _LEASE_S), f"{prefix}-{number}", None)
+        for number in range(replicas)
+    ]
+    logger.info("Starting %d replicas as the Ray Serve applications %s-*", replicas, prefix)
+    try:
+        yield [ServeLink(handle) for handle in _run(targets)]
+    finally:
+        if not is_private:
+            _delete([target.name for target in targets])
+
+
+def _run(targets: list[serve.RunTarget]) -> list[DeploymentHandle[Any]]:
+    # Serve resets its logger's level, and would report here every replica that it cannot reach.
+    logging.getLogger("ray.serve").disabled = True
+    try:
+        serve.start(proxy_location="Disabled")
+        return serve.run_many(targets)
+    except Exception as error:
+        raise LoadError(f"a replica cannot start: {one_line(error)}") from None
+
+
+def _delete(names: list[str]) -> None:
+    for name in names:
+        try:
+            serve.delete(name)
+        except Exception as error:
+            logger.warning("The application %s was not removed: %s", name, one_line(error))

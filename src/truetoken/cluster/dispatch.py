@@ -1,0 +1,237 @@
+"""Places sequences on replicas, and places them again when a replica is lost."""
+
+import asyncio
+import contextlib
+import itertools
+import logging
+import time
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field, fields
+from typing import NamedTuple, NoReturn
+
+from truetoken.cluster.member import Member, add_stats
+from truetoken.cluster.protocol import Cancel, Link, Start
+from truetoken.cluster.replay import Reply
+from truetoken.cluster.routing import Router
+from truetoken.config import EngineConfig
+from truetoken.engine.runner import Mailbox
+from truetoken.errors import EngineDeadError, LoadError, OverloadedError
+from truetoken.types import Delta, EngineStats, Finish, ModelCard, Request
+
+logger = logging.getLogger(__name__)
+
+_MAX_ATTEMPTS = 3  # a request that kills its replica must not go on to kill them all
+_TICK_S = 0.1
+
+
+class Patience(NamedTuple):
+    silence_s: float = 30.0  # after this, a replica that does not answer counts as lost
+    outage_s: float = 300.0  # after this, a fleet with no replica counts as dead
+
+
+@dataclass(eq=False)
+class _Call:
+    mailbox: Mailbox
+    replies: dict[int, Reply]  # the unfinished ones, by index of request
+    tickets: set[int] = field(default_factory=set)
+
+
+@dataclass
+class _Part:
+    """The sequences of one call on one replica."""
+
+    call: _Call
+    member: Member
+    indexes: list[int]  # of the call's requests, in the order that the replica knows them
+    num_unfinished: int
+
+
+class Dispatcher:
+    """Lives on one event loop. Mailboxes belong to their readers' loops."""
+
+    def __init__(self, links: Sequence[Link], config: EngineConfig, patience: Patience) -> None:
+        self.ready: Future[ModelCard] = Future()  # done once every replica is up
+        self.stopped_because: str | None = None
+        self._config = config
+        self._outage_s = patience.outage_s
+        self._members = [
+            Member(number, link, self, silence_s=patience.silence_s)
+            for number, link in enumerate(links)
+        ]
+        self._card: ModelCard | None = None
+        self._router = Router(max_lead=config.max_num_seqs)
+        self._calls: dict[Mailbox, _Call] = {}
+        self._parts: dict[int, _Part] = {}
+        self._unplaced: list[tuple[_Call, list[int]]] = []  # only while no replica is up
+        self._loads: Counter[int] = Counter()
+        self._num_sequences = 0
+        self._tickets = itertools.count()
+
+    async def run(self) -> None:
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(self._keep_time())
+                for member in self._members:
+                    tasks.create_task(member.run())
+        except Exception:
+            logger.exception("The dispatcher has failed")
+            self.stop("the dispatcher has failed")
+
+    def stats(self) -> EngineStats:
+        unplaced = EngineStats(num_waiting=self._num_sequences - self._loads.total())
+        return add_stats(unplaced, *(member.stats() for member in self._members))
+
+    def admit(self, mailbox: Mailbox, requests: Sequence[Request], submitted_at: float) -> None:
+        """The queue is counted here alone, so no replica can refuse a part of a call."""
+        if self.stopped_because is not None:
+            raise EngineDeadError(self.stopped_because)
+        most = self._config.max_queued_seqs
+        if self._num_sequences and self._num_sequences + len(requests) > most:
+            raise OverloadedError(f"the queue of {most} sequences is full")
+        if requests:
+            replies = {index: Reply(one, submitted_at) for index, one in enumerate(requests)}
+            call = self._calls[mailbox] = _Call(mailbox, replies)
+            self._num_sequences += len(replies)
+            self._place(call, list(replies))
+
+    def cancel(self, mailbox: Mailbox) -> None:
+        if call := self._calls.get(mailbox):
+            for ticket in list(call.tickets):
+                self._withdraw(ticket).member.order(Cancel(ticket))
+            self._end(call, list(call.replies), Finish.CANCELLED)
+
+    def stop(self, reason: str) -> None:
+        """Whoever still waits gets an EngineDeadError."""
+        reason = self.stopped_because = self.stopped_because or reason
+        if not self.ready.done():
+            self.ready.set_exception(LoadError(reason))
+        for mailbox in self._calls:
+            _tell(mailbox, mailbox.fail, reason)
+        self._calls, self._parts, self._unplaced = {}, {}, []
+
+    def vet(self, card: ModelCard) -> None:
+        """Replies carry one fingerprint, so every replica must give the same bits."""
+        self._card = self._card or card
+        for name in (each.name for each in fields(card)):
+            ours, theirs = getattr(self._card, name), getattr(card, name)
+            if ours != theirs:
+                hint = "; set --max-model-len" if name == "context_len" else ""
+                raise LoadError(f"the replicas differ in {name}: {ours} and {theirs}{hint}")
+
+    def on_up(self, member: Member) -> None:
+        if not self.ready.done() and all(each.is_up for each in self._members):
+            assert self._card is not None
+            self.ready.set_result(self._card)
+        unplaced, self._unplaced = self._unplaced, []
+        for call, indexes in unplaced:
+            self._place(call, indexes)
+
+    def on_news(self, news: dict[int, dict[int, Delta]]) -> None:
+        for ticket, deltas in news.items():
+            if part := self._parts.get(ticket):
+                self._pass_on(ticket, part, deltas)
+
+    def on_down(self, member: Member) -> None:
+        self._router.forget(member.number)
+        for ticket in [ticket for ticket, part in self._parts.items() if part.member is member]:
+            part = self._withdraw(ticket)
+            call = part.call
+            left = [index for index in part.indexes if index in call.replies]
+            spent = [index for index in left if call.replies[index].num_attempts >= _MAX_ATTEMPTS]
+            error = f"{_MAX_ATTEMPTS} replicas were lost while they ran this request"
+            self._end(call, spent, Finish.ERROR, error)
+            self._place(call, left)
+
+    def on_refusal(self, member: Member) -> None:
+        assert member.refusal is not None
+        if not self.ready.done():
+            self.stop(member.refusal)
+        elif self.stopped_because is None:
+            logger.error("Replica %d cannot serve: %s", member.number, member.refusal)
+            if all(each.refusal for each in self._members):
+                self.stop("no replica can serve the model any more")
+
+    def _place(self, call: _Call, indexes: list[int]) -> None:
+        loads = {each.number: self._loads[each.number] for each in self._members if each.is_up}
+        if not loads:
+            self._unplaced.append((call, indexes))
+            return
+        assert self._card is not None
+        whole = self._card.is_encoder_decoder
+        shares: defaultdict[int, list[int]] = defaultdict(list)
+        for index in filter(call.replies.__contains__, indexes):
+            number = self._router.choose(call.replies[index].request, loads, whole_prompt=whole)
+            loads[number] += 1
+            shares[number].append(index)
+        now = time.monotonic()
+        for number, share in shares.items():
+            ticket, member = next(self._tickets), self._members[number]
+            self._parts[ticket] = _Part(call, member, share, len(share))
+            self._loads[number] += len(share)
+            call.tickets.add(ticket)
+            member.order(Start(ticket, tuple(call.replies[i].attempt(now) for i in share)))
+
+    def _pass_on(self, ticket: int, part: _Part, deltas: dict[int, Delta]) -> None:
+        fresh = {}
+        for position, delta in deltas.items():
+            index = part.indexes[position]
+            reply = part.call.replies.get(index)
+            if reply and (new := reply.accept(delta)) is not None:
+                fresh[index] = new
+            if delta.finish is not None:
+                part.num_unfinished -= 1
+                self._loads[part.member.number] -= 1
+        if not part.num_unfinished:
+            self._withdraw(ticket)
+        self._deliver(part.call, fresh)
+
+    def _withdraw(self, ticket: int) -> _Part:
+        part = self._parts.pop(ticket)
+        part.call.tickets.remove(ticket)
+        self._loads[part.member.number] -= part.num_unfinished
+        return part
+
+    def _end(
+        self, call: _Call, indexes: list[int], finish: Finish, error: str | None = None
+    ) -> None:
+        self._deliver(call, dict.fromkeys(indexes, Delta(finish=finish, error=error)))
+
+    def _deliver(self, call: _Call, deltas: dict[int, Delta]) -> None:
+        if not deltas:
+            return
+        for index, delta in deltas.items():
+            if delta.finish is not None:
+                del call.replies[index]
+                self._num_sequences -= 1
+        if not call.replies:
+            del self._calls[call.mailbox]
+            for ticket in list(call.tickets):  # a replay that diverged is still running
+                self._withdraw(ticket).member.order(Cancel(ticket))
+        _tell(call.mailbox, _put_all, call.mailbox, deltas)
+
+    async def _keep_time(self) -> NoReturn:
+        """Watches the deadlines that no engine can, because none is up."""
+        last_served = time.monotonic()
+        while True:
+            await asyncio.sleep(_TICK_S)
+            now = time.monotonic()
+            if self.ready.done() and any(member.is_up for member in self._members):
+                last_served = now
+            elif now - last_served > self._outage_s:
+                self.stop(f"the replicas have not come up in {self._outage_s:g} s")
+            self._unplaced = [entry for entry in self._unplaced if entry[0].replies]
+            for call, _ in self._unplaced:
+                overdue = [index for index, reply in call.replies.items() if reply.is_overdue(now)]
+                self._end(call, overdue, Finish.TIME_LIMIT)
+
+
+def _put_all(mailbox: Mailbox, deltas: dict[int, Delta]) -> None:
+    for index, delta in deltas.items():
+        mailbox.put(index, delta)
+
+
+def _tell(mailbox: Mailbox, callback: Callable[..., None], *arguments: object) -> None:
+    with contextlib.suppress(RuntimeError):  # the reader's loop has closed
+        mailbox.loop.call_soon_threadsafe(callback, *arguments)

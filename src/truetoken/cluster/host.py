@@ -1,0 +1,119 @@
+"""A replica's side of the link: runs orders on an engine, and gathers what it says."""
+
+import asyncio
+import contextlib
+import logging
+import secrets
+from collections import defaultdict, deque
+from collections.abc import Sequence
+
+from truetoken.cluster.protocol import Hello, Order, Report, Start
+from truetoken.errors import EngineDeadError
+from truetoken.types import Delta, Generation, Generator, ModelCard, add_deltas
+
+_HEARTBEAT_S = 1.0
+_MAX_LOG_LINES = 256
+
+
+class LogBuffer(logging.Handler):
+    """Keeps a replica's latest log lines, so that they appear in the server's own log."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._lines: deque[tuple[int, str]] = deque(maxlen=_MAX_LOG_LINES)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._lines.append((record.levelno, self.format(record)))
+
+    def take(self) -> list[tuple[int, str]]:
+        return [self._lines.popleft() for _ in range(len(self._lines))]
+
+
+class _Session:
+    def __init__(self) -> None:
+        self.name = secrets.token_hex(8)
+        self.running: dict[int, tuple[Generation, asyncio.Task[None]]] = {}
+        self.unread: defaultdict[int, dict[int, list[Delta]]] = defaultdict(dict)
+        self.changed = asyncio.Event()
+        self.ended = asyncio.Event()
+
+    def start(self, ticket: int, generation: Generation) -> None:
+        self.running[ticket] = generation, asyncio.create_task(self._gather(ticket, generation))
+
+    def cancel(self, ticket: int) -> None:
+        if ticket in self.running:
+            self.running[ticket][0].cancel()
+
+    def end(self) -> None:
+        for ticket in self.running:
+            self.cancel(ticket)
+        self.ended.set()
+
+    def take_news(self) -> dict[int, dict[int, Delta]]:
+        unread, self.unread = self.unread, defaultdict(dict)
+        self.changed.clear()
+        return {
+            ticket: {index: add_deltas(deltas) for index, deltas in by_index.items()}
+            for ticket, by_index in unread.items()
+        }
+
+    async def _gather(self, ticket: int, generation: Generation) -> None:
+        try:
+            async for news in generation:
+                for index, delta in news.items():
+                    self.unread[ticket].setdefault(index, []).append(delta)
+                self.changed.set()
+        except EngineDeadError:
+            self.changed.set()  # the poll that this wakes reports the death
+        finally:
+            del self.running[ticket]
+
+
+class Host:
+    """A `Link` to the engine of this process. Its queue must be unlimited: the ingress admits."""
+
+    def __init__(self, card: ModelCard, generator: Generator, logs: LogBuffer) -> None:
+        self._card = card
+        self._generator = generator
+        self._logs = logs
+        self._engine_id = secrets.token_hex(8)
+        self._session = _Session()
+
+    def check_engine(self) -> None:
+        if not self._generator.healthy:
+            causes = [text for level, text in self._logs.take() if level >= logging.ERROR]
+            raise EngineDeadError("\n".join(["its engine has stopped", *causes]))
+
+    async def open(self) -> Hello:
+        self.check_engine()
+        self._session.end()
+        self._session = _Session()
+        return Hello(self._engine_id, self._session.name, self._card, await self._report({}))
+
+    async def send(self, session: str, orders: Sequence[Order]) -> None:
+        current = self._current(session)
+        for order in orders:
+            if isinstance(order, Start):
+                current.start(order.ticket, await self._generator.submit(order.requests))
+            else:
+                current.cancel(order.ticket)
+
+    async def poll(self, session: str) -> Report:
+        current = self._current(session)
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(_HEARTBEAT_S):
+                await current.changed.wait()
+        self.check_engine()
+        return await self._report(current.take_news())
+
+    async def watch(self, session: str) -> None:
+        await self._current(session).ended.wait()
+
+    async def _report(self, news: dict[int, dict[int, Delta]]) -> Report:
+        return Report(news, await self._generator.stats(), self._logs.take())
+
+    def _current(self, session: str) -> _Session:
+        self.check_engine()
+        if session != self._session.name:
+            raise EngineDeadError("it was restarted")
+        return self._session

@@ -1,0 +1,54 @@
+"""What the ingress and a replica say to each other. Every message is picklable."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+from truetoken.types import Delta, EngineStats, ModelCard, Request
+
+
+class Start(NamedTuple):
+    """Starts the part of one call that runs on this replica."""
+
+    ticket: int
+    requests: tuple[Request, ...]
+
+
+class Cancel(NamedTuple):
+    ticket: int
+
+
+Order = Start | Cancel
+
+
+class Report(NamedTuple):
+    """Everything since the last report."""
+
+    news: dict[int, dict[int, Delta]]  # by ticket, then by index of request
+    stats: EngineStats
+    logs: list[tuple[int, str]]  # level and message
+
+
+class Hello(NamedTuple):
+    engine_id: str  # a restarted replica has another
+    session: str
+    card: ModelCard
+    report: Report
+
+
+class Link(Protocol):
+    """A way to one replica. Any failure ends the session, so no message is ever sent twice."""
+
+    async def open(self) -> Hello:
+        """Begins a session, and cancels the work of the one before. Raises LoadError."""
+
+    async def send(self, session: str, orders: Sequence[Order]) -> None: ...
+
+    async def poll(self, session: str) -> Report:
+        """Returns as soon as there is news, and within about a second if there is none."""
+
+    async def watch(self, session: str) -> None:
+        """Lasts as long as the session.
+
+        A call that is under way fails the moment its replica dies, whereas one made afterwards
+        may wait for the successor. So this one is always under way.
+        """
