@@ -1,3 +1,34 @@
 """truetoken: true logprobs, the same bits every time, and no work done twice."""
 
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING
+
+from truetoken.errors import GenerationError, InvalidRequestError, LoadError, TruetokenError
+
 __version__ = "0.1.0"
+__all__ = [
+    "LLM",
+    "Completion",
+    "GenerationError",
+    "InvalidRequestError",
+    "LoadError",
+    "Score",
+    "Token",
+    "TruetokenError",
+]
+
+# Imported on first use: the command line must set NumPy's environment before NumPy loads.
+_LAZY = {"LLM": "llm", "Completion": "results", "Score": "results", "Token": "results"}
+
+if TYPE_CHECKING:
+    from truetoken.library.llm import LLM
+    from truetoken.library.results import Completion, Score, Token
+else:
+
+    def __getattr__(name):
+        if name not in _LAZY:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return getattr(_import_module(f"{__name__}.library.{_LAZY[name]}"), name)
+
+    def __dir__():
+        return [*__all__, "__version__"]

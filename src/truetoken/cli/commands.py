@@ -7,10 +7,13 @@ from typing import Annotated
 import typer
 
 from truetoken import __version__
+from truetoken.cli.bench import bench
+from truetoken.cli.chat import chat
 from truetoken.cli.flags import normalize_arguments
+from truetoken.cli.score import score
 from truetoken.cli.serve import serve
 
-COMMANDS = (serve,)
+COMMANDS = (serve, chat, score, bench)
 
 
 def run(arguments: Sequence[str]) -> None:

@@ -3,7 +3,7 @@
 from truetoken.service.call import Call, Choice, Usage
 from truetoken.service.checks import field_names
 from truetoken.service.config import Limits, ServiceConfig
-from truetoken.service.options import Options
+from truetoken.service.options import Options, Structured
 from truetoken.service.plan import Plan
 from truetoken.service.prompts import Chat, Prompt, PromptInput
 from truetoken.service.scoring import Likelihood, Scoring
@@ -24,6 +24,7 @@ __all__ = [
     "Service",
     "ServiceConfig",
     "Split",
+    "Structured",
     "Usage",
     "field_names",
 ]

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 from itertools import repeat
 from math import fsum
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from truetoken.errors import GenerationError
 from truetoken.service.plan import Plan
@@ -34,6 +34,15 @@ class Choice(NamedTuple):
     prompt_scores: tuple[Score | None, ...]
     finish: Finish | None
     stop_reason: str | int | None
+
+    @property
+    def finish_reason(self) -> Literal["stop", "length"] | None:
+        """OpenAI's coarser name for the cause. Raises GenerationError if it has none."""
+        if self.finish is Finish.CANCELLED:
+            raise GenerationError("the request was cancelled")
+        if self.finish is None:
+            return None
+        return "stop" if self.finish in (Finish.EOS_TOKEN, Finish.STOP_SEQUENCE) else "length"
 
     def prompt_tokens(self) -> list[Token]:
         """Filled in a first part, if the call asked for echo or prompt logprobs."""

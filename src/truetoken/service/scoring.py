@@ -73,7 +73,7 @@ class ScoringPlanner:
 
     def __init__(self, card: ModelCard, limits: Limits) -> None:
         self._card, self._limits = card, limits
-        self._checks = checks.option_checks(card.vocab_size, card.context_len, limits)
+        self._checks = checks.option_checks(card.vocab_size, limits)
 
     def check(self, split: Split, options: Options) -> Options:
         """Refuses what cannot be scored, and returns the options in their plain form."""

@@ -1,0 +1,172 @@
+"""`truetoken chat`."""
+
+import io
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Exit, Option
+
+from truetoken.cli import INTERRUPTED
+from truetoken.cli.flags import engine_flags, flag_groups, service_flags
+from truetoken.cli.local import ModelOption, open_session
+from truetoken.config import EngineConfig
+from truetoken.errors import InvalidRequestError
+from truetoken.service import Chat, Options
+from truetoken.types import Finish
+
+if TYPE_CHECKING:
+    from truetoken.library.session import Session
+
+_HELP = """\
+/clear  start again      /undo  take back the last turn      /exit  leave (or Ctrl-D)
+Ctrl-C stops a reply. Put a message of several lines between two lines of three double quotes."""
+_BLOCK = '"""'
+_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a model's text must not steer a terminal
+_CUT_SHORT = {
+    Finish.MAX_TOKENS: "The reply reached --max-tokens.",
+    Finish.TOKEN_LIMIT: "The model's context is full.",
+}
+
+
+@flag_groups(engine=engine_flags)
+def chat(
+    system: Annotated[str | None, Option(help="The system message.")] = None,
+    temperature: Annotated[float | None, Option(help="0 is greedy.", min=0)] = None,
+    top_p: Annotated[float | None, Option(help="Sample this share only.", min=0, max=1)] = None,
+    max_tokens: Annotated[int | None, Option(help="The most in one reply.", min=1)] = None,
+    seed: Annotated[int | None, Option(help="Repeats a conversation exactly.")] = None,
+    chat_template: Annotated[
+        str | None, Option(help="A Jinja file, or the template itself.")
+    ] = None,
+    model_option: ModelOption = None,
+    *,
+    engine: EngineConfig,
+) -> None:
+    """Talk with a model in the terminal. From a pipe, each line is one message."""
+    options = Options(temperature=temperature, top_p=top_p, max_tokens=max_tokens, seed=seed)
+    config = service_flags(chat_template=chat_template)
+    for stream in (sys.stdin, sys.stdout):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="replace")
+    with closing(open_session(engine, model_option, config)) as session:
+        conversation = Conversation(session, options, system)
+        conversation.check()
+        if sys.stdin.isatty():
+            _converse(conversation, session.service.card.name)
+            return
+        with suppress(EOFError), _in_command_terms():
+            while conversation.take(_read_message("", "")):
+                pass
+
+
+class Conversation:
+    def __init__(self, session: "Session", options: Options, system: str | None) -> None:
+        self._session, self._options = session, options
+        self._system = [] if system is None else [{"role": "system", "content": system}]
+        self._turns: list[dict[str, str]] = []  # a user's, then the reply to it
+
+    def check(self) -> None:
+        """A model with no template, or a bad option, fails before anybody has typed."""
+        with _in_command_terms():
+            self._session.run(lambda service: service.plan([self._chat("Hi", 0)], self._options))
+
+    def take(self, message: str) -> bool:
+        """Acts on one message or command. False ends the conversation."""
+        match message.strip():
+            case "":
+                pass
+            case "/exit" | "/quit" | "/bye":
+                return False
+            case "/clear":
+                self._turns.clear()
+                _tell("Cleared.")
+            case "/undo":
+                _tell("Took back the last turn." if self._turns else "There is nothing to undo.")
+                del self._turns[-2:]
+            case command if re.fullmatch(r"/(\w+|\?)", command):
+                _tell(_HELP)
+            case _:
+                self._reply(message)
+        return True
+
+    def _reply(self, message: str) -> None:
+        start = self._first_turn_that_fits(message)
+        pieces, finish = [], None
+        parts = self._session.stream(self._chat(message, start), self._options, Options())
+        try:
+            if start:
+                _tell("The oldest turns were left out, to fit the model's context.")
+            for part in parts:
+                pieces.append(part.text)
+                finish = part.finish
+                print(_CONTROLS.sub("", part.text), end="", flush=True)
+        finally:  # a reply that Ctrl-C stopped stays in the history as far as it was seen
+            parts.close()
+            reply = {"role": "assistant", "content": "".join(pieces)}
+            self._turns = [*self._turns[start:], {"role": "user", "content": message}, reply]
+            print(flush=True)
+        if finish in _CUT_SHORT:
+            _tell(_CUT_SHORT[finish])
+
+    def _first_turn_that_fits(self, message: str) -> int:
+        """Leaves room for the reply, up to a quarter of the context."""
+        context_len = self._session.service.card.context_len
+        room = min(self._options.max_tokens or context_len, context_len // 4)
+        chat, options = self._chat(message, 0), Options(mean_gen_len=room)
+        plan = self._session.run(lambda service: service.plan([chat], options))
+        return plan.prompts[0].dropped_messages
+
+    def _chat(self, message: str, start: int) -> Chat:
+        latest = {"role": "user", "content": message}
+        return Chat(messages=[*self._system, *self._turns[start:], latest])
+
+
+def _converse(conversation: Conversation, model: str) -> None:
+    with suppress(ImportError):
+        import readline  # noqa: F401  (gives `input` line editing and a history)
+    _tell(f"Chatting with {model}.\n{_HELP}")
+    while True:
+        try:
+            message = _read_message("\n>>> ", "... ")
+        except EOFError:
+            print()
+            return
+        except KeyboardInterrupt:
+            print()
+            raise Exit(INTERRUPTED) from None
+        try:
+            with _in_command_terms():
+                if not conversation.take(message):
+                    return
+        except KeyboardInterrupt:
+            _tell("Stopped.")
+        except InvalidRequestError as error:
+            _tell(f"error: {error}")
+
+
+def _read_message(prompt: str, further_prompt: str) -> str:
+    line = input(prompt).removesuffix("\r")
+    if line.strip() != _BLOCK:
+        return line
+    lines = []
+    with suppress(EOFError):
+        while (line := input(further_prompt).removesuffix("\r")).strip() != _BLOCK:
+            lines.append(line)
+    return "\n".join(lines)
+
+
+@contextmanager
+def _in_command_terms() -> Iterator[None]:
+    try:
+        yield
+    except InvalidRequestError as error:
+        message = str(error).replace("start the server with", "give one with")
+        error.args = (message.replace(", or set truncate_prompt_tokens", ""),)
+        raise
+
+
+def _tell(note: str) -> None:
+    print(note, file=sys.stderr, flush=True)

@@ -1,0 +1,1 @@
+"""The files of `truetoken score`, read and written a row at a time."""

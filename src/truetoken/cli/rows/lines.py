@@ -1,0 +1,100 @@
+"""A file's lines, whatever its encoding and line ends. It can be read more than once."""
+
+import codecs
+import io
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import BinaryIO
+
+from truetoken.errors import TruetokenError
+
+MAX_LINE_CHARS = 2**24
+
+_MARKS = (  # UTF-32's little-endian mark begins with UTF-16's
+    (codecs.BOM_UTF8, "utf-8-sig"),
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+_NOT_TEXT = {
+    b"PK\x03\x04": "a workbook or a ZIP archive; save it as CSV",
+    b"\xd0\xcf\x11\xe0": "an old Office file; save it as CSV",
+    b"\x1f\x8b": "compressed with gzip; unpack it, or pipe it through zcat",
+    b"\x28\xb5\x2f\xfd": "compressed with zstd; unpack it, or pipe it through zstdcat",
+    b"PAR1": "a Parquet file; export it as JSONL",
+    b"%PDF-": "a PDF; export its text",
+    b"{\\rtf": "rich text; save it as plain text",
+}
+_FENCE = "```"
+_UNDECODABLE = "\udfff"  # no decoder gives a lone surrogate
+codecs.register_error("truetoken-mark", lambda error: (_UNDECODABLE, error.end))
+
+
+class FileError(TruetokenError):
+    """A file cannot be read or written."""
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    file: BinaryIO  # seekable
+    encoding: str
+
+    def error(self, line: int, problem: str) -> FileError:
+        return FileError(f"{self.name}, line {line}: {problem}")
+
+    def lines(self) -> Iterator[tuple[int, str]]:
+        """Numbered from 1, and ending in "\\n". A code fence around the whole is left out."""
+        is_fenced = False
+        for number, line in self._decode():
+            if _UNDECODABLE in line:
+                raise self.error(
+                    number,
+                    f"the text is not {self.encoding.removesuffix('-sig').upper()}; save it as "
+                    "UTF-8, or name its encoding, as in --encoding cp1252",
+                )
+            if len(line) > MAX_LINE_CHARS:
+                raise self.error(number, f"it is longer than {MAX_LINE_CHARS:,} characters")
+            # Files that were joined keep their marks, and DOS tools end theirs with Ctrl-Z.
+            line = line.lstrip("\ufeff").removesuffix("\x1a")
+            if number == 1 and line.startswith(_FENCE) and len(line.split()) == 1:
+                is_fenced = True
+            elif not (is_fenced and line.strip() == _FENCE):
+                yield number, line
+
+    def _decode(self) -> Iterator[tuple[int, str]]:
+        self.file.seek(0)
+        text = io.TextIOWrapper(self.file, self.encoding, "truetoken-mark")
+        try:
+            yield from enumerate(iter(partial(text.readline, MAX_LINE_CHARS + 1), ""), 1)
+        except UnicodeError as error:
+            raise FileError(f"{self.name} is not {self.encoding} text: {error}") from None
+        finally:
+            if not self.file.closed:
+                text.detach()
+
+
+def open_source(name: str, file: BinaryIO, encoding: str | None) -> Source:
+    """A byte-order mark outranks the encoding that the user named."""
+    file.seek(0)
+    head = file.read(4096)
+    for magic, what in _NOT_TEXT.items():
+        if head.startswith(magic):
+            raise FileError(f"{name} is {what}")
+    if encoding is not None:
+        try:
+            b"a".decode(encoding, "ignore")
+        except (LookupError, ValueError):
+            raise FileError(f"--encoding: {encoding!r} is not a known text encoding") from None
+    marked = next((codec for mark, codec in _MARKS if head.startswith(mark)), None)
+    return Source(name, file, marked or encoding or _unmarked_encoding(head))
+
+
+def _unmarked_encoding(head: bytes) -> str:
+    """In UTF-16 every ASCII character has a zero byte, always on the same side."""
+    even, odd = head[::2].count(0), head[1::2].count(0)
+    if max(even, odd) > max(len(head) // 20, 4 * min(even, odd), 1):
+        return "utf-16-le" if odd > even else "utf-16-be"
+    return "utf-8"

@@ -1,0 +1,45 @@
+"""A progress bar on stderr, which appears only once the work turns out to be long."""
+
+import sys
+import time
+from typing import Any
+
+_DELAY_S = 1.0
+
+
+class Progress:
+    """One thread advances it, and one shows it. `shown=None` asks whether anybody is watching."""
+
+    def __init__(self, total: int, unit: str, shown: bool | None = None) -> None:
+        self.done = 0
+        self._total, self._unit = total, unit
+        self._shown = _is_watched() if shown is None else shown
+        self._started = time.monotonic()
+        self._bar: Any = None
+
+    def advance(self, count: int) -> None:
+        self.done += count
+
+    def show(self) -> None:
+        if self._bar is None and self._shown and time.monotonic() - self._started >= _DELAY_S:
+            from tqdm import tqdm
+
+            self._bar = tqdm(
+                total=self._total,
+                initial=self.done,
+                unit=self._unit,
+                leave=False,
+                miniters=0,  # the clock runs on while nothing finishes
+                smoothing=0,  # results come in bursts, so only the mean rate is steady
+                dynamic_ncols=True,
+            )
+        if self._bar is not None:
+            self._bar.update(self.done - self._bar.n)
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()
+
+
+def _is_watched() -> bool:
+    return "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
