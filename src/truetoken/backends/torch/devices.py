@@ -12,7 +12,7 @@ def open_device(name: str) -> torch.device:
     if kind == "cpu":
         return torch.device("cpu")
     if kind == "cuda":
-        is_built, count = torch.version.cuda or torch.version.hip, torch.cuda.device_count()
+        is_built, count = bool(torch.version.cuda or torch.version.hip), torch.cuda.device_count()
     else:
         is_built, count = torch.backends.mps.is_built(), int(torch.backends.mps.is_available())
     if not is_built:

@@ -1,5 +1,6 @@
 """What torch and transformers say when they fail, as one line."""
 
+import logging
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,7 +10,7 @@ from transformers.utils import logging as their_logging
 from truetoken.errors import LoadError
 
 _TERMINAL_STYLE = re.compile(r"\x1b\[[0-9;]*m")
-_MAX_CHARS = 300
+_MAX_CHARS = 400
 
 
 def one_line(error: Exception) -> str:
@@ -23,7 +24,7 @@ def one_line(error: Exception) -> str:
 def loading(failure: str) -> Iterator[None]:
     """Keeps transformers' reports off the log, and turns any error into a LoadError."""
     verbosity, had_bars = their_logging.get_verbosity(), their_logging.is_progress_bar_enabled()
-    their_logging.set_verbosity(their_logging.CRITICAL)
+    their_logging.set_verbosity(logging.CRITICAL)
     their_logging.disable_progress_bar()  # type: ignore[no-untyped-call]
     try:
         yield

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.modeling_outputs import BaseModelOutput
-from transformers.utils import ModelOutput
+from transformers.utils.generic import ModelOutput
 
 
 class Body(NamedTuple):
@@ -47,8 +47,11 @@ class Network:
         ids = self.row(source)
         mask = torch.ones_like(ids)
         encoder = self.model.get_encoder()
+        # After one short input, BigBird would keep to full attention for everyone's long ones.
+        if callable(set_attention_type := getattr(encoder, "set_attention_type", None)):
+            set_attention_type(self.model.config.attention_type)
         encoded = encoder(input_ids=ids, attention_mask=mask, return_dict=True)
-        return {"encoder_outputs": encoded, "attention_mask": mask}
+        return {"encoder_outputs": encoded, "input_ids": ids, "attention_mask": mask}
 
     def decoder_input(self, name: str) -> str:
         """What `forward` calls the decoder's `input_ids`, `position_ids` or `attention_mask`."""

@@ -138,7 +138,7 @@ class PerSequenceExecutor:
             if (name := network.decoder_input("position_ids")) in network.parameter_names:
                 inputs[name] = network.row(range(start, end))
         hidden, output = network.hidden_states(state.tokens[start:end], **inputs)
-        state.cache, state.num_cached = output.get(self._cache_name, state.cache), end
+        state.cache, state.num_cached = dict(output).get(self._cache_name, state.cache), end
         if state.cache is None:
             raise RuntimeError("the model returns no cache")
         return hidden

@@ -124,9 +124,9 @@ class _Trial:
             try:
                 error = self._error_of(network, way)
             except Exception as reason:
-                expected = isinstance(reason, UnpageableError)
-                self.failures[way] = str(reason) if expected else one_line(reason)
-                logger.debug("%s fails: %s", way, self.failures[way])
+                is_known = isinstance(reason, UnpageableError)
+                self.failures[way] = str(reason) if is_known else "packed batches failed a trial"
+                logger.debug("%s fails with %s", way, one_line(reason))
                 continue
             logger.debug("%s has an error of %.1e", way, error)
             if error <= self._bounds.surely_rounding:
