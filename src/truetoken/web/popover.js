@@ -21,6 +21,7 @@ export function attachPopover(list, pieceOf) {
   list.addEventListener("pointermove", forMouse(openOnTarget));
   list.addEventListener("pointerleave", forMouse(closeSoon));
   list.addEventListener("focusout", closeSoon);
+  list.addEventListener("keydown", scrollByKey);
 }
 
 popover.addEventListener("pointerenter", () => clearTimeout(closing));
@@ -28,11 +29,20 @@ popover.addEventListener("pointerleave", forMouse(closeSoon));
 popover.addEventListener("mousedown", (event) => event.preventDefault()); // the token keeps focus
 addEventListener("keydown", ({ key }) => key === "Escape" && close());
 addEventListener("pointerdown", ({ target }) => target.closest(".token, #popover") || close());
+addEventListener("pointermove", () => anchor?.isConnected === false && close());
 addEventListener("scroll", place, { passive: true });
 addEventListener("resize", place);
 
 function forMouse(handle) {
   return (event) => event.pointerType === "mouse" && handle(event);
+}
+
+/** The card never takes focus, so a token's keys scroll it when it is taller than its room. */
+function scrollByKey(event) {
+  const direction = { ArrowDown: 1, ArrowUp: -1 }[event.key];
+  if (!direction || popover.scrollHeight <= popover.clientHeight) return;
+  event.preventDefault();
+  popover.scrollBy(0, (direction * popover.clientHeight) / 2);
 }
 
 function open(span, piece) {
@@ -43,6 +53,7 @@ function open(span, piece) {
   span.setAttribute("aria-describedby", popover.id);
   popover.replaceChildren(...notesOn(piece), ...piece.tokens.map(tableOf));
   popover.hidden = false;
+  popover.scrollTop = 0;
   place();
 }
 
@@ -57,7 +68,7 @@ function closeSoon() {
   closing = setTimeout(close, LINGER_MS);
 }
 
-/** On the side of the token that has room, and always within the window. */
+/** On the side of the token that has room, and always within the main column. */
 function place() {
   if (!anchor) return;
   const box = [...anchor.getClientRects()].find(({ width }) => width > 0);
@@ -67,7 +78,8 @@ function place() {
   const goesBelow = popover.scrollHeight <= below || below >= above;
   style.maxHeight = `${goesBelow ? below : above}px`;
   style.top = `${goesBelow ? box.bottom + GAP_PX : box.top - GAP_PX - popover.offsetHeight}px`;
-  const rightmost = document.documentElement.clientWidth - popover.offsetWidth - GAP_PX;
+  const rightmost =
+    popover.parentElement.getBoundingClientRect().right - popover.offsetWidth - GAP_PX;
   style.left = `${Math.max(GAP_PX, Math.min(box.left - GAP_PX, rightmost))}px`;
 }
 

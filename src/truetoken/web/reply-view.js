@@ -6,11 +6,11 @@ import { facts, usageFacts } from "./facts.js";
 import { TokenText } from "./token-text.js";
 
 const CAUSES = {
-  EOS_TOKEN: "the model ended its text",
-  STOP_SEQUENCE: "met a stop string or token",
-  MAX_TOKENS: "reached max tokens",
-  TOKEN_LIMIT: "the context is full",
-  TIME_LIMIT: "ran out of time",
+  EOS_TOKEN: "The model ended its text",
+  STOP_SEQUENCE: "Met a stop token",
+  MAX_TOKENS: "Reached max tokens",
+  TOKEN_LIMIT: "The context is full",
+  TIME_LIMIT: "Ran out of time",
 };
 const FOLLOW_WITHIN_PX = 80;
 
@@ -42,13 +42,13 @@ export class ReplyView {
         reply.add(chunk);
         frame ??= requestAnimationFrame(() => {
           frame = null;
-          following(() => this.#draw());
+          following(this.node, () => this.#draw());
         });
       }
     } finally {
       cancelAnimationFrame(frame);
       const ending = endingOf(reply, signal.aborted);
-      following(() => {
+      following(this.node, () => {
         this.#draw();
         this.node.append(facts([ending, ...usageFacts(reply.usage)]));
       });
@@ -68,14 +68,15 @@ export class ReplyView {
 
 function endingOf({ finishReason, cause, stopReason }, wasStopped) {
   if (!finishReason) return wasStopped ? "Stopped by you" : "Broke off";
-  const why = typeof stopReason === "string" ? `met ${JSON.stringify(stopReason)}` : CAUSES[cause];
-  return `${finishReason}: ${why}`;
+  const why = typeof stopReason === "string" ? `Met ${JSON.stringify(stopReason)}` : CAUSES[cause];
+  return `${why} (${finishReason})`;
 }
 
 /** Keeps the end of the page in view through a change, unless the reader has scrolled away. */
-function following(change) {
+function following(node, change) {
   const page = document.documentElement;
   const isAtEnd = page.scrollHeight - scrollY - innerHeight < FOLLOW_WITHIN_PX;
   change();
-  if (isAtEnd) scrollTo(0, page.scrollHeight);
+  const isOnShow = node.offsetParent !== null;
+  if (isAtEnd && isOnShow) scrollTo(0, page.scrollHeight);
 }

@@ -1,0 +1,262 @@
+"""The page against a real server, with its numbers compared to the API's."""
+
+import json
+import math
+import re
+
+import pytest
+from playwright.sync_api import expect
+from serving import CHAT, COMPLETIONS
+
+GREEDY = {"temperature": 0, "max_tokens": 6}
+MARKUP = '<img src=x onerror="document.title=1"><b>bold</b> &amp; <script>1</script>'
+PHONE = {"viewport": {"width": 320, "height": 640}, "has_touch": True, "is_mobile": True}
+
+
+def marked(text):
+    return text.replace(" ", "␣").replace("\n", "↵")
+
+
+def shown(text, logprob):
+    return marked(text), pytest.approx(logprob, abs=5.1e-4)
+
+
+def level_of(logprob):
+    return str(sum(math.exp(logprob) < floor for floor in (0.9, 0.5, 0.2, 0.05, 0.01)))
+
+
+def levels(tokens):
+    return tokens.evaluate_all("spans => spans.map(span => span.dataset.level)")
+
+
+def test_chat_shows_the_apis_tokens_and_keeps_the_history(ui, server):
+    messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Hello!"}]
+    ui.run(system="Be brief.", message="Hello!")
+    reply = server.reply(CHAT, messages=messages, logprobs=5, **GREEDY)
+    choice, usage = reply["choices"][0], reply["usage"]
+    entries = choice["logprobs"]["content"]
+    assert ui.tokens.all_text_contents() == [entry["token"] for entry in entries]
+    assert levels(ui.tokens) == [level_of(entry["logprob"]) for entry in entries]
+    ui.tokens.nth(1).hover()
+    assert ui.alternatives() == [
+        shown(o["token"], o["logprob"]) for o in entries[1]["top_logprobs"]
+    ]
+    ending, read, written = ui.facts()
+    assert ending.endswith(f"({choice['finish_reason']})")
+    assert read.startswith(f"{usage['prompt_tokens']} prompt tokens")
+    assert written == f"{usage['completion_tokens']} new tokens"
+
+    ui.run(message="Go on.")
+    messages += [
+        {"role": "assistant", "content": choice["message"]["content"]},
+        {"role": "user", "content": "Go on."},
+    ]
+    assert ui.requests[-1].post_data_json["messages"] == messages
+    assert int(re.search(r"(\d+) cached", ui.facts()[1])[1]) > 0
+
+    ui.panel.get_by_role("button", name="New chat").click()
+    ui.run(message="Say only the word yes.", max_tokens=200)
+    assert len(ui.requests[-1].post_data_json["messages"]) == 2
+    assert ui.panel.locator(".token.end").all_text_contents() == ["<|im_end|>"]
+
+
+def test_completion_follows_the_settings_and_marks_a_stop(ui, server):
+    options = {"temperature": 1.3, "top_p": 0.9, "top_k": 30, "min_p": 0.01, "seed": 7}
+    options |= {"repetition_penalty": 1.2, "max_tokens": 6, "prompt": "Once upon a time"}
+    ui.mode("Completion")
+    ui.run(**options, alternatives=3)
+    assert options.items() <= ui.requests[-1].post_data_json.items()
+    logprobs = server.reply(COMPLETIONS, **options, logprobs=3)["choices"][0]["logprobs"]
+    assert ui.tokens.all_text_contents() == logprobs["tokens"]
+    assert levels(ui.tokens) == list(map(level_of, logprobs["token_logprobs"]))
+    ui.tokens.last.hover()
+    assert ui.alternatives() == [shown(*pair) for pair in logprobs["top_logprobs"][-1].items()]
+
+    ui.run(prompt="one, two, three, four,", temperature=0, repetition_penalty=1, stop="ve, s")
+    assert ui.tokens.all_text_contents() == [" five", ",", " six"]
+    assert ui.panel.locator("del").all_text_contents() == ["ve", ",", " six"]
+    assert ui.facts()[0] == 'Met "ve, s" (stop)'
+
+
+def test_scoring_ranks_by_the_apis_numbers(ui, server):
+    context, answers = "The capital of France is", [" Rome, Italy", " Paris", " Lyon"]
+    ui.mode("Scoring")
+    ui.run(context=context, continuations="Rome, Italy\n\nParis\n Lyon\n")
+    reply = server.reply(
+        "/v1/loglikelihood", context=context, continuations=answers, top_logprobs=5
+    )
+    ranked = sorted(reply["data"], key=lambda score: -score["logprob"])
+    total = sum(math.exp(score["logprob"]) for score in ranked)
+    for row, score in zip(ui.panel.locator("tbody tr").all(), ranked, strict=True):
+        assert row.locator(".tokens").text_content() == answers[score["index"]]
+        assert levels(row.locator(".token")) == [level_of(t["logprob"]) for t in score["tokens"]]
+        assert row.locator("td").last.text_content() == f"−{-score['logprob']:.3f}"
+        assert ("greedy" in row.text_content()) == score["is_greedy"]
+    share = ui.panel.locator(".chance").first.text_content()
+    assert share == f"{math.exp(ranked[0]['logprob']) / total:.1%}"
+    ui.tokens.first.hover()
+    top = ranked[0]["tokens"][0]["top_logprobs"]
+    assert ui.alternatives() == [shown(other["token"], other["logprob"]) for other in top]
+
+    ui.run(as_chat=True, continuations="Paris")
+    sent = ui.requests[-1].post_data_json
+    assert (sent["messages"][0]["content"], sent["continuations"]) == (context, ["Paris"])
+    assert ui.tokens.all_text_contents() == ["Paris"]
+
+
+def test_markup_stays_text(ui):
+    ui.run(message=MARKUP)
+    assert ui.panel.locator(".question").text_content() == MARKUP
+    ui.mode("Completion")
+    ui.run(prompt=MARKUP, echo=True)
+    assert ui.panel.locator(".tokens").last.text_content().startswith(MARKUP)
+    ui.mode("Scoring")
+    ui.run(context="HTML:", continuations=MARKUP)
+    assert ui.panel.locator(".tokens").text_content() == f" {MARKUP}"
+    assert ui.page.locator("main :is(img, b, script)").count() == 0
+
+
+def test_split_characters_line_breaks_and_right_to_left_text(ui, server):
+    prompt = "A 🦩 鑫\nשלום עולם"
+    ui.mode("Completion")
+    ui.run(prompt=prompt, echo=True, max_tokens=0)
+    assert "".join(ui.tokens.all_text_contents()) == prompt
+    assert levels(ui.tokens)[0] == "none"
+
+    reply = server.reply(COMPLETIONS, prompt="A 🦩", echo=True, max_tokens=0, logprobs=0)
+    parts = reply["choices"][0]["logprobs"]["token_logprobs"][1:]
+    ui.tokens.filter(has_text="🦩").hover()
+    expect(ui.popover).to_contain_text(f"{len(parts)} tokens spell this text")
+    chosen = ui.popover.locator(".chosen td:last-child").all_text_contents()
+    assert chosen == [f"−{-logprob:.3f}" for logprob in parts]
+
+    ui.tokens.filter(has_text="🦩").focus()
+    ui.page.keyboard.press("ArrowDown")
+    assert ui.popover.evaluate("card => card.scrollTop") > 0
+
+    first, last = ui.tokens.filter(has_text="ש").bounding_box(), ui.tokens.last.bounding_box()
+    assert first["x"] > last["x"]
+    assert first["y"] > ui.tokens.first.bounding_box()["y"]
+
+
+def test_keyboard_alone(ui):
+    keys = ui.page.keyboard
+    ui.page.get_by_role("tab", name="Chat").focus()
+    keys.press("ArrowRight")
+    keys.press("Tab")
+    keys.type("one two three")
+    keys.press("Control+Enter")
+    ui.wait()
+    for _ in range(3):  # past the two buttons
+        keys.press("Tab")
+    expect(ui.tokens.first).to_be_focused()
+    for key, index in [("ArrowRight", 1), ("End", 5), ("ArrowRight", 5), ("ArrowLeft", 4)]:
+        keys.press(key)
+        expect(ui.tokens.nth(index)).to_be_focused()
+        assert ui.alternatives()[0][0] == marked(ui.tokens.nth(index).text_content())
+    expect(ui.tokens.nth(4)).to_have_accessible_name(re.compile(r", >?\d+\.\d%$"))
+    expect(ui.tokens.nth(4)).to_have_accessible_description(re.compile("this token"))
+    keys.press("Escape")
+    expect(ui.popover).to_be_hidden()
+    keys.press("Tab")
+    expect(ui.page.get_by_text("Settings", exact=True)).to_be_focused()
+    keys.press("Shift+Tab")
+    expect(ui.tokens.nth(4)).to_be_focused()
+
+
+def test_stop_keeps_what_was_streamed(ui):
+    ui.mode("Completion")
+    ui.fill(prompt="1, 2, 3, 4, 5,", max_tokens=4000)
+    ui.press_run()
+    expect(ui.tokens.nth(2)).to_be_visible()
+    ui.panel.get_by_role("button", name="Stop").click()
+    ui.wait()
+    assert ui.facts()[0] == "Stopped by you"
+    assert ui.facts()[2] == f"{ui.tokens.count()} new tokens"
+    expect(ui.error).to_be_empty()
+
+
+def test_errors_are_shown_and_lose_no_message(ui):
+    ui.run(message="Hello", repetition_penalty=0)
+    expect(ui.error).to_contain_text("repetition_penalty")
+    expect(ui.page.get_by_label("Message", exact=True)).to_have_value("Hello")
+
+    ui.run(repetition_penalty="", temperature=9)
+    expect(ui.page.locator("#temperature")).to_be_focused()
+
+    ui.page.context.set_offline(True)
+    ui.run(temperature=0)
+    expect(ui.error).to_contain_text("cannot be reached")
+    ui.page.context.set_offline(False)
+    ui.run()
+    expect(ui.error).to_be_empty()
+    assert ui.requests[-1].post_data_json["messages"] == [{"role": "user", "content": "Hello"}]
+
+
+def chunk(delta, token, **more):
+    entry = {"token": token, "logprob": -1.0, "bytes": list(token.encode()), "top_logprobs": []}
+    return {"choices": [{"delta": delta, "logprobs": {"content": [entry]}, **more}]}
+
+
+def answer_with(ui, events):
+    """For streams that the small model never sends."""
+    body = "".join(f"data: {e if isinstance(e, str) else json.dumps(e)}\n\n" for e in events)
+    ui.page.route(f"**{CHAT}", lambda r: r.fulfill(body=body, content_type="text/event-stream"))
+
+
+def test_reasoning_stands_apart_from_the_answer(ui):
+    thinking = [chunk({}, "<think>"), chunk({"reasoning": "Say k"}, "Say k"), chunk({}, "</think>")]
+    answer = chunk({"content": "k"}, "k", finish_reason="length", finish_cause="MAX_TOKENS")
+    answer_with(ui, [*thinking, answer, "[DONE]"])
+    ui.run(message="Which letter?")
+    assert ui.panel.locator(".tokens").all_text_contents() == ["<think>Say k</think>", "k"]
+    expect(ui.panel.locator(".reasoning")).to_be_visible()
+
+
+def test_a_failed_stream_says_so_and_keeps_its_tokens(ui):
+    for ending, message in [([{"error": {"message": "it fell"}}], "it fell"), ([], "broke")]:
+        answer_with(ui, [chunk({"content": "So"}, "So"), *ending])
+        ui.run(message="Hello")
+        expect(ui.error).to_contain_text(message)
+        assert (ui.tokens.last.text_content(), ui.facts()) == ("So", ["Broke off"])
+
+
+def test_a_phone_has_no_overflow_and_a_tap_shows_alternatives(open_playground, server):
+    ui, long_word = open_playground(server.url, **PHONE), "Donaudampfschifffahrt" * 3
+    ui.page.get_by_text("Settings", exact=True).tap()
+    ui.fill(**GREEDY)
+    for mode, values in [
+        ("Chat", {"message": long_word}),
+        ("Completion", {"prompt": long_word}),
+        ("Scoring", {"context": "A", "continuations": long_word}),
+    ]:
+        ui.mode(mode)
+        ui.run(**values)
+        ui.tokens.nth(2).tap()
+        assert len(ui.alternatives()) >= 5
+        box = ui.popover.bounding_box()
+        assert 0 <= box["x"] <= 320 - box["width"]
+        assert 0 <= box["y"] <= 640 - box["height"]
+        assert ui.page.evaluate("document.documentElement.scrollWidth") == 320
+
+
+def luminance(css_colour):
+    channels = [int(value) / 255 for value in re.findall(r"\d+", css_colour)]
+    red, green, blue = (
+        c / 12.92 if c <= 0.04045 else ((c + 0.055) / 1.055) ** 2.4 for c in channels
+    )
+    return 0.2126 * red + 0.7152 * green + 0.0722 * blue
+
+
+def test_lightness_alone_orders_the_scale_and_text_is_legible_on_it(ui):
+    for scheme in ("light", "dark"):
+        ui.page.emulate_media(color_scheme=scheme)
+        ink = luminance(ui.page.evaluate("getComputedStyle(document.body).color"))
+        assert (ink > 0.5) == (scheme == "dark")
+        colours = ui.page.locator("#legend li").evaluate_all(
+            "steps => steps.map(step => getComputedStyle(step, '::before').backgroundColor)"
+        )
+        pairs = [sorted((ink, luminance(colour))) for colour in colours]
+        contrasts = [(lighter + 0.05) / (darker + 0.05) for darker, lighter in pairs]
+        assert contrasts == sorted(set(contrasts), reverse=True)
+        assert contrasts[-1] >= 4.5  # WCAG's level AA
