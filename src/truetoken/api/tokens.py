@@ -1,5 +1,7 @@
 """vLLM's tokenizer routes, which lm-evaluation-harness also uses."""
 
+import asyncio
+
 from fastapi import APIRouter, Request, Response
 
 from truetoken.api.body import Body, BodyReader, Objects
@@ -10,6 +12,7 @@ from truetoken.api.spelling import Spellings
 from truetoken.errors import InvalidRequestError
 from truetoken.service import Chat, Service
 
+_INLINE_TOKENS = 10_000  # more are spelled off the event loop
 _SPECIAL_TOKEN_ROLES = ("bos_token", "eos_token", "pad_token", "unk_token")
 
 
@@ -47,14 +50,18 @@ def router(service: Service, reader: BodyReader) -> APIRouter:
         body = await reader.read(request, TokenizeRequest)
         service.check_model(body.model)
         ids = await service.tokenize(body.source(), add_special_tokens=body.add_special_tokens)
-        return json_response(
-            {
-                "count": len(ids),
-                "max_model_len": service.card.context_len,
-                "tokens": ids,
-                "token_strs": [spellings[i] for i in ids] if body.return_token_strs else None,
-            }
-        )
+
+        def render() -> Response:
+            return json_response(
+                {
+                    "count": len(ids),
+                    "max_model_len": service.card.context_len,
+                    "tokens": ids,
+                    "token_strs": [spellings[i] for i in ids] if body.return_token_strs else None,
+                }
+            )
+
+        return render() if len(ids) <= _INLINE_TOKENS else await asyncio.to_thread(render)
 
     @routes.post("/detokenize", openapi_extra=takes(DetokenizeRequest))
     async def detokenize(request: Request) -> Response:
