@@ -1,0 +1,61 @@
+"""Runs schemathesis against a server on a tiny model that this script starts. Fails on any 5xx.
+
+python tools/fuzz_api.py [--max-examples 200] [-- more options for `schemathesis run`]
+"""
+
+import argparse
+import os
+import re
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+import random_models
+from serving import start_server
+
+# A made-up model's name or an empty prompt ends a request early, so most cases get sound ones.
+HOOKS = """
+import schemathesis
+
+@schemathesis.hook
+def map_body(context, body):
+    if not isinstance(body, dict) or len(repr(body)) % 5 == 0:
+        return body
+    names = {key: "tiny" for key in ("model", "model_id") if key in body}
+    sound = {"prompt": "Hello", "inputs": "Hello", "messages": [{"role": "user", "content": "Hi"}]}
+    keeps_input = len(repr(body)) % 5 == 1
+    return body | names | {key: sound[key] for key in sound if key in body and not keeps_input}
+"""
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--max-examples", default="200", help="for each route")
+    parser.add_argument("options", nargs="*", help="more options for schemathesis, after --")
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        model = random_models.build(Path(folder, "model"))
+        Path(folder, "hooks.py").write_text(HOOKS)
+        flags = ("--served-model-name", "tiny", "--kv-cache-memory", "64MiB")
+        with start_server(model, *flags) as server:
+            command = [
+                *(Path(sys.executable).with_name("schemathesis"), "run"),
+                *(f"{server.url}/openapi.json", "--checks", "not_a_server_error"),
+                *("--max-examples", args.max_examples, "--phases", "coverage,fuzzing"),
+                *("--suppress-health-check", "all", "--request-timeout", "120", *args.options),
+            ]
+            env = os.environ | {"SCHEMATHESIS_HOOKS": "hooks", "NO_PROXY": "127.0.0.1"}
+            status = subprocess.run(command, cwd=folder, env=env).returncode
+            metrics, log = server.http.get("/metrics").text, server.log()
+    print("Cases that got past the checks of their input:")
+    for route, count in re.findall(r'handler="(.+)",method="P\w+",status="2xx"} (\d+)', metrics):
+        print(f"{count:>7} {route}")
+    if "Traceback" in log:  # a stream's fault comes after its 200
+        sys.exit(f"The server logged a fault:\n{log[log.index('Traceback') :][:6000]}")
+    sys.exit(status)
+
+
+if __name__ == "__main__":
+    main()

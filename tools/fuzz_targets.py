@@ -1,0 +1,192 @@
+"""What fuzz_parsers.py runs. A target takes any bytes, and raises only if a parser is at fault.
+
+Targets that need files write them in the current folder.
+"""
+
+import io
+import json
+from contextlib import suppress
+from itertools import pairwise
+from pathlib import Path
+
+from typer import BadParameter
+
+from truetoken.api.body import BodyReader
+from truetoken.api.caikit import bodies as caikit
+from truetoken.api.json_text import parse_object
+from truetoken.api.loglikelihood import LoglikelihoodRequest
+from truetoken.api.megatron.prompts_api import MegatronApiRequest
+from truetoken.api.openai.chat import ChatCompletionRequest
+from truetoken.api.openai.completions import CompletionRequest
+from truetoken.cli.flags import parse_size
+from truetoken.cli.rows.lines import FileError, open_source
+from truetoken.cli.rows.reader import RowReader
+from truetoken.cli.rows.records import Format, guess_format
+from truetoken.cli.server_flags import server_flags
+from truetoken.errors import InvalidRequestError, LoadError
+from truetoken.models.checkpoint import open_checkpoint
+from truetoken.models.families import FAMILIES
+from truetoken.models.native import check_supported
+from truetoken.models.tensors import list_tensors
+from truetoken.service import Limits
+from truetoken.text.detokenizer import Detokenizer
+from truetoken.text.reply import ReplyFormat, ReplyReader, join_pieces
+from truetoken.text.stops import StopMatcher
+from truetoken.text.thinking import Thinking
+from truetoken.text.tool_calls import CallFormat, CallRules
+from truetoken.types import Finish
+
+LIMITS = Limits(max_json_depth=6, max_json_containers=40)
+READER = BodyReader(LIMITS)
+BODIES = (CompletionRequest, ChatCompletionRequest, LoglikelihoodRequest, MegatronApiRequest)
+CUT = "~"  # where an input's text is cut into pieces
+
+
+def depth_of(value):
+    if not isinstance(value, dict | list):
+        return 0
+    return 1 + max(map(depth_of, value.values() if isinstance(value, dict) else value), default=0)
+
+
+def body(data):
+    readers = [lambda model=model: READER.parse(data, model) for model in BODIES]
+    for read in (*readers, lambda: caikit.parse(data, caikit.GenerationBody, LIMITS)):
+        try:
+            read()
+        except Exception as error:
+            if not (isinstance(error, InvalidRequestError) or hasattr(error, "status_code")):
+                raise
+            f"{error}{getattr(error, 'param', '')}".encode()  # it must fit in a reply
+    with suppress(InvalidRequestError):
+        assert depth_of(parse_object(data, LIMITS)) <= LIMITS.max_json_depth
+
+
+def safetensors(data):
+    path = Path("model.safetensors")
+    is_header = data.startswith(b"{")
+    path.write_bytes(len(data).to_bytes(8, "little") + data + bytes(64) if is_header else data)
+    with suppress(LoadError):
+        for tensor in list_tensors(path).values():
+            assert tensor.view().nbytes == tensor.num_bytes
+
+
+def config(data):
+    Path("config.json").write_bytes(data)
+    with suppress(LoadError):
+        check_supported(open_checkpoint("."))
+
+
+def stops(data):
+    """The first line holds the stops. A plain search of the whole text says what is right."""
+    head, _, rest = data.decode(errors="replace").partition("\n")
+    strings, pieces = [stop for stop in head.split(CUT) if stop], rest.split(CUT)
+    text = "".join(pieces)
+    ends = [(text.find(stop) + len(stop), -len(stop), stop) for stop in strings if stop in text]
+    end, _, expected = min(ends, default=(len(text), 0, None))
+    for keep_match in (False, True):
+        matcher, output, found = StopMatcher(strings, keep_match=keep_match), "", None
+        for piece in pieces:
+            if found is None:
+                sure, found = matcher.push(piece)
+                output += sure
+        wanted = text[: end if keep_match else end - len(expected or "")]
+        assert (output + matcher.flush(), found) == (wanted, expected)
+
+
+def detokenizer(data):
+    pieces, decoder = data.split(CUT.encode()), Detokenizer(drop_first_space=False)
+    texts, offsets = zip(*map(decoder.push, pieces), strict=True)
+    text = "".join(texts) + decoder.flush()
+    assert text == b"".join(pieces).decode(errors="replace")
+    starts = [offset for offset, piece in zip(offsets, pieces, strict=True) if piece]
+    assert all(0 <= a <= b <= len(text) for a, b in pairwise([0, *starts]))
+
+
+def flags(data):
+    text = data.decode(errors="surrogateescape")
+    with suppress(BadParameter):
+        assert parse_size(text) >= 1
+    for flag in ("api_key", "allowed_hosts", "allowed_origins"):
+        with suppress(LoadError):
+            server_flags(**{flag: [text]})
+
+
+def read_reply(reply_format, pieces, finish):
+    reader = ReplyReader(reply_format)
+    parts = [reader.push(piece, (), None) for piece in pieces[:-1]]
+    parts.append(reader.push(pieces[-1], (), finish))
+    reasoning, content, calls = zip(*parts, strict=True)
+    return "".join(reasoning), "".join(content), join_pieces(sum(calls, ()))
+
+
+def reply(data):
+    """Thinking and tool calls: how the text is cut may not change what is found."""
+    pieces = data.decode(errors="replace").split(CUT)
+    for thinking in Thinking:
+        for call_format in CallFormat:
+            rules = CallRules(format=call_format, names=frozenset({"f", "g"}))
+            reply_format = ReplyFormat(thinking=thinking, calls=rules)
+            for finish in (Finish.EOS_TOKEN, Finish.MAX_TOKENS):
+                whole = read_reply(reply_format, ["".join(pieces)], finish)
+                in_parts = read_reply(reply_format, pieces, finish)
+                assert in_parts == whole, (reply_format, finish, pieces, in_parts, whole)
+                for call in whole[2] if finish is Finish.EOS_TOKEN else ():
+                    assert isinstance(json.loads(call.arguments), dict)
+
+
+def rows(data):
+    """The score command's file readers."""
+    for given in (None, *Format):
+        with suppress(FileError):
+            source = open_source("input", io.BytesIO(data), None)
+            found = given or guess_format(source, "text")
+            RowReader(
+                source=source, format=found, column="text", context_column=None, verbatim=False
+            ).survey()
+
+
+TARGETS = {
+    target.__name__: target
+    for target in (body, safetensors, config, stops, detokenizer, flags, reply, rows)
+}
+
+_SIZES = {"hidden_size": 64, "num_attention_heads": 4, "num_hidden_layers": 2, "vocab_size": 99}
+_ROPES = [
+    {"rope_type": kind, "factor": 2.0, "original_max_position_embeddings": 64}
+    | {"low_freq_factor": 1, "high_freq_factor": 4, "beta_fast": 32, "beta_slow": 1}
+    for kind in ("linear", "llama3", "yarn", "dynamic", "longrope")
+]
+SEEDS = {
+    "body": [
+        b'{"prompt": [[1, 2]], "logit_bias": {"5": 1.5}, "stop": ["\\"]"], "logprobs": true}',
+        b'{"messages": [{"role": "user", "content": "\\u00e9"}], "tools": [{}], "seed": 4.0}',
+        b'{"model_id": "m", "inputs": "a", "parameters": {"max_new_tokens": 2}}',
+        '{"prompts": ["a"], "context": "a", "continuations": ["b"]}'.encode("utf-16"),
+    ],
+    "safetensors": [
+        b'{"w": {"dtype": "F32", "shape": [2, 2], "data_offsets": [0, 16]}}',
+        b'{"w": {"dtype": "BF16", "shape": [0, 4294967296, 429496729], "data_offsets": [2, 2]}}',
+    ],
+    "config": [
+        *(json.dumps({"model_type": kind, **_SIZES}).encode() for kind in (*FAMILIES, "t5")),
+        *(json.dumps({"model_type": "llama", "rope_scaling": rope}).encode() for rope in _ROPES),
+    ],
+    "stops": [b"abc~bc~cab\nxa~bab~cab"],
+    "detokenizer": [b"a\xf0\x9f~\x98~\x80 \xe2~b"],
+    "flags": [b"1.5GiB", b'["https://a.example:443"]', b"a.example,[::1]:80"],
+    "reply": [
+        b'<think>a\n</th~ink>\nb <tool~_call>{"name": "f", "argu~ments": {"a": 1}}\n</tool_call>',
+        b'<|python_tag|>{"name": "g", "parameters": {"a": "}"}}~; {"name": "f", "parameters": {}}',
+    ],
+    "rows": [
+        b'id,text\r\n1,"a\nb"\r\n',
+        b'{"text": "a"}\n',
+        b'[{"text": "a"}]',
+        b"text\tb\na\t1\n",
+    ],
+}
+WORDS = [
+    *("null", "true", "1e999", "1e-300", "NaN", "9" * 19, "9" * 400, "\\ud800", "[]", "{}", "```"),
+    *("<think>", "</think>", "<tool_call>", "</tool_call>", "<|python_tag|>", '"text"', "\ufeff"),
+    *(f'"{name}":' for model in BODIES[:2] for name in model.model_fields),
+]
