@@ -34,13 +34,14 @@ from truetoken.machine import usable_cores
 logger = logging.getLogger(__name__)
 
 _LEASE_S = 300.0  # a replica that has not heard from its server for this long removes itself
+_FIRST_LEASE_S = 3600.0  # the server first calls when the slowest replica has loaded
 _QUIET = {"log_level": "ERROR", "enable_access_log": False}
 
 
 class Replica:
     """Runs in a Ray worker. A failure to load is kept for the ingress, which can show it."""
 
-    def __init__(self, config: EngineConfig, cpus: int, lease_s: float) -> None:
+    def __init__(self, config: EngineConfig, cpus: int) -> None:
         _keep_serve_on_the_node_address()
         logs = LogBuffer()
         logging.getLogger("truetoken").addHandler(logs)
@@ -58,11 +59,10 @@ class Replica:
         except LoadError as error:
             self._host = LoadError(str(error))
         self._was_called = False
-        self._lease_s = lease_s
-        self._last_call = time.monotonic()
+        self._lease_end = time.monotonic() + _FIRST_LEASE_S
 
     async def call(self, method: str, *arguments: object) -> object:
-        self._was_called, self._last_call = True, time.monotonic()
+        self._was_called, self._lease_end = True, time.monotonic() + _LEASE_S
         if isinstance(self._host, LoadError):
             raise LoadError(str(self._host))
         return await getattr(self._host, method)(*arguments)
@@ -71,7 +71,7 @@ class Replica:
         """Serve replaces a replica for which this raises."""
         if self._was_called and isinstance(self._host, LoadError):
             raise LoadError(str(self._host))
-        if time.monotonic() - self._last_call > self._lease_s:
+        if time.monotonic() > self._lease_end:
             # Applications outlive whoever deployed them, and a killed server cannot clean up.
             name = serve.get_replica_context().app_name
             await asyncio.to_thread(serve.delete, name, _blocking=False)
@@ -144,7 +144,7 @@ def deploy(config: EngineConfig, replicas: int, *, is_private: bool) -> Iterator
     )
     prefix = f"truetoken-{secrets.token_hex(4)}"
     targets = [
-        serve.RunTarget(deployment.bind(config, cpus, _LEASE_S), f"{prefix}-{number}", None)
+        serve.RunTarget(deployment.bind(config, cpus), f"{prefix}-{number}", None)
         for number in range(replicas)
     ]
     logger.info("Starting %d replicas as the Ray Serve applications %s-*", replicas, prefix)

@@ -43,8 +43,6 @@ def local_ray(num_cpus: int, *, use_gpus: bool) -> Iterator[None]:
     _configure(on_loopback=True)
     # Without a token, any user of this machine could run code through Ray's ports.
     os.environ.update(RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))
-    from ray._private.node import Node
-
     options = {
         "address": "local",
         "num_cpus": num_cpus,
@@ -58,9 +56,7 @@ def local_ray(num_cpus: int, *, use_gpus: bool) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         started: list[psutil.Process] = []
         stack.callback(_reap, started)
-        # Even with the dashboard and usage statistics off, Ray starts an API server that asks
-        # the metadata addresses of three clouds where it runs. No setting prevents that.
-        with mock.patch.object(Node, "start_api_server"):
+        with _without_dashboard_processes():
             stack.enter_context(_connection(options, "cannot start Ray"))
         roots = set(psutil.Process().children()) - before
         stack.callback(lambda: started.extend(_with_descendants(roots)))
@@ -73,6 +69,19 @@ def joined_ray(address: str) -> Iterator[None]:
     _configure(on_loopback=ipaddress.ip_address(own_ip).is_loopback)
     options = {"address": address, "_node_ip_address": own_ip}
     with _connection(options, f"cannot join the Ray cluster at {address}"):
+        yield
+
+
+@contextlib.contextmanager
+def _without_dashboard_processes() -> Iterator[None]:
+    """What `include_dashboard=False` leaves running, and no setting turns off."""
+    with (
+        # The API server asks three clouds' metadata addresses, even with usage statistics off.
+        mock.patch("ray._private.node.Node.start_api_server"),
+        # Believing its packages missing, the node's agent opens no ports. It also starts at once,
+        # where the full one can miss Ray's fixed deadline of 15 s on a busy machine.
+        mock.patch("ray._private.utils.get_dashboard_dependency_error", return_value=ImportError()),
+    ):
         yield
 
 

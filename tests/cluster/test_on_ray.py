@@ -1,0 +1,120 @@
+"""`truetoken serve --replicas 2`, with real Ray processes."""
+
+import ipaddress
+import json
+import re
+import socket
+import subprocess
+import sys
+
+import psutil
+import pytest
+from serving import COMMAND, COMPLETIONS, MODEL, start_server, wait_until
+
+BODY = {
+    "prompt": "A list of the rivers of Europe:",
+    "max_tokens": 64,
+    "ignore_eos": True,
+    "seed": 7,
+    "frequency_penalty": 0.5,
+    "echo": True,
+    "logprobs": 2,
+    "stop": ["the end of all things"],
+}
+
+
+def is_alive(process):
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+@pytest.fixture(scope="module")
+def replicated():
+    with start_server(MODEL, "--replicas", "2") as running:
+        yield running
+        processes = psutil.Process(running.process.pid).children(recursive=True)
+        assert "Traceback" not in running.log(), running.log()
+    assert not list(filter(is_alive, processes))
+
+
+def replica_pids(server):
+    return [int(pid) for pid in re.findall(r"Replica \d: Process (\d+)", server.log())]
+
+
+def summed(choices):
+    arrays = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
+    return (
+        "".join(choice["text"] for choice in choices),
+        [[x for choice in choices for x in (choice["logprobs"] or {}).get(a, [])] for a in arrays],
+        choices[-1]["finish_reason"],
+    )
+
+
+def test_ray_keeps_to_loopback_and_runs_no_web_server(replicated):
+    server = psutil.Process(replicated.process.pid)
+    processes = [server, *server.children(recursive=True)]
+    for process in filter(is_alive, processes):
+        assert not re.search(r"dashboard\.py|ProxyActor", " ".join(process.cmdline()))
+    pids = {process.pid for process in processes}
+    connections = [each for each in psutil.net_connections() if each.pid in pids]
+    assert len(connections) > 10
+    for connection in connections:
+        if connection.status == psutil.CONN_LISTEN:
+            assert ipaddress.ip_address(connection.laddr.ip.removeprefix("::ffff:")).is_loopback
+
+
+def test_the_replicas_share_the_memory(replicated):
+    first, second, *_ = re.findall(r"tokens in (\d+) MiB", replicated.log())
+    assert int(first) + int(second) <= (psutil.virtual_memory().total >> 20) / 4
+
+
+def test_a_replica_killed_in_mid_stream_changes_no_bit(replicated, server):
+    # Unrelated prompts go to different replicas, so whichever is killed has one of them.
+    body = BODY | {"prompt": [BODY["prompt"], "Why is the sky blue? Because"]}
+    expected = server.reply(COMPLETIONS, **body)
+    victim, choices = replica_pids(replicated)[0], ([], [])
+    with replicated.http.stream("POST", COMPLETIONS, json=body | {"stream": True}) as response:
+        for line in response.iter_lines():
+            if line.startswith("data: {"):
+                chunk = json.loads(line.removeprefix("data: "))
+                assert chunk["system_fingerprint"] == expected["system_fingerprint"]
+                for choice in chunk["choices"]:
+                    choices[choice["index"]].append(choice)
+            if victim and all(choices):
+                assert not any(parts[-1]["finish_reason"] for parts in choices)
+                psutil.Process(victim).kill()
+                victim = None
+    assert [summed(parts) for parts in choices] == [summed([c]) for c in expected["choices"]]
+    assert "is lost: its process has ended" in replicated.log()
+
+    wait_until(lambda: replicated.log().count(" is up") == 3, 120)
+    assert replicated.reply(COMPLETIONS, **body)["choices"] == expected["choices"]
+
+
+def refusal(*flags, command=COMMAND):
+    arguments = [*command, "serve", MODEL, "--port", "0", *flags]
+    result = subprocess.run(arguments, capture_output=True, text=True, timeout=300)
+    assert result.returncode == 1
+    [line] = [line for line in result.stderr.splitlines() if " INFO " not in line]
+    return line
+
+
+def test_a_replica_that_cannot_load_is_one_line():
+    line = refusal("--replicas", "1", "--max-model-len", "9000")
+    assert line == "error: --max-model-len is 9000, but the model's limit is 8192"
+
+
+def test_an_address_where_nobody_listens_is_one_line():
+    with socket.socket() as unheard:
+        unheard.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{unheard.getsockname()[1]}"
+        assert f"cannot reach a Ray cluster at {address}" in refusal("--ray-address", address)
+        assert "HOST:PORT" in refusal("--ray-address", f"ray://{address}")
+
+
+def test_the_missing_extra_is_one_line():
+    program = "import sys; sys.modules['ray'] = None; from truetoken.cli import main; main()"
+    line = refusal("--replicas", "2", command=(sys.executable, "-c", program))
+    assert 'pip install ".[ray]"' in line
