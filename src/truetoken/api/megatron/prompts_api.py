@@ -50,6 +50,7 @@ class MegatronApiRequest(Body):
     stop_on_eol: bool = False
     stop_on_double_eol: bool = False
     stop_token: Integer | None = None
+    truncate_prompt_tokens: Integer | None = Field(None, description="Keeps the last tokens.")
 
     def options(self) -> Options:
         if self.tokens_to_generate == 0 and not self.logprobs:
@@ -69,6 +70,7 @@ class MegatronApiRequest(Body):
             include_stop_str_in_output=True if stop else None,
             logprobs=0 if self.logprobs else None,
             prompt_logprobs=0 if self.logprobs else None,
+            truncate_prompt_tokens=self.truncate_prompt_tokens,
         )
 
 

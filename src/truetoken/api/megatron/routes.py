@@ -31,9 +31,12 @@ def error_body(error: Exception) -> dict[str, Any]:
 class _ChatReader(BodyReader):
     """Hands OpenAI's chat route a body that was read by Megatron's rules."""
 
+    def __init__(self, shared: BodyReader) -> None:
+        self._shared = shared
+
     async def read(self, request: Request, model: type[B]) -> B:
         assert issubclass(MegatronChatRequest, model)
-        return cast(B, await super().read(request, MegatronChatRequest))
+        return cast(B, await self._shared.read(request, MegatronChatRequest))
 
 
 def router(service: Service, reader: BodyReader) -> APIRouter:
@@ -50,7 +53,7 @@ def router(service: Service, reader: BodyReader) -> APIRouter:
         shape = MegatronCompletionShape(body, call.plan.options, spellings)
         return await respond(request, service, body, call, shape)
 
-    (chat_route,) = chat.router(service, _ChatReader(service.limits)).routes
+    (chat_route,) = chat.router(service, _ChatReader(reader)).routes
     assert isinstance(chat_route, APIRoute)
     routes.post("/chat/completions", openapi_extra=takes(MegatronChatRequest))(chat_route.endpoint)
 
