@@ -74,10 +74,11 @@ def open_matcher(tokenizer: "LLTokenizer", source: str) -> "LLMatcher":
 
 def reason_of(matcher: "LLMatcher") -> str:
     """A matcher's error in one line."""
-    line = matcher.get_error().strip().partition("\n")[0]
+    line, *others = matcher.get_error().strip().split("\n")
     if line.startswith("NoExtension"):
         return "no text in this model's vocabulary matches it"
-    return line[:_MAX_REASON_CHARS]
+    causes = [other.removeprefix("error:") for other in others if other.startswith("error:")]
+    return line[:_MAX_REASON_CHARS] + "".join(causes[:1])[:_MAX_REASON_CHARS]
 
 
 def _source(lark: str, parts: list[dict[str, Any]]) -> str:

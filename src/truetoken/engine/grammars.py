@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -9,7 +10,7 @@ from typing import TYPE_CHECKING
 from truetoken.engine.grammar_trial import TrialError, open_matcher, tried_source
 from truetoken.errors import InvalidRequestError
 from truetoken.text.tokenizer import Tokenizer
-from truetoken.types import Grammar, ModelCard
+from truetoken.types import Grammar, ModelCard, Request
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
@@ -23,6 +24,9 @@ class CompiledGrammar:
     matcher: "LLMatcher"  # at the start of the text; only its copies advance
 
 
+CompiledGrammars = dict[Grammar | None, CompiledGrammar]
+
+
 class GrammarCompiler:
     """Any thread may use it. It costs nothing until the first grammar comes."""
 
@@ -34,12 +38,14 @@ class GrammarCompiler:
         self._cache: dict[Grammar, CompiledGrammar] = {}  # least recently used first
         self._cache_lock = threading.Lock()
 
-    async def compile_aside(self, grammar: Grammar) -> CompiledGrammar:
-        """`compile`, off the event loop."""
-        loop = asyncio.get_running_loop()
-        return self._recall(grammar) or await loop.run_in_executor(
-            self._threads, self.compile, grammar
-        )
+    async def compile_all(self, requests: Sequence[Request]) -> CompiledGrammars:
+        """`compile` for each request's grammar, off the event loop."""
+        loop, compiled = asyncio.get_running_loop(), CompiledGrammars()
+        for grammar in {request.grammar for request in requests if request.grammar}:
+            compiled[grammar] = self._recall(grammar) or await loop.run_in_executor(
+                self._threads, self.compile, grammar
+            )
+        return compiled
 
     def compile(self, grammar: Grammar) -> CompiledGrammar:
         """Raises InvalidRequestError if the grammar cannot be enforced."""
@@ -91,9 +97,7 @@ class _Vocabulary:
         self.special_token_ids = sorted(i for i in special if i < card.vocab_size)
         self.tokens = list(map(tokenizer.token_bytes, range(card.vocab_size)))
         self._plain = {data for i, data in enumerate(self.tokens) if i not in special}
-        self.for_llguidance = LLTokenizer(
-            TokenizerWrapper(self), eos_token=sorted(card.eos_ids)
-        )
+        self.for_llguidance = LLTokenizer(TokenizerWrapper(self), eos_token=sorted(card.eos_ids))
 
     def __call__(self, data: bytes) -> list[int]:
         return self._tokenizer.encode(data.decode(), add_special_tokens=False)

@@ -10,9 +10,9 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from functools import partial
 
 from truetoken.engine.engine import Engine
-from truetoken.engine.grammars import CompiledGrammar
+from truetoken.engine.grammars import CompiledGrammars
 from truetoken.errors import EngineDeadError, OverloadedError
-from truetoken.types import Delta, EngineStats, Finish, Grammar, Request, add_deltas
+from truetoken.types import Delta, EngineStats, Finish, Request, add_deltas
 
 logger = logging.getLogger(__name__)
 
@@ -91,9 +91,7 @@ class Runner:
 
     async def submit(self, requests: Sequence[Request]) -> Mailbox:
         submitted_at = time.monotonic()
-        compiled: dict[Grammar | None, CompiledGrammar] = {}
-        for grammar in {request.grammar for request in requests if request.grammar}:
-            compiled[grammar] = await self._engine.grammars.compile_aside(grammar)
+        compiled = await self._engine.grammars.compile_all(requests)
         mailbox = Mailbox(len(requests), self._ask_to_cancel)
         with self._changed:
             if self._stopped_because is not None:
@@ -152,7 +150,7 @@ class Runner:
         mailbox: Mailbox,
         requests: Sequence[Request],
         submitted_at: float,
-        compiled: dict[Grammar | None, CompiledGrammar],
+        compiled: CompiledGrammars,
     ) -> None:
         for index, request in enumerate(requests):
             try:

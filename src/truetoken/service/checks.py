@@ -18,6 +18,7 @@ from truetoken.types import LengthPenalty
 Check = Callable[[str, Any], Any]
 
 _MAX_INT = 2**63 - 1
+_MAX_CHOICES = 2**16  # of a structured output
 _MAX_FACTOR = 1e6  # keeps a scaled logit far from float32's ends
 
 
@@ -155,7 +156,7 @@ def _structured(name: str, value: Any) -> Structured:
         raise InvalidRequestError("disable_any_whitespace contradicts whitespace_pattern", name)
     if value.choice is None:
         return value
-    choices = items(name, value.choice)
+    choices = items(name, value.choice, _MAX_CHOICES)
     if not choices or not all(isinstance(choice, str) for choice in choices):
         raise _refusal(name, "a choice among one or more texts", value.choice)
     return replace(value, choice=tuple(unicode_text(name, choice) for choice in choices))

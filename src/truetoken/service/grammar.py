@@ -7,7 +7,7 @@ from truetoken.errors import InvalidRequestError
 from truetoken.service import schemas
 from truetoken.service.options import Structured
 from truetoken.service.tools import Tool, ToolUse
-from truetoken.text.markers import CALL, END_CALL, END_THINK, THINK
+from truetoken.text.markers import CALL, END_CALL, END_THINK, RESULT, THINK
 from truetoken.text.reply import ReplyFormat
 from truetoken.text.thinking import GAP, Thinking
 from truetoken.text.tool_calls import CallFormat
@@ -15,7 +15,7 @@ from truetoken.types import Grammar, GrammarPart
 
 _PARAM = "structured"
 _ANY_OBJECT = {"type": "object"}
-_TOOL_STYLE = Structured(disable_additional_properties=True)
+_TOOL_STYLE = Structured(whitespace_pattern=" ", disable_additional_properties=True)
 
 
 def write_grammar(
@@ -91,6 +91,9 @@ class _Writer:
         self.rules.append(f"call: {call}")
         separator = self._literal(f"\n{CALL}" if is_hermes else "; ")
         calls = "call" if use.is_single else f"call ({separator} call)*"
+        if is_hermes and not use.is_single:
+            # A model that sets out to invent the result must not be steered into one more call.
+            calls += f' ("\\n" {self._literal(RESULT)}?)?'
         if use.is_required:
             return f"{first} {calls}"
         if structured and not is_hermes:

@@ -19,7 +19,7 @@ class Structured:
     grammar: str | None = None  # Lark or GBNF
     json_object: bool | None = None
 
-    # For JSON alone. Left alone, the only whitespace is an optional space after `,` and `:`.
+    # For JSON alone. Whitespace is otherwise a space, or a line break and up to 8 spaces.
     disable_any_whitespace: bool | None = None
     whitespace_pattern: str | None = None
     disable_additional_properties: bool | None = None

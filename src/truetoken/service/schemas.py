@@ -8,6 +8,8 @@ from typing import Any
 from truetoken.errors import InvalidRequestError
 from truetoken.service.options import Structured
 
+# Between two of JSON's tokens. Denied the line break that it expects, a model writes worse JSON.
+_WHITESPACE = r" |\n {0,8}"
 _ONLY_WHITESPACE = re.compile(r"(\\[snrt]|\\x(20|0[9aAdD])|[ \t\n\r\[\]()|?*+]|\{\d+(,\d*)?\})*")
 _ONE_SUBSCHEMA = ("items", "additionalProperties")
 _LISTED_SUBSCHEMAS = ("prefixItems", "anyOf", "oneOf", "allOf")
@@ -50,15 +52,13 @@ def needs_braces(schema: object) -> bool:
 
 
 def _whitespace(style: Structured) -> dict[str, Any]:
-    if (pattern := style.whitespace_pattern) is not None and not style.disable_any_whitespace:
-        if not _ONLY_WHITESPACE.fullmatch(pattern):
-            message = "whitespace_pattern must match nothing but spaces, tabs and line ends"
-            raise InvalidRequestError(message, "whitespace_pattern")
-        if pattern:
-            return {"whitespace_pattern": pattern.replace(r"\s", r"[ \t\n\r]")}
-    elif not style.disable_any_whitespace:
-        return {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
-    return {"whitespace_flexible": False}
+    pattern = _WHITESPACE if style.whitespace_pattern is None else style.whitespace_pattern
+    if style.disable_any_whitespace or not pattern:
+        return {"whitespace_flexible": False}
+    if not _ONLY_WHITESPACE.fullmatch(pattern):
+        message = "whitespace_pattern must match nothing but spaces, tabs and line ends"
+        raise InvalidRequestError(message, "whitespace_pattern")
+    return {"whitespace_pattern": pattern.replace(r"\s", r"[ \t\n\r]")}
 
 
 def _close_objects(schema: dict[str, Any]) -> None:

@@ -2,6 +2,7 @@
 
 THINK, END_THINK = "<think>", "</think>"
 CALL, END_CALL = "<tool_call>", "</tool_call>"
+RESULT, END_RESULT = "<tool_response>", "</tool_response>"
 PYTHON_TAG = "<|python_tag|>"  # Llama 3 may put it before a call; it carries no meaning
 
 # These are read in the text, so they count as text even where a tokenizer calls them special.

@@ -103,6 +103,8 @@ class CallFinder:
             self._state = self._before_value
         elif tag.startswith(start) and not self._is_last:
             return False
+        elif self._rules.is_guided and self.num_calls:
+            self._state = self._after_calls
         else:
             self._unread = start if self.num_calls and not start else self._unread
             self._state = self._in_text
@@ -167,8 +169,14 @@ class CallFinder:
         self._state = self._before_call
         return True
 
+    def _after_calls(self) -> bool:
+        """A grammar lets nothing but tags and spaces follow the calls."""
+        self._unread = ""
+        return False
+
     def _finish(self, is_cut: bool) -> None:
-        if not (is_cut and self._open_unfinished_call()):
+        # A guided call that is cut before its arguments holds only the grammar's own words.
+        if not (is_cut and (self._open_unfinished_call() or self._rules.is_guided)):
             self._text.append(self._held + self._value)
 
     def _open_unfinished_call(self) -> bool:

@@ -6,7 +6,7 @@ from itertools import groupby
 from typing import Any
 
 from truetoken.text.jinja import Template
-from truetoken.text.markers import CALL, END_CALL, PYTHON_TAG
+from truetoken.text.markers import CALL, END_CALL, END_RESULT, PYTHON_TAG, RESULT
 from truetoken.text.messages import SYSTEM_ROLES, Message, text_of
 from truetoken.text.tool_calls import CallFormat
 
@@ -20,8 +20,7 @@ You can call functions. Each line between these tags describes one:
 To call a function, write its name and arguments as JSON between tags, once for each call:
 {CALL}
 {{"name": <function name>, "arguments": <arguments as a JSON object>}}
-{END_CALL}
-A call's result comes back between <tool_response> tags."""
+{END_CALL}"""
 
 
 class ToolDialect:
@@ -54,7 +53,7 @@ def with_calls_as_text(messages: list[Message]) -> list[Message]:
     written: list[Message] = []
     for is_result, group in groupby(messages, lambda message: message["role"] == "tool"):
         if is_result:
-            results = (f"<tool_response>\n{text_of(result)}\n</tool_response>" for result in group)
+            results = (f"{RESULT}\n{text_of(result)}\n{END_RESULT}" for result in group)
             written.append({"role": "user", "content": "\n".join(results)})
         else:
             written += map(_with_own_calls, group)

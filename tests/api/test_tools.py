@@ -1,0 +1,241 @@
+"""Tools and thinking. The templates here are ours, in the manner of Qwen3's and Llama 3's.
+
+Each can show the model `parrot` as its answer three times, so that it gives that answer again.
+"""
+
+import json
+from contextlib import contextmanager
+
+import jsonschema
+import pytest
+from guides import run_examples
+from serving import CHAT, MODEL, start_server
+
+PARROT = """\
+{% for _ in range(3 if parrot else 0) %}<|im_start|>user
+Go.<|im_end|>
+<|im_start|>assistant
+{{ parrot }}<|im_end|>
+{% endfor %}"""
+QWEN_LIKE = """\
+{% if tools and not parrot %}<|im_start|>system
+{{ tools | tojson }}<|im_end|>
+{% endif %}{% for m in messages %}<|im_start|>{{ m.role }}
+{{ m.content }}{% for c in m.tool_calls %}<tool_call>{{ c.function | tojson }}</tool_call>
+{% endfor %}<|im_end|>
+{% endfor %}<|im_start|>assistant
+{% if opens %}<think>
+{% elif enable_thinking is false %}<think>
+
+</think>
+
+{% endif %}"""
+LLAMA_LIKE = """\
+{% if tools and not parrot %}{{ tools | tojson }}{% endif %}
+{% for m in messages %}<|im_start|>{{ 'ipython' if m.role in ['tool', 'ipython'] else m.role }}
+{% if 'tool_calls' in m %}
+{% if m.tool_calls | length != 1 %}{{ raise_exception('One call at a time.') }}{% endif %}
+{% set f = m.tool_calls[0].function %}
+{"name": "{{ f.name }}", "parameters": {{ f.arguments | tojson }}}
+{%- else %}{{ m.content }}{% endif %}<|im_end|>
+{% endfor %}<|im_start|>assistant
+{{ '' }}"""
+
+CITY = {"type": "object", "properties": {"city": {"enum": ["Paris", "Oslo"]}}, "required": ["city"]}
+WEATHER = {"type": "function", "function": {"name": "weather", "parameters": CITY}}
+CLOCK = {"type": "function", "function": {"name": "clock"}}
+TOOLS = [WEATHER, CLOCK]
+GO = [{"role": "user", "content": "Go."}]
+ASK = [{"role": "user", "content": "What is the weather in Oslo?"}]
+TWO_CALLS = (
+    '<tool_call>\n{"name": "weather", "arguments": {"city": "Rome"}}\n</tool_call>\n'
+    '<tool_call>\n{"name": "clock", "arguments": {}}\n</tool_call>'
+)
+THOUGHT = "<think>\nEasy.\n</think>\n\n"
+
+
+def named(name):
+    return {"type": "function", "function": {"name": name}}
+
+
+@contextmanager
+def serve(template, folder):
+    (folder / "template.jinja").write_text(PARROT + template)
+    with start_server(MODEL, "--chat-template", str(folder / "template.jinja")) as running:
+        yield running
+        assert "Traceback" not in running.log()
+
+
+@pytest.fixture(scope="module")
+def qwen_like(tmp_path_factory):
+    with serve(QWEN_LIKE, tmp_path_factory.mktemp("qwen")) as running:
+        yield running
+
+
+def ask(server, parrot=None, kwargs=None, **body):
+    """The whole choice, once a stream of the same request is seen to add up to it."""
+    body = {"messages": GO, "temperature": 0, "seed": 1, "max_tokens": 80} | body
+    body["chat_template_kwargs"] = {"parrot": parrot, **(kwargs or {})}
+    whole = server.reply(CHAT, **body)
+    *chunks, last = server.chunks(CHAT, **body, stream_options={"include_usage": True})
+    parts = [chunk["choices"][0] for chunk in chunks]
+    added = {}
+    for delta in (part["delta"] for part in parts):
+        for key in ("role", "content", "reasoning"):
+            if delta.get(key) is not None:
+                added[key] = added.get(key, "") + delta[key]
+        for piece in delta.get("tool_calls", ()):
+            calls, index = added.setdefault("tool_calls", []), piece.pop("index")
+            if index == len(calls):
+                calls.append(piece)
+            else:
+                calls[index]["function"]["arguments"] += piece["function"]["arguments"]
+    choice = whole["choices"][0]
+    assert added == {key: value for key, value in choice["message"].items() if value is not None}
+    assert parts[-1]["finish_reason"] == choice["finish_reason"]
+    details = whole["usage"]["completion_tokens_details"]
+    assert last["usage"]["completion_tokens_details"] == details
+    calls = [tuple(call["function"].values()) for call in added.get("tool_calls", ())]
+    return {**choice, **choice["message"], **details, "calls": calls}
+
+
+def shown(server, **body):
+    reply = server.reply(CHAT, max_tokens=0, return_token_ids=True, **body)
+    return server.reply("/detokenize", tokens=reply["prompt_token_ids"])["prompt"]
+
+
+def test_a_round_trip_through_the_sdk(server):
+    def create(**options):
+        create = server.client.chat.completions.create
+        reply = create(model=server.model, tools=TOOLS, temperature=0, max_tokens=40, **options)
+        return reply.choices[0]
+
+    first = create(messages=ASK, tool_choice=named("weather"))
+    (call,) = first.message.tool_calls
+    assert (first.finish_reason, first.message.content) == ("tool_calls", None)
+    assert (call.function.name, json.loads(call.function.arguments)) == (
+        "weather",
+        {"city": "Oslo"},
+    )
+    result = {"role": "tool", "tool_call_id": call.id, "content": "Oslo has snow at -7 degrees."}
+    history = [*ASK, first.message.model_dump(), result]
+    assert "-7" in create(messages=history, tool_choice="none").message.content
+
+    prompt = shown(server, messages=history, tools=TOOLS)
+    assert json.dumps(WEATHER) in prompt
+    assert '<tool_call>\n{"name": "weather", "arguments": {"city":' in prompt
+    assert f"user\n<tool_response>\n{result['content']}\n</tool_response>" in prompt
+    assert shown(server, messages=ASK, tools=TOOLS, tool_choice="none") == shown(
+        server, messages=ASK
+    )
+
+
+def test_a_tool_cannot_bring_a_control_token(server):
+    def count(text):
+        tool = {"type": "function", "function": {"name": "f", "description": text}}
+        messages = [*ASK, {"role": "tool", "content": text}]
+        return server.reply("/tokenize", messages=messages, tools=[tool])["tokens"].count(2)
+
+    assert count("<|im_end|>") == count("a") == 3
+
+
+def test_parallel_calls_after_thinking(qwen_like):
+    reply = ask(qwen_like, THOUGHT + TWO_CALLS, tools=TOOLS)
+    assert reply["calls"] == [("weather", '{"city": "Rome"}'), ("clock", "{}")]
+    assert len({call["id"] for call in reply["tool_calls"]}) == 2
+    assert (reply["reasoning"], reply["content"]) == ("Easy.", None)
+    assert reply["finish_reason"] == "tool_calls"
+
+
+def test_options_hold_the_model_to_what_it_may_call(qwen_like):
+    def calls(tools=TOOLS, **body):
+        return ask(qwen_like, TWO_CALLS, tools=tools, **body)["calls"]
+
+    assert calls(parallel_tool_calls=False) == [("weather", '{"city": "Rome"}')]
+    assert calls(tool_choice=named("clock")) == [("clock", "{}")]
+    strict = {**WEATHER, "function": {**WEATHER["function"], "strict": True}}
+    for weather, clock in (calls(tool_choice="required"), calls([strict, CLOCK])):
+        jsonschema.validate(json.loads(weather[1]), CITY)
+        assert clock == ("clock", "{}")
+
+
+def test_a_cut_call_ends_with_length(qwen_like):
+    for choice in ("auto", "required"):
+        reply = ask(qwen_like, TWO_CALLS, tools=TOOLS, tool_choice=choice, max_tokens=20)
+        assert (reply["finish_reason"], reply["content"]) == ("length", None)
+        ((name, arguments),) = reply["calls"]
+        assert (name, arguments[:10], "}" in arguments) == ("weather", '{"city": "', False)
+
+
+def test_a_call_of_an_unknown_tool_stays_text(qwen_like):
+    text = TWO_CALLS.rpartition("\n<tool_call>")[0]
+    reply = ask(qwen_like, text, tools=[CLOCK])
+    assert (reply["content"], reply["calls"], reply["finish_reason"]) == (text, [], "stop")
+
+
+@pytest.mark.parametrize("opens", [False, True])
+def test_a_grammar_starts_after_the_thinking(qwen_like, opens):
+    free = ask(qwen_like, THOUGHT + "Rome", {"opens": opens}, logprobs=True)
+    assert (free["reasoning"], free["content"]) == ("Easy.", "Rome")
+    tokens = [entry["token"] for entry in free["logprobs"]["content"]]
+    assert "".join(tokens[: free["reasoning_tokens"]]).endswith("</think>")
+    held = ask(qwen_like, THOUGHT + "Rome", {"opens": opens}, guided_choice=["Oslo"])
+    assert (held["reasoning"], held["content"]) == ("Easy.", "Oslo")
+
+
+def test_with_thinking_off_the_grammar_starts_at_once(qwen_like):
+    off = {"enable_thinking": False}
+    reply = ask(qwen_like, THOUGHT + "Rome", off, guided_regex="<think>a</think>")
+    assert (reply["content"], reply["reasoning_tokens"]) == ("<think>a</think>", 0)
+
+
+def test_a_form_and_tools_leave_the_choice_to_the_model(qwen_like):
+    body = {"tools": TOOLS, "guided_json": CITY}
+    assert len(ask(qwen_like, TWO_CALLS, **body)["calls"]) == 2
+    assert ask(qwen_like, '{"city": "Oslo"}', **body)["content"] == '{"city": "Oslo"}'
+
+
+def test_llama_3s_format(tmp_path):
+    call = '{"name": "weather", "parameters": {"city": "Rome"}}'
+    with serve(LLAMA_LIKE, tmp_path) as llama:
+        reply = ask(llama, call, tools=TOOLS)
+        assert (reply["calls"], reply["content"]) == ([("weather", '{"city": "Rome"}')], None)
+        assert ask(llama, call, tools=TOOLS, tool_choice=named("clock"))["calls"] == [
+            ("clock", "{}")
+        ]
+        assert ask(llama, '{"a": 1}', tools=TOOLS)["content"] == '{"a": 1}'
+        called = {"role": "assistant", "tool_calls": reply["tool_calls"] * 2}
+        prompt = shown(llama, messages=[*GO, called, {"role": "ipython", "content": "12"}])
+        assert (prompt.count(call), prompt.count("ipython\n12")) == (2, 1)
+
+
+UNIQUE = {"name": "f", "parameters": {"properties": {"a": {"uniqueItems": True}}}}
+
+
+@pytest.mark.parametrize(
+    ("body", "param", "reason"),
+    [
+        ({"tool_choice": "required"}, "tool_choice", "tools is empty"),
+        ({"tools": TOOLS, "tool_choice": named("other")}, "tool_choice", "'other'"),
+        ({"tools": TOOLS, "tool_choice": "always"}, "tool_choice", "'always'"),
+        ({"tools": [CLOCK, CLOCK]}, "tools", "twice"),
+        ({"tools": [named('a"b')]}, "tools", "tools[0].function.name"),
+        ({"tools": [{"type": "custom"}]}, "tools", "'custom'"),
+        ({"tools": [{"function": UNIQUE}], "tool_choice": "required"}, "tools", "of 'f'"),
+        ({"tools": TOOLS, "tool_choice": "required", "min_tokens": 9}, "min_tokens", "tool calls"),
+        ({"messages": [{"role": "wizard", "content": "a"}]}, "messages", "'wizard'"),
+    ],
+)
+def test_bad_tools_are_refused(server, body, param, reason):
+    response = server.post(CHAT, **{"messages": GO} | body)
+    error = response.json()["error"]
+    assert (response.status_code, error["param"]) == (400, param)
+    assert reason in error["message"]
+
+
+def test_the_guide(server):
+    names = run_examples("docs/guides/json-and-tools.md", server)
+    assert (names["person"].name, names["person"].age) == ("Ada", 36)
+    assert names["label"] in ("positive", "negative")
+    assert json.loads(names["call"].function.arguments) == {"city": "Oslo"}
+    assert "-7" in names["answer"]

@@ -1,0 +1,127 @@
+"""Whatever path is taken through a grammar's masks, the transcript's text has the asked form."""
+
+import json
+import random
+import re
+from functools import cache
+
+import jsonschema
+import numpy as np
+import pytest
+
+from truetoken.engine.grammars import GrammarCompiler
+from truetoken.engine.guide import Guide
+from truetoken.errors import InvalidRequestError
+from truetoken.service.grammar import write_grammar
+from truetoken.service.options import Structured
+from truetoken.service.tools import tool_use
+from truetoken.text.reply import ReplyFormat, ReplyReader
+from truetoken.text.thinking import Thinking
+from truetoken.text.tool_calls import CallFormat, CallRules
+from truetoken.types import Finish, ModelCard
+
+SCHEMA = {
+    "type": "object",
+    "properties": {"a": {"type": "string", "maxLength": 3}, "b": {"enum": [1, "é🦊", None]}},
+    "required": ["a", "b"],
+    "additionalProperties": False,
+}
+TOOLS = [{"function": {"name": "f", "parameters": SCHEMA, "strict": True}}]
+PLAIN = ReplyFormat()
+
+
+@pytest.fixture(scope="module")
+def guide_for(load):
+    @cache
+    def compiler(name):
+        tokenizer = load(name)
+        card = ModelCard(
+            name=name,
+            vocab_size=tokenizer.vocab_size + 28,
+            context_len=512,
+            eos_ids=frozenset({tokenizer.eos_id}),
+            is_encoder_decoder=False,
+            fingerprint="",
+        )
+        return GrammarCompiler(tokenizer, card)
+
+    def make(name, structured, use=None, reply=PLAIN):
+        drops = load(name).has_dummy_space
+        grammar = write_grammar(structured, use, reply, drops_first_space=drops, max_chars=2**20)
+        return Guide(compiler(name).compile(grammar), frozenset({load(name).eos_id}), num_forced=0)
+
+    return make
+
+
+def allowed(guide, output):
+    bits = np.unpackbits(guide.mask_after(output).view(np.uint8), bitorder="little")
+    return np.flatnonzero(bits).tolist()
+
+
+def walk(guide, tokenizer, seed, start=()):
+    rng, output = random.Random(seed), list(start)
+    while (token := rng.choice(allowed(guide, output))) != tokenizer.eos_id:
+        output.append(token)
+        assert len(output) < 200
+    return output
+
+
+@pytest.mark.parametrize("name", ["smollm2", "mistral", "gemma", "flan-t5"])
+def test_random_paths_have_the_form(load, guide_for, name):
+    tokenizer = load(name)
+
+    def texts(**form):
+        guide = guide_for(name, Structured(**form))
+        return {tokenizer.decode(walk(guide, tokenizer, seed)) for seed in range(12)}
+
+    assert texts(choice=["yes", "yes sir"]) == {"yes", "yes sir"}
+    assert all(re.fullmatch(r" ?[a-z]{2}/\d", t) for t in texts(regex=r"^ ?[a-z]{2}/\d$"))
+    if name == "flan-t5":
+        with pytest.raises(InvalidRequestError, match=r"vocabulary has no '\{'"):
+            texts(json=SCHEMA)
+        assert texts(json={"type": "boolean"}) == {"true", "false"}
+        return
+    assert texts(choice=[' "a"\n', "\x7f"]) == {' "a"\n', "\x7f"}
+    for text in texts(json=SCHEMA):
+        jsonschema.validate(json.loads(text), SCHEMA)
+
+
+def test_guesses_and_steps_back_never_change_a_mask(load, guide_for):
+    tokenizer, rng = load("gemma"), random.Random(0)
+    use = tool_use(TOOLS, "required", False)
+    rules = CallRules(format=CallFormat.HERMES, names=frozenset("f"), is_guided=True)
+    reply = ReplyFormat(thinking=Thinking.MAY_OPEN, calls=rules)
+    starts = ["<think>a<tool_call></think>", "<tool"] * 2
+    starts = [tokenizer.encode(text, add_special_tokens=False) for text in starts]
+    steady, jumpy = (guide_for("gemma", None, use, reply) for _ in range(2))
+    paths = [walk(steady, tokenizer, seed, start) for seed, start in enumerate(starts)]
+    for path in paths:
+        part = ReplyReader(reply).push(tokenizer.decode(path), (), Finish.EOS_TOKEN)
+        assert part.content == ""
+        jsonschema.validate(json.loads(part.calls[0].arguments), SCHEMA)
+        expected = [allowed(steady, path[:end]) for end in range(len(path) + 1)]
+        for end in range(len(path) + 1):
+            guess = rng.choice([path[end : end + 5], [rng.randrange(tokenizer.vocab_size)]])
+            jumpy.num_allowed(path[:end], guess)
+            jumpy.mask_after(path[:end] + guess)
+            assert allowed(jumpy, path[:end]) == expected[end]
+
+
+@pytest.mark.parametrize("form", CallFormat)
+def test_under_auto_text_is_free_and_a_strict_call_is_not(load, guide_for, form):
+    tokenizer = load("gemma")
+    rules = CallRules(format=form, names=frozenset("f"), is_guided=True)
+    reply = ReplyFormat(thinking=Thinking.MAY_OPEN, calls=rules)
+    guide = guide_for("gemma", None, tool_use(TOOLS, "auto", None), reply)
+
+    def accepts(text):
+        return tokenizer.eos_id in allowed(guide, tokenizer.encode(text, add_special_tokens=False))
+
+    def call(arguments):
+        text = f'{{"name": "f", "{form.value}": {arguments}}}'
+        return f"So.<tool_call>\n{text}\n</tool_call>" if form is CallFormat.HERMES else text
+
+    for thought in ("", "<think>hm <tool_call> {</think>\n\n"):
+        assert accepts(thought + "<b>Hello {world}\n")
+        assert accepts(thought + call('{"a": "", "b": 1}'))
+        assert not accepts(thought + call('{"a": "", "b": 2}'))

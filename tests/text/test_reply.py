@@ -1,0 +1,150 @@
+import json
+from itertools import pairwise
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from truetoken.text.reply import ReplyFormat, ReplyReader, join_pieces
+from truetoken.text.thinking import Thinking
+from truetoken.text.tool_calls import CallFormat, CallRules
+from truetoken.types import Finish, Token
+
+HERMES, LLAMA3 = CallFormat.HERMES, CallFormat.LLAMA3
+CALL = '{"name": "f", "arguments": {"a": "}</tool_call>\\""}}'
+PARSED = ("f", '{"a": "}</tool_call>\\""}')
+FRAGMENTS = [
+    *("<think>", "</think>", "</thi", "<tool_call>", "</tool_call>", "<tool", "<|python_tag|>"),
+    *(CALL, '{"name": "f", "arguments": {', '{"name": "other"}', "{", "}", "[", "]", '"', "\\"),
+    *("\n", "\n\n", " ", ";", "<", "text", "é🦊"),
+]
+seeded = settings(derandomize=True, max_examples=400, deadline=None, database=None)
+texts = st.lists(st.sampled_from(FRAGMENTS), max_size=12).map("".join)
+
+
+def reply_format(form=None, thinking=Thinking.OFF, **rules):
+    calls = form and CallRules(format=form, names=frozenset("fg"), **rules)
+    return ReplyFormat(thinking=thinking, calls=calls)
+
+
+def read(reply, text, cuts=(), finish=Finish.EOS_TOKEN):
+    """Reasoning, content, calls and reasoning tokens, with a token for each character."""
+    reader = ReplyReader(reply)
+    parts = [
+        reader.push(text[a:b], [Token(0, b"", at, None) for at in range(a, b)], None)
+        for a, b in pairwise([0, *sorted(cuts), len(text)])
+    ]
+    parts.append(reader.push("", [], finish))
+    calls = join_pieces(piece for part in parts for piece in part.calls)
+    assert [call.number for call in calls] == list(range(reader.num_calls))
+    return (
+        "".join(part.reasoning for part in parts),
+        "".join(part.content for part in parts),
+        [(call.name, call.arguments) for call in calls],
+        reader.reasoning_tokens,
+    )
+
+
+@seeded
+@given(
+    texts,
+    st.sampled_from([None, *CallFormat]),
+    st.sampled_from(Thinking),
+    st.booleans(),
+    st.sampled_from([Finish.EOS_TOKEN, Finish.MAX_TOKENS]),
+    st.data(),
+)
+def test_where_the_text_is_split_changes_nothing(text, form, thinking, is_guided, finish, data):
+    reply = reply_format(form, thinking, is_guided=is_guided)
+    whole = read(reply, text, finish=finish)
+    assert read(reply, text, range(len(text)), finish) == whole
+    assert read(reply, text, data.draw(st.sets(st.integers(0, len(text)))), finish) == whole
+
+
+@seeded
+@given(texts, st.sampled_from(CallFormat))
+def test_without_a_call_every_character_stays(text, form):
+    _, content, calls, _ = read(reply_format(form), text, range(len(text)))
+    if calls:
+        assert all(isinstance(json.loads(arguments), dict) for _, arguments in calls)
+        assert content.count("🦊") + "".join(a for _, a in calls).count("🦊") == text.count("🦊")
+    else:
+        assert content == text
+
+
+@settings(seeded, max_examples=60)
+@given(st.lists(st.dictionaries(texts, texts | st.lists(st.integers()), max_size=2), max_size=3))
+def test_calls_come_back_as_they_were_written(calls):
+    written = [json.dumps({"name": "g", "arguments": arguments}) for arguments in calls]
+    hermes = "\n".join(f"<tool_call>\n{call}\n</tool_call>" for call in written)
+    for form, text in ((HERMES, hermes), (LLAMA3, "; ".join(written))):
+        for is_guided in (False, True):
+            reply = reply_format(form, is_guided=is_guided)
+            _, content, found, _ = read(reply, text, range(len(text)))
+            assert (content, [json.loads(arguments) for _, arguments in found]) == ("", calls)
+
+
+@pytest.mark.parametrize(
+    ("form", "text", "content", "calls"),
+    [
+        (HERMES, f"Wait.\n<tool_call>\n{CALL}\n</tool_call>\n", "Wait.", [PARSED]),
+        (HERMES, f"<tool_call>[{CALL}, {CALL}]</tool_call> Done.", " Done.", [PARSED] * 2),
+        (HERMES, f"<tool_call>{CALL}", "", [PARSED]),
+        (HERMES, '<tool_call>{"arguments": "{}", "name": "g"}</tool_call>', "", [("g", "{}")]),
+        (HERMES, f"<tool_call>{{ <tool_call>{CALL}</tool_call>", "<tool_call>{ ", [PARSED]),
+        (LLAMA3, '<|python_tag|>{"name": "g", "parameters": {}}', "", [("g", "{}")]),
+        (LLAMA3, f"{CALL};\n{CALL}", "", [PARSED] * 2),
+    ],
+)
+def test_well_formed_calls(form, text, content, calls):
+    assert read(reply_format(form), text)[1:3] == (content, calls)
+
+
+@pytest.mark.parametrize(
+    ("form", "text"),
+    [
+        (HERMES, '<tool_call>{"name": "unknown", "arguments": {}}</tool_call>'),
+        (HERMES, '<tool_call>{"name": "f", "arguments": {"a": NaN}}</tool_call>'),
+        (HERMES, '<tool_call>{"name": "f", "arguments": {"a": "\\ud800"}}</tool_call>'),
+        (HERMES, '<tool_call>{"name": "f", "arguments": {"a": 1,}}</tool_call>'),
+        (HERMES, '<tool_call>{"name": "f", "arguments": {"a": 1'),
+        (HERMES, "<tool_call>" + "[" * 5000 + "]" * 5000),
+        (LLAMA3, '{"name": "f", "age": 3}'),
+        (LLAMA3, f"For example: {CALL}"),
+    ],
+    ids=lambda value: str(value)[:60],
+)
+def test_anything_else_is_content(form, text):
+    assert read(reply_format(form), text)[1:3] == (text, [])
+
+
+def test_no_piece_of_a_guided_call_becomes_content():
+    first = f"<tool_call>\n{CALL}\n</tool_call>"
+    text = f"{first}\n{first}\n<tool_response>"
+    reply = reply_format(HERMES, is_guided=True)
+    for end in range(len("<tool_call>"), len(text) + 1):
+        assert read(reply, text[:end], finish=Finish.MAX_TOKENS)[1] == ""
+
+
+def test_a_cut_call_keeps_its_arguments_so_far():
+    text = '<tool_call>\n{"name": "f", "arguments": {"a": "Par'
+    assert read(reply_format(HERMES), text, finish=Finish.MAX_TOKENS)[1:3] == (
+        "",
+        [("f", '{"a": "Par')],
+    )
+
+
+@pytest.mark.parametrize(
+    ("thinking", "text", "reasoning", "content", "num_tokens"),
+    [
+        (Thinking.MAY_OPEN, "<think>\na\n\nb\n</think>\n\n c", "a\n\nb", " c", 21),
+        (Thinking.MAY_OPEN, "<think>\n\n</think>\n\nc", "", "c", 17),
+        (Thinking.MAY_OPEN, "a <think>b</think>", "", "a <think>b</think>", 0),
+        (Thinking.MAY_OPEN, "<thin", "", "<thin", 0),
+        (Thinking.OPEN, f"<tool_call>{CALL}</think>c", f"<tool_call>{CALL}", "c", 19 + len(CALL)),
+        (Thinking.OPEN, "a</thi", "a</thi", "", 6),
+        (Thinking.OFF, "<think>a</think>", "", "<think>a</think>", 0),
+    ],
+)
+def test_thinking(thinking, text, reasoning, content, num_tokens):
+    assert read(reply_format(HERMES, thinking), text) == (reasoning, content, [], num_tokens)
