@@ -8,7 +8,7 @@ import stat
 import sys
 import tempfile
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Awaitable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from enum import StrEnum
 from math import fsum
@@ -34,6 +34,7 @@ _STANDARD = "-"
 # Enough to fill every step, and all that is ever held in memory.
 _ROWS_IN_FLIGHT = 512
 _TOKENS_IN_FLIGHT = 32_768
+_REDRAW_S = 0.2
 
 
 class OutputFormat(StrEnum):
@@ -100,12 +101,29 @@ def score(
                     # Excel needs the mark, and a file that is not plain UTF-8 likely came from it.
                     with_bom=output != _STANDARD and source.encoding != "utf-8",
                 )
-                with closing(progress):
-                    asyncio.run(_score_rows(session.service, rows, writer, progress))
+                asyncio.run(
+                    _showing(progress, _score_rows(session.service, rows, writer, progress))
+                )
         except KeyboardInterrupt:
             kept = f"{progress.done:,} of {survey.num_rows:,} rows"
             print(f"Interrupted: {kept} were written to {target}.", file=sys.stderr)
             raise Exit(INTERRUPTED) from None
+
+
+async def _showing(progress: Progress, work: Awaitable[None]) -> None:
+    """Redraws by the clock, since a single long row may take minutes."""
+
+    async def redraw() -> None:
+        while True:
+            progress.show()
+            await asyncio.sleep(_REDRAW_S)
+
+    with closing(progress):
+        redrawing = asyncio.create_task(redraw())
+        try:
+            await work
+        finally:
+            redrawing.cancel()
 
 
 async def _score_rows(
@@ -119,7 +137,7 @@ async def _score_rows(
         scores = [score for window in windows for score in (await window.whole())[0].scores]
         writer.write(row.cells, fsum(score.logprob for score in scores), len(scores))
         progress.advance(1)
-        progress.show()
+        await asyncio.sleep(0)  # lets the bar and Ctrl-C in, even if results are always ready
         return size
 
     for row in rows:

@@ -1,5 +1,6 @@
 """A progress bar on stderr, which appears only once the work turns out to be long."""
 
+import shutil
 import sys
 import time
 from typing import Any
@@ -24,6 +25,8 @@ class Progress:
         if self._bar is None and self._shown and time.monotonic() - self._started >= _DELAY_S:
             from tqdm import tqdm
 
+            # Left to itself, tqdm draws nothing on a terminal that reports no size.
+            columns, lines = shutil.get_terminal_size()
             self._bar = tqdm(
                 total=self._total,
                 initial=self.done,
@@ -31,7 +34,8 @@ class Progress:
                 leave=False,
                 miniters=0,  # the clock runs on while nothing finishes
                 smoothing=0,  # results come in bursts, so only the mean rate is steady
-                dynamic_ncols=True,
+                ncols=columns - 1,
+                nrows=lines,
             )
         if self._bar is not None:
             self._bar.update(self.done - self._bar.n)

@@ -10,6 +10,7 @@ from typing import Any
 from truetoken.cli.rows.lines import FileError, Source
 from truetoken.cli.rows.records import (
     Format,
+    first_title_line,
     json_records,
     matching_keys,
     missing_column,
@@ -76,6 +77,9 @@ class RowReader:
                 first_lines.setdefault(note, row.line)
         if not num_rows:
             raise FileError(f"{self.source.name} has no rows to score")
+        is_table = self.format in (Format.csv, Format.tsv)
+        if is_table and (title := first_title_line(self.source, self.column)):
+            first_lines["what stands above the header was left out"] = title
         for note, line in first_lines.items():
             more = f" and {counts[note] - 1:,} more" if counts[note] > 1 else ""
             logger.warning("%s, line %d%s: %s", self.source.name, line, more, note)

@@ -17,7 +17,9 @@ Records = Iterator[tuple[int, dict[str, Any]]]
 _DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"
 _HEADER_LINES = 50  # titles and export details above a header take no more than this
+_RECORD_LINES = 2000  # an unfinished JSON value is parsed again at each line
 _BETWEEN_RECORDS = re.compile(r"(?:[\s,\[\]]+|(?://|#).*)*")
+_LAST_COMMA = re.compile(r",\s*[}\]]")
 _DECODER = json.JSONDecoder(strict=False)
 
 
@@ -85,8 +87,14 @@ def json_records(source: Source, column: str) -> Records:
             try:
                 value, at = _DECODER.raw_decode(text, at)
             except json.JSONDecodeError as error:
-                if error.pos >= len(text.rstrip()) and len(text) <= MAX_LINE_CHARS:
-                    break  # the value goes on in the next line
+                if mended := _without_last_comma(text, error.pos):
+                    text = mended
+                    continue
+                if error.pos >= len(text.rstrip()):
+                    if number - start < _RECORD_LINES and len(text) <= MAX_LINE_CHARS:
+                        break  # the value goes on in the next line
+                    problem = "this record is too long; write each row as an object of its own"
+                    raise source.error(start, problem) from None
                 problem = f"invalid JSON: {error.msg.removesuffix(' at').lower()}"
                 place = f"line {start + text.count(chr(10), at, error.pos)}, column {error.colno}"
                 raise source.error(start, f"{problem} at {place}") from None
@@ -99,6 +107,13 @@ def json_records(source: Source, column: str) -> Records:
         text = text[at:]
     if text:
         raise source.error(start, "invalid JSON: the file ends inside this record")
+
+
+def _without_last_comma(text: str, fault: int) -> str | None:
+    """Blanks a comma before a closing bracket. Python versions blame the one or the other."""
+    comma = text.rfind(",", 0, fault + 1)
+    match = _LAST_COMMA.match(text, max(comma, 0))
+    return f"{text[:comma]} {text[comma + 1 :]}" if match and match.end() > fault else None
 
 
 def _skip_between(text: str, at: int) -> int:
@@ -143,6 +158,13 @@ def table_records(source: Source, column: str) -> Records:
         )
 
 
+def first_title_line(source: Source, column: str) -> int | None:
+    """The first line above a table's header that holds something, if any does."""
+    header = _find_header(source, column)
+    above = (pair for pair in islice(source.lines(), header.line) if pair[0] < header.line)
+    return next((number for number, line in above if line.strip(f"{_DELIMITERS} \n")), None)
+
+
 def _table_rows(source: Source, header: _Header) -> Iterator[tuple[int, list[str]]]:
     numbers: list[int] = []  # of the lines of the row being read
 
@@ -172,10 +194,12 @@ def _find_header(source: Source, column: str) -> _Header:
     head = list(islice(source.lines(), _HEADER_LINES))
     widest: list[str] = []
     widest_line, alone = 1, None
-    for number, line in head:
+    for index, (number, line) in enumerate(head):
         for delimiter in _DELIMITERS:
             cells = _cells(line, delimiter)
             matches = matching_keys(cells, column)
+            if matches and index and _is_data(cells, _cells(head[index - 1][1], delimiter)):
+                continue
             if len(matches) > 1:
                 raise source.error(number, f"{len(matches)} columns are named {column!r}")
             if matches and len(cells) > 1:
@@ -190,6 +214,12 @@ def _find_header(source: Source, column: str) -> _Header:
     if not widest:
         raise FileError(f"{source.name} is empty")
     raise source.error(widest_line, missing_column(column, widest))
+
+
+def _is_data(cells: list[str], above: list[str]) -> bool:
+    """A row with a number in it, right under a full row as wide, is data that holds the word."""
+    is_under_full_row = len(cells) == len(above) and all(cell.strip() for cell in above)
+    return is_under_full_row and any(re.fullmatch(r"\s*-?\d[\d.,]*\s*", cell) for cell in cells)
 
 
 def missing_column(column: str, names: Iterable[str]) -> str:

@@ -1,0 +1,175 @@
+"""`truetoken score` and `truetoken chat` as real processes, on a tiny model."""
+
+import csv
+import io
+import json
+import os
+import pty
+import select
+import signal
+import subprocess
+import time
+from contextlib import contextmanager
+from math import fsum
+
+import pytest
+import random_models
+from guides import ROOT
+from serving import COMMAND
+
+from truetoken import LLM
+
+CONTEXT_LEN = 2**16
+GREEDY = ("--temperature", "0", "--max-tokens", "12")
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    folder = random_models.build(tmp_path_factory.mktemp("m"), max_position_embeddings=CONTEXT_LEN)
+    (folder / "generation_config.json").write_text('{"ignore_eos": true}')
+    return folder
+
+
+@pytest.fixture(scope="module")
+def llm(model):
+    with LLM(model, threads=1) as loaded:
+        yield loaded
+
+
+def command(model, *arguments):
+    return [*COMMAND, *map(str, arguments), "--model", str(model), "--threads", "1"]
+
+
+def run(model, *arguments, stdin="", status=0):
+    done = subprocess.run(
+        command(model, *arguments), input=stdin, capture_output=True, encoding="utf-8", timeout=120
+    )
+    assert done.returncode == status, done.stderr
+    assert "Traceback" not in done.stderr
+    return done
+
+
+@contextmanager
+def started(model, *arguments, **streams):
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # not to pass on "ignore"
+    with subprocess.Popen(command(model, *arguments), **streams) as process:
+        signal.signal(signal.SIGINT, previous)
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+@contextmanager
+def terminal():
+    ours, theirs = pty.openpty()
+    try:
+        yield ours, theirs
+    finally:
+        os.close(ours)
+        os.close(theirs)
+
+
+def read_until(descriptor, wanted):
+    seen, deadline = b"", time.monotonic() + 120
+    while wanted not in seen:
+        assert time.monotonic() < deadline, seen
+        if select.select([descriptor], [], [], 1)[0]:
+            seen += os.read(descriptor, 65536)
+    return seen
+
+
+def test_score_adds_the_library_s_numbers_to_each_row(model, llm):
+    path = ROOT / "examples/sentences.csv"
+    given = list(csv.DictReader(io.StringIO(path.read_text(encoding="utf-8"))))
+    scores = llm.score("", [row["text"] for row in given])
+    assert list(csv.DictReader(io.StringIO(run(model, "score", path).stdout))) == [
+        row
+        | {
+            "logprob": str(score.logprob),
+            "token_count": str(len(score.tokens)),
+            "perplexity": str(score.perplexity),
+        }
+        for row, score in zip(given, scores, strict=True)
+    ]
+
+
+def test_score_reads_a_pipe_with_contexts_empty_texts_and_long_ones(model, llm):
+    rows = [{"q": "ab ", "text": "c", "n": [1]}, {"q": "a", "text": None}]
+    rows.append({"q": "", "text": "abcdefghij"})
+    flags = ("--context-column", "q", "--max-model-len", "8")
+    done = run(model, "score", "-", *flags, stdin="\n".join(map(json.dumps, rows)))
+    first, empty, long = map(json.loads, done.stdout.splitlines())
+    assert (first["n"], first["logprob"]) == ([1], llm.score("ab", [" c"])[0].logprob)
+    assert empty == rows[1] | {"logprob": None, "token_count": 0, "perplexity": None}
+    tokens = llm.score("", ["abcdefg"])[0].tokens + llm.score("cdefg", ["hij"])[0].tokens
+    assert (long["logprob"], long["token_count"]) == (fsum(t.logprob for t in tokens), 10)
+    assert "line 2: the text is empty" in done.stderr
+    assert "line 3: rows longer than" in done.stderr
+
+
+def test_score_harms_no_file_when_it_fails(model, tmp_path):
+    path, link, earlier = tmp_path / "in.csv", tmp_path / "link.csv", tmp_path / "out.csv"
+    path.write_text("id,text\n1,a\n2,b,c\n")
+    link.symlink_to(path)
+    earlier.write_text("earlier")
+    assert "is the input" in run(model, "score", path, "-o", link, status=1).stderr
+    assert "line 3" in run(model, "score", path, "-o", earlier, status=1).stderr
+    assert (path.read_text(), earlier.read_text()) == ("id,text\n1,a\n2,b,c\n", "earlier")
+
+
+def test_score_shows_progress_and_keeps_its_rows_at_ctrl_c(model, tmp_path):
+    path, output = tmp_path / "in.txt", tmp_path / "out.jsonl"
+    texts = [f"{i} " + "x" * 200 for i in range(30_000)]
+    path.write_text("\n".join(texts))
+    with (
+        terminal() as (ours, theirs),
+        started(model, "score", path, "-o", output, stderr=theirs) as process,
+    ):
+        read_until(ours, b"/30000")
+        while not output.stat().st_size:
+            read_until(ours, b"/30000")
+        process.send_signal(signal.SIGINT)
+        said = read_until(ours, b"were written")
+        assert process.wait(60) == 130
+    kept = [json.loads(line)["text"] for line in output.read_text().splitlines()]
+    assert 0 < len(kept) < len(texts)
+    assert kept == texts[: len(kept)]
+    assert f"Interrupted: {len(kept):,} of 30,000 rows".encode() in said
+
+
+def test_chat_keeps_undoes_and_clears_the_history(model, llm):
+    def reply(*turns):
+        roles = ["system", *["user", "assistant"] * 2]
+        messages = [{"role": r, "content": c} for r, c in zip(roles, ("Be", *turns), strict=False)]
+        return llm.chat(messages, temperature=0, max_tokens=12).text
+
+    typed = 'a\nb\n/undo\n"""\nc\nd\n"""\n/clear\nb\n/exit\nunread\n'
+    done = run(model, "chat", "--system", "Be", *GREEDY, stdin=typed)
+    first = reply("a")
+    replies = [first, reply("a", first, "b"), reply("a", first, "c\nd"), reply("b")]
+    assert done.stdout == "".join(printed(text) + "\n" for text in replies)
+
+
+def printed(text):
+    return "".join(c for c in text if c in "\n\t" or not (c < " " or "\x7f" <= c <= "\x9f"))
+
+
+def test_chat_drops_old_turns_to_fit(model):
+    done = run(model, "chat", "--max-model-len", "64", *GREEDY, stdin="one\ntwo\nthree\n")
+    assert "The oldest turns were left out" in done.stderr
+    assert done.stderr.count("reached --max-tokens") == 3
+
+
+def test_in_a_terminal_ctrl_c_stops_only_the_reply(model):
+    with (
+        terminal() as (ours, theirs),
+        started(model, "chat", stdin=theirs, stdout=theirs, stderr=theirs) as process,
+    ):
+        read_until(ours, b">>> ")
+        os.write(ours, b"hello\n")
+        read_until(ours, "\ufffd".encode())  # a random model soon writes half a character
+        process.send_signal(signal.SIGINT)
+        assert b"Stopped." in read_until(ours, b">>> ")
+        os.write(ours, b"/exit\n")
+        assert process.wait(60) == 0

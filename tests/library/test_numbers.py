@@ -1,0 +1,75 @@
+"""The library gives the server's results, and transformers' numbers."""
+
+import json
+from math import exp, fsum
+from typing import Literal
+
+import numpy as np
+import pydantic
+import pytest
+import random_models
+import transformers
+from serving import CHAT, COMPLETIONS, MODEL
+
+from truetoken import LLM, InvalidRequestError
+
+
+@pytest.fixture(scope="module")
+def llm():
+    with LLM(MODEL, threads=1) as loaded:
+        yield loaded
+
+
+def test_the_library_the_route_and_an_echo_give_one_number(llm, server):
+    context, labels = "The capital of France is", [" Paris", " not Rome, but Orléans"]
+    scores = llm.score(context, labels)
+    data = server.reply("/v1/loglikelihood", context=context, continuations=labels)["data"]
+    prompts = [context + label for label in labels]
+    echo = server.reply(COMPLETIONS, prompt=prompts, echo=True, logprobs=0, max_tokens=0)
+    for score, item, choice in zip(scores, data, echo["choices"], strict=True):
+        rows = zip(*map(choice["logprobs"].get, ("token_logprobs", "text_offset")), strict=True)
+        summed = fsum(logprob for logprob, offset in rows if offset >= len(context))
+        assert score.logprob == item["logprob"] == summed
+        assert score.perplexity == exp(-summed / len(item["tokens"]))
+    assert [(s.text, s.is_greedy) for s in scores] == [(labels[0], True), (labels[1], False)]
+    assert llm.fingerprint == echo["system_fingerprint"]
+
+
+def test_seeded_results_are_the_server_s(llm, server):
+    options = {"seed": 5, "max_tokens": 4, "temperature": 1.3, "top_p": 0.95, "n": 2}
+    reply = server.reply(COMPLETIONS, prompt=["Once", "Twice"], **options)
+    results = llm.generate(["Once", "Twice"], **options)
+    assert [r.text for r in results] == [choice["text"] for choice in reply["choices"]]
+    reply = server.reply(CHAT, messages=[{"role": "user", "content": "Hi"}], **options)
+    assert [(r.text, r.finish_reason) for r in llm.chat("Hi", **options)] == [
+        (choice["message"]["content"], choice["finish_reason"]) for choice in reply["choices"]
+    ]
+
+
+def test_structured_output(llm):
+    class Answer(pydantic.BaseModel):
+        colour: Literal["red", "blue"]
+
+    assert Answer.model_validate_json(llm.chat("A colour?", json_schema=Answer, seed=1).text)
+    assert json.loads(llm.chat("Well?", json_schema={"type": "boolean"}).text) in (True, False)
+    assert llm.generate("Pick:", choice=["xq", "zj"]).text in ("xq", "zj")
+    assert "".join(map(str, llm.stream("Code: ", regex="[0-9]{3}"))).isdecimal()
+    with pytest.raises(InvalidRequestError, match="only one of regex and choice"):
+        llm.generate("a", regex="a", choice=["a"])
+
+
+def test_t5_targets_match_transformers():
+    name, source = "google/flan-t5-small", "translate English to German: The house is small."
+    targets = ["Das Haus ist klein.", "Nein", "Das Haus ist sehr groß."]
+    reference = random_models.load_reference(name)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    with LLM(name, threads=1) as t5:
+        scores = t5.score(source, targets, top_logprobs=1)
+    for target, score in zip(targets, scores, strict=True):
+        ids = tokenizer.encode(target, add_special_tokens=False)
+        rows = random_models.reference_logprobs(reference, tokenizer.encode(source), ids)[:-1]
+        assert [token.id for token in score.tokens] == ids
+        logprobs = [token.logprob for token in score.tokens]
+        np.testing.assert_allclose(logprobs, rows[range(len(ids)), ids], atol=1e-3, rtol=0)
+        assert [token.top_logprobs[0].id for token in score.tokens] == rows.argmax(1).tolist()
+        assert score.is_greedy == (rows.argmax(1).tolist() == ids)

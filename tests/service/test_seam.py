@@ -1,0 +1,82 @@
+"""The split of context from continuation, against lm-evaluation-harness's own."""
+
+from types import SimpleNamespace
+
+import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+from lm_eval.api.model import TemplateLM
+from serving import MODEL
+
+from truetoken.models.checkpoint import open_checkpoint
+from truetoken.service import Limits, ServiceConfig
+from truetoken.service.prompts import PromptReader
+from truetoken.service.seam import Splitter
+from truetoken.text.tokenizer import Tokenizer
+from truetoken.types import ModelCard
+
+T5 = "google/flan-t5-small"
+PIECES = ["the", " cat", "Hel", "lo", " ", "  ", "\n", "1", "23", ".", "=", "'s", "é", "猫", "🙂"]
+texts = st.lists(st.sampled_from(PIECES), min_size=1, max_size=6).map("".join)
+
+
+def build(name, *, is_encoder_decoder):
+    checkpoint = open_checkpoint(name, None)
+    tokenizer = Tokenizer.from_folder(checkpoint.folder, checkpoint.config)
+    card = ModelCard(
+        name=name,
+        vocab_size=tokenizer.vocab_size,
+        context_len=512,
+        eos_ids=frozenset(),
+        is_encoder_decoder=is_encoder_decoder,
+        fingerprint="",
+    )
+    reader = PromptReader(card, tokenizer, ServiceConfig())
+    harness = SimpleNamespace(
+        backend="seq2seq" if is_encoder_decoder else "causal", tok_encode=tokenizer.encode
+    )
+    return Splitter(card, tokenizer, reader, Limits()), tokenizer, harness
+
+
+@pytest.fixture(scope="module", params=[MODEL, "openai-community/gpt2", T5])
+def parts(request):
+    return build(request.param, is_encoder_decoder=request.param == T5)
+
+
+@settings(derandomize=True, deadline=None, max_examples=150, database=None)
+@given(texts, st.sampled_from([0, 1, 70, 301]), texts, texts)
+@example("a", 1, "Hel", "lo there")
+@example("=", 301, "=", "==")
+def test_the_split_is_the_harness_s(parts, filler, repeats, end, continuation):
+    splitter, tokenizer, harness = parts
+    context = "So" + filler * repeats + end
+    context_ids, ids = TemplateLM._encode_pair(harness, context, continuation)
+    if not ids:  # the harness cannot score this; we take the text's own tokens
+        moved = context[len(context.rstrip()) :]
+        ids = tokenizer.encode(moved + continuation, add_special_tokens=False)
+    split = splitter.split(context, [continuation], None)
+    assert (list(split.context), list(split.continuations[0])) == (context_ids, ids)
+
+
+def test_an_empty_context_is_the_first_token_once():
+    splitter, tokenizer, _ = build("openai-community/gpt2", is_encoder_decoder=False)
+    split = splitter.split("", ["Hi there", "<|endoftext|>Hi there"], None)
+    assert split.context == (tokenizer.bos_id,)
+    assert split.continuations == (tuple(tokenizer.encode("Hi there")),) * 2
+
+
+def test_a_dummy_space_is_not_put_into_a_text_that_goes_on():
+    splitter, tokenizer, _ = build(T5, is_encoder_decoder=False)
+    ids = tokenizer.encode("The sky", add_special_tokens=False)
+    for context in ("The sky", ids):
+        split = splitter.split(context, [".", " is"], None)
+        whole = [tokenizer.decode(split.context + rest) for rest in split.continuations]
+        assert whole == ["The sky.", "The sky is"]
+
+
+def test_a_long_context_is_tokenised_once(monkeypatch):
+    splitter, _, _ = build(MODEL, is_encoder_decoder=False)
+    sizes, encode = [], splitter._encode
+    monkeypatch.setattr(splitter, "_encode", lambda ts: sizes.extend(map(len, ts)) or encode(ts))
+    splitter.split("It was a long day. " * 200, [f"label {i}" for i in range(100)], None)
+    assert max(sizes) < 250
