@@ -1,11 +1,15 @@
 """caikit's fields, finish reasons and errors. Most tests run over gRPC and over HTTP."""
 
+import re
+
+import grpc
 import pytest
 from compat.caikit_doors import (
     ANSWER,
     CAIKIT_NAME,
     COUNTING,
     GENERATE,
+    NO_PROXY,
     QUESTION,
     ROUTES,
     SHORT_CONTEXT,
@@ -13,6 +17,7 @@ from compat.caikit_doors import (
     TOKENIZE,
     Door,
     Refused,
+    rpc,
     whole_of,
 )
 from serving import COMPLETIONS
@@ -254,6 +259,12 @@ def test_http_errors_have_caikits_body(t5_server, route, fields, status, name):
     assert name in body["details"]
     assert bytes.fromhex(body["id"])
     assert ("additional_info" in body) == (status == 422)
+
+
+def test_a_grpc_call_is_logged_under_its_request_id(t5_server):
+    with grpc.insecure_channel(t5_server.grpc_address, NO_PROXY) as channel:
+        rpc(channel, GENERATE, CAIKIT_NAME, metadata=[("x-request-id", "mine-1")], text=QUESTION)
+    assert re.search(f"gRPC .*{GENERATE} OK id=mine-1 .*generated_tokens=5", t5_server.log())
 
 
 def test_a_task_that_is_not_offered_has_caikits_body_too(t5_server):

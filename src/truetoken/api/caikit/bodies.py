@@ -1,22 +1,22 @@
 """caikit's JSON bodies: reading a request, describing it, and writing an error."""
 
 import secrets
-from typing import Any, TypeVar, get_args, get_origin
+from typing import Any, get_args, get_origin
 
 from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 
-from truetoken.api.caikit.parameters import Message, Parameters
+from truetoken.api.body import B, BodyReader
+from truetoken.api.caikit.parameters import ClosedBody, Parameters
 from truetoken.api.errors import message_of, status_of
 from truetoken.api.json_text import parse_object
 from truetoken.errors import InvalidRequestError
-from truetoken.service import Limits
 
 _MAX_FAULTS = 16
 _JSON_TYPES = {bool: "boolean", int: "integer", float: "number", str: "string"}
 
 
-class TaskBody(Message):
+class TaskBody(ClosedBody):
     model_id: str | None = None
     inputs: str | None = None
 
@@ -31,10 +31,7 @@ class GenerationBody(TaskBody):
 
 
 class TokenizationBody(TaskBody):
-    parameters: Message | None = None  # there are none, but callers may send {}
-
-
-B = TypeVar("B", bound=TaskBody)
+    parameters: ClosedBody | None = None  # there are none, but callers may send {}
 
 
 class MisshapenBodyError(HTTPException):
@@ -53,12 +50,15 @@ def _shorten(step: int | str) -> int | str:
     return step[:64] if isinstance(step, str) else step
 
 
-def parse(content: bytes, model: type[B], limits: Limits) -> B:
-    fields = {k: v for k, v in parse_object(content, limits).items() if v is not None}
-    try:
-        return model.model_validate(fields)
-    except ValidationError as error:
-        raise MisshapenBodyError(error) from None
+class TaskReader(BodyReader):
+    """Where other routes ignore an unknown field, caikit's answer 422."""
+
+    def parse(self, content: bytes, model: type[B]) -> B:
+        fields = {k: v for k, v in parse_object(content, self._limits).items() if v is not None}
+        try:
+            return model.model_validate(fields)
+        except ValidationError as error:
+            raise MisshapenBodyError(error) from None
 
 
 def error_body(error: Exception) -> dict[str, Any]:
@@ -74,7 +74,7 @@ def takes(model: type[TaskBody]) -> dict[str, Any]:
     return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
 
 
-def _object_schema(model: type[Message]) -> dict[str, Any]:
+def _object_schema(model: type[ClosedBody]) -> dict[str, Any]:
     properties = {name: _schema(field.annotation) for name, field in model.model_fields.items()}
     return {"type": "object", "properties": properties}
 
@@ -84,6 +84,6 @@ def _schema(kind: Any) -> dict[str, Any]:
         return {"type": "array", "items": _schema(get_args(kind)[0])}
     if get_args(kind):  # `X | None` or `Annotated[X, ...]`
         return _schema(get_args(kind)[0])
-    if issubclass(kind, Message):
+    if issubclass(kind, ClosedBody):
         return {"allOf": [_object_schema(kind)]}
     return {"type": _JSON_TYPES[kind]}

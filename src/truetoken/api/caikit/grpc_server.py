@@ -50,6 +50,7 @@ async def start_grpc(
         from truetoken.api.caikit.descriptors import load_pool
         from truetoken.api.caikit.grpc_nlp import NlpService
         from truetoken.api.caikit.grpc_standard import Health, KeyCheck, reflection_handlers
+        from truetoken.api.monitoring.grpc_log import LogCalls
     except ModuleNotFoundError as error:
         raise MissingExtraError.naming("grpc", f"--grpc-port needs {error.name}") from None
 
@@ -62,7 +63,7 @@ async def start_grpc(
             Health(service, stopping).handler(),
             *reflection_handlers(pool),
         ],
-        interceptors=[KeyCheck(authorize)] if authorize else [],
+        interceptors=[LogCalls(), *([KeyCheck(authorize)] if authorize else [])],
         options=[
             ("grpc.so_reuseport", 0),  # or two servers would share a port and split its calls
             ("grpc.max_receive_message_length", min(service.limits.max_body_bytes, _MAX_OPTION)),

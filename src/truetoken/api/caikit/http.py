@@ -1,6 +1,5 @@
 """caikit's tasks over HTTP."""
 
-import asyncio
 import logging
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
@@ -11,11 +10,10 @@ from starlette.exceptions import HTTPException
 
 from truetoken.api.body import BodyReader
 from truetoken.api.caikit.bodies import (
-    B,
     GenerationBody,
+    TaskReader,
     TokenizationBody,
     error_body,
-    parse,
     takes,
 )
 from truetoken.api.caikit.parameters import Parameters
@@ -27,18 +25,11 @@ from truetoken.service import Service
 
 logger = logging.getLogger(__name__)
 
-_INLINE_BYTES = 4096  # larger bodies are parsed off the event loop
-
 
 def router(service: Service, reader: BodyReader) -> APIRouter:
     routes = RouterWithErrors(error_body, prefix="/api/v1/task", tags=["caikit"])
     tasks = Tasks(service, model_field="model_id", text_field="inputs")
-
-    async def read(request: Request, model: type[B]) -> B:
-        content = await reader.read_bytes(request)
-        if len(content) <= _INLINE_BYTES:
-            return parse(content, model, service.limits)
-        return await asyncio.to_thread(parse, content, model, service.limits)
+    read = TaskReader(service.limits).read
 
     async def start(body: GenerationBody) -> TextGeneration:
         return await tasks.generate(body.model_id, body.text(), body.parameters or Parameters())

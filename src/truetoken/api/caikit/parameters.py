@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import ConfigDict
 
-from truetoken.api.body import Integer, Number, Strings
+from truetoken.api.body import Body, Integer, Number, Strings
 from truetoken.errors import InvalidRequestError
 from truetoken.service import Options, checks
 from truetoken.types import LengthPenalty
@@ -24,18 +24,18 @@ _MAX_STOPS = 6
 _MAX_STOP_BYTES = 240
 
 
-class Message(BaseModel):
+class ClosedBody(Body):
     """As in caikit, an unknown field is refused. None means left out."""
 
-    model_config = ConfigDict(defer_build=True, extra="forbid", protected_namespaces=())
+    model_config = ConfigDict(extra="forbid")
 
 
-class DecayPenalty(Message):
+class DecayPenalty(ClosedBody):
     start_index: Integer | None = None
     decay_factor: Number | None = None
 
 
-class Parameters(Message):
+class Parameters(ClosedBody):
     """Fields 2 to 20 of a generation request. For most numbers, 0 means off."""
 
     max_new_tokens: Integer | None = None
