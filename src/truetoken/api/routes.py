@@ -1,0 +1,19 @@
+"""Every front end's routes. Each entry takes the service and the body reader."""
+
+from truetoken.api import health, loglikelihood, mlc, playground, tokens
+from truetoken.api.caikit import http as caikit
+from truetoken.api.megatron import routes as megatron
+from truetoken.api.openai import chat, completions, models
+
+ROUTERS = (
+    completions.router,
+    chat.router,
+    loglikelihood.router,
+    models.router,
+    tokens.router,
+    health.router,
+    caikit.router,
+    megatron.router,
+    mlc.router,
+    playground.router,
+)
