@@ -101,8 +101,8 @@ struct KernelSet {
   int (*count_at_least)(const float* x, int n, float bound);
   int (*find_at_least)(const float* x, int from, int n, float bound);  // n if there is none
 
-  // Probes of the machine's limits. The first returns the floating-point operations it did.
-  double (*spin_arithmetic)(int steps, bool bf16);
+  // Probes of the machine's limits. The first returns the multiply-adds that it did.
+  double (*spin_arithmetic)(Input input, int steps);
   void (*read_memory)(const char* data, size_t bytes);
 };
 

@@ -60,13 +60,19 @@ Kernels::Kernels(const std::string& name, int num_threads, bool extensions)
 #endif
 }
 
-double Kernels::measure_flops(bool bf16) {
+Input Kernels::input_for(Arithmetic arithmetic) const {
+  if (arithmetic == Arithmetic::kBfloat16) return bf16_dot ? Input::kBf16Pairs : Input::kRounded;
+  if (arithmetic == Arithmetic::kInt8) return int_dot ? Input::kInt16Fused : Input::kInt16;
+  return Input::kFloat;
+}
+
+double Kernels::measure_products(Arithmetic arithmetic) {
   constexpr int kSteps = 200'000;
   const int num_tasks = 32 * pool.size();
-  bf16 = bf16 && bf16_dot;
+  const Input input = input_for(arithmetic);
   const double seconds = fastest_seconds(
-      9, [&] { pool.for_each(num_tasks, [&](int, int) { set.spin_arithmetic(kSteps, bf16); }); });
-  return set.spin_arithmetic(kSteps, bf16) * num_tasks / seconds;
+      9, [&] { pool.for_each(num_tasks, [&](int, int) { set.spin_arithmetic(input, kSteps); }); });
+  return set.spin_arithmetic(input, kSteps) * num_tasks / seconds;
 }
 
 double Kernels::measure_bandwidth(size_t bytes) {

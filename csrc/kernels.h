@@ -11,6 +11,8 @@
 
 namespace tt {
 
+enum class Arithmetic { kFloat32, kBfloat16, kInt8 };
+
 // The sets that this CPU can run, best first.
 std::vector<std::string> supported_sets();
 
@@ -18,7 +20,10 @@ struct Kernels {
   // Without `extensions`, the optional bfloat16 and integer dot products are left alone.
   Kernels(const std::string& name, int num_threads, bool extensions);
 
-  double measure_flops(bool bf16);
+  Input input_for(Arithmetic arithmetic) const;
+
+  // Multiply-adds and bytes a second, on all threads.
+  double measure_products(Arithmetic arithmetic);
   double measure_bandwidth(size_t bytes);
 
   const KernelSet& set;

@@ -75,12 +75,10 @@ Matrix::Matrix(std::shared_ptr<Kernels> kernels, const std::vector<WeightView>& 
   outputs_ = checked_size(gated ? rows / 2 : rows, "a matrix's outputs are out of range");
   num_panels_ = divide_up(outputs_, gated ? width_ / 2 : width_);
 
-  format_ = parts[0].format, input_ = Input::kFloat;
-  if (arithmetic == Arithmetic::kBfloat16) {
-    format_ = Format::kBf16, input_ = kernels_->bf16_dot ? Input::kBf16Pairs : Input::kRounded;
-  } else if (arithmetic == Arithmetic::kInt8) {
-    format_ = Format::kInt8, input_ = kernels_->int_dot ? Input::kInt16Fused : Input::kInt16;
-  }
+  input_ = kernels_->input_for(arithmetic);
+  format_ = arithmetic == Arithmetic::kBfloat16 ? Format::kBf16
+            : arithmetic == Arithmetic::kInt8   ? Format::kInt8
+                                                : parts[0].format;
   padded_inputs_ = round_up(inputs_, format_ == Format::kInt8 ? kGroup : 2);
   panel_bytes_ = format_ == Format::kInt8
                      ? padded_inputs_ / kGroup * group_bytes(width_)

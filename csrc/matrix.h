@@ -9,8 +9,6 @@
 
 namespace tt {
 
-enum class Arithmetic { kFloat32, kBfloat16, kInt8 };
-
 // A checkpoint's [rows, columns] tensor. Strides are in elements.
 struct WeightView {
   const void* data;

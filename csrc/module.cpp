@@ -142,9 +142,9 @@ void bind_kernels(nb::module_& m) {
       .def_ro("bf16_dot", &Kernels::bf16_dot)
       .def_ro("int_dot", &Kernels::int_dot)
       .def("read_logits", read_logits)
-      .def("measure_flops",
-           [](Kernels& self, bool bf16) {
-             return exclusively(self, [&] { return self.measure_flops(bf16); });
+      .def("measure_products",
+           [](Kernels& self, Arithmetic arithmetic) {
+             return exclusively(self, [&] { return self.measure_products(arithmetic); });
            })
       .def("measure_bandwidth", [](Kernels& self, size_t bytes) {
         return exclusively(self, [&] { return self.measure_bandwidth(bytes); });
@@ -215,7 +215,13 @@ void bind_program(nb::module_& m) {
                    [](Program& self) {
                      return self.decoder.weight_bytes + (self.head ? self.head->bytes() : 0);
                    })
-      .def_prop_ro("products_per_token", [](Program& self) { return self.decoder.weight_count; })
+      .def_prop_ro("products_per_token",
+                   [](Program& self) { return self.decoder.products_per_row; })
+      .def_prop_ro("products_per_key", [](Program& self) { return self.decoder.products_per_key; })
+      .def_prop_ro("products_per_output",
+                   [](Program& self) {
+                     return self.head ? size_t(self.head->inputs()) * self.head->outputs() : 0;
+                   })
       .def("buffer", [](Program&, int width) { return std::make_shared<Buffer>(width); })
       .def("output", &Program::output)
       .def("allocate",

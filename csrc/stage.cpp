@@ -78,7 +78,7 @@ void Stage::matmul(BufferPtr out, BufferPtr x, MatrixPtr matrix, Activation acti
   require(out != x && matrix->inputs() == x->width && matrix->outputs() == out->width,
           "a matrix does not fit its buffers");
   weight_bytes += matrix->bytes();
-  weight_count += size_t(matrix->inputs()) * matrix->outputs() * (matrix->gated() ? 2 : 1);
+  products_per_row += size_t(matrix->inputs()) * matrix->outputs() * (matrix->gated() ? 2 : 1);
   add({out, x},
       [=](const Rows& rows) { matrix->multiply(*x, rows.size(), *out, activation, accumulate); });
 }
@@ -119,6 +119,7 @@ void Stage::attend(BufferPtr out, BufferPtr queries, int layer, int num_heads, f
   require(relative_bias.empty() ||
               (per_head * num_heads == relative_bias.size() && per_head % 2 && per_head < kMaxSize),
           "a relative bias does not fit the heads");
+  products_per_key += 2 * out->width;
   reads_source_ |= keys == Keys::kSource;
   add({out, queries}, [=, this](const Rows& rows) {
     const AttentionJob job = {.queries = queries->row(0),

@@ -43,8 +43,8 @@ class Stage {
   Rows lay_out(const std::vector<Span>& spans) const;
   void run(const Rows& rows);
 
-  // For each row: the bytes of weights read, and the multiply-adds done with them.
-  size_t weight_bytes = 0, weight_count = 0;
+  // The work of one row: weights read, multiply-adds with them, and those for each key it sees.
+  size_t weight_bytes = 0, products_per_row = 0, products_per_key = 0;
 
  private:
   using Op = std::function<void(const Rows&)>;

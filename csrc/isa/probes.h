@@ -6,24 +6,31 @@
 namespace tt {
 namespace {
 
-template <bool Bf16>
+template <Input I>
 double spin(int steps) {
   constexpr int kSums = kTileRows * kVectors;
   volatile float unknown = 1;
   const Floats factor = splat(unknown);
+  const Words pairs = (Words)factor;
   Floats sums[kSums];
-  TT_UNROLL for (int i = 0; i < kSums; i++) sums[i] = splat(unknown);
+  for (Floats& sum : sums) sum = splat(unknown);
   for (int step = 0; step < steps; step++) {
     _Pragma("GCC unroll 24") for (Floats& sum : sums) {
-      sum = Bf16 ? fused_bf16_pairs((Words)factor, (Words)factor, sum) : fused(factor, factor, sum);
+      if constexpr (I == Input::kFloat) add_product(sum, factor, factor);
+      if constexpr (I == Input::kBf16Pairs) sum = fused_bf16_pairs(pairs, pairs, sum);
+      if constexpr (I == Input::kInt16) sum = (Floats)add_int_pairs(pairs, pairs, (Ints)sum);
+      if constexpr (I == Input::kInt16Fused) sum = (Floats)fused_int_pairs(pairs, pairs, (Ints)sum);
     }
   }
   _Pragma("GCC unroll 24") for (Floats sum : sums) unknown = sum[0];
-  return double(steps) * kSums * kLanes * (Bf16 ? 4 : 2);
+  return double(steps) * kSums * kLanes * (I == Input::kFloat ? 1 : 2);
 }
 
-double spin_arithmetic(int steps, bool bf16) {
-  return bf16 ? spin<true>(steps) : spin<false>(steps);
+double spin_arithmetic(Input input, int steps) {
+  if (input == Input::kBf16Pairs) return spin<Input::kBf16Pairs>(steps);
+  if (input == Input::kInt16) return spin<Input::kInt16>(steps);
+  if (input == Input::kInt16Fused) return spin<Input::kInt16Fused>(steps);
+  return spin<Input::kFloat>(steps);
 }
 
 void read_memory(const char* data, size_t bytes) {

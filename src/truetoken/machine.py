@@ -2,6 +2,8 @@
 
 import math
 import os
+import platform
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -38,6 +40,15 @@ def available_memory() -> int:
             stats = dict(line.split() for line in _read(group / "memory.stat").splitlines())
             available = min(available, int(limit) - int(stats.get("anon", stats.get("rss", 0))))
     return max(0, available)
+
+
+def cpu_name() -> str:
+    """With its family and model, since virtual machines often give only the brand."""
+    fields = dict(re.findall(r"^(.+?)\s*: (.*)$", _read(Path("/proc/cpuinfo")), re.MULTILINE))
+    name = fields.get("model name") or platform.processor() or platform.machine()
+    if "cpu family" in fields:
+        return f"{name} (family {fields['cpu family']}, model {fields.get('model')})"
+    return str(name)
 
 
 def _groups(controller: str) -> Iterator[Path]:

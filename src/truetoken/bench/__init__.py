@@ -1,0 +1,1 @@
+"""Times any OpenAI-compatible server, and compares a local model with the machine."""

@@ -1,0 +1,49 @@
+"""The results as a table and as JSON."""
+
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+from rich.console import Group
+from rich.table import Column, Table
+from rich.text import Text
+
+from truetoken import __version__
+from truetoken.bench.run import Result, Results
+from truetoken.bench.targets import Target
+from truetoken.bench.workloads import WORKLOADS
+from truetoken.machine import cpu_name
+
+
+def as_table(targets: Sequence[Target], results: Results) -> Group:
+    columns = [Column(Text(t.name), justify="right", overflow="fold") for t in targets]
+    table, notes = Table("workload", "a second", *columns), [f"This machine: {cpu_name()}"]
+    for target in targets:
+        if limits := target.limits:
+            notes.append(
+                f"{target.name}: {limits.kernels} kernels on {limits.threads} threads; "
+                f"the limits are {limits.bytes_per_s / 1e9:.1f} GB/s and "
+                f"{2 * limits.matmul_products_per_s / 1e9:.0f} G operations a second"
+            )
+    for workload, row in results.items():
+        table.add_row(workload, WORKLOADS[workload].unit, *map(_cell, row.values()))
+        notes += [f"{name}, {workload}: {r.failure}" for name, r in row.items() if r.failure]
+    return Group(table, *map(Text, notes))
+
+
+def _cell(result: Result) -> str:
+    if (rate := result.median) is None:
+        return "failed"
+    return f"{rate:,.1f}" + (f" ({rate / result.limit:.0%} of limit)" if result.limit else "")
+
+
+def as_json(targets: Sequence[Target], results: Results) -> dict[str, Any]:
+    return {
+        "version": __version__,
+        "cpu": cpu_name(),
+        "limits": {target.name: asdict(target.limits) for target in targets if target.limits},
+        "results": {
+            workload: {name: {"median": r.median, **asdict(r)} for name, r in row.items()}
+            for workload, row in results.items()
+        },
+    }

@@ -1,0 +1,80 @@
+"""Runs the workloads with the targets taking turns, so that a noisy machine slows all alike."""
+
+import asyncio
+import statistics
+from collections.abc import Callable, Sequence
+from contextlib import AsyncExitStack
+from dataclasses import dataclass, field
+
+import httpx
+
+from truetoken.bench.client import Client, WorkloadError
+from truetoken.bench.targets import Target
+from truetoken.bench.workloads import WORKLOADS, random_ids
+from truetoken.errors import LoadError
+
+_TIMEOUT_S = 3600
+_SETTLE_S = 0.3  # some servers' threads spin for a while after their last request
+_FAILURES = (WorkloadError, httpx.HTTPError, httpx.InvalidURL, ValueError, LookupError, TypeError)
+
+
+@dataclass
+class Result:
+    """One target on one workload."""
+
+    rates: list[float] = field(default_factory=list)
+    limit: float | None = None
+    failure: str | None = None
+
+    @property
+    def median(self) -> float | None:
+        return None if self.failure else statistics.median(self.rates)
+
+
+Results = dict[str, dict[str, Result]]  # by workload, then by target
+
+
+async def measure(
+    targets: Sequence[Target],
+    workloads: Sequence[str],
+    *,
+    runs: int,
+    api_key: str | None,
+    on_turn: Callable[[str], None],
+) -> Results:
+    results = {name: {target.name: Result() for target in targets} for name in workloads}
+    async with AsyncExitStack() as stack:
+        turns = [(target, await _connect(target, api_key, stack)) for target in targets]
+        for name in workloads:
+            workload = WORKLOADS[name]
+            for _ in range(runs):
+                for target, client in turns:
+                    on_turn(f"{name}: {target.name}")
+                    result = results[name][target.name]
+                    if target.limits:
+                        result.limit = workload.amount / workload.least_s(target.limits)
+                    if result.failure is None:
+                        await asyncio.sleep(_SETTLE_S)
+                        try:
+                            result.rates.append(workload.amount / await workload.run(client))
+                        except _FAILURES as error:
+                            result.failure = str(error) or type(error).__name__
+                turns.append(turns.pop(0))
+    return results
+
+
+async def _connect(target: Target, api_key: str | None, stack: AsyncExitStack) -> Client:
+    """Finds the model's name, and warms the server up."""
+    headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
+    try:
+        http = httpx.AsyncClient(
+            base_url=target.url, headers=headers, timeout=_TIMEOUT_S, trust_env=False
+        )
+        await stack.enter_async_context(http)
+        models = (await http.get("/v1/models")).raise_for_status().json()
+        client = Client(http, models["data"][0]["id"])
+        await client.generate(random_ids(64), 8)
+    except _FAILURES as error:
+        reason = (str(error) or type(error).__name__).splitlines()[0]
+        raise LoadError(f"cannot benchmark {target.url}: {reason}") from None
+    return client

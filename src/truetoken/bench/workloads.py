@@ -1,0 +1,79 @@
+"""The six workloads. Prompts are fresh random ids, so a cache helps only where it is meant to."""
+
+import asyncio
+import random
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+
+from truetoken.bench.client import Client
+from truetoken.bench.limits import MachineLimits
+
+
+@dataclass(frozen=True)
+class Workload:
+    unit: str
+    amount: int  # of the unit, in one run
+    run: Callable[[Client], Awaitable[float]]  # returns the seconds that count
+    least_s: Callable[[MachineLimits], float]
+
+
+def random_ids(count: int) -> list[int]:
+    return random.choices(range(1000, 30000), k=count)
+
+
+async def _timed(*requests: Awaitable[object]) -> float:
+    start = time.perf_counter()
+    for outcome in await asyncio.gather(*requests, return_exceptions=True):
+        if isinstance(outcome, BaseException):
+            raise outcome
+    return time.perf_counter() - start
+
+
+async def _decode(client: Client) -> float:
+    first, last = await client.generate(random_ids(32), 96)
+    return last - first
+
+
+async def _prefill(client: Client) -> float:
+    prompt, start = random_ids(960), time.perf_counter()
+    first, _ = await client.generate(prompt, 1)
+    return first - start
+
+
+async def _fewshot(client: Client) -> float:
+    shots, seconds = random_ids(400), 0.0
+    for _ in range(12):
+        question = shots + random_ids(40)
+        seconds += await _timed(client.score([question + random_ids(4) for _ in range(4)]))
+    return seconds
+
+
+WORKLOADS = {
+    "decode": Workload("output tokens", 95, _decode, lambda m: m.decoding_s(95, after=32)),
+    "prefill": Workload("prompt tokens", 960, _prefill, lambda m: m.reading_s(960)),
+    "batch": Workload(
+        "output tokens",
+        16 * 64,
+        lambda client: _timed(*(client.generate(random_ids(128), 64) for _ in range(16))),
+        lambda m: 16 * m.reading_s(128) + m.decoding_s(63, after=128, clients=16),
+    ),
+    "long": Workload(
+        "tokens",
+        4000 + 64,
+        lambda client: _timed(client.generate(random_ids(4000), 64)),
+        lambda m: m.reading_s(4000) + m.decoding_s(63, after=4000),
+    ),
+    "perplexity": Workload(
+        "tokens",
+        4 * 512,
+        lambda client: _timed(client.score([random_ids(512) for _ in range(4)])),
+        lambda m: 4 * m.reading_s(512, scored=True),
+    ),
+    "fewshot": Workload(
+        "answers",
+        12 * 4,
+        _fewshot,
+        lambda m: m.reading_s(400, scored=True) + 12 * m.reading_s(56, after=400, scored=True),
+    ),
+}
