@@ -113,6 +113,6 @@ def test_a_missing_template_file_is_one_line(tmp_path):
 def test_sizes():
     sizes = {"512": 512, "4k": 4000, "4K": 4096, "1.5GiB": 3 * 2**29, "2GB": 2 * 10**9}
     assert {text: parse_size(text) for text in sizes} == sizes
-    for text in ("", "0", "-1", "lots"):
+    for text in ("", "0", "-1", "lots", "9" * 400, "4\N{KELVIN SIGN}"):
         with pytest.raises(typer.BadParameter):
             parse_size(text)

@@ -1,5 +1,6 @@
 """Keys, foreign sites, CORS, a root path and TLS."""
 
+import asyncio
 import os
 import ssl
 import subprocess
@@ -8,7 +9,10 @@ import httpx
 import openai
 import pytest
 from serving import COMPLETIONS, MODEL, start_server
+from starlette.responses import Response
 
+from truetoken.api.access import RefuseForeignSites
+from truetoken.api.errors import ErrorReplies
 from truetoken.cli.flags import normalize_arguments
 from truetoken.cli.server_flags import server_flags
 from truetoken.errors import LoadError
@@ -115,6 +119,17 @@ def test_a_proxys_name_is_allowed_as_host_and_as_origin(guarded):
     assert status(Host="LLM.example.com:443") == 200
     assert status(Origin="https://llm.example.com") == 200
     assert status(Host="example.com") == status(Origin="https://example.com") == 403
+
+
+def test_off_loopback_a_probe_may_come_by_any_name():
+    config = server_flags(allowed_hosts=["llm.example.com"])
+    app = RefuseForeignSites(Response(), config, ErrorReplies([]), on_loopback=False)
+
+    async def statuses(*paths):
+        async with httpx.AsyncClient(transport=httpx.ASGITransport(app)) as http:
+            return [(await http.get(f"http://pod.example{path}")).status_code for path in paths]
+
+    assert asyncio.run(statuses("/health", "/v1/models")) == [200, 403]
 
 
 def test_an_allowed_origin_gets_cors_without_a_key(guarded):

@@ -55,13 +55,14 @@ def refuses_connections(server):
 
 
 def test_sigterm_lets_a_running_request_finish_and_takes_no_new_one():
-    with start_server(MODEL, "--shutdown-timeout", "600") as server:
+    with start_server(MODEL, "--shutdown-timeout", "600", "--no-request-log") as server:
         body = ENDLESS | {"stream": True, "max_tokens": 24}
         with server.http.stream("POST", COMPLETIONS, json=body) as stream:
             server.process.send_signal(signal.SIGTERM)
             wait_until(lambda: refuses_connections(server))
             assert last_events(stream.iter_lines())["choices"][0]["finish_reason"] == "length"
         assert server.process.wait(30) == 0
+        assert COMPLETIONS not in server.log()
 
 
 def test_sigterm_ends_what_outlives_the_deadline_on_both_doors():

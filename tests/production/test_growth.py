@@ -100,6 +100,6 @@ def test_cost_grows_with_the_job(model, job):
     usual, large = JOBS[job](model, 1), JOBS[job](model, 10)
     large()  # fills whatever is built on first use
     (usual_lines, usual_bytes), (large_lines, large_bytes) = cost(usual), cost(large)
-    assert large_lines <= 10.5 * usual_lines
+    assert large_lines <= 10 * usual_lines
     # Lists and tables grow in steps, and small integers and freed tuples cost nothing.
-    assert large_bytes <= 15 * usual_bytes
+    assert large_bytes <= 11 * usual_bytes

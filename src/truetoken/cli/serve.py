@@ -20,7 +20,7 @@ from truetoken.config import EngineConfig
 from truetoken.service import Limits, Service, ServiceConfig
 
 if TYPE_CHECKING:
-    from truetoken.cluster import LoadedReplicas
+    from truetoken.cluster.launch import LoadedReplicas
     from truetoken.loading import LoadedModel
 
 
