@@ -54,7 +54,7 @@ def test_hot_choices_keep_to_the_schema_streamed_or_not(server):
 @pytest.mark.parametrize(
     ("kind", "value", "pattern"),
     [
-        ("json", '{"enum": [[1, 2]]}', r"\[1, ?2\]"),
+        ("json", '{"enum": [[1, 2]]}', r"\[\s*1\s*,\s*2\s*\]"),
         ("regex", r"\d{3}-[A-Z]", r"[0-9]{3}-[A-Z]"),
         ("choice", ["Lyon", "Nice"], "Lyon|Nice"),
         ("grammar", 'start: "x=" DIGIT\nDIGIT: /[0-9]/', r"x=\d"),
