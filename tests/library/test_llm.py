@@ -87,6 +87,8 @@ def test_results_print_briefly_and_stay_text_in_a_notebook(tiny):
         (lambda m: m.generate("a", top_logprobs=-2), InvalidRequestError, "top_logprobs must"),
         (lambda m: m.stream("a", top_p=2), InvalidRequestError, "top_p must"),
         (lambda m: m.stream(["a", "b"]), InvalidRequestError, "one prompt"),
+        (lambda m: m.generate("a", regex="("), InvalidRequestError, "^regex cannot be enforced"),
+        (lambda m: m.stream("a", choice="ab"), InvalidRequestError, "^choice must be a list"),
         (lambda m: m.generate(None), InvalidRequestError, "prompt must"),
         (lambda m: m.generate(["a"] * 300 + [""]), InvalidRequestError, "item 300: .* empty"),
         (lambda m: m.generate(["a", float("nan")]), InvalidRequestError, "item 1: .* not float"),

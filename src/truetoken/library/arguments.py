@@ -55,7 +55,7 @@ class GenerationOptions(ScoringOptions, total=False):
 
 
 _CHAT_OPTIONS = ("continue_final_message", "chat_template_kwargs")
-_CONSTRAINTS = {"json_schema": "json", "regex": "regex", "choice": "choice", "grammar": "grammar"}
+CONSTRAINTS = {"json_schema": "json", "regex": "regex", "choice": "choice", "grammar": "grammar"}
 _OTHER_NAMES = {
     "max_new_tokens": "max_tokens",
     "logprobs": "top_logprobs",
@@ -65,7 +65,7 @@ _OTHER_NAMES = {
 
 def service_options(given: Mapping[str, Any], n: int | None) -> Options:
     values = _option_values(given, GenerationOptions.__annotations__)
-    constraints = {name: values.pop(name) for name in _CONSTRAINTS if name in values}
+    constraints = {name: values.pop(name) for name in CONSTRAINTS if name in values}
     return Options(**values, n=n, structured=_structured(constraints))
 
 
@@ -97,7 +97,7 @@ def _structured(constraints: dict[str, Any]) -> Structured | None:
         except pydantic.PydanticUserError:
             message = f"json_schema: Pydantic knows no schema for {value.__name__}"
             raise InvalidRequestError(message, name) from None
-    return Structured(**{_CONSTRAINTS[name]: value})
+    return Structured(**{CONSTRAINTS[name]: value})
 
 
 def as_list(name: str, value: Any) -> list[Any]:

@@ -147,7 +147,7 @@ class LLM:
         if not is_single:
             raise InvalidRequestError("stream takes one prompt, not a list of them", "prompt")
         asked = service_options(options, None)
-        with in_library_terms():
+        with in_library_terms(options):
             parts = self._session.stream(inputs[0], asked, _fallback(inputs, asked))
 
         def completions() -> Generator[Completion, None, None]:
@@ -218,7 +218,7 @@ class LLM:
     ) -> Completion | list[Completion]:
         asked = service_options(options, n)
         fallback = _fallback(inputs, asked)
-        with self._progress(len(inputs), "prompt") as bar, in_library_terms():
+        with self._progress(len(inputs), "prompt") as bar, in_library_terms(options):
             choices = self._session.run(
                 lambda service: generate_all(service, inputs, asked, fallback, bar.advance),
                 bar.show,

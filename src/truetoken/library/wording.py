@@ -1,10 +1,11 @@
 """Errors name flags and request fields. The library's callers know them as arguments."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 from truetoken.errors import TruetokenError
+from truetoken.library.arguments import CONSTRAINTS
 from truetoken.service import field_names
 
 _ARGUMENTS = (
@@ -15,9 +16,12 @@ _FLAG = re.compile(rf"--({_ARGUMENTS})\b(?: (native|torch|float32|bfloat16|int8)
 
 
 @contextmanager
-def in_library_terms() -> Iterator[None]:
+def in_library_terms(options: Mapping[str, object] | None = None) -> Iterator[None]:
+    names = {
+        "structured": name for name in CONSTRAINTS if options and options.get(name) is not None
+    }
     try:
-        with field_names({"logprobs": "top_logprobs"}):
+        with field_names({"logprobs": "top_logprobs", **names}):
             yield
     except TruetokenError as error:
         message = str(error).replace("start the server with", "load the model with")
