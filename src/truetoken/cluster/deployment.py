@@ -84,7 +84,8 @@ def _keep_serve_on_the_node_address() -> None:
     from ray.serve._private import replica
 
     module: Any = replica
-    add_port, ip = module.add_port_to_grpc_server, ray.util.get_node_ip_address()
+    add_port = module.add_port_to_grpc_server
+    ip = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
     address = f"[{ip}]:0" if ":" in ip else f"{ip}:0"
     module.add_port_to_grpc_server = lambda server, _: add_port(server, address)
 
