@@ -17,11 +17,10 @@ _FLAG = re.compile(rf"--({_ARGUMENTS})\b(?: (native|torch|float32|bfloat16|int8)
 
 @contextmanager
 def in_library_terms(options: Mapping[str, object] | None = None) -> Iterator[None]:
-    names = {
-        "structured": name for name in CONSTRAINTS if options and options.get(name) is not None
-    }
+    given = (name for name in CONSTRAINTS if options and options.get(name) is not None)
+    names = {"logprobs": "top_logprobs", "structured": next(given, "structured")}
     try:
-        with field_names({"logprobs": "top_logprobs", **names}):
+        with field_names(names):
             yield
     except TruetokenError as error:
         message = str(error).replace("start the server with", "load the model with")
