@@ -50,7 +50,8 @@ def test_structured_output(llm):
     class Answer(pydantic.BaseModel):
         colour: Literal["red", "blue"]
 
-    assert Answer.model_validate_json(llm.chat("A colour?", json_schema=Answer, seed=1).text)
+    for reply in llm.chat("A colour?", json_schema=Answer, seed=1, n=3, max_tokens=30):
+        assert json.loads(reply.text) in ({"colour": "red"}, {"colour": "blue"})
     assert json.loads(llm.chat("Well?", json_schema={"type": "boolean"}).text) in (True, False)
     assert llm.generate("Pick:", choice=["xq", "zj"]).text in ("xq", "zj")
     assert "".join(map(str, llm.stream("Code: ", regex="[0-9]{3}"))).isdecimal()

@@ -97,6 +97,8 @@ def _structured(constraints: dict[str, Any]) -> Structured | None:
         except pydantic.PydanticUserError:
             message = f"json_schema: Pydantic knows no schema for {value.__name__}"
             raise InvalidRequestError(message, name) from None
+        # A class would drop any other key, and a small model can invent them without end.
+        return Structured(json=value, disable_additional_properties=True)
     return Structured(**{CONSTRAINTS[name]: value})
 
 
