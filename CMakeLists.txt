@@ -18,7 +18,7 @@ if(TRUETOKEN_SANITIZE)
   add_link_options(-fsanitize=${TRUETOKEN_SANITIZE})
 endif()
 
-nanobind_add_module(_native NOMINSIZE
+nanobind_add_module(_native NOMINSIZE NOSTRIP
   csrc/attention.cpp csrc/kernels.cpp csrc/matrix.cpp csrc/memory.cpp csrc/module.cpp
   csrc/pool.cpp csrc/program.cpp csrc/sampler.cpp csrc/stage.cpp)
 target_compile_options(_native PRIVATE -Wall -Wextra)

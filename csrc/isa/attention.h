@@ -28,7 +28,8 @@ template <int Rows, bool Cold>
       heads[i] = blocks.heads[b + i];
       next[i] = blocks.heads[least(b + i + kBlocksPerTile, kSegment / kBlock)];
     }
-    for (int d = 0; d < head_size; d++) {
+    RowCursor<Rows> rows(queries, head_size);
+    for (int d = 0; d < head_size; d++, rows.advance()) {
       Floats keys[kVectors];
       TT_UNROLL for (int v = 0; v < kVectors; v++) {
         keys[v] = load(heads[v / kParts] + d * kBlock + v % kParts * kLanes);
@@ -39,7 +40,7 @@ template <int Rows, bool Cold>
           prefetch(heads[i] + (head_size + d) * kBlock);
         }
       }
-      add_products(sums, keys, queries + d, head_size);
+      add_products(sums, keys, rows);
     }
     store_tile(scores + b * kBlock, kScoreStride, sums);
   }
@@ -54,15 +55,16 @@ template <int Rows>
     offsets[i] = (job.head_size + least(column + i * 16, job.padded_size - 16)) * kBlock;
   }
   Floats sums[Rows][kVectors] = {};
+  RowCursor<Rows> rows(weights + blocks.first_key, kScoreStride);
   for (int key = blocks.first_key; key < blocks.end_key;) {
     const float* row = blocks.heads[key / kBlock] + key % kBlock * 16;
     const int end = least(blocks.end_key, (key / kBlock + 1) * kBlock);
-    for (const float* weight = weights + key; weight < weights + end; weight++, row += 16) {
+    for (; rows.first < weights + end; rows.advance(), row += 16) {
       Floats values[kVectors];
       TT_UNROLL for (int v = 0; v < kVectors; v++) {
         values[v] = load(row + offsets[v / kParts] + v % kParts * kLanes);
       }
-      add_products(sums, values, weight, kScoreStride);
+      add_products(sums, values, rows);
     }
     key = end;
   }

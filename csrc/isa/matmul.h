@@ -24,8 +24,8 @@ template <Format F>
 TT_INLINE Floats load_weights(const char* pair, int half, int v) {
   if constexpr (F == Format::kF32) return load(pair + (half * kPanel + v * kLanes) * 4);
   if constexpr (F == Format::kF16) return load_halves(pair + (half * kPanel + v * kLanes) * 2);
-  Words both = load<Words>(pair + v * kLanes * 4);
-  return half ? low_half(both) : high_half(both);
+  const char* both = pair + v * kLanes * 4;
+  return half ? low_half(load<Words>(both)) : load_high_halves(both);
 }
 
 template <int Rows, Format F>
@@ -33,13 +33,13 @@ template <int Rows, Format F>
                                   Lookahead ahead, float* out) {
   constexpr int kPairBytes = kPanel * (F == Format::kF32 ? 8 : 4);
   Floats sums[Rows][kVectors] = {};
-  for (const float* end = x + inputs; x < end; w += kPairBytes) {
+  for (RowCursor<Rows> rows(x, stride); rows.first < x + inputs; w += kPairBytes) {
     ahead.advance<kPairBytes>();
     TT_UNROLL for (int half = 0; half < 2; half++) {
       Floats weights[kVectors];
       TT_UNROLL for (int v = 0; v < kVectors; v++) weights[v] = load_weights<F>(w, half, v);
-      add_products(sums, weights, x, stride);
-      launder(w), launder(++x);
+      add_products(sums, weights, rows);
+      launder(w), rows.advance();
     }
   }
   store_tile(out, kPanel, sums);
@@ -63,39 +63,47 @@ template <int Rows>
   store_tile(out, kPanel, sums);
 }
 
-// A group's sum is exact: 64 * 127 * 32767 fits 32 bits.
+// Adds one group to `out`. Its sum is exact: 64 * 127 * 32767 fits 32 bits. Were this inlined into
+// the loop over groups, GCC would keep the sums on the stack.
 template <int Rows, bool Fused>
-[[gnu::noinline]] void int8_tile(const char* w, const float* x, size_t stride, int inputs,
-                                 Lookahead ahead, float* out) {
-  for (int i = 0; i < Rows * kPanel; i += kLanes) store(out + i, Floats{});
-  for (const float* end = x + inputs / 2; x < end;) {
-    const char* scales = w;
-    w += kPanel * 4;
+[[gnu::noinline]] void add_int8_group(const char* group, const float* x, size_t stride,
+                                      Lookahead ahead, float* out) {
+  const char* w = group + kPanel * 4;
+  ahead.advance<kPanel * 4>();
+  Ints sums[Rows][kVectors] = {};
+  RowCursor<Rows> rows(x, stride);
+  _Pragma("GCC unroll 1") for (int i = 0; i < kGroup; i += 4) {
     ahead.advance<kPanel * 4>();
-    Ints sums[Rows][kVectors] = {};
-    _Pragma("GCC unroll 1") for (const float* stop = x + kGroup / 2; x < stop;) {
-      ahead.advance<kPanel * 4>();
-      TT_UNROLL for (int pair = 0; pair < 2; pair++, w += kPanel * 2) {
-        Words weights[kVectors];
-        TT_UNROLL for (int v = 0; v < kVectors; v++) weights[v] =
-            load_byte_pairs(w + v * kLanes * 2);
-        TT_UNROLL for (int r = 0; r < Rows; r++) {
-          Words values = splat_word(x + r * stride);
-          TT_UNROLL for (int v = 0; v < kVectors; v++) {
-            sums[r][v] = Fused ? fused_int_pairs(weights[v], values, sums[r][v])
-                               : add_int_pairs(weights[v], values, sums[r][v]);
-          }
+    TT_UNROLL for (int pair = 0; pair < 2; pair++, w += kPanel * 2) {
+      Words weights[kVectors];
+      TT_UNROLL for (int v = 0; v < kVectors; v++) weights[v] = load_byte_pairs(w + v * kLanes * 2);
+      TT_UNROLL for (int r = 0; r < Rows; r++) {
+        Words values = splat_word(rows.row(r));
+        TT_UNROLL for (int v = 0; v < kVectors; v++) {
+          sums[r][v] = Fused ? fused_int_pairs(weights[v], values, sums[r][v])
+                             : add_int_pairs(weights[v], values, sums[r][v]);
         }
-        launder(w), launder(++x);
       }
+      launder(w), rows.advance();
     }
+  }
+  TT_UNROLL for (int v = 0; v < kVectors; v++) {
+    const Floats scales = load(group + v * kLanes * 4);
     TT_UNROLL for (int r = 0; r < Rows; r++) {
-      TT_UNROLL for (int v = 0; v < kVectors; v++) {
-        float* sum = out + r * kPanel + v * kLanes;
-        Floats group = __builtin_convertvector(sums[r][v], Floats);
-        store(sum, fused(group, load(scales + v * kLanes * 4), load(sum)));
-      }
+      float* sum = out + r * kPanel + v * kLanes;
+      store(sum, fused(__builtin_convertvector(sums[r][v], Floats), scales, load(sum)));
     }
+  }
+}
+
+template <int Rows, bool Fused>
+void int8_tile(const char* w, const float* x, size_t stride, int inputs, Lookahead ahead,
+               float* out) {
+  constexpr int kGroupBytes = kPanel * (4 + kGroup);
+  TT_UNROLL for (int i = 0; i < Rows * kPanel; i += kLanes) store(out + i, Floats{});
+  for (int i = 0; i < inputs; i += kGroup, w += kGroupBytes) {
+    add_int8_group<Rows, Fused>(w, x + i / 2, stride, ahead, out);
+    ahead.next += kGroupBytes / 64 * ahead.step;
   }
 }
 

@@ -6,31 +6,33 @@
 namespace tt {
 namespace {
 
-template <Input I>
-double spin(int steps) {
+template <class Sum, class Add>
+double spin(int steps, int products_per_lane, Add add) {
   constexpr int kSums = kTileRows * kVectors;
   volatile float unknown = 1;
-  const Floats factor = splat(unknown);
-  const Words pairs = (Words)factor;
-  Floats sums[kSums];
-  for (Floats& sum : sums) sum = splat(unknown);
+  const Words factor = (Words)splat(unknown);
+  Sum sums[kSums];
+  _Pragma("GCC unroll 24") for (Sum& sum : sums) sum = (Sum)splat(unknown);
   for (int step = 0; step < steps; step++) {
-    _Pragma("GCC unroll 24") for (Floats& sum : sums) {
-      if constexpr (I == Input::kFloat) add_product(sum, factor, factor);
-      if constexpr (I == Input::kBf16Pairs) sum = fused_bf16_pairs(pairs, pairs, sum);
-      if constexpr (I == Input::kInt16) sum = (Floats)add_int_pairs(pairs, pairs, (Ints)sum);
-      if constexpr (I == Input::kInt16Fused) sum = (Floats)fused_int_pairs(pairs, pairs, (Ints)sum);
-    }
+    _Pragma("GCC unroll 24") for (Sum& sum : sums) sum = add(factor, sum);
   }
-  _Pragma("GCC unroll 24") for (Floats sum : sums) unknown = sum[0];
-  return double(steps) * kSums * kLanes * (I == Input::kFloat ? 1 : 2);
+  _Pragma("GCC unroll 24") for (Sum sum : sums) unknown = ((Floats)sum)[0];
+  return double(steps) * kSums * kLanes * products_per_lane;
 }
 
 double spin_arithmetic(Input input, int steps) {
-  if (input == Input::kBf16Pairs) return spin<Input::kBf16Pairs>(steps);
-  if (input == Input::kInt16) return spin<Input::kInt16>(steps);
-  if (input == Input::kInt16Fused) return spin<Input::kInt16Fused>(steps);
-  return spin<Input::kFloat>(steps);
+  switch (input) {
+    case Input::kBf16Pairs:
+      return spin<Floats>(steps, 2,
+                          [](Words x, Floats sum) { return fused_bf16_pairs(x, x, sum); });
+    case Input::kInt16:
+      return spin<Ints>(steps, 2, [](Words x, Ints sum) { return add_int_pairs(x, x, sum); });
+    case Input::kInt16Fused:
+      return spin<Ints>(steps, 2, [](Words x, Ints sum) { return fused_int_pairs(x, x, sum); });
+    default:
+      return spin<Floats>(
+          steps, 1, [](Words x, Floats sum) { return add_product((Floats)x, (Floats)x, sum); });
+  }
 }
 
 void read_memory(const char* data, size_t bytes) {

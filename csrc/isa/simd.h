@@ -50,7 +50,16 @@ TT_INLINE void store(void* to, T value) {
 
 // Subtracting zero keeps every bit, that of a negative zero too.
 TT_INLINE Floats splat(float x) { return x - Floats{}; }
-TT_INLINE Words splat_word(const void* from) { return load<uint32_t>(from) + Words{}; }
+
+TT_INLINE Words splat_word(const float* from) {
+#if defined(TT_AVX2)  // on Zen, the integer form of this instruction takes an arithmetic slot
+  Words words;
+  asm("vbroadcastss %1, %0" : "=x"(words) : "m"(*from));
+  return words;
+#else
+  return load<uint32_t>(from) + Words{};
+#endif
+}
 
 // The first `count` floats, or a whole vector if there are more. Other lanes hold `fill`.
 TT_INLINE Floats load_some(const float* from, int count, float fill = 0) {
@@ -162,20 +171,54 @@ inline Floats fused_bf16_pairs(Words a, Words b, Floats sum) {
 
 // The same as `fused`, for a tile's sums. Left to itself, GCC moves them between registers and
 // spills some.
-TT_INLINE void add_product(Floats& sum, Floats a, Floats b) {
+TT_INLINE Floats add_product(Floats a, Floats b, Floats sum) {
 #if defined(TT_AVX2) || defined(TT_AVX512)
   asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
 #else
-  sum = fused(a, b, sum);
+  return fused(a, b, sum);
 #endif
 }
 
-// Hides where a pointer came from, so that the compiler neither keeps what it loaded through it nor
-// spends a register on each offset from it.
-template <class T>
-TT_INLINE void launder(T*& pointer) {
-  asm volatile("" : "+r"(pointer));
+// Beside a whole tile, AVX2 has no register to spare for the mask.
+TT_INLINE Floats load_high_halves(const void* from) {
+#if defined(TT_AVX2)
+  static constexpr Words kMask = Words{} + 0xffff0000u;
+  Floats value = load(from);
+  asm volatile("vpand %1, %0, %0" : "+x"(value) : "m"(kMask));
+  return value;
+#else
+  return high_half(load<Words>(from));
+#endif
 }
+
+// Hides where a value came from, so that the compiler derives nothing from it ahead of time.
+template <class T>
+TT_INLINE void launder(T& value) {
+  asm volatile("" : "+r"(value));
+}
+
+// A tile's rows, as one pointer that moves and an offset for each row: a load then needs no
+// arithmetic of its own.
+template <int Rows>
+struct RowCursor {
+  const float* first;
+  size_t offsets[Rows];
+
+  TT_INLINE RowCursor(const float* x, size_t stride) : first(x) {
+    TT_UNROLL for (int r = 0; r < Rows; r++) {
+      size_t offset = r * stride;
+      if (r > 0) launder(offset);
+      offsets[r] = offset;
+    }
+  }
+  TT_INLINE const float* row(int r) const { return first + offsets[r]; }
+  TT_INLINE void advance() {
+    const float* next = first + 1;
+    launder(next);
+    first = next;
+  }
+};
 
 // Sums 16 logical lanes as one fixed tree, whatever the width of a vector.
 TT_INLINE float total(const Floats (&parts)[kParts]) {
@@ -217,14 +260,14 @@ TT_INLINE void with_rows(int rows, Body body) {
   }
 }
 
-// One input's share of a tile: sums[r] += x[r * stride] * w. Every output owns a lane and takes its
+// One input's share of a tile: sums[r] += x[r] * w. Every output owns a lane and takes its
 // inputs in order, so its bits depend on neither the tile's shape nor the width of a vector.
 template <int Rows>
 TT_INLINE void add_products(Floats (&sums)[Rows][kVectors], const Floats (&w)[kVectors],
-                            const float* x, size_t stride) {
+                            const RowCursor<Rows>& x) {
   TT_UNROLL for (int r = 0; r < Rows; r++) {
-    Floats value = splat(x[r * stride]);
-    TT_UNROLL for (int v = 0; v < kVectors; v++) add_product(sums[r][v], w[v], value);
+    Floats value = splat(*x.row(r));
+    TT_UNROLL for (int v = 0; v < kVectors; v++) sums[r][v] = add_product(w[v], value, sums[r][v]);
   }
 }
 
