@@ -92,7 +92,7 @@ def slots_of(blocks, length):
 
 
 @functools.cache
-def _tokenizer():
+def shared_tokenizer():
     checkpoint = open_checkpoint("HuggingFaceTB/SmolLM2-135M-Instruct")
     return Tokenizer.from_folder(checkpoint.folder, checkpoint.config)
 
@@ -111,7 +111,7 @@ def scripted_engine(
     )
     return Engine(
         backend,
-        _tokenizer(),
+        shared_tokenizer(),
         card,
         num_blocks=num_blocks,
         max_num_seqs=seats,

@@ -104,7 +104,7 @@ class Backend(Protocol):
         """The bytes that the cache could take, now that the weights are loaded."""
 
     def allocate(self, *, num_blocks: int, max_rows: int) -> None:
-        """Called once, before `run`. A batch's spans, or its sources, have up to `max_rows` tokens."""
+        """Called once, before `run`. A batch has up to `max_rows` tokens in its spans."""
 
     def run(self, batch: Batch) -> list[Reading]:
         """Returns one reading for each readout."""

@@ -23,6 +23,7 @@ class EngineConfig:
     max_num_batched_tokens: int | None = None
     max_queued_seqs: int = 16384
     kv_cache_memory: int | None = None  # bytes
+    max_cache_tokens: int | None = None  # bounds the default cache, though never below the context
     speculation: bool = True
     draft_model: str | None = None
 

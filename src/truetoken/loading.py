@@ -143,7 +143,10 @@ def _size_cache(
     memory = config.kv_cache_memory
     if memory is None:
         ours = free * memory_share
-        memory = int(min(max(ours * _CACHE_SHARE, needed), ours * _MAX_CACHE_SHARE))
+        wanted = ours * _CACHE_SHARE
+        if config.max_cache_tokens is not None:
+            wanted = min(wanted, blocks_for(config.max_cache_tokens) * block_bytes)
+        memory = int(min(max(wanted, needed), ours * _MAX_CACHE_SHARE))
     elif memory > free:
         raise LoadError(
             f"too little memory: --kv-cache-memory asks for {memory >> 20:,} MiB, "

@@ -1,7 +1,7 @@
 import math
 
 from truetoken.api.openai.logprobs import chat_logprobs, completion_logprobs
-from truetoken.api.spelling import Spellings
+from truetoken.text.token_names import Spellings
 from truetoken.types import Alternative, Score, Token
 
 BYTES = [b"a", b"a", b"b", b"b", b"\xe2\x80"]

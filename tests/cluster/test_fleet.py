@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import pytest
 from driving import request, run
-from scripted import scripted_engine
+from scripted import scripted_engine, shared_tokenizer
 
 from truetoken.cluster.dispatch import Patience
 from truetoken.cluster.fleet import Fleet
@@ -66,7 +66,9 @@ def play(places, scenario, patience=None, **config):
     with ExitStack() as stack:
         for place in places:
             stack.callback(place.close)
-        fleet = stack.enter_context(closing(Fleet(places, EngineConfig(**config), patience)))
+        fleet = stack.enter_context(
+            closing(Fleet(places, EngineConfig(**config), shared_tokenizer(), patience))
+        )
         asyncio.run(bounded(fleet))
 
 

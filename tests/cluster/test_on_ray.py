@@ -70,6 +70,13 @@ def test_the_replicas_share_the_memory(replicated):
     assert int(first) + int(second) <= (psutil.virtual_memory().total >> 20) / 4
 
 
+def test_a_grammar_is_enforced_or_refused_at_the_door(replicated):
+    asked = {"prompt": "The answer is", "max_tokens": 8}
+    assert replicated.post(COMPLETIONS, **asked, guided_regex="(").status_code == 400
+    reply = replicated.reply(COMPLETIONS, **asked, guided_choice=["red", "blue"])
+    assert reply["choices"][0]["text"] in ("red", "blue")
+
+
 def test_a_replica_killed_in_mid_stream_changes_no_bit(replicated, server):
     # Unrelated prompts go to different replicas, so whichever is killed has one of them.
     body = BODY | {"prompt": [BODY["prompt"], "Why is the sky blue? Because"]}

@@ -28,6 +28,12 @@ def test_weights_that_do_not_fit_are_refused(monkeypatch):
         pass
 
 
+@pytest.mark.parametrize(("context", "num_blocks"), [(100, 20), (1600, 100)])
+def test_a_bounded_cache_still_holds_one_context(context, num_blocks):
+    with open_engine(MODEL, max_cache_tokens=320, max_model_len=context) as engine:
+        assert (engine.card.context_len, engine.stats().num_blocks) == (context, num_blocks)
+
+
 def test_a_small_cache_cuts_the_context_and_says_so(caplog):
     with open_engine(MODEL, kv_cache_memory=2**24) as engine:
         assert engine.card.context_len == engine.stats().num_blocks * 16 < 8192

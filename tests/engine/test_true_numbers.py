@@ -147,8 +147,8 @@ def test_a_draft_model_that_cannot_pay_is_left_alone():
 )
 def test_faster_arithmetic_stays_close_and_repeats(engine, choice, limit):
     text = (
-        "The tide was out when they reached the shore, and the boats lay on their sides in the mud. "
-        "Nobody had thought to bring a lamp, so they sat on the wall and waited for the moon, "
+        "The tide was out when they reached the shore, and the boats lay on their sides in the "
+        "mud. Nobody had thought to bring a lamp, so they sat on the wall and waited for the moon, "
         "talking of the winter and of what the fish would fetch at the market in town."
     )
     asked = replace(ASKED, prompt_ids=tuple(engine.tokenizer.encode(text)))

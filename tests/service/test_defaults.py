@@ -6,9 +6,10 @@ import pytest
 from truetoken.errors import LoadError
 from truetoken.service import Limits, Options
 from truetoken.service.checks import option_checks
-from truetoken.service.defaults import server_defaults
+from truetoken.service.defaults import generation_settings, server_defaults
+from truetoken.types import ModelCard
 
-CHECKS = option_checks(100, 512, Limits())
+CHECKS = option_checks(100, Limits())
 
 
 def test_every_option_has_a_check():
@@ -31,6 +32,22 @@ def test_do_sample_false_is_greedy_unless_overridden():
     shipped = {"do_sample": False, "temperature": 0.6}
     assert server_defaults(shipped, {}, CHECKS) == {"temperature": 0.0}
     assert server_defaults(shipped, {"temperature": 0.3}, CHECKS) == {"temperature": 0.3}
+
+
+@pytest.mark.parametrize(
+    ("is_encoder_decoder", "expected"), [(True, {"min_tokens": 55}), (False, {})]
+)
+def test_min_length_applies_where_it_counts_output_alone(is_encoder_decoder, expected):
+    card = ModelCard(
+        name="m",
+        vocab_size=100,
+        context_len=99,
+        eos_ids=frozenset(),
+        is_encoder_decoder=is_encoder_decoder,
+        fingerprint="",
+        generation_config={"min_length": 56},
+    )
+    assert server_defaults(generation_settings(card), {}, CHECKS) == expected
 
 
 def test_a_bad_override_stops_the_start():

@@ -13,9 +13,9 @@ from truetoken.api.openai.logprobs import FLOOR, chat_logprobs
 from truetoken.api.openai.schema import ChatFields
 from truetoken.api.openapi import takes
 from truetoken.api.replies import json_response, whole_choices
-from truetoken.api.spelling import Spellings
 from truetoken.errors import InvalidRequestError
 from truetoken.service import Likelihood, Options, PromptInput, Service, field_names
+from truetoken.text.token_names import Spellings
 from truetoken.types import Token
 
 _INLINE_ENTRIES = 2000  # more tokens and alternatives than this are rendered off the event loop

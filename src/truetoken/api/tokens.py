@@ -8,9 +8,9 @@ from truetoken.api.body import Body, BodyReader, Objects
 from truetoken.api.openai.schema import ChatFields, TokenIds
 from truetoken.api.openapi import takes
 from truetoken.api.replies import json_response
-from truetoken.api.spelling import Spellings
 from truetoken.errors import InvalidRequestError
 from truetoken.service import Chat, Service
+from truetoken.text.token_names import Spellings
 
 _INLINE_TOKENS = 10_000  # more are spelled off the event loop
 _SPECIAL_TOKEN_ROLES = ("bos_token", "eos_token", "pad_token", "unk_token")

@@ -10,6 +10,7 @@ import tempfile
 from collections import deque
 from collections.abc import Awaitable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
+from dataclasses import replace
 from enum import StrEnum
 from math import fsum
 from pathlib import Path
@@ -34,6 +35,7 @@ _STANDARD = "-"
 # Enough to fill every step, and all that is ever held in memory.
 _ROWS_IN_FLIGHT = 512
 _TOKENS_IN_FLIGHT = 32_768
+_CACHE_TOKENS = 4096  # enough for the prefixes that neighbouring rows share
 _REDRAW_S = 0.2
 
 
@@ -84,6 +86,7 @@ def score(
             )
             survey = rows.survey()
         written = Format(output_format or format_of_name(output) or found)
+        engine = replace(engine, max_cache_tokens=_CACHE_TOKENS)
         session = stack.enter_context(closing(open_session(engine, model_option, ServiceConfig())))
         if session.service.card.is_encoder_decoder and context_column is None:
             logger.warning("This model scores targets; name their inputs with --context-column")

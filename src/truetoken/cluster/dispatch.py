@@ -16,8 +16,8 @@ from truetoken.cluster.protocol import Cancel, Link, Start
 from truetoken.cluster.replay import Reply
 from truetoken.cluster.routing import Router
 from truetoken.config import EngineConfig
-from truetoken.engine.runner import Mailbox
-from truetoken.errors import EngineDeadError, LoadError, OverloadedError
+from truetoken.engine.runner import Mailbox, require_room
+from truetoken.errors import EngineDeadError, LoadError
 from truetoken.types import Delta, EngineStats, Finish, ModelCard, Request
 
 logger = logging.getLogger(__name__)
@@ -87,9 +87,7 @@ class Dispatcher:
         """The queue is counted here alone, so no replica can refuse a part of a call."""
         if self.stopped_because is not None:
             raise EngineDeadError(self.stopped_because)
-        most = self._config.max_queued_seqs
-        if self._num_sequences and self._num_sequences + len(requests) > most:
-            raise OverloadedError(f"the queue of {most} sequences is full")
+        require_room(len(requests), queued=self._num_sequences, most=self._config.max_queued_seqs)
         if requests:
             replies = {index: Reply(one, submitted_at) for index, one in enumerate(requests)}
             call = self._calls[mailbox] = _Call(mailbox, replies)

@@ -12,8 +12,10 @@ from typing import TypeVar
 from truetoken.cluster.dispatch import Dispatcher, Patience
 from truetoken.cluster.protocol import Link
 from truetoken.config import EngineConfig
+from truetoken.engine.grammars import GrammarCompiler
 from truetoken.engine.runner import Mailbox
 from truetoken.errors import EngineDeadError
+from truetoken.text.tokenizer import Tokenizer
 from truetoken.types import EngineStats, Request
 
 T = TypeVar("T")
@@ -25,7 +27,11 @@ class Fleet:
     """Usable from any event loop."""
 
     def __init__(
-        self, links: Sequence[Link], config: EngineConfig, patience: Patience | None = None
+        self,
+        links: Sequence[Link],
+        config: EngineConfig,
+        tokenizer: Tokenizer,
+        patience: Patience | None = None,
     ) -> None:
         """Returns once every replica is up. Raises LoadError."""
         self._dispatcher = Dispatcher(links, config, patience or Patience())
@@ -40,6 +46,7 @@ class Fleet:
         except BaseException:
             self.close()
             raise
+        self._grammars = GrammarCompiler(tokenizer, self.card)
 
     @property
     def healthy(self) -> bool:
@@ -53,9 +60,11 @@ class Fleet:
             return self._dispatcher.stats()
 
     async def submit(self, requests: Sequence[Request]) -> Mailbox:
+        submitted_at = time.monotonic()
+        await self._grammars.compile_all(requests)  # a bad one is refused before any replica has it
         mailbox = Mailbox(len(requests), self._cancel)
         try:
-            await self._ask(partial(self._dispatcher.admit, mailbox, requests, time.monotonic()))
+            await self._ask(partial(self._dispatcher.admit, mailbox, requests, submitted_at))
         except asyncio.CancelledError:
             mailbox.cancel()
             raise

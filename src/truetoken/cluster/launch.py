@@ -48,7 +48,7 @@ def load_replicas(
         from truetoken.cluster.deployment import deploy  # imports Ray, which is now configured
 
         links = stack.enter_context(deploy(config, replicas, is_private=ray_address is None))
-        fleet = Fleet(links, config)
+        fleet = Fleet(links, config, tokenizer)
         stack.callback(fleet.close)
         card = replace(fleet.card, name=checkpoint.name)
         return LoadedReplicas(card, tokenizer, fleet, stack.pop_all())

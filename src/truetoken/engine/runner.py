@@ -64,6 +64,12 @@ def _call_in(loop: asyncio.AbstractEventLoop, callback: Callable[[], None]) -> N
         loop.call_soon_threadsafe(callback)
 
 
+def require_room(num_sequences: int, *, queued: int, most: int) -> None:
+    """An empty queue takes any call, since waiting would not help it."""
+    if queued and queued + num_sequences > most:
+        raise OverloadedError(f"the queue of {most} sequences is full")
+
+
 class Runner:
     """A `Generator` over an engine in this process."""
 
@@ -96,9 +102,7 @@ class Runner:
         with self._changed:
             if self._stopped_because is not None:
                 raise EngineDeadError(self._stopped_because)
-            # An idle engine takes any call, since waiting would not help it.
-            if self._num_sequences and self._num_sequences + len(requests) > self._max_queued_seqs:
-                raise OverloadedError(f"the queue of {self._max_queued_seqs} sequences is full")
+            require_room(len(requests), queued=self._num_sequences, most=self._max_queued_seqs)
             if requests:
                 self._num_sequences += len(requests)
                 self._open[mailbox] = len(requests)

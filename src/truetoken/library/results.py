@@ -6,9 +6,9 @@ from html import escape
 from typing import Literal
 
 from truetoken import types
-from truetoken.api.spelling import spell
 from truetoken.service import Choice, Likelihood
 from truetoken.service.scoring import perplexity
+from truetoken.text.token_names import spell
 from truetoken.text.tokenizer import Tokenizer
 
 _CHARS_IN_REPR = 200

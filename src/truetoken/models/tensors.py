@@ -93,6 +93,7 @@ def _locate(name: str, entry: object, path: Path, start: int) -> Tensor:
             len(shape) <= 32
             and all(type(n) is int and 0 <= n < 2**63 for n in (*shape, begin, end))
             and begin <= end
+            and math.prod(filter(None, shape)) < 2**56  # NumPy refuses these even beside a 0
             and (dtype not in _DTYPES or math.prod(shape) * _DTYPES[dtype].itemsize == end - begin)
         ):
             return Tensor(name, dtype, tuple(shape), path, start + begin, end - begin)

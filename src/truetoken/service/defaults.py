@@ -6,6 +6,7 @@ from typing import Any
 
 from truetoken.errors import InvalidRequestError, LoadError
 from truetoken.service.checks import Check
+from truetoken.types import ModelCard
 
 logger = logging.getLogger(__name__)
 
@@ -52,6 +53,16 @@ _READ_ELSEWHERE = {
     "output_attentions",
     "output_hidden_states",
 }
+
+
+def generation_settings(card: ModelCard) -> dict[str, Any]:
+    """The checkpoint's, with `min_length` as new tokens where it does not count the prompt."""
+    settings = dict(card.generation_config)
+    if card.is_encoder_decoder and type(settings.get("min_length")) is int:
+        fewest = max(0, settings.pop("min_length") - 1)  # it counts the decoder's start token
+        if settings.get("min_new_tokens") is None:
+            settings["min_new_tokens"] = fewest
+    return settings
 
 
 def server_defaults(

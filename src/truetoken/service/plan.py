@@ -9,7 +9,7 @@ from typing import Any
 from truetoken.errors import InvalidRequestError
 from truetoken.service import checks
 from truetoken.service.config import ServiceConfig
-from truetoken.service.defaults import server_defaults
+from truetoken.service.defaults import generation_settings, server_defaults
 from truetoken.service.grammar import write_grammar
 from truetoken.service.options import Options
 from truetoken.service.prompts import Prompt, PromptInput, PromptReader
@@ -42,7 +42,7 @@ class Planner:
         self._checks = checks.option_checks(card.vocab_size, config.limits)
         self._checks["mean_gen_len"] = partial(checks.integer, low=0, high=card.context_len - 1)
         self._defaults = server_defaults(
-            card.generation_config, config.override_generation_config, self._checks
+            generation_settings(card), config.override_generation_config, self._checks
         )
         self.reader = PromptReader(card, tokenizer, config)
 

@@ -3,6 +3,7 @@
 import asyncio
 import secrets
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from truetoken.errors import ModelNotFoundError
@@ -21,6 +22,9 @@ T = TypeVar("T")
 
 # Up to this many characters or ids, the work costs less than a hop to a thread and back.
 _INLINE_SIZE = 4096
+# Tokenising takes hundreds of bytes for each character, so inputs above this size take turns.
+_LARGE_SIZE = 128 * 1024
+_LARGE_INPUTS = ThreadPoolExecutor(1, "truetoken-large-input")  # its thread starts on first use
 _SIZE_OF_A_SEQUENCE = 16
 _SIZE_OF_A_CONTINUATION = 256  # it is tokenised behind the context's end
 _NO_OPTIONS = Options()
@@ -130,10 +134,14 @@ class Service:
 
 def _size_of_call(inputs: Sequence[PromptInput], options: Options) -> int:
     size = _SIZE_OF_A_SEQUENCE * len(inputs)
-    if size > _INLINE_SIZE or options.bad_words:
-        return _INLINE_SIZE + 1
+    if size > _LARGE_SIZE:
+        return size
+    size += _INLINE_SIZE if options.bad_words or options.structured else 0
     return size + sum(map(input_size, (*inputs, options.logit_bias, options.allowed_token_ids)))
 
 
 async def _run(size: int, work: Callable[[], T]) -> T:
-    return work() if size <= _INLINE_SIZE else await asyncio.to_thread(work)
+    if size <= _INLINE_SIZE:
+        return work()
+    threads = _LARGE_INPUTS if size > _LARGE_SIZE else None
+    return await asyncio.get_running_loop().run_in_executor(threads, work)

@@ -7,9 +7,9 @@ from typing import Any
 
 from truetoken.api.caikit.parameters import DEFAULTS, FIELD_NAMES, Parameters
 from truetoken.api.openai.logprobs import FLOOR
-from truetoken.api.spelling import Spellings
 from truetoken.errors import InvalidRequestError
 from truetoken.service import Call, Choice, Service, field_names
+from truetoken.text.token_names import Spellings
 from truetoken.types import Finish, Score
 
 Result = dict[str, Any]

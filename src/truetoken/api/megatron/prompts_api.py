@@ -7,9 +7,9 @@ from pydantic import ConfigDict, Field
 
 from truetoken.api.body import NOT_BOOLEAN, Body, Integer, Strings
 from truetoken.api.openai.logprobs import FLOOR
-from truetoken.api.spelling import Spellings
 from truetoken.errors import InvalidRequestError
 from truetoken.service import Call, Choice, Options, PromptInput, Service, checks, field_names
+from truetoken.text.token_names import Spellings
 
 _DEFAULTS = Options(max_tokens=64)
 _FIELD_NAMES = {

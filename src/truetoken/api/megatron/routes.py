@@ -1,13 +1,12 @@
 """Megatron-LM's routes."""
 
 import asyncio
-from typing import Any, cast
+from typing import Any
 
 from fastapi import APIRouter, Request, Response
-from fastapi.routing import APIRoute
 
 from truetoken.api import errors
-from truetoken.api.body import B, BodyReader
+from truetoken.api.body import BodyReader
 from truetoken.api.megatron import prompts_api
 from truetoken.api.megatron.openai_style import (
     MegatronChatRequest,
@@ -19,8 +18,8 @@ from truetoken.api.openai.completions import OPENAI_DEFAULTS
 from truetoken.api.openai.envelope import respond
 from truetoken.api.openapi import takes
 from truetoken.api.replies import json_response, whole_choices
-from truetoken.api.spelling import Spellings
 from truetoken.service import Service, field_names
+from truetoken.text.token_names import Spellings
 
 
 def error_body(error: Exception) -> dict[str, Any]:
@@ -28,20 +27,10 @@ def error_body(error: Exception) -> dict[str, Any]:
     return errors.error_body(error) | {"message": errors.message_of(error)}
 
 
-class _ChatReader(BodyReader):
-    """Hands OpenAI's chat route a body that was read by Megatron's rules."""
-
-    def __init__(self, shared: BodyReader) -> None:
-        self._shared = shared
-
-    async def read(self, request: Request, model: type[B]) -> B:
-        assert issubclass(MegatronChatRequest, model)
-        return cast(B, await self._shared.read(request, MegatronChatRequest))
-
-
 def router(service: Service, reader: BodyReader) -> APIRouter:
     routes = errors.RouterWithErrors(error_body, tags=["Megatron-LM"])
     spellings = Spellings.as_text(service.tokenizer.token_bytes, "bytes:")
+    chat_spellings = Spellings.as_text(service.tokenizer.token_bytes)
 
     @routes.post("/completions", openapi_extra=takes(MegatronCompletionRequest))
     async def megatron_completion(request: Request) -> Response:
@@ -53,9 +42,11 @@ def router(service: Service, reader: BodyReader) -> APIRouter:
         shape = MegatronCompletionShape(body, call.plan.options, spellings)
         return await respond(request, service, body, call, shape)
 
-    (chat_route,) = chat.router(service, _ChatReader(reader)).routes
-    assert isinstance(chat_route, APIRoute)
-    routes.post("/chat/completions", openapi_extra=takes(MegatronChatRequest))(chat_route.endpoint)
+    @routes.post("/chat/completions", openapi_extra=takes(MegatronChatRequest))
+    async def megatron_chat(request: Request) -> Response:
+        """/v1/chat/completions, read by Megatron's rules."""
+        body = await reader.read(request, MegatronChatRequest)
+        return await chat.reply(request, service, body, chat_spellings)
 
     @routes.put("/api", openapi_extra=takes(prompts_api.MegatronApiRequest))
     async def megatron_api(request: Request) -> Response:

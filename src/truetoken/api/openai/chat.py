@@ -13,10 +13,10 @@ from truetoken.api.openai.logprobs import chat_logprobs, prompt_logprobs
 from truetoken.api.openai.message import MessageWriter
 from truetoken.api.openai.schema import ChatFields, GenerationFields
 from truetoken.api.openapi import takes
-from truetoken.api.spelling import Spellings, spell_id
 from truetoken.errors import InvalidRequestError
 from truetoken.service import Chat, Choice, Options, Service, field_names
 from truetoken.text.messages import text_of
+from truetoken.text.token_names import Spellings, spell_id
 
 
 class ChatCompletionRequest(GenerationFields, ChatFields):
@@ -153,21 +153,26 @@ class ChatShape:
         return details
 
 
+async def reply(
+    request: Request, service: Service, body: ChatCompletionRequest, spellings: Spellings
+) -> Response:
+    chat, options = body.chat(body.messages), body.options()
+    with field_names(body.field_names()):
+        plan = await service.plan([chat], options)
+        shape = ChatShape(body, plan.options, spellings, service.tokenizer.token_bytes)
+        call = await service.submit(plan)
+    return await respond(request, service, body, call, shape)
+
+
 def router(service: Service, reader: BodyReader) -> APIRouter:
     routes = APIRouter(tags=["OpenAI"])
-    token_bytes = service.tokenizer.token_bytes
-    spellings = Spellings.as_text(token_bytes)
+    spellings = Spellings.as_text(service.tokenizer.token_bytes)
 
     @routes.post("/v1/chat/completions", openapi_extra=takes(ChatCompletionRequest))
     async def create_chat_completion(request: Request) -> Response:
         """Replies to a history of messages."""
         body = await reader.read(request, ChatCompletionRequest)
         service.check_model(body.model)
-        chat, options = body.chat(body.messages), body.options()
-        with field_names(body.field_names()):
-            plan = await service.plan([chat], options)
-            shape = ChatShape(body, plan.options, spellings, token_bytes)
-            call = await service.submit(plan)
-        return await respond(request, service, body, call, shape)
+        return await reply(request, service, body, spellings)
 
     return routes

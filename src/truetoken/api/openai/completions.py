@@ -11,9 +11,9 @@ from truetoken.api.openai.envelope import finish_fields, respond
 from truetoken.api.openai.logprobs import completion_logprobs, prompt_logprobs
 from truetoken.api.openai.schema import GenerationFields
 from truetoken.api.openapi import takes
-from truetoken.api.spelling import Spellings, spell_id
 from truetoken.errors import InvalidRequestError
 from truetoken.service import Choice, Options, PromptInput, Service, field_names
+from truetoken.text.token_names import Spellings, spell_id
 
 OPENAI_DEFAULTS = Options(max_tokens=16)
 

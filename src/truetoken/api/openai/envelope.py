@@ -13,19 +13,11 @@ from starlette.responses import Response
 from truetoken.api.errors import error_body
 from truetoken.api.openai.schema import GenerationFields, StreamOptions
 from truetoken.api.replies import EventStream, event, json_response, whole_choices
-from truetoken.errors import GenerationError, TruetokenError
+from truetoken.errors import TruetokenError
 from truetoken.service import Call, Choice, Service, Usage
-from truetoken.types import Finish
 
 logger = logging.getLogger(__name__)
 
-_FINISH_REASONS = {
-    Finish.EOS_TOKEN: "stop",
-    Finish.STOP_SEQUENCE: "stop",
-    Finish.MAX_TOKENS: "length",
-    Finish.TOKEN_LIMIT: "length",
-    Finish.TIME_LIMIT: "length",
-}
 _INLINE_ENTRIES = 10_000  # more tokens and alternatives than this are rendered off the event loop
 
 
@@ -52,10 +44,8 @@ class Shape(Protocol):
 def finish_fields(choice: Choice) -> dict[str, Any]:
     if choice.finish is None:
         return {"finish_reason": None, "finish_cause": None, "stop_reason": None}
-    if choice.finish is Finish.CANCELLED:
-        raise GenerationError("the request was cancelled")
     return {
-        "finish_reason": _FINISH_REASONS[choice.finish],
+        "finish_reason": choice.finish_reason,
         "finish_cause": choice.finish.name,
         "stop_reason": choice.stop_reason,
     }

@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from operator import attrgetter
 from typing import Any
 
-from truetoken.api.spelling import spell_id
 from truetoken.service import Choice
+from truetoken.text.token_names import spell_id
 from truetoken.types import Alternative, Score, Token
 
 FLOOR = -9999.0  # JSON has no minus infinity
