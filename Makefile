@@ -6,7 +6,7 @@ ARGS ?=
 BIN := $(VENV)/bin
 KERNELS := $(wildcard csrc/*.h csrc/*.cpp csrc/isa/*)
 
-.PHONY: serve test lint format
+.PHONY: serve test lint format sanitize fuzz soak
 
 # make serve MODEL=openai-community/gpt2 ARGS="--port 8001"
 serve: $(VENV)/.installed
@@ -26,6 +26,19 @@ format: $(VENV)/.dev
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(KERNELS)
+
+# The next three take minutes, and are not part of CI.
+sanitize: $(VENV)/.dev
+	tools/sanitize.sh $(BIN)/python address,undefined tests/kernels tests/models/test_families.py
+	tools/sanitize.sh $(BIN)/python thread tests/kernels
+
+fuzz: $(VENV)/.dev
+	$(BIN)/pip install --quiet --group fuzz
+	$(BIN)/python tools/fuzz_api.py
+	$(BIN)/python tools/fuzz_parsers.py
+
+soak: $(VENV)/.dev
+	$(BIN)/python tools/soak.py
 
 $(VENV)/.created:
 	$(PYTHON) -m venv $(VENV)

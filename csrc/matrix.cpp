@@ -126,6 +126,13 @@ void Matrix::pack_lane(char* panel, int lane, const WeightView& part, int64_t ro
     const size_t even = float_index(format_, width, lane, 0),
                  odd = float_index(format_, width, lane, 1);
     int i = 0;
+    if (format_ == Format::kBf16 && step == 1) {  // the usual case, a word at a time
+      for (uint32_t pair; i + 1 < inputs; i += 2, halves += 2 * width) {
+        std::memcpy(&pair, from + i, sizeof pair);
+        pair = std::rotl(pair, 16);
+        std::memcpy(halves + odd, &pair, sizeof pair);
+      }
+    }
     for (; i + 1 < inputs; i += 2, halves += 2 * width) {
       halves[even] = from[i * step], halves[odd] = from[(i + 1) * step];
     }

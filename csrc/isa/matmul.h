@@ -121,20 +121,37 @@ Tile tile_for(const MatmulJob& job) {
   return float_tile<Rows, Format::kF32>;
 }
 
-// Scale, bias, activation, gate and residual, while the sums are still in the nearest cache.
-TT_INLINE void finish_row(const MatmulJob& job, int panel, int row, const float* sums) {
-  auto linear = [&](int column) {
-    Floats value = load(sums + column);
-    if (job.format == Format::kInt8) value *= job.row_scales[row];
-    return job.bias ? value + load(job.bias + size_t(panel) * kPanel + column) : value;
-  };
+// Scale, bias, activation, gate and residual, while the sums are still in the nearest cache. Each
+// is a loop of its own over the whole tile, so that its vectors overlap in the pipeline.
+TT_INLINE void finish_tile(const MatmulJob& job, int panel, int first_row, int rows, float* sums) {
   const int width = job.gated ? kPanel / 2 : kPanel, left = job.outputs - panel * width;
-  float* out = job.out + row * job.out_stride + panel * width;
-  for (int column = 0; column < width; column += kLanes) {
-    Floats value = activate(job.activation, linear(column));
-    if (job.gated) value *= linear(column + width);
-    if (job.accumulate) value += load_some(out + column, left - column);
-    store_some(out + column, value, left - column);
+  auto change = [&](int columns, auto function) __attribute__((always_inline)) {
+    for (int r = 0; r < rows; r++) {
+      for (int c = 0; c < columns; c += kLanes) {
+        store(sums + r * kPanel + c, function(load(sums + r * kPanel + c), r, c));
+      }
+    }
+  };
+  if (const float* scales = job.row_scales; job.format == Format::kInt8) {
+    change(kPanel, [=](Floats sum, int r, int) { return sum * scales[first_row + r]; });
+  }
+  if (const float* bias = job.bias) {
+    change(kPanel,
+           [=](Floats sum, int, int c) { return sum + load(bias + size_t(panel) * kPanel + c); });
+  }
+  if (const Activation activation = job.activation; activation != Activation::kNone) {
+    change(width, [=](Floats sum, int, int) { return activate(activation, sum); });
+  }
+  const bool gated = job.gated, accumulate = job.accumulate;
+  const size_t stride = job.out_stride;
+  float* out = job.out + first_row * stride + panel * width;
+  for (int r = 0; r < rows; r++, out += stride, sums += kPanel) {
+    for (int c = 0; c < width; c += kLanes) {
+      Floats value = load(sums + c);
+      if (gated) value *= load(sums + width + c);
+      if (accumulate) value += load_some(out + c, left - c);
+      store_some(out + c, value, left - c);
+    }
   }
 }
 
@@ -153,7 +170,8 @@ void matmul_panel(const MatmulJob& job, int panel, int first_row, int num_rows) 
     with_rows(rows, [&]<int Rows>() {
       tile_for<Rows>(job)(w, x, job.x_stride, job.inputs, {w + ahead, step}, sums);
     });
-    for (int r = 0; r < rows; r++) finish_row(job, panel, row++, sums + r * kPanel);
+    finish_tile(job, panel, row, rows, sums);
+    row += rows;
   }
 }
 

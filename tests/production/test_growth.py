@@ -10,10 +10,9 @@ from serving import MODEL
 
 from truetoken.api.body import BodyReader
 from truetoken.api.openai.completions import CompletionRequest
-from truetoken.config import EngineConfig
+from truetoken.config import EngineConfig, ServiceConfig
 from truetoken.loading import load
 from truetoken.service import Chat, Limits, Options
-from truetoken.service.config import ServiceConfig
 from truetoken.service.plan import Planner
 from truetoken.text.transcript import Transcript
 from truetoken.types import Request, Stopping

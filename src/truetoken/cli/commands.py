@@ -1,19 +1,17 @@
-"""Assembles the command line. A new command adds its function to COMMANDS."""
+"""Assembles the command line."""
 
 import logging
 from collections.abc import Sequence
+from importlib import import_module
 from typing import Annotated
 
 import typer
 
 from truetoken import __version__
-from truetoken.cli.bench import bench
-from truetoken.cli.chat import chat
 from truetoken.cli.flags import normalize_arguments
-from truetoken.cli.score import score
-from truetoken.cli.serve import serve
 
-COMMANDS = (serve, chat, score, bench)
+# Each is a function of that name in a module of that name.
+COMMANDS = ("serve", "chat", "score", "bench")
 
 
 def run(arguments: Sequence[str]) -> None:
@@ -26,8 +24,9 @@ def run(arguments: Sequence[str]) -> None:
         rich_markup_mode=None,  # its tables cut long flag names short
     )
     app.callback()(_top_level)
-    for command in COMMANDS:
-        app.command()(command)
+    # Only the command that will run is imported, so that a model starts loading sooner.
+    for name in [name for name in COMMANDS if name in arguments[:1]] or COMMANDS:
+        app.command()(getattr(import_module(f"truetoken.cli.{name}"), name))
     app(normalize_arguments(arguments), prog_name="truetoken")
 
 

@@ -11,9 +11,8 @@ from typing import Annotated, Any
 
 from typer import Argument, BadParameter, Option
 
-from truetoken.config import EngineConfig
+from truetoken.config import EngineConfig, Limits, ServiceConfig
 from truetoken.errors import LoadError
-from truetoken.service import Limits, ServiceConfig
 
 Command = Callable[..., None]
 

@@ -1,8 +1,10 @@
 """`truetoken serve`."""
 
+import gc
 import importlib
 import os
 import signal
+import sys
 import threading
 from concurrent.futures import Future
 from contextlib import closing
@@ -16,12 +18,14 @@ from truetoken.api.listener import listen
 from truetoken.cli import INTERRUPTED
 from truetoken.cli.flags import engine_flags, flag_groups, service_flags
 from truetoken.cli.server_flags import limit_flags, server_flags
-from truetoken.config import EngineConfig
-from truetoken.service import Limits, Service, ServiceConfig
+from truetoken.config import EngineConfig, Limits, ServiceConfig
 
 if TYPE_CHECKING:
     from truetoken.cluster.launch import LoadedReplicas
     from truetoken.loading import LoadedModel
+
+
+_SWITCH_INTERVAL_S = 0.0005
 
 
 @flag_groups(engine=engine_flags, config=service_flags, server=server_flags, limits=limit_flags)
@@ -35,6 +39,8 @@ def serve(
 ) -> None:
     """Serve a model over the OpenAI API."""
     config = replace(config, limits=replace(limits, max_logprobs=config.limits.max_logprobs))
+    # A thread that returns from the kernels waits this long for the GIL, if another is busy.
+    sys.setswitchinterval(_SWITCH_INTERVAL_S)
     # Until the server takes over. As a container's first process, we would not hear it otherwise.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with listen(server.host, server.port) as listener:
@@ -49,6 +55,7 @@ def serve(
             from truetoken.api.monitoring.meter import MeteredGenerator
             from truetoken.api.monitoring.tally import Tally
             from truetoken.api.server import run_server
+            from truetoken.service import Service
 
             tally = Tally()
             generator = MeteredGenerator(model.generator, tally)
@@ -68,9 +75,12 @@ def _load_while_importing(engine: EngineConfig) -> "LoadedModel":
         except BaseException as error:
             result.set_exception(error)
 
+    gc.disable()  # start-up makes many objects and little garbage
     try:
         threading.Thread(target=work, name="truetoken-load", daemon=True).start()
         importlib.import_module("truetoken.api.server")
         return result.result()
     except KeyboardInterrupt:
         os._exit(INTERRUPTED)  # a download or a native call cannot be interrupted otherwise
+    finally:
+        gc.enable()

@@ -1,8 +1,8 @@
 """From text, token ids or messages to running sequences. It knows no wire format."""
 
+from truetoken.config import Limits, ServiceConfig
 from truetoken.service.call import Call, Choice, Usage
 from truetoken.service.checks import field_names
-from truetoken.service.config import Limits, ServiceConfig
 from truetoken.service.options import Options, Structured
 from truetoken.service.plan import Plan
 from truetoken.service.prompts import Chat, Prompt, PromptInput

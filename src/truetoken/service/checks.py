@@ -10,8 +10,8 @@ from functools import partial
 from numbers import Real
 from typing import Any
 
+from truetoken.config import Limits
 from truetoken.errors import InvalidRequestError
-from truetoken.service.config import Limits
 from truetoken.service.options import FORMS, Structured
 from truetoken.types import LengthPenalty
 

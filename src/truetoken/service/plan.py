@@ -6,9 +6,9 @@ from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import Any
 
+from truetoken.config import ServiceConfig
 from truetoken.errors import InvalidRequestError
 from truetoken.service import checks
-from truetoken.service.config import ServiceConfig
 from truetoken.service.defaults import generation_settings, server_defaults
 from truetoken.service.grammar import write_grammar
 from truetoken.service.options import Options

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from truetoken.config import ServiceConfig
 from truetoken.errors import InvalidRequestError, LoadError
 from truetoken.service import checks
-from truetoken.service.config import ServiceConfig
 from truetoken.service.options import Options
 from truetoken.service.tools import ToolUse, tool_use
 from truetoken.text.chat_template import ChatTemplate, RenderedChat

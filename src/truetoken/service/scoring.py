@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 from math import exp, fsum, inf
 from typing import NamedTuple
 
+from truetoken.config import Limits
 from truetoken.errors import GenerationError, InvalidRequestError
 from truetoken.service import checks
 from truetoken.service.call import Call, Choice, Usage
-from truetoken.service.config import Limits
 from truetoken.service.options import Options
 from truetoken.service.plan import Plan
 from truetoken.service.prompts import Prompt

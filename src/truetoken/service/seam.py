@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from truetoken.config import Limits
 from truetoken.errors import InvalidRequestError
 from truetoken.service import checks
-from truetoken.service.config import Limits
 from truetoken.service.prompts import Chat, PromptInput, PromptReader
 from truetoken.text.tokenizer import Tokenizer
 from truetoken.types import ModelCard

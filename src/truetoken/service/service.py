@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
+from truetoken.config import ServiceConfig
 from truetoken.errors import ModelNotFoundError
 from truetoken.service import checks
 from truetoken.service.call import Call
-from truetoken.service.config import ServiceConfig
 from truetoken.service.options import Options
 from truetoken.service.plan import Plan, Planner
 from truetoken.service.prompts import Chat, PromptInput, input_size
