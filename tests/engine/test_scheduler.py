@@ -170,6 +170,15 @@ def test_a_cancelled_sequence_frees_its_blocks_at_once():
     assert engine.stats().num_free_blocks == engine.stats().num_blocks
 
 
+def test_time_is_divided_between_the_queue_and_the_steps(monkeypatch):
+    engine = scripted_engine(seats=1, budget=16)
+    monkeypatch.setattr("time.monotonic", lambda: 1.0 + len(engine.backend.batches))
+    run(engine, [generating(range(32), 3), generating([77], 1)])
+    stats = engine.stats()
+    assert (stats.num_timed, stats.queued_seconds) == (2, 0 + 4)
+    assert (stats.reading_seconds, stats.running_seconds) == (2 + 1, 4 + 1)
+
+
 def test_the_time_limit_counts_while_waiting():
     engine = scripted_engine(seats=1)
     engine.add(generating([1], 100))

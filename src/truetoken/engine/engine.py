@@ -91,11 +91,12 @@ class Engine:
             Transcript(request, self.tokenizer, eos_ids=card.eos_ids, context_len=card.context_len),
             Draws(request, eos_ids=card.eos_ids, forced_first_id=forced, guide=guide),
             self.backend.shape.decoder_start_id,
+            submitted_at or time.monotonic(),
         )
         self._sequences[number] = sequence
         self._scheduler.add(sequence)
         if (seconds := request.stopping.max_time_s) is not None:
-            self._deadlines[number] = (submitted_at or time.monotonic()) + seconds
+            self._deadlines[number] = sequence.submitted_at + seconds
         return number
 
     def cancel(self, number: int) -> Delta | None:
@@ -166,7 +167,7 @@ class Engine:
                 return None
             scores = tuple(sequence.scores[bool(sequence.source) :])
             deltas.append(sequence.transcript.open(scores, sequence.cached_tokens or 0))
-            sequence.opened, sequence.scores = True, []
+            sequence.opened, sequence.opened_at, sequence.scores = True, time.monotonic(), []
         if work.num_draws:
             deltas += self._accept(work, readings[len(work.scored) :])
         return add_deltas(deltas) if deltas else None
@@ -205,3 +206,8 @@ class Engine:
         del self._sequences[sequence.number]
         self._deadlines.pop(sequence.number, None)
         self._scheduler.remove(sequence)
+        if sequence.opened:
+            self._stats.num_timed += 1
+            self._stats.queued_seconds += sequence.admitted_at - sequence.submitted_at
+            self._stats.reading_seconds += sequence.opened_at - sequence.admitted_at
+            self._stats.running_seconds += time.monotonic() - sequence.admitted_at

@@ -1,5 +1,6 @@
 """Who runs in the next step. Running decodes come first, and then calls take turns with prompts."""
 
+import time
 from collections import Counter
 from dataclasses import dataclass, field
 
@@ -167,7 +168,7 @@ class Scheduler:
                 source.commit(sequence.source, len(sequence.source))
                 plan.budget = max(plan.budget, 1)
         if sequence.cached_tokens is None:
-            sequence.cached_tokens = cached
+            sequence.cached_tokens, sequence.admitted_at = cached, time.monotonic()
             self._stats.prompt_tokens += len(sequence.request.prompt_ids)
             self._stats.cached_tokens += cached
         return True

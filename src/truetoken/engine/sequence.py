@@ -19,6 +19,7 @@ class Sequence:
         transcript: Transcript,
         draws: Draws,
         decoder_start_id: int | None,
+        submitted_at: float,
     ) -> None:
         self.number = number
         self.request = request
@@ -42,6 +43,7 @@ class Sequence:
         self.source_chain: Chain | None = None
         self.cached_tokens: int | None = None  # set when it is first admitted
         self.opened = False  # its prompt has been read and reported
+        self.submitted_at = self.admitted_at = self.opened_at = submitted_at  # time.monotonic()
         # While it waits: who is computing a prefix that it shares, and that prefix's length.
         self.follows: tuple[Sequence, int] | None = None
 

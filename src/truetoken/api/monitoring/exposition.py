@@ -84,9 +84,16 @@ class _Snapshot(Collector):
             ("spec_decode_num_accepted_tokens", "Drafted tokens kept.", stats.accepted_tokens),
         ):
             yield self._counter(name, about, count)
-        steps = Histogram(())  # the engine keeps only totals
-        steps.counts, steps.sum = [stats.steps], stats.prefill_tokens + stats.generated_tokens
-        yield self._histogram("iteration_tokens_total", "Tokens read or made in a step.", steps)
+        rows, timed = stats.prefill_tokens + stats.generated_tokens, stats.num_timed
+        for name, about, count, total in (
+            ("iteration_tokens_total", "Tokens read or made in a step.", stats.steps, rows),
+            ("request_queue_time_seconds", "Before the first step.", timed, stats.queued_seconds),
+            ("request_prefill_time_seconds", "Reading the prompt.", timed, stats.reading_seconds),
+            ("request_inference_time_seconds", "First step to last.", timed, stats.running_seconds),
+        ):
+            histogram = Histogram(())  # the engine keeps only totals
+            histogram.counts, histogram.sum = [count], total
+            yield self._histogram(name, about, histogram)
 
     def _counter(self, name: str, about: str, count: int) -> Metric:
         family = CounterMetricFamily(f"vllm:{name}", about, labels=list(self._labels))
