@@ -25,7 +25,9 @@ def main(paths: list[str]) -> None:
     colors = [OURS if name.startswith("truetoken") else PEERS for name in names]
     for panel, (workload, row) in zip(panels.flat, rates.items(), strict=True):
         bars = panel.barh(names, [row.get(name, 0) for name in names], color=colors)
-        labels = [f"{row[name]:.{int(row[name] < 50)}f}" if name in row else "n/a" for name in names]
+        labels = [
+            f"{row[name]:.{int(row[name] < 50)}f}" if name in row else "n/a" for name in names
+        ]
         panel.bar_label(bars, labels, padding=3)
         panel.set_title(workload, loc="left", fontweight="bold")
         panel.set(xticks=[], xlim=(0, 1.18 * max(row.values())))

@@ -50,6 +50,8 @@ def open_tokenizer(checkpoint: Checkpoint, config: EngineConfig) -> Tokenizer:
 
 def _open_native(checkpoint: Checkpoint, kernels: Kernels, config: EngineConfig) -> Backend:
     backend = NativeBackend(checkpoint, kernels, config.arithmetic)
+    if config.quantization and config.dtype != "float32":
+        logger.warning("--dtype sets the matmuls' arithmetic, and --quantization replaces it")
     logger.info(
         "Backend: native, %s on %s kernels with %d threads; the same bits every time",
         config.arithmetic,
