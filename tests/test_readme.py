@@ -1,8 +1,7 @@
-from pathlib import Path
-
 from guides import run_examples
 
 
-def test_the_examples_run(server, capsys):
-    run_examples(Path(__file__).parent.parent / "README.md", server)
-    assert "Score(' Paris'" in capsys.readouterr().out
+def test_the_examples_run(server):
+    names = run_examples("README.md", server)
+    assert len(names["generated"]) == 4
+    assert "Score(' Paris'" in names["__stdout__"]
