@@ -7,11 +7,11 @@ from dataclasses import replace
 import httpx
 import numpy as np
 import pytest
-from truetoken.loading import load
 
 from truetoken.api.app import build_app
 from truetoken.config import EngineConfig
 from truetoken.errors import InvalidRequestError
+from truetoken.loading import load
 from truetoken.service import Chat, Options, Service, ServiceConfig, field_names
 from truetoken.types import Finish
 
