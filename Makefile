@@ -6,11 +6,13 @@ ARGS ?=
 BIN := $(VENV)/bin
 KERNELS := $(wildcard csrc/*.h csrc/*.cpp csrc/isa/*)
 
-.PHONY: serve test lint format sanitize fuzz soak
+.PHONY: install serve test lint format sanitize fuzz soak
 
 # make serve MODEL=openai-community/gpt2 ARGS="--port 8001"
 serve: $(VENV)/.installed
 	@exec $(BIN)/truetoken serve $(MODEL) $(ARGS)
+
+install: $(VENV)/.installed
 
 test: $(VENV)/.installed $(VENV)/.dev
 	$(BIN)/pytest $(ARGS)
