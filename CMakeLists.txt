@@ -19,8 +19,8 @@ if(TRUETOKEN_SANITIZE)
 endif()
 
 nanobind_add_module(_native NOMINSIZE NOSTRIP
-  csrc/attention.cpp csrc/kernels.cpp csrc/matrix.cpp csrc/memory.cpp csrc/module.cpp
-  csrc/pool.cpp csrc/program.cpp csrc/sampler.cpp csrc/stage.cpp)
+  csrc/attention.cpp csrc/cache.cpp csrc/kernels.cpp csrc/matrix.cpp csrc/memory.cpp
+  csrc/module.cpp csrc/pool.cpp csrc/program.cpp csrc/sampler.cpp csrc/stage.cpp)
 target_compile_options(_native PRIVATE -Wall -Wextra)
 target_link_libraries(_native PRIVATE Threads::Threads)
 

@@ -36,7 +36,7 @@ void Attention::run(Kernels& kernels, const AttentionJob& job, Keys keys, int nu
     }
   }
 
-  const size_t threads = kernels.pool.size(), state_size = job.padded_size + kStateTail;
+  const size_t threads = kernels.pool.size(), state_size = job.head.padded_size + kStateTail;
   const bool scarce = threads > 1 && tasks_.size() < kTasksPerThread * threads;
   size_t split_floats = 0;
   parts_.clear(), splits_.clear();
@@ -68,7 +68,7 @@ void Attention::run(Kernels& kernels, const AttentionJob& job, Keys keys, int nu
     if (split) {
       if (split->parts_left.fetch_sub(1, std::memory_order_acq_rel) > 1) return;
       for (size_t at = part_floats; at < split->num_parts * part_floats; at += state_size) {
-        set.merge_state(states + at % part_floats, states + at, job.padded_size);
+        set.merge_state(states + at % part_floats, states + at, job.head.padded_size);
       }
     }
     set.write_attention(job, task, states);

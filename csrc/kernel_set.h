@@ -9,19 +9,28 @@ namespace tt {
 
 constexpr int kBlock = 16;     // positions in a cache block, and logical lanes of a reduction
 constexpr int kSegment = 256;  // keys, by absolute position, that share one softmax pass
-constexpr int kGroup = 64;     // inputs that share one int8 scale
+constexpr int kGroup = 64;     // inputs that share one int8 multiplier
 constexpr int kTileRows = 6;   // rows whose sums are kept in registers together
+
+// Vectors become int16 by scaling them to a Euclidean length. A dot product is at most the product
+// of two lengths, so it fits 32 bits, with a factor of 2 to spare for rounding.
+constexpr float kIntLength = 32000;
+// Attention multiplies its weights by a column of a segment's values, of at most 16 value lengths.
+constexpr float kValueLength = 8000, kWeightLength = 16000;
+static_assert(kWeightLength * 16 * kValueLength < 0.96 * INT32_MAX);
+static_assert(kSegment == 16 * 16);
 
 // A matrix is cut into panels of `KernelSet::panel` outputs. Inside a panel, inputs run slowest:
 //   kF32, kF16   [input][output]
 //   kBf16        [input / 2][output] words, with the even input in the high half
-//   kInt8        for each group: [output] float scales, then [input / 2][output][2] bytes
-enum class Format { kF32, kF16, kBf16, kInt8 };
+//   kInt16       [input / 2][output][2]
+//   kInt8        for each group: [output] unsigned multipliers, then [input / 2][output][2] bytes.
+//                A byte times its multiplier is a weight of kInt16.
+enum class Format { kF32, kF16, kBf16, kInt16, kInt8 };
 
-// How rows are prepared for a matmul, which also decides the instruction that multiplies them.
+// What a 32-bit word of a row holds, which also decides the instruction that multiplies it.
 enum class Input {
   kFloat,
-  kRounded,    // floats rounded to bfloat16, for a CPU without its dot product
   kBf16Pairs,  // laid out like kBf16
   kInt16,      // with one scale for each row
   kInt16Fused  // the same, for a CPU that multiplies and adds in one instruction
@@ -35,11 +44,12 @@ struct MatmulJob {
   Input input;
   const char* weights;
   size_t panel_bytes;
-  int inputs;         // padded to whole pairs or groups
-  int outputs;        // not padded
-  const float* bias;  // [panels][panel], or null
-  bool gated;         // a panel's first half is the gate of its second
-  const float* x;     // rows of 32-bit words, as `input` says
+  int inputs;           // padded to a multiple of 4, or to whole groups
+  int outputs;          // not padded
+  const float* scales;  // [panels][panel] for integer weights, or null
+  const float* bias;    // [panels][panel], or null
+  bool gated;           // a panel's first half is the gate of its second
+  const float* x;       // rows of 32-bit words, as `input` says
   size_t x_stride;
   const float* row_scales;
   float* out;
@@ -48,15 +58,26 @@ struct MatmulJob {
   bool accumulate;
 };
 
-// In a block, one head is keys [head_size][kBlock], then values [padded_size / 16][kBlock][16].
+// One head in a block of the cache, as lines of 16 words. A word is a float, or two int16: two
+// dimensions of a key, or one dimension of two values.
+//   keys     [key_lines][kBlock]
+//   values   [padded_size / 16][kBlock, or half of it][16]
+//   scales   [kBlock] of the keys and [kBlock] of the values, with int16 only
+struct HeadLayout {
+  Input input;
+  int size, padded_size;
+  int key_lines;
+  size_t scales, stride;  // in words
+};
+
 struct AttentionJob {
   const float* queries;
   size_t query_stride;
   float* out;
   size_t out_stride;
   const float* cache;  // this layer's first head in block 0
-  size_t block_stride, head_stride;
-  int head_size, padded_size;
+  size_t block_stride;
+  HeadLayout head;
   int group;  // query heads for each key head
   float scale;
   bool causal;
@@ -81,11 +102,14 @@ struct KernelSet {
   const char* name;
   int panel;
 
-  // Returns the row's scale.
-  float (*prepare_row)(Input input, const float* x, int padded_inputs, float* out);
-  void (*matmul_panel)(const MatmulJob& job, int panel, int first_row, int num_rows);
+  // Writes n values, rounded up to a pair, and returns their scale. `out` may be `x`.
+  float (*to_int16)(const float* x, int n, float length, void* out);
+  void (*to_bf16_pairs)(const float* x, int n, float* out);
+  // With kInt8, `scratch` has room for a panel of kInt16.
+  void (*matmul_panel)(const MatmulJob& job, int panel, int first_row, int num_rows,
+                       float* scratch);
 
-  // `scratch` holds [queries][head_size] floats, and `states` one state for each query.
+  // `scratch` and `states` each have the room of one state for each query.
   void (*attend)(const AttentionJob& job, const AttentionTask& task, float* scratch, float* states);
   void (*merge_state)(float* state, const float* next, int padded_size);
   void (*write_attention)(const AttentionJob& job, const AttentionTask& task, const float* states);

@@ -60,16 +60,19 @@ Kernels::Kernels(const std::string& name, int num_threads, bool extensions)
 #endif
 }
 
-Input Kernels::input_for(Arithmetic arithmetic) const {
-  if (arithmetic == Arithmetic::kBfloat16) return bf16_dot ? Input::kBf16Pairs : Input::kRounded;
-  if (arithmetic == Arithmetic::kInt8) return int_dot ? Input::kInt16Fused : Input::kInt16;
-  return Input::kFloat;
+Input Kernels::matmul_input(Arithmetic arithmetic) const {
+  if (arithmetic == Arithmetic::kBfloat16 && bf16_dot) return Input::kBf16Pairs;
+  return attention_input(arithmetic);
 }
 
-double Kernels::measure_products(Arithmetic arithmetic) {
+Input Kernels::attention_input(Arithmetic arithmetic) const {
+  if (arithmetic == Arithmetic::kFloat32) return Input::kFloat;
+  return int_dot ? Input::kInt16Fused : Input::kInt16;
+}
+
+double Kernels::measure_products(Input input) {
   constexpr int kSteps = 200'000;
   const int num_tasks = 32 * pool.size();
-  const Input input = input_for(arithmetic);
   const double seconds = fastest_seconds(
       9, [&] { pool.for_each(num_tasks, [&](int, int) { set.spin_arithmetic(input, kSteps); }); });
   return set.spin_arithmetic(input, kSteps) * num_tasks / seconds;

@@ -20,17 +20,20 @@ struct Kernels {
   // Without `extensions`, the optional bfloat16 and integer dot products are left alone.
   Kernels(const std::string& name, int num_threads, bool extensions);
 
-  Input input_for(Arithmetic arithmetic) const;
+  // Without the bfloat16 dot product, int16 stands in: it is faster than float32 almost anywhere,
+  // and about as exact as bfloat16. Attention takes it in both of the faster arithmetics.
+  Input matmul_input(Arithmetic arithmetic) const;
+  Input attention_input(Arithmetic arithmetic) const;
 
   // Multiply-adds and bytes a second, on all threads.
-  double measure_products(Arithmetic arithmetic);
+  double measure_products(Input input);
   double measure_bandwidth(size_t bytes);
 
   const KernelSet& set;
   bool bf16_dot = false, int_dot = false;
   Pool pool;
   Arena weights;
-  Scratch prepared_rows;
+  Scratch prepared_rows, widened_panels;
   std::mutex in_use;  // held for the whole of each call from Python
 };
 

@@ -37,25 +37,37 @@ size_t float_index(Format format, size_t width, int lane, size_t input) {
   return input * width + lane;
 }
 
-size_t group_bytes(size_t width) { return width * (sizeof(float) + kGroup); }
+size_t group_bytes(size_t width) { return width * (1 + kGroup); }
 
-size_t byte_in_group(size_t width, int lane, size_t input) {
-  return width * sizeof(float) + (input / 2 * width + lane) * 2 + input % 2;
+size_t pair_index(size_t width, int lane, size_t input) {
+  return (input / 2 * width + lane) * 2 + input % 2;
 }
 
-void quantize_group(const float (&values)[kGroup], char* group, int width, int lane) {
-  float peak = 0;
-  bool finite = true;
-  for (float value : values) peak = std::max(peak, std::abs(value)), finite &= std::isfinite(value);
-  const float scale = finite ? peak / 127 : NAN;
-  std::memcpy(group + lane * sizeof(float), &scale, sizeof scale);
-  if (!std::isnormal(scale)) return;
-  const float inverse = 1 / scale;
+void read_floats(const WeightView& part, int64_t row, float* to) {
+  const int64_t start = row * part.row_stride, step = part.column_stride;
+  if (part.format == Format::kBf16 && step == 1) {  // the usual case, which vectorizes
+    const uint16_t* from = static_cast<const uint16_t*>(part.data) + start;
+    std::transform(from, from + part.columns, to, [](uint16_t bits) { return from_bf16(bits); });
+  } else {
+    for (int i = 0; i < part.columns; i++)
+      to[i] = element(part.data, part.format, start + i * step);
+  }
+}
+
+void quantize_group(const int16_t (&values)[kGroup], char* group, int width, int lane) {
+  int16_t peak = 1;
+  for (int16_t value : values) peak = std::max<int16_t>(peak, std::abs(value));
+  const int multiplier = divide_up(peak, 127);
+  static_assert(kIntLength <= 127 * 255);
+  group[lane] = char(multiplier);
+  const float inverse = 1.0f / multiplier;
+  char bytes[kGroup];
   for (int i = 0; i < kGroup; i++) {
     // The sum's low bits are the nearest integer.
-    group[byte_in_group(width, lane, i)] =
-        char(std::bit_cast<uint32_t>(values[i] * inverse + 0x1.8p23f));
+    bytes[i] = char(std::bit_cast<uint32_t>(values[i] * inverse + 0x1.8p23f));
   }
+  for (int i = 0; i < kGroup; i += 2)
+    std::memcpy(group + width + pair_index(width, lane, i), bytes + i, 2);
 }
 
 }  // namespace
@@ -75,25 +87,36 @@ Matrix::Matrix(std::shared_ptr<Kernels> kernels, const std::vector<WeightView>& 
   outputs_ = checked_size(gated ? rows / 2 : rows, "a matrix's outputs are out of range");
   num_panels_ = divide_up(outputs_, gated ? width_ / 2 : width_);
 
-  input_ = kernels_->input_for(arithmetic);
-  format_ = arithmetic == Arithmetic::kBfloat16 ? Format::kBf16
-            : arithmetic == Arithmetic::kInt8   ? Format::kInt8
-                                                : parts[0].format;
-  padded_inputs_ = round_up(inputs_, format_ == Format::kInt8 ? kGroup : 2);
+  input_ = kernels_->matmul_input(arithmetic);
+  format_ = input_ == Input::kFloat           ? parts[0].format
+            : input_ == Input::kBf16Pairs     ? Format::kBf16
+            : arithmetic == Arithmetic::kInt8 ? Format::kInt8
+                                              : Format::kInt16;
+  padded_inputs_ = round_up(inputs_, format_ == Format::kInt8 ? kGroup : 4);
   panel_bytes_ = format_ == Format::kInt8
                      ? padded_inputs_ / kGroup * group_bytes(width_)
                      : size_t(padded_inputs_) * width_ * (format_ == Format::kF32 ? 4 : 2);
   weights_ = kernels_->weights.take(bytes());
   if (!bias.empty()) bias_.resize(size_t(num_panels_) * width_);
+  if (format_ == Format::kInt16 || format_ == Format::kInt8)
+    scales_.resize(size_t(num_panels_) * width_);
 
-  kernels_->pool.for_each(num_panels_, [&](int panel, int) {
+  const size_t scratch_stride = round_up(padded_inputs_, kGroup);
+  float* scratch = kernels_->prepared_rows.reserve(scratch_stride * kernels_->pool.size());
+  kernels_->pool.for_each(num_panels_, [&](int panel, int thread) {
+    char* to = weights_.get() + panel * panel_bytes_;
     for (int lane = 0; lane < width_; lane++) {
       int64_t row = source_row(panel, lane);
       if (row < 0) continue;
       if (!bias.empty()) bias_[size_t(panel) * width_ + lane] = bias[row];
       const WeightView* part = parts.data();
       for (; row >= part->rows; part++) row -= part->rows;
-      pack_lane(weights_.get() + panel * panel_bytes_, lane, *part, row);
+      if (scales_.empty()) {
+        pack_floats(to, lane, *part, row);
+      } else {
+        scales_[size_t(panel) * width_ + lane] =
+            pack_integers(to, lane, *part, row, scratch + thread * scratch_stride);
+      }
     }
   });
 }
@@ -103,18 +126,32 @@ int Matrix::source_row(int panel, int lane) const {
   return output < outputs_ ? output + lane / width * outputs_ : -1;
 }
 
-void Matrix::pack_lane(char* panel, int lane, const WeightView& part, int64_t row) const {
+float Matrix::pack_integers(char* panel, int lane, const WeightView& part, int64_t row,
+                            float* values) const {
+  const int width = width_, words = padded_inputs_ / 2;
+  read_floats(part, row, values);
+  std::fill(values + inputs_, values + padded_inputs_, 0.0f);
+  const float scale = kernels_->set.to_int16(values, padded_inputs_, kIntLength, values);
+  if (!std::isfinite(scale)) return scale;
+  if (format_ == Format::kInt16) {
+    for (size_t i = 0; i < size_t(words); i++)
+      std::memcpy(panel + (i * width + lane) * 4, values + i, 4);
+    return scale;
+  }
+  for (int i = 0; i < words; i += kGroup / 2, panel += group_bytes(width)) {
+    int16_t group[kGroup];
+    std::memcpy(group, values + i, sizeof group);
+    quantize_group(group, panel, width, lane);
+  }
+  return scale;
+}
+
+void Matrix::pack_floats(char* panel, int lane, const WeightView& part, int64_t row) const {
   const int64_t start = row * part.row_stride, step = part.column_stride;
   const int inputs = inputs_, width = width_;
   auto value = [&](int i) { return element(part.data, part.format, start + i * step); };
   auto* halves = reinterpret_cast<uint16_t*>(panel);
-  if (format_ == Format::kInt8) {
-    for (int first = 0; first < inputs; first += kGroup, panel += group_bytes(width)) {
-      float values[kGroup] = {};
-      for (int i = 0; i < std::min(kGroup, inputs - first); i++) values[i] = value(first + i);
-      quantize_group(values, panel, width, lane);
-    }
-  } else if (format_ == Format::kF32) {
+  if (format_ == Format::kF32) {
     auto* floats = reinterpret_cast<float*>(panel);
     for (int i = 0; i < inputs; i++) floats[float_index(Format::kF32, width, lane, i)] = value(i);
   } else if (format_ != part.format) {
@@ -147,13 +184,34 @@ void Matrix::read_row(int output, float* to, float scale, bool accumulate) const
     float value;
     if (format_ == Format::kInt8) {
       const char* group = panel + i / kGroup * group_bytes(width_);
-      value = element(group, Format::kF32, lane) *
-              int8_t(group[byte_in_group(width_, lane, i % kGroup)]);
+      value = scales_[output] *
+              (uint8_t(group[lane]) * int8_t(group[width_ + pair_index(width_, lane, i % kGroup)]));
+    } else if (format_ == Format::kInt16) {
+      value =
+          scales_[output] * reinterpret_cast<const int16_t*>(panel)[pair_index(width_, lane, i)];
     } else {
       value = element(panel, format_, float_index(format_, width_, lane, i));
     }
     to[i] = accumulate ? to[i] + value * scale : value * scale;
   }
+}
+
+void Matrix::narrow_rows(MatmulJob& job, int rows) const {
+  constexpr int kRowsPerTask = 8;
+  const size_t stride = round_up(padded_inputs_, kGroup) / 2 + 16;
+  float* prepared = kernels_->prepared_rows.reserve(rows * (stride + 1));
+  float* scales = prepared + rows * stride;
+  kernels_->pool.for_each(divide_up(rows, kRowsPerTask), [&](int task, int) {
+    for (int r = task * kRowsPerTask; r < std::min(rows, (task + 1) * kRowsPerTask); r++) {
+      const float* row = job.x + r * job.x_stride;
+      if (input_ == Input::kBf16Pairs) {
+        kernels_->set.to_bf16_pairs(row, padded_inputs_, prepared + r * stride);
+      } else {
+        scales[r] = kernels_->set.to_int16(row, padded_inputs_, kIntLength, prepared + r * stride);
+      }
+    }
+  });
+  job.x = prepared, job.x_stride = stride, job.row_scales = scales;
 }
 
 void Matrix::multiply(const Buffer& x, int rows, Buffer& out, Activation activation,
@@ -165,6 +223,7 @@ void Matrix::multiply(const Buffer& x, int rows, Buffer& out, Activation activat
                    .panel_bytes = panel_bytes_,
                    .inputs = padded_inputs_,
                    .outputs = outputs_,
+                   .scales = scales_.empty() ? nullptr : scales_.data(),
                    .bias = bias_.empty() ? nullptr : bias_.data(),
                    .gated = gated_,
                    .x = x.row(0),
@@ -174,28 +233,22 @@ void Matrix::multiply(const Buffer& x, int rows, Buffer& out, Activation activat
                    .out_stride = out.stride,
                    .activation = activation,
                    .accumulate = accumulate};
-  if (input_ != Input::kFloat) {
-    constexpr int kRowsPerTask = 8;
-    float* prepared = kernels_->prepared_rows.reserve(rows * (x.stride + 1));
-    float* scales = prepared + rows * x.stride;
-    kernels_->pool.for_each(divide_up(rows, kRowsPerTask), [&](int task, int) {
-      for (int r = task * kRowsPerTask; r < std::min(rows, (task + 1) * kRowsPerTask); r++) {
-        scales[r] = set.prepare_row(input_, x.row(r), padded_inputs_, prepared + r * x.stride);
-      }
-    });
-    job.x = prepared, job.row_scales = scales;
-  }
+  if (input_ != Input::kFloat) narrow_rows(job, rows);
+  const size_t scratch_stride = format_ == Format::kInt8 ? size_t(padded_inputs_) / 2 * width_ : 0;
+  float* scratch = kernels_->widened_panels.reserve(scratch_stride * kernels_->pool.size());
 
   // Blocks are whole tiles, but for the last. Many threads need more blocks to have work.
-  const int fitting = std::clamp<int>(kRowBlockBytes / (inputs_ * 4), kMinBlockRows, kMaxBlockRows);
+  const int fitting =
+      std::clamp<int>(kRowBlockBytes / (job.x_stride * 4), kMinBlockRows, kMaxBlockRows);
   const int num_tiles = divide_up(rows, kTileRows);
   const int num_blocks = std::max(divide_up(rows, fitting),
                                   std::min(num_tiles / 2, 4 * kernels_->pool.size() / num_panels_));
-  kernels_->pool.for_each(num_blocks * num_panels_, [&](int task, int) {
+  kernels_->pool.for_each(num_blocks * num_panels_, [&](int task, int thread) {
     const int64_t block = task / num_panels_;
     const int first = block * num_tiles / num_blocks * kTileRows;
     const int end = std::min<int>(rows, (block + 1) * num_tiles / num_blocks * kTileRows);
-    set.matmul_panel(job, task % num_panels_, first, end - first);
+    set.matmul_panel(job, task % num_panels_, first, end - first,
+                     scratch + thread * scratch_stride);
   });
 }
 

@@ -36,7 +36,12 @@ class Matrix {
  private:
   // The row of the stacked parts that a panel's lane holds, or -1 for padding.
   int source_row(int panel, int lane) const;
-  void pack_lane(char* panel, int lane, const WeightView& part, int64_t row) const;
+  void pack_floats(char* panel, int lane, const WeightView& part, int64_t row) const;
+  // Returns the row's scale. `values` is scratch, of the padded inputs' size.
+  float pack_integers(char* panel, int lane, const WeightView& part, int64_t row,
+                      float* values) const;
+  // The rows as the matmul's instruction takes them.
+  void narrow_rows(MatmulJob& job, int rows) const;
 
   std::shared_ptr<Kernels> kernels_;
   int inputs_, padded_inputs_, outputs_, width_, num_panels_;
@@ -45,7 +50,7 @@ class Matrix {
   Input input_;
   size_t panel_bytes_;
   std::shared_ptr<char> weights_;
-  std::vector<float> bias_;
+  std::vector<float> bias_, scales_;  // [panels][panel], or empty
 };
 
 }  // namespace tt

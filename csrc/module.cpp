@@ -144,7 +144,10 @@ void bind_kernels(nb::module_& m) {
       .def("read_logits", read_logits)
       .def("measure_products",
            [](Kernels& self, Arithmetic arithmetic) {
-             return exclusively(self, [&] { return self.measure_products(arithmetic); });
+             return exclusively(self, [&] {
+               return std::pair(self.measure_products(self.matmul_input(arithmetic)),
+                                self.measure_products(self.attention_input(arithmetic)));
+             });
            })
       .def("measure_bandwidth", [](Kernels& self, size_t bytes) {
         return exclusively(self, [&] { return self.measure_bandwidth(bytes); });
@@ -206,7 +209,7 @@ void bind_stage(nb::module_& m) {
 
 void bind_program(nb::module_& m) {
   nb::class_<Program>(m, "Program")
-      .def(nb::init<std::shared_ptr<Kernels>, int, int, int, int>())
+      .def(nb::init<std::shared_ptr<Kernels>, Arithmetic, int, int, int, int>())
       .def_prop_ro("encoder", [](Program& self) -> Stage& { return self.encoder; })
       .def_prop_ro("decoder", [](Program& self) -> Stage& { return self.decoder; })
       .def_prop_ro("block_bytes",

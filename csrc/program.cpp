@@ -10,10 +10,10 @@ constexpr int kRowsOfLogits = 48;
 
 }  // namespace
 
-Program::Program(std::shared_ptr<Kernels> shared, int num_layers, int num_kv_heads, int head_size,
-                 int hidden_size)
+Program::Program(std::shared_ptr<Kernels> shared, Arithmetic arithmetic, int num_layers,
+                 int num_kv_heads, int head_size, int hidden_size)
     : kernels(std::move(shared)),
-      cache(num_layers, num_kv_heads, head_size, hidden_size),
+      cache(kernels->attention_input(arithmetic), num_layers, num_kv_heads, head_size, hidden_size),
       encoder(*kernels, cache),
       decoder(*kernels, cache),
       samplers_(kernels->pool.size(), Sampler(kernels->set)) {}

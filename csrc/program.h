@@ -8,8 +8,8 @@ namespace tt {
 
 class Program {
  public:
-  Program(std::shared_ptr<Kernels> shared, int num_layers, int num_kv_heads, int head_size,
-          int hidden_size);
+  Program(std::shared_ptr<Kernels> shared, Arithmetic arithmetic, int num_layers, int num_kv_heads,
+          int head_size, int hidden_size);
 
   void output(BufferPtr hidden, MatrixPtr matrix, float scale, float softcap);
   // A batch that fails a check changes nothing.

@@ -85,7 +85,7 @@ void Stage::matmul(BufferPtr out, BufferPtr x, MatrixPtr matrix, Activation acti
 
 void Stage::store_heads(BufferPtr qkv, int layer, int num_heads, BufferPtr angles,
                         std::vector<float> query_norm, std::vector<float> key_norm, float eps) {
-  const int size = cache_.head_size, kv_heads = cache_.num_heads;
+  const int size = cache_.layout.size, kv_heads = cache_.num_heads;
   require(layer >= 0 && layer < cache_.num_layers, "no such layer");
   require(num_heads >= 0 && (num_heads + 2ll * kv_heads) * size == qkv->width,
           "the heads do not fit their buffer");
@@ -102,7 +102,8 @@ void Stage::store_heads(BufferPtr qkv, int layer, int num_heads, BufferPtr angle
       }
       if (angles) kernels_.set.rotate(head, angles->row(r), angles->width / 2);
       if (h >= num_heads)
-        cache_.store(rows.slots[r], layer, h - num_heads, head, head + kv_heads * size);
+        cache_.store(kernels_.set, rows.slots[r], layer, h - num_heads, head,
+                     head + kv_heads * size);
     }
   });
 }
@@ -111,7 +112,7 @@ void Stage::attend(BufferPtr out, BufferPtr queries, int layer, int num_heads, f
                    Keys keys, int64_t window, std::vector<float> relative_bias) {
   require(layer >= 0 && layer < cache_.num_layers, "no such layer");
   require(num_heads > 0 && num_heads % cache_.num_heads == 0, "the heads do not form groups");
-  require(out != queries && int64_t(num_heads) * cache_.head_size == out->width &&
+  require(out != queries && int64_t(num_heads) * cache_.layout.size == out->width &&
               out->width <= queries->width,
           "the heads do not fit their buffers");
   require(window >= 0 && (window == 0 || keys == Keys::kCausal), "a window must look back");
@@ -128,9 +129,7 @@ void Stage::attend(BufferPtr out, BufferPtr queries, int layer, int num_heads, f
                               .out_stride = out->stride,
                               .cache = cache_.head(0, layer, 0),
                               .block_stride = cache_.block_stride,
-                              .head_stride = cache_.head_stride,
-                              .head_size = cache_.head_size,
-                              .padded_size = cache_.padded_size,
+                              .head = cache_.layout,
                               .group = num_heads / cache_.num_heads,
                               .scale = scale,
                               .causal = keys == Keys::kCausal,

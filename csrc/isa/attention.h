@@ -2,7 +2,8 @@
 // order. A query therefore meets the same arithmetic alone or among many, on one thread or several.
 #pragma once
 
-#include "functions.h"
+#include "narrowing.h"
+#include "tile.h"
 
 namespace tt {
 namespace {
@@ -17,56 +18,77 @@ struct SegmentBlocks {
   int first_key, end_key;                                  // those that any query of the tile sees
 };
 
+// A prepared query is its words, and then its scale.
+TT_INLINE int query_stride(const HeadLayout& head) { return head.key_lines + 1; }
+
 // With `Cold`, the blocks come from memory: fetch the next keys and these values on the way.
-template <int Rows, bool Cold>
-[[gnu::noinline]] void score_keys(const SegmentBlocks& blocks, const float* queries, int head_size,
-                                  float* scores) {
+template <Input I, int Rows, bool Cold>
+[[gnu::noinline]] void score_keys(const SegmentBlocks& blocks, const HeadLayout& head,
+                                  const float* queries, float* scores) {
+  const int lines = head.key_lines, stride = query_stride(head);
   for (int b = blocks.first_key / kBlock; b * kBlock < blocks.end_key; b += kBlocksPerTile) {
     Floats sums[Rows][kVectors] = {};
     const float *heads[kBlocksPerTile], *next[kBlocksPerTile];
     TT_UNROLL for (int i = 0; i < kBlocksPerTile; i++) {
       heads[i] = blocks.heads[b + i];
       next[i] = blocks.heads[least(b + i + kBlocksPerTile, kSegment / kBlock)];
+      if (Cold && is_integer(I))
+        prefetch(next[i] + head.scales), prefetch(next[i] + head.scales + kBlock);
     }
-    RowCursor<Rows> rows(queries, head_size);
-    for (int d = 0; d < head_size; d++, rows.advance()) {
-      Floats keys[kVectors];
+    RowCursor<Rows> rows(queries, stride);
+    for (int d = 0; d < lines; d++, rows.advance()) {
+      Words keys[kVectors];
       TT_UNROLL for (int v = 0; v < kVectors; v++) {
-        keys[v] = load(heads[v / kParts] + d * kBlock + v % kParts * kLanes);
+        keys[v] = load<Words>(heads[v / kParts] + d * kBlock + v % kParts * kLanes);
       }
       if constexpr (Cold) {
         TT_UNROLL for (int i = 0; i < kBlocksPerTile; i++) {
           prefetch(next[i] + d * kBlock);
-          prefetch(heads[i] + (head_size + d) * kBlock);
+          prefetch(heads[i] + (lines + d) * kBlock);
         }
       }
-      add_products(sums, keys, rows);
+      add_products<I>(sums, keys, rows);
+    }
+    if constexpr (is_integer(I)) {
+      TT_UNROLL for (int v = 0; v < kVectors; v++) {
+        const Floats scales = load(heads[v / kParts] + head.scales + v % kParts * kLanes);
+        TT_UNROLL for (int r = 0; r < Rows; r++) {
+          sums[r][v] = from_integers(sums[r][v]) * scales * *rows.row(r);
+        }
+      }
     }
     store_tile(scores + b * kBlock, kScoreStride, sums);
   }
 }
 
 // A key that a query does not see has weight 0, which changes no sum.
-template <int Rows>
-[[gnu::noinline]] void weigh_values(const SegmentBlocks& blocks, const AttentionJob& job,
-                                    int column, const float* weights, float* out) {
+template <Input I, int Rows>
+[[gnu::noinline]] void weigh_values(const SegmentBlocks& blocks, const HeadLayout& head, int column,
+                                    const float* weights, const float* scales, float* out) {
+  constexpr int kKeysPerLine = is_integer(I) ? 2 : 1, kLines = kBlock / kKeysPerLine;
   int offsets[kBlocksPerTile];
   TT_UNROLL for (int i = 0; i < kBlocksPerTile; i++) {
-    offsets[i] = (job.head_size + least(column + i * 16, job.padded_size - 16)) * kBlock;
+    offsets[i] = head.key_lines * kBlock + least(column + i * 16, head.padded_size - 16) * kLines;
   }
+  const int first_line = blocks.first_key / kKeysPerLine;
+  const int end_line = (blocks.end_key + kKeysPerLine - 1) / kKeysPerLine;
   Floats sums[Rows][kVectors] = {};
-  RowCursor<Rows> rows(weights + blocks.first_key, kScoreStride);
-  for (int key = blocks.first_key; key < blocks.end_key;) {
-    const float* row = blocks.heads[key / kBlock] + key % kBlock * 16;
-    const int end = least(blocks.end_key, (key / kBlock + 1) * kBlock);
-    for (; rows.first < weights + end; rows.advance(), row += 16) {
-      Floats values[kVectors];
+  RowCursor<Rows> rows(weights + first_line, kScoreStride);
+  for (unsigned line = first_line; int(line) < end_line;) {
+    const float* words = blocks.heads[line / kLines] + line % kLines * 16;
+    line = least(end_line, (line / kLines + 1) * kLines);
+    for (; rows.first < weights + line; rows.advance(), words += 16) {
+      Words values[kVectors];
       TT_UNROLL for (int v = 0; v < kVectors; v++) {
-        values[v] = load(row + offsets[v / kParts] + v % kParts * kLanes);
+        values[v] = load<Words>(words + offsets[v / kParts] + v % kParts * kLanes);
       }
-      add_products(sums, values, rows);
+      add_products<I>(sums, values, rows);
     }
-    key = end;
+  }
+  if constexpr (is_integer(I)) {
+    TT_UNROLL for (int r = 0; r < Rows; r++) {
+      TT_UNROLL for (Floats& sum : sums[r]) sum = from_integers(sum) * scales[r];
+    }
   }
   store_tile(out, kValueColumns, sums);
 }
@@ -98,13 +120,15 @@ void merge_state(float* state, const float* next, int padded_size) {
 }
 
 // Turns one query's scores of keys [first, end) into weights, and zeroes the tile's other keys.
-TT_INLINE Rescale soften(float* scores, const SegmentBlocks& blocks, int first, int end,
-                         float* tail) {
+// Integer weights take in their values' scales, and share one `scale`.
+template <Input I>
+TT_INLINE Rescale soften(float* scores, const SegmentBlocks& blocks, const HeadLayout& head,
+                         int first, int end, float* tail, float& scale) {
   const int from = blocks.first_key / kBlock * kBlock;
   const int to = (blocks.end_key + kBlock - 1) / kBlock * kBlock;
   for (int key = from; key < first; key++) scores[key] = -kInfinity;
   for (int key = end; key < to; key++) scores[key] = -kInfinity;
-  Floats peaks[kParts], sums[kParts] = {};
+  Floats peaks[kParts], sums[kParts] = {}, squares[kParts] = {};
   TT_UNROLL for (int p = 0; p < kParts; p++) peaks[p] = splat(-kInfinity);
   for (int key = from; key < to; key += kBlock) {
     TT_UNROLL for (int p = 0; p < kParts; p++) {
@@ -116,9 +140,19 @@ TT_INLINE Rescale soften(float* scores, const SegmentBlocks& blocks, int first, 
   for (int key = from; key < to; key += kBlock) {
     TT_UNROLL for (int p = 0; p < kParts; p++) {
       Floats weights = exponential(load(scores + key + p * kLanes) - peak);
-      store(scores + key + p * kLanes, weights);
       sums[p] += weights;
+      if constexpr (is_integer(I)) {
+        // An unseen key's scale may be anything, and a negligible weight's square is subnormal.
+        const Floats scales = load(blocks.heads[key / kBlock] + head.scales + kBlock + p * kLanes);
+        weights = weights > 1e-10f ? weights * scales : Floats{};
+        squares[p] = fused(weights, weights, squares[p]);
+      }
+      store(scores + key + p * kLanes, weights);
     }
+  }
+  if constexpr (is_integer(I)) {
+    scale =
+        scale_to_int16(scores + from, to - from, total(squares), kWeightLength, scores + from / 2);
   }
   return merge_totals(tail, peak, total(sums));
 }
@@ -137,6 +171,7 @@ TT_INLINE void add_relative_bias(const AttentionJob& job, float* scores, int fir
 }
 
 // Queries [query, query + rows) of the task against the segment that begins at key `origin`.
+template <Input I>
 void attend_tile(const AttentionJob& job, const AttentionTask& task, SegmentBlocks& blocks,
                  int origin, int query, int rows, const float* queries, float* states) {
   int first[kTileRows] = {}, end[kTileRows] = {};
@@ -149,15 +184,16 @@ void attend_tile(const AttentionJob& job, const AttentionTask& task, SegmentBloc
   if (blocks.first_key >= blocks.end_key) return;
 
   alignas(64) float scores[kTileRows * kScoreStride], values[kTileRows * kValueColumns];
+  const HeadLayout& head = job.head;
   with_rows(rows, [&]<int Rows>() {
-    (query == 0 ? score_keys<Rows, true> : score_keys<Rows, false>)(blocks,
-                                                                    queries + query * job.head_size,
-                                                                    job.head_size, scores);
+    const auto score = query == 0 ? score_keys<I, Rows, true> : score_keys<I, Rows, false>;
+    score(blocks, head, queries + query * query_stride(head), scores);
   });
 
-  const int state_size = job.padded_size + kStateTail;
+  const int state_size = job.head.padded_size + kStateTail;
   states += query * state_size;
   Rescale by[kTileRows];
+  float scales[kTileRows] = {};
   for (int r = 0; r < rows; r++) {
     float* row = scores + r * kScoreStride;
     if (first[r] >= end[r]) {
@@ -165,18 +201,19 @@ void attend_tile(const AttentionJob& job, const AttentionTask& task, SegmentBloc
       continue;
     }
     if (job.relative_bias) {
-      const int head = task.kv_head * job.group + (query + r) % job.group;
+      const int query_head = task.kv_head * job.group + (query + r) % job.group;
       const int position = task.position + (query + r) / job.group;
-      add_relative_bias(job, row, first[r], end[r], head, origin - position);
+      add_relative_bias(job, row, first[r], end[r], query_head, origin - position);
     }
-    by[r] = soften(row, blocks, first[r], end[r], states + r * state_size + job.padded_size);
+    by[r] = soften<I>(row, blocks, head, first[r], end[r],
+                      states + r * state_size + job.head.padded_size, scales[r]);
   }
 
-  for (int column = 0; column < job.padded_size; column += kValueColumns) {
-    const int width = least(kValueColumns, job.padded_size - column);
+  for (int column = 0; column < job.head.padded_size; column += kValueColumns) {
+    const int width = least(kValueColumns, job.head.padded_size - column);
     for (int c = 0; c < width; c += kPanel) {
       with_rows(rows, [&]<int Rows>() {
-        weigh_values<Rows>(blocks, job, column + c, scores, values + c);
+        weigh_values<I, Rows>(blocks, head, column + c, scores, scales, values + c);
       });
     }
     for (int r = 0; r < rows; r++) {
@@ -186,15 +223,27 @@ void attend_tile(const AttentionJob& job, const AttentionTask& task, SegmentBloc
   }
 }
 
-void attend(const AttentionJob& job, const AttentionTask& task, float* queries, float* states) {
-  const int num_queries = task.num_tokens * job.group, width = job.group * job.head_size;
-  const int state_size = job.padded_size + kStateTail;
+void prepare_queries(const AttentionJob& job, const AttentionTask& task, float* to) {
+  const HeadLayout& head = job.head;
   for (int t = 0; t < task.num_tokens; t++) {
-    const float* from = job.queries + (task.row + t) * job.query_stride + task.kv_head * width;
-    for (int i = 0; i < width; i++) queries[t * width + i] = from[i] * job.scale;
+    const float* from =
+        job.queries + (task.row + t) * job.query_stride + task.kv_head * job.group * head.size;
+    for (int g = 0; g < job.group; g++, from += head.size, to += query_stride(head)) {
+      if (is_integer(head.input)) {
+        to[head.key_lines] = to_int16(from, head.size, kIntLength, to) * job.scale;
+      } else {
+        for (int i = 0; i < head.size; i++) to[i] = from[i] * job.scale;
+      }
+    }
   }
+}
+
+void attend(const AttentionJob& job, const AttentionTask& task, float* queries, float* states) {
+  const int num_queries = task.num_tokens * job.group;
+  const int state_size = job.head.padded_size + kStateTail;
+  prepare_queries(job, task, queries);
   __builtin_memset(states, 0, num_queries * state_size * sizeof(float));
-  for (int q = 0; q < num_queries; q++) states[q * state_size + job.padded_size] = -kInfinity;
+  for (int q = 0; q < num_queries; q++) states[q * state_size + job.head.padded_size] = -kInfinity;
 
   const int last_block = (task.num_keys - 1) / kBlock;
   const int num_tiles = (num_queries + kTileRows - 1) / kTileRows;
@@ -203,11 +252,15 @@ void attend(const AttentionJob& job, const AttentionTask& task, float* queries, 
     int block = segment * (kSegment / kBlock);
     for (const float*& head : blocks.heads) {
       head = job.cache + task.blocks[least(block++, last_block)] * job.block_stride +
-             task.kv_head * job.head_stride;
+             task.kv_head * job.head.stride;
     }
     for (int t = 0, query = 0; t < num_tiles; t++) {
       const int rows = (num_queries + t) / num_tiles;
-      attend_tile(job, task, blocks, segment * kSegment, query, rows, queries, states);
+      with_input(job.head.input, [&]<Input I>() {
+        if constexpr (I != Input::kBf16Pairs) {
+          attend_tile<I>(job, task, blocks, segment * kSegment, query, rows, queries, states);
+        }
+      });
       query += rows;
     }
   }
@@ -216,13 +269,13 @@ void attend(const AttentionJob& job, const AttentionTask& task, float* queries, 
 void write_attention(const AttentionJob& job, const AttentionTask& task, const float* states) {
   for (int t = 0; t < task.num_tokens; t++) {
     float* out =
-        job.out + (task.row + t) * job.out_stride + task.kv_head * job.group * job.head_size;
-    for (int g = 0; g < job.group; g++, out += job.head_size) {
-      const float inverse = 1 / states[job.padded_size + 1];
-      for (int i = 0; i < job.head_size; i += kLanes) {
-        store_some(out + i, load(states + i) * inverse, job.head_size - i);
+        job.out + (task.row + t) * job.out_stride + task.kv_head * job.group * job.head.size;
+    for (int g = 0; g < job.group; g++, out += job.head.size) {
+      const float inverse = 1 / states[job.head.padded_size + 1];
+      for (int i = 0; i < job.head.size; i += kLanes) {
+        store_some(out + i, load(states + i) * inverse, job.head.size - i);
       }
-      states += job.padded_size + kStateTail;
+      states += job.head.padded_size + kStateTail;
     }
   }
 }

@@ -1,6 +1,7 @@
 // Compiled once for each instruction set, with TT_SET as its name and TT_LANES floats to a vector.
 #include "attention.h"
 #include "matmul.h"
+#include "narrowing.h"
 #include "probes.h"
 #include "rows.h"
 
@@ -12,7 +13,8 @@ namespace tt {
 const KernelSet TT_SET = {
     .name = TT_NAME(TT_SET),
     .panel = kPanel,
-    .prepare_row = prepare_row,
+    .to_int16 = to_int16,
+    .to_bf16_pairs = to_bf16_pairs,
     .matmul_panel = matmul_panel,
     .attend = attend,
     .merge_state = merge_state,

@@ -2,14 +2,17 @@
 #pragma once
 
 #include "functions.h"
+#include "tile.h"
 
 namespace tt {
 namespace {
 
 // How far a panel that is read only once is fetched ahead of its use.
 constexpr size_t kStreamAhead = 2048;
+// Up to this many tiles, each widens int8 weights in its registers. More share a widened panel.
+constexpr int kInt8Tiles = 3;
 
-// Fetches weights that will be needed soon, a few lines for every pair of inputs.
+// Fetches weights that will be needed soon, a few lines at a time.
 struct Lookahead {
   const char* next;
   size_t step;  // under 64 where several tiles share the job
@@ -20,105 +23,101 @@ struct Lookahead {
   }
 };
 
-template <Format F>
-TT_INLINE Floats load_weights(const char* pair, int half, int v) {
-  if constexpr (F == Format::kF32) return load(pair + (half * kPanel + v * kLanes) * 4);
-  if constexpr (F == Format::kF16) return load_halves(pair + (half * kPanel + v * kLanes) * 2);
-  const char* both = pair + v * kLanes * 4;
-  return half ? low_half(load<Words>(both)) : load_high_halves(both);
+// Whether a weight is half a word, and meets a float.
+template <Input I, Format F>
+constexpr bool kHalfWeights = I == Input::kFloat && F != Format::kF32;
+
+// The weights for the first or the second of two words of a row.
+template <Input I, Format F>
+TT_INLINE Words load_weights(const char* w, int second, int v) {
+  const int index = second * kPanel + v * kLanes;
+  if constexpr (!kHalfWeights<I, F>) return load<Words>(w + index * 4);
+  if constexpr (F == Format::kF16) return (Words)load_halves(w + index * 2);
+  const char* both = w + v * kLanes * 4;
+  return (Words)(second ? low_half(load<Words>(both)) : load_high_halves(both));
 }
 
-template <int Rows, Format F>
-[[gnu::noinline]] void float_tile(const char* w, const float* x, size_t stride, int inputs,
-                                  Lookahead ahead, float* out) {
-  constexpr int kPairBytes = kPanel * (F == Format::kF32 ? 8 : 4);
+template <int Rows, Input I, Format F>
+[[gnu::noinline]] void tile(const char* w, const float* x, size_t stride, int words,
+                            Lookahead ahead, float* out) {
+  constexpr int kStepBytes = kPanel * (kHalfWeights<I, F> ? 4 : 8);
   Floats sums[Rows][kVectors] = {};
-  for (RowCursor<Rows> rows(x, stride); rows.first < x + inputs; w += kPairBytes) {
-    ahead.advance<kPairBytes>();
-    TT_UNROLL for (int half = 0; half < 2; half++) {
-      Floats weights[kVectors];
-      TT_UNROLL for (int v = 0; v < kVectors; v++) weights[v] = load_weights<F>(w, half, v);
-      add_products(sums, weights, rows);
+  for (RowCursor<Rows> rows(x, stride); rows.first < x + words; w += kStepBytes) {
+    ahead.advance<kStepBytes>();
+    TT_UNROLL for (int second = 0; second < 2; second++) {
+      Words weights[kVectors];
+      TT_UNROLL for (int v = 0; v < kVectors; v++) weights[v] = load_weights<I, F>(w, second, v);
+      add_products<I>(sums, weights, rows);
       launder(w), rows.advance();
     }
   }
   store_tile(out, kPanel, sums);
 }
 
-template <int Rows>
-[[gnu::noinline]] void bf16_tile(const char* w, const float* x, size_t stride, int inputs,
+// Gives `take` the int16 weights of each pair of inputs in turn.
+template <class Take>
+TT_INLINE void widen_int8(const char* w, int words, Lookahead ahead, Take take) {
+  for (int word = 0; word < words; word += kGroup / 2) {
+    Pairs multipliers[kVectors];
+    TT_UNROLL for (int v = 0; v < kVectors; v++, w += kLanes) {
+      const Words low = load_bytes(w);
+      multipliers[v] = (Pairs)(low | low << 16);
+    }
+    const Pairs* in_memory = multipliers;  // a whole tile leaves no registers for them
+    prefetch(ahead.next), ahead.next += kPanel * ahead.step / 64;
+    _Pragma("GCC unroll 1") for (int i = 0; i < kGroup; i += 4) {
+      ahead.advance<kPanel * 4>();
+      TT_UNROLL for (int pair = 0; pair < 2; pair++) {
+        launder(in_memory);
+        Words weights[kVectors];
+        TT_UNROLL for (int v = 0; v < kVectors; v++, w += kLanes * 2) {
+          weights[v] = (Words)((Pairs)load_byte_pairs(w) * in_memory[v]);
+        }
+        take(weights);
+        launder(w);
+      }
+    }
+  }
+}
+
+template <int Rows, Input I>
+[[gnu::noinline]] void int8_tile(const char* w, const float* x, size_t stride, int words,
                                  Lookahead ahead, float* out) {
   Floats sums[Rows][kVectors] = {};
-  for (const float* end = x + inputs / 2; x < end; x++, w += kPanel * 4) {
-    ahead.advance<kPanel * 4>();
-    Words weights[kVectors];
-    TT_UNROLL for (int v = 0; v < kVectors; v++) weights[v] = load<Words>(w + v * kLanes * 4);
-    TT_UNROLL for (int r = 0; r < Rows; r++) {
-      Words pair = splat_word(x + r * stride);
-      TT_UNROLL for (int v = 0; v < kVectors; v++) {
-        sums[r][v] = fused_bf16_pairs(weights[v], pair, sums[r][v]);
-      }
-    }
-  }
+  RowCursor<Rows> rows(x, stride);
+  widen_int8(w, words, ahead, [&](const Words(&weights)[kVectors]) __attribute__((always_inline)) {
+    add_products<I>(sums, weights, rows);
+    rows.advance();
+  });
   store_tile(out, kPanel, sums);
 }
 
-// Adds one group to `out`. Its sum is exact: 64 * 127 * 32767 fits 32 bits. Were this inlined into
-// the loop over groups, GCC would keep the sums on the stack.
-template <int Rows, bool Fused>
-[[gnu::noinline]] void add_int8_group(const char* group, const float* x, size_t stride,
-                                      Lookahead ahead, float* out) {
-  const char* w = group + kPanel * 4;
-  ahead.advance<kPanel * 4>();
-  Ints sums[Rows][kVectors] = {};
-  RowCursor<Rows> rows(x, stride);
-  _Pragma("GCC unroll 1") for (int i = 0; i < kGroup; i += 4) {
-    ahead.advance<kPanel * 4>();
-    TT_UNROLL for (int pair = 0; pair < 2; pair++, w += kPanel * 2) {
-      Words weights[kVectors];
-      TT_UNROLL for (int v = 0; v < kVectors; v++) weights[v] = load_byte_pairs(w + v * kLanes * 2);
-      TT_UNROLL for (int r = 0; r < Rows; r++) {
-        Words values = splat_word(rows.row(r));
-        TT_UNROLL for (int v = 0; v < kVectors; v++) {
-          sums[r][v] = Fused ? fused_int_pairs(weights[v], values, sums[r][v])
-                             : add_int_pairs(weights[v], values, sums[r][v]);
-        }
-      }
-      launder(w), rows.advance();
-    }
-  }
-  TT_UNROLL for (int v = 0; v < kVectors; v++) {
-    const Floats scales = load(group + v * kLanes * 4);
-    TT_UNROLL for (int r = 0; r < Rows; r++) {
-      float* sum = out + r * kPanel + v * kLanes;
-      store(sum, fused(__builtin_convertvector(sums[r][v], Floats), scales, load(sum)));
-    }
-  }
-}
-
-template <int Rows, bool Fused>
-void int8_tile(const char* w, const float* x, size_t stride, int inputs, Lookahead ahead,
-               float* out) {
-  constexpr int kGroupBytes = kPanel * (4 + kGroup);
-  TT_UNROLL for (int i = 0; i < Rows * kPanel; i += kLanes) store(out + i, Floats{});
-  for (int i = 0; i < inputs; i += kGroup, w += kGroupBytes) {
-    add_int8_group<Rows, Fused>(w, x + i / 2, stride, ahead, out);
-    ahead.next += kGroupBytes / 64 * ahead.step;
-  }
+const char* widened_panel(const char* w, int words, float* scratch) {
+  float* to = scratch;
+  widen_int8(w, words, {w + kStreamAhead, 64}, [&](const Words(&weights)[kVectors]) {
+    TT_UNROLL for (int v = 0; v < kVectors; v++, to += kLanes) store(to, weights[v]);
+  });
+  return reinterpret_cast<const char*>(scratch);
 }
 
 using Tile = void (*)(const char*, const float*, size_t, int, Lookahead, float*);
 
-template <int Rows>
-Tile tile_for(const MatmulJob& job) {
-  if constexpr (kLanes == 16) {
-    if (job.input == Input::kBf16Pairs) return bf16_tile<Rows>;
-    if (job.input == Input::kInt16Fused) return int8_tile<Rows, true>;
-  }
-  if (job.format == Format::kInt8) return int8_tile<Rows, false>;
-  if (job.format == Format::kBf16) return float_tile<Rows, Format::kBf16>;
-  if (job.format == Format::kF16) return float_tile<Rows, Format::kF16>;
-  return float_tile<Rows, Format::kF32>;
+Tile tile_for(Input input, Format format, int rows) {
+  Tile chosen = nullptr;
+  with_input(input, [&]<Input I>() {
+    with_rows(rows, [&]<int Rows>() {
+      if constexpr (I == Input::kFloat) {
+        chosen = format == Format::kBf16  ? tile<Rows, I, Format::kBf16>
+                 : format == Format::kF16 ? tile<Rows, I, Format::kF16>
+                                          : tile<Rows, I, Format::kF32>;
+      } else if constexpr (I == Input::kBf16Pairs) {
+        chosen = tile<Rows, I, Format::kBf16>;
+      } else {
+        chosen = format == Format::kInt8 ? int8_tile<Rows, I> : tile<Rows, I, Format::kInt16>;
+      }
+    });
+  });
+  return chosen;
 }
 
 // Scale, bias, activation, gate and residual, while the sums are still in the nearest cache. Each
@@ -132,8 +131,12 @@ TT_INLINE void finish_tile(const MatmulJob& job, int panel, int first_row, int r
       }
     }
   };
-  if (const float* scales = job.row_scales; job.format == Format::kInt8) {
-    change(kPanel, [=](Floats sum, int r, int) { return sum * scales[first_row + r]; });
+  if (job.scales) {
+    const float *by_row = job.row_scales + first_row,
+                *by_output = job.scales + size_t(panel) * kPanel;
+    change(kPanel, [=](Floats sum, int r, int c) {
+      return from_integers(sum) * load(by_output + c) * by_row[r];
+    });
   }
   if (const float* bias = job.bias) {
     change(kPanel,
@@ -155,61 +158,33 @@ TT_INLINE void finish_tile(const MatmulJob& job, int panel, int first_row, int r
   }
 }
 
-void matmul_panel(const MatmulJob& job, int panel, int first_row, int num_rows) {
-  const char* w = job.weights + panel * job.panel_bytes;
+void matmul_panel(const MatmulJob& job, int panel, int first_row, int num_rows, float* scratch) {
+  for (int c = 0; c < kPanel; c += 16) {
+    if (job.scales) __builtin_prefetch(job.scales + size_t(panel) * kPanel + c);
+    if (job.bias) __builtin_prefetch(job.bias + size_t(panel) * kPanel + c);
+  }
+  const int words = job.input == Input::kFloat ? job.inputs : job.inputs / 2;
   const int num_tiles = (num_rows + kTileRows - 1) / kTileRows;
+  const bool widen = job.format == Format::kInt8 && num_tiles > kInt8Tiles;
+  const char* const stored = job.weights + panel * job.panel_bytes;
+  const char* const w = widen ? widened_panel(stored, words, scratch) : stored;
+  const Format format = widen ? Format::kInt16 : job.format;
   // With several tiles, each fetches its share of the next panel, so memory and arithmetic overlap.
-  const size_t step = (64 + num_tiles - 1) / num_tiles;
+  // A tile moves on by `step` for each line that it reads, and a widened panel has twice the lines.
+  const size_t step = ((widen ? 33 : 64) + num_tiles - 1) / num_tiles;
+  const size_t share = (widen ? size_t(words) * kPanel * 4 : job.panel_bytes) * step / 64;
   for (int t = 0, row = first_row; t < num_tiles; t++) {
     const int rows = (num_rows + t) / num_tiles;
-    const size_t ahead = num_tiles == 1 ? kStreamAhead : job.panel_bytes * (64 + t * step) / 64;
-    const float* x = job.x + row * job.x_stride;
+    const size_t distance = num_tiles == 1 ? kStreamAhead : job.panel_bytes + t * share;
+    const Lookahead ahead = {stored + distance, step};
     float* out = job.out + row * job.out_stride + panel * (job.gated ? kPanel / 2 : kPanel);
     for (int r = 0; r < rows; r++) __builtin_prefetch(out + r * job.out_stride, 1);
     alignas(64) float sums[kTileRows * kPanel];
-    with_rows(rows, [&]<int Rows>() {
-      tile_for<Rows>(job)(w, x, job.x_stride, job.inputs, {w + ahead, step}, sums);
-    });
+    tile_for(job.input, format, rows)(w, job.x + row * job.x_stride, job.x_stride, words, ahead,
+                                      sums);
     finish_tile(job, panel, row, rows, sums);
     row += rows;
   }
-}
-
-TT_INLINE Words round_to_bf16(Floats x) {
-  Words bits = (Words)x;
-  return x == x ? (bits + 0x7fffu + (bits >> 16 & 1)) & 0xffff0000u : 0x7fc00000u + Words{};
-}
-
-// `x` is zero from its width up to a multiple of kGroup, so whole vectors may be read.
-float prepare_row(Input input, const float* x, int n, float* out) {
-  if (input == Input::kRounded) {
-    for (int i = 0; i < n; i += kLanes) store(out + i, round_to_bf16(load(x + i)));
-    return 1;
-  }
-  if (input == Input::kBf16Pairs) {
-    for (int i = 0; i < n; i += kLanes) {
-      Shorts halves = __builtin_convertvector((Ints)round_to_bf16(load(x + i)) >> 16, Shorts);
-      store(out + i / 2, halves);
-    }
-    for (int i = 0; i < n / 2; i += kLanes) {
-      Words pairs = load<Words>(out + i);
-      store(out + i, pairs << 16 | pairs >> 16);
-    }
-    return 1;
-  }
-  Floats peaks = splat(1e-30f), faults = {};
-  for (int i = 0; i < n; i += kLanes) {
-    peaks = greater(magnitude(load(x + i)), peaks);
-    faults += load(x + i) * 0.0f;  // NaN for anything that is not finite
-  }
-  const float peak = greatest(peaks), inverse = 32767 / peak;
-  for (int i = 0; i < n; i += kLanes) {
-    Ints rounded = (Ints)(load(x + i) * inverse + kRounder);
-    store(out + i / 2, __builtin_convertvector(rounded, Shorts));
-  }
-  float scale = peak / 32767;
-  for (int i = 0; i < kLanes; i++) scale += faults[i];
-  return scale;
 }
 
 }  // namespace

@@ -6,20 +6,6 @@
 namespace tt {
 namespace {
 
-// Sums term(i, count) over vectors in 16 logical lanes. Only a term's first `count` lanes are real.
-template <class Term>
-TT_INLINE float sum_over(int n, Term term) {
-  Floats sums[kParts] = {};
-  int i = 0;
-  for (; i + kBlock <= n; i += kBlock) {
-    TT_UNROLL for (int p = 0; p < kParts; p++) sums[p] += term(i + p * kLanes, kLanes);
-  }
-  TT_UNROLL for (int p = 0; p < kParts; p++, i += kLanes) {
-    if (i < n) sums[p] += term(i, n - i);
-  }
-  return total(sums);
-}
-
 void norm(float* out, const float* x, int n, const float* weight, const float* bias, float eps,
           bool center, bool accumulate) {
   const float mean =

@@ -23,15 +23,14 @@ namespace tt {
 namespace {
 
 constexpr int kLanes = TT_LANES;
-constexpr int kParts = kBlock / kLanes;        // vectors in 16 logical lanes
-constexpr int kVectors = kLanes == 8 ? 2 : 4;  // across a tile: AVX2 has half the registers
-constexpr int kPanel = kLanes * kVectors;
+constexpr int kParts = kBlock / kLanes;  // vectors in 16 logical lanes
 constexpr float kInfinity = __builtin_inff();
 
 typedef float Floats __attribute__((vector_size(4 * kLanes)));
 typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
 typedef uint32_t Words __attribute__((vector_size(4 * kLanes)));
 typedef int16_t Shorts __attribute__((vector_size(2 * kLanes)));
+typedef int16_t Pairs __attribute__((vector_size(4 * kLanes)));
 
 TT_INLINE int least(int a, int b) { return a < b ? a : b; }
 TT_INLINE int most(int a, int b) { return a > b ? a : b; }
@@ -80,10 +79,11 @@ TT_INLINE Floats high_half(Words pair) { return (Floats)(pair & 0xffff0000u); }
 TT_INLINE Floats low_half(Words pair) { return (Floats)(pair << 16); }
 TT_INLINE void prefetch(const void* line) { __builtin_prefetch(line, 0, 2); }
 
+// Integer sums travel as the bits of Floats: with a cast at each step, GCC would spill them.
 #if defined(TT_AVX2) || defined(TT_AVX512)
 // One statement, or the compiler gathers the products first and runs out of registers.
-TT_INLINE Ints add_int_pairs(Words a, Words b, Ints sum) {
-  Ints product;
+TT_INLINE Floats add_int_pairs(Words a, Words b, Floats sum) {
+  Words product;
   asm volatile("vpmaddwd %3, %2, %1\n\tvpaddd %1, %0, %0"
                : "+v"(sum), "=&v"(product)
                : "v"(a), "v"(b));
@@ -100,13 +100,16 @@ TT_INLINE Floats load_halves(const void* from) {
 TT_INLINE Words load_byte_pairs(const void* from) {
   return (Words)_mm512_cvtepi8_epi16(load<__m256i>(from));
 }
+TT_INLINE Words load_bytes(const void* from) {
+  return (Words)_mm512_maskz_cvtepu8_epi32(0xffff, load<__m128i>(from));
+}
 // These two are assembly, so that the compiler never uses their extensions anywhere else.
-TT_INLINE Ints fused_int_pairs(Words a, Words b, Ints sum) {
-  asm("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+TT_INLINE Floats fused_int_pairs(Words a, Words b, Floats sum) {
+  asm volatile("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
   return sum;
 }
 TT_INLINE Floats fused_bf16_pairs(Words a, Words b, Floats sum) {
-  asm("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  asm volatile("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
   return sum;
 }
 TT_INLINE bool any_at_least(Floats x, Floats bound) {
@@ -122,6 +125,9 @@ TT_INLINE Floats load_halves(const void* from) { return _mm256_cvtph_ps(load<__m
 TT_INLINE Words load_byte_pairs(const void* from) {
   return (Words)_mm256_cvtepi8_epi16(load<__m128i>(from));
 }
+TT_INLINE Words load_bytes(const void* from) {
+  return (Words)_mm256_cvtepu8_epi32(_mm_loadu_si64(from));
+}
 TT_INLINE bool any_at_least(Floats x, Floats bound) {
   return _mm256_movemask_ps((__m256)(x >= bound));
 }
@@ -131,6 +137,11 @@ TT_INLINE bool any_at_least(Floats x, Floats bound) {
 #if defined(TT_NEON)
 TT_INLINE Floats fused(Floats a, Floats b, Floats sum) { return vfmaq_f32(sum, a, b); }
 TT_INLINE Floats load_halves(const void* from) { return vcvt_f32_f16(load<float16x4_t>(from)); }
+TT_INLINE Floats add_int_pairs(Words a, Words b, Floats sum) {
+  const int32x4_t x = (int32x4_t)a, y = (int32x4_t)b;
+  const int32x4_t even = vmlal_s16((int32x4_t)sum, vmovn_s32(x), vmovn_s32(y));
+  return (Floats)vmlal_s16(even, vshrn_n_s32(x, 16), vshrn_n_s32(y, 16));
+}
 #else
 [[gnu::noinline]] Floats fused(Floats a, Floats b, Floats sum) {
   for (int i = 0; i < kLanes; i++) sum[i] = __builtin_fmaf(a[i], b[i], sum[i]);
@@ -143,16 +154,20 @@ inline Floats load_halves(const void* from) {
   Words finite = (Words)((Floats)rest * 0x1p112f);
   return (Floats)((rest >= 0x0f800000u ? rest | 0x7f800000u : finite) | (half & 0x80000000u));
 }
+inline Floats add_int_pairs(Words a, Words b, Floats sum) {
+  const Ints high = ((Ints)a >> 16) * ((Ints)b >> 16);
+  const Ints low = ((Ints)(a << 16) >> 16) * ((Ints)(b << 16) >> 16);
+  return (Floats)((Words)sum + (Words)high + (Words)low);
+}
 #endif
 
 inline Words load_byte_pairs(const void* from) {
   typedef int8_t Bytes __attribute__((vector_size(2 * kLanes)));
-  typedef int16_t Pairs __attribute__((vector_size(4 * kLanes)));
   return (Words) __builtin_convertvector(load<Bytes>(from), Pairs);
 }
-inline Ints add_int_pairs(Words a, Words b, Ints sum) {
-  return sum + ((Ints)a >> 16) * ((Ints)b >> 16) +
-         ((Ints)(a << 16) >> 16) * ((Ints)(b << 16) >> 16);
+inline Words load_bytes(const void* from) {
+  typedef uint8_t Bytes __attribute__((vector_size(kLanes)));
+  return __builtin_convertvector(load<Bytes>(from), Words);
 }
 inline bool any_at_least(Floats x, Floats bound) {
   bool any = false;
@@ -162,7 +177,7 @@ inline bool any_at_least(Floats x, Floats bound) {
 
 #endif
 
-inline Ints fused_int_pairs(Words a, Words b, Ints sum) { return add_int_pairs(a, b, sum); }
+inline Floats fused_int_pairs(Words a, Words b, Floats sum) { return add_int_pairs(a, b, sum); }
 inline Floats fused_bf16_pairs(Words a, Words b, Floats sum) {
   return fused(low_half(a), low_half(b), fused(high_half(a), high_half(b), sum));
 }
@@ -192,33 +207,18 @@ TT_INLINE Floats load_high_halves(const void* from) {
 #endif
 }
 
-// Hides where a value came from, so that the compiler derives nothing from it ahead of time.
-template <class T>
-TT_INLINE void launder(T& value) {
-  asm volatile("" : "+r"(value));
+// The low halves of 16 words.
+typedef int16_t Sixteen __attribute__((vector_size(2 * kBlock)));
+TT_INLINE Sixteen low_halves(const Floats (&parts)[kParts]) {
+#if defined(TT_AVX2)
+  const __m256i first = (__m256i)((Words)parts[0] & 0xffff),
+                second = (__m256i)((Words)parts[1] & 0xffff);
+  return (Sixteen)_mm256_permute4x64_epi64(_mm256_packus_epi32(first, second), 0b11'01'10'00);
+#else
+  typedef uint32_t Line __attribute__((vector_size(4 * kBlock)));
+  return __builtin_convertvector(load<Line>(parts), Sixteen);
+#endif
 }
-
-// A tile's rows, as one pointer that moves and an offset for each row: a load then needs no
-// arithmetic of its own.
-template <int Rows>
-struct RowCursor {
-  const float* first;
-  size_t offsets[Rows];
-
-  TT_INLINE RowCursor(const float* x, size_t stride) : first(x) {
-    TT_UNROLL for (int r = 0; r < Rows; r++) {
-      size_t offset = r * stride;
-      if (r > 0) launder(offset);
-      offsets[r] = offset;
-    }
-  }
-  TT_INLINE const float* row(int r) const { return first + offsets[r]; }
-  TT_INLINE void advance() {
-    const float* next = first + 1;
-    launder(next);
-    first = next;
-  }
-};
 
 // Sums 16 logical lanes as one fixed tree, whatever the width of a vector.
 TT_INLINE float total(const Floats (&parts)[kParts]) {
@@ -227,6 +227,20 @@ TT_INLINE float total(const Floats (&parts)[kParts]) {
   __builtin_memcpy(quarters, parts, sizeof quarters);
   Four sum = (quarters[0] + quarters[2]) + (quarters[1] + quarters[3]);
   return (sum[0] + sum[2]) + (sum[1] + sum[3]);
+}
+
+// Sums term(i, count) over vectors in 16 logical lanes. Only a term's first `count` lanes are real.
+template <class Term>
+TT_INLINE float sum_over(int n, Term term) {
+  Floats sums[kParts] = {};
+  int i = 0;
+  for (; i + kBlock <= n; i += kBlock) {
+    TT_UNROLL for (int p = 0; p < kParts; p++) sums[p] += term(i + p * kLanes, kLanes);
+  }
+  TT_UNROLL for (int p = 0; p < kParts; p++, i += kLanes) {
+    if (i < n) sums[p] += term(i, n - i);
+  }
+  return total(sums);
 }
 
 TT_INLINE float greatest(Floats x) {
@@ -238,44 +252,6 @@ TT_INLINE float greatest(Floats x) {
     }
   }
   return lanes[0];
-}
-
-// Calls `body` with the number of rows, from 1 to kTileRows, as a template argument.
-template <class Body>
-TT_INLINE void with_rows(int rows, Body body) {
-  static_assert(kTileRows == 6);
-  switch (rows) {
-    case 1:
-      return body.template operator()<1>();
-    case 2:
-      return body.template operator()<2>();
-    case 3:
-      return body.template operator()<3>();
-    case 4:
-      return body.template operator()<4>();
-    case 5:
-      return body.template operator()<5>();
-    default:
-      return body.template operator()<6>();
-  }
-}
-
-// One input's share of a tile: sums[r] += x[r] * w. Every output owns a lane and takes its
-// inputs in order, so its bits depend on neither the tile's shape nor the width of a vector.
-template <int Rows>
-TT_INLINE void add_products(Floats (&sums)[Rows][kVectors], const Floats (&w)[kVectors],
-                            const RowCursor<Rows>& x) {
-  TT_UNROLL for (int r = 0; r < Rows; r++) {
-    Floats value = splat(*x.row(r));
-    TT_UNROLL for (int v = 0; v < kVectors; v++) sums[r][v] = add_product(w[v], value, sums[r][v]);
-  }
-}
-
-template <int Rows>
-TT_INLINE void store_tile(float* to, size_t stride, const Floats (&sums)[Rows][kVectors]) {
-  TT_UNROLL for (int r = 0; r < Rows; r++) {
-    TT_UNROLL for (int v = 0; v < kVectors; v++) store(to + r * stride + v * kLanes, sums[r][v]);
-  }
 }
 
 }  // namespace

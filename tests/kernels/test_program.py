@@ -50,8 +50,8 @@ def build(kernels, x, width, record, arithmetic="float32", head_size=1):
 
 
 def evaluate(x, width, record, chunks, **options):
-    """The result's log-softmax, which must be the same bits however it is computed."""
-    results = []
+    """The result's log-softmax: one for each way of rounding, whose bits nothing else changes."""
+    results = {}
     blocks = list(range(len(x) // 16 + 1))[::-1]
     setups = [(name, True) for name in INSTRUCTION_SETS] + [("wide", False)]
     for index, (name, extensions) in enumerate(setups):
@@ -62,13 +62,14 @@ def evaluate(x, width, record, chunks, **options):
             program.run(Batch(spans=[Span(0, tokens, start, blocks)]))
         slots = [blocks[p // 16] * 16 + p % 16 for p in range(len(x))]
         raw = program.run(Batch(readouts=[Readout(slot, 0, width) for slot in slots]))
-        own_rounding = (
-            name == "avx512" and kernels.bf16_dot and options.get("arithmetic") == "bfloat16"
-        )
-        if not own_rounding:
-            results.append([[logprob for _, logprob, _ in sorted(row[3])] for row in raw])
-    assert all(result == results[0] for result in results)
-    return np.array(results[0])
+        rounding = name if kernels.bf16_dot and options.get("arithmetic") == "bfloat16" else "any"
+        result = [[logprob for _, logprob, _ in sorted(row[3])] for row in raw]
+        assert results.setdefault(rounding, result) == result
+    return np.array(list(results.values()))
+
+
+def assert_close(results, expected, tolerance):
+    assert np.abs(results - log_softmax(expected)).max() <= tolerance
 
 
 @pytest.mark.parametrize("stored_as", STORED_AS)
@@ -84,7 +85,21 @@ def test_matmul(stored_as, arithmetic, tolerance):
 
     got = evaluate(x, 77, record, [101, 1, 5, 14], arithmetic=arithmetic)
     weights = np.concatenate([to_float32(part) for part in parts]).astype(np.float64)
-    assert got == pytest.approx(log_softmax(x @ weights.T + bias), abs=tolerance)
+    assert_close(got, x @ weights.T + bias, tolerance)
+
+
+@pytest.mark.parametrize("arithmetic", ["bfloat16", "int8"])
+@pytest.mark.parametrize("size", [1e-9, 1.0, 1e9])
+def test_integer_sums_hold_the_largest_products(arithmetic, size):
+    """Each row meets weights that point its own way, which gives the largest sum there can be."""
+    spike = np.eye(1, 5000, 4999, dtype=np.float32)
+    x = np.concatenate([spike, -spike, np.ones((1, 5000), np.float32), normal(3, 5000)])
+    x = np.concatenate([x / np.linalg.norm(x, axis=1, keepdims=True), 0 * spike])
+
+    def record(program, rows, out):
+        program.decoder.matmul(out, rows, program.matrix(x / size))
+
+    assert_close(evaluate(x * size, 7, record, [7, 1], arithmetic=arithmetic), x @ x.T, 0.02)
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS)
@@ -97,7 +112,7 @@ def test_gated_activations(activation):
         program.decoder.matmul(out, rows, matrix, activation=activation)
 
     expected = ACTIVATIONS[activation](x.astype(np.float64)) / 4
-    assert evaluate(x, 41, record, [9]) == pytest.approx(log_softmax(expected), abs=1e-5)
+    assert_close(evaluate(x, 41, record, [9]), expected, 1e-5)
 
 
 @pytest.mark.parametrize("center", [False, True])
@@ -109,16 +124,18 @@ def test_norms(center):
 
     y = x - center * x.mean(-1, keepdims=True)
     expected = y / np.sqrt((y**2).mean(-1, keepdims=True) + 0.1) * weight + bias
-    assert evaluate(x, 43, record, [5]) == pytest.approx(log_softmax(expected), abs=1e-5)
+    assert_close(evaluate(x, 43, record, [5]), expected, 1e-5)
 
 
+@pytest.mark.parametrize(("arithmetic", "tolerance"), [("float32", 2e-5), ("bfloat16", 0.01)])
 @pytest.mark.parametrize(
     ("size", "window", "reach"),
-    [(8, None, 0), (20, 70, 0), (72, 300, 9)],
+    [(8, None, 0), (5, 41, 0), (20, 70, 0), (72, 300, 9)],
 )
-def test_rotated_attention_over_several_segments(size, window, reach):
+def test_rotated_attention_over_several_segments(size, window, reach, arithmetic, tolerance):
     length, heads, half = 530, 2, size // 4
-    x, inv_freq = normal(length, (heads + 2) * size), np.abs(normal(half))
+    x = to_float32(STORED_AS["bf16"](normal(length, (heads + 2) * size)))
+    inv_freq = np.abs(normal(half))
     bias = normal(heads, 2 * reach + 1) if reach else None
 
     def record(program, rows, out):
@@ -128,7 +145,9 @@ def test_rotated_attention_over_several_segments(size, window, reach):
         options = {"window": window, "relative_bias": bias}
         stage.attend(out, rows, layer=0, num_heads=heads, scale=0.3, **options)
 
-    got = evaluate(x, heads * size, record, [530, 1, 37, 255], head_size=size)
+    got = evaluate(
+        x, heads * size, record, [530, 1, 37, 255], head_size=size, arithmetic=arithmetic
+    )
 
     parts = x.astype(np.float64).reshape(length, -1, size).transpose(1, 0, 2)
     turns = np.exp(1j * (np.arange(length, dtype=np.float32)[:, None] * inv_freq).astype(float))
@@ -140,7 +159,40 @@ def test_rotated_attention_over_several_segments(size, window, reach):
         scores += bias[:, distance.clip(-reach, reach) + reach]
     scores[:, (distance > 0) | (distance <= -(window or length))] = -np.inf
     expected = (np.exp(log_softmax(scores)) @ parts[-1]).transpose(1, 0, 2).reshape(length, -1)
-    assert got == pytest.approx(log_softmax(expected), abs=2e-5)
+    assert_close(got, expected, tolerance)
+
+
+def attention_of_one_head(program, rows, out):
+    program.decoder.store_heads(rows, layer=0, num_heads=1)
+    program.decoder.attend(out, rows, layer=0, num_heads=1, scale=1.0)
+
+
+def test_integer_attention_holds_a_segment_of_equal_values():
+    x = np.zeros((300, 3 * 4), np.float32)
+    x[:, -1] = 3
+    got = evaluate(x, 4, attention_of_one_head, [300, 1], head_size=4, arithmetic="int8")
+    assert_close(got, x[:, -4:], 0.01)
+
+
+@pytest.mark.parametrize("arithmetic", ["float32", "bfloat16", "int8"])
+@pytest.mark.parametrize("name", INSTRUCTION_SETS)
+@pytest.mark.parametrize("poison", [math.nan, math.inf])
+def test_what_is_not_finite_is_a_fault_and_spoils_no_later_use_of_its_block(
+    name, arithmetic, poison
+):
+    x = normal(4, 3 * 8)
+    x[3, -1] = poison
+    options = {"arithmetic": arithmetic, "head_size": 8}
+    program = build(Kernels(name, 1, True), x, 8, attention_of_one_head, **options)
+
+    def read(tokens):
+        readouts = [Readout(len(tokens) - 1, 0, 8)]
+        return program.run(Batch(spans=[Span(0, tokens, 0, [0])], readouts=readouts))[0]
+
+    clean = read([0, 1, 2])
+    assert clean[-1] is None
+    assert read([3] * 16)[-1] is not None
+    assert read([0, 1, 2]) == clean
 
 
 @pytest.mark.parametrize(
@@ -185,6 +237,13 @@ def test_a_set_that_computes_wrongly_is_passed_over(monkeypatch, caplog):
 def test_the_best_set_is_chosen(monkeypatch, arithmetic):
     monkeypatch.delenv("TRUETOKEN_ISA", raising=False)
     assert selection.open_kernels(1, arithmetic).name == INSTRUCTION_SETS[0]
+
+
+@pytest.mark.parametrize("arithmetic", ["bfloat16", "int8"])
+def test_sound_dot_products_pass_the_trial(monkeypatch, arithmetic):
+    monkeypatch.setenv("TRUETOKEN_ISA", "wide")
+    kernels = selection.open_kernels(1, arithmetic)
+    assert (kernels.name, kernels.bf16_dot, kernels.int_dot) == ("wide", True, True)
 
 
 def test_an_unknown_set_is_one_line(monkeypatch):

@@ -245,6 +245,23 @@ def test_true_numbers_and_same_bits(name, tmp_path):
     assert_generated_equals_scored(newer, *inputs[-1])
 
 
+@pytest.mark.parametrize("choice", [{"dtype": "bfloat16"}, {"quantization": "int8"}], ids=str)
+@pytest.mark.parametrize("name", ["mistral", "gpt2-unscaled", "t5"])
+def test_faster_arithmetic_is_close_and_keeps_its_bits(name, choice, tmp_path):
+    model = str(random_models.build(tmp_path / "model", **CASES[name]))
+    inputs = random_inputs(CASES[name]["model_type"])
+
+    def scores(**options):
+        with open_engine(model, **options) as engine:
+            return [item for scored in score(engine, inputs) for item in scored]
+
+    fast = scores(threads=3, **choice)
+    assert scores(threads=1, max_num_seqs=7, max_num_batched_tokens=7, **choice) == fast
+    ours, exact = (np.array([item.logprob for item in items]) for items in (fast, scores()))
+    # With these large weights, a wrong detail moves a logprob about as far as another token would.
+    assert 0 < np.abs(ours - exact).mean() <= exact.std() / 10
+
+
 def assert_generated_equals_scored(model, prompt, is_encoder_decoder):
     generate = request(
         prompt,

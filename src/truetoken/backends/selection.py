@@ -52,6 +52,8 @@ def _open_native(checkpoint: Checkpoint, kernels: Kernels, config: EngineConfig)
     backend = NativeBackend(checkpoint, kernels, config.arithmetic)
     if config.quantization and config.dtype != "float32":
         logger.warning("--dtype sets the matmuls' arithmetic, and --quantization replaces it")
+    if config.arithmetic == "bfloat16" and not kernels.bf16_dot:
+        logger.info("Without a bfloat16 dot product, 16-bit integers take its place")
     logger.info(
         "Backend: native, %s on %s kernels with %d threads; the same bits every time",
         config.arithmetic,

@@ -20,7 +20,7 @@ class MachineLimits:
     threads: int
     bytes_per_s: float
     matmul_products_per_s: float  # multiply-adds in the chosen arithmetic
-    attention_products_per_s: float  # and in float32
+    attention_products_per_s: float
     weight_bytes: int
     cache_bytes_per_token: int
     products_per_token: int
@@ -59,12 +59,13 @@ def measure_limits(config: EngineConfig) -> MachineLimits | None:
     probe_bytes = max(
         1 << 20, min(program.bytes_per_step, _MAX_PROBE_BYTES, available_memory() // 2)
     )
+    matmul, attention = kernels.measure_products(Arithmetic[config.arithmetic])
     return MachineLimits(
         kernels=kernels.name,
         threads=kernels.num_threads,
         bytes_per_s=kernels.measure_bandwidth(probe_bytes),
-        matmul_products_per_s=kernels.measure_products(Arithmetic[config.arithmetic]),
-        attention_products_per_s=kernels.measure_products(Arithmetic.float32),
+        matmul_products_per_s=matmul,
+        attention_products_per_s=attention,
         weight_bytes=program.bytes_per_step,
         cache_bytes_per_token=program.block_bytes // BLOCK_SIZE,
         products_per_token=program.products_per_token,

@@ -21,7 +21,8 @@ class Kernels:
     bf16_dot: bool
     int_dot: bool
     def read_logits(self, logits: _Floats, readouts: Sequence[Readout], /) -> list[RawReading]: ...
-    def measure_products(self, arithmetic: Arithmetic, /) -> float: ...
+    # Multiply-adds a second, with the instruction of the matmuls and with that of attention.
+    def measure_products(self, arithmetic: Arithmetic, /) -> tuple[float, float]: ...
     def measure_bandwidth(self, num_bytes: int, /) -> float: ...
 
 Arithmetic = Enum("Arithmetic", "float32 bfloat16 int8")
@@ -87,7 +88,14 @@ class Stage:
 
 class Program:
     def __init__(
-        self, kernels: Kernels, num_layers: int, num_kv_heads: int, head_size: int, hidden: int, /
+        self,
+        kernels: Kernels,
+        arithmetic: Arithmetic,
+        num_layers: int,
+        num_kv_heads: int,
+        head_size: int,
+        hidden: int,
+        /,
     ) -> None: ...
     encoder: Stage
     decoder: Stage

@@ -90,7 +90,7 @@ class Stage:
         angles: Buffer | None = None,
         norm: HeadNorm | None = None,
     ) -> None:
-        """Norms and rotates [queries | keys | values] in place, then caches the keys and values.
+        """Norms and rotates [queries | keys | values] in place; the last two move to the cache.
 
         `num_heads` counts the query heads, and may be 0. As many leading dimensions of a head are
         rotated as `angles` is wide, the first half of them paired with the second.
@@ -148,7 +148,9 @@ class Program:
     ) -> None:
         self._kernels = kernels
         self._arithmetic = _native.Arithmetic[arithmetic]
-        self.native = _native.Program(kernels, num_layers, num_kv_heads, head_size, hidden_size)
+        self.native = _native.Program(
+            kernels, self._arithmetic, num_layers, num_kv_heads, head_size, hidden_size
+        )
         self.encoder = Stage(self.native.encoder)
         self.decoder = Stage(self.native.decoder)
 

@@ -21,16 +21,21 @@ def open_kernels(num_threads: int, arithmetic: Arithmetic = "float32") -> Kernel
             offered = ", ".join(name for name in names if name != "wide")
             raise LoadError(f"TRUETOKEN_ISA is {forced!r}, but this CPU runs only: {offered}")
         names = [forced]
-    expected = _trial(Kernels("portable", 1, False), arithmetic)
     for name in names:
         for extensions in (True, False):
             kernels = Kernels(name, num_threads, extensions)
-            # A CPU may round its bfloat16 dot products in its own way; nothing else may differ.
-            tolerance = 0.02 if arithmetic == "bfloat16" and kernels.bf16_dot else 0.0
-            if np.abs(_trial(kernels, arithmetic) - expected).max() <= tolerance:
+            if _is_sound(kernels, arithmetic):
                 return kernels
         logger.warning("The %s kernels differ from the portable ones here and are not used", name)
     return Kernels("portable", num_threads, False)
+
+
+def _is_sound(kernels: Kernels, arithmetic: Arithmetic) -> bool:
+    # A CPU may round its bfloat16 dot products in its own way; nothing else may differ.
+    dot = arithmetic == "bfloat16" and kernels.bf16_dot
+    plain = Kernels("wide" if dot else "portable", 1, dot)
+    error = np.abs(_trial(kernels, arithmetic) - _trial(plain, arithmetic)).max()
+    return bool(error <= (0.02 if dot else 0.0))
 
 
 def _trial(kernels: Kernels, arithmetic: Arithmetic) -> Weight:

@@ -1,0 +1,57 @@
+// Rows of floats, rounded to 16 bits.
+#pragma once
+
+#include "functions.h"
+
+namespace tt {
+namespace {
+
+// Keeps the scale of a row of zeros finite, and outweighs any squares that underflow.
+constexpr float kLeastSquares = 1e-30f;
+
+// `squares` is the sum of the squares of `x`. If it is not finite, neither is the scale.
+TT_INLINE float scale_to_int16(const float* x, int n, float squares, float length, void* out) {
+  const float norm = __builtin_sqrtf(squares + kLeastSquares), inverse = length / norm;
+  auto rounded = [=](int first, int count) __attribute__((always_inline)) {
+    Floats parts[kParts];
+    TT_UNROLL for (int p = 0; p < kParts; p++) {
+      const Floats values = load_some(x + first + p * kLanes, count - p * kLanes);
+      parts[p] = fused(values, splat(inverse), splat(kRounder));
+    }
+    return low_halves(parts);
+  };
+  int i = 0;
+  for (; i + kBlock <= n; i += kBlock) store(static_cast<int16_t*>(out) + i, rounded(i, kBlock));
+  if (i < n) {
+    const Sixteen rest = rounded(i, n - i);
+    __builtin_memcpy(static_cast<int16_t*>(out) + i, &rest, (n - i + 1) / 2 * sizeof(uint32_t));
+  }
+  return norm * (1 / length);
+}
+
+float to_int16(const float* x, int n, float length, void* out) {
+  const float squares = sum_over(n, [&](int i, int count) {
+    const Floats values = load_some(x + i, count);
+    return values * values;
+  });
+  return scale_to_int16(x, n, squares, length, out);
+}
+
+TT_INLINE Words round_to_bf16(Floats x) {
+  Words bits = (Words)x;
+  return x == x ? (bits + 0x7fffu + (bits >> 16 & 1)) >> 16 : 0x7fc0u + Words{};
+}
+
+// Both rows have room up to a multiple of kGroup, so whole vectors may be read and written.
+void to_bf16_pairs(const float* x, int n, float* out) {
+  for (int i = 0; i < n; i += kLanes) {
+    store(out + i / 2, __builtin_convertvector(round_to_bf16(load(x + i)), Shorts));
+  }
+  for (int i = 0; i < n / 2; i += kLanes) {
+    Words pairs = load<Words>(out + i);
+    store(out + i, pairs << 16 | pairs >> 16);
+  }
+}
+
+}  // namespace
+}  // namespace tt
