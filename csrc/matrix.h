@@ -25,6 +25,7 @@ class Matrix {
   int inputs() const { return inputs_; }
   int outputs() const { return outputs_; }
   bool gated() const { return gated_; }
+  const char* data() const { return weights_.get(); }
   size_t bytes() const { return num_panels_ * panel_bytes_; }
   const Kernels* kernels() const { return kernels_.get(); }
 

@@ -14,6 +14,9 @@ using namespace std::chrono_literals;
 constexpr Clock::duration kSpin = 40us, kStayAwake = 2ms;
 // Every steal attempt pulls a cache line from another core, so a worker tries only its neighbours.
 constexpr int kNeighbours = 8;
+// What a waiting thread fetches should fit its core's cache, and not make it late for the next
+// loop.
+constexpr size_t kMostFetched = 192 << 10, kFetchStep = 512;
 
 void relax() {
 #if defined(__x86_64__)
@@ -23,10 +26,10 @@ void relax() {
 #endif
 }
 
-template <class Ready>
-bool wait_awake(Ready ready, Clock::duration patience) {
+template <class Ready, class Idle>
+bool wait_awake(Ready ready, Idle idle, Clock::duration patience) {
   for (Clock::time_point start;;) {
-    for (int i = 0; i < 32; i++, relax()) {
+    for (int i = 0; i < 32; i++, idle()) {
       if (ready()) return true;
     }
     const auto now = Clock::now();
@@ -69,7 +72,7 @@ void Pool::run(int num_tasks, const void* body, Call call) {
   if (sleepers_ > 0) loop_.notify_all();
   work(0);
   wait_awake([&] { return unfinished_.load(std::memory_order_acquire) == 0; },
-             Clock::duration::max());
+             [&] { fetch_or_relax(0); }, Clock::duration::max());
 }
 
 void Pool::work(int thread) {
@@ -90,9 +93,21 @@ void Pool::work(int thread) {
   if (done) unfinished_.fetch_sub(done, std::memory_order_release);
 }
 
+void Pool::fetch_or_relax(int thread) {
+  Stretch& own = stretches_[thread];
+  const char* data = expected_.load(std::memory_order_relaxed);
+  const size_t share = expected_share_.load(std::memory_order_relaxed);
+  if (data != own.fetching) own.fetching = data, own.fetched = 0;
+  if (!data || own.fetched >= std::min(share, kMostFetched)) return relax();
+  for (const size_t end = own.fetched + kFetchStep; own.fetched < end; own.fetched += 64) {
+    __builtin_prefetch(data + thread * share + own.fetched, 0, 2);
+  }
+}
+
 void Pool::serve(int thread) {
   for (uint32_t seen = 0;;) {
-    if (!wait_awake([&] { return loop_.load(std::memory_order_relaxed) != seen; }, kStayAwake)) {
+    if (!wait_awake([&] { return loop_.load(std::memory_order_relaxed) != seen; },
+                    [&] { fetch_or_relax(thread); }, kStayAwake)) {
       sleepers_++;
       loop_.wait(seen);
       sleepers_--;

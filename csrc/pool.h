@@ -31,6 +31,13 @@ class Pool {
     }
   }
 
+  // Names memory that a later loop will read in the order of its tasks. Threads that have to wait
+  // fetch the start of their shares. It is only a hint, and the memory may be gone by then.
+  void expect(const char* data, size_t bytes) {
+    expected_share_.store(bytes / size(), std::memory_order_relaxed);
+    expected_.store(data, std::memory_order_relaxed);
+  }
+
  private:
   using Call = void (*)(const void*, int, int);
 
@@ -38,10 +45,14 @@ class Pool {
   // that it reads memory in order, and thieves take from the back.
   struct alignas(128) Stretch {
     std::atomic<uint64_t> tasks{0};
+    // For its owner alone: how much of which expected memory it has fetched.
+    alignas(64) const char* fetching = nullptr;
+    size_t fetched = 0;
   };
 
   void run(int num_tasks, const void* body, Call call);
   void work(int thread);
+  void fetch_or_relax(int thread);
   void serve(int thread);
   void stop();
 
@@ -53,6 +64,8 @@ class Pool {
   alignas(128) std::atomic<uint32_t> loop_{0};
   std::atomic<int> num_stretches_{0};
   std::atomic<bool> stopping_{false};
+  alignas(128) std::atomic<const char*> expected_{nullptr};
+  std::atomic<size_t> expected_share_{0};
   alignas(128) std::atomic<int> unfinished_{0};
   alignas(128) std::atomic<int> sleepers_{0};
 };

@@ -79,8 +79,12 @@ void Stage::matmul(BufferPtr out, BufferPtr x, MatrixPtr matrix, Activation acti
           "a matrix does not fit its buffers");
   weight_bytes += matrix->bytes();
   products_per_row += size_t(matrix->inputs()) * matrix->outputs() * (matrix->gated() ? 2 : 1);
-  add({out, x},
-      [=](const Rows& rows) { matrix->multiply(*x, rows.size(), *out, activation, accumulate); });
+  matrices_.push_back(matrix);
+  add({out, x}, [=, this, following = matrices_.size()](const Rows& rows) {
+    const Matrix& next = *matrices_[following % matrices_.size()];
+    kernels_.pool.expect(next.data(), next.bytes());
+    matrix->multiply(*x, rows.size(), *out, activation, accumulate);
+  });
 }
 
 void Stage::store_heads(BufferPtr qkv, int layer, int num_heads, BufferPtr angles,

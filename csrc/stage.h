@@ -56,6 +56,7 @@ class Stage {
   Kernels& kernels_;
   const Cache& cache_;
   std::vector<Op> ops_;
+  std::vector<MatrixPtr> matrices_;  // of the matmuls, in order
   std::vector<BufferPtr> buffers_;
   Attention attention_;
   int num_token_ids_ = kMaxSize, num_positions_ = kMaxSize;
