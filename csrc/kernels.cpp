@@ -19,7 +19,8 @@ std::vector<const KernelSet*> runnable_sets() {
   // Every CPU that has these two has F16C as well.
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) sets.push_back(&avx2);
 #endif
-  sets.insert(sets.end(), {&portable, &wide});
+  sets.push_back(&portable);
+  sets.push_back(&wide);
   return sets;
 }
 
