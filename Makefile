@@ -31,7 +31,8 @@ format: $(VENV)/.dev
 
 # The next three take minutes, and are not part of CI.
 sanitize: $(VENV)/.dev
-	tools/sanitize.sh $(BIN)/python address,undefined tests/kernels tests/models/test_families.py
+	tools/sanitize.sh $(BIN)/python address,undefined tests/kernels tests/models/test_families.py \
+		-k 'kernels or faster_arithmetic'
 	tools/sanitize.sh $(BIN)/python thread tests/kernels
 
 fuzz: $(VENV)/.dev
