@@ -5,9 +5,13 @@ import subprocess
 
 import pytest
 from random_models import build
+from rich.console import Console
 from serving import COMMAND
 
 from truetoken.bench.limits import measure_limits
+from truetoken.bench.report import as_table
+from truetoken.bench.run import Result
+from truetoken.bench.targets import Target
 from truetoken.bench.workloads import WORKLOADS
 from truetoken.config import EngineConfig
 
@@ -45,6 +49,15 @@ def test_a_models_work_is_counted_from_its_shapes(server):
     assert limits.products_per_token == 30 * 576 * (960 + 576 + 3 * 1536)
     assert limits.products_per_key == 30 * 2 * 576
     assert limits.weight_bytes == 2 * (limits.products_per_token + 49152 * 576)
+
+
+def test_a_crowded_table_keeps_the_workloads_names(capsys):
+    targets = [Target(f"some server {number}", "") for number in range(7)]
+    row = {target.name: Result([123.4]) for target in targets}
+    Console(width=80).print(as_table(targets, dict.fromkeys(WORKLOADS, row)))
+    shown = capsys.readouterr().out
+    assert [name for name in WORKLOADS if name not in shown] == []
+    assert shown.count("123.4") == len(targets) * len(WORKLOADS)
 
 
 def test_mistakes_get_one_line(server):

@@ -17,7 +17,8 @@ from truetoken.machine import cpu_name
 
 def as_table(targets: Sequence[Target], results: Results) -> Group:
     columns = [Column(Text(t.name), justify="right", overflow="fold") for t in targets]
-    table, notes = Table("workload", "a second", *columns), [f"This machine: {cpu_name()}"]
+    table = Table(Column("workload", no_wrap=True), "a second", *columns)
+    notes = [f"This machine: {cpu_name()}"]
     for target in targets:
         if limits := target.limits:
             notes.append(
