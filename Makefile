@@ -53,6 +53,7 @@ $(VENV)/.installed: $(VENV)/.created pyproject.toml CMakeLists.txt $(KERNELS)
 	$(BIN)/pip install --quiet --editable .
 	@touch $@
 
+# Most of these packages' modules are never imported, and compiling them all takes a minute.
 $(VENV)/.dev: $(VENV)/.created pyproject.toml | $(VENV)/.installed
-	$(BIN)/pip install --quiet --group dev
+	$(BIN)/pip install --quiet --no-compile --group dev
 	@touch $@
