@@ -12,7 +12,7 @@ from pathlib import Path
 from typer import BadParameter
 
 from truetoken.api.body import BodyReader
-from truetoken.api.caikit import bodies as caikit
+from truetoken.api.caikit.bodies import GenerationBody, TaskReader
 from truetoken.api.json_text import parse_object
 from truetoken.api.loglikelihood import LoglikelihoodRequest
 from truetoken.api.megatron.prompts_api import MegatronApiRequest
@@ -50,7 +50,7 @@ def depth_of(value):
 
 def body(data):
     readers = [lambda model=model: READER.parse(data, model) for model in BODIES]
-    for read in (*readers, lambda: caikit.parse(data, caikit.GenerationBody, LIMITS)):
+    for read in (*readers, lambda: TaskReader(LIMITS).parse(data, GenerationBody)):
         try:
             read()
         except Exception as error:
