@@ -18,9 +18,9 @@ if(TRUETOKEN_SANITIZE)
   add_link_options(-fsanitize=${TRUETOKEN_SANITIZE})
 endif()
 
-nanobind_add_module(_native NOMINSIZE NOSTRIP
-  csrc/attention.cpp csrc/cache.cpp csrc/kernels.cpp csrc/matrix.cpp csrc/memory.cpp
-  csrc/module.cpp csrc/pool.cpp csrc/program.cpp csrc/sampler.cpp csrc/stage.cpp)
+file(GLOB sources CONFIGURE_DEPENDS csrc/*.cpp csrc/ops/*.cpp csrc/runtime/*.cpp csrc/weights/*.cpp)
+nanobind_add_module(_native NOMINSIZE NOSTRIP ${sources})
+target_include_directories(_native PRIVATE csrc)
 target_compile_options(_native PRIVATE -Wall -Wextra)
 target_link_libraries(_native PRIVATE Threads::Threads)
 

@@ -4,7 +4,7 @@ MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 ARGS ?=
 
 BIN := $(VENV)/bin
-KERNELS := $(wildcard csrc/*.h csrc/*.cpp csrc/isa/*)
+KERNELS := $(wildcard csrc/*.h csrc/*.cpp csrc/*/*)
 
 .PHONY: install serve test lint format sanitize fuzz soak
 

@@ -21,7 +21,7 @@ struct Span {
   int source_len;
 };
 
-struct Draw {
+struct SampleSpec {
   double temperature, top_p, min_p, typical_p;
   int64_t top_k;  // 0 is off
   double repetition_penalty, presence_penalty, frequency_penalty, boost;
@@ -34,10 +34,10 @@ struct Draw {
   bool processed;
 };
 
-struct Readout {
+struct LogitsQuery {
   int slot;
   int token;  // unless there is a draw
-  std::optional<Draw> draw;
+  std::optional<SampleSpec> spec;
   std::optional<int> num_top;
   Ids listed;
 };
@@ -45,7 +45,7 @@ struct Readout {
 struct Batch {
   std::vector<Copy> copies;
   std::vector<Span> sources, spans;
-  std::vector<Readout> readouts;
+  std::vector<LogitsQuery> queries;
 };
 
 struct Alternative {
@@ -54,7 +54,7 @@ struct Alternative {
   int rank;
 };
 
-struct Reading {
+struct LogitsResult {
   Alternative token = {};
   std::vector<Alternative> top, listed;
   const char* fault = nullptr;

@@ -48,37 +48,37 @@ void read(nb::handle from, const char* name, T& to) {
 }
 #define TT_READ(from, to, field) read(from, #field, to.field)
 
-Draw parse_draw(nb::handle from) {
-  Draw draw;
+SampleSpec parse_sample_spec(nb::handle from) {
+  SampleSpec spec;
   const nb::object sampling = from.attr("sampling");
-  TT_READ(sampling, draw, temperature), TT_READ(sampling, draw, logit_bias);
-  TT_READ(sampling, draw, top_p), TT_READ(sampling, draw, min_p),
-      TT_READ(sampling, draw, typical_p);
-  TT_READ(sampling, draw, repetition_penalty), TT_READ(sampling, draw, presence_penalty);
-  TT_READ(sampling, draw, frequency_penalty), read(sampling, "allowed_token_ids", draw.allowed);
+  TT_READ(sampling, spec, temperature), TT_READ(sampling, spec, logit_bias);
+  TT_READ(sampling, spec, top_p), TT_READ(sampling, spec, min_p),
+      TT_READ(sampling, spec, typical_p);
+  TT_READ(sampling, spec, repetition_penalty), TT_READ(sampling, spec, presence_penalty);
+  TT_READ(sampling, spec, frequency_penalty), read(sampling, "allowed_token_ids", spec.allowed);
   const nb::object top_k = sampling.attr("top_k");
-  if (!nb::try_cast(top_k, draw.top_k)) draw.top_k = 0;  // None, or more than any vocabulary
-  TT_READ(from, draw, seed), TT_READ(from, draw, choice), TT_READ(from, draw, position);
-  TT_READ(from, draw, history), TT_READ(from, draw, banned), TT_READ(from, draw, processed);
-  TT_READ(from, draw, boosted), TT_READ(from, draw, boost);
+  if (!nb::try_cast(top_k, spec.top_k)) spec.top_k = 0;  // None, or more than any vocabulary
+  TT_READ(from, spec, seed), TT_READ(from, spec, choice), TT_READ(from, spec, position);
+  TT_READ(from, spec, history), TT_READ(from, spec, banned), TT_READ(from, spec, processed);
+  TT_READ(from, spec, boosted), TT_READ(from, spec, boost);
   std::optional<Dense<int32_t, 1>> mask;
   read(from, "mask", mask);
-  if (mask) draw.mask.emplace(mask->data(), mask->data() + mask->size());
-  return draw;
+  if (mask) spec.mask.emplace(mask->data(), mask->data() + mask->size());
+  return spec;
 }
 
-std::vector<Readout> parse_readouts(nb::handle items) {
-  std::vector<Readout> readouts;
+std::vector<LogitsQuery> parse_queries(nb::handle items) {
+  std::vector<LogitsQuery> queries;
   for (nb::handle from : items) {
-    Readout& readout = readouts.emplace_back();
-    TT_READ(from, readout, slot), TT_READ(from, readout, num_top), TT_READ(from, readout, listed);
+    LogitsQuery& query = queries.emplace_back();
+    TT_READ(from, query, slot), TT_READ(from, query, num_top), TT_READ(from, query, listed);
     if (const nb::object token = from.attr("token"); nb::isinstance<nb::int_>(token)) {
-      TT_READ(from, readout, token);
+      TT_READ(from, query, token);
     } else {
-      readout.draw = parse_draw(token);
+      query.spec = parse_sample_spec(token);
     }
   }
-  return readouts;
+  return queries;
 }
 
 std::vector<Span> parse_spans(nb::handle items) {
@@ -98,7 +98,7 @@ Batch parse_batch(nb::handle batch) {
     TT_READ(from, copy, source), TT_READ(from, copy, target), TT_READ(from, copy, num_rows);
   }
   return {std::move(copies), parse_spans(batch.attr("sources")), parse_spans(batch.attr("spans")),
-          parse_readouts(batch.attr("readouts"))};
+          parse_queries(batch.attr("queries"))};
 }
 
 nb::list to_python(const std::vector<Alternative>& alternatives) {
@@ -108,9 +108,9 @@ nb::list to_python(const std::vector<Alternative>& alternatives) {
   return items;
 }
 
-nb::list to_python(const std::vector<Reading>& readings) {
+nb::list to_python(const std::vector<LogitsResult>& results) {
   nb::list items;
-  for (const auto& [token, top, listed, fault] : readings) {
+  for (const auto& [token, top, listed, fault] : results) {
     items.append(nb::make_tuple(token.id, token.logprob, token.rank, to_python(top),
                                 to_python(listed),
                                 fault ? nb::object(nb::str(fault)) : nb::none()));
@@ -119,17 +119,17 @@ nb::list to_python(const std::vector<Reading>& readings) {
 }
 
 nb::list read_logits(Kernels& kernels, Dense<float, 2> logits, nb::handle items) {
-  const std::vector<Readout> readouts = parse_readouts(items);
+  const std::vector<LogitsQuery> queries = parse_queries(items);
   const int size = checked_size(logits.shape(1), "the vocabulary's size is out of range");
-  require(logits.shape(0) == readouts.size(), "each readout needs one row of logits");
-  for (const Readout& readout : readouts) check_readout(readout, size);
+  require(logits.shape(0) == queries.size(), "each query needs one row of logits");
+  for (const LogitsQuery& query : queries) check_query(query, size);
   return to_python(exclusively(kernels, [&] {
-    std::vector<Reading> readings(readouts.size());
+    std::vector<LogitsResult> results(queries.size());
     std::vector<Sampler> samplers(kernels.pool.size(), Sampler(kernels.set));
-    kernels.pool.for_each(readouts.size(), [&](int i, int thread) {
-      readings[i] = samplers[thread].read(logits.data() + size_t(i) * size, size, readouts[i]);
+    kernels.pool.for_each(queries.size(), [&](int i, int thread) {
+      results[i] = samplers[thread].read(logits.data() + size_t(i) * size, size, queries[i]);
     });
-    return readings;
+    return results;
   }));
 }
 

@@ -36,13 +36,13 @@ void Program::check(const Batch& batch) const {
             "no such block");
     require(copy.num_rows >= 0 && copy.num_rows <= kBlock, "a copy's length is out of range");
   }
-  for (const Readout& readout : batch.readouts) {
-    require(readout.slot >= 0 && readout.slot / kBlock < cache.num_blocks, "no such slot");
-    check_readout(readout, head->outputs());
+  for (const LogitsQuery& query : batch.queries) {
+    require(query.slot >= 0 && query.slot / kBlock < cache.num_blocks, "no such slot");
+    check_query(query, head->outputs());
   }
 }
 
-std::vector<Reading> Program::run(const Batch& batch) {
+std::vector<LogitsResult> Program::run(const Batch& batch) {
   check(batch);
   const Rows sources = encoder.lay_out(batch.sources), rows = decoder.lay_out(batch.spans);
   // Threads divide the layers, so each layer sees the copies in order.
@@ -54,25 +54,25 @@ std::vector<Reading> Program::run(const Batch& batch) {
   encoder.run(sources);
   decoder.run(rows);
 
-  const int count = batch.readouts.size(), num_chunks = divide_up(count, kRowsOfLogits);
-  std::vector<Reading> readings(count);
+  const int count = batch.queries.size(), num_chunks = divide_up(count, kRowsOfLogits);
+  std::vector<LogitsResult> results(count);
   for (int chunk = 0, first = 0; chunk < num_chunks; chunk++) {
     const int size = (count + chunk) / num_chunks;
-    read(&batch.readouts[first], size, &readings[first]);
+    read(&batch.queries[first], size, &results[first]);
     first += size;
   }
-  return readings;
+  return results;
 }
 
-void Program::read(const Readout* readouts, int count, Reading* readings) {
+void Program::read(const LogitsQuery* queries, int count, LogitsResult* results) {
   hidden_->reserve(kRowsOfLogits), logits_->reserve(kRowsOfLogits);
   for (int i = 0; i < count; i++) {
-    std::copy_n(cache.hidden(readouts[i].slot), cache.hidden_size, hidden_->row(i));
+    std::copy_n(cache.hidden(queries[i].slot), cache.hidden_size, hidden_->row(i));
   }
   head->multiply(*hidden_, count, *logits_, Activation::kNone, false);
   kernels->pool.for_each(count, [&](int i, int thread) {
     if (softcap_ != 0) kernels->set.softcap(logits_->row(i), logits_->width, softcap_);
-    readings[i] = samplers_[thread].read(logits_->row(i), logits_->width, readouts[i]);
+    results[i] = samplers_[thread].read(logits_->row(i), logits_->width, queries[i]);
   });
 }
 

@@ -1,8 +1,8 @@
 // A model's operations and its cache. One call runs a whole step.
 #pragma once
 
+#include "ops/stage.h"
 #include "sampler.h"
-#include "stage.h"
 
 namespace tt {
 
@@ -13,7 +13,7 @@ class Program {
 
   void output(BufferPtr hidden, MatrixPtr matrix, float scale, float softcap);
   // A batch that fails a check changes nothing.
-  std::vector<Reading> run(const Batch& batch);
+  std::vector<LogitsResult> run(const Batch& batch);
 
   const std::shared_ptr<Kernels> kernels;
   Cache cache;
@@ -22,7 +22,7 @@ class Program {
 
  private:
   void check(const Batch& batch) const;
-  void read(const Readout* readouts, int count, Reading* readings);
+  void read(const LogitsQuery* queries, int count, LogitsResult* results);
 
   float softcap_ = 0;
   std::optional<Buffer> hidden_, logits_;

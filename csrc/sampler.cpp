@@ -4,8 +4,8 @@
 #include <cfloat>
 #include <cmath>
 
-#include "checks.h"
-#include "scalar_functions.h"
+#include "runtime/checks.h"
+#include "runtime/scalar_functions.h"
 
 namespace tt {
 namespace {
@@ -22,8 +22,8 @@ uint64_t mix(uint64_t x) {  // SplitMix64
 }
 
 // In [0, 1), and a function of these three alone.
-double uniform_for(const Draw& draw) {
-  return (mix(mix(mix(draw.seed) + draw.choice) + draw.position) >> 11) * 0x1p-53;
+double uniform_for(const SampleSpec& spec) {
+  return (mix(mix(mix(spec.seed) + spec.choice) + spec.position) >> 11) * 0x1p-53;
 }
 
 // Applies `change` to a logit that is not masked, and keeps it finite.
@@ -36,102 +36,102 @@ float just_above(float x) { return std::nextafter(x, INFINITY); }
 
 }  // namespace
 
-void check_readout(const Readout& readout, int vocab_size) {
+void check_query(const LogitsQuery& query, int vocab_size) {
   auto check = [&](int id) { require(id >= 0 && id < vocab_size, "no such token"); };
-  std::ranges::for_each(readout.listed, check);
-  require(readout.num_top.value_or(0) >= 0, "the number of alternatives is negative");
-  if (!readout.draw) return check(readout.token);
-  const Draw& draw = *readout.draw;
-  for (const Ids* ids : {&draw.history, &draw.banned, &draw.boosted})
+  std::ranges::for_each(query.listed, check);
+  require(query.num_top.value_or(0) >= 0, "the number of alternatives is negative");
+  if (!query.spec) return check(query.token);
+  const SampleSpec& spec = *query.spec;
+  for (const Ids* ids : {&spec.history, &spec.banned, &spec.boosted})
     std::ranges::for_each(*ids, check);
-  if (draw.allowed) std::ranges::for_each(*draw.allowed, check);
-  double all = draw.temperature + draw.presence_penalty + draw.frequency_penalty + draw.boost;
-  for (const auto& [id, bias] : draw.logit_bias) check(id), all += bias;
-  for (double share : {draw.top_p, draw.min_p, draw.typical_p}) {
+  if (spec.allowed) std::ranges::for_each(*spec.allowed, check);
+  double all = spec.temperature + spec.presence_penalty + spec.frequency_penalty + spec.boost;
+  for (const auto& [id, bias] : spec.logit_bias) check(id), all += bias;
+  for (double share : {spec.top_p, spec.min_p, spec.typical_p}) {
     require(share >= 0 && share <= 1, "a share of probability is out of range");
   }
-  require(std::isfinite(all) && draw.repetition_penalty > 0 &&
-              std::isfinite(draw.repetition_penalty) && draw.top_k >= 0 && draw.position >= 0,
+  require(std::isfinite(all) && spec.repetition_penalty > 0 &&
+              std::isfinite(spec.repetition_penalty) && spec.top_k >= 0 && spec.position >= 0,
           "a sampling option is out of range");
 }
 
-Reading Sampler::read(const float* logits, int size, const Readout& readout) {
-  Reading reading;
+LogitsResult Sampler::read(const float* logits, int size, const LogitsQuery& query) {
+  LogitsResult result;
   Row scored = {logits, size, set_->maximum(logits, size)};
   if (!std::isfinite(scored.peak)) {
-    reading.fault = "the model's logits are not finite";
-    return reading;
+    result.fault = "the model's logits are not finite";
+    return result;
   }
-  reading.token.id = readout.token;
-  if (readout.draw) {
-    const Draw& draw = *readout.draw;
-    Row row = adjust(scored, draw);
+  result.token.id = query.token;
+  if (query.spec) {
+    const SampleSpec& spec = *query.spec;
+    Row row = adjust(scored, spec);
     if (!std::isfinite(row.peak)) {
-      reading.fault = "the request's options leave no token to choose";
-      return reading;
+      result.fault = "the request's options leave no token to choose";
+      return result;
     }
-    if (draw.temperature < kGreedyBelow) {
-      reading.token.id = set_->find_at_least(row.values, 0, size, row.peak);
+    if (spec.temperature < kGreedyBelow) {
+      result.token.id = set_->find_at_least(row.values, 0, size, row.peak);
     } else {
-      const float scale = std::max<double>(1 / draw.temperature, FLT_MIN);
-      const bool filtered = (draw.top_k > 0 && draw.top_k < size) || draw.min_p > 0 ||
-                            draw.top_p < 1 || draw.typical_p < 1;
-      if (filtered) filter(row, scale, draw);
-      const double uniform = uniform_for(draw);
-      reading.token.id = filtered ? draw_from_kept(uniform) : draw_from_all(row, scale, uniform);
-      if (draw.processed && readout.num_top) row = sampled_distribution(row, scale, filtered);
+      const float scale = std::max<double>(1 / spec.temperature, FLT_MIN);
+      const bool filtered = (spec.top_k > 0 && spec.top_k < size) || spec.min_p > 0 ||
+                            spec.top_p < 1 || spec.typical_p < 1;
+      if (filtered) filter(row, scale, spec);
+      const double uniform = uniform_for(spec);
+      result.token.id = filtered ? draw_from_kept(uniform) : draw_from_all(row, scale, uniform);
+      if (spec.processed && query.num_top) row = sampled_distribution(row, scale, filtered);
     }
-    if (draw.processed) scored = row;
+    if (spec.processed) scored = row;
   }
-  if (readout.num_top) score(scored, readout, reading);
-  return reading;
+  if (query.num_top) score(scored, query, result);
+  return result;
 }
 
 // Bias, masks and penalties, on a copy.
-Sampler::Row Sampler::adjust(Row raw, const Draw& draw) {
-  if (draw.logit_bias.empty() && !draw.allowed && !draw.mask && draw.banned.empty() &&
-      draw.history.empty() && draw.boosted.empty()) {
+Sampler::Row Sampler::adjust(Row raw, const SampleSpec& spec) {
+  if (spec.logit_bias.empty() && !spec.allowed && !spec.mask && spec.banned.empty() &&
+      spec.history.empty() && spec.boosted.empty()) {
     return raw;
   }
-  if (draw.allowed) {
+  if (spec.allowed) {
     adjusted_.assign(raw.size, -INFINITY);
-    for (int id : *draw.allowed) adjusted_[id] = raw.values[id];
+    for (int id : *spec.allowed) adjusted_[id] = raw.values[id];
   } else {
     adjusted_.assign(raw.values, raw.values + raw.size);
   }
-  if (draw.mask) {
+  if (spec.mask) {
     for (int first = 0; first < raw.size; first += 32) {
-      const uint32_t word = size_t(first / 32) < draw.mask->size() ? (*draw.mask)[first / 32] : 0;
+      const uint32_t word = size_t(first / 32) < spec.mask->size() ? (*spec.mask)[first / 32] : 0;
       if (word == UINT32_MAX) continue;
       for (int i = 0; i < std::min(32, raw.size - first); i++) {
         adjusted_[first + i] = word >> i & 1 ? adjusted_[first + i] : -INFINITY;
       }
     }
   }
-  for (int id : draw.banned) adjusted_[id] = -INFINITY;
-  for (const auto& bias : draw.logit_bias) {
+  for (int id : spec.banned) adjusted_[id] = -INFINITY;
+  for (const auto& bias : spec.logit_bias) {
     update(adjusted_[bias.first], [&](double x) { return x + bias.second; });
   }
-  penalize(draw);
-  for (int id : draw.boosted) {
-    update(adjusted_[id], [&](double x) { return x + std::abs(x) * draw.boost; });
+  penalize(spec);
+  for (int id : spec.boosted) {
+    update(adjusted_[id], [&](double x) { return x + std::abs(x) * spec.boost; });
   }
   return {adjusted_.data(), raw.size, set_->maximum(adjusted_.data(), raw.size)};
 }
 
-void Sampler::penalize(const Draw& draw) {
+void Sampler::penalize(const SampleSpec& spec) {
   // An item is 1 for a token that was seen at all, plus the times that it was generated.
   counts_.resize(adjusted_.size());
-  const int64_t first_output = int64_t(draw.history.size()) - draw.position;
-  for (int64_t i = 0; int id : draw.history) {
+  const int64_t first_output = int64_t(spec.history.size()) - spec.position;
+  for (int64_t i = 0; int id : spec.history) {
     counts_[id] = std::max(counts_[id], 1) + (i++ >= first_output);
   }
-  for (int id : draw.history) {
+  for (int id : spec.history) {
     if (counts_[id] == 0) continue;
     const int generated = std::exchange(counts_[id], 0) - 1;
     update(adjusted_[id], [&](double x) {
-      x = x > 0 ? x / draw.repetition_penalty : x * draw.repetition_penalty;
-      return generated ? x - (draw.frequency_penalty * generated + draw.presence_penalty) : x;
+      x = x > 0 ? x / spec.repetition_penalty : x * spec.repetition_penalty;
+      return generated ? x - (spec.frequency_penalty * generated + spec.presence_penalty) : x;
     });
   }
 }
@@ -182,23 +182,23 @@ void Sampler::find_best(Row row, int count) {
 }
 
 // min_p, top_k, top_p and typical_p. Leaves the survivors in kept_, by id.
-void Sampler::filter(Row row, float scale, const Draw& draw) {
+void Sampler::filter(Row row, float scale, const SampleSpec& spec) {
   weights_.resize(row.size);
   double total = 0;
-  const bool by_rank = draw.top_k > 0 && draw.top_k < row.size;
+  const bool by_rank = spec.top_k > 0 && spec.top_k < row.size;
   if (by_rank) {
-    find_best(row, draw.top_k);
+    find_best(row, spec.top_k);
     std::ranges::sort(kept_, {}, &Candidate::id);
     std::ranges::transform(kept_, weights_.begin(), &Candidate::key);
     weigh({weights_.data(), int(kept_.size()), row.peak}, scale, weights_.data());
     for (size_t i = 0; i < kept_.size(); i++) {
-      kept_[i].mass = weights_[i] >= draw.min_p ? weights_[i] * kUnitMass : 0;
+      kept_[i].mass = weights_[i] >= spec.min_p ? weights_[i] * kUnitMass : 0;
     }
     std::erase_if(kept_, [](const Candidate& candidate) { return candidate.mass == 0; });
   } else {
     total = weigh(row, scale, weights_.data());
     // Tokens under this bar weigh less than 1 - top_p together, so none is in the nucleus.
-    const double floor = draw.min_p > 0 ? draw.min_p : (1 - draw.top_p) * total / row.size;
+    const double floor = spec.min_p > 0 ? spec.min_p : (1 - spec.top_p) * total / row.size;
     const float bar = std::clamp(floor, 1 / kUnitMass, 1.0);
     kept_.clear();
     for (int id = 0; (id = set_->find_at_least(weights_.data(), id, row.size, bar)) < row.size;
@@ -206,16 +206,16 @@ void Sampler::filter(Row row, float scale, const Draw& draw) {
       kept_.push_back({id, row.values[id], uint64_t(weights_[id] * kUnitMass)});
     }
   }
-  if (draw.top_p < 1) {
-    keep_mass(draw.top_p * (by_rank || draw.min_p > 0 ? kept_mass() : total * kUnitMass));
+  if (spec.top_p < 1) {
+    keep_mass(spec.top_p * (by_rank || spec.min_p > 0 ? kept_mass() : total * kUnitMass));
   }
-  if (draw.typical_p < 1) {
+  if (spec.typical_p < 1) {
     // A token's surprise differs from the entropy as its logit does from the mean logit.
     const double mass = kept_mass();
     double mean = 0;
     for (const Candidate& candidate : kept_) mean += candidate.key * (candidate.mass / mass);
     for (Candidate& candidate : kept_) candidate.key = -std::abs(candidate.key - mean);
-    keep_mass(draw.typical_p * mass);
+    keep_mass(spec.typical_p * mass);
   }
 }
 
@@ -264,7 +264,7 @@ Sampler::Row Sampler::sampled_distribution(Row row, float scale, bool filtered) 
   return {weights_.data(), row.size, set_->maximum(weights_.data(), row.size)};
 }
 
-void Sampler::score(Row row, const Readout& readout, Reading& reading) {
+void Sampler::score(Row row, const LogitsQuery& query, LogitsResult& result) {
   const double log_total = logarithm(weigh(row, 1, nullptr));
   auto logprob = [&](int id) { return double(row.values[id]) - row.peak - log_total; };
   auto ranked = [&](int id) -> Alternative {
@@ -273,20 +273,20 @@ void Sampler::score(Row row, const Readout& readout, Reading& reading) {
                       set_->count_at_least(row.values + id, row.size - id, just_above(logit));
     return {id, logprob(id), ahead + 1};
   };
-  reading.token = ranked(reading.token.id);
-  for (int id : readout.listed) reading.listed.push_back(ranked(id));
+  result.token = ranked(result.token.id);
+  for (int id : query.listed) result.listed.push_back(ranked(id));
 
-  const int count = std::min(*readout.num_top, row.size);
+  const int count = std::min(*query.num_top, row.size);
   if (count == 0) return;
   find_best(row, count);
   std::sort(kept_.begin(), kept_.end());
   for (const Candidate& best : kept_) {
-    reading.top.push_back({best.id, logprob(best.id), int(reading.top.size()) + 1});
+    result.top.push_back({best.id, logprob(best.id), int(result.top.size()) + 1});
   }
   // Masked tokens fill the list up, so that its length is always the one asked for.
-  for (int id = 0; int(reading.top.size()) < count; id++) {
+  for (int id = 0; int(result.top.size()) < count; id++) {
     if (row.values[id] == -INFINITY)
-      reading.top.push_back({id, -INFINITY, int(reading.top.size()) + 1});
+      result.top.push_back({id, -INFINITY, int(result.top.size()) + 1});
   }
 }
 

@@ -5,18 +5,18 @@
 #include <vector>
 
 #include "batch.h"
-#include "kernel_set.h"
+#include "isa/kernel_set.h"
 
 namespace tt {
 
-void check_readout(const Readout& readout, int vocab_size);
+void check_query(const LogitsQuery& query, int vocab_size);
 
 // Scratch space for one thread. No reading depends on an earlier one.
 class Sampler {
  public:
   explicit Sampler(const KernelSet& set) : set_(&set) {}
 
-  Reading read(const float* logits, int size, const Readout& readout);
+  LogitsResult read(const float* logits, int size, const LogitsQuery& query);
 
  private:
   struct Row {
@@ -34,10 +34,10 @@ class Sampler {
     }
   };
 
-  Row adjust(Row raw, const Draw& draw);
-  void penalize(const Draw& draw);
+  Row adjust(Row raw, const SampleSpec& spec);
+  void penalize(const SampleSpec& spec);
   int draw_from_all(Row row, float scale, double uniform);
-  void filter(Row row, float scale, const Draw& draw);
+  void filter(Row row, float scale, const SampleSpec& spec);
   void keep_mass(double mass);
   uint64_t kept_mass() const;
   int draw_from_kept(double uniform) const;
@@ -45,7 +45,7 @@ class Sampler {
 
   double weigh(Row row, float scale, float* weights);
   void find_best(Row row, int count);
-  void score(Row row, const Readout& readout, Reading& reading);
+  void score(Row row, const LogitsQuery& query, LogitsResult& result);
 
   const KernelSet* set_;
   std::vector<float> adjusted_, weights_;

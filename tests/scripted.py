@@ -2,12 +2,12 @@
 
 import functools
 
-from truetoken.batch import BLOCK_SIZE, ModelShape, Reading
+from truetoken.batch import BLOCK_SIZE, LogitsResult, ModelShape
+from truetoken.checkpoints.checkpoint import open_checkpoint
 from truetoken.engine.engine import Engine
-from truetoken.engine.speculation import Speculator
-from truetoken.models.checkpoint import open_checkpoint
+from truetoken.engine.speculation.speculator import Speculator
 from truetoken.text.tokenizer import Tokenizer
-from truetoken.types import Alternative, ModelCard, Score
+from truetoken.types import Alternative, ModelCard, TokenScore
 
 START = 7
 
@@ -19,7 +19,7 @@ def drawn(source, prefix, choice):
 
 def scored(source, prefix, token, num_top):
     logprob = -(hash((source, prefix, token)) % 1000) / 100
-    return Score(logprob, 1, tuple(Alternative(i, logprob - i, i + 1) for i in range(num_top)))
+    return TokenScore(logprob, 1, tuple(Alternative(i, logprob - i, i + 1) for i in range(num_top)))
 
 
 class ScriptedBackend:
@@ -55,8 +55,8 @@ class ScriptedBackend:
         for span in batch.spans:
             written += self._write(span)
         assert len(set(written)) == len(written), "two rows share a slot"
-        assert self.shape.paged or {readout.slot for readout in batch.readouts} <= set(written)
-        return [self._read(readout) for readout in batch.readouts]
+        assert self.shape.paged or {query.slot for query in batch.queries} <= set(written)
+        return [self._read(query) for query in batch.queries]
 
     def forget(self, sequence):
         self.lengths.pop(sequence, None)
@@ -78,13 +78,13 @@ class ScriptedBackend:
             self.slots[slot] = (source, prefix)
         return slots[span.start :]
 
-    def _read(self, readout):
-        source, prefix = self.slots[readout.slot]
-        token = readout.token
+    def _read(self, query):
+        source, prefix = self.slots[query.slot]
+        token = query.token
         if not isinstance(token, int):
             token = drawn(source, prefix, token.choice)
-        top = readout.num_top
-        return Reading(token, None if top is None else scored(source, prefix, token, top))
+        top = query.num_top
+        return LogitsResult(token, None if top is None else scored(source, prefix, token, top))
 
 
 def slots_of(blocks, length):

@@ -18,22 +18,22 @@ from truetoken.api.loglikelihood import LoglikelihoodRequest
 from truetoken.api.megatron.prompts_api import MegatronApiRequest
 from truetoken.api.openai.chat import ChatCompletionRequest
 from truetoken.api.openai.completions import CompletionRequest
+from truetoken.chat.reasoning import Thinking
+from truetoken.chat.reply import ReplyFormat, ReplyReader, join_pieces
+from truetoken.chat.tool_calls import CallFormat, CallRules
+from truetoken.checkpoints.checkpoint import open_checkpoint
+from truetoken.checkpoints.safetensors import list_tensors
 from truetoken.cli.flags import parse_size
 from truetoken.cli.rows.lines import FileError, open_source
 from truetoken.cli.rows.reader import RowReader
 from truetoken.cli.rows.records import Format, guess_format
 from truetoken.cli.server_flags import server_flags
 from truetoken.errors import InvalidRequestError, LoadError
-from truetoken.models.checkpoint import open_checkpoint
 from truetoken.models.families import FAMILIES
 from truetoken.models.native import check_supported
-from truetoken.models.tensors import list_tensors
 from truetoken.service import Limits
 from truetoken.text.detokenizer import Detokenizer
-from truetoken.text.reply import ReplyFormat, ReplyReader, join_pieces
 from truetoken.text.stops import StopMatcher
-from truetoken.text.thinking import Thinking
-from truetoken.text.tool_calls import CallFormat, CallRules
 from truetoken.types import Finish
 
 LIMITS = Limits(max_json_depth=6, max_json_containers=40)

@@ -3,7 +3,7 @@
 // library's templates, for the reason that kernel_set.h gives.
 #pragma once
 
-#include "../kernel_set.h"
+#include "kernel_set.h"
 
 #if TT_LANES == 16 && defined(__AVX512F__)
 #define TT_AVX512

@@ -7,7 +7,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from truetoken.types import Sampling, Score
+from truetoken.types import Sampling, TokenScore
 
 # Positions in a block of the cache. Position p of a sequence lives in the slot
 # blocks[p // BLOCK_SIZE] * BLOCK_SIZE + p % BLOCK_SIZE.
@@ -34,7 +34,7 @@ class Span(NamedTuple):
     source_len: int = 0
 
 
-class Draw(NamedTuple):
+class SampleSpec(NamedTuple):
     """How to choose a token. The outcome is a function of these fields and the logits."""
 
     sampling: Sampling
@@ -49,20 +49,20 @@ class Draw(NamedTuple):
     processed: bool = False  # score the distribution that is sampled, not the model's own
 
 
-class Readout(NamedTuple):
+class LogitsQuery(NamedTuple):
     """A question about the token that follows a slot: to score a given one, or to draw one."""
 
     slot: int
-    token: int | Draw
+    token: int | SampleSpec
     num_top: int | None = None  # None: no score is wanted
     listed: Sequence[int] = ()
 
 
-class Reading(NamedTuple):
+class LogitsResult(NamedTuple):
     """The answer to a readout. `fault` says why there is none."""
 
     token_id: int
-    score: Score | None
+    score: TokenScore | None
     fault: str | None = None
 
 
@@ -73,7 +73,7 @@ class Batch:
     copies: list[Copy] = field(default_factory=list)
     sources: list[Span] = field(default_factory=list)  # whole inputs for the encoder
     spans: list[Span] = field(default_factory=list)
-    readouts: list[Readout] = field(default_factory=list)
+    queries: list[LogitsQuery] = field(default_factory=list)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -106,7 +106,7 @@ class Backend(Protocol):
     def allocate(self, *, num_blocks: int, max_rows: int) -> None:
         """Called once, before `run`. A batch has up to `max_rows` tokens in its spans."""
 
-    def run(self, batch: Batch) -> list[Reading]:
+    def run(self, batch: Batch) -> list[LogitsResult]:
         """Returns one reading for each readout."""
 
     def forget(self, sequence: int) -> None:

@@ -7,17 +7,17 @@ from truetoken import __version__
 from truetoken.backends.native import NativeBackend
 from truetoken.backends.selection import open_backend, open_tokenizer
 from truetoken.batch import BLOCK_SIZE, Backend
+from truetoken.checkpoints.checkpoint import Checkpoint, open_checkpoint
 from truetoken.config import EngineConfig
-from truetoken.engine.chain import blocks_for
-from truetoken.engine.draft import DraftModel
+from truetoken.engine.cache.block_table import blocks_for
 from truetoken.engine.engine import Engine
 from truetoken.engine.runner import Runner
-from truetoken.engine.speculation import Speculator
+from truetoken.engine.speculation.draft_model import DraftModel
+from truetoken.engine.speculation.speculator import Speculator
 from truetoken.errors import LoadError
 from truetoken.kernels._native import Kernels
 from truetoken.kernels.selection import open_kernels
 from truetoken.machine import usable_cores
-from truetoken.models.checkpoint import Checkpoint, open_checkpoint
 from truetoken.text.tokenizer import Tokenizer
 from truetoken.types import ModelCard
 

@@ -118,7 +118,7 @@ class Alternative(NamedTuple):
     rank: int  # from 1; ties go to the lower id
 
 
-class Score(NamedTuple):
+class TokenScore(NamedTuple):
     """What the model thought of one token, and of the others that could have stood there."""
 
     logprob: float
@@ -127,21 +127,21 @@ class Score(NamedTuple):
     listed: tuple[Alternative, ...] = ()  # `Logprobs.token_ids`, in that order
 
 
-class Token(NamedTuple):
+class OutputToken(NamedTuple):
     id: int
     bytes: bytes
     offset: int  # in characters of the sequence's text
-    score: Score | None
+    score: TokenScore | None
 
 
 class Delta(NamedTuple):
     """News of one sequence. Its deltas add up to its whole reply, and the last has a `finish`."""
 
     text: str = ""
-    tokens: tuple[Token, ...] = ()
+    tokens: tuple[OutputToken, ...] = ()
     # First delta only: an item for each prompt (or target) token, None where it has no score.
     # Empty if none were asked for, or if the sequence was cut off before its prompt was read.
-    prompt_scores: tuple[Score | None, ...] = ()
+    prompt_scores: tuple[TokenScore | None, ...] = ()
     cached_tokens: int = 0  # first delta only
     finish: Finish | None = None
     stop_reason: str | int | None = None
@@ -213,7 +213,7 @@ class Generation(Protocol):
         """Frees whatever still runs; those sequences finish as CANCELLED. Safe to call again."""
 
 
-class Generator(Protocol):
+class EngineClient(Protocol):
     """All that the service sees of an engine, be it local or spread over replicas."""
 
     @property

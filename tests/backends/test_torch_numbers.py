@@ -14,7 +14,7 @@ from truetoken.backends.torch import attention, probe
 from truetoken.backends.torch.network import Network, find_body
 from truetoken.backends.torch.paged import PagedExecutor
 from truetoken.backends.torch.per_sequence import Feeding, PerSequenceExecutor
-from truetoken.batch import Batch, Copy, Readout, Span
+from truetoken.batch import Batch, Copy, LogitsQuery, Span
 from truetoken.types import Finish, Logprobs, Sampling, Stopping
 
 PAGED, CHUNKS, SINGLY, AFRESH = PagedExecutor.description, *(way.value for way in Feeding)
@@ -306,7 +306,7 @@ def test_every_tensor_is_on_the_models_device(checkpoint, model_type):
         executor = PerSequenceExecutor(network, Feeding.CHUNKS, prepared=True)
     first = Batch([], sources, [Span(0, tokens(9), 0, [0]), Span(1, tokens(4), 0, [1])], [])
     spans = [Span(0, [7], 9, [0]), Span(1, [7], 4, [1])]
-    second = Batch([Copy(0, 2, 5)], [], spans, [Readout(9, 0), Readout(20, 0)])
+    second = Batch([Copy(0, 2, 5)], [], spans, [LogitsQuery(9, 0), LogitsQuery(20, 0)])
     with OneDevice():
         executor.allocate(3)
         executor.run(first)

@@ -11,7 +11,7 @@ import pytest
 from driving import request, run
 from scripted import scripted_engine, shared_tokenizer
 
-from truetoken.cluster.dispatch import Patience
+from truetoken.cluster.dispatch import Timeouts
 from truetoken.cluster.fleet import Fleet
 from truetoken.cluster.host import Host, LogBuffer
 from truetoken.config import EngineConfig
@@ -58,7 +58,7 @@ class Place:
         return call
 
 
-def play(places, scenario, patience=None, **config):
+def play(places, scenario, timeouts=None, **config):
     async def bounded(fleet):
         async with asyncio.timeout(60):
             await scenario(fleet)
@@ -67,7 +67,7 @@ def play(places, scenario, patience=None, **config):
         for place in places:
             stack.callback(place.close)
         fleet = stack.enter_context(
-            closing(Fleet(places, EngineConfig(**config), shared_tokenizer(), patience))
+            closing(Fleet(places, EngineConfig(**config), shared_tokenizer(), timeouts))
         )
         asyncio.run(bounded(fleet))
 
@@ -179,7 +179,7 @@ def test_a_silent_replica_is_given_up_and_rejoins_without_its_old_work():
         stats = await until(fleet, lambda stats: stats.num_free_blocks == 4096)
         assert stats.generated_tokens == 40 + 10
 
-    play(places, scenario, Patience(silence_s=2))
+    play(places, scenario, Timeouts(silence_s=2))
 
 
 def test_requests_wait_for_the_only_replica_to_restart():
@@ -265,4 +265,4 @@ def test_the_end_of_the_fleet_reaches_whoever_waits(end):
         with pytest.raises(EngineDeadError):
             await fleet.submit([job(0)])
 
-    play([place], scenario, Patience(outage_s=1))
+    play([place], scenario, Timeouts(outage_s=1))

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from scripted import scripted_engine
 
 from truetoken.cluster.replay import Reply
-from truetoken.types import Delta, Finish, Logprobs, Score, Stopping, Token, add_deltas
+from truetoken.types import Delta, Finish, Logprobs, OutputToken, Stopping, TokenScore, add_deltas
 
 ANY = request([1])
 
@@ -54,7 +54,7 @@ def test_attempts_add_up_to_the_reply_however_they_are_cut(failures, cuts):
 
 
 def said(text, logprob=-1.0, **fields):
-    tokens = tuple(Token(ord(c), c.encode(), 0, Score(logprob, 1)) for c in text)
+    tokens = tuple(OutputToken(ord(c), c.encode(), 0, TokenScore(logprob, 1)) for c in text)
     return Delta(text, tokens, **fields)
 
 
@@ -65,7 +65,7 @@ def said(text, logprob=-1.0, **fields):
         said("abcd", logprob=-1.0000001),
         said("abcd")._replace(text="abxd"),
         said("abcd")._replace(text="ab"),
-        said("abcd", prompt_scores=(None, Score(-2.5, 1))),
+        said("abcd", prompt_scores=(None, TokenScore(-2.5, 1))),
         said("ab", finish=Finish.EOS_TOKEN),
     ],
 )

@@ -28,13 +28,13 @@ from grpc_health.v1.health_pb2_grpc import HealthStub
 from grpc_reflection.v1alpha.reflection_pb2 import ServerReflectionRequest, ServerReflectionResponse
 from serving import MODEL
 
-from truetoken.api.app import build_app
 from truetoken.api.caikit.descriptors import NLP_SERVICE, load_pool
 from truetoken.api.caikit.grpc_server import start_grpc
 from truetoken.config import EngineConfig
 from truetoken.engine.runner import Runner
 from truetoken.errors import LoadError, MissingExtraError
 from truetoken.loading import load_engine
+from truetoken.server.app import build_app
 from truetoken.service import Limits, Service, ServiceConfig
 from truetoken.text.transcript import Transcript
 from truetoken.types import Finish
@@ -336,7 +336,7 @@ def test_a_missing_extra_is_named(service, monkeypatch):
 
 
 def test_the_http_routes_import_neither_grpc_nor_protobuf():
-    code = "import sys, truetoken.api.app, truetoken.api.caikit.grpc_server; print(*sys.modules)"
+    code = "import sys, truetoken.server.app, truetoken.api.caikit.grpc_server; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "truetoken.api.caikit.http" in modules
     assert not {"grpc", "google.protobuf"} & set(modules)

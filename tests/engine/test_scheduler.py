@@ -5,7 +5,7 @@ import pytest
 from driving import request, run
 from scripted import START, drawn, scored, scripted_engine
 
-from truetoken.batch import Reading
+from truetoken.batch import LogitsResult
 from truetoken.types import Finish, Logprobs, Stopping, add_deltas
 
 
@@ -18,7 +18,7 @@ def rows_computed(engine):
 
 
 def scores_computed(engine):
-    return sum(isinstance(r.token, int) for b in engine.backend.batches for r in b.readouts)
+    return sum(isinstance(r.token, int) for b in engine.backend.batches for r in b.queries)
 
 
 def random_request(rng, stems, encoder):
@@ -192,7 +192,7 @@ def test_a_fault_in_one_sequence_ends_it_alone(monkeypatch):
     monkeypatch.setattr(
         engine.backend,
         "_read",
-        lambda r: Reading(0, None, "bad logits") if r.token[2:4] == (1, 2) else read(r),
+        lambda r: LogitsResult(0, None, "bad logits") if r.token[2:4] == (1, 2) else read(r),
     )
     good, bad = run(engine, [generating([5], 6, choice=choice) for choice in (0, 1)])
     assert (good.finish, len(good.tokens)) == (Finish.MAX_TOKENS, 6)

@@ -6,7 +6,7 @@ import psutil
 import pytest
 from driving import INSTRUCTION_SETS
 
-from truetoken.batch import Readout
+from truetoken.batch import LogitsQuery
 from truetoken.kernels._native import Kernels
 
 
@@ -14,13 +14,13 @@ from truetoken.kernels._native import Kernels
 def test_every_task_of_every_loop_is_done(threads):
     kernels = Kernels(INSTRUCTION_SETS[0], threads, True)
     logits = np.random.default_rng(0).normal(size=(150, 300)).astype(np.float32)
-    readouts = [Readout(0, 7, 1)] * len(logits)
-    expected = Kernels(INSTRUCTION_SETS[0], 1, True).read_logits(logits, readouts)
+    queries = [LogitsQuery(0, 7, 1)] * len(logits)
+    expected = Kernels(INSTRUCTION_SETS[0], 1, True).read_logits(logits, queries)
 
     def loop(count):
         if count % 50 == 0:
             time.sleep(0.005)  # the workers fall asleep
-        return kernels.read_logits(logits[:count], readouts[:count]) == expected[:count]
+        return kernels.read_logits(logits[:count], queries[:count]) == expected[:count]
 
     with ThreadPoolExecutor(2) as callers:
         assert all(callers.map(loop, [*range(1, 151)] * 2))

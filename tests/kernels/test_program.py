@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from driving import INSTRUCTION_SETS
 
-from truetoken.batch import Batch, Copy, Draw, Readout, Span
+from truetoken.batch import Batch, Copy, LogitsQuery, SampleSpec, Span
 from truetoken.errors import LoadError
 from truetoken.kernels import selection
 from truetoken.kernels._native import Kernels
@@ -61,7 +61,7 @@ def evaluate(x, width, record, chunks, **options):
             tokens = list(range(start, min(start + chunk, len(x))))
             program.run(Batch(spans=[Span(0, tokens, start, blocks)]))
         slots = [blocks[p // 16] * 16 + p % 16 for p in range(len(x))]
-        raw = program.run(Batch(readouts=[Readout(slot, 0, width) for slot in slots]))
+        raw = program.run(Batch(queries=[LogitsQuery(slot, 0, width) for slot in slots]))
         rounding = name if kernels.bf16_dot and options.get("arithmetic") == "bfloat16" else "any"
         result = [[logprob for _, logprob, _ in sorted(row[3])] for row in raw]
         assert results.setdefault(rounding, result) == result
@@ -186,8 +186,8 @@ def test_what_is_not_finite_is_a_fault_and_spoils_no_later_use_of_its_block(
     program = build(Kernels(name, 1, True), x, 8, attention_of_one_head, **options)
 
     def read(tokens):
-        readouts = [Readout(len(tokens) - 1, 0, 8)]
-        return program.run(Batch(spans=[Span(0, tokens, 0, [0])], readouts=readouts))[0]
+        queries = [LogitsQuery(len(tokens) - 1, 0, 8)]
+        return program.run(Batch(spans=[Span(0, tokens, 0, [0])], queries=queries))[0]
 
     clean = read([0, 1, 2])
     assert clean[-1] is None
@@ -208,14 +208,14 @@ def test_what_is_not_finite_is_a_fault_and_spoils_no_later_use_of_its_block(
         Batch(spans=[Span(0, [1], 0, [1])]),
         Batch(copies=[Copy(0, 1, 1)]),
         Batch(copies=[Copy(0, 0, 17)]),
-        Batch(readouts=[Readout(16, 0)]),
-        Batch(readouts=[Readout(-1, 0)]),
-        Batch(readouts=[Readout(0, 3)]),
-        Batch(readouts=[Readout(0, 0, -1)]),
-        Batch(readouts=[Readout(0, 0, 0, [3])]),
-        Batch(readouts=[Readout(0, Draw(Sampling(logit_bias=((3, 1.0),)), 0, 0, 0))]),
-        Batch(readouts=[Readout(0, Draw(Sampling(temperature=math.nan), 0, 0, 0))]),
-        Batch(readouts=[Readout(0, Draw(Sampling(), 0, 0, 0, history=[3]))]),
+        Batch(queries=[LogitsQuery(16, 0)]),
+        Batch(queries=[LogitsQuery(-1, 0)]),
+        Batch(queries=[LogitsQuery(0, 3)]),
+        Batch(queries=[LogitsQuery(0, 0, -1)]),
+        Batch(queries=[LogitsQuery(0, 0, 0, [3])]),
+        Batch(queries=[LogitsQuery(0, SampleSpec(Sampling(logit_bias=((3, 1.0),)), 0, 0, 0))]),
+        Batch(queries=[LogitsQuery(0, SampleSpec(Sampling(temperature=math.nan), 0, 0, 0))]),
+        Batch(queries=[LogitsQuery(0, SampleSpec(Sampling(), 0, 0, 0, history=[3]))]),
     ],
 )
 def test_a_batch_out_of_bounds_is_refused(batch):

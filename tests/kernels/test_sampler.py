@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 from driving import INSTRUCTION_SETS
 
-from truetoken.batch import Draw, Readout
+from truetoken.batch import LogitsQuery, SampleSpec
 from truetoken.kernels._native import Kernels
-from truetoken.kernels.readings import read_logits
+from truetoken.kernels.logits import read_logits
 from truetoken.types import Sampling
 
 KERNELS = [Kernels(name, 2, True) for name in INSTRUCTION_SETS]
@@ -16,8 +16,10 @@ KERNELS = [Kernels(name, 2, True) for name in INSTRUCTION_SETS]
 
 def read(logits, token, num_top=0, listed=()):
     rows = np.array([logits], np.float32)
-    first, *rest = (read_logits(k, rows, [Readout(0, token, num_top, listed)])[0] for k in KERNELS)
-    assert all(reading == first for reading in rest)
+    first, *rest = (
+        read_logits(k, rows, [LogitsQuery(0, token, num_top, listed)])[0] for k in KERNELS
+    )
+    assert all(result == first for result in rest)
     return first
 
 
@@ -82,13 +84,15 @@ def test_any_mix_of_options_gives_the_twins_distribution(seed):
     mask = rng.integers(-(2**31), 2**31, size // 32 + 1).astype(np.int32)
     extras = maybe(banned=[2, 4], mask=mask, boosted=[6])
     history = rng.integers(0, 12, 15).tolist()
-    draw = Draw(Sampling(**sampling), seed, 0, 6, history, boost=0.5, processed=True, **extras)
-    reading = read(logits, draw, num_top=size)
+    draw = SampleSpec(
+        Sampling(**sampling), seed, 0, 6, history, boost=0.5, processed=True, **extras
+    )
+    result = read(logits, draw, num_top=size)
     expected = twin(logits, draw)
-    assert [a.logprob for a in sorted(reading.score.top)] == pytest.approx(expected, abs=1e-5)
-    assert np.isfinite(expected[reading.token_id])
+    assert [a.logprob for a in sorted(result.score.top)] == pytest.approx(expected, abs=1e-5)
+    assert np.isfinite(expected[result.token_id])
     raw = read(logits, draw._replace(processed=False))
-    assert raw.token_id == reading.token_id
+    assert raw.token_id == result.token_id
     assert raw.score.logprob == pytest.approx(log_softmax(logits)[raw.token_id], abs=1e-5)
 
 
@@ -97,17 +101,17 @@ def test_any_mix_of_options_gives_the_twins_distribution(seed):
 def test_tokens_come_as_often_as_they_should(sampling, varied):
     logits, count = np.full(1100, -30, np.float32), 4000
     logits[[5, 511, 512, 1099]] = [0, 1, -1, 0.5]
-    draw = Draw(sampling, 0, 0, 0)
-    readouts = [Readout(0, draw._replace(**{varied: i})) for i in range(count)]
-    readings = read_logits(KERNELS[0], np.tile(logits, (count, 1)), readouts)
-    seen = np.bincount([reading.token_id for reading in readings], minlength=len(logits))
+    draw = SampleSpec(sampling, 0, 0, 0)
+    queries = [LogitsQuery(0, draw._replace(**{varied: i})) for i in range(count)]
+    results = read_logits(KERNELS[0], np.tile(logits, (count, 1)), queries)
+    seen = np.bincount([result.token_id for result in results], minlength=len(logits))
     assert seen / count == pytest.approx(np.exp(twin(logits, draw)), abs=0.03)
 
 
 def test_ties_go_to_the_lowest_id():
     logits = [0.0] * 20 + [2.0, 1.0, 2.0, 2.0]
     for sampling in (Sampling(temperature=0), Sampling(top_p=0), Sampling(top_k=1)):
-        assert read(logits, Draw(sampling, 1, 0, 0)).token_id == 20
+        assert read(logits, SampleSpec(sampling, 1, 0, 0)).token_id == 20
     score = read(logits, 22, num_top=5, listed=[1, 23]).score
     assert (score.rank, [a.id for a in score.top]) == (2, [20, 22, 23, 21, 0])
     assert [(a.id, a.rank) for a in score.listed] == [(1, 6), (23, 3)]
@@ -130,11 +134,13 @@ def test_a_huge_vocabulary_loses_none_of_its_tail():
     ],
 )
 def test_extreme_options_still_draw_a_token(sampling):
-    reading = read([1.0, -2.0, 3.0], Draw(sampling, 0, 0, 1, [0, 1], processed=True), num_top=3)
-    assert reading.fault is None
-    assert -np.inf < reading.score.logprob <= 0
+    result = read(
+        [1.0, -2.0, 3.0], SampleSpec(sampling, 0, 0, 1, [0, 1], processed=True), num_top=3
+    )
+    assert result.fault is None
+    assert -np.inf < result.score.logprob <= 0
 
 
 def test_nothing_to_choose_from_is_a_fault():
     assert "not finite" in read([0.0, np.nan], 0).fault
-    assert "no token" in read([0.0, 1.0], Draw(Sampling(), 0, 0, 0, banned=[0, 1])).fault
+    assert "no token" in read([0.0, 1.0], SampleSpec(Sampling(), 0, 0, 0, banned=[0, 1])).fault

@@ -8,8 +8,8 @@ import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from truetoken.checkpoints.checkpoint import open_checkpoint
 from truetoken.errors import LoadError, UnsupportedModelError
-from truetoken.models.checkpoint import open_checkpoint
 from truetoken.models.families import FAMILIES
 from truetoken.models.native import check_supported
 from truetoken.models.settings import Settings

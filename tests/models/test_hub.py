@@ -100,7 +100,7 @@ class Hub(ThreadingHTTPServer):
         script = f"""if True:
             import sys
             from truetoken.errors import LoadError
-            from truetoken.models.checkpoint import open_checkpoint
+            from truetoken.checkpoints.checkpoint import open_checkpoint
             try:
                 checkpoint = open_checkpoint({model!r}, {revision!r})
                 {then}

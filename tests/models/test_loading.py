@@ -10,10 +10,10 @@ import random_models
 import safetensors.torch
 import torch
 
+from truetoken.checkpoints import files
+from truetoken.checkpoints.checkpoint import open_checkpoint
 from truetoken.errors import LoadError, UnsupportedModelError
 from truetoken.kernels.program import to_float32
-from truetoken.models import files
-from truetoken.models.checkpoint import open_checkpoint
 
 
 @pytest.fixture(scope="module")

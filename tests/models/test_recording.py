@@ -9,10 +9,10 @@ import random_models
 import safetensors.torch
 from driving import open_engine, request, run
 
+from truetoken.checkpoints.checkpoint import open_checkpoint
 from truetoken.errors import LoadError
 from truetoken.kernels import _native
 from truetoken.kernels.program import Program
-from truetoken.models.checkpoint import open_checkpoint
 from truetoken.models.native import record
 from truetoken.types import Logprobs, Stopping
 

@@ -11,11 +11,11 @@ import pytest
 from serving import COMPLETIONS, MODEL, start_server
 from starlette.responses import Response
 
-from truetoken.api.access import RefuseForeignSites
 from truetoken.api.errors import ErrorReplies
 from truetoken.cli.flags import normalize_arguments
 from truetoken.cli.server_flags import server_flags
 from truetoken.errors import LoadError
+from truetoken.server.access import RefuseForeignSites
 
 KEYS = ("first-secret", "-second_secret")
 KEY = {"Authorization": f"Bearer {KEYS[0]}"}

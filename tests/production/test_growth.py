@@ -13,7 +13,7 @@ from truetoken.api.openai.completions import CompletionRequest
 from truetoken.config import EngineConfig, ServiceConfig
 from truetoken.loading import load
 from truetoken.service import Chat, Limits, Options
-from truetoken.service.plan import Planner
+from truetoken.service.preparation import CallPreparer
 from truetoken.text.transcript import Transcript
 from truetoken.types import Request, Stopping
 
@@ -55,7 +55,7 @@ def parsing(make_body):
 
 def planning(make_call):
     def prepare(model, scale):
-        planner = Planner(model.card, model.tokenizer, ServiceConfig())
+        planner = CallPreparer(model.card, model.tokenizer, ServiceConfig())
         inputs, options = make_call(scale)
         return lambda: planner.plan(inputs, options, Options(), "call")
 

@@ -88,6 +88,6 @@ def test_nothing_that_a_client_wrote_reaches_the_log_or_the_labels(server):
 
 
 def test_start_up_does_not_import_what_only_some_servers_need():
-    code = "import sys, truetoken.cli.serve, truetoken.api.server; print(*sys.modules)"
+    code = "import sys, truetoken.cli.serve, truetoken.server.lifecycle; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert not {"prometheus_client", "grpc", "ray", "torch"}.intersection(modules)

@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 from lm_eval.api.model import TemplateLM
 from serving import MODEL
 
-from truetoken.models.checkpoint import open_checkpoint
+from truetoken.checkpoints.checkpoint import open_checkpoint
 from truetoken.service import Limits, ServiceConfig
+from truetoken.service.continuations import Splitter
 from truetoken.service.prompts import PromptReader
-from truetoken.service.seam import Splitter
 from truetoken.text.tokenizer import Tokenizer
 from truetoken.types import ModelCard
 

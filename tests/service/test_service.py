@@ -8,10 +8,10 @@ import httpx
 import numpy as np
 import pytest
 
-from truetoken.api.app import build_app
 from truetoken.config import EngineConfig
 from truetoken.errors import InvalidRequestError
 from truetoken.loading import load
+from truetoken.server.app import build_app
 from truetoken.service import Chat, Options, Service, ServiceConfig, field_names
 from truetoken.types import Finish
 

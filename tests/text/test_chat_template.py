@@ -5,8 +5,8 @@ from functools import cache
 
 import pytest
 
+from truetoken.chat.template import ChatTemplate
 from truetoken.errors import InvalidRequestError, LoadError
-from truetoken.text.chat_template import ChatTemplate
 from truetoken.text.tokenizer import Tokenizer
 
 TURNS = """{{ bos_token }}{% for m in messages %}

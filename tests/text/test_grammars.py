@@ -9,15 +9,15 @@ import jsonschema
 import numpy as np
 import pytest
 
-from truetoken.engine.grammars import GrammarCompiler
-from truetoken.engine.guide import Guide
+from truetoken.chat.reasoning import Thinking
+from truetoken.chat.reply import ReplyFormat, ReplyReader
+from truetoken.chat.tool_calls import CallFormat, CallRules
 from truetoken.errors import InvalidRequestError
+from truetoken.grammar.compiler import GrammarCompiler
+from truetoken.grammar.matcher import GrammarMatcher
 from truetoken.service.grammar import write_grammar
 from truetoken.service.options import Structured
 from truetoken.service.tools import tool_use
-from truetoken.text.reply import ReplyFormat, ReplyReader
-from truetoken.text.thinking import Thinking
-from truetoken.text.tool_calls import CallFormat, CallRules
 from truetoken.types import Finish, ModelCard
 
 SCHEMA = {
@@ -48,7 +48,9 @@ def guide_for(load):
     def make(name, structured, use=None, reply=PLAIN):
         drops = load(name).has_dummy_space
         grammar = write_grammar(structured, use, reply, drops_first_space=drops, max_chars=2**20)
-        return Guide(compiler(name).compile(grammar), frozenset({load(name).eos_id}), num_forced=0)
+        return GrammarMatcher(
+            compiler(name).compile(grammar), frozenset({load(name).eos_id}), num_forced=0
+        )
 
     return make
 

@@ -5,10 +5,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from truetoken.text.reply import ReplyFormat, ReplyReader, join_pieces
-from truetoken.text.thinking import Thinking
-from truetoken.text.tool_calls import CallFormat, CallRules
-from truetoken.types import Finish, Token
+from truetoken.chat.reasoning import Thinking
+from truetoken.chat.reply import ReplyFormat, ReplyReader, join_pieces
+from truetoken.chat.tool_calls import CallFormat, CallRules
+from truetoken.types import Finish, OutputToken
 
 HERMES, LLAMA3 = CallFormat.HERMES, CallFormat.LLAMA3
 CALL = '{"name": "f", "arguments": {"a": "}</tool_call>\\""}}'
@@ -31,7 +31,7 @@ def read(reply, text, cuts=(), finish=Finish.EOS_TOKEN):
     """Reasoning, content, calls and reasoning tokens, with a token for each character."""
     reader = ReplyReader(reply)
     parts = [
-        reader.push(text[a:b], [Token(0, b"", at, None) for at in range(a, b)], None)
+        reader.push(text[a:b], [OutputToken(0, b"", at, None) for at in range(a, b)], None)
         for a, b in pairwise([0, *sorted(cuts), len(text)])
     ]
     parts.append(reader.push("", [], finish))

@@ -3,7 +3,7 @@ import random
 import pytest
 
 from truetoken.text.transcript import Transcript
-from truetoken.types import Delta, Finish, Request, Score, Stopping, add_deltas
+from truetoken.types import Delta, Finish, Request, Stopping, TokenScore, add_deltas
 
 EOS = 2  # in SmolLM2 and in the small SentencePiece tokenizers
 
@@ -27,7 +27,7 @@ def run(tokenizer, output, **options):
     deltas = [transcript.open((), 0)]
     for number, token_id in enumerate(ids):
         if deltas[-1].finish is None:
-            deltas.append(transcript.push(token_id, Score(-float(number), 1)))
+            deltas.append(transcript.push(token_id, TokenScore(-float(number), 1)))
     return deltas if deltas[-1].finish else [*deltas, transcript.end(Finish.CANCELLED)]
 
 
@@ -86,7 +86,7 @@ def test_an_unfinished_character_ends_as_one_replacement(load):
 
 
 def test_the_first_delta_carries_the_prompts_news_and_an_end_may_come_first(load):
-    scores = (None, Score(-1.0, 2), Score(-2.0, 3))
+    scores = (None, TokenScore(-1.0, 2), TokenScore(-2.0, 3))
     assert start(load("gemma")).open(scores, 2) == Delta(prompt_scores=scores, cached_tokens=2)
     assert start(load("gemma")).end(Finish.ERROR, "why") == Delta(finish=Finish.ERROR, error="why")
 
@@ -115,6 +115,6 @@ def test_deltas_add_up_to_the_whole_text_cut_at_the_first_stop(name, load):
         assert (whole.text, whole.stop_reason) == (want, stop)
         assert whole.finish == (STOP if stop else Finish.MAX_TOKENS)
         assert whole.tokens == tuple(
-            (ids[n], tokenizer.token_bytes(ids[n]), min(offsets[n], len(want)), Score(-n, 1))
+            (ids[n], tokenizer.token_bytes(ids[n]), min(offsets[n], len(want)), TokenScore(-n, 1))
             for n in range(len(deltas) - 1)
         )

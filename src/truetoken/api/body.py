@@ -13,8 +13,8 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationEr
 from starlette.requests import Request
 
 from truetoken.api.json_text import parse_object
-from truetoken.api.uploads import SMALL_BODY_BYTES
 from truetoken.errors import InvalidRequestError
+from truetoken.server.uploads import SMALL_BODY_BYTES
 from truetoken.service import Limits
 
 logger = logging.getLogger(__name__)

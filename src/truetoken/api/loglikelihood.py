@@ -15,8 +15,8 @@ from truetoken.api.openapi import takes
 from truetoken.api.replies import json_response, whole_choices
 from truetoken.errors import InvalidRequestError
 from truetoken.service import Likelihood, Options, PromptInput, Service, field_names
-from truetoken.text.token_names import Spellings
-from truetoken.types import Token
+from truetoken.text.token_texts import TokenTexts
+from truetoken.types import OutputToken
 
 _INLINE_ENTRIES = 2000  # more tokens and alternatives than this are rendered off the event loop
 
@@ -76,7 +76,7 @@ class LoglikelihoodRequest(ChatFields):
 def router(service: Service, reader: BodyReader) -> APIRouter:
     routes = APIRouter(tags=["Scoring"])
     token_bytes = service.tokenizer.token_bytes
-    spellings = Spellings.as_text(token_bytes)
+    token_texts = TokenTexts.as_text(token_bytes)
 
     @routes.post("/v1/loglikelihood", openapi_extra=takes(LoglikelihoodRequest))
     async def loglikelihood(request: Request) -> Response:
@@ -93,7 +93,7 @@ def router(service: Service, reader: BodyReader) -> APIRouter:
 
         def render() -> Response:
             items = [
-                orjson.Fragment(orjson.dumps(_item(index, result, k, spellings, token_bytes)))
+                orjson.Fragment(orjson.dumps(_item(index, result, k, token_texts, token_bytes)))
                 for index, result in enumerate(scoring.likelihoods(choices))
             ]
             return json_response(
@@ -122,11 +122,11 @@ def _item(
     index: int,
     result: Likelihood,
     k: int | None,
-    spellings: Mapping[int, str],
+    token_texts: Mapping[int, str],
     token_bytes: Callable[[int], bytes],
 ) -> dict[str, Any]:
-    tokens = [Token(i, token_bytes(i), 0, score) for i, score in zip(*result, strict=True)]
-    entries = chat_logprobs(tokens, k or 0, spellings, token_bytes)["content"]
+    tokens = [OutputToken(i, token_bytes(i), 0, score) for i, score in zip(*result, strict=True)]
+    entries = chat_logprobs(tokens, k or 0, token_texts, token_bytes)["content"]
     for entry, token_id, score in zip(entries, *result, strict=True):
         entry.update(id=token_id, rank=score.rank)
         if k is None:

@@ -6,8 +6,8 @@ from typing import Any
 from fastapi import FastAPI
 from pydantic.json_schema import models_json_schema
 
-from truetoken.api.access import is_open
 from truetoken.api.body import Body
+from truetoken.server.access import is_open
 
 _REF = "#/components/schemas/{model}"
 

@@ -10,7 +10,7 @@ from truetoken.api.openapi import takes
 from truetoken.api.replies import json_response
 from truetoken.errors import InvalidRequestError
 from truetoken.service import Chat, Service
-from truetoken.text.token_names import Spellings
+from truetoken.text.token_texts import TokenTexts
 
 _INLINE_TOKENS = 10_000  # more are spelled off the event loop
 _SPECIAL_TOKEN_ROLES = ("bos_token", "eos_token", "pad_token", "unk_token")
@@ -42,7 +42,7 @@ class DetokenizeRequest(Body):
 def router(service: Service, reader: BodyReader) -> APIRouter:
     routes = APIRouter(tags=["Tokenizer"])
     tokenizer = service.tokenizer
-    spellings = Spellings.as_text(tokenizer.token_bytes, "bytes:")
+    token_texts = TokenTexts.as_text(tokenizer.token_bytes, "bytes:")
 
     @routes.post("/tokenize", openapi_extra=takes(TokenizeRequest))
     async def tokenize(request: Request) -> Response:
@@ -57,7 +57,7 @@ def router(service: Service, reader: BodyReader) -> APIRouter:
                     "count": len(ids),
                     "max_model_len": service.card.context_len,
                     "tokens": ids,
-                    "token_strs": [spellings[i] for i in ids] if body.return_token_strs else None,
+                    "token_strs": [token_texts[i] for i in ids] if body.return_token_strs else None,
                 }
             )
 

@@ -1,12 +1,12 @@
 """Runs a batch on our own kernels, in one call without the GIL."""
 
-from truetoken.batch import Batch, ModelShape, Reading
+from truetoken.batch import Batch, LogitsResult, ModelShape
+from truetoken.checkpoints.checkpoint import Checkpoint
 from truetoken.errors import LoadError
 from truetoken.kernels._native import Kernels
+from truetoken.kernels.logits import typed_results
 from truetoken.kernels.program import Arithmetic
-from truetoken.kernels.readings import typed_readings
 from truetoken.machine import available_memory
-from truetoken.models.checkpoint import Checkpoint
 from truetoken.models.native import check_supported, record
 
 
@@ -38,8 +38,8 @@ class NativeBackend:
     def allocate(self, *, num_blocks: int, max_rows: int) -> None:
         self.program.allocate(num_blocks)
 
-    def run(self, batch: Batch) -> list[Reading]:
-        return typed_readings(batch.readouts, self.program.run(batch))
+    def run(self, batch: Batch) -> list[LogitsResult]:
+        return typed_results(batch.queries, self.program.run(batch))
 
     def forget(self, sequence: int) -> None:
         """All state is in blocks."""

@@ -7,10 +7,10 @@ from contextlib import contextmanager
 
 from truetoken.backends.native import NativeBackend
 from truetoken.batch import Backend
+from truetoken.checkpoints.checkpoint import Checkpoint
 from truetoken.config import EngineConfig
 from truetoken.errors import LoadError, MissingExtraError, UnsupportedModelError
 from truetoken.kernels._native import Kernels
-from truetoken.models.checkpoint import Checkpoint
 from truetoken.text.files import read_config
 from truetoken.text.tokenizer import Tokenizer
 

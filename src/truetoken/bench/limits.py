@@ -4,12 +4,12 @@ from dataclasses import dataclass
 
 from truetoken.backends.native import NativeBackend
 from truetoken.batch import BLOCK_SIZE
+from truetoken.checkpoints.checkpoint import open_checkpoint
 from truetoken.config import EngineConfig
 from truetoken.errors import UnsupportedModelError
 from truetoken.kernels._native import Arithmetic
 from truetoken.kernels.selection import open_kernels
 from truetoken.machine import available_memory, usable_cores
-from truetoken.models.checkpoint import open_checkpoint
 
 _MAX_PROBE_BYTES = 1 << 30
 

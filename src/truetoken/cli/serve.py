@@ -13,12 +13,12 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from truetoken.api.config import ServerConfig
-from truetoken.api.listener import listen
 from truetoken.cli import INTERRUPTED
 from truetoken.cli.flags import engine_flags, flag_groups, service_flags
 from truetoken.cli.server_flags import limit_flags, server_flags
 from truetoken.config import EngineConfig, Limits, ServiceConfig
+from truetoken.server.config import ServerConfig
+from truetoken.server.listener import listen
 
 if TYPE_CHECKING:
     from truetoken.cluster.launch import LoadedReplicas
@@ -52,15 +52,15 @@ def serve(
 
             model = load_replicas(engine, replicas=replicas or 1, ray_address=ray_address)
         with closing(model):
-            from truetoken.api.monitoring.meter import MeteredGenerator
-            from truetoken.api.monitoring.tally import Tally
-            from truetoken.api.server import run_server
+            from truetoken.server.lifecycle import run_server
+            from truetoken.server.monitoring.meter import MeteredGenerator
+            from truetoken.server.monitoring.metrics import Metrics
             from truetoken.service import Service
 
-            tally = Tally()
-            generator = MeteredGenerator(model.generator, tally)
+            metrics = Metrics()
+            generator = MeteredGenerator(model.generator, metrics)
             service = Service(model.card, model.tokenizer, generator, config)
-            run_server(service, listener, server, tally, stop_engine=model.close)
+            run_server(service, listener, server, metrics, stop_engine=model.close)
 
 
 def _load_while_importing(engine: EngineConfig) -> "LoadedModel":
@@ -78,7 +78,7 @@ def _load_while_importing(engine: EngineConfig) -> "LoadedModel":
     gc.disable()  # start-up makes many objects and little garbage
     try:
         threading.Thread(target=work, name="truetoken-load", daemon=True).start()
-        importlib.import_module("truetoken.api.server")
+        importlib.import_module("truetoken.server.lifecycle")
         return result.result()
     except KeyboardInterrupt:
         os._exit(INTERRUPTED)  # a download or a native call cannot be interrupted otherwise

@@ -8,10 +8,10 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from truetoken.api.config import ServerConfig, Tls
 from truetoken.cli.flags import parse_size
 from truetoken.config import Limits
 from truetoken.errors import LoadError
+from truetoken.server.config import ServerConfig, Tls
 
 _KEY_VARIABLES = ("TRUETOKEN_API_KEY", "VLLM_API_KEY")
 _SIZE: dict[str, Any] = {"parser": parse_size, "metavar": "SIZE"}

@@ -1,4 +1,4 @@
-"""Engine replicas on Ray Serve, behind the same `Generator` as an engine in this process.
+"""Engine replicas on Ray Serve, behind the same `EngineClient` as an engine in this process.
 
     service -> Fleet -> Dispatcher -> Member -> Link -> (Ray Serve) -> Host -> Runner
 

@@ -26,7 +26,7 @@ _MAX_ATTEMPTS = 3  # a request that kills its replica must not go on to kill the
 _TICK_S = 0.1
 
 
-class Patience(NamedTuple):
+class Timeouts(NamedTuple):
     silence_s: float = 30.0  # after this, a replica that does not answer counts as lost
     outage_s: float = 300.0  # after this, a fleet with no replica counts as dead
 
@@ -51,13 +51,13 @@ class _Part:
 class Dispatcher:
     """Lives on one event loop. Mailboxes belong to their readers' loops."""
 
-    def __init__(self, links: Sequence[Link], config: EngineConfig, patience: Patience) -> None:
+    def __init__(self, links: Sequence[Link], config: EngineConfig, timeouts: Timeouts) -> None:
         self.ready: Future[ModelCard] = Future()  # done once every replica is up
         self.stopped_because: str | None = None
         self._config = config
-        self._outage_s = patience.outage_s
+        self._outage_s = timeouts.outage_s
         self._members = [
-            Member(number, link, self, silence_s=patience.silence_s)
+            Member(number, link, self, silence_s=timeouts.silence_s)
             for number, link in enumerate(links)
         ]
         self._card: ModelCard | None = None

@@ -1,4 +1,4 @@
-"""A `Generator` over replicas. A thread of its own hears them, whatever the readers do."""
+"""An `EngineClient` over replicas. A thread of its own hears them, whatever the readers do."""
 
 import asyncio
 import contextlib
@@ -9,12 +9,12 @@ from concurrent.futures import Future
 from functools import partial
 from typing import TypeVar
 
-from truetoken.cluster.dispatch import Dispatcher, Patience
+from truetoken.cluster.dispatch import Dispatcher, Timeouts
 from truetoken.cluster.protocol import Link
 from truetoken.config import EngineConfig
-from truetoken.engine.grammars import GrammarCompiler
 from truetoken.engine.runner import Mailbox
 from truetoken.errors import EngineDeadError
+from truetoken.grammar.compiler import GrammarCompiler
 from truetoken.text.tokenizer import Tokenizer
 from truetoken.types import EngineStats, Request
 
@@ -31,10 +31,10 @@ class Fleet:
         links: Sequence[Link],
         config: EngineConfig,
         tokenizer: Tokenizer,
-        patience: Patience | None = None,
+        timeouts: Timeouts | None = None,
     ) -> None:
         """Returns once every replica is up. Raises LoadError."""
-        self._dispatcher = Dispatcher(links, config, patience or Patience())
+        self._dispatcher = Dispatcher(links, config, timeouts or Timeouts())
         self._loop = asyncio.new_event_loop()
         self._closing = asyncio.Event()
         self._lock = threading.Lock()  # nothing is handed to the loop after the order to close

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from truetoken.cluster.protocol import Hello, Order, Report, Start
 from truetoken.errors import EngineDeadError
-from truetoken.types import Delta, Generation, Generator, ModelCard, add_deltas
+from truetoken.types import Delta, EngineClient, Generation, ModelCard, add_deltas
 
 _HEARTBEAT_S = 1.0
 _MAX_LOG_LINES = 256
@@ -72,7 +72,7 @@ class _Session:
 class Host:
     """A `Link` to the engine of this process. Its queue must be unlimited: the ingress admits."""
 
-    def __init__(self, card: ModelCard, generator: Generator, logs: LogBuffer) -> None:
+    def __init__(self, card: ModelCard, generator: EngineClient, logs: LogBuffer) -> None:
         self._card = card
         self._generator = generator
         self._logs = logs

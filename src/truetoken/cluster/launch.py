@@ -6,12 +6,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from truetoken.backends.selection import open_tokenizer
+from truetoken.checkpoints.checkpoint import open_checkpoint
 from truetoken.cluster.fleet import Fleet
 from truetoken.cluster.runtime import joined_ray, local_ray, require_ray
 from truetoken.config import EngineConfig
 from truetoken.errors import LoadError
 from truetoken.machine import available_memory
-from truetoken.models.checkpoint import open_checkpoint
 from truetoken.text.tokenizer import Tokenizer
 from truetoken.types import ModelCard
 

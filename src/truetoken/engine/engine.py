@@ -5,15 +5,15 @@ import logging
 import time
 from dataclasses import replace
 
-from truetoken.batch import Backend, Reading
-from truetoken.engine.blocks import BlockPool
-from truetoken.engine.draws import Draws
-from truetoken.engine.grammars import CompiledGrammar, GrammarCompiler
-from truetoken.engine.guide import Guide
-from truetoken.engine.plan import Work
+from truetoken.batch import Backend, LogitsResult
+from truetoken.engine.cache.blocks import BlockPool
+from truetoken.engine.sampling import SamplingState
 from truetoken.engine.scheduler import Scheduler
-from truetoken.engine.sequence import Sequence
-from truetoken.engine.speculation import Speculator
+from truetoken.engine.sequence import SequenceState
+from truetoken.engine.speculation.speculator import Speculator
+from truetoken.engine.step_plan import Work
+from truetoken.grammar.compiler import CompiledGrammar, GrammarCompiler
+from truetoken.grammar.matcher import GrammarMatcher
 from truetoken.text.tokenizer import Tokenizer
 from truetoken.text.transcript import Transcript
 from truetoken.types import Delta, EngineStats, Finish, ModelCard, Request, add_deltas
@@ -51,7 +51,7 @@ class Engine:
             max_num_batched_tokens=max_num_batched_tokens,
         )
         self._numbers = itertools.count()
-        self._sequences: dict[int, Sequence] = {}
+        self._sequences: dict[int, SequenceState] = {}
         self._deadlines: dict[int, float] = {}
         forced = card.generation_config.get("forced_bos_token_id")
         self._forced_first_id = forced if card.is_encoder_decoder and type(forced) is int else None
@@ -81,15 +81,15 @@ class Engine:
         """
         card, number = self.card, next(self._numbers)
         self._check(request)
-        guide, forced = None, self._forced_first_id
+        matcher, forced = None, self._forced_first_id
         if request.grammar is not None:
             compiled = compiled or self.grammars.compile(request.grammar)
-            guide = Guide(compiled, card.eos_ids, num_forced=int(forced is not None))
-        sequence = Sequence(
+            matcher = GrammarMatcher(compiled, card.eos_ids, num_forced=int(forced is not None))
+        sequence = SequenceState(
             number,
             request,
             Transcript(request, self.tokenizer, eos_ids=card.eos_ids, context_len=card.context_len),
-            Draws(request, eos_ids=card.eos_ids, forced_first_id=forced, guide=guide),
+            SamplingState(request, eos_ids=card.eos_ids, forced_first_id=forced, matcher=matcher),
             self.backend.shape.decoder_start_id,
             submitted_at or time.monotonic(),
         )
@@ -108,14 +108,14 @@ class Engine:
         started = time.perf_counter()
         plan = self._scheduler.plan()
         planned = time.perf_counter()
-        readings = self.backend.run(plan.batch)
+        results = self.backend.run(plan.batch)
         self._stats.backend_seconds += time.perf_counter() - planned
 
         deltas, first = {}, 0
         for work in plan.work:
             sequence, end = work.sequence, first + len(work.scored) + work.num_draws
             try:
-                delta = self._apply(work, readings[first:end])
+                delta = self._apply(work, results[first:end])
             except Exception as error:
                 logger.exception("Request %s failed", sequence.request.call_id)
                 delta = Delta(finish=Finish.ERROR, error=f"internal error: {type(error).__name__}")
@@ -151,15 +151,15 @@ class Engine:
         if min(ids) < 0 or max(ids) >= self.card.vocab_size:
             raise ValueError("a token id is outside the vocabulary")
 
-    def _apply(self, work: Work, readings: list[Reading]) -> Delta | None:
-        sequence, chain = work.sequence, work.sequence.chain
-        assert chain is not None
-        chain.commit(sequence.tokens, work.num_computed)
-        for position, reading in zip(work.scored, readings, strict=False):
-            if reading.score is None:
-                return sequence.transcript.end(Finish.ERROR, reading.fault)
-            sequence.scores[position] = reading.score
-            chain.remember(position - 1, reading.token_id, reading.score)
+    def _apply(self, work: Work, results: list[LogitsResult]) -> Delta | None:
+        sequence, block_table = work.sequence, work.sequence.block_table
+        assert block_table is not None
+        block_table.commit(sequence.tokens, work.num_computed)
+        for position, result in zip(work.scored, results, strict=False):
+            if result.score is None:
+                return sequence.transcript.end(Finish.ERROR, result.fault)
+            sequence.scores[position] = result.score
+            block_table.remember(position - 1, result.token_id, result.score)
 
         deltas = []
         if not sequence.opened:
@@ -169,24 +169,24 @@ class Engine:
             deltas.append(sequence.transcript.open(scores, sequence.cached_tokens or 0))
             sequence.opened, sequence.opened_at, sequence.scores = True, time.monotonic(), []
         if work.num_draws:
-            deltas += self._accept(work, readings[len(work.scored) :])
+            deltas += self._accept(work, results[len(work.scored) :])
         return add_deltas(deltas) if deltas else None
 
-    def _accept(self, work: Work, readings: list[Reading]) -> list[Delta]:
+    def _accept(self, work: Work, results: list[LogitsResult]) -> list[Delta]:
         """Takes the drawn tokens, up to the first that differs from its draft."""
         sequence, deltas = work.sequence, []
-        assert sequence.chain is not None
-        for reading, draft in itertools.zip_longest(readings, work.drafts):
-            if reading.fault is not None:
-                guide = sequence.draws.guide
-                fault = (guide and guide.fault_after(sequence.output)) or reading.fault
+        assert sequence.block_table is not None
+        for result, draft in itertools.zip_longest(results, work.drafts):
+            if result.fault is not None:
+                matcher = sequence.sampling_state.matcher
+                fault = (matcher and matcher.fault_after(sequence.output)) or result.fault
                 deltas.append(sequence.transcript.end(Finish.ERROR, fault))
                 return deltas
-            sequence.tokens.append(reading.token_id)
-            deltas.append(sequence.transcript.push(reading.token_id, reading.score))
-            if deltas[-1].finish is not None or reading.token_id != draft:
+            sequence.tokens.append(result.token_id)
+            deltas.append(sequence.transcript.push(result.token_id, result.score))
+            if deltas[-1].finish is not None or result.token_id != draft:
                 break
-        sequence.chain.commit(sequence.tokens, len(sequence.tokens) - 1)
+        sequence.block_table.commit(sequence.tokens, len(sequence.tokens) - 1)
         self._stats.generated_tokens += len(deltas)
         self._stats.drafted_tokens += len(work.drafts)
         self._stats.accepted_tokens += len(deltas) - 1
@@ -198,11 +198,11 @@ class Engine:
             last = self._end(self._sequences[number], Finish.TIME_LIMIT)
             deltas[number] = add_deltas([deltas[number], last]) if number in deltas else last
 
-    def _end(self, sequence: Sequence, finish: Finish) -> Delta:
+    def _end(self, sequence: SequenceState, finish: Finish) -> Delta:
         self._drop(sequence)
         return sequence.transcript.end(finish)
 
-    def _drop(self, sequence: Sequence) -> None:
+    def _drop(self, sequence: SequenceState) -> None:
         del self._sequences[sequence.number]
         self._deadlines.pop(sequence.number, None)
         self._scheduler.remove(sequence)

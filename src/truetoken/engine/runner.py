@@ -10,8 +10,8 @@ from collections.abc import AsyncIterator, Callable, Sequence
 from functools import partial
 
 from truetoken.engine.engine import Engine
-from truetoken.engine.grammars import CompiledGrammars
 from truetoken.errors import EngineDeadError, OverloadedError
+from truetoken.grammar.compiler import CompiledGrammars
 from truetoken.types import Delta, EngineStats, Finish, Request, add_deltas
 
 logger = logging.getLogger(__name__)
@@ -71,7 +71,7 @@ def require_room(num_sequences: int, *, queued: int, most: int) -> None:
 
 
 class Runner:
-    """A `Generator` over an engine in this process."""
+    """An `EngineClient` over an engine in this process."""
 
     def __init__(self, engine: Engine, *, max_queued_seqs: int) -> None:
         self._engine = engine

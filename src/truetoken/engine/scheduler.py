@@ -5,11 +5,11 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from truetoken.batch import Backend
-from truetoken.engine.blocks import BlockPool, common_length
-from truetoken.engine.chain import Chain
-from truetoken.engine.plan import Plan
-from truetoken.engine.sequence import Sequence
-from truetoken.engine.speculation import Speculator
+from truetoken.engine.cache.block_table import BlockTable
+from truetoken.engine.cache.blocks import BlockPool, common_length
+from truetoken.engine.sequence import SequenceState
+from truetoken.engine.speculation.speculator import Speculator
+from truetoken.engine.step_plan import StepPlan
 from truetoken.types import EngineStats
 
 
@@ -17,8 +17,8 @@ from truetoken.types import EngineStats
 class _Call:
     """The sequences of one call that are not decoding yet. Both dicts are ordered sets."""
 
-    reading: dict[Sequence, None] = field(default_factory=dict)
-    waiting: dict[Sequence, None] = field(default_factory=dict)
+    reading: dict[SequenceState, None] = field(default_factory=dict)
+    waiting: dict[SequenceState, None] = field(default_factory=dict)
 
 
 class Scheduler:
@@ -38,14 +38,14 @@ class Scheduler:
         self._speculator = speculator
         self._max_num_seqs = min(max_num_seqs, max_num_batched_tokens)
         self._budget = max_num_batched_tokens
-        self.running: dict[Sequence, None] = {}  # oldest first
+        self.running: dict[SequenceState, None] = {}  # oldest first
         self._calls: dict[str, _Call] = {}  # whose turn is next comes first
         self._shut_out: str | None = None  # a call that found no seat or no blocks, and holds none
 
-    def add(self, sequence: Sequence) -> None:
+    def add(self, sequence: SequenceState) -> None:
         self._calls.setdefault(sequence.request.call_id, _Call()).waiting[sequence] = None
 
-    def remove(self, sequence: Sequence) -> None:
+    def remove(self, sequence: SequenceState) -> None:
         if call := self._calls.get(sequence.request.call_id):
             call.waiting.pop(sequence, None)
             call.reading.pop(sequence, None)
@@ -58,12 +58,12 @@ class Scheduler:
             if self._speculator:
                 self._speculator.forget(sequence)
 
-    def plan(self) -> Plan:
+    def plan(self) -> StepPlan:
         # Blocks are taken away only before the batch names any.
         if self._shut_out in self._calls:
             self._displace()
         decoding = self._reserve_decodes()
-        plan = Plan(self._budget)
+        plan = StepPlan(self._budget)
         drafts = {}
         if self._speculator and not self._calls:
             drafts = self._speculator.propose(decoding, self._budget - len(decoding))
@@ -72,13 +72,15 @@ class Scheduler:
         self._plan_prompts(plan)
         return plan
 
-    def _reserve_decodes(self) -> list[Sequence]:
+    def _reserve_decodes(self) -> list[SequenceState]:
         decoding = []
         for sequence in list(self.running):
             if sequence.decoding:
-                while sequence.chain and not sequence.chain.reserve(len(sequence.tokens)):
+                while sequence.block_table and not sequence.block_table.reserve(
+                    len(sequence.tokens)
+                ):
                     self._preempt(next(reversed(self.running)))
-                if sequence.chain:
+                if sequence.block_table:
                     decoding.append(sequence)
         for call_id, call in list(self._calls.items()):
             call.reading = {sequence: None for sequence in call.reading if not sequence.decoding}
@@ -95,14 +97,14 @@ class Scheduler:
                     next(s for s in reversed(self.running) if s.request.call_id == call_id)
                 )
 
-    def _preempt(self, sequence: Sequence) -> None:
+    def _preempt(self, sequence: SequenceState) -> None:
         """Its blocks stay cached until they are needed, so resuming is often cheap."""
         self.remove(sequence)
         call = self._calls.setdefault(sequence.request.call_id, _Call())
         call.waiting = {sequence: None, **call.waiting}
         self._stats.preemptions += 1
 
-    def _plan_prompts(self, plan: Plan) -> None:
+    def _plan_prompts(self, plan: StepPlan) -> None:
         admitting = True
         order = list(self._calls)
         if self._shut_out in self._calls:  # the room that was made is for this call
@@ -126,7 +128,7 @@ class Scheduler:
             ):
                 self._calls[call_id] = self._calls.pop(call_id)
 
-    def _admit_waiting(self, call: _Call, plan: Plan) -> bool:
+    def _admit_waiting(self, call: _Call, plan: StepPlan) -> bool:
         """False if one of them found no room."""
         for sequence in list(call.waiting):
             if plan.budget <= 0 or (plan.num_prefill_rows and len(sequence.source) > plan.budget):
@@ -145,20 +147,24 @@ class Scheduler:
                 return False
         return True
 
-    def _admit(self, sequence: Sequence, plan: Plan) -> bool:
+    def _admit(self, sequence: SequenceState, plan: StepPlan) -> bool:
         shared, needed = self._backend.shape.paged, sequence.num_needed
-        chain = Chain(self._pool, sequence.cache_key, sequence.tokens[:needed], shared=shared)
-        sequence.chain, cached = chain, chain.num_computed
+        block_table = BlockTable(
+            self._pool, sequence.cache_key, sequence.tokens[:needed], shared=shared
+        )
+        sequence.block_table, cached = block_table, block_table.num_computed
         if shared and cached < needed and self._find_leader(sequence, cached):
             return False
         if sequence.transcript.limit or cached < needed:
-            copies = chain.make_writable()
+            copies = block_table.make_writable()
             plan.batch.copies += copies or []
-            if copies is None or not chain.reserve(needed):
+            if copies is None or not block_table.reserve(needed):
                 return False
         if sequence.source:
             key = (sequence.cache_key, "source")
-            source = sequence.source_chain = Chain(self._pool, key, sequence.source, shared=shared)
+            source = sequence.source_table = BlockTable(
+                self._pool, key, sequence.source, shared=shared
+            )
             if not source.reserve(len(sequence.source)):
                 return False
             cached = source.num_computed if source.num_computed == len(sequence.source) else 0
@@ -173,13 +179,13 @@ class Scheduler:
             self._stats.cached_tokens += cached
         return True
 
-    def _find_leader(self, sequence: Sequence, position: int) -> bool:
+    def _find_leader(self, sequence: SequenceState, position: int) -> bool:
         """Looks for a running sequence that is about to compute the same tokens past `position`."""
         tokens = sequence.tokens
         for other in self.running:
             if (
-                other.chain is not None
-                and other.chain.num_computed
+                other.block_table is not None
+                and other.block_table.num_computed
                 <= position
                 < len(other.tokens) - (not other.transcript.limit)
                 and other.tokens[position] == tokens[position]
@@ -192,15 +198,15 @@ class Scheduler:
                 return True
         return False
 
-    def _still_follows(self, sequence: Sequence) -> bool:
+    def _still_follows(self, sequence: SequenceState) -> bool:
         if sequence.follows is not None:
             leader, length = sequence.follows
-            if leader.chain is None or leader.chain.num_computed >= length:
+            if leader.block_table is None or leader.block_table.num_computed >= length:
                 sequence.follows = None
         return sequence.follows is not None
 
-    def _release(self, sequence: Sequence) -> None:
-        for chain in (sequence.chain, sequence.source_chain):
-            if chain is not None:
-                chain.release()
-        sequence.chain = sequence.source_chain = None
+    def _release(self, sequence: SequenceState) -> None:
+        for block_table in (sequence.block_table, sequence.source_table):
+            if block_table is not None:
+                block_table.release()
+        sequence.block_table = sequence.source_table = None

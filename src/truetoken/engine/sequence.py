@@ -1,12 +1,12 @@
 """A request while it runs."""
 
-from truetoken.engine.chain import Chain
-from truetoken.engine.draws import Draws
+from truetoken.engine.cache.block_table import BlockTable
+from truetoken.engine.sampling import SamplingState
 from truetoken.text.transcript import Transcript
-from truetoken.types import Request, Score
+from truetoken.types import Request, TokenScore
 
 
-class Sequence:
+class SequenceState:
     """Its chain is some tokens behind `tokens`, and steps close the gap.
 
     Preemption takes the chains alone. Everything that the caller can observe survives it.
@@ -17,14 +17,14 @@ class Sequence:
         number: int,
         request: Request,
         transcript: Transcript,
-        draws: Draws,
+        sampling_state: SamplingState,
         decoder_start_id: int | None,
         submitted_at: float,
     ) -> None:
         self.number = number
         self.request = request
         self.transcript = transcript
-        self.draws = draws
+        self.sampling_state = sampling_state
         self.source: list[int] = []  # the encoder's input
         self.tokens = list(request.prompt_ids)  # the decoder's, then the output so far
         if decoder_start_id is not None:
@@ -32,20 +32,20 @@ class Sequence:
         self.prompt_len = len(self.tokens)
         self.cache_key = (request.cache_salt, tuple(self.source))
 
-        self.scores: list[Score | None] = []  # of the prompt's tokens
+        self.scores: list[TokenScore | None] = []  # of the prompt's tokens
         self.num_scored = self.prompt_len  # positions below it need no score, or have one coming
         if request.logprobs.prompt is not None:
             self.scores = [None] * self.prompt_len
             start = request.logprobs.prompt_start + bool(self.source)
             self.num_scored = min(max(1, start), self.prompt_len)
 
-        self.chain: Chain | None = None  # set while it runs
-        self.source_chain: Chain | None = None
+        self.block_table: BlockTable | None = None  # set while it runs
+        self.source_table: BlockTable | None = None
         self.cached_tokens: int | None = None  # set when it is first admitted
         self.opened = False  # its prompt has been read and reported
         self.submitted_at = self.admitted_at = self.opened_at = submitted_at  # time.monotonic()
         # While it waits: who is computing a prefix that it shares, and that prefix's length.
-        self.follows: tuple[Sequence, int] | None = None
+        self.follows: tuple[SequenceState, int] | None = None
 
     @property
     def output(self) -> list[int]:
@@ -61,5 +61,9 @@ class Sequence:
     @property
     def decoding(self) -> bool:
         """It needs one row, for the token that it drew last."""
-        chain = self.chain
-        return self.opened and chain is not None and chain.num_computed == len(self.tokens) - 1
+        block_table = self.block_table
+        return (
+            self.opened
+            and block_table is not None
+            and block_table.num_computed == len(self.tokens) - 1
+        )

@@ -5,7 +5,7 @@ import os
 
 import numpy as np
 
-from truetoken.batch import Batch, Readout, Span
+from truetoken.batch import Batch, LogitsQuery, Span
 from truetoken.errors import LoadError
 from truetoken.kernels._native import Kernels, supported_sets
 from truetoken.kernels.program import Arithmetic, Program, Weight
@@ -64,6 +64,6 @@ def _trial(kernels: Kernels, arithmetic: Arithmetic) -> Weight:
     stage.matmul(x, y, program.gated_matrix(half, half.T), activation="silu", accumulate=True)
     program.output(x, table, softcap=30)
     program.native.allocate(2)
-    readouts = [Readout(slot, slot, 0) for slot in range(length)]
-    batch = Batch(spans=[Span(0, list(range(length)), 0, [0, 1])], readouts=readouts)
+    queries = [LogitsQuery(slot, slot, 0) for slot in range(length)]
+    batch = Batch(spans=[Span(0, list(range(length)), 0, [0, 1])], queries=queries)
     return np.array([np.nan if raw[-1] else raw[1] for raw in program.native.run(batch)])

@@ -9,8 +9,8 @@ from functools import partial
 from typing import TypeVar
 
 from truetoken.errors import InvalidRequestError
-from truetoken.service import Choice, Likelihood, Options, Plan, PromptInput, Service, Split
-from truetoken.service.seam import Continuation
+from truetoken.service import Choice, Likelihood, Options, PreparedCall, PromptInput, Service, Split
+from truetoken.service.continuations import Continuation
 
 T = TypeVar("T")
 Advance = Callable[[int], None]
@@ -28,7 +28,7 @@ async def generate_all(
     advance: Advance,
 ) -> list[Choice]:
     """Every choice of every prompt, in order."""
-    plans: list[Plan] = []
+    plans: list[PreparedCall] = []
     for start in range(0, len(inputs), _PROMPTS_PER_PLAN):
         part = inputs[start : start + _PROMPTS_PER_PLAN]
         try:
@@ -41,7 +41,7 @@ async def generate_all(
             raise
         await asyncio.sleep(0)
 
-    async def generate(plan: Plan, index: int) -> list[Choice]:
+    async def generate(plan: PreparedCall, index: int) -> list[Choice]:
         requests = plan.requests[index * plan.best_of : (index + 1) * plan.best_of]
         call = await service.submit(
             replace(plan, prompts=(plan.prompts[index],), requests=requests)

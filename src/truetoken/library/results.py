@@ -8,7 +8,7 @@ from typing import Literal
 from truetoken import types
 from truetoken.service import Choice, Likelihood
 from truetoken.service.scoring import perplexity
-from truetoken.text.token_names import spell
+from truetoken.text.token_texts import spell
 from truetoken.text.tokenizer import Tokenizer
 
 _CHARS_IN_REPR = 200
@@ -111,7 +111,7 @@ def score_of(continuation: object, result: Likelihood, tokenizer: Tokenizer) -> 
     return Score(continuation, result.logprob, result.is_greedy, tokens)
 
 
-def _token(token_id: int, score: types.Score | None, tokenizer: Tokenizer) -> Token:
+def _token(token_id: int, score: types.TokenScore | None, tokenizer: Tokenizer) -> Token:
     assert score is not None
     top = tuple(Token(i, tokenizer.token_bytes(i), logprob, rank) for i, logprob, rank in score.top)
     return Token(token_id, tokenizer.token_bytes(token_id), score.logprob, score.rank, top)

@@ -1,1 +1,1 @@
-"""Checkpoints, and each architecture as a list of kernel operations."""
+"""Each architecture as a list of kernel operations."""

@@ -80,7 +80,7 @@ def phi3(config: Settings) -> Decoder:
 
 def gemma3_text(config: Settings) -> Decoder:
     # transformers accepts a cap on Gemma 3's attention scores but does not apply it.
-    config.refuse_if_set("use_bidirectional_attention", "attn_logit_softcapping")
+    config.unsupported_if_set("use_bidirectional_attention", "attn_logit_softcapping")
     config = config.with_defaults(
         vocab_size=262208,
         hidden_size=2304,
@@ -127,7 +127,7 @@ def gemma3_text(config: Settings) -> Decoder:
 def gemma3(config: Settings) -> Decoder:
     """The text model of a checkpoint that also sees images."""
     text = config.section("text_config")
-    text.refuse_if_set("final_logit_softcapping")  # transformers applies it to gemma3_text alone
+    text.unsupported_if_set("final_logit_softcapping")  # transformers ignores it here
     return replace(gemma3_text(text), tied=config.flag("tie_word_embeddings", True))
 
 
@@ -172,7 +172,7 @@ def gpt2(config: Settings) -> Decoder:
     num_layers = config.count("n_layer", 12, most=MAX_LAYERS)
     num_layers = config.count("num_hidden_layers", num_layers, most=MAX_LAYERS)
     if hidden_size % num_heads:
-        config.reject("n_head", f"a divisor of the hidden size, {hidden_size}")
+        config.invalid("n_head", f"a divisor of the hidden size, {hidden_size}")
     head_size = hidden_size // num_heads
     scale = 1 / math.sqrt(head_size) if config.flag("scale_attn_weights", True) else 1.0
     by_depth = config.flag("scale_attn_by_inverse_layer_idx", False)
@@ -232,7 +232,7 @@ def _llama_like(config: Settings) -> Decoder:
     num_heads = config.count("num_attention_heads", 32)
     num_kv_heads = config.count("num_key_value_heads", num_heads)
     if num_heads % num_kv_heads:
-        config.reject("num_key_value_heads", f"a divisor of num_attention_heads, {num_heads}")
+        config.invalid("num_key_value_heads", f"a divisor of num_attention_heads, {num_heads}")
     head_size = config.count("head_dim", hidden_size // num_heads, most=MAX_HEAD_SIZE)
     num_layers = config.count("num_hidden_layers", 32, most=MAX_LAYERS)
     return Decoder(
@@ -269,16 +269,16 @@ def _gemma3_rotaries(config: Settings, model: Decoder) -> tuple[Rotary, Rotary]:
     """Those of the sliding layers and of the others. Only the latter take `rope_scaling`."""
     by_kind = config.section("rope_parameters")
     if by_kind.values.keys() - {"sliding_attention", "full_attention"}:
-        config.refuse("rope_parameters")
+        config.unsupported("rope_parameters")
 
     def read(kind: str, theta: float, scaling: Settings) -> Rotary:
         rope = by_kind.section(kind) if by_kind.has(kind) else Settings({"rope_type": "default"})
         rope = Settings({"rope_theta": theta, **rope.values, **scaling.values})
         # transformers reads neither of these here, though it does in every other family.
         if scaling.has("type") and scaling.text("type") != rope_type(rope):
-            scaling.refuse("type")
+            scaling.unsupported("type")
         if not rope.flag("truncate", True):
-            rope.refuse("truncate")
+            rope.unsupported("truncate")
         return read_rotary(rope, head_size=model.head_size, context=model.context)
 
     return (
@@ -292,9 +292,9 @@ def _sliding_layers(config: Settings, default: Sequence[bool]) -> Sequence[bool]
         return default
     kinds = config.values["layer_types"]
     if not isinstance(kinds, list) or len(kinds) != len(default):
-        config.reject("layer_types", f"a list of {len(default)} names")
+        config.invalid("layer_types", f"a list of {len(default)} names")
     if any(kind not in ("full_attention", "sliding_attention") for kind in kinds):
-        config.refuse("layer_types")
+        config.unsupported("layer_types")
     return [kind == "sliding_attention" for kind in kinds]
 
 

@@ -3,11 +3,11 @@
 import logging
 from dataclasses import dataclass
 
+from truetoken.checkpoints.checkpoint import Checkpoint
 from truetoken.errors import LoadError, UnsupportedModelError
 from truetoken.kernels import _native
 from truetoken.kernels.program import Arithmetic, Program
 from truetoken.models import t5
-from truetoken.models.checkpoint import Checkpoint
 from truetoken.models.decoder import Decoder, record_decoder
 from truetoken.models.families import FAMILIES
 from truetoken.models.settings import Settings
@@ -50,7 +50,7 @@ def _describe(checkpoint: Checkpoint) -> Decoder | t5.T5:
             f"(it runs {', '.join(FAMILIES)} and t5)"
         )
     for section in (config, config.section("text_config")):
-        section.refuse_if_set(
+        section.unsupported_if_set(
             "quantization_config",
             "compression_config",
             "per_layer_config",
@@ -58,7 +58,7 @@ def _describe(checkpoint: Checkpoint) -> Decoder | t5.T5:
             "transformers_weights",
         )
         if not section.flag("is_causal", True):
-            section.refuse("is_causal")
+            section.unsupported("is_causal")
     return t5.read_t5(config) if model_type == "t5" else FAMILIES[model_type](config)
 
 

@@ -32,7 +32,7 @@ def rope_settings(config: Settings, *, theta: float, fraction: float) -> Setting
     key = "rope_scaling" if config.values.get("rope_scaling") else "rope_parameters"
     rope = config.section(key).with_defaults(rope_theta=theta, partial_rotary_factor=fraction)
     if any(isinstance(value, dict) for value in rope.values.values()):
-        config.refuse(key)
+        config.unsupported(key)
     if config.has(original := "original_max_position_embeddings"):
         return rope.with_values(**{original: config.count(original)})
     return rope
@@ -46,10 +46,10 @@ def read_rotary(rope: Settings, *, head_size: int, context: int, partial: bool =
     """`partial` says that the architecture can rotate just the first part of each head."""
     kind = rope_type(rope)
     if kind not in _SCALINGS:
-        rope.with_values(rope_type=kind).refuse("rope_type")
+        rope.with_values(rope_type=kind).unsupported("rope_type")
     fraction = rope.number("partial_rotary_factor", 1.0)
     if fraction != 1 and not partial:
-        rope.refuse("partial_rotary_factor")
+        rope.unsupported("partial_rotary_factor")
     width = int(head_size * fraction)
     if not 0 < width + width % 2 <= head_size:
         raise LoadError(f"config.json: cannot rotate {width} of a head's {head_size} dimensions")

@@ -48,57 +48,57 @@ class Settings:
     ) -> int:
         value = self._get(key, default)
         if type(value) is not int or not least <= value <= most:
-            self.reject(key, f"a whole number from {least} to {most}")
+            self.invalid(key, f"a whole number from {least} to {most}")
         return value
 
     def number(self, key: str, default: float | None = None, *, zero: bool = False) -> float:
         value = self._get(key, default)
         if not _is_positive(value) and not (zero and value == 0):
-            self.reject(key, "a positive number")
+            self.invalid(key, "a positive number")
         return float(value)
 
     def numbers(self, key: str, length: int) -> list[float]:
         value = self.values.get(key)
         if not isinstance(value, list) or len(value) != length or not all(map(_is_positive, value)):
-            self.reject(key, f"a list of {length} positive numbers")
+            self.invalid(key, f"a list of {length} positive numbers")
         return [float(item) for item in value]
 
     def flag(self, key: str, default: bool) -> bool:
         value = self._get(key, default)
         if not isinstance(value, bool):
-            self.reject(key, "true or false")
+            self.invalid(key, "true or false")
         return value
 
     def text(self, key: str, default: str | None = None) -> str:
         value = self._get(key, default)
         if not isinstance(value, str):
-            self.reject(key, "a string")
+            self.invalid(key, "a string")
         return value
 
     def section(self, key: str) -> "Settings":
         value = self._get(key, {})
         if not isinstance(value, dict):
-            self.reject(key, "an object")
+            self.invalid(key, "an object")
         return Settings(value, f"{self._prefix}{key}.")
 
     def activation(self, key: str, default: str) -> Activation:
         name = self.text(key, default)
         if name not in ACTIVATIONS:
-            self.refuse(key)
+            self.unsupported(key)
         return ACTIVATIONS[name]
 
-    def refuse_if_set(self, *keys: str) -> None:
+    def unsupported_if_set(self, *keys: str) -> None:
         for key in keys:
             if self.values.get(key):
-                self.refuse(key)
+                self.unsupported(key)
 
-    def refuse(self, key: str) -> NoReturn:
+    def unsupported(self, key: str) -> NoReturn:
         """The value may be sound, but the native backend cannot give its numbers."""
         raise UnsupportedModelError(
             f"the native backend does not support {self._prefix}{key} = {self._show(key)}"
         )
 
-    def reject(self, key: str, expected: str) -> NoReturn:
+    def invalid(self, key: str, expected: str) -> NoReturn:
         """The value makes no sense."""
         raise LoadError(
             f"config.json: {self._prefix}{key} must be {expected}, and is {self._show(key)}"

@@ -47,7 +47,7 @@ def read_t5(config: Settings) -> T5:
     mlp = config.text("feed_forward_proj", "relu")
     activation = "gelu_new" if mlp == "gated-gelu" else mlp.removeprefix("gated-")
     if not config.has("dense_act_fn") and activation not in ACTIVATIONS:
-        config.refuse("feed_forward_proj")
+        config.unsupported("feed_forward_proj")
     # The older spelling: T5 scales its output and ties it, and T5 1.1 does neither.
     scaled = config.flag("scale_decoder_outputs", config.flag("tie_word_embeddings", True))
     return T5(

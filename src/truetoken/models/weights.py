@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
+from truetoken.checkpoints.safetensors import Tensor
 from truetoken.errors import LoadError
 from truetoken.kernels.program import Matrix, Program, Weight, to_float32
-from truetoken.models.tensors import Tensor
 
 _ITEMS_COMPARED_AT_ONCE = 1 << 18
 

@@ -3,11 +3,11 @@
 from truetoken.config import Limits, ServiceConfig
 from truetoken.service.call import Call, Choice, Usage
 from truetoken.service.checks import field_names
+from truetoken.service.continuations import Split
 from truetoken.service.options import Options, Structured
-from truetoken.service.plan import Plan
+from truetoken.service.preparation import PreparedCall
 from truetoken.service.prompts import Chat, Prompt, PromptInput
 from truetoken.service.scoring import Likelihood, Scoring
-from truetoken.service.seam import Split
 from truetoken.service.service import Service
 
 __all__ = [
@@ -17,7 +17,7 @@ __all__ = [
     "Likelihood",
     "Limits",
     "Options",
-    "Plan",
+    "PreparedCall",
     "Prompt",
     "PromptInput",
     "Scoring",

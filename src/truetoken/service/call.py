@@ -8,9 +8,9 @@ from math import fsum
 from typing import Literal, NamedTuple
 
 from truetoken.errors import GenerationError
-from truetoken.service.plan import Plan
+from truetoken.service.preparation import PreparedCall
 from truetoken.service.prompts import Prompt
-from truetoken.types import Delta, Finish, Generation, Score, Token, add_deltas
+from truetoken.types import Delta, Finish, Generation, OutputToken, TokenScore, add_deltas
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,8 +30,8 @@ class Choice(NamedTuple):
     seed: int
     is_first: bool  # this part opens the choice, and so holds the echo and the prompt's scores
     text: str
-    tokens: tuple[Token, ...]  # generated ones; offsets count in the whole text, echo included
-    prompt_scores: tuple[Score | None, ...]
+    tokens: tuple[OutputToken, ...]  # offsets count in the whole text, echo included
+    prompt_scores: tuple[TokenScore | None, ...]
     finish: Finish | None
     stop_reason: str | int | None
 
@@ -44,18 +44,18 @@ class Choice(NamedTuple):
             return None
         return "stop" if self.finish in (Finish.EOS_TOKEN, Finish.STOP_SEQUENCE) else "length"
 
-    def prompt_tokens(self) -> list[Token]:
+    def prompt_tokens(self) -> list[OutputToken]:
         """Filled in a first part, if the call asked for echo or prompt logprobs."""
         if not self.is_first:
             return []
         prompt, scores = self.prompt, self.prompt_scores or repeat(None)
-        return list(map(Token, prompt.ids, prompt.token_bytes, prompt.offsets, scores))
+        return list(map(OutputToken, prompt.ids, prompt.token_bytes, prompt.offsets, scores))
 
 
 class Call:
     """Read it once, by `async for` or `whole`. A reader that stops early must call `cancel`."""
 
-    def __init__(self, plan: Plan, generation: Generation) -> None:
+    def __init__(self, plan: PreparedCall, generation: Generation) -> None:
         self.plan = plan
         self._generation = generation
         self._num_generated = 0
@@ -129,7 +129,7 @@ class Call:
         if self.plan.options.echo:
             shift = len(prompt.text)
             text = prompt.text + text if is_first else text
-            tokens = tuple(Token(t.id, t.bytes, t.offset + shift, t.score) for t in tokens)
+            tokens = tuple(OutputToken(t.id, t.bytes, t.offset + shift, t.score) for t in tokens)
         return Choice(
             number=number,
             prompt=prompt,

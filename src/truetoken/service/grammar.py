@@ -3,14 +3,14 @@
 import json
 from typing import Literal
 
+from truetoken.chat.reasoning import GAP, Thinking
+from truetoken.chat.reply import ReplyFormat
+from truetoken.chat.tool_calls import CallFormat
 from truetoken.errors import InvalidRequestError
 from truetoken.service import schemas
 from truetoken.service.options import Structured
 from truetoken.service.tools import Tool, ToolUse
 from truetoken.text.markers import CALL, END_CALL, END_THINK, RESULT, THINK
-from truetoken.text.reply import ReplyFormat
-from truetoken.text.thinking import GAP, Thinking
-from truetoken.text.tool_calls import CallFormat
 from truetoken.types import Grammar, GrammarPart
 
 _PARAM = "structured"

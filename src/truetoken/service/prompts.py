@@ -6,16 +6,16 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from truetoken.chat.messages import turn_starts, without_turns_before
+from truetoken.chat.reply import ReplyFormat
+from truetoken.chat.template import ChatTemplate, RenderedChat
+from truetoken.chat.tool_calls import CallRules
 from truetoken.config import ServiceConfig
 from truetoken.errors import InvalidRequestError, LoadError
 from truetoken.service import checks
 from truetoken.service.options import Options
 from truetoken.service.tools import ToolUse, tool_use
-from truetoken.text.chat_template import ChatTemplate, RenderedChat
-from truetoken.text.messages import turn_starts, without_turns_before
-from truetoken.text.reply import ReplyFormat
 from truetoken.text.tokenizer import Tokenizer
-from truetoken.text.tool_calls import CallRules
 from truetoken.types import ModelCard
 
 # A text this short is tokenised even if it cannot fit, so that the refusal gives its true length.

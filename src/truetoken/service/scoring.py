@@ -9,11 +9,11 @@ from truetoken.config import Limits
 from truetoken.errors import GenerationError, InvalidRequestError
 from truetoken.service import checks
 from truetoken.service.call import Call, Choice, Usage
+from truetoken.service.continuations import Ids, Split
 from truetoken.service.options import Options
-from truetoken.service.plan import Plan
+from truetoken.service.preparation import PreparedCall
 from truetoken.service.prompts import Prompt
-from truetoken.service.seam import Ids, Split
-from truetoken.types import Logprobs, ModelCard, Request, Score, Stopping
+from truetoken.types import Logprobs, ModelCard, Request, Stopping, TokenScore
 
 _SAMPLE_NOTHING = Stopping(max_tokens=0)
 _IDS_PER_ENTRY = 4  # every sequence holds the context's ids, which weigh less than a reply's entry
@@ -23,7 +23,7 @@ class Likelihood(NamedTuple):
     """A continuation's tokens, and a score for each."""
 
     ids: Ids
-    scores: tuple[Score, ...]
+    scores: tuple[TokenScore, ...]
 
     @property
     def logprob(self) -> float:
@@ -68,7 +68,7 @@ class Scoring:
         return replace(usage, prompt_tokens=usage.prompt_tokens + scored)
 
 
-class ScoringPlanner:
+class ScoringPreparer:
     """Reads `logprobs`, `truncate_prompt_tokens` and `cache_salt` of the options."""
 
     def __init__(self, card: ModelCard, limits: Limits) -> None:
@@ -95,7 +95,7 @@ class ScoringPlanner:
                 )
         return options
 
-    def plan(self, split: Split, options: Options, call_id: str) -> Plan:
+    def plan(self, split: Split, options: Options, call_id: str) -> PreparedCall:
         options = self.check(split, options)
         kept = [self._num_kept(split.context, ids, options) for ids in split.continuations]
         self._check_size(split, sum(kept), options.logprobs or 0)
@@ -105,7 +105,7 @@ class ScoringPlanner:
             for count, ids in zip(kept, split.continuations, strict=True)
         )
         prompts, n = (Prompt(ids=contexts[max(kept)]),), len(requests)
-        return Plan(options=options, prompts=prompts, requests=requests, n=n, best_of=n)
+        return PreparedCall(options=options, prompts=prompts, requests=requests, n=n, best_of=n)
 
     def _num_kept(self, context: Ids, continuation: Ids, options: Options) -> int:
         most = options.truncate_prompt_tokens

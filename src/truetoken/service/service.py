@@ -10,13 +10,13 @@ from truetoken.config import ServiceConfig
 from truetoken.errors import ModelNotFoundError
 from truetoken.service import checks
 from truetoken.service.call import Call
+from truetoken.service.continuations import Continuation, Split, Splitter
 from truetoken.service.options import Options
-from truetoken.service.plan import Plan, Planner
+from truetoken.service.preparation import CallPreparer, PreparedCall
 from truetoken.service.prompts import Chat, PromptInput, input_size
-from truetoken.service.scoring import Scoring, ScoringPlanner
-from truetoken.service.seam import Continuation, Split, Splitter
+from truetoken.service.scoring import Scoring, ScoringPreparer
 from truetoken.text.tokenizer import Tokenizer
-from truetoken.types import EngineStats, Generator, ModelCard
+from truetoken.types import EngineClient, EngineStats, ModelCard
 
 T = TypeVar("T")
 
@@ -37,16 +37,16 @@ class Service:
         self,
         card: ModelCard,
         tokenizer: Tokenizer,
-        generator: Generator,
+        generator: EngineClient,
         config: ServiceConfig | None = None,
     ) -> None:
         config = config or ServiceConfig()
         self.card, self.tokenizer, self.limits = card, tokenizer, config.limits
         self.model_names = config.served_model_names or (card.name,)  # replies carry the first
         self._generator = generator
-        self._planner = Planner(card, tokenizer, config)
+        self._planner = CallPreparer(card, tokenizer, config)
         self._splitter = Splitter(card, tokenizer, self._planner.reader, config.limits)
-        self._scoring = ScoringPlanner(card, config.limits)
+        self._scoring = ScoringPreparer(card, config.limits)
 
     @property
     def healthy(self) -> bool:
@@ -77,13 +77,13 @@ class Service:
 
     async def plan(
         self, inputs: Sequence[PromptInput], options: Options, fallback: Options = _NO_OPTIONS
-    ) -> Plan:
+    ) -> PreparedCall:
         """Checks and tokenises. `fallback` holds a front end's defaults, below the server's."""
         call_id = secrets.token_hex(16)
         size = _size_of_call(inputs, options)
         return await _run(size, lambda: self._planner.plan(inputs, options, fallback, call_id))
 
-    async def submit(self, plan: Plan) -> Call:
+    async def submit(self, plan: PreparedCall) -> Call:
         """Raises OverloadedError if the queue has no room for the whole call."""
         return Call(plan, await self._generator.submit(plan.requests))
 

@@ -12,7 +12,7 @@ from truetoken.errors import InvalidRequestError
 from truetoken.text import files
 from truetoken.text.detokenizer import Detokenizer
 from truetoken.text.markers import MARKERS
-from truetoken.text.spelling import Spelling, steps_of
+from truetoken.text.pieces import PieceDecoder, steps_of
 
 
 class Tokenizer:
@@ -44,7 +44,7 @@ class Tokenizer:
         self.vocab_size: int = max(
             backend.get_vocab_size(with_added_tokens=False), max(self.added_tokens, default=-1) + 1
         )
-        self._spelling = Spelling.from_decoder(_describe_decoder(backend))
+        self._spelling = PieceDecoder.from_decoder(_describe_decoder(backend))
         self._bytes: dict[int, bytes] = {}  # filled on use: a whole table would slow the start
 
     @classmethod

@@ -4,7 +4,7 @@ from collections import deque
 
 from truetoken.text.stops import StopMatcher
 from truetoken.text.tokenizer import Tokenizer
-from truetoken.types import Delta, Finish, Request, Score, Token
+from truetoken.types import Delta, Finish, OutputToken, Request, TokenScore
 
 
 class Transcript:
@@ -35,14 +35,14 @@ class Transcript:
         self._stops = StopMatcher(stopping.strings, keep_match=stopping.include_in_output)
         self._num_tokens = 0
         self._num_chars = 0  # given out so far
-        self._held: deque[Token] = deque()  # they start in text that a stop may yet cut off
+        self._held: deque[OutputToken] = deque()  # they start in text that a stop may yet cut off
 
-    def open(self, prompt_scores: tuple[Score | None, ...], cached_tokens: int) -> Delta:
+    def open(self, prompt_scores: tuple[TokenScore | None, ...], cached_tokens: int) -> Delta:
         """The first delta, once the prompt is read. It is also the last if `limit` is 0."""
         finish = None if self.limit else self._finish_at_limit
         return Delta(prompt_scores=prompt_scores, cached_tokens=cached_tokens, finish=finish)
 
-    def push(self, token_id: int, score: Score | None) -> Delta:
+    def push(self, token_id: int, score: TokenScore | None) -> Delta:
         """Takes the next sampled token. Nothing may follow a delta that has a finish."""
         may_stop = self._num_tokens >= self._min_tokens
         self._num_tokens += 1
@@ -57,7 +57,7 @@ class Transcript:
             text += self._detokenizer.flush()
         text, stop = self._stops.push(text, may_match=may_stop)
         held = self._held
-        held.append(Token(token_id, data, offset, score))
+        held.append(OutputToken(token_id, data, offset, score))
         if stop is not None:
             return self._close(text, Finish.STOP_SEQUENCE, stop)
         if is_last:
@@ -74,12 +74,14 @@ class Transcript:
         text = self._stops.flush() + self._detokenizer.flush()
         return self._close(text, finish)._replace(error=error)
 
-    def _end_with(self, token_id: int, data: bytes, shown: bytes, score: Score | None) -> Delta:
+    def _end_with(
+        self, token_id: int, data: bytes, shown: bytes, score: TokenScore | None
+    ) -> Delta:
         """Ends on an EOS or stop id, of whose bytes `shown` go into the text."""
         text, offset = self._detokenizer.push(shown)
         text = self._stops.flush() + text + self._detokenizer.flush()
         offset = offset if shown else self._detokenizer.num_chars
-        self._held.append(Token(token_id, data, offset, score))
+        self._held.append(OutputToken(token_id, data, offset, score))
         if token_id in self._eos_ids:
             return self._close(text, Finish.EOS_TOKEN)
         return self._close(text, Finish.STOP_SEQUENCE, token_id)

@@ -50,7 +50,7 @@ async def start_grpc(
         from truetoken.api.caikit.descriptors import load_pool
         from truetoken.api.caikit.grpc_nlp import NlpService
         from truetoken.api.caikit.grpc_standard import Health, KeyCheck, reflection_handlers
-        from truetoken.api.monitoring.grpc_log import LogCalls
+        from truetoken.server.monitoring.grpc_log import LogCalls
     except ModuleNotFoundError as error:
         raise MissingExtraError.naming("grpc", f"--grpc-port needs {error.name}") from None
 

@@ -9,8 +9,8 @@ from truetoken.api.caikit.parameters import DEFAULTS, FIELD_NAMES, Parameters
 from truetoken.api.openai.logprobs import FLOOR
 from truetoken.errors import InvalidRequestError
 from truetoken.service import Call, Choice, Service, field_names
-from truetoken.text.token_names import Spellings
-from truetoken.types import Finish, Score
+from truetoken.text.token_texts import TokenTexts
+from truetoken.types import Finish, TokenScore
 
 Result = dict[str, Any]
 
@@ -24,7 +24,7 @@ class TextGeneration:
     call: Call
     text: str
     parameters: Parameters
-    spellings: Spellings
+    token_texts: TokenTexts
 
     def result(self, choice: Choice) -> Result:
         """A GeneratedTextResult."""
@@ -75,11 +75,11 @@ class TextGeneration:
             lists["input_tokens"] = self._tokens(scored)
         return lists
 
-    def _tokens(self, scored: Iterable[tuple[int, Score | None]]) -> list[Result]:
+    def _tokens(self, scored: Iterable[tuple[int, TokenScore | None]]) -> list[Result]:
         has_logprob, has_rank = self.parameters.token_logprobs, self.parameters.token_ranks
         return [
             {
-                "text": self.spellings[token_id],
+                "text": self.token_texts[token_id],
                 "logprob": max(score.logprob, FLOOR) if score and has_logprob else None,
                 "rank": score.rank if score and has_rank else None,
             }
@@ -93,7 +93,7 @@ class Tasks:
     def __init__(self, service: Service, *, model_field: str, text_field: str) -> None:
         self._service, self._model_field = service, model_field
         self._names = FIELD_NAMES | {"prompt": text_field}
-        self._spellings = Spellings.as_text(service.tokenizer.token_bytes, "bytes:")
+        self._token_texts = TokenTexts.as_text(service.tokenizer.token_bytes, "bytes:")
 
     async def generate(
         self, model_id: str | None, text: str, parameters: Parameters
@@ -102,7 +102,7 @@ class Tasks:
         options = parameters.options(predicts_input=not self._service.card.is_encoder_decoder)
         with field_names(self._names):
             call = await self._service.start([text], options, DEFAULTS)
-        return TextGeneration(call, text, parameters, self._spellings)
+        return TextGeneration(call, text, parameters, self._token_texts)
 
     async def tokenize(self, model_id: str | None, text: str) -> Result:
         """A TokenizationResults."""

@@ -9,7 +9,7 @@ from pydantic import Field, field_validator
 
 from truetoken.api.body import Number
 from truetoken.api.openai.chat import ChatCompletionRequest
-from truetoken.api.openai.completions import CompletionRequest, CompletionShape
+from truetoken.api.openai.completions import CompletionRequest, CompletionWriter
 from truetoken.api.openai.schema import GenerationFields
 from truetoken.errors import InvalidRequestError
 from truetoken.service import Choice, Options
@@ -92,7 +92,7 @@ class MegatronChatRequest(MegatronFields, ChatCompletionRequest):
         return replace(options, add_special_tokens=True) if self.add_BOS else options
 
 
-class MegatronCompletionShape(CompletionShape):
+class MegatronCompletionShape(CompletionWriter):
     def whole(self, choice: Choice) -> dict[str, Any]:
         item = super().whole(choice)
         logprobs = item["logprobs"]

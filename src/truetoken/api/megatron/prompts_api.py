@@ -9,7 +9,7 @@ from truetoken.api.body import NOT_BOOLEAN, Body, Integer, Strings
 from truetoken.api.openai.logprobs import FLOOR
 from truetoken.errors import InvalidRequestError
 from truetoken.service import Call, Choice, Options, PromptInput, Service, checks, field_names
-from truetoken.text.token_names import Spellings
+from truetoken.text.token_texts import TokenTexts
 
 _DEFAULTS = Options(max_tokens=64)
 _FIELD_NAMES = {
@@ -96,14 +96,14 @@ async def _with_bos(service: Service, text: str) -> list[int]:
 
 
 def reply(
-    body: MegatronApiRequest, choices: Sequence[Choice], spellings: Spellings
+    body: MegatronApiRequest, choices: Sequence[Choice], token_texts: TokenTexts
 ) -> dict[str, Any]:
     """Each item covers the prompt and what was generated. The first token has no logprob."""
     ids = [[*choice.prompt.ids, *(token.id for token in choice.tokens)] for choice in choices]
     lists: dict[str, Any] = {
         "text": [text + choice.text for text, choice in zip(body.prompts, choices, strict=True)],
         "tokens": ids,
-        "segments": [[spellings[i] for i in row] for row in ids],
+        "segments": [[token_texts[i] for i in row] for row in ids],
     }
     if body.logprobs:
         lists["logprobs"] = list(map(_logprobs, choices))

@@ -19,7 +19,7 @@ from truetoken.api.openai.envelope import respond
 from truetoken.api.openapi import takes
 from truetoken.api.replies import json_response, whole_choices
 from truetoken.service import Service, field_names
-from truetoken.text.token_names import Spellings
+from truetoken.text.token_texts import TokenTexts
 
 
 def error_body(error: Exception) -> dict[str, Any]:
@@ -29,8 +29,8 @@ def error_body(error: Exception) -> dict[str, Any]:
 
 def router(service: Service, reader: BodyReader) -> APIRouter:
     routes = errors.RouterWithErrors(error_body, tags=["Megatron-LM"])
-    spellings = Spellings.as_text(service.tokenizer.token_bytes, "bytes:")
-    chat_spellings = Spellings.as_text(service.tokenizer.token_bytes)
+    token_texts = TokenTexts.as_text(service.tokenizer.token_bytes, "bytes:")
+    chat_spellings = TokenTexts.as_text(service.tokenizer.token_bytes)
 
     @routes.post("/completions", openapi_extra=takes(MegatronCompletionRequest))
     async def megatron_completion(request: Request) -> Response:
@@ -39,7 +39,7 @@ def router(service: Service, reader: BodyReader) -> APIRouter:
         inputs, options = body.inputs(), body.options()
         with field_names(body.field_names()):
             call = await service.start(inputs, options, OPENAI_DEFAULTS)
-        shape = MegatronCompletionShape(body, call.plan.options, spellings)
+        shape = MegatronCompletionShape(body, call.plan.options, token_texts)
         return await respond(request, service, body, call, shape)
 
     @routes.post("/chat/completions", openapi_extra=takes(MegatronChatRequest))
@@ -54,7 +54,7 @@ def router(service: Service, reader: BodyReader) -> APIRouter:
         body = await reader.read(request, prompts_api.MegatronApiRequest)
         choices = await whole_choices(request, await prompts_api.start(service, body))
         return await asyncio.to_thread(
-            lambda: json_response(prompts_api.reply(body, choices, spellings))
+            lambda: json_response(prompts_api.reply(body, choices, token_texts))
         )
 
     return routes

@@ -13,10 +13,10 @@ from truetoken.api.openai.logprobs import chat_logprobs, prompt_logprobs
 from truetoken.api.openai.message import MessageWriter
 from truetoken.api.openai.schema import ChatFields, GenerationFields
 from truetoken.api.openapi import takes
+from truetoken.chat.messages import text_of
 from truetoken.errors import InvalidRequestError
 from truetoken.service import Chat, Choice, Options, Service, field_names
-from truetoken.text.messages import text_of
-from truetoken.text.token_names import Spellings, spell_id
+from truetoken.text.token_texts import TokenTexts, spell_id
 
 
 class ChatCompletionRequest(GenerationFields, ChatFields):
@@ -90,7 +90,7 @@ class ChatCompletionRequest(GenerationFields, ChatFields):
         return text_of(last) if self.echo and last["role"] == "assistant" else ""
 
 
-class ChatShape:
+class ChatWriter:
     id_prefix = "chatcmpl"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
@@ -99,7 +99,7 @@ class ChatShape:
         self,
         body: ChatCompletionRequest,
         options: Options,
-        spellings: Spellings,
+        token_texts: TokenTexts,
         token_bytes: Callable[[int], bytes],
     ) -> None:
         self._options, self._sends_ids, self._token_bytes = (
@@ -107,7 +107,7 @@ class ChatShape:
             body.return_token_ids,
             token_bytes,
         )
-        self._spellings = Spellings(spell_id) if body.return_tokens_as_token_ids else spellings
+        self._token_texts = TokenTexts(spell_id) if body.return_tokens_as_token_ids else token_texts
         self._echoed_text = body.echoed_text()
         self._writers: dict[int, MessageWriter] = {}
 
@@ -124,7 +124,7 @@ class ChatShape:
     def top_level(self, choice: Choice) -> dict[str, Any]:
         fields: dict[str, Any] = {}
         if (k := self._options.prompt_logprobs) is not None:
-            fields["prompt_logprobs"] = prompt_logprobs(choice, k, self._spellings)
+            fields["prompt_logprobs"] = prompt_logprobs(choice, k, self._token_texts)
         if self._sends_ids:
             fields["prompt_token_ids"] = choice.prompt.ids
         if self._options.mean_gen_len is not None:
@@ -146,7 +146,7 @@ class ChatShape:
             details["finish_reason"] = "tool_calls"
         if (k := self._options.logprobs) is not None:
             details["logprobs"] = chat_logprobs(
-                choice.tokens, k, self._spellings, self._token_bytes
+                choice.tokens, k, self._token_texts, self._token_bytes
             )
         if self._sends_ids:
             details["token_ids"] = [token.id for token in choice.tokens]
@@ -154,25 +154,25 @@ class ChatShape:
 
 
 async def reply(
-    request: Request, service: Service, body: ChatCompletionRequest, spellings: Spellings
+    request: Request, service: Service, body: ChatCompletionRequest, token_texts: TokenTexts
 ) -> Response:
     chat, options = body.chat(body.messages), body.options()
     with field_names(body.field_names()):
         plan = await service.plan([chat], options)
-        shape = ChatShape(body, plan.options, spellings, service.tokenizer.token_bytes)
+        shape = ChatWriter(body, plan.options, token_texts, service.tokenizer.token_bytes)
         call = await service.submit(plan)
     return await respond(request, service, body, call, shape)
 
 
 def router(service: Service, reader: BodyReader) -> APIRouter:
     routes = APIRouter(tags=["OpenAI"])
-    spellings = Spellings.as_text(service.tokenizer.token_bytes)
+    token_texts = TokenTexts.as_text(service.tokenizer.token_bytes)
 
     @routes.post("/v1/chat/completions", openapi_extra=takes(ChatCompletionRequest))
     async def create_chat_completion(request: Request) -> Response:
         """Replies to a history of messages."""
         body = await reader.read(request, ChatCompletionRequest)
         service.check_model(body.model)
-        return await reply(request, service, body, spellings)
+        return await reply(request, service, body, token_texts)
 
     return routes

@@ -13,7 +13,7 @@ from truetoken.api.openai.schema import GenerationFields
 from truetoken.api.openapi import takes
 from truetoken.errors import InvalidRequestError
 from truetoken.service import Choice, Options, PromptInput, Service, field_names
-from truetoken.text.token_names import Spellings, spell_id
+from truetoken.text.token_texts import TokenTexts, spell_id
 
 OPENAI_DEFAULTS = Options(max_tokens=16)
 
@@ -43,13 +43,13 @@ class CompletionRequest(GenerationFields):
         )
 
 
-class CompletionShape:
+class CompletionWriter:
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 
-    def __init__(self, body: GenerationFields, options: Options, spellings: Spellings) -> None:
+    def __init__(self, body: GenerationFields, options: Options, token_texts: TokenTexts) -> None:
         self._options, self._sends_ids = options, body.return_token_ids
-        self._spellings = Spellings(spell_id) if body.return_tokens_as_token_ids else spellings
+        self._token_texts = TokenTexts(spell_id) if body.return_tokens_as_token_ids else token_texts
 
     def whole(self, choice: Choice) -> dict[str, Any]:
         options = self._options
@@ -57,9 +57,9 @@ class CompletionShape:
         item |= finish_fields(choice)
         if options.logprobs is not None:
             tokens = [*choice.prompt_tokens(), *choice.tokens] if options.echo else choice.tokens
-            item["logprobs"] = completion_logprobs(tokens, options.logprobs, self._spellings)
+            item["logprobs"] = completion_logprobs(tokens, options.logprobs, self._token_texts)
         if choice.is_first and (k := options.prompt_logprobs) is not None:
-            item["prompt_logprobs"] = prompt_logprobs(choice, k, self._spellings)
+            item["prompt_logprobs"] = prompt_logprobs(choice, k, self._token_texts)
         if self._sends_ids:
             item["token_ids"] = [token.id for token in choice.tokens]
             item["prompt_token_ids"] = choice.prompt.ids if choice.is_first else None
@@ -79,7 +79,7 @@ class CompletionShape:
 
 def router(service: Service, reader: BodyReader) -> APIRouter:
     routes = APIRouter(tags=["OpenAI"])
-    spellings = Spellings.as_text(service.tokenizer.token_bytes, "bytes:")
+    token_texts = TokenTexts.as_text(service.tokenizer.token_bytes, "bytes:")
 
     @routes.post("/v1/completions", openapi_extra=takes(CompletionRequest))
     async def create_completion(request: Request) -> Response:
@@ -89,7 +89,7 @@ def router(service: Service, reader: BodyReader) -> APIRouter:
         inputs, options = body.inputs(), body.options()
         with field_names(body.field_names()):
             call = await service.start(inputs, options, OPENAI_DEFAULTS)
-        shape = CompletionShape(body, call.plan.options, spellings)
+        shape = CompletionWriter(body, call.plan.options, token_texts)
         return await respond(request, service, body, call, shape)
 
     return routes

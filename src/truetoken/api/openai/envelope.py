@@ -21,7 +21,7 @@ logger = logging.getLogger(__name__)
 _INLINE_ENTRIES = 10_000  # more tokens and alternatives than this are rendered off the event loop
 
 
-class Shape(Protocol):
+class ChoiceWriter(Protocol):
     """How one route writes the choices of one call."""
 
     id_prefix: str
@@ -52,7 +52,7 @@ def finish_fields(choice: Choice) -> dict[str, Any]:
 
 
 async def respond(
-    request: Request, service: Service, body: GenerationFields, call: Call, shape: Shape
+    request: Request, service: Service, body: GenerationFields, call: Call, shape: ChoiceWriter
 ) -> Response:
     head = {
         "id": f"{shape.id_prefix}-{body.request_id or call.plan.requests[0].call_id}",
@@ -79,7 +79,7 @@ async def respond(
 
 
 async def _events(
-    call: Call, shape: Shape, head: dict[str, Any], options: StreamOptions | None
+    call: Call, shape: ChoiceWriter, head: dict[str, Any], options: StreamOptions | None
 ) -> AsyncGenerator[bytes, None]:
     ends_with_usage = options is not None and options.include_usage
     always_has_usage = options is not None and options.continuous_usage_stats
@@ -119,7 +119,7 @@ def _num_entries(call: Call, choices: Sequence[Choice]) -> int:
     return sum(len(c.tokens) * output_width + len(c.prompt_scores) * prompt_width for c in choices)
 
 
-def _usage(usage: Usage, shape: Shape) -> dict[str, Any]:
+def _usage(usage: Usage, shape: ChoiceWriter) -> dict[str, Any]:
     return {
         "prompt_tokens": usage.prompt_tokens,
         "completion_tokens": usage.completion_tokens,

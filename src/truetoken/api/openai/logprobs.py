@@ -5,17 +5,17 @@ from operator import attrgetter
 from typing import Any
 
 from truetoken.service import Choice
-from truetoken.text.token_names import spell_id
-from truetoken.types import Alternative, Score, Token
+from truetoken.text.token_texts import spell_id
+from truetoken.types import Alternative, OutputToken, TokenScore
 
 FLOOR = -9999.0  # JSON has no minus infinity
 
 
 def completion_logprobs(
-    tokens: Sequence[Token], k: int, spellings: Mapping[int, str]
+    tokens: Sequence[OutputToken], k: int, token_texts: Mapping[int, str]
 ) -> dict[str, Any]:
     """Four parallel arrays. Each map holds the k best, the listed ids and the token itself."""
-    texts = [spellings[token.id] for token in tokens]
+    texts = [token_texts[token.id] for token in tokens]
     values: list[float | None] = []
     rows: list[dict[str, float] | None] = []
     for (token_id, _, _, score), text in zip(tokens, texts, strict=True):
@@ -23,7 +23,7 @@ def completion_logprobs(
             values.append(None)
             rows.append(None)
             continue
-        row = _named(_alternatives(score, k), token_id, spellings)
+        row = _named(_alternatives(score, k), token_id, token_texts)
         row[text] = logprob = score.logprob if score.logprob > FLOOR else FLOOR
         values.append(logprob)
         rows.append(row)
@@ -36,9 +36,9 @@ def completion_logprobs(
 
 
 def chat_logprobs(
-    tokens: Sequence[Token],
+    tokens: Sequence[OutputToken],
     k: int,
-    spellings: Mapping[int, str],
+    token_texts: Mapping[int, str],
     token_bytes: Callable[[int], bytes],
 ) -> dict[str, Any]:
     """An entry for each token, with the k best and the listed ids."""
@@ -46,10 +46,10 @@ def chat_logprobs(
     for token_id, data, _, score in tokens:
         assert score is not None
         alternatives = _alternatives(score, k)
-        named = _named(alternatives, token_id, spellings).items()
+        named = _named(alternatives, token_id, token_texts).items()
         content.append(
             {
-                "token": spellings[token_id],
+                "token": token_texts[token_id],
                 "logprob": max(score.logprob, FLOOR),
                 "bytes": list(data),
                 "top_logprobs": [
@@ -62,20 +62,20 @@ def chat_logprobs(
 
 
 def prompt_logprobs(
-    choice: Choice, k: int, spellings: Mapping[int, str]
+    choice: Choice, k: int, token_texts: Mapping[int, str]
 ) -> list[dict[str, Any] | None]:
     """vLLM's shape: for each prompt token, itself and then the k best, by id."""
     return [
         score
         and {
-            str(i): {"logprob": max(logprob, FLOOR), "rank": rank, "decoded_token": spellings[i]}
+            str(i): {"logprob": max(logprob, FLOOR), "rank": rank, "decoded_token": token_texts[i]}
             for i, logprob, rank in ((token_id, score.logprob, score.rank), *score.top[:k])
         }
         for token_id, _, _, score in choice.prompt_tokens()
     ]
 
 
-def _alternatives(score: Score, k: int) -> Sequence[Alternative]:
+def _alternatives(score: TokenScore, k: int) -> Sequence[Alternative]:
     """Best first, each id once."""
     if not score.listed:
         return score.top[:k]
@@ -84,13 +84,13 @@ def _alternatives(score: Score, k: int) -> Sequence[Alternative]:
 
 
 def _named(
-    alternatives: Sequence[Alternative], chosen_id: int, spellings: Mapping[int, str]
+    alternatives: Sequence[Alternative], chosen_id: int, token_texts: Mapping[int, str]
 ) -> dict[str, float]:
     """Where two have one text, the chosen token keeps it, or else the likelier one."""
-    chosen_text = spellings[chosen_id]
+    chosen_text = token_texts[chosen_id]
     row: dict[str, float] = {}
     for token_id, logprob, _ in alternatives:
-        text = spellings[token_id]
+        text = token_texts[token_id]
         if token_id != chosen_id and (text == chosen_text or text in row):
             text = spell_id(token_id)
         row[text] = logprob if logprob > FLOOR else FLOOR

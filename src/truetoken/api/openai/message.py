@@ -3,10 +3,10 @@
 import hashlib
 from typing import Any
 
+from truetoken.chat.reasoning import Thinking
+from truetoken.chat.reply import ReplyReader
+from truetoken.chat.tool_calls import CallPiece
 from truetoken.service import Choice
-from truetoken.text.reply import ReplyReader
-from truetoken.text.thinking import Thinking
-from truetoken.text.tool_calls import CallPiece
 from truetoken.types import Finish
 
 

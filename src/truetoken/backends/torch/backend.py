@@ -6,11 +6,11 @@ import transformers
 from truetoken.backends.torch import devices, limits, probe
 from truetoken.backends.torch.failures import loading
 from truetoken.backends.torch.pretrained import load_model
-from truetoken.batch import Batch, ModelShape, Reading
+from truetoken.batch import Batch, LogitsResult, ModelShape
+from truetoken.checkpoints.checkpoint import Checkpoint
 from truetoken.config import EngineConfig
 from truetoken.kernels._native import Kernels
-from truetoken.kernels.readings import read_logits
-from truetoken.models.checkpoint import Checkpoint
+from truetoken.kernels.logits import read_logits
 
 _LOGIT_ROWS = 64  # held at one time
 
@@ -50,19 +50,19 @@ class TorchBackend:
         with loading("cannot allocate the cache; see --kv-cache-memory"), torch.inference_mode():
             self._executor.allocate(num_blocks)
 
-    def run(self, batch: Batch) -> list[Reading]:
+    def run(self, batch: Batch) -> list[LogitsResult]:
         self._use_threads()
-        readings: list[Reading] = []
+        results: list[LogitsResult] = []
         with torch.inference_mode():
             hidden, faults = self._executor.run(batch)
-            sound = [readout for index, readout in enumerate(batch.readouts) if index not in faults]
+            sound = [query for index, query in enumerate(batch.queries) if index not in faults]
             for first in range(0, len(sound), _LOGIT_ROWS):
                 rows = slice(first, first + _LOGIT_ROWS)
                 logits = self.network.logits(hidden[rows]).contiguous().cpu().numpy()
-                readings += read_logits(self._kernels, logits, sound[rows])
+                results += read_logits(self._kernels, logits, sound[rows])
         for index in sorted(faults):
-            readings.insert(index, Reading(0, None, faults[index]))
-        return readings
+            results.insert(index, LogitsResult(0, None, faults[index]))
+        return results
 
     def forget(self, sequence: int) -> None:
         self._executor.forget(sequence)

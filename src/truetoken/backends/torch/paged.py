@@ -120,7 +120,7 @@ class PagedExecutor:
             self._tables.copy(copy)
         if batch.spans:
             self._compute(batch.spans)
-        slots = self._network.row([readout.slot for readout in batch.readouts])[0]
+        slots = self._network.row([query.slot for query in batch.queries])[0]
         return Outcome(self._tables["hidden"].index_select(0, slots), {})
 
     def forget(self, sequence: int) -> None:

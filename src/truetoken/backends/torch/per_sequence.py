@@ -88,11 +88,11 @@ class PerSequenceExecutor:
     def run(self, batch: Batch) -> Outcome:
         for source in batch.sources:
             self._states[source.sequence] = _State(source.token_ids)
-        wanted = {readout.slot for readout in batch.readouts}
+        wanted = {query.slot for query in batch.queries}
         found: dict[int, Tensor | str] = {}
         for span in batch.spans:
             found |= self._read(span, wanted)
-        answers = [found[readout.slot] for readout in batch.readouts]
+        answers = [found[query.slot] for query in batch.queries]
         rows = [answer for answer in answers if isinstance(answer, Tensor)]
         faults = {index: answer for index, answer in enumerate(answers) if isinstance(answer, str)}
         return Outcome(torch.stack(rows) if rows else torch.empty(0), faults)

@@ -10,8 +10,8 @@ import transformers
 from transformers import PreTrainedConfig, PreTrainedModel
 
 from truetoken.backends.torch.devices import free_memory
+from truetoken.checkpoints.checkpoint import Checkpoint
 from truetoken.errors import LoadError
-from truetoken.models.checkpoint import Checkpoint
 
 logger = logging.getLogger(__name__)
 

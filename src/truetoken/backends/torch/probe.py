@@ -17,7 +17,7 @@ from truetoken.backends.torch.failures import one_line
 from truetoken.backends.torch.network import Network, find_body
 from truetoken.backends.torch.paged import PagedExecutor, UnpageableError, obstacle_to_paging
 from truetoken.backends.torch.per_sequence import Feeding, PerSequenceExecutor
-from truetoken.batch import Batch, Readout, Span
+from truetoken.batch import Batch, LogitsQuery, Span
 from truetoken.errors import LoadError
 
 logger = logging.getLogger(__name__)
@@ -163,7 +163,7 @@ class _Trial:
                 span = Span(number, self._tokens[number][start:end], start, _BLOCKS[number])
                 slots = slots_of(span.blocks, positions_of(span)).tolist()
                 batch.spans.append(span)
-                batch.readouts += [Readout(slot, 0) for slot in slots]
+                batch.queries += [LogitsQuery(slot, 0) for slot in slots]
                 expected.append(self.expected[number][start:end])
         return batch, torch.cat(expected)
 

@@ -6,8 +6,8 @@ from pathlib import Path
 import transformers
 
 from truetoken.backends.torch.failures import loading
+from truetoken.checkpoints.checkpoint import Checkpoint
 from truetoken.errors import LoadError
-from truetoken.models.checkpoint import Checkpoint
 from truetoken.text.tokenizer import Tokenizer
 
 

@@ -1,0 +1,1 @@
+"""Messages, chat templates, and the reasoning and tool calls in a reply."""

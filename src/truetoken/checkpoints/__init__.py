@@ -1,0 +1,1 @@
+"""A model's files: on the Hub or on disk, and the formats that they come in."""

@@ -1,0 +1,100 @@
+"""The safetensors format, read as views of the file so that no weight is ever held twice."""
+
+import json
+import math
+import mmap
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from truetoken.checkpoints.files import reading
+from truetoken.errors import LoadError, UnsupportedModelError
+
+_MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+_DTYPES: dict[str, np.dtype[Any]] = {
+    "F32": np.dtype("<f4"),
+    "F16": np.dtype("<f2"),
+    "BF16": np.dtype("<u2"),
+}
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """Where a tensor lies. Nothing is read until `view`."""
+
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    path: Path
+    offset: int
+    num_bytes: int
+
+    def view(self) -> NDArray[Any]:
+        """A read-only mapping that ends with its last reference. bfloat16 comes as uint16."""
+        if self.dtype not in _DTYPES:
+            raise UnsupportedModelError(
+                f"tensor {self.name} is stored as {self.dtype!r}, "
+                "and the native backend reads only BF16, F16 and F32"
+            )
+        if self.num_bytes == 0:
+            return np.empty(self.shape, _DTYPES[self.dtype])
+        lead = self.offset % mmap.ALLOCATIONGRANULARITY
+        with reading(self.path), self.path.open("rb") as file:
+            pages = mmap.mmap(
+                file.fileno(),
+                lead + self.num_bytes,
+                flags=mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0),
+                prot=mmap.PROT_READ,
+                offset=self.offset - lead,
+            )
+        return np.frombuffer(pages, _DTYPES[self.dtype], offset=lead).reshape(self.shape)
+
+
+def list_tensors(path: Path) -> dict[str, Tensor]:
+    """Reads a file's header, and checks that every tensor lies within the file."""
+    with reading(path), path.open("rb") as file:
+        file_bytes = path.stat().st_size
+        prefix = file.read(8)
+        header_bytes = int.from_bytes(prefix, "little")
+        if prefix == b"version ":
+            raise LoadError(f"{path} is a Git LFS pointer, not the weights: run `git lfs pull`")
+        if header_bytes > _MAX_HEADER_BYTES:
+            raise LoadError(f"{path} is not a safetensors file")
+        start = 8 + header_bytes
+        _check_length(path, file_bytes, start)
+        text = file.read(header_bytes)
+    try:
+        header = json.loads(text)
+    except (ValueError, RecursionError):
+        header = None
+    if not isinstance(header, dict):
+        raise LoadError(f"{path} is damaged: its header is not a JSON object")
+    header.pop("__metadata__", None)
+    tensors = {name: _locate(name, entry, path, start) for name, entry in header.items()}
+    end = max((tensor.offset + tensor.num_bytes for tensor in tensors.values()), default=0)
+    _check_length(path, file_bytes, end)
+    return tensors
+
+
+def _check_length(path: Path, file_bytes: int, needed_bytes: int) -> None:
+    if file_bytes < needed_bytes:
+        raise LoadError(
+            f"{path} is truncated: it has {file_bytes} bytes and needs {needed_bytes}; "
+            "delete it and download it again"
+        )
+
+
+def _locate(name: str, entry: object, path: Path, start: int) -> Tensor:
+    match entry:
+        case {"dtype": str(dtype), "shape": [*shape], "data_offsets": [begin, end]} if (
+            len(shape) <= 32
+            and all(type(n) is int and 0 <= n < 2**63 for n in (*shape, begin, end))
+            and begin <= end
+            and math.prod(filter(None, shape)) < 2**56  # NumPy refuses these even beside a 0
+            and (dtype not in _DTYPES or math.prod(shape) * _DTYPES[dtype].itemsize == end - begin)
+        ):
+            return Tensor(name, dtype, tuple(shape), path, start + begin, end - begin)
+    raise LoadError(f"{path} is damaged: its entry for tensor {name!r} is not valid")

@@ -1,0 +1,1 @@
+"""The paged cache: which blocks hold which tokens."""

@@ -1,0 +1,1 @@
+"""Speculative decoding: draft tokens, and how many are worth verifying."""

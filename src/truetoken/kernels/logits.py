@@ -1,0 +1,34 @@
+"""Tokens and scores from logits. Every backend's go through the same native sampler."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import numpy as np
+from numpy.typing import NDArray
+
+from truetoken.batch import LogitsQuery, LogitsResult
+from truetoken.kernels._native import Kernels
+from truetoken.types import Alternative, TokenScore
+
+if TYPE_CHECKING:
+    from truetoken.kernels._native import RawLogitsResult
+
+
+def read_logits(
+    kernels: Kernels, logits: NDArray[np.float32], queries: Sequence[LogitsQuery]
+) -> list[LogitsResult]:
+    """`logits` is [readouts, vocabulary]; the readouts' slots are not looked at."""
+    return typed_results(queries, kernels.read_logits(logits, queries))
+
+
+def typed_results(
+    queries: Sequence[LogitsQuery], raw: "Sequence[RawLogitsResult]"
+) -> list[LogitsResult]:
+    make = Alternative._make
+    results = []
+    for query, (token_id, logprob, rank, top, listed, fault) in zip(queries, raw, strict=True):
+        score = None
+        if query.num_top is not None and fault is None:
+            score = TokenScore(logprob, rank, tuple(map(make, top)), tuple(map(make, listed)))
+        results.append(LogitsResult(token_id, score, fault))
+    return results

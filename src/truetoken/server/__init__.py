@@ -1,0 +1,1 @@
+"""The HTTP server around the routes: access, limits, monitoring and shutdown."""

@@ -1,0 +1,65 @@
+"""Assembles the HTTP application: the routes, and the layers that a request passes first."""
+
+from fastapi import FastAPI
+from starlette.middleware.cors import CORSMiddleware
+from starlette.types import ASGIApp
+
+from truetoken import __version__
+from truetoken.api import errors, openapi
+from truetoken.api.body import BodyReader
+from truetoken.server.access import ApiKeys, RefuseForeignSites, RequireKey
+from truetoken.server.config import ServerConfig
+from truetoken.server.monitoring import routes as monitoring
+from truetoken.server.monitoring.metrics import Metrics
+from truetoken.server.monitoring.request_log import REQUEST_ID_HEADER, LogRequests
+from truetoken.server.paths import UnderRootPath
+from truetoken.server.routes import ROUTERS
+from truetoken.server.uploads import LimitUploads
+from truetoken.service import Service
+
+
+def build_app(
+    service: Service,
+    config: ServerConfig | None = None,
+    metrics: Metrics | None = None,
+    *,
+    on_loopback: bool = True,
+) -> ASGIApp:
+    """`tally` is the one that the service's generator counts in."""
+    config, metrics = config or ServerConfig(), metrics or Metrics()
+    reader = BodyReader(service.limits)
+    routers = [
+        *(router(service, reader) for router in ROUTERS),
+        monitoring.router(service, metrics),
+    ]
+    replies = errors.ErrorReplies(routers)
+    api = FastAPI(
+        title="truetoken",
+        version=__version__,
+        redoc_url=None,
+        swagger_ui_oauth2_redirect_url=None,
+        exception_handlers=dict.fromkeys(errors.HANDLED, replies.handle),
+    )
+    for router in routers:
+        api.include_router(router)
+    openapi.describe_bodies(api, needs_key=bool(config.api_keys))
+
+    # From the inside out. CORS lies outside the key, since a browser's preflight has none.
+    app: ASGIApp = LimitUploads(
+        api, max_body_bytes=service.limits.max_body_bytes, timeout_s=config.client_timeout_s
+    )
+    if config.api_keys:
+        app = RequireKey(app, ApiKeys(config.api_keys), replies)
+    if config.allowed_origins:
+        app = CORSMiddleware(
+            app,
+            allow_origins=config.allowed_origins,
+            allow_methods=["*"],
+            allow_headers=["*"],
+            expose_headers=[REQUEST_ID_HEADER, "retry-after"],
+        )
+    if on_loopback or config.allowed_hosts:
+        app = RefuseForeignSites(app, config, replies, on_loopback=on_loopback)
+    if config.root_path:
+        app = UnderRootPath(app, config.root_path, routers)
+    return LogRequests(app, metrics)

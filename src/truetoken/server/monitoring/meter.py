@@ -1,0 +1,122 @@
+"""Counts what passes through a Generator, and so every door and every replica."""
+
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import dataclass
+from time import monotonic
+
+from truetoken.errors import GenerationError
+from truetoken.server.monitoring.metrics import Metrics
+from truetoken.server.monitoring.request_log import Entry, current_entry
+from truetoken.types import Delta, EngineClient, EngineStats, Finish, Generation, Request
+
+_REASONS = {
+    Finish.EOS_TOKEN: "stop",
+    Finish.STOP_SEQUENCE: "stop",
+    Finish.MAX_TOKENS: "length",
+    Finish.TOKEN_LIMIT: "length",
+    Finish.TIME_LIMIT: "length",
+    Finish.CANCELLED: "abort",
+    Finish.ERROR: "error",
+}
+
+
+class MeteredGenerator:
+    def __init__(self, generator: EngineClient, metrics: Metrics) -> None:
+        self._generator, self._metrics = generator, metrics
+
+    @property
+    def healthy(self) -> bool:
+        return self._generator.healthy
+
+    async def stats(self) -> EngineStats:
+        return await self._generator.stats()
+
+    async def submit(self, requests: Sequence[Request]) -> Generation:
+        submitted_at = monotonic()
+        generation = await self._generator.submit(requests)
+        entry = current_entry()
+        if requests:
+            entry.call_id = requests[0].call_id
+            entry.prompt_tokens += sum(len(r.prompt_ids) for r in requests if r.choice == 0)
+            self._metrics.num_choices.observe(requests[-1].choice + 1)
+        return _MeteredGeneration(generation, requests, submitted_at, self._metrics, entry)
+
+
+@dataclass(slots=True)
+class _Progress:
+    request: Request
+    is_opened: bool = False
+    num_tokens: int = 0
+    first_token_at: float = 0.0
+    last_token_at: float = 0.0
+
+
+class _MeteredGeneration:
+    """Times are those at which a door reads the news. Each sequence is finished exactly once."""
+
+    def __init__(
+        self,
+        generation: Generation,
+        requests: Sequence[Request],
+        submitted_at: float,
+        metrics: Metrics,
+        entry: Entry,
+    ) -> None:
+        self._generation, self._submitted_at = generation, submitted_at
+        self._metrics, self._entry = metrics, entry
+        self._unfinished = {index: _Progress(request) for index, request in enumerate(requests)}
+
+    async def __aiter__(self) -> AsyncIterator[dict[int, Delta]]:
+        try:
+            async for news in self._generation:
+                now = monotonic()
+                for index, delta in news.items():
+                    if index in self._unfinished:
+                        self._count(index, delta, now)
+                yield news
+        except GenerationError:
+            self._finish_all(Finish.ERROR)
+            raise
+
+    def cancel(self) -> None:
+        self._generation.cancel()
+        self._finish_all(Finish.CANCELLED)  # whoever cancels seldom reads on
+
+    def _count(self, index: int, delta: Delta, now: float) -> None:
+        metrics, progress = self._metrics, self._unfinished[index]
+        if not progress.is_opened:
+            progress.is_opened = True
+            metrics.prompt_tokens += len(progress.request.prompt_ids)
+            metrics.cached_tokens += delta.cached_tokens
+        if num_new := len(delta.tokens):
+            if progress.num_tokens:
+                metrics.token_gap_s.observe((now - progress.last_token_at) / num_new, num_new)
+            else:
+                progress.first_token_at = now
+                metrics.first_token_s.observe(now - self._submitted_at)
+            progress.last_token_at = now
+            progress.num_tokens += num_new
+            metrics.generated_tokens += num_new
+            self._entry.generated_tokens += num_new
+        if delta.finish is not None:
+            self._finish(index, delta.finish, now)
+
+    def _finish_all(self, finish: Finish) -> None:
+        for index in list(self._unfinished):
+            self._finish(index, finish, monotonic())
+
+    def _finish(self, index: int, finish: Finish, now: float) -> None:
+        metrics, progress = self._metrics, self._unfinished.pop(index)
+        metrics.finished[_REASONS[finish]] += 1
+        self._entry.finishes.add(_REASONS[finish])
+        if finish in (Finish.CANCELLED, Finish.ERROR):
+            return
+        metrics.total_s.observe(now - self._submitted_at)
+        metrics.prompt_len.observe(len(progress.request.prompt_ids))
+        metrics.output_len.observe(progress.num_tokens)
+        if (max_tokens := progress.request.stopping.max_tokens) is not None:
+            metrics.max_tokens.observe(max_tokens)
+        decode_s = progress.last_token_at - progress.first_token_at
+        metrics.decode_s.observe(decode_s)
+        if progress.num_tokens > 1:
+            metrics.mean_token_gap_s.observe(decode_s / (progress.num_tokens - 1))

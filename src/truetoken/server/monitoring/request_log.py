@@ -1,0 +1,97 @@
+"""Gives each request an id and one line in the log. The line holds nothing of the body."""
+
+import logging
+import re
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from time import monotonic
+from urllib.parse import quote
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from truetoken.server.monitoring.metrics import Metrics
+
+logger = logging.getLogger(__name__)
+
+REQUEST_ID_HEADER = "x-request-id"
+_SANE_ID = re.compile(r"[\w.:/+=@;-]{1,128}", re.ASCII)
+
+
+@dataclass(kw_only=True, slots=True)
+class Entry:
+    """One request's line, filled in while it runs."""
+
+    id: str = ""
+    status: str = "-"
+    call_id: str | None = None  # by which the engine's own lines name it
+    prompt_tokens: int = 0
+    generated_tokens: int = 0
+    finishes: set[str] = field(default_factory=set)
+
+
+_entry: ContextVar[Entry] = ContextVar("entry")
+
+
+def current_entry() -> Entry:
+    """That of the request being served; outside any, one that nobody reads."""
+    return _entry.get(None) or Entry()
+
+
+@contextmanager
+def logged_request(method: str, path: str, client: str, offered_id: str | None) -> Iterator[Entry]:
+    """Logs the line on the way out. Each request must run in a task of its own."""
+    is_sane = offered_id is not None and _SANE_ID.fullmatch(offered_id)
+    entry = Entry(id=offered_id if offered_id and is_sane else secrets.token_hex(16))
+    _entry.set(entry)
+    started_at = monotonic()
+    try:
+        yield entry
+    finally:
+        if logger.isEnabledFor(logging.INFO):
+            logger.info(
+                "%s %s %s id=%s client=%s ms=%.0f%s",
+                *(method, _one_word(path), entry.status, entry.id, _one_word(client)),
+                *((monotonic() - started_at) * 1000, _describe_work(entry)),
+            )
+
+
+def _one_word(text: str) -> str:
+    return quote(text[:200], safe="/:[]", errors="replace")
+
+
+def _describe_work(entry: Entry) -> str:
+    if entry.call_id is None:
+        return ""
+    return (
+        f" prompt_tokens={entry.prompt_tokens} generated_tokens={entry.generated_tokens}"
+        f" finish={','.join(sorted(entry.finishes)) or '-'} call={entry.call_id}"
+    )
+
+
+class LogRequests:
+    def __init__(self, app: ASGIApp, metrics: Metrics) -> None:
+        self._app, self._metrics = app, metrics
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        method, client = scope["method"], (scope.get("client") or "-")[0]
+        offered_id = Headers(scope=scope).get(REQUEST_ID_HEADER)
+        with logged_request(method, scope["path"], client, offered_id) as entry:
+
+            async def send_with_id(message: Message) -> None:
+                if message["type"] == "http.response.start":
+                    entry.status = str(message["status"])
+                    id_header = (REQUEST_ID_HEADER.encode(), entry.id.encode())
+                    message = {**message, "headers": [*message.get("headers", ()), id_header]}
+                await send(message)
+
+            try:
+                await self._app(scope, receive, send_with_id)
+            except Exception:  # the application has answered 500, if it still could
+                logger.exception("Request %s failed", entry.id)
+            # The route's pattern, so that clients cannot make up labels.
+            route = getattr(scope.get("route"), "path", "none")
+            self._metrics.http_requests[route, method, f"{entry.status[0]}xx"] += 1

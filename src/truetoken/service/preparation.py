@@ -1,0 +1,266 @@
+"""Checks a call as a whole, and fans it out into one Request for each sequence."""
+
+import secrets
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cache, partial
+from typing import Any
+
+from truetoken.chat.reply import ReplyFormat
+from truetoken.config import ServiceConfig
+from truetoken.errors import InvalidRequestError
+from truetoken.service import checks
+from truetoken.service.defaults import generation_settings, server_defaults
+from truetoken.service.grammar import write_grammar
+from truetoken.service.options import Options
+from truetoken.service.prompts import Prompt, PromptInput, PromptReader
+from truetoken.service.tools import ToolUse
+from truetoken.text.tokenizer import Tokenizer
+from truetoken.types import Grammar, Logprobs, ModelCard, Request, Sampling, Stopping
+
+_CHARS_PER_ENTRY = 16  # weighs echoed text against tokens in the size of a reply
+# Each could forbid the one token that a grammar allows next.
+_AGAINST_GRAMMARS = ("allowed_token_ids", "bad_words", "min_tokens", "ignore_eos")
+
+
+@dataclass(frozen=True, kw_only=True)
+class PreparedCall:
+    """A call that is ready to run. `requests[prompt * best_of + candidate]` is one sequence."""
+
+    options: Options  # checked, with the server's defaults filled in
+    prompts: tuple[Prompt, ...]
+    requests: tuple[Request, ...]
+    n: int
+    best_of: int
+
+
+class CallPreparer:
+    """Safe to call from any thread."""
+
+    def __init__(self, card: ModelCard, tokenizer: Tokenizer, config: ServiceConfig) -> None:
+        self._card, self._tokenizer, self._limits = card, tokenizer, config.limits
+        self._checks = checks.option_checks(card.vocab_size, config.limits)
+        self._checks["mean_gen_len"] = partial(checks.integer, low=0, high=card.context_len - 1)
+        self._defaults = server_defaults(
+            generation_settings(card), config.override_generation_config, self._checks
+        )
+        self.reader = PromptReader(card, tokenizer, config)
+
+    def plan(
+        self, inputs: Sequence[PromptInput], options: Options, fallback: Options, call_id: str
+    ) -> PreparedCall:
+        given, options = options, self._settle(options, fallback)
+        n, best_of = self._fan_out(len(inputs), options)
+        logprobs = self._logprobs(options, ranks_candidates=best_of > n)
+        prompts = tuple(self.reader.read(source, options) for source in inputs)
+        grammars = self._grammars(prompts, options)
+        if grammar := next(filter(None, grammars), None):
+            options = _fit_for_grammar(options, given, grammar.param)
+        sampling, stopping = self._sampling(options), _stopping(options)
+        self._check_something_is_allowed(sampling, stopping)
+        self._check_reply_size(prompts, best_of, stopping, logprobs)
+        seeds = [_seed(options.seed) for _ in prompts]
+        requests = tuple(
+            Request(
+                call_id=call_id,
+                prompt_ids=prompt.ids,
+                seed=seed,
+                choice=candidate,
+                sampling=sampling,
+                stopping=stopping,
+                logprobs=logprobs,
+                grammar=grammar,
+                skip_special_tokens=options.skip_special_tokens is not False,
+                shows_markers=grammar is not None or not prompt.reply_format.is_plain,
+                starts_text=self._starts_text(prompt),
+                cache_salt=options.cache_salt,
+            )
+            for prompt, seed, grammar in zip(prompts, seeds, grammars, strict=True)
+            for candidate in range(best_of)
+        )
+        return PreparedCall(
+            options=options, prompts=prompts, requests=requests, n=n, best_of=best_of
+        )
+
+    def _settle(self, options: Options, fallback: Options) -> Options:
+        """The caller's values over the server's defaults over the front end's."""
+        given = self._checked(options)
+        values = self._checked(fallback) | self._defaults | given
+        is_scored = values.get("echo") or "prompt_logprobs" in values
+        if is_scored and "mean_gen_len" not in given:
+            values.pop("mean_gen_len", None)  # scores are read by position in the caller's prompt
+        fewest, most = values.get("min_tokens", 0), values.get("max_tokens")
+        if most is not None and fewest > most:
+            if "min_tokens" not in given:
+                values["min_tokens"] = most
+            elif "max_tokens" not in given:
+                values["max_tokens"] = fewest
+            else:
+                message = f"min_tokens ({fewest}) must not exceed max_tokens ({most})"
+                raise InvalidRequestError(message, "min_tokens")
+        if values.get("logprob_token_ids"):
+            values.setdefault("logprobs", 0)
+        return Options(**values)
+
+    def _checked(self, options: Options) -> dict[str, Any]:
+        return {name: self._checks[name](name, value) for name, value in options.given().items()}
+
+    def _starts_text(self, prompt: Prompt) -> bool:
+        return prompt.awaits_reply or self._card.is_encoder_decoder
+
+    def _grammars(self, prompts: Sequence[Prompt], options: Options) -> list[Grammar | None]:
+        def write(use: ToolUse | None, reply: ReplyFormat, starts_text: bool) -> Grammar | None:
+            return write_grammar(
+                options.structured,
+                use,
+                reply,
+                drops_first_space=starts_text and self._tokenizer.has_dummy_space,
+                max_chars=self._limits.max_schema_chars,
+            )
+
+        write_once = cache(write)  # prompts without tools share their grammar
+        return [
+            (write if prompt.tool_use else write_once)(
+                prompt.tool_use, prompt.reply_format, self._starts_text(prompt)
+            )
+            for prompt in prompts
+        ]
+
+    def _fan_out(self, num_prompts: int, options: Options) -> tuple[int, int]:
+        n = options.n or 1
+        best_of = options.best_of or n
+        if best_of < n:
+            raise InvalidRequestError(f"best_of ({best_of}) must be at least n ({n})", "best_of")
+        if not 1 <= num_prompts <= self._limits.max_prompts:
+            message = f"prompt must hold 1 to {self._limits.max_prompts} prompts, not {num_prompts}"
+            raise InvalidRequestError(message, "prompt")
+        if num_prompts * best_of > self._limits.max_sequences:
+            param = "best_of" if best_of > n else "n"
+            raise InvalidRequestError(
+                f"{num_prompts} prompts with {param} = {best_of} make {num_prompts * best_of} "
+                f"sequences; the limit is {self._limits.max_sequences}",
+                param,
+            )
+        return n, best_of
+
+    def _sampling(self, options: Options) -> Sampling:
+        unchanged = _pick(
+            options.given(),
+            "temperature",
+            "top_p",
+            "min_p",
+            "typical_p",
+            "repetition_penalty",
+            "repetition_penalty_scope",
+            "presence_penalty",
+            "frequency_penalty",
+            "length_penalty",
+            "allowed_token_ids",
+        )
+        top_k = options.top_k or 0
+        return Sampling(
+            **unchanged,
+            top_k=top_k if 0 < top_k < self._card.vocab_size else None,
+            logit_bias=tuple((options.logit_bias or {}).items()),
+            banned_sequences=self._banned_sequences(options.bad_words or ()),
+        )
+
+    def _banned_sequences(self, words: Sequence[str]) -> tuple[tuple[int, ...], ...]:
+        """A word has other tokens at the start of a text than after a space; both are banned."""
+        spellings = list(words)
+        for bare in filter(None, (word.lstrip(" ") for word in words)):
+            spellings += [bare, f" {bare}"]
+        sequences = (
+            tuple(self._tokenizer.encode(spelling, add_special_tokens=False))
+            for spelling in dict.fromkeys(spellings)
+        )
+        return tuple(dict.fromkeys(filter(None, sequences)))
+
+    def _logprobs(self, options: Options, *, ranks_candidates: bool) -> Logprobs:
+        echoed = options.logprobs if options.echo else None
+        prompt = max((k for k in (echoed, options.prompt_logprobs) if k is not None), default=None)
+        if prompt is not None and self._card.is_encoder_decoder:
+            param = "echo" if options.prompt_logprobs is None else "prompt_logprobs"
+            raise InvalidRequestError(
+                f"{param} asks for logprobs of the input, which an encoder-decoder model reads "
+                "but does not predict",
+                param,
+            )
+        return Logprobs(
+            output=0 if options.logprobs is None and ranks_candidates else options.logprobs,
+            prompt=prompt,
+            prompt_start=options.prompt_logprobs_start or 0,
+            token_ids=tuple(options.logprob_token_ids or ()),
+            processed=options.logprobs_mode == "processed_logprobs",
+        )
+
+    def _check_something_is_allowed(self, sampling: Sampling, stopping: Stopping) -> None:
+        """Refuses masks that could leave the sampler no token."""
+        allowed: Collection[int] = range(self._card.vocab_size)
+        if sampling.allowed_token_ids is not None:
+            allowed = set(sampling.allowed_token_ids)
+        if not allowed:
+            raise InvalidRequestError("allowed_token_ids must not be empty", "allowed_token_ids")
+        banned = {ids[-1] for ids in sampling.banned_sequences if all(i in allowed for i in ids)}
+        if len(banned) == len(allowed):
+            message = "bad_words can ban every token that allowed_token_ids leaves"
+            raise InvalidRequestError(message, "bad_words")
+        enders = {i for i in (*self._card.eos_ids, *stopping.token_ids) if i in allowed}
+        if stopping.min_tokens and len(banned | enders) == len(allowed):
+            message = "min_tokens cannot be met: every token that is allowed ends the text"
+            raise InvalidRequestError(message, "min_tokens")
+
+    def _check_reply_size(
+        self, prompts: Sequence[Prompt], best_of: int, stopping: Stopping, logprobs: Logprobs
+    ) -> None:
+        output_width = 1 + (logprobs.output or 0) + len(logprobs.token_ids)
+        prompt_width = 0 if logprobs.prompt is None else 1 + logprobs.prompt
+        prompt_entries = output_entries = 0
+        for prompt in prompts:
+            room = self._card.context_len
+            if not self._card.is_encoder_decoder:
+                room -= len(prompt.ids)
+            if stopping.max_tokens is not None:
+                room = min(room, stopping.max_tokens)
+            output_entries += best_of * room * output_width
+            num_scored = max(len(prompt.ids) - logprobs.prompt_start, 0)
+            unscored = max(len(prompt.text) // _CHARS_PER_ENTRY, len(prompt.ids) // 4)
+            prompt_entries += best_of * max(num_scored * prompt_width, unscored)
+        if (entries := prompt_entries + output_entries) > self._limits.max_reply_entries:
+            raise InvalidRequestError(
+                f"the reply could hold {entries} tokens and alternatives, and the limit is "
+                f"{self._limits.max_reply_entries}; lower max_tokens, or ask for fewer prompts, "
+                "choices or alternatives",
+                "max_tokens" if output_entries > prompt_entries else "prompt",
+            )
+
+
+def _pick(values: Mapping[str, Any], *names: str) -> dict[str, Any]:
+    return {name: values[name] for name in names if name in values}
+
+
+def _fit_for_grammar(settled: Options, given: Options, param: str) -> Options:
+    """Refuses the caller's options that contradict a grammar, and drops such server defaults."""
+    for name in _AGAINST_GRAMMARS:
+        if getattr(given, name) is not None and getattr(settled, name) not in (0, ()):
+            cause = "tool calls that are held to a form" if param == "tools" else param
+            raise InvalidRequestError(f"{name} cannot be combined with {cause}", name)
+    unasked = (*_AGAINST_GRAMMARS, "stop", "stop_token_ids")
+    dropped: dict[str, Any] = {name: None for name in unasked if getattr(given, name) is None}
+    return replace(settled, **dropped)
+
+
+def _stopping(options: Options) -> Stopping:
+    return Stopping(
+        max_tokens=options.max_tokens,
+        min_tokens=options.min_tokens or 0,
+        max_time_s=options.max_time,
+        strings=tuple(options.stop or ()),
+        token_ids=tuple(options.stop_token_ids or ()),
+        ignore_eos=bool(options.ignore_eos),
+        include_in_output=bool(options.include_stop_str_in_output),
+    )
+
+
+def _seed(given: int | None) -> int:
+    return secrets.randbits(64) if given is None or given == -1 else given % 2**64
