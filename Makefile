@@ -6,7 +6,7 @@ ARGS ?=
 BIN := $(VENV)/bin
 KERNELS := $(wildcard csrc/*.h csrc/*.cpp csrc/*/*)
 
-.PHONY: install serve test lint format sanitize fuzz soak
+.PHONY: install serve test test-quick lint format sanitize fuzz soak
 
 # make serve MODEL=openai-community/gpt2 ARGS="--port 8001"
 serve: $(VENV)/.installed
@@ -16,6 +16,9 @@ install: $(VENV)/.installed
 
 test: $(VENV)/.installed $(VENV)/.dev
 	$(BIN)/pytest $(ARGS)
+
+test-quick: $(VENV)/.installed $(VENV)/.dev
+	$(BIN)/pytest -m "not slow" $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

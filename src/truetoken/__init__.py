@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from truetoken.errors import GenerationError, InvalidRequestError, LoadError, TruetokenError
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "LLM",
     "Completion",
