@@ -16,7 +16,7 @@ def router(service: Service, metrics: Metrics) -> APIRouter:
     routes = APIRouter(tags=["Server"])
 
     @routes.get("/metrics", response_class=Response)
-    async def metrics() -> Response:
+    async def read_metrics() -> Response:
         """Prometheus metrics, under vLLM's names."""
         from truetoken.server.monitoring.exposition import exposition  # slow to import
 
