@@ -97,6 +97,7 @@ def test_other_layouts_give_the_clean_texts(kind, content):
         ("csv", "text,text\na,b\n", "line 1: 2 columns"),
         ("csv", "id,text\n", "no rows"),
         ("csv", "", "is empty"),
+        ("txt", "“Hello”\n".encode("utf-16-le"), "zero bytes; .* --encoding utf-16-le"),
         ("csv", b"PK\x03\x04", "workbook"),
         ("jsonl", '{"text": "a"}\n{"text": "b",\n{"text": "c"}\n', "line 2: invalid JSON"),
         ("jsonl", '{"text": "a"}\n\n{"text": ', "line 3: .* ends inside"),
@@ -113,6 +114,8 @@ def test_a_fault_names_its_cause_and_line(kind, content, words):
 
 def test_an_encoding_can_be_named():
     assert texts("csv", SAMPLES["csv"].encode("cp1252"), "cp1252") == TEXTS
+    assert texts("txt", "一二\n".encode("utf-16-le"), "utf-16-le") == ["一二"]
+    assert texts("csv", SAMPLES["csv"].encode("utf-16"), "cp1252") == TEXTS
     with pytest.raises(FileError, match="not a known text encoding"):
         reader("csv", "a", "base64")
 

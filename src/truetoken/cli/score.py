@@ -159,21 +159,13 @@ async def _score_rows(
                 )
                 has_warned = True
         # Under one id the rows run in order, so they can be written as they finish.
-        parts = _windows(split, service.card.context_len)
+        parts = split.windows(service.card.context_len)
         running.append((row, [await service.score(p, call_id="file") for p in parts], size))
         num_tokens += size
         while len(running) > _ROWS_IN_FLIGHT or (num_tokens > _TOKENS_IN_FLIGHT and running):
             num_tokens -= await write_oldest()
     while running:
         await write_oldest()
-
-
-def _windows(split: Split, context_len: int) -> Iterator[Split]:
-    """Scores each token once, behind as much as fits: lm-evaluation-harness's rolling windows."""
-    ids, step = split.context + split.continuations[0], max(context_len - 1, 1)
-    for start in range(len(split.context), len(ids), step):
-        end = min(start + step, len(ids))
-        yield Split(ids[max(end - context_len, 0) : start], (ids[start:end],))
 
 
 def _open_input(stack: ExitStack, name: str, output: str) -> BinaryIO:

@@ -1,6 +1,6 @@
 """Where a context's tokens end and a continuation's begin, by lm-evaluation-harness's rules."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from truetoken.config import Limits
@@ -24,6 +24,13 @@ class Split:
 
     context: Ids
     continuations: tuple[Ids, ...]
+
+    def windows(self, size: int) -> Iterator["Split"]:
+        """The first continuation in rolling windows: each token once, after as many as fit."""
+        ids, step = self.context + self.continuations[0], max(size - 1, 1)
+        for start in range(len(self.context), len(ids), step):
+            end = min(start + step, len(ids))
+            yield Split(ids[max(end - size, 0) : start], (ids[start:end],))
 
 
 class Splitter:

@@ -2,6 +2,7 @@
 
 import codecs
 import io
+import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -11,13 +12,7 @@ from truetoken.errors import TruetokenError
 
 MAX_LINE_CHARS = 2**24
 
-_MARKS = (  # UTF-32's little-endian mark begins with UTF-16's
-    (codecs.BOM_UTF8, "utf-8-sig"),
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
+_MARKED = ("utf-8-sig", "utf-16", "utf-32")  # the codecs that read a byte-order mark
 _NOT_TEXT = {
     b"PK\x03\x04": "a workbook or a ZIP archive; save it as CSV",
     b"\xd0\xcf\x11\xe0": "an old Office file; save it as CSV",
@@ -88,13 +83,7 @@ def open_source(name: str, file: BinaryIO, encoding: str | None) -> Source:
             b"a".decode(encoding, "ignore")
         except (LookupError, ValueError):
             raise FileError(f"--encoding: {encoding!r} is not a known text encoding") from None
-    marked = next((codec for mark, codec in _MARKS if head.startswith(mark)), None)
-    return Source(name, file, marked or encoding or _unmarked_encoding(head))
-
-
-def _unmarked_encoding(head: bytes) -> str:
-    """In UTF-16 every ASCII character has a zero byte, always on the same side."""
-    even, odd = head[::2].count(0), head[1::2].count(0)
-    if max(even, odd) > max(len(head) // 20, 4 * min(even, odd), 1):
-        return "utf-16-le" if odd > even else "utf-16-be"
-    return "utf-8"
+    found = json.detect_encoding(head)
+    if encoding is None and found == "utf-8" and 0 in head:
+        raise FileError(f"{name} holds zero bytes; name its encoding, as in --encoding utf-16-le")
+    return Source(name, file, found if found in _MARKED else encoding or found)
