@@ -3,6 +3,8 @@
 import pytest
 from guides import ROOT, run_examples
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def one_thread(monkeypatch):
@@ -14,7 +16,14 @@ def test_library(server):
     names = run_examples("docs/library.md", server)
     assert names["paris"].is_greedy
     assert names["paris"].logprob > names["rome"].logprob
-    assert names["verdict"].mood in ("happy", "sad")
+
+
+def test_generating(server):
+    assert run_examples("docs/library/generating.md", server)["verdict"].mood in ("happy", "sad")
+
+
+def test_scoring(server):
+    assert run_examples("docs/library/scoring.md", server)["paris"].is_greedy
 
 
 def test_classify(server):
