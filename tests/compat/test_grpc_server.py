@@ -29,13 +29,13 @@ from grpc_reflection.v1alpha.reflection_pb2 import ServerReflectionRequest, Serv
 from serving import MODEL
 
 from truetoken.api.caikit.descriptors import NLP_SERVICE, load_pool
-from truetoken.api.caikit.grpc_server import start_grpc
 from truetoken.config import EngineConfig
 from truetoken.engine.runner import Runner
 from truetoken.errors import LoadError, MissingExtraError
 from truetoken.loading import load_engine
 from truetoken.server.app import build_app
-from truetoken.service import Limits, Service, ServiceConfig
+from truetoken.server.grpc.server import start_grpc
+from truetoken.service import Limits, ServedModels, Service, ServiceConfig
 from truetoken.text.transcript import Transcript
 from truetoken.types import Finish
 
@@ -93,7 +93,7 @@ def service(engine, runner):
 
 @asynccontextmanager
 async def serving(service, **options):
-    server = await start_grpc(service, host=HOST, port=0, **options)
+    server = await start_grpc(ServedModels([service]), host=HOST, port=0, **options)
     try:
         async with (
             asyncio.timeout(120),
@@ -223,7 +223,7 @@ def test_a_fault_ends_one_sequence_with_error_at_every_door(service, runner, mon
 
     async def test(channel):
         body = {"model_id": NAME, "inputs": QUESTION}
-        transport = httpx.ASGITransport(build_app(service))
+        transport = httpx.ASGITransport(build_app(ServedModels([service])))
         async with httpx.AsyncClient(transport=transport, base_url="http://localhost") as http:
             with monkeypatch.context() as patch:
                 patch.setattr(Transcript, "push", fail)
@@ -313,7 +313,7 @@ def test_tls(service, tmp_path):
             async with grpc.aio.secure_channel(f"{HOST}:{server.port}", trust, NO_PROXY) as secure:
                 assert (await rpc(secure, GENERATE, NAME, text=QUESTION)).generated_text == ANSWER
         with pytest.raises(LoadError, match=r"key\.pem"):
-            await start_grpc(service, host=HOST, port=0, tls=(certificate, key))
+            await start_grpc(ServedModels([service]), host=HOST, port=0, tls=(certificate, key))
 
     asyncio.run(run())
 
@@ -322,7 +322,7 @@ def test_a_port_is_never_shared(service):
     async def run():
         async with serving(service) as (server, _):
             with pytest.raises(LoadError, match=f"{server.port}: Address already in use"):
-                await start_grpc(service, host=HOST, port=server.port)
+                await start_grpc(ServedModels([service]), host=HOST, port=server.port)
             with pytest.raises(RuntimeError):  # gRPC's own default is to share
                 grpc.aio.server().add_insecure_port(f"{HOST}:{server.port}")
 
@@ -332,11 +332,11 @@ def test_a_port_is_never_shared(service):
 def test_a_missing_extra_is_named(service, monkeypatch):
     monkeypatch.setitem(sys.modules, "grpc", None)
     with pytest.raises(MissingExtraError, match=r"\[grpc\]"):
-        asyncio.run(start_grpc(service, host=HOST, port=0))
+        asyncio.run(start_grpc(ServedModels([service]), host=HOST, port=0))
 
 
 def test_the_http_routes_import_neither_grpc_nor_protobuf():
-    code = "import sys, truetoken.server.app, truetoken.api.caikit.grpc_server; print(*sys.modules)"
+    code = "import sys, truetoken.server.app, truetoken.server.grpc.server; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "truetoken.api.caikit.http" in modules
     assert not {"grpc", "google.protobuf"} & set(modules)

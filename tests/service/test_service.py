@@ -12,7 +12,7 @@ from truetoken.config import EngineConfig
 from truetoken.errors import InvalidRequestError
 from truetoken.loading import load
 from truetoken.server.app import build_app
-from truetoken.service import Chat, Options, Service, ServiceConfig, field_names
+from truetoken.service import Chat, Options, ServedModels, Service, ServiceConfig, field_names
 from truetoken.types import Finish
 
 CONFIG = EngineConfig(model="google/flan-t5-small", threads=1)
@@ -111,5 +111,5 @@ def test_a_stopped_engine_is_503():
             return health.status_code, completion.status_code
 
     with closing(load(CONFIG)) as model:
-        app = build_app(Service(model.card, model.tokenizer, model.generator))
+        app = build_app(ServedModels([Service(model.card, model.tokenizer, model.generator)]))
     assert asyncio.run(statuses(app)) == (503, 503)

@@ -14,11 +14,11 @@ from starlette.requests import Request
 
 from truetoken.api.json_text import parse_object
 from truetoken.errors import InvalidRequestError
-from truetoken.server.uploads import SMALL_BODY_BYTES
 from truetoken.service import Limits
 
 logger = logging.getLogger(__name__)
 
+SMALL_BODY_BYTES = 128 * 1024  # a body up to this size never waits for a large one
 _FIELD_NAME = re.compile(r"[\w.-]{1,64}", re.ASCII)  # any other key may be a stray prompt
 _MAX_LOGGED_FIELDS = 256
 

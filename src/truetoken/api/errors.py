@@ -9,6 +9,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Scope
 
+from truetoken.api.paths import has_route, route_path
 from truetoken.api.replies import json_response
 from truetoken.errors import (
     EngineDeadError,
@@ -17,7 +18,6 @@ from truetoken.errors import (
     OverloadedError,
     TruetokenError,
 )
-from truetoken.server.paths import has_route, route_path
 
 
 class BodyTooLargeError(InvalidRequestError):

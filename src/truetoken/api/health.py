@@ -6,10 +6,10 @@ from truetoken import __version__
 from truetoken.api.body import BodyReader
 from truetoken.api.replies import json_response
 from truetoken.errors import EngineDeadError
-from truetoken.service import Service
+from truetoken.service import ServedModels
 
 
-def router(service: Service, reader: BodyReader) -> APIRouter:
+def router(models: ServedModels, reader: BodyReader) -> APIRouter:
     routes = APIRouter(tags=["Server"])
 
     @routes.get("/health")
@@ -18,7 +18,7 @@ def router(service: Service, reader: BodyReader) -> APIRouter:
     @routes.post("/ping", include_in_schema=False)
     async def health() -> Response:
         """200 with an empty body while the engine runs, and 503 once it has stopped."""
-        if not service.healthy:
+        if not models.healthy:
             raise EngineDeadError("the engine has stopped")
         return Response()
 

@@ -14,8 +14,15 @@ from truetoken.api.openai.schema import ChatFields
 from truetoken.api.openapi import takes
 from truetoken.api.replies import json_response, whole_choices
 from truetoken.errors import InvalidRequestError
-from truetoken.service import Likelihood, Options, PromptInput, Service, field_names
-from truetoken.text.token_texts import TokenTexts
+from truetoken.service import (
+    Likelihood,
+    Options,
+    PromptInput,
+    ServedModels,
+    can_chat,
+    can_generate,
+    field_names,
+)
 from truetoken.types import OutputToken
 
 _INLINE_ENTRIES = 2000  # more tokens and alternatives than this are rendered off the event loop
@@ -73,16 +80,15 @@ class LoglikelihoodRequest(ChatFields):
         )
 
 
-def router(service: Service, reader: BodyReader) -> APIRouter:
+def router(models: ServedModels, reader: BodyReader) -> APIRouter:
     routes = APIRouter(tags=["Scoring"])
-    token_bytes = service.tokenizer.token_bytes
-    token_texts = TokenTexts.as_text(token_bytes)
 
     @routes.post("/v1/loglikelihood", openapi_extra=takes(LoglikelihoodRequest))
     async def loglikelihood(request: Request) -> Response:
         """Scores each continuation of one context, which is read once."""
         body = await reader.read(request, LoglikelihoodRequest)
-        service.check_model(body.model)
+        service = models.resolve(body.model, can_chat if body.messages else can_generate)
+        token_texts, token_bytes = service.chat_token_texts, service.tokenizer.token_bytes
         split = await service.split(
             body.source(), body.continuations, add_special_tokens=body.add_special_tokens
         )

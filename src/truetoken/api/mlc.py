@@ -6,7 +6,7 @@ from fastapi import APIRouter, Response
 
 from truetoken.api.body import BodyReader
 from truetoken.api.replies import json_response
-from truetoken.service import Service
+from truetoken.service import ServedModels
 from truetoken.types import EngineStats
 
 
@@ -36,12 +36,12 @@ def _work_between(old: EngineStats, new: EngineStats) -> dict[str, Work]:
     }
 
 
-def router(service: Service, reader: BodyReader) -> APIRouter:
+def router(models: ServedModels, reader: BodyReader) -> APIRouter:
     routes = APIRouter(tags=["MLC-LLM"])
     baseline = EngineStats()
 
     async def work() -> dict[str, Work]:
-        return _work_between(baseline, await service.stats())
+        return _work_between(baseline, await models.resolve(None).stats())
 
     @routes.get("/stats")
     async def stats() -> Response:
@@ -67,7 +67,7 @@ def router(service: Service, reader: BodyReader) -> APIRouter:
     async def reset() -> Response:
         """Starts the statistics afresh. No conversation is kept, so no request is touched."""
         nonlocal baseline
-        baseline = await service.stats()
+        baseline = await models.resolve(None).stats()
         return json_response(None)
 
     return routes

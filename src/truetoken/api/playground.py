@@ -7,7 +7,7 @@ from fastapi.responses import FileResponse
 
 from truetoken.api.body import BodyReader
 from truetoken.api.replies import json_response
-from truetoken.service import Service
+from truetoken.service import ServedModels
 
 _FOLDER = Path(__file__).parents[1] / "web"
 # Not left to `mimetypes`: it reads the system's tables, and browsers refuse a mistyped module.
@@ -31,7 +31,7 @@ _HEADERS = {
 }
 
 
-def router(service: Service, reader: BodyReader) -> APIRouter:
+def router(models: ServedModels, reader: BodyReader) -> APIRouter:
     routes = APIRouter(include_in_schema=False)
 
     @routes.api_route("/", methods=["GET", "HEAD"])
@@ -49,6 +49,7 @@ def router(service: Service, reader: BodyReader) -> APIRouter:
     # Outside /playground/, so that the API key guards it.
     @routes.get("/v1/playground")
     async def describe_model() -> Response:
+        service = models.resolve(None)
         return json_response(
             {
                 "name": service.model_names[0],

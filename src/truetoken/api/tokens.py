@@ -9,8 +9,7 @@ from truetoken.api.openai.schema import ChatFields, TokenIds
 from truetoken.api.openapi import takes
 from truetoken.api.replies import json_response
 from truetoken.errors import InvalidRequestError
-from truetoken.service import Chat, Service
-from truetoken.text.token_texts import TokenTexts
+from truetoken.service import Chat, ServedModels, can_chat, can_tokenize
 
 _INLINE_TOKENS = 10_000  # more are spelled off the event loop
 _SPECIAL_TOKEN_ROLES = ("bos_token", "eos_token", "pad_token", "unk_token")
@@ -39,16 +38,15 @@ class DetokenizeRequest(Body):
     tokens: TokenIds
 
 
-def router(service: Service, reader: BodyReader) -> APIRouter:
+def router(models: ServedModels, reader: BodyReader) -> APIRouter:
     routes = APIRouter(tags=["Tokenizer"])
-    tokenizer = service.tokenizer
-    token_texts = TokenTexts.as_text(tokenizer.token_bytes, "bytes:")
 
     @routes.post("/tokenize", openapi_extra=takes(TokenizeRequest))
     async def tokenize(request: Request) -> Response:
         """The ids that a prompt or a chat would have."""
         body = await reader.read(request, TokenizeRequest)
-        service.check_model(body.model)
+        service = models.resolve(body.model, can_chat if body.messages else can_tokenize)
+        token_texts = service.completion_token_texts
         ids = await service.tokenize(body.source(), add_special_tokens=body.add_special_tokens)
 
         def render() -> Response:
@@ -67,12 +65,14 @@ def router(service: Service, reader: BodyReader) -> APIRouter:
     async def detokenize(request: Request) -> Response:
         """The text of token ids, special tokens included."""
         body = await reader.read(request, DetokenizeRequest)
-        service.check_model(body.model)
+        service = models.resolve(body.model, can_tokenize)
         return json_response({"prompt": await service.detokenize(body.tokens)})
 
     @routes.get("/tokenizer_info")
-    async def tokenizer_info() -> Response:
+    async def tokenizer_info(model: str | None = None) -> Response:
         """The tokenizer's config, with special tokens as plain strings."""
+        service = models.resolve(model)
+        tokenizer = service.tokenizer
         # Configs say "no limit" with an integer that 64 bits cannot hold.
         config = {
             key: float(value) if isinstance(value, int) and value >= 2**63 else value

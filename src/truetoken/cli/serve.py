@@ -55,12 +55,12 @@ def serve(
             from truetoken.server.lifecycle import run_server
             from truetoken.server.monitoring.meter import MeteredGenerator
             from truetoken.server.monitoring.metrics import Metrics
-            from truetoken.service import Service
+            from truetoken.service import ServedModels, Service
 
             metrics = Metrics()
             generator = MeteredGenerator(model.generator, metrics)
             service = Service(model.card, model.tokenizer, generator, config)
-            run_server(service, listener, server, metrics, stop_engine=model.close)
+            run_server(ServedModels([service]), listener, server, metrics, stop_engine=model.close)
 
 
 def _load_while_importing(engine: EngineConfig) -> "LoadedModel":

@@ -9,8 +9,8 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from truetoken.api.errors import ErrorReplies, ForbiddenError, UnauthorizedError
+from truetoken.api.paths import route_path
 from truetoken.server.config import ServerConfig
-from truetoken.server.paths import route_path
 
 _HEALTH_CHECKS = frozenset({"/health", "/ping"})
 # Every other path needs a key, so a new route is guarded without anyone's thinking of it.

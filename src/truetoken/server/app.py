@@ -7,30 +7,30 @@ from starlette.types import ASGIApp
 from truetoken import __version__
 from truetoken.api import errors, openapi
 from truetoken.api.body import BodyReader
-from truetoken.server.access import ApiKeys, RefuseForeignSites, RequireKey
+from truetoken.api.paths import UnderRootPath
+from truetoken.server.access import ApiKeys, RefuseForeignSites, RequireKey, is_open
 from truetoken.server.config import ServerConfig
 from truetoken.server.monitoring import routes as monitoring
 from truetoken.server.monitoring.metrics import Metrics
 from truetoken.server.monitoring.request_log import REQUEST_ID_HEADER, LogRequests
-from truetoken.server.paths import UnderRootPath
 from truetoken.server.routes import ROUTERS
 from truetoken.server.uploads import LimitUploads
-from truetoken.service import Service
+from truetoken.service import ServedModels
 
 
 def build_app(
-    service: Service,
+    models: ServedModels,
     config: ServerConfig | None = None,
     metrics: Metrics | None = None,
     *,
     on_loopback: bool = True,
 ) -> ASGIApp:
-    """`tally` is the one that the service's generator counts in."""
+    """`metrics` is the object that the models' engine clients count in."""
     config, metrics = config or ServerConfig(), metrics or Metrics()
-    reader = BodyReader(service.limits)
+    reader = BodyReader(models.limits)
     routers = [
-        *(router(service, reader) for router in ROUTERS),
-        monitoring.router(service, metrics),
+        *(router(models, reader) for router in ROUTERS),
+        monitoring.router(models, metrics),
     ]
     replies = errors.ErrorReplies(routers)
     api = FastAPI(
@@ -42,11 +42,11 @@ def build_app(
     )
     for router in routers:
         api.include_router(router)
-    openapi.describe_bodies(api, needs_key=bool(config.api_keys))
+    openapi.describe_bodies(api, routers, is_open if config.api_keys else None)
 
     # From the inside out. CORS lies outside the key, since a browser's preflight has none.
     app: ASGIApp = LimitUploads(
-        api, max_body_bytes=service.limits.max_body_bytes, timeout_s=config.client_timeout_s
+        api, max_body_bytes=models.limits.max_body_bytes, timeout_s=config.client_timeout_s
     )
     if config.api_keys:
         app = RequireKey(app, ApiKeys(config.api_keys), replies)

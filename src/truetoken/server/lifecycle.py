@@ -23,10 +23,10 @@ from truetoken.server.connection import Connection
 from truetoken.server.listener import authority
 from truetoken.server.monitoring import request_log
 from truetoken.server.monitoring.metrics import Metrics
-from truetoken.service import Service
+from truetoken.service import ServedModels
 
 if TYPE_CHECKING:
-    from truetoken.api.caikit.grpc_server import GrpcServer
+    from truetoken.server.grpc.server import GrpcServer
 
 logger = logging.getLogger(__name__)
 
@@ -38,7 +38,7 @@ _SPARE_FILES = 256
 
 
 def run_server(
-    service: Service,
+    models: ServedModels,
     listener: socket.socket,
     config: ServerConfig,
     metrics: Metrics,
@@ -62,7 +62,7 @@ def run_server(
         max_connections=_make_room_for(config.max_connections),
     )
     http = uvicorn.Config(
-        build_app(service, config, metrics, on_loopback=on_loopback),
+        build_app(models, config, metrics, on_loopback=on_loopback),
         http=cast(type[asyncio.Protocol], protocol),
         ws="none",
         lifespan="off",
@@ -74,7 +74,7 @@ def run_server(
         ssl_certfile=config.tls.certfile if config.tls else None,
     )
     gc.freeze()  # what start-up made lives for ever, and need not be walked by every collection
-    server = _Server(http, service, config, stop_engine)
+    server = _Server(http, models, config, stop_engine)
     server.run([listener])
     if server.engine_died:
         raise EngineDeadError("the engine has died, so the server stops")
@@ -105,13 +105,13 @@ class _Server(uvicorn.Server):
     def __init__(
         self,
         http: uvicorn.Config,
-        service: Service,
+        models: ServedModels,
         config: ServerConfig,
         stop_engine: Callable[[], None],
     ) -> None:
         super().__init__(http)
         self.engine_died = False
-        self._service, self._settings, self._stop_engine = service, config, stop_engine
+        self._models, self._settings, self._stop_engine = models, config, stop_engine
         self._drain_s = config.shutdown_timeout_s
         self._grpc: GrpcServer | None = None
         self._num_dead_ticks = 0
@@ -122,10 +122,10 @@ class _Server(uvicorn.Server):
         asyncio.get_running_loop().set_exception_handler(_log_stray_error)
         config, (host, port) = self._settings, sockets[0].getsockname()[:2]
         if config.grpc_port is not None:
-            from truetoken.api.caikit.grpc_server import start_grpc
+            from truetoken.server.grpc.server import start_grpc
 
             self._grpc = await start_grpc(
-                self._service,
+                self._models,
                 host=host,
                 port=config.grpc_port,
                 authorize=ApiKeys(config.api_keys).accept if config.api_keys else None,
@@ -134,13 +134,13 @@ class _Server(uvicorn.Server):
             logger.info("gRPC at %s", authority(host, self._grpc.port))
         await super().startup(sockets)
         url = f"{'https' if config.tls else 'http'}://{authority(host, port)}"
-        logger.info("Serving %s at %s", self._service.model_names[0], url)
+        logger.info("Serving %s at %s", self._models.default.model_names[0], url)
 
     async def on_tick(self, counter: int) -> bool:
         if counter % _TICKS_PER_S == 0:
             for connection in list(self.server_state.connections):
                 cast(Connection, connection).drop_if_stalled()
-        self._num_dead_ticks = 0 if self._service.healthy else self._num_dead_ticks + 1
+        self._num_dead_ticks = 0 if self._models.healthy else self._num_dead_ticks + 1
         if self._num_dead_ticks > _DEAD_TICKS:
             self.should_exit, self._drain_s = True, 0.0
         return await super().on_tick(counter)
@@ -177,4 +177,4 @@ class _Server(uvicorn.Server):
             await self._grpc.stop(grace_s)
 
     def _note_death(self) -> None:
-        self.engine_died |= not (self._was_told_to_stop or self._service.healthy)
+        self.engine_died |= not (self._was_told_to_stop or self._models.healthy)

@@ -1,4 +1,4 @@
-"""Every front end's routes. Each entry takes the service and the body reader."""
+"""Every front end's routes. Each entry takes the served models and the body reader."""
 
 from truetoken.api import health, loglikelihood, mlc, playground, tokens
 from truetoken.api.caikit import http as caikit

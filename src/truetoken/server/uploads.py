@@ -5,10 +5,10 @@ import asyncio
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from truetoken.api.body import SMALL_BODY_BYTES
 from truetoken.api.errors import BodyTooLargeError, UploadTimeoutError
 from truetoken.errors import OverloadedError
 
-SMALL_BODY_BYTES = 128 * 1024  # a body up to this size never waits for a large one
 _FULL_BODIES_AT_ONCE = 8
 _MIN_BYTES_PER_S = 16 * 1024
 

@@ -4,6 +4,7 @@ from truetoken.config import Limits, ServiceConfig
 from truetoken.service.call import Call, Choice, Usage
 from truetoken.service.checks import field_names
 from truetoken.service.continuations import Split
+from truetoken.service.models import ServedModels, can_chat, can_generate, can_tokenize
 from truetoken.service.options import Options, Structured
 from truetoken.service.preparation import PreparedCall
 from truetoken.service.prompts import Chat, Prompt, PromptInput
@@ -21,10 +22,14 @@ __all__ = [
     "Prompt",
     "PromptInput",
     "Scoring",
+    "ServedModels",
     "Service",
     "ServiceConfig",
     "Split",
     "Structured",
     "Usage",
+    "can_chat",
+    "can_generate",
+    "can_tokenize",
     "field_names",
 ]

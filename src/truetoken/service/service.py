@@ -7,7 +7,6 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from truetoken.config import ServiceConfig
-from truetoken.errors import ModelNotFoundError
 from truetoken.service import checks
 from truetoken.service.call import Call
 from truetoken.service.continuations import Continuation, Split, Splitter
@@ -15,6 +14,7 @@ from truetoken.service.options import Options
 from truetoken.service.preparation import CallPreparer, PreparedCall
 from truetoken.service.prompts import Chat, PromptInput, input_size
 from truetoken.service.scoring import Scoring, ScoringPreparer
+from truetoken.text.token_texts import TokenTexts
 from truetoken.text.tokenizer import Tokenizer
 from truetoken.types import EngineClient, EngineStats, ModelCard
 
@@ -43,6 +43,8 @@ class Service:
         config = config or ServiceConfig()
         self.card, self.tokenizer, self.limits = card, tokenizer, config.limits
         self.model_names = config.served_model_names or (card.name,)  # replies carry the first
+        self.chat_token_texts = TokenTexts.as_text(tokenizer.token_bytes)
+        self.completion_token_texts = TokenTexts.as_text(tokenizer.token_bytes, "bytes:")
         self._generator = generator
         self._planner = CallPreparer(card, tokenizer, config)
         self._splitter = Splitter(card, tokenizer, self._planner.reader, config.limits)
@@ -58,16 +60,6 @@ class Service:
 
     async def stats(self) -> EngineStats:
         return await self._generator.stats()
-
-    def check_model(self, name: str | None) -> None:
-        """A name that is left out means the served model."""
-        if name and name not in self.model_names:
-            raise ModelNotFoundError(
-                f"The model {name[:200]!r} is not served here. Ask for {self.model_names[0]!r}, "
-                "or start the server with --served-model-name.",
-                "model",
-                "model_not_found",
-            )
 
     async def start(
         self, inputs: Sequence[PromptInput], options: Options, fallback: Options = _NO_OPTIONS

@@ -15,7 +15,7 @@ from truetoken.api.caikit.parameters import Parameters
 from truetoken.api.caikit.tasks import Result, Tasks, TextGeneration
 from truetoken.api.errors import message_of, status_of
 from truetoken.errors import InvalidRequestError, TruetokenError
-from truetoken.service import Service
+from truetoken.service import ServedModels
 
 logger = logging.getLogger(__name__)
 
@@ -35,8 +35,8 @@ _CODES = {
 class NlpService:
     """Handlers take bytes, so that a message that does not parse is the caller's mistake."""
 
-    def __init__(self, service: Service, pool: DescriptorPool) -> None:
-        self._tasks = Tasks(service, model_field=_MODEL_KEY, text_field="text")
+    def __init__(self, models: ServedModels, pool: DescriptorPool) -> None:
+        self._tasks = Tasks(models, model_field=_MODEL_KEY, text_field="text")
         methods = pool.FindServiceByName(NLP_SERVICE).methods
         self._requests = {method.name: GetMessageClass(method.input_type) for method in methods}
         self._replies = {method.name: GetMessageClass(method.output_type) for method in methods}

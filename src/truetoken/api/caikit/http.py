@@ -21,15 +21,15 @@ from truetoken.api.caikit.tasks import Tasks, TextGeneration
 from truetoken.api.errors import RouterWithErrors, headers_of, status_of
 from truetoken.api.replies import EventStream, event, json_response, whole_choices
 from truetoken.errors import TruetokenError
-from truetoken.service import Service
+from truetoken.service import ServedModels
 
 logger = logging.getLogger(__name__)
 
 
-def router(service: Service, reader: BodyReader) -> APIRouter:
+def router(models: ServedModels, reader: BodyReader) -> APIRouter:
     routes = RouterWithErrors(error_body, prefix="/api/v1/task", tags=["caikit"])
-    tasks = Tasks(service, model_field="model_id", text_field="inputs")
-    read = TaskReader(service.limits).read
+    tasks = Tasks(models, model_field="model_id", text_field="inputs")
+    read = TaskReader(models.limits).read
 
     async def start(body: GenerationBody) -> TextGeneration:
         return await tasks.generate(body.model_id, body.text(), body.parameters or Parameters())

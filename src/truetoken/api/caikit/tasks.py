@@ -8,7 +8,7 @@ from typing import Any
 from truetoken.api.caikit.parameters import DEFAULTS, FIELD_NAMES, Parameters
 from truetoken.api.openai.logprobs import FLOOR
 from truetoken.errors import InvalidRequestError
-from truetoken.service import Call, Choice, Service, field_names
+from truetoken.service import Call, Choice, ServedModels, Service, field_names
 from truetoken.text.token_texts import TokenTexts
 from truetoken.types import Finish, TokenScore
 
@@ -90,29 +90,28 @@ class TextGeneration:
 class Tasks:
     """The tasks behind one door, which has its own names for the model's id and the text."""
 
-    def __init__(self, service: Service, *, model_field: str, text_field: str) -> None:
-        self._service, self._model_field = service, model_field
+    def __init__(self, models: ServedModels, *, model_field: str, text_field: str) -> None:
+        self._models, self._model_field = models, model_field
         self._names = FIELD_NAMES | {"prompt": text_field}
-        self._token_texts = TokenTexts.as_text(service.tokenizer.token_bytes, "bytes:")
 
     async def generate(
         self, model_id: str | None, text: str, parameters: Parameters
     ) -> TextGeneration:
-        self._check_model(model_id)
-        options = parameters.options(predicts_input=not self._service.card.is_encoder_decoder)
+        service = self._resolve(model_id)
+        options = parameters.options(predicts_input=not service.card.is_encoder_decoder)
         with field_names(self._names):
-            call = await self._service.start([text], options, DEFAULTS)
-        return TextGeneration(call, text, parameters, self._token_texts)
+            call = await service.start([text], options, DEFAULTS)
+        return TextGeneration(call, text, parameters, service.completion_token_texts)
 
     async def tokenize(self, model_id: str | None, text: str) -> Result:
         """A TokenizationResults."""
-        self._check_model(model_id)
+        service = self._resolve(model_id)
         with field_names(self._names):
-            return {"results": None, "token_count": len(await self._service.tokenize(text))}
+            return {"results": None, "token_count": len(await service.tokenize(text))}
 
-    def _check_model(self, model_id: str | None) -> None:
+    def _resolve(self, model_id: str | None) -> Service:
         if not model_id:
-            served = self._service.model_names[0]
+            served = self._models.resolve(None).model_names[0]
             message = f"{self._model_field} is required; the model here is {served!r}"
             raise InvalidRequestError(message, self._model_field)
-        self._service.check_model(model_id)
+        return self._models.resolve(model_id)

@@ -18,8 +18,7 @@ from truetoken.api.openai.completions import OPENAI_DEFAULTS
 from truetoken.api.openai.envelope import respond
 from truetoken.api.openapi import takes
 from truetoken.api.replies import json_response, whole_choices
-from truetoken.service import Service, field_names
-from truetoken.text.token_texts import TokenTexts
+from truetoken.service import ServedModels, can_chat, field_names
 
 
 def error_body(error: Exception) -> dict[str, Any]:
@@ -27,34 +26,34 @@ def error_body(error: Exception) -> dict[str, Any]:
     return errors.error_body(error) | {"message": errors.message_of(error)}
 
 
-def router(service: Service, reader: BodyReader) -> APIRouter:
+def router(models: ServedModels, reader: BodyReader) -> APIRouter:
     routes = errors.RouterWithErrors(error_body, tags=["Megatron-LM"])
-    token_texts = TokenTexts.as_text(service.tokenizer.token_bytes, "bytes:")
-    chat_spellings = TokenTexts.as_text(service.tokenizer.token_bytes)
 
     @routes.post("/completions", openapi_extra=takes(MegatronCompletionRequest))
     async def megatron_completion(request: Request) -> Response:
         """/v1/completions with Megatron's defaults: logprobs are always sent."""
         body = await reader.read(request, MegatronCompletionRequest)
+        service = models.resolve(None)  # Megatron's routes never read `model`
         inputs, options = body.inputs(), body.options()
         with field_names(body.field_names()):
             call = await service.start(inputs, options, OPENAI_DEFAULTS)
-        shape = MegatronCompletionShape(body, call.plan.options, token_texts)
+        shape = MegatronCompletionShape(body, call.plan.options, service.completion_token_texts)
         return await respond(request, service, body, call, shape)
 
     @routes.post("/chat/completions", openapi_extra=takes(MegatronChatRequest))
     async def megatron_chat(request: Request) -> Response:
         """/v1/chat/completions, read by Megatron's rules."""
         body = await reader.read(request, MegatronChatRequest)
-        return await chat.reply(request, service, body, chat_spellings)
+        return await chat.reply(request, models.resolve(None, can_chat), body)
 
     @routes.put("/api", openapi_extra=takes(prompts_api.MegatronApiRequest))
     async def megatron_api(request: Request) -> Response:
         """Continues or scores each of `prompts`."""
         body = await reader.read(request, prompts_api.MegatronApiRequest)
+        service = models.resolve(None)
         choices = await whole_choices(request, await prompts_api.start(service, body))
         return await asyncio.to_thread(
-            lambda: json_response(prompts_api.reply(body, choices, token_texts))
+            lambda: json_response(prompts_api.reply(body, choices, service.completion_token_texts))
         )
 
     return routes

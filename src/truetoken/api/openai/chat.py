@@ -15,7 +15,7 @@ from truetoken.api.openai.schema import ChatFields, GenerationFields
 from truetoken.api.openapi import takes
 from truetoken.chat.messages import text_of
 from truetoken.errors import InvalidRequestError
-from truetoken.service import Chat, Choice, Options, Service, field_names
+from truetoken.service import Chat, Choice, Options, ServedModels, Service, can_chat, field_names
 from truetoken.text.token_texts import TokenTexts, spell_id
 
 
@@ -153,26 +153,24 @@ class ChatWriter:
         return details
 
 
-async def reply(
-    request: Request, service: Service, body: ChatCompletionRequest, token_texts: TokenTexts
-) -> Response:
+async def reply(request: Request, service: Service, body: ChatCompletionRequest) -> Response:
     chat, options = body.chat(body.messages), body.options()
     with field_names(body.field_names()):
         plan = await service.plan([chat], options)
-        shape = ChatWriter(body, plan.options, token_texts, service.tokenizer.token_bytes)
+        shape = ChatWriter(
+            body, plan.options, service.chat_token_texts, service.tokenizer.token_bytes
+        )
         call = await service.submit(plan)
     return await respond(request, service, body, call, shape)
 
 
-def router(service: Service, reader: BodyReader) -> APIRouter:
+def router(models: ServedModels, reader: BodyReader) -> APIRouter:
     routes = APIRouter(tags=["OpenAI"])
-    token_texts = TokenTexts.as_text(service.tokenizer.token_bytes)
 
     @routes.post("/v1/chat/completions", openapi_extra=takes(ChatCompletionRequest))
     async def create_chat_completion(request: Request) -> Response:
         """Replies to a history of messages."""
         body = await reader.read(request, ChatCompletionRequest)
-        service.check_model(body.model)
-        return await reply(request, service, body, token_texts)
+        return await reply(request, models.resolve(body.model, can_chat), body)
 
     return routes

@@ -12,7 +12,7 @@ from truetoken.api.openai.logprobs import completion_logprobs, prompt_logprobs
 from truetoken.api.openai.schema import GenerationFields
 from truetoken.api.openapi import takes
 from truetoken.errors import InvalidRequestError
-from truetoken.service import Choice, Options, PromptInput, Service, field_names
+from truetoken.service import Choice, Options, PromptInput, ServedModels, field_names
 from truetoken.text.token_texts import TokenTexts, spell_id
 
 OPENAI_DEFAULTS = Options(max_tokens=16)
@@ -77,19 +77,18 @@ class CompletionWriter:
         return {}
 
 
-def router(service: Service, reader: BodyReader) -> APIRouter:
+def router(models: ServedModels, reader: BodyReader) -> APIRouter:
     routes = APIRouter(tags=["OpenAI"])
-    token_texts = TokenTexts.as_text(service.tokenizer.token_bytes, "bytes:")
 
     @routes.post("/v1/completions", openapi_extra=takes(CompletionRequest))
     async def create_completion(request: Request) -> Response:
         """Continues or scores one prompt or many, given as text or as token ids."""
         body = await reader.read(request, CompletionRequest)
-        service.check_model(body.model)
+        service = models.resolve(body.model)
         inputs, options = body.inputs(), body.options()
         with field_names(body.field_names()):
             call = await service.start(inputs, options, OPENAI_DEFAULTS)
-        shape = CompletionWriter(body, call.plan.options, token_texts)
+        shape = CompletionWriter(body, call.plan.options, service.completion_token_texts)
         return await respond(request, service, body, call, shape)
 
     return routes

@@ -7,14 +7,14 @@ from fastapi import APIRouter, Response
 
 from truetoken.api.body import BodyReader
 from truetoken.api.replies import json_response
-from truetoken.service import Service
+from truetoken.service import ServedModels, Service
 
 
-def router(service: Service, reader: BodyReader) -> APIRouter:
+def router(models: ServedModels, reader: BodyReader) -> APIRouter:
     routes = APIRouter(tags=["OpenAI"])
     created = int(time.time())
 
-    def describe(name: str) -> dict[str, Any]:
+    def describe(name: str, service: Service) -> dict[str, Any]:
         return {
             "id": name,
             "object": "model",
@@ -27,12 +27,13 @@ def router(service: Service, reader: BodyReader) -> APIRouter:
 
     @routes.get("/v1/models")
     async def list_models() -> Response:
-        """The served model, once under each of its names."""
-        return json_response({"object": "list", "data": list(map(describe, service.model_names))})
+        """Each served model, once under each of its names."""
+        data = [describe(name, service) for service in models for name in service.model_names]
+        return json_response({"object": "list", "data": data})
 
     @routes.get("/v1/models/{model:path}")
     async def retrieve_model(model: str) -> Response:
-        service.check_model(model)
-        return json_response(describe(model or service.model_names[0]))
+        service = models.resolve(model)
+        return json_response(describe(model or service.model_names[0], service))
 
     return routes

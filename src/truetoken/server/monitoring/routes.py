@@ -6,13 +6,13 @@ from fastapi import APIRouter, Response
 
 from truetoken.errors import TruetokenError
 from truetoken.server.monitoring.metrics import Metrics
-from truetoken.service import Service
+from truetoken.service import ServedModels
 
 _MEDIA_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _STATS_TIMEOUT_S = 5.0
 
 
-def router(service: Service, metrics: Metrics) -> APIRouter:
+def router(models: ServedModels, metrics: Metrics) -> APIRouter:
     routes = APIRouter(tags=["Server"])
 
     @routes.get("/metrics", response_class=Response)
@@ -20,6 +20,7 @@ def router(service: Service, metrics: Metrics) -> APIRouter:
         """Prometheus metrics, under vLLM's names."""
         from truetoken.server.monitoring.exposition import exposition  # slow to import
 
+        service = models.default
         try:
             stats = await asyncio.wait_for(service.stats(), _STATS_TIMEOUT_S)
         except (TruetokenError, TimeoutError):  # the other series matter most when this fails

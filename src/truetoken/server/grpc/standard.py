@@ -11,7 +11,7 @@ from grpc_reflection.v1alpha import reflection
 from grpc_reflection.v1alpha.reflection_pb2 import ServerReflectionRequest, ServerReflectionResponse
 
 from truetoken.api.caikit.descriptors import HEALTH_SERVICE, NLP_SERVICE, REFLECTION_SERVICES
-from truetoken.service import Service
+from truetoken.service import ServedModels
 
 _WATCH_INTERVAL_S = 0.2
 
@@ -19,8 +19,8 @@ _WATCH_INTERVAL_S = 0.2
 class Health:
     """Reports the engine's own state, for the server as a whole ("") and for NlpService."""
 
-    def __init__(self, service: Service, stopping: asyncio.Event) -> None:
-        self._service, self._stopping = service, stopping
+    def __init__(self, models: ServedModels, stopping: asyncio.Event) -> None:
+        self._models, self._stopping = models, stopping
 
     def handler(self) -> grpc.GenericRpcHandler:
         codecs = (HealthCheckRequest.FromString, HealthCheckResponse.SerializeToString)
@@ -33,7 +33,7 @@ class Health:
     def _state(self, name: str) -> HealthCheckResponse:
         if name not in ("", NLP_SERVICE):
             return HealthCheckResponse(status="SERVICE_UNKNOWN")
-        serves = self._service.healthy and not self._stopping.is_set()
+        serves = self._models.healthy and not self._stopping.is_set()
         return HealthCheckResponse(status="SERVING" if serves else "NOT_SERVING")
 
     async def _check(self, request: HealthCheckRequest, context: Any) -> HealthCheckResponse:

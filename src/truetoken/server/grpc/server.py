@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from truetoken.errors import LoadError, MissingExtraError
-from truetoken.service import Service
+from truetoken.service import ServedModels
 
 if TYPE_CHECKING:
     import grpc
@@ -31,7 +31,7 @@ class GrpcServer:
 
 
 async def start_grpc(
-    service: Service,
+    models: ServedModels,
     *,
     host: str,
     port: int,
@@ -49,8 +49,8 @@ async def start_grpc(
 
         from truetoken.api.caikit.descriptors import load_pool
         from truetoken.api.caikit.grpc_nlp import NlpService
-        from truetoken.api.caikit.grpc_standard import Health, KeyCheck, reflection_handlers
-        from truetoken.server.monitoring.grpc_log import LogCalls
+        from truetoken.server.grpc.call_log import LogCalls
+        from truetoken.server.grpc.standard import Health, KeyCheck, reflection_handlers
     except ModuleNotFoundError as error:
         raise MissingExtraError.naming("grpc", f"--grpc-port needs {error.name}") from None
 
@@ -59,14 +59,14 @@ async def start_grpc(
     pool, stopping = load_pool(), asyncio.Event()
     server = grpc.aio.server(
         handlers=[
-            NlpService(service, pool).handler(),
-            Health(service, stopping).handler(),
+            NlpService(models, pool).handler(),
+            Health(models, stopping).handler(),
             *reflection_handlers(pool),
         ],
         interceptors=[LogCalls(), *([KeyCheck(authorize)] if authorize else [])],
         options=[
             ("grpc.so_reuseport", 0),  # or two servers would share a port and split its calls
-            ("grpc.max_receive_message_length", min(service.limits.max_body_bytes, _MAX_OPTION)),
+            ("grpc.max_receive_message_length", min(models.limits.max_body_bytes, _MAX_OPTION)),
         ],
     )
     try:

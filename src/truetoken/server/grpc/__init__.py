@@ -1,0 +1,1 @@
+"""The gRPC server. Its one service, caikit's, is in `api/caikit`."""
