@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from enum import IntEnum
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -12,6 +13,15 @@ from truetoken.types import Sampling, TokenScore
 # Positions in a block of the cache. Position p of a sequence lives in the slot
 # blocks[p // BLOCK_SIZE] * BLOCK_SIZE + p % BLOCK_SIZE.
 BLOCK_SIZE = 16
+NO_BLOCK = -1  # in a block table, where the window has moved past a block
+
+
+class Store(IntEnum):
+    """The parts of a backend's cache. Each is an array of equal pages, numbered from 0."""
+
+    BLOCKS = 0  # keys and values of the layers that see every position, and final hidden states
+    WINDOW_BLOCKS = 1  # keys and values of the layers with a sliding window
+    STATES = 2  # what all the recurrent layers hold after some prefix
 
 
 class Copy(NamedTuple):
@@ -32,6 +42,17 @@ class Span(NamedTuple):
     # Encoder-decoder models: where the encoded input is kept, and how many tokens it has.
     source_blocks: Sequence[int] = ()
     source_len: int = 0
+    # Indexed like `blocks`. A block wholly below position start - window + 1 may be NO_BLOCK.
+    window_blocks: Sequence[int] = ()
+    # The recurrent state after `start` tokens; None at position 0. Other spans may read it too.
+    state: int | None = None
+    # Pairs (n, state), n rising from 1: save the state after the span's first n tokens there.
+    # Nothing else is written. Only the last may name `state`, and no other span names any of them.
+    saves: Sequence[tuple[int, int]] = ()
+    # The backend fills `hidden_out` [layers, tokens, hidden size] with these rising layers' hidden
+    # states. As in transformers, 0 is the embeddings, and `num_layers` follows the final norm.
+    hidden_layers: Sequence[int] = ()
+    hidden_out: NDArray[np.float32] | None = None
 
 
 class SampleSpec(NamedTuple):
@@ -50,7 +71,7 @@ class SampleSpec(NamedTuple):
 
 
 class LogitsQuery(NamedTuple):
-    """A question about the token that follows a slot: to score a given one, or to draw one."""
+    """A question about the token that follows a slot: to score a given one, or to sample one."""
 
     slot: int
     token: int | SampleSpec
@@ -59,7 +80,7 @@ class LogitsQuery(NamedTuple):
 
 
 class LogitsResult(NamedTuple):
-    """The answer to a readout. `fault` says why there is none."""
+    """The answer to a query. `fault` says why there is none."""
 
     token_id: int
     score: TokenScore | None
@@ -71,9 +92,24 @@ class Batch:
     """Done in the order of the fields, and the copies one after another."""
 
     copies: list[Copy] = field(default_factory=list)
+    window_copies: list[Copy] = field(default_factory=list)
     sources: list[Span] = field(default_factory=list)  # whole inputs for the encoder
     spans: list[Span] = field(default_factory=list)
     queries: list[LogitsQuery] = field(default_factory=list)
+
+
+class StepCost(NamedTuple):
+    """A step is bound by reading weights up to a few rows, and by arithmetic from there on."""
+
+    weight_bytes: int  # read by a step of one row; compares one model with another
+    num_cheap_rows: int
+    cheap_row: float  # what each of those rows adds, in steps of one row
+    row: float  # what each further row adds
+
+    def of(self, num_rows: int) -> float:
+        """In steps of one row."""
+        num_cheap = min(num_rows, self.num_cheap_rows)
+        return 1 + self.cheap_row * (num_cheap - 1) + self.row * (num_rows - num_cheap)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,13 +119,22 @@ class ModelShape:
     vocab_size: int
     max_context: int  # the most that --max-model-len may ask for
     default_context: int
+    hidden_size: int = 0
+    num_layers: int = 0  # 0 if the backend cannot give hidden states
+    # The size of a page in each store. 0: the model does not use that store.
     block_bytes: int
+    window_block_bytes: int = 0
+    state_bytes: int = 0
+    window: int = 0  # the most positions that a windowed layer sees, its own included
     decoder_start_id: int | None = None  # set for encoder-decoder models alone
-    # True: all state lives in blocks, final hidden states included. Any sequence may then read any
-    # block, a readout may name a slot of an earlier step, and a position may be written again.
+    # True: all state lives in the stores, final hidden states included. Any sequence may then read
+    # any page, a query may name a slot of an earlier step, and a position may be written again.
     # False: the backend keeps state by `Span.sequence`. A sequence's spans then follow on from 0,
-    # its source comes with its first span, and readouts name slots of the same batch.
+    # its source comes with its first span, and queries name slots of the same batch.
     paged: bool = True
+    # A row's bits do not depend on the other rows of its batch. Speculation needs both of these.
+    batch_invariant: bool = False
+    step_cost: StepCost | None = None
 
 
 class Backend(Protocol):
@@ -103,11 +148,18 @@ class Backend(Protocol):
     def free_memory(self) -> int:
         """The bytes that the cache could take, now that the weights are loaded."""
 
-    def allocate(self, *, num_blocks: int, max_rows: int) -> None:
-        """Called once, before `run`. A batch has up to `max_rows` tokens in its spans."""
+    def allocate(self, num_pages: Sequence[int], *, max_rows: int) -> None:
+        """Called once, before `run`. A batch has up to `max_rows` tokens in its spans.
+
+        `num_pages` is indexed by Store. Each store alone could fill the cache's budget, so a page
+        must take memory only from when it is written until it is discarded.
+        """
 
     def run(self, batch: Batch) -> list[LogitsResult]:
-        """Returns one reading for each readout."""
+        """Returns one result for each query."""
+
+    def discard(self, store: Store, pages: Sequence[int]) -> None:
+        """Gives these pages' memory back to the system, where the device allows it."""
 
     def forget(self, sequence: int) -> None:
         """The sequence has ended or was preempted. If it returns, it starts again from 0."""

@@ -65,11 +65,11 @@ def _assemble(config: EngineConfig, memory_share: float) -> Engine:
     # An encoder takes its input whole.
     is_encoder_decoder = backend.shape.decoder_start_id is not None
     max_rows = budget + context_len if is_encoder_decoder else budget
-    backend.allocate(num_blocks=num_blocks, max_rows=max_rows)
+    backend.allocate((num_blocks, 0, 0), max_rows=max_rows)
 
     draft_model = None
     if draft and isinstance(backend, NativeBackend):
-        draft.allocate(num_blocks=num_blocks, max_rows=budget)
+        draft.allocate((num_blocks, 0, 0), max_rows=budget)
         cost = draft.program.bytes_per_step / backend.program.bytes_per_step
         draft_model = DraftModel(
             draft,

@@ -1,6 +1,8 @@
 """Runs a batch on our own kernels, in one call without the GIL."""
 
-from truetoken.batch import Batch, LogitsResult, ModelShape
+from collections.abc import Sequence
+
+from truetoken.batch import Batch, LogitsResult, ModelShape, StepCost, Store
 from truetoken.checkpoints.checkpoint import Checkpoint
 from truetoken.errors import LoadError
 from truetoken.kernels._native import Kernels
@@ -28,6 +30,8 @@ class NativeBackend:
             default_context=model.default_context,
             block_bytes=self.program.block_bytes,
             decoder_start_id=model.decoder_start_id,
+            batch_invariant=True,
+            step_cost=StepCost(self.program.bytes_per_step, 4, cheap_row=0.06, row=0.19),
         )
         own_rounding = arithmetic == "bfloat16" and kernels.bf16_dot
         self.fingerprint = f"native-{arithmetic}" + ("-dot" if own_rounding else "")
@@ -35,11 +39,14 @@ class NativeBackend:
     def free_memory(self) -> int:
         return available_memory()
 
-    def allocate(self, *, num_blocks: int, max_rows: int) -> None:
-        self.program.allocate(num_blocks)
+    def allocate(self, num_pages: Sequence[int], *, max_rows: int) -> None:
+        self.program.allocate(num_pages[Store.BLOCKS])
 
     def run(self, batch: Batch) -> list[LogitsResult]:
         return typed_results(batch.queries, self.program.run(batch))
+
+    def discard(self, store: Store, pages: Sequence[int]) -> None:
+        """A page keeps its memory, and is used again first."""
 
     def forget(self, sequence: int) -> None:
         """All state is in blocks."""

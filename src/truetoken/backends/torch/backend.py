@@ -1,12 +1,14 @@
 """Runs a batch on a model of transformers. Its logits go through the native sampler."""
 
+from collections.abc import Sequence
+
 import torch
 import transformers
 
 from truetoken.backends.torch import devices, limits, probe
 from truetoken.backends.torch.failures import loading
 from truetoken.backends.torch.pretrained import load_model
-from truetoken.batch import Batch, LogitsResult, ModelShape
+from truetoken.batch import Batch, LogitsResult, ModelShape, Store
 from truetoken.checkpoints.checkpoint import Checkpoint
 from truetoken.config import EngineConfig
 from truetoken.kernels._native import Kernels
@@ -46,9 +48,9 @@ class TorchBackend:
     def free_memory(self) -> int:
         return devices.free_memory(self.device)
 
-    def allocate(self, *, num_blocks: int, max_rows: int) -> None:
+    def allocate(self, num_pages: Sequence[int], *, max_rows: int) -> None:
         with loading("cannot allocate the cache; see --kv-cache-memory"), torch.inference_mode():
-            self._executor.allocate(num_blocks)
+            self._executor.allocate(num_pages[Store.BLOCKS])
 
     def run(self, batch: Batch) -> list[LogitsResult]:
         self._use_threads()
@@ -63,6 +65,9 @@ class TorchBackend:
         for index in sorted(faults):
             results.insert(index, LogitsResult(0, None, faults[index]))
         return results
+
+    def discard(self, store: Store, pages: Sequence[int]) -> None:
+        """The cache is one tensor for each layer, which cannot shrink."""
 
     def forget(self, sequence: int) -> None:
         self._executor.forget(sequence)
