@@ -27,7 +27,7 @@ from truetoken.cli.rows.records import Format, format_of_name, guess_format
 from truetoken.cli.rows.writer import RowWriter
 from truetoken.config import EngineConfig
 from truetoken.library.progress import Progress
-from truetoken.service import Scoring, Service, ServiceConfig, Split
+from truetoken.service import Scoring, Service, ServiceConfig
 
 logger = logging.getLogger(__name__)
 
