@@ -2,19 +2,17 @@
 
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
-from typing import Any
+from typing import Any, TypeVar
 
-import numpy as np
+import xxhash
 
 from truetoken.errors import LoadError
 
-_PAGE_BYTES = 4096
-_CHUNK_BYTES = 256 * _PAGE_BYTES
 _REMEMBER_FROM_BYTES = 64 << 20
-_DIGEST_BYTES = 16
+_T = TypeVar("_T")
 
 
 @contextmanager
@@ -24,6 +22,11 @@ def reading(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise LoadError(f"cannot read {path}: {error.strerror or error}") from error
+
+
+def is_file(path: Path) -> bool:
+    with reading(path):
+        return path.is_file()
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -46,37 +49,32 @@ def stays_inside(name: object) -> bool:
     return not path.is_absolute() and ".." not in path.parts and "\\" not in name
 
 
-def content_digest(path: Path) -> bytes:
-    """A checksum of every byte. That of a large file is remembered until the file is touched."""
+def content_digest(path: Path) -> str:
+    """A hash of every byte. That of a large file is remembered until the file is touched."""
     with reading(path):
         stat = path.stat()
         if stat.st_size < _REMEMBER_FROM_BYTES:
             return _checksum(path)
-        memo = _memo_path(path, stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
-        with suppress(OSError):
-            if len(digest := memo.read_bytes()) == _DIGEST_BYTES:
-                return digest
-        digest = _checksum(path)
-    with suppress(OSError):  # a read-only cache costs only time
-        memo.parent.mkdir(parents=True, exist_ok=True)
-        memo.write_bytes(digest)
-    return digest
+        state = stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
+        return remembered(("xxh3-128", str(path.resolve()), state), lambda: _checksum(path))
 
 
-def _memo_path(path: Path, *state: int) -> Path:
+def remembered(key: object, compute: Callable[[], _T]) -> _T:
+    """`compute()`, kept as JSON in the assets cache. `key` must name all that it depends on."""
     from huggingface_hub import constants
 
-    key = hashlib.sha256(ascii((str(path.resolve()), state)).encode()).hexdigest()[:32]
-    return Path(constants.HF_ASSETS_CACHE) / "truetoken" / "checksums" / key
+    name = xxhash.xxh3_128_hexdigest(ascii(key).encode())
+    path = Path(constants.HF_ASSETS_CACHE) / "truetoken" / "v1" / name
+    with suppress(LoadError, KeyError):
+        kept: _T = read_json(path)["value"]
+        return kept
+    value = compute()
+    with suppress(OSError):  # a read-only cache costs only time
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(json.dumps({"value": value}))
+    return value
 
 
-def _checksum(path: Path) -> bytes:
-    """Hashes the sum of each page, which runs at the speed of memory. It is no proof of origin."""
-    digest = hashlib.blake2b(digest_size=_DIGEST_BYTES)
-    chunk = bytearray(_CHUNK_BYTES)
-    pages = np.frombuffer(chunk, "<u8").reshape(-1, _PAGE_BYTES // 8)
+def _checksum(path: Path) -> str:
     with path.open("rb") as file:
-        while (size := file.readinto(chunk)) == _CHUNK_BYTES:
-            digest.update(pages.sum(axis=1).tobytes())
-    digest.update(chunk[:size])
-    return digest.digest()
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()

@@ -3,12 +3,12 @@
 import glob
 import logging
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from truetoken.checkpoints.files import read_json
+from truetoken.checkpoints.files import is_file, remembered
 from truetoken.errors import LoadError
 
 logger = logging.getLogger(__name__)
@@ -33,73 +33,89 @@ def is_hub_name(model: str) -> bool:
 
 
 class Snapshot:
-    """One commit of a repository in the cache. A file appears there only once it is whole."""
+    """One commit of a repository: the cached one, if any. A file appears only once it is whole."""
 
-    def __init__(self, name: str, folder: Path) -> None:
+    def __init__(self, name: str, revision: str | None) -> None:
         self.name = name
-        self.folder = folder
-        self._listing = self._cached_listing()
+        self._revision = revision or "main"
+        self._folder = _cached_folder(name, self._revision)
+        self._sizes: dict[str, int] | None = None
 
-    def matching(self, patterns: Sequence[str]) -> list[str]:
-        """The repository's files that match, on disk or not. May ask the Hub."""
-        if self._listing is None:
-            with _explaining_failure(self.name, self.folder.name):
-                from huggingface_hub import list_repo_files
+    @property
+    def folder(self) -> Path:
+        if self._folder is None:
+            raise LoadError(f"{self.name} is not a transformers checkpoint: it has no config.json")
+        return self._folder
 
-                self._listing = list_repo_files(self.name, revision=self.folder.name)
-        return [file for file in self._listing if any(fnmatchcase(file, p) for p in patterns)]
+    def matching(self, patterns: Sequence[str]) -> dict[str, int]:
+        """The sizes of the repository's files that match, on disk or not. May ask the Hub."""
+        if self._sizes is None:
+            self._sizes = self._cached_sizes()
+        if self._sizes is None:
+            with _explaining_failure(self.name, self._revision):
+                from huggingface_hub import RepoFile, list_repo_tree
 
-    def fetch(self, files: Sequence[str]) -> None:
-        if missing := [glob.escape(file) for file in files if not (self.folder / file).is_file()]:
-            _download(self.name, self.folder.name, missing)
+                tree = list_repo_tree(self.name, revision=self._commit, recursive=True)
+                self._sizes = {file.path: file.size for file in tree if isinstance(file, RepoFile)}
+        return {f: n for f, n in self._sizes.items() if any(fnmatchcase(f, p) for p in patterns)}
+
+    def fetch(self, files: Iterable[str]) -> None:
+        if missing := [glob.escape(file) for file in files if not self._has(file)]:
+            with _explaining_failure(self.name, self._revision):
+                from huggingface_hub import snapshot_download
+
+                logger.info("Downloading from %s", self.name)
+                self._folder = Path(
+                    snapshot_download(self.name, revision=self._commit, allow_patterns=missing)
+                )
 
     def fetch_if_listed(self, patterns: Sequence[str]) -> None:
-        files = []
+        files: Iterable[str] = ()
         with suppress(LoadError):  # with no list and no network, what is on disk may be enough
             files = self.matching(patterns)
         self.fetch(files)
 
-    def lacks_small_files(self) -> bool | None:
-        """None where the cache cannot tell."""
-        if self._listing is not None:
-            return not all((self.folder / file).is_file() for file in self.matching(_SMALL_FILES))
-        # Weights are fetched last, so with them here no download of the rest was cut short.
+    def fetch_small_files(self) -> None:
+        """Fetches the configuration and the tokenizer, unless they are here already."""
+        self._sizes = self._cached_sizes()
+        if self._sizes is not None or not self._has("config.json"):
+            self.fetch(self.matching(_SMALL_FILES))
+        elif not self._looks_whole():
+            self.fetch_if_listed(_SMALL_FILES)
+        if not self._has("tokenizer.json"):
+            self.fetch_if_listed(_TOKENIZER_SOURCES)
+
+    @property
+    def _commit(self) -> str:
+        return self._folder.name if self._folder else self._revision
+
+    def _has(self, file: str) -> bool:
+        return self._folder is not None and is_file(self._folder / file)
+
+    def _looks_whole(self) -> bool:
+        """Weights are fetched last, so with them here no download of the rest was cut short."""
         has_weights = any(self.folder.glob("*.safetensors")) or any(self.folder.glob("*.bin"))
-        if has_weights and all((self.folder / file).is_file() for file in _USUAL_FILES):
-            return False
+        return has_weights and all(map(self._has, _USUAL_FILES))
+
+    def _cached_sizes(self) -> dict[str, int] | None:
+        """None if a tool filled the cache that keeps no list of the commit's files."""
+
+        def read() -> dict[str, int]:
+            from huggingface_hub import errors, get_cached_repo_tree
+
+            try:
+                tree = get_cached_repo_tree(self.name, revision=self._commit)
+            except (errors.CachedRepoTreeNotFoundError, errors.HFValidationError):
+                raise LookupError from None
+            return {file.path: file.size for file in tree}
+
+        # A commit never changes, and importing the Hub's client would slow every start.
+        with suppress(LookupError):
+            return remembered(("files", self.name, self._commit), read) if self._folder else None
         return None
 
-    def _cached_listing(self) -> list[str] | None:
-        """Recent versions of huggingface_hub keep the names of a commit's files."""
-        try:
-            tree = read_json(self.folder.parents[1] / "trees" / f"{self.folder.name}.json")
-        except LoadError:
-            return None
-        return list(tree["files"]) if isinstance(tree.get("files"), dict) else None
 
-
-def open_snapshot(name: str, revision: str | None) -> Snapshot:
-    """Fetches the configuration and the tokenizer, unless they are here already."""
-    snapshot = _with_small_files(name, revision)
-    if not (snapshot.folder / "tokenizer.json").is_file():
-        snapshot.fetch_if_listed(_TOKENIZER_SOURCES)
-    return snapshot
-
-
-def _with_small_files(name: str, revision: str | None) -> Snapshot:
-    cached = _cached_snapshot(name, revision or "main")
-    lacks_files = cached.lacks_small_files() if cached else True
-    if cached and lacks_files is False:
-        return cached
-    try:
-        return Snapshot(name, _download(name, revision, _SMALL_FILES))
-    except LoadError:
-        if cached and lacks_files is None and (cached.folder / "config.json").is_file():
-            return cached
-        raise
-
-
-def _cached_snapshot(name: str, revision: str) -> Snapshot | None:
+def _cached_folder(name: str, revision: str) -> Path | None:
     from huggingface_hub import constants
 
     repository = Path(constants.HF_HUB_CACHE) / f"models--{name.replace('/', '--')}"
@@ -107,17 +123,9 @@ def _cached_snapshot(name: str, revision: str) -> Snapshot | None:
         if not _COMMIT.fullmatch(revision):
             revision = (repository / "refs" / revision).read_text().strip()
         folder = repository / "snapshots" / revision
-        return Snapshot(name, folder) if _COMMIT.fullmatch(revision) and folder.is_dir() else None
+        return folder if _COMMIT.fullmatch(revision) and folder.is_dir() else None
     except (OSError, ValueError):
         return None
-
-
-def _download(name: str, revision: str | None, patterns: Sequence[str]) -> Path:
-    with _explaining_failure(name, revision):
-        from huggingface_hub import snapshot_download
-
-        logger.info("Downloading from %s", name)
-        return Path(snapshot_download(name, revision=revision, allow_patterns=list(patterns)))
 
 
 @contextmanager

@@ -1,9 +1,9 @@
 """Reads the tokenizer's files in a checkpoint folder."""
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import tokenizers
 
@@ -39,11 +39,18 @@ def read_backend(folder: Path, config: Mapping[str, Any]) -> tokenizers.Tokenize
     if getattr(backend.model, "dropout", None):
         backend.model.dropout = None
     if (processor := backend.post_processor) is not None:
-        # Trimmed offsets leave out a token's leading space, which is part of its text.
-        state = processor.__getstate__().replace(b'"trim_offsets":true', b'"trim_offsets":false')
-        processor.__setstate__(state)
+        _keep_spaces_in_offsets(processor)
         backend.post_processor = processor
     return backend
+
+
+def describe_steps(backend: tokenizers.Tokenizer) -> dict[str, Any]:
+    """The steps round the model as tokenizer.json has them, without writing out the vocabulary."""
+    empty = tokenizers.Tokenizer(tokenizers.models.BPE())
+    for step in ("normalizer", "pre_tokenizer", "decoder"):
+        setattr(empty, step, getattr(backend, step))
+    steps: dict[str, Any] = json.loads(empty.to_str())
+    return steps
 
 
 def name_special_tokens(
@@ -80,6 +87,15 @@ def read_chat_templates(folder: Path, config: Mapping[str, Any]) -> dict[str, st
     except (KeyError, TypeError, ValueError):
         raise LoadError(f"The chat_template in {folder} is no text or named list.") from None
     return templates | {name: _read_text(path) for name, path in paths.items()}
+
+
+def _keep_spaces_in_offsets(processor: Any) -> None:
+    """Trimmed offsets leave out a token's leading space, which is part of its text."""
+    if isinstance(processor, tokenizers.processors.Sequence):
+        for step in cast("Iterable[Any]", processor):
+            _keep_spaces_in_offsets(step)
+    elif hasattr(processor, "trim_offsets"):
+        processor.trim_offsets = False
 
 
 def _join_bpe(folder: Path, config: Mapping[str, Any]) -> tokenizers.Tokenizer:

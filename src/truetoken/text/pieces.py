@@ -1,4 +1,4 @@
-"""How a vocabulary's pieces spell bytes, read from the decoder that tokenizer.json describes."""
+"""From a vocabulary's pieces to their bytes, by the decoder that tokenizer.json describes."""
 
 import re
 from collections.abc import Iterator, Mapping

@@ -1,6 +1,5 @@
 """Text to ids as tokenizer.json says, and ids to text through each token's own bytes."""
 
-import json
 from collections.abc import Iterable, Mapping
 from functools import cached_property
 from pathlib import Path
@@ -44,7 +43,7 @@ class Tokenizer:
         self.vocab_size: int = max(
             backend.get_vocab_size(with_added_tokens=False), max(self.added_tokens, default=-1) + 1
         )
-        self._spelling = PieceDecoder.from_decoder(_describe_decoder(backend))
+        self._pieces = PieceDecoder.from_decoder(_describe_decoder(backend))
         self._bytes: dict[int, bytes] = {}  # filled on use: a whole table would slow the start
 
     @classmethod
@@ -80,7 +79,7 @@ class Tokenizer:
             elif token_id in self.added_tokens:  # its span may take in the spaces around it
                 start = max(start, text.find(self.added_tokens[token_id].content, start, end))
             elif start > covered and text[start - 1] == " ":
-                # A space that the pre-tokenizer cut out belongs to the token that spells one.
+                # A space that the pre-tokenizer cut out belongs to the token that starts with one.
                 start -= self.token_bytes(token_id).startswith(b" ") and text[start] != " "
             in_text = in_text or not is_added
             offset, covered = max(offset, start), max(covered, end)
@@ -106,18 +105,18 @@ class Tokenizer:
 
     def detokenizer(self, *, starts_text: bool) -> Detokenizer:
         """A decoder for one run of tokens, which opens a text or continues one."""
-        return Detokenizer(drop_first_space=starts_text and self._spelling.dummy_space)
+        return Detokenizer(drop_first_space=starts_text and self._pieces.dummy_space)
 
     @property
     def has_dummy_space(self) -> bool:
         """Whether a space in front of a text's first token is left out of the text."""
-        return self._spelling.dummy_space
+        return self._pieces.dummy_space
 
     def token_bytes(self, token_id: int) -> bytes:
         """A special token gives its text. An id past the vocabulary gives nothing."""
         data = self._bytes.get(token_id)
         if data is None:
-            data = self._spell(token_id)
+            data = self._decode_token(token_id)
             if data:
                 self._bytes[token_id] = data
         return data
@@ -139,12 +138,12 @@ class Tokenizer:
         text: str = self.backend.to_str()
         return text
 
-    def _spell(self, token_id: int) -> bytes:
+    def _decode_token(self, token_id: int) -> bytes:
         if (added := self.added_tokens.get(token_id)) is not None:
             text: str = added.content
-            return text.encode() if self.is_special(token_id) else self._spelling.text_bytes(text)
+            return text.encode() if self.is_special(token_id) else self._pieces.text_bytes(text)
         piece = self.backend.id_to_token(token_id) if 0 <= token_id < 2**32 else None
-        return b"" if piece is None else self._spelling.piece_bytes(piece)
+        return b"" if piece is None else self._pieces.piece_bytes(piece)
 
     def _id_of_role(self, role: str) -> int | None:
         token = self.special_tokens.get(role)
@@ -165,11 +164,7 @@ def require_unicode(text: str, param: str) -> None:
 
 def _describe_decoder(backend: tokenizers.Tokenizer) -> Mapping[str, Any]:
     """The decoder's settings; without one, those that undo the pre-tokenizer."""
-    if backend.decoder is not None:
-        decoder: Mapping[str, Any] = json.loads(backend.decoder.__getstate__())
-        return decoder
-    if backend.pre_tokenizer is not None:
-        for step in steps_of(json.loads(backend.pre_tokenizer.__getstate__())):
-            if step["type"] in ("ByteLevel", "Metaspace"):
-                return step
-    return {"type": "WordPiece", "prefix": "##"}
+    steps = files.describe_steps(backend)
+    splitting = steps_of(steps["pre_tokenizer"]) if steps["pre_tokenizer"] else ()
+    reversible = (step for step in splitting if step["type"] in ("ByteLevel", "Metaspace"))
+    return steps["decoder"] or next(reversible, {"type": "WordPiece", "prefix": "##"})

@@ -39,14 +39,14 @@ class Handler(BaseHTTPRequestHandler):
         hub = self.server
         hub.num_requests += 1
         match unquote(urlsplit(self.path).path).strip("/").split("/"):
+            case ["api", "models", "org", "model", _, "absent"]:
+                self.reply(404, error="RevisionNotFound")
             case ["api", "models", "org", "model", "tree", *_]:
                 listing = [
                     {"type": "file", "path": name, "size": len(data), "oid": digest(data)}
                     for name, data in hub.files.items()
                 ]
                 self.reply(200, json.dumps(listing).encode())
-            case ["api", "models", "org", "model", "revision", "absent"]:
-                self.reply(404, error="RevisionNotFound")
             case ["api", "models", "org", "model", *_]:
                 self.reply(200, json.dumps({"id": "org/model", "sha": COMMIT}).encode())
             case ["org", "model", "resolve", _, name]:
