@@ -1,32 +1,69 @@
 """What an operator decides. The command line and the library both fill these in."""
 
+import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any, Literal
+from dataclasses import Field, dataclass, field
+from typing import Any, Literal, get_args, get_origin
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+
+_SIZE_TEXT = r"(\d{1,18}(?:\.\d+)?) ?(?:([kmgt])(i?b|i)?|b)?"
+
+
+def parse_size(text: str) -> int:
+    """As in vLLM, `4k` is 4,000 and `4K` is 4,096. `4kB` and `4KiB` say which they mean."""
+    match = re.fullmatch(_SIZE_TEXT, text, re.IGNORECASE | re.ASCII)
+    if match is None:
+        raise ValueError(f"{text!r} is not a number or a size such as 4GiB")
+    digits, prefix, unit = match.groups("")
+    is_binary = "i" in unit.lower() if unit else prefix.isupper()
+    power = " kmgt".index(prefix.lower())
+    size = int(float(digits) * (1024 if is_binary else 1000) ** power)
+    if size < 1:
+        raise ValueError("it must be at least 1")
+    return size
+
+
+def _setting(default: object, help: str | None, *, is_size: bool = False, **synonyms: str) -> Any:
+    """With `help`, it is a flag too. Its check follows from its type: an int is at least 1."""
+    return field(default=default, metadata={"help": help, "is_size": is_size, "synonyms": synonyms})
+
+
+def setting_type(declared: Field[Any]) -> Any:
+    """Its type without None or, for a Literal, the tuple of its words."""
+    kind = declared.type
+    if type(None) in get_args(kind):
+        kind = get_args(kind)[0]
+    return get_args(kind) if get_origin(kind) is Literal else kind
 
 
 @dataclass(frozen=True, kw_only=True)
 class EngineConfig:
     """How a model is loaded and run. None leaves the choice to the loader."""
 
-    model: str = DEFAULT_MODEL
-    revision: str | None = None
-    dtype: Literal["float32", "bfloat16"] = "float32"
-    quantization: Literal["int8"] | None = None
-    backend: Literal["auto", "native", "torch"] = "auto"
-    device: str = "cpu"
-    trust_remote_code: bool = False
-    threads: int | None = None
-    max_model_len: int | None = None
-    max_num_seqs: int = 128
-    max_num_batched_tokens: int | None = None
-    max_queued_seqs: int = 16384
-    kv_cache_memory: int | None = None  # bytes
-    max_cache_tokens: int | None = None  # bounds the default cache, though never below the context
-    speculation: bool = True
-    draft_model: str | None = None
+    model: str = _setting(DEFAULT_MODEL, "A Hugging Face name or a folder.")
+    revision: str | None = _setting(None, "A branch, tag or commit of the model.")
+    dtype: Literal["float32", "bfloat16"] = _setting(
+        "float32", "The arithmetic; auto is float32.", auto="float32"
+    )
+    quantization: Literal["int8"] | None = _setting(None, "Quantize weights at load.")
+    backend: Literal["auto", "native", "torch"] = _setting("auto", "What runs the model.")
+    device: str = _setting("cpu", "cpu, or a torch device such as cuda.")
+    trust_remote_code: bool = _setting(False, "Let a checkpoint run its own Python code.")
+    threads: int | None = _setting(None, "By default, one for each usable core.")
+    max_model_len: int | None = _setting(
+        None, "The context in tokens; by default the model's.", is_size=True
+    )
+    max_num_seqs: int = _setting(128, "The most sequences that run at once.")
+    max_num_batched_tokens: int | None = _setting(None, "The most in one step.", is_size=True)
+    max_queued_seqs: int = _setting(16384, "The most sequences admitted; more get a 429.")
+    kv_cache_memory: int | None = _setting(
+        None, "Bytes, or a size such as 4GiB; by default a share of what is free.", is_size=True
+    )
+    # Bounds the default cache, though never below the context.
+    max_cache_tokens: int | None = _setting(None, None)
+    speculation: bool = _setting(True, "Do not draft tokens.")  # the help of --no-speculation
+    draft_model: str | None = _setting(None, "A small model that drafts tokens.")
 
     @property
     def arithmetic(self) -> Literal["float32", "bfloat16", "int8"]:

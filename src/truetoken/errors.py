@@ -1,8 +1,72 @@
-"""Every error that truetoken raises on purpose. Each message is one line for the user."""
+"""Every error that truetoken raises on purpose. Each message is one line for the user.
+
+A message refers to a request's option with `option()`, and to an operator's setting with
+`setting()`. Each front end then spells those as its callers know them, with `field_names`.
+"""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+# Unicode's noncharacters for internal use. A reference is MARK name SEPARATOR detail MARK.
+_MARK, _SEPARATOR = "\ufdd0", "\ufdd1"
+
+
+def option(name: str, lead: str = "") -> str:
+    """Refers to an option. A front end that lacks it drops it, with the words that `lead` to it."""
+    return f"{_MARK}{name}{_SEPARATOR}{lead}{_MARK}"
+
+
+def setting(name: str, value: object = None) -> str:
+    """Refers to a setting: `--dtype bfloat16` as a flag, `dtype='bfloat16'` as an argument."""
+    flag = ("--no-" if value is False else "--") + name.replace("_", "-")
+    flag += "" if isinstance(value, bool | None) else f" {value}"
+    return option(flag, name if value is None else f"{name}={value!r}")
+
+
+def _references(marked: str) -> Iterator[tuple[str, str, str]]:
+    """Each run of plain text, with the name and the detail of the reference after it."""
+    pieces = [*marked.split(_MARK), ""]
+    for text, reference in zip(pieces[::2], pieces[1::2], strict=False):
+        name, _, detail = reference.partition(_SEPARATOR)
+        yield text, name, detail
+
+
+def plain(marked: str) -> str:
+    """The text for a log or a user, with each reference written out."""
+    return "".join(
+        text + (name if name.startswith("--") else detail + name)
+        for text, name, detail in _references(marked)
+    )
+
+
+@contextmanager
+def field_names(names: Mapping[str, str | None], *, flags: bool = True) -> Iterator[None]:
+    """Makes errors use a front end's own names: `{"max_tokens": "max_new_tokens"}`.
+
+    None is an option that the front end lacks. Without `flags`, settings are Python arguments.
+    """
+
+    def renamed(name: str, detail: str) -> str:
+        if name.startswith("--") and not flags:
+            return detail
+        return option(own, detail) if (own := names.get(name, name)) else ""
+
+    try:
+        yield
+    except TruetokenError as error:
+        error.marked = "".join(text + renamed(*rest) for text, *rest in _references(error.marked))
+        error.args = (plain(error.marked),)
+        if isinstance(error, InvalidRequestError) and error.param:
+            error.param = names.get(error.param, error.param)
+        raise
 
 
 class TruetokenError(Exception):
     """The root of our errors."""
+
+    def __init__(self, message: str = "") -> None:
+        super().__init__(plain(message))
+        self.marked = message  # with its references, for quoting in another error
 
 
 class LoadError(TruetokenError):
@@ -22,9 +86,14 @@ class MissingExtraError(LoadError):
 
 
 class InvalidRequestError(TruetokenError, ValueError):
-    """The caller's mistake. `param` names the field, and `code` is OpenAI's where one fits."""
+    """The caller's mistake. `param` names the field, and `code` is OpenAI's where one fits.
+
+    A message that opens with `param` refers to it, and needs no `option()` there.
+    """
 
     def __init__(self, message: str, param: str | None = None, code: str | None = None) -> None:
+        if param and message.startswith(tuple(param + mark for mark in " .:[")):
+            message = option(param) + message.removeprefix(param)
         super().__init__(message)
         self.param = param
         self.code = code

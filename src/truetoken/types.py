@@ -18,6 +18,16 @@ class Finish(Enum):
     CANCELLED = "CANCELLED"
     ERROR = "ERROR"
 
+    @property
+    def reason(self) -> Literal["stop", "length", "abort", "error"]:
+        """The coarser name that OpenAI's replies and vLLM's metrics use."""
+        match self:
+            case Finish.EOS_TOKEN | Finish.STOP_SEQUENCE:
+                return "stop"
+            case Finish.CANCELLED:
+                return "abort"
+        return "error" if self is Finish.ERROR else "length"
+
 
 @dataclass(frozen=True, kw_only=True)
 class LengthPenalty:
@@ -135,7 +145,7 @@ class OutputToken(NamedTuple):
 
 
 class Delta(NamedTuple):
-    """News of one sequence. Its deltas add up to its whole reply, and the last has a `finish`."""
+    """What is new in a sequence. Its deltas add up to its reply, and the last has a `finish`."""
 
     text: str = ""
     tokens: tuple[OutputToken, ...] = ()
@@ -170,6 +180,7 @@ class ModelCard:
     eos_ids: frozenset[int]
     is_encoder_decoder: bool
     fingerprint: str  # names everything that may change the bits
+    # generation_config.json or, without one, the model's own configuration with its `model_type`
     generation_config: Mapping[str, Any] = field(default_factory=dict)
 
 
@@ -204,7 +215,7 @@ class Generation(Protocol):
     """The running sequences of one call."""
 
     def __aiter__(self) -> AsyncIterator[dict[int, Delta]]:
-        """Yields all news since the last read, by index of request, until every one has finished.
+        """Yields the deltas since the last read, by index of request, until all have finished.
 
         Raises EngineDeadError if the engine stops first.
         """

@@ -1,19 +1,29 @@
 import logging
-from dataclasses import fields
+from dataclasses import replace
 
 import pytest
 
 from truetoken.errors import LoadError
-from truetoken.service import Limits, Options
-from truetoken.service.checks import option_checks
+from truetoken.service import Limits
+from truetoken.service.checks import Check
 from truetoken.service.defaults import generation_settings, server_defaults
 from truetoken.types import ModelCard
 
-CHECKS = option_checks(100, Limits())
+CARD = ModelCard(
+    name="m",
+    vocab_size=100,
+    context_len=99,
+    eos_ids=frozenset(),
+    is_encoder_decoder=False,
+    fingerprint="",
+)
+CHECKS = Check(CARD, Limits())
 
 
-def test_every_option_has_a_check():
-    assert CHECKS.keys() == {field.name for field in fields(Options)}
+def test_of_a_models_own_configuration_only_what_concerns_generation_is_read():
+    config = {"model_type": "bart", "d_model": 8, "min_p": 0.1, "num_beams": 4}
+    settings = generation_settings(replace(CARD, generation_config=config))
+    assert settings == {"min_p": 0.1, "num_beams": 4}
 
 
 def test_the_override_wins_and_the_log_says_what_holds(caplog):
@@ -38,14 +48,8 @@ def test_do_sample_false_is_greedy_unless_overridden():
     ("is_encoder_decoder", "expected"), [(True, {"min_tokens": 55}), (False, {})]
 )
 def test_min_length_applies_where_it_counts_output_alone(is_encoder_decoder, expected):
-    card = ModelCard(
-        name="m",
-        vocab_size=100,
-        context_len=99,
-        eos_ids=frozenset(),
-        is_encoder_decoder=is_encoder_decoder,
-        fingerprint="",
-        generation_config={"min_length": 56},
+    card = replace(
+        CARD, is_encoder_decoder=is_encoder_decoder, generation_config={"min_length": 56}
     )
     assert server_defaults(generation_settings(card), {}, CHECKS) == expected
 

@@ -10,11 +10,12 @@ from typing import Annotated
 
 from typer import Argument, BadParameter, Option
 
-from truetoken.cli.flags import Dtype, Quantization, engine_flags
-from truetoken.config import DEFAULT_MODEL
+from truetoken.cli.flags import flag_groups, flags_of
+from truetoken.config import DEFAULT_MODEL, EngineConfig
 from truetoken.errors import LoadError
 
 
+@flag_groups(config=flags_of("dtype", "quantization", "threads", "draft_model", "speculation"))
 def bench(
     targets: Annotated[
         list[str] | None,
@@ -28,13 +29,13 @@ def bench(
     api_key: Annotated[
         str | None, Option(help="Sent to every target.", envvar="TRUETOKEN_API_KEY")
     ] = None,
-    dtype: Annotated[Dtype, Option(help="For models served here.")] = Dtype.auto,
-    quantization: Annotated[Quantization | None, Option(help="Likewise.")] = None,
-    threads: Annotated[int | None, Option(help="Likewise.", min=1)] = None,
-    draft_model: Annotated[str | None, Option(help="Likewise.")] = None,
-    no_speculation: Annotated[bool, Option("--no-speculation", help="Likewise.")] = False,
+    *,
+    config: EngineConfig,
 ) -> None:
-    """Time OpenAI-compatible servers on six workloads, taking turns."""
+    """Time OpenAI-compatible servers on six workloads, taking turns.
+
+    The engine's flags apply to the models that are served here.
+    """
     from rich.console import Console
     from rich.progress import Progress
 
@@ -43,14 +44,7 @@ def bench(
     from truetoken.bench.targets import local, remote
 
     workloads, named = _workloads(only), _named(targets or [DEFAULT_MODEL])
-    config = engine_flags(
-        dtype=dtype,
-        quantization=quantization,
-        threads=threads,
-        draft_model=draft_model,
-        no_speculation=no_speculation,
-    )
-    if config != engine_flags() and all(map(_is_url, named.values())):
+    if config != EngineConfig() and all(map(_is_url, named.values())):
         raise BadParameter("the flags for models served here cannot change a server at a URL")
     if json_file:
         _write(json_file, "", "a")  # a bad path should fail now, not after the measuring

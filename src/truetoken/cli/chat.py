@@ -3,8 +3,7 @@
 import io
 import re
 import sys
-from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import AbstractContextManager, closing, suppress
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Exit, Option
@@ -13,7 +12,7 @@ from truetoken.cli import INTERRUPTED
 from truetoken.cli.flags import engine_flags, flag_groups, service_flags
 from truetoken.cli.local import ModelOption, open_session
 from truetoken.config import EngineConfig
-from truetoken.errors import InvalidRequestError
+from truetoken.errors import InvalidRequestError, field_names
 from truetoken.service import Chat, Options
 from truetoken.types import Finish
 
@@ -158,14 +157,8 @@ def _read_message(prompt: str, further_prompt: str) -> str:
     return "\n".join(lines)
 
 
-@contextmanager
-def _in_command_terms() -> Iterator[None]:
-    try:
-        yield
-    except InvalidRequestError as error:
-        message = str(error).replace("start the server with", "give one with")
-        error.args = (message.replace(", or set truncate_prompt_tokens", ""),)
-        raise
+def _in_command_terms() -> AbstractContextManager[None]:
+    return field_names({"truncate_prompt_tokens": None})
 
 
 def _tell(note: str) -> None:

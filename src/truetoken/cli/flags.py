@@ -3,22 +3,22 @@
 import functools
 import inspect
 import json
-import re
 from collections.abc import Callable, Sequence
+from dataclasses import Field, fields
 from enum import StrEnum
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
 from typer import Argument, BadParameter, Option
 
+from truetoken import config
 from truetoken.config import EngineConfig, Limits, ServiceConfig
-from truetoken.errors import LoadError
+from truetoken.errors import LoadError, plain, setting
 
 Command = Callable[..., None]
 
+_KEYWORD = inspect.Parameter.KEYWORD_ONLY
 _SEVERAL_VALUES = ("--served-model-name", "--api-key", "--allowed-hosts", "--allowed-origins")
-_SIZE_TEXT = r"(\d{1,18}(?:\.\d+)?) ?(?:([kmgt])(i?b|i)?|b)?"
-_DEFAULTS = EngineConfig()
 
 
 def flag_groups(**groups: Callable[..., object]) -> Callable[[Command], Command]:
@@ -36,7 +36,7 @@ def flag_groups(**groups: Callable[..., object]) -> Callable[[Command], Command]
             command(**built, **values)
 
         parameters = [
-            flag.replace(kind=inspect.Parameter.KEYWORD_ONLY)
+            flag.replace(kind=_KEYWORD)
             for name, parameter in inspect.signature(command).parameters.items()
             for flag in (flags[name].values() if name in flags else [parameter])
         ]
@@ -65,89 +65,47 @@ def normalize_arguments(arguments: Sequence[str]) -> list[str]:
 
 
 def parse_size(text: str) -> int:
-    """As in vLLM, `4k` is 4,000 and `4K` is 4,096. `4kB` and `4KiB` say which they mean."""
-    match = re.fullmatch(_SIZE_TEXT, str(text), re.IGNORECASE | re.ASCII)
-    if match is None:
-        raise BadParameter(f"{text!r} is not a number or a size such as 4GiB")
-    digits, prefix, unit = match.groups("")
-    is_binary = "i" in unit.lower() if unit else prefix.isupper()
-    power = " kmgt".index(prefix.lower())
-    size = int(float(digits) * (1024 if is_binary else 1000) ** power)
-    if size < 1:
-        raise BadParameter("it must be at least 1")
-    return size
+    try:
+        return config.parse_size(str(text))
+    except ValueError as error:
+        raise BadParameter(str(error)) from None
 
 
-class Dtype(StrEnum):
-    auto = "auto"
-    float32 = "float32"
-    bfloat16 = "bfloat16"
+def _flag(declared: Field[Any]) -> inspect.Parameter:
+    """The parameter from which Typer makes a setting's flag."""
+    kind, about, default = config.setting_type(declared), declared.metadata, declared.default
+    names, more = [], dict[str, Any]()
+    if about["is_size"]:
+        more = {"parser": parse_size, "metavar": "SIZE"}
+    elif kind is int:
+        more = {"min": 1}
+    elif kind is bool:  # a switch, which turns the default round
+        names, default = [plain(setting(declared.name, not default))], False
+    elif isinstance(kind, tuple):
+        kind = cast(Any, StrEnum)(declared.name, {w: w for w in (*about["synonyms"], *kind)})
+    flag = (Argument if declared.name == "model" else Option)(*names, help=about["help"], **more)
+    annotation: Any = Annotated[kind | None if default is None else kind, flag]
+    return inspect.Parameter(declared.name, _KEYWORD, default=default, annotation=annotation)
 
 
-class Quantization(StrEnum):
-    int8 = "int8"
+def flags_of(*names: str) -> Callable[..., EngineConfig]:
+    """The group of flags for these settings of EngineConfig, or else for all."""
+    known = {f.name: f for f in fields(EngineConfig) if f.metadata["help"]}
+
+    def group(**values: Any) -> EngineConfig:
+        for name, value in values.items():
+            if isinstance(value, bool):
+                values[name] = value != known[name].default
+            elif isinstance(value, StrEnum):
+                values[name] = known[name].metadata["synonyms"].get(value, value.value)
+        return EngineConfig(**values)
+
+    flags = [_flag(known[name]) for name in names or known]
+    group.__signature__ = inspect.Signature(flags)  # type: ignore[attr-defined]
+    return group
 
 
-class Backend(StrEnum):
-    auto = "auto"
-    native = "native"
-    torch = "torch"
-
-
-_SIZE: dict[str, Any] = {"parser": parse_size, "metavar": "SIZE"}
-
-
-def engine_flags(
-    model: Annotated[str, Argument(help="A Hugging Face name or a folder.")] = _DEFAULTS.model,
-    revision: Annotated[str | None, Option(help="A branch, tag or commit of the model.")] = None,
-    dtype: Annotated[Dtype, Option(help="The arithmetic; auto is float32.")] = Dtype.auto,
-    quantization: Annotated[Quantization | None, Option(help="Quantize weights at load.")] = None,
-    backend: Annotated[Backend, Option(help="What runs the model.")] = Backend.auto,
-    device: Annotated[str, Option(help="cpu, or a torch device such as cuda.")] = _DEFAULTS.device,
-    trust_remote_code: Annotated[
-        bool, Option("--trust-remote-code", help="Let a checkpoint run its own Python code.")
-    ] = False,
-    max_model_len: Annotated[
-        int | None, Option(help="The context in tokens; by default the model's.", **_SIZE)
-    ] = None,
-    threads: Annotated[
-        int | None, Option(help="By default, one for each usable core.", min=1)
-    ] = None,
-    max_num_seqs: Annotated[
-        int, Option(help="The most sequences that run at once.", min=1)
-    ] = _DEFAULTS.max_num_seqs,
-    max_num_batched_tokens: Annotated[
-        int | None, Option(help="The most tokens in one step.", **_SIZE)
-    ] = None,
-    max_queued_seqs: Annotated[
-        int, Option(help="The most sequences admitted; more get a 429.", min=1)
-    ] = _DEFAULTS.max_queued_seqs,
-    kv_cache_memory: Annotated[
-        int | None,
-        Option(help="Bytes, or a size such as 4GiB; by default a share of what is free.", **_SIZE),
-    ] = None,
-    draft_model: Annotated[str | None, Option(help="A small model that drafts tokens.")] = None,
-    no_speculation: Annotated[
-        bool, Option("--no-speculation", help="Do not draft tokens.")
-    ] = False,
-) -> EngineConfig:
-    return EngineConfig(
-        model=model,
-        revision=revision,
-        dtype="bfloat16" if dtype is Dtype.bfloat16 else "float32",
-        quantization=quantization.value if quantization else None,
-        backend=backend.value,
-        device=device,
-        trust_remote_code=trust_remote_code,
-        threads=threads,
-        max_model_len=max_model_len,
-        max_num_seqs=max_num_seqs,
-        max_num_batched_tokens=max_num_batched_tokens,
-        max_queued_seqs=max_queued_seqs,
-        kv_cache_memory=kv_cache_memory,
-        speculation=not no_speculation,
-        draft_model=draft_model,
-    )
+engine_flags = flags_of()
 
 
 def service_flags(

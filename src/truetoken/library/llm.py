@@ -33,7 +33,7 @@ _COMPLETION_TOKENS = 256  # a base model may never end its text
 class LLM:
     """A model in this process. Any number of threads may call it, and their work is batched.
 
-    The arguments are `truetoken serve`'s flags of the same names; `kv_cache_memory` is in bytes.
+    The arguments are `truetoken serve`'s flags of the same names.
     `progress` shows a bar on long calls, by default only in a terminal or a notebook.
     """
 
@@ -50,35 +50,17 @@ class LLM:
         threads: int | None = None,
         max_model_len: int | None = None,
         max_num_seqs: int = EngineConfig.max_num_seqs,
-        kv_cache_memory: int | None = None,
+        kv_cache_memory: int | str | None = None,
         speculation: bool = True,
         draft_model: str | os.PathLike[str] | None = None,
         chat_template: str | None = None,
         trust_special_tokens: bool = False,
         progress: bool | None = None,
     ) -> None:
-        checks.one_of("dtype", dtype, ("float32", "bfloat16"))
-        checks.one_of("backend", backend, ("auto", "native", "torch"))
-        if quantization is not None:
-            checks.one_of("quantization", quantization, ("int8",))
+        engine = checks.engine_config(locals())
         if chat_template is not None and "{" not in str(chat_template):
             message = "chat_template must be the Jinja source itself, not a file's name"
             raise InvalidRequestError(message, "chat_template")
-        engine = EngineConfig(
-            model=os.fspath(model),
-            revision=revision,
-            dtype=dtype,
-            quantization=quantization,
-            backend=backend,
-            device=device,
-            trust_remote_code=checks.boolean("trust_remote_code", trust_remote_code),
-            threads=_count("threads", threads),
-            max_model_len=_count("max_model_len", max_model_len),
-            max_num_seqs=checks.integer("max_num_seqs", max_num_seqs, 1),
-            kv_cache_memory=_count("kv_cache_memory", kv_cache_memory),
-            speculation=checks.boolean("speculation", speculation),
-            draft_model=None if draft_model is None else os.fspath(draft_model),
-        )
         config = ServiceConfig(
             chat_template=chat_template,
             trust_special_tokens=checks.boolean("trust_special_tokens", trust_special_tokens),
@@ -228,10 +210,6 @@ class LLM:
 
     def _progress(self, total: int, unit: str) -> "closing[Progress]":
         return closing(Progress(total, unit, self._shows_progress))
-
-
-def _count(name: str, value: int | None) -> int | None:
-    return None if value is None else checks.integer(name, value, 1)
 
 
 def _fallback(inputs: Sequence[PromptInput], options: Options) -> Options:

@@ -1,8 +1,8 @@
 """From text, token ids or messages to running sequences. It knows no wire format."""
 
 from truetoken.config import Limits, ServiceConfig
+from truetoken.errors import field_names
 from truetoken.service.call import Call, Choice, Usage
-from truetoken.service.checks import field_names
 from truetoken.service.continuations import Split
 from truetoken.service.models import ServedModels, can_chat, can_generate, can_tokenize
 from truetoken.service.options import Options, Structured

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from truetoken.config import Limits
-from truetoken.errors import InvalidRequestError
+from truetoken.errors import InvalidRequestError, field_names
 from truetoken.service import checks
 from truetoken.service.prompts import Chat, PromptInput, PromptReader
 from truetoken.text.tokenizer import Tokenizer
@@ -87,7 +87,7 @@ class Splitter:
             raise InvalidRequestError(f"{name} have {size} characters; the limit is {limit}", name)
 
     def _context_ids(self, context: PromptInput, add_special_tokens: bool | None) -> Ids:
-        with checks.field_names({} if isinstance(context, Chat) else {"prompt": "context"}):
+        with field_names({} if isinstance(context, Chat) else {"prompt": "context"}):
             if not isinstance(context, str | Chat):
                 return checks.token_ids("prompt", context, self._card.vocab_size)
             if context == "" and not self._card.is_encoder_decoder:

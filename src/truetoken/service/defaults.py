@@ -4,37 +4,17 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
-from truetoken.errors import InvalidRequestError, LoadError
+from truetoken.errors import InvalidRequestError, LoadError, field_names
 from truetoken.service.checks import Check
+from truetoken.service.options import DECLARED, Options
 from truetoken.types import ModelCard
 
 logger = logging.getLogger(__name__)
 
 _CHECKPOINT, _OVERRIDE = "generation_config.json", "--override-generation-config"
 
-_SAME_NAME = (
-    "temperature",
-    "top_k",
-    "top_p",
-    "min_p",
-    "typical_p",
-    "repetition_penalty",
-    "repetition_penalty_scope",
-    "presence_penalty",
-    "frequency_penalty",
-    "max_tokens",
-    "min_tokens",
-    "mean_gen_len",
-    "max_time",
-    "stop",
-    "stop_token_ids",
-    "bad_words",
-    "ignore_eos",
-    "include_stop_str_in_output",
-    "skip_special_tokens",
-    "logprobs_mode",
-)
-_OPTION_OF_SETTING = {name: name for name in _SAME_NAME} | {
+_OPTION_OF_SETTING = {
+    **{name: name for name, field in DECLARED.items() if "server_default" in field.metadata},
     "max_new_tokens": "max_tokens",
     "max_gen_len": "max_tokens",
     "min_new_tokens": "min_tokens",
@@ -53,11 +33,22 @@ _READ_ELSEWHERE = {
     "output_attentions",
     "output_hidden_states",
 }
+# transformers' settings that we lack. Among a model's other settings, only these draw a warning.
+_NOT_APPLIED = {
+    *("max_length", "min_length", "epsilon_cutoff", "eta_cutoff", "encoder_repetition_penalty"),
+    *("num_beams", "num_beam_groups", "diversity_penalty", "length_penalty", "early_stopping"),
+    *("no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "num_return_sequences"),
+    *("bad_words_ids", "suppress_tokens", "begin_suppress_tokens", "sequence_bias"),
+    *("forced_eos_token_id", "exponential_decay_length_penalty", "penalty_alpha"),
+}
 
 
 def generation_settings(card: ModelCard) -> dict[str, Any]:
     """The checkpoint's, with `min_length` as new tokens where it does not count the prompt."""
     settings = dict(card.generation_config)
+    if "model_type" in settings:  # an older checkpoint keeps them in its config.json
+        known = {"do_sample", *_OPTION_OF_SETTING, *_NOT_APPLIED}
+        settings = {key: value for key, value in settings.items() if key in known}
     if card.is_encoder_decoder and type(settings.get("min_length")) is int:
         fewest = max(0, settings.pop("min_length") - 1)  # it counts the decoder's start token
         if settings.get("min_new_tokens") is None:
@@ -66,7 +57,7 @@ def generation_settings(card: ModelCard) -> dict[str, Any]:
 
 
 def server_defaults(
-    generation_config: Mapping[str, Any], override: Mapping[str, Any], checks: Mapping[str, Check]
+    generation_config: Mapping[str, Any], override: Mapping[str, Any], check: Check
 ) -> dict[str, Any]:
     """Checked values by option name. Logs where each comes from, and what is not applied."""
     shipped = {
@@ -74,8 +65,8 @@ def server_defaults(
         for key, value in generation_config.items()
         if key not in _READ_ELSEWHERE and not key.startswith("_")
     }
-    overridden = _read(override, _OVERRIDE, checks)
-    kept = {k: v for k, v in _read(shipped, _CHECKPOINT, checks).items() if k not in overridden}
+    overridden = _read(override, _OVERRIDE, check)
+    kept = {k: v for k, v in _read(shipped, _CHECKPOINT, check).items() if k not in overridden}
     sources = [
         f"{_listing(values)} from {source}"
         for source, values in ((_CHECKPOINT, kept), (_OVERRIDE, overridden))
@@ -87,8 +78,8 @@ def server_defaults(
     return kept | overridden
 
 
-def _read(settings: Mapping[str, Any], source: str, checks: Mapping[str, Check]) -> dict[str, Any]:
-    values, unapplied = {}, {}
+def _read(settings: Mapping[str, Any], source: str, check: Check) -> dict[str, Any]:
+    values, unapplied = dict[str, Any](), {}
     for key, value in settings.items():
         if value is None or key == "do_sample":
             continue
@@ -96,7 +87,8 @@ def _read(settings: Mapping[str, Any], source: str, checks: Mapping[str, Check])
             unapplied[key] = value
             continue
         try:
-            values[option] = checks[option](key, value)
+            with field_names({option: key}):
+                values |= Options(**{option: value}).checked(check)
         except InvalidRequestError as error:
             # The operator can mend a flag, but not somebody else's checkpoint.
             if source == _OVERRIDE:

@@ -1,11 +1,14 @@
 """Everything that a caller can ask for, whichever front end it came through."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Literal
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, Literal, get_args
 
+from truetoken.errors import InvalidRequestError, option
+from truetoken.service.checks import Check, items, one_of, refusal, unicode_text
 from truetoken.types import LengthPenalty
 
+_MAX_CHOICES = 2**16  # of a structured output
 FORMS = ("json", "regex", "choice", "grammar", "json_object")
 
 
@@ -25,52 +28,106 @@ class Structured:
     disable_additional_properties: bool | None = None
 
 
+def _structured(_: Check, name: str, value: Any) -> Structured:
+    """Types alone. Sizes and syntax are checked as the grammar is written and compiled."""
+    if not isinstance(value, Structured):
+        raise refusal(name, "a Structured", value)
+    given = {k: v for k, v in vars(value).items() if v is not None}
+    for key, item in given.items():
+        is_flag = key == "json_object" or key.startswith("disable_")
+        if key not in ("json", "choice") and not isinstance(item, bool if is_flag else str):
+            wanted = "true or false" if is_flag else "text"
+            raise InvalidRequestError(f"{key} in {option(name)} must be {wanted}", name)
+        if isinstance(item, str):
+            unicode_text(name, item)
+    asked = {key for key, item in given.items() if item is not False or key == "json"}
+    if len(forms := asked.intersection(FORMS)) != 1:
+        raise InvalidRequestError(f"{name} needs exactly one of {', '.join(FORMS)}", name)
+    if (styles := sorted(asked - forms)) and not forms & {"json", "json_object"}:
+        raise InvalidRequestError(f"{styles[0]} in {option(name)} applies to JSON alone", name)
+    if value.disable_any_whitespace and value.whitespace_pattern:
+        raise InvalidRequestError("disable_any_whitespace contradicts whitespace_pattern", name)
+    if value.choice is None:
+        return value
+    choices = items(name, value.choice, _MAX_CHOICES)
+    if not choices or not all(isinstance(choice, str) for choice in choices):
+        raise refusal(name, "a choice among one or more texts", value.choice)
+    return replace(value, choice=tuple(unicode_text(name, choice) for choice in choices))
+
+
+def _word(_: Check, name: str, value: Any) -> str:
+    """One of the words of the option's Literal."""
+    return one_of(name, value, get_args(get_args(DECLARED[name].type)[0]))
+
+
+def _option(check: Callable[[Check, str, Any], Any], help: str | None, **more: Any) -> Any:
+    """With `help`, it is a field of OpenAI's routes too. A `server_default` may be set by
+    generation_config.json and by the operator.
+    """
+    return field(default=None, metadata={"check": check, "help": help, **more})
+
+
+def _defaultable(check: Callable[[Check, str, Any], Any], help: str) -> Any:
+    return _option(check, help, server_default=True)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """None means left out. Values are unchecked until the service plans the call."""
+    """None means left out. Values are unchecked until the service prepares the call.
 
-    n: int | None = None
-    best_of: int | None = None
-    seed: int | None = None  # -1 is unseeded
+    An option reaches the sampler if `types.Sampling` has a field of its name.
+    """
 
-    temperature: float | None = None
-    top_k: int | None = None  # 0 and -1 are off
-    top_p: float | None = None
-    min_p: float | None = None
-    typical_p: float | None = None
-    repetition_penalty: float | None = None
-    repetition_penalty_scope: Literal["all", "output"] | None = None
-    presence_penalty: float | None = None
-    frequency_penalty: float | None = None
-    length_penalty: LengthPenalty | None = None
-    logit_bias: Mapping[int, float] | None = None
-    allowed_token_ids: Sequence[int] | None = None
-    bad_words: Sequence[str] | None = None
-    structured: Structured | None = None
+    n: int | None = _option(Check.choices, "Choices for each prompt.")
+    best_of: int | None = _option(Check.choices, "Candidates; the n likeliest are returned.")
+    seed: int | None = _option(Check.seed, "Repeats a reply exactly. -1 is unseeded.")
 
-    max_tokens: int | None = None
-    min_tokens: int | None = None
-    max_time: float | None = None  # seconds
-    stop: str | Sequence[str] | None = None
-    stop_token_ids: Sequence[int] | None = None
-    ignore_eos: bool | None = None
-    include_stop_str_in_output: bool | None = None
+    temperature: float | None = _defaultable(Check.temperature, "0 is greedy.")
+    top_k: int | None = _defaultable(Check.count_or_off, "0 and -1 are off.")
+    top_p: float | None = _defaultable(Check.fraction, "The likeliest share that is sampled.")
+    min_p: float | None = _defaultable(Check.fraction, "A floor, relative to the best token.")
+    typical_p: float | None = _defaultable(Check.positive_fraction, "1 is off.")
+    repetition_penalty: float | None = _defaultable(Check.factor, "1 is off.")
+    repetition_penalty_scope: Literal["all", "output"] | None = _defaultable(_word, "What counts.")
+    presence_penalty: float | None = _defaultable(Check.penalty, "Once for a token in the output.")
+    frequency_penalty: float | None = _defaultable(Check.penalty, "For each time it is there.")
+    length_penalty: LengthPenalty | None = _option(Check.length_penalty, None)
+    logit_bias: Mapping[int, float] | None = _option(Check.biases, "From -100 to 100, by id.")
+    allowed_token_ids: Sequence[int] | None = _option(Check.ids, "No other token is sampled.")
+    bad_words: Sequence[str] | None = _defaultable(Check.words, "These are never completed.")
+    structured: Structured | None = _option(_structured, None)
 
-    # Alternatives for each output token (and each echoed one); -1 is the whole vocabulary.
-    logprobs: int | None = None
-    prompt_logprobs: int | None = None
-    prompt_logprobs_start: int | None = None  # earlier prompt tokens are not scored
-    logprob_token_ids: Sequence[int] | None = None  # turns `logprobs` on
-    logprobs_mode: Literal["raw_logprobs", "processed_logprobs"] | None = None
+    max_tokens: int | None = _defaultable(Check.count, "0 scores the prompt and samples nothing.")
+    min_tokens: int | None = _defaultable(Check.count, "No EOS or stop ends the output sooner.")
+    max_time: float | None = _defaultable(Check.seconds, "In seconds.")
+    stop: str | Sequence[str] | None = _defaultable(Check.stops, "Texts that end the output.")
+    stop_token_ids: Sequence[int] | None = _defaultable(Check.few_ids, "Tokens that end it.")
+    ignore_eos: bool | None = _defaultable(Check.flag, "Goes on past an EOS token.")
+    include_stop_str_in_output: bool | None = _defaultable(Check.flag, "Keeps the stop's text.")
 
-    echo: bool | None = None
-    skip_special_tokens: bool | None = None
-    add_special_tokens: bool | None = None  # left out: yes for a text, no for a chat
-    truncate_prompt_tokens: int | None = None  # -1 is the context less one
-    truncation_side: Literal["left", "right"] | None = None  # the side that is cut off
-    mean_gen_len: int | None = None  # room kept for the output, at the cost of the prompt's start
-    cache_salt: str | None = None
+    logprobs: int | None = _option(Check.alternatives, "Alternatives for each token; -1 is all.")
+    prompt_logprobs: int | None = _option(Check.alternatives, "The same for the prompt's tokens.")
+    prompt_logprobs_start: int | None = _option(Check.count, None)  # earlier ones are not scored
+    logprob_token_ids: Sequence[int] | None = _option(Check.few_ids, "Reported at any rank.")
+    logprobs_mode: Literal["raw_logprobs", "processed_logprobs"] | None = _defaultable(
+        _word, "The model's own logprobs, or those that were sampled from."
+    )
+
+    echo: bool | None = _option(Check.flag, "Puts the prompt in front of the output.")
+    skip_special_tokens: bool | None = _defaultable(Check.flag, "Leaves them out of the text.")
+    add_special_tokens: bool | None = _option(Check.flag, "By default for a text, not for a chat.")
+    truncate_prompt_tokens: int | None = _option(Check.kept_tokens, "-1 is the context less one.")
+    truncation_side: Literal["left", "right"] | None = _option(_word, "The side that is cut off.")
+    mean_gen_len: int | None = _defaultable(Check.room, "Room kept by cutting the prompt's start.")
+    cache_salt: str | None = _option(Check.text, "Only equal salts share cached prefixes.")
 
     def given(self) -> dict[str, Any]:
         """The options that were not left out, by name."""
         return {name: value for name, value in vars(self).items() if value is not None}
+
+    def checked(self, check: Check) -> dict[str, Any]:
+        """As `given`, each in its plain form. Raises InvalidRequestError."""
+        return {k: DECLARED[k].metadata["check"](check, k, v) for k, v in self.given().items()}
+
+
+DECLARED = {declared.name: declared for declared in fields(Options)}

@@ -1,15 +1,15 @@
 """Checks a call as a whole, and fans it out into one Request for each sequence."""
 
 import secrets
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cache, partial
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, fields, replace
+from functools import cache
 from typing import Any
 
 from truetoken.chat.reply import ReplyFormat
 from truetoken.config import ServiceConfig
-from truetoken.errors import InvalidRequestError
-from truetoken.service import checks
+from truetoken.errors import InvalidRequestError, option
+from truetoken.service.checks import Check
 from truetoken.service.defaults import generation_settings, server_defaults
 from truetoken.service.grammar import write_grammar
 from truetoken.service.options import Options
@@ -21,6 +21,7 @@ from truetoken.types import Grammar, Logprobs, ModelCard, Request, Sampling, Sto
 _CHARS_PER_ENTRY = 16  # weighs echoed text against tokens in the size of a reply
 # Each could forbid the one token that a grammar allows next.
 _AGAINST_GRAMMARS = ("allowed_token_ids", "bad_words", "min_tokens", "ignore_eos")
+_SAMPLING_FIELDS = {field.name for field in fields(Sampling)}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,10 +40,9 @@ class CallPreparer:
 
     def __init__(self, card: ModelCard, tokenizer: Tokenizer, config: ServiceConfig) -> None:
         self._card, self._tokenizer, self._limits = card, tokenizer, config.limits
-        self._checks = checks.option_checks(card.vocab_size, config.limits)
-        self._checks["mean_gen_len"] = partial(checks.integer, low=0, high=card.context_len - 1)
+        self._check = Check(card, config.limits)
         self._defaults = server_defaults(
-            generation_settings(card), config.override_generation_config, self._checks
+            generation_settings(card), config.override_generation_config, self._check
         )
         self.reader = PromptReader(card, tokenizer, config)
 
@@ -84,8 +84,8 @@ class CallPreparer:
 
     def _settle(self, options: Options, fallback: Options) -> Options:
         """The caller's values over the server's defaults over the front end's."""
-        given = self._checked(options)
-        values = self._checked(fallback) | self._defaults | given
+        given = options.checked(self._check)
+        values = fallback.checked(self._check) | self._defaults | given
         is_scored = values.get("echo") or "prompt_logprobs" in values
         if is_scored and "mean_gen_len" not in given:
             values.pop("mean_gen_len", None)  # scores are read by position in the caller's prompt
@@ -96,14 +96,11 @@ class CallPreparer:
             elif "max_tokens" not in given:
                 values["max_tokens"] = fewest
             else:
-                message = f"min_tokens ({fewest}) must not exceed max_tokens ({most})"
+                message = f"min_tokens ({fewest}) must not exceed {option('max_tokens')} ({most})"
                 raise InvalidRequestError(message, "min_tokens")
         if values.get("logprob_token_ids"):
             values.setdefault("logprobs", 0)
         return Options(**values)
-
-    def _checked(self, options: Options) -> dict[str, Any]:
-        return {name: self._checks[name](name, value) for name, value in options.given().items()}
 
     def _starts_text(self, prompt: Prompt) -> bool:
         return prompt.awaits_reply or self._card.is_encoder_decoder
@@ -137,42 +134,30 @@ class CallPreparer:
         if num_prompts * best_of > self._limits.max_sequences:
             param = "best_of" if best_of > n else "n"
             raise InvalidRequestError(
-                f"{num_prompts} prompts with {param} = {best_of} make {num_prompts * best_of} "
-                f"sequences; the limit is {self._limits.max_sequences}",
+                f"{num_prompts} prompts with {option(param)} = {best_of} make "
+                f"{num_prompts * best_of} sequences; the limit is {self._limits.max_sequences}",
                 param,
             )
         return n, best_of
 
     def _sampling(self, options: Options) -> Sampling:
-        unchanged = _pick(
-            options.given(),
-            "temperature",
-            "top_p",
-            "min_p",
-            "typical_p",
-            "repetition_penalty",
-            "repetition_penalty_scope",
-            "presence_penalty",
-            "frequency_penalty",
-            "length_penalty",
-            "allowed_token_ids",
-        )
         top_k = options.top_k or 0
-        return Sampling(
-            **unchanged,
-            top_k=top_k if 0 < top_k < self._card.vocab_size else None,
-            logit_bias=tuple((options.logit_bias or {}).items()),
-            banned_sequences=self._banned_sequences(options.bad_words or ()),
-        )
+        values = {name: v for name, v in options.given().items() if name in _SAMPLING_FIELDS}
+        values |= {
+            "top_k": top_k if 0 < top_k < self._card.vocab_size else None,
+            "logit_bias": tuple((options.logit_bias or {}).items()),
+            "banned_sequences": self._banned_sequences(options.bad_words or ()),
+        }
+        return Sampling(**values)
 
     def _banned_sequences(self, words: Sequence[str]) -> tuple[tuple[int, ...], ...]:
         """A word has other tokens at the start of a text than after a space; both are banned."""
-        spellings = list(words)
+        variants = list(words)
         for bare in filter(None, (word.lstrip(" ") for word in words)):
-            spellings += [bare, f" {bare}"]
+            variants += [bare, f" {bare}"]
         sequences = (
-            tuple(self._tokenizer.encode(spelling, add_special_tokens=False))
-            for spelling in dict.fromkeys(spellings)
+            tuple(self._tokenizer.encode(variant, add_special_tokens=False))
+            for variant in dict.fromkeys(variants)
         )
         return tuple(dict.fromkeys(filter(None, sequences)))
 
@@ -229,21 +214,17 @@ class CallPreparer:
         if (entries := prompt_entries + output_entries) > self._limits.max_reply_entries:
             raise InvalidRequestError(
                 f"the reply could hold {entries} tokens and alternatives, and the limit is "
-                f"{self._limits.max_reply_entries}; lower max_tokens, or ask for fewer prompts, "
-                "choices or alternatives",
+                f"{self._limits.max_reply_entries}; ask for fewer prompts, choices or "
+                f"alternatives{option('max_tokens', ', or lower ')}",
                 "max_tokens" if output_entries > prompt_entries else "prompt",
             )
-
-
-def _pick(values: Mapping[str, Any], *names: str) -> dict[str, Any]:
-    return {name: values[name] for name in names if name in values}
 
 
 def _fit_for_grammar(settled: Options, given: Options, param: str) -> Options:
     """Refuses the caller's options that contradict a grammar, and drops such server defaults."""
     for name in _AGAINST_GRAMMARS:
         if getattr(given, name) is not None and getattr(settled, name) not in (0, ()):
-            cause = "tool calls that are held to a form" if param == "tools" else param
+            cause = "tool calls that are held to a form" if param == "tools" else option(param)
             raise InvalidRequestError(f"{name} cannot be combined with {cause}", name)
     unasked = (*_AGAINST_GRAMMARS, "stop", "stop_token_ids")
     dropped: dict[str, Any] = {name: None for name in unasked if getattr(given, name) is None}

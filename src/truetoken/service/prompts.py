@@ -11,7 +11,7 @@ from truetoken.chat.reply import ReplyFormat
 from truetoken.chat.template import ChatTemplate, RenderedChat
 from truetoken.chat.tool_calls import CallRules
 from truetoken.config import ServiceConfig
-from truetoken.errors import InvalidRequestError, LoadError
+from truetoken.errors import InvalidRequestError, LoadError, option, setting
 from truetoken.service import checks
 from truetoken.service.options import Options
 from truetoken.service.tools import ToolUse, tool_use
@@ -175,7 +175,7 @@ class PromptReader:
         try:
             template = self._template
         except LoadError as error:
-            message = f"{error}; start the server with --chat-template"
+            message = f"{error.marked}; give one with {setting('chat_template')}"
             raise InvalidRequestError(message, "messages") from None
         opens_reply = chat.add_generation_prompt
         if opens_reply is None:
@@ -207,7 +207,8 @@ class PromptReader:
     def _too_long(self, num_tokens: str, param: str) -> InvalidRequestError:
         return InvalidRequestError(
             f"This model's maximum context length is {self._card.context_len} tokens, but the "
-            f"input has {num_tokens} tokens. Shorten it, or set truncate_prompt_tokens.",
+            f"input has {num_tokens} tokens. Shorten it"
+            f"{option('truncate_prompt_tokens', ', or set ')}.",
             param,
             "context_length_exceeded",
         )

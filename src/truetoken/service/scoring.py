@@ -6,9 +6,9 @@ from math import exp, fsum, inf
 from typing import NamedTuple
 
 from truetoken.config import Limits
-from truetoken.errors import GenerationError, InvalidRequestError
-from truetoken.service import checks
+from truetoken.errors import GenerationError, InvalidRequestError, option
 from truetoken.service.call import Call, Choice, Usage
+from truetoken.service.checks import Check
 from truetoken.service.continuations import Ids, Split
 from truetoken.service.options import Options
 from truetoken.service.preparation import PreparedCall
@@ -73,11 +73,11 @@ class ScoringPreparer:
 
     def __init__(self, card: ModelCard, limits: Limits) -> None:
         self._card, self._limits = card, limits
-        self._checks = checks.option_checks(card.vocab_size, limits)
+        self._check = Check(card, limits)
 
     def check(self, split: Split, options: Options) -> Options:
         """Refuses what cannot be scored, and returns the options in their plain form."""
-        options = Options(**{k: self._checks[k](k, v) for k, v in options.given().items()})
+        options = Options(**options.checked(self._check))
         if not split.continuations:
             raise InvalidRequestError("continuations must not be empty", "continuations")
         limit = self._card.context_len
@@ -88,8 +88,8 @@ class ScoringPreparer:
             if (total := self._num_kept(split.context, ids, options) + len(ids)) > limit:
                 raise InvalidRequestError(
                     f"This model's maximum context length is {limit} tokens, but the context and "
-                    f"continuations[{index}] have {total} tokens. Shorten them, or set "
-                    "truncate_prompt_tokens.",
+                    f"continuations[{index}] have {total} tokens. Shorten them"
+                    f"{option('truncate_prompt_tokens', ', or set ')}.",
                     "continuations" if len(ids) >= limit else "context",
                     "context_length_exceeded",
                 )

@@ -1,20 +1,19 @@
 """The fields that completions and chat share, and their translation into Options."""
 
-from collections.abc import Mapping
-from dataclasses import fields
-from typing import Annotated, Any, ClassVar, Literal
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, get_args
 
-from pydantic import BeforeValidator, Field, SkipValidation
+from pydantic import BeforeValidator, Field, SkipValidation, create_model
 
 from truetoken.api.body import NOT_BOOLEAN, Body, Integer, Number, Objects, Strings
 from truetoken.api.openai.structured import StructuredFields
 from truetoken.errors import InvalidRequestError
 from truetoken.service import Chat, Options
+from truetoken.service.options import DECLARED
 
 # The service checks ids, much faster than a validator for each item would.
 TokenIds = SkipValidation[list[int]]
 
-_OPTION_NAMES = frozenset(field.name for field in fields(Options))
 _TOKEN_LIMITS = ("max_completion_tokens", "max_tokens", "max_gen_len")
 
 
@@ -34,7 +33,29 @@ class StreamOptions(Body):
     continuous_usage_stats: bool | None = Field(None, description="Puts it on every chunk too.")
 
 
-class GenerationFields(StructuredFields):
+def _described(option: str) -> Any:
+    return Field(None, description=DECLARED[option].metadata["help"])
+
+
+def _option_fields() -> Iterator[tuple[str, Any]]:
+    """A field for each option that declares its help."""
+    wire = {int: Integer, float: Number, Sequence[int]: TokenIds, Sequence[str]: Strings}
+    for name, declared in DECLARED.items():
+        if declared.metadata["help"]:
+            kind = get_args(declared.type)[0]
+            yield name, (wire.get(kind, kind) | None, _described(name))
+
+
+if TYPE_CHECKING:
+
+    class OptionFields(Body):
+        def __getattr__(self, name: str) -> Any: ...
+
+else:
+    OptionFields = create_model("OptionFields", __base__=Body, **dict(_option_fields()))
+
+
+class GenerationFields(StructuredFields, OptionFields):
     """A field that is left out, or null, takes the server's default."""
 
     not_offered: ClassVar[Mapping[str, tuple[object, ...]]] = {
@@ -58,53 +79,22 @@ class GenerationFields(StructuredFields):
     model: str | None = None
     stream: bool = False
     stream_options: StreamOptions | None = None
-    n: Integer | None = Field(None, description="Choices for each prompt.")
-    best_of: Integer | None = Field(None, description="Candidates; the n likeliest are returned.")
-    seed: Integer | None = Field(None, description="Repeats a reply exactly. -1 is unseeded.")
 
-    temperature: Annotated[float | None, Field(ge=0, le=2), NOT_BOOLEAN] = None
-    top_k: Integer | None = Field(None, description="0 and -1 are off.")
-    top_p: Number | None = None
-    min_p: Number | None = None
-    typical_p: Number | None = None
-    repetition_penalty: Number | None = None
-    repetition_penalty_scope: Literal["all", "output"] | None = None
-    presence_penalty: Number | None = None
-    frequency_penalty: Number | None = None
+    # Options whose form on the wire is not the service's own.
+    temperature: Annotated[float | None, Field(ge=0, le=2), NOT_BOOLEAN] = _described("temperature")
     logit_bias: Annotated[
         Any, BeforeValidator(_with_integer_keys, json_schema_input_type=dict[str, float] | None)
-    ] = None
-    allowed_token_ids: TokenIds | None = None
-    bad_words: Strings | None = None
+    ] = _described("logit_bias")
+    stop: Annotated[Strings | None, BeforeValidator(_as_list, str | list[str] | None)] = _described(
+        "stop"
+    )
+    logprobs: SkipValidation[int | bool | None] = _described("logprobs")
+    prompt_logprobs: SkipValidation[int | bool | None] = _described("prompt_logprobs")
 
-    max_tokens: Integer | None = Field(None, description="0 scores the prompt and samples nothing.")
     max_completion_tokens: Integer | None = Field(None, description="Another name of max_tokens.")
     max_gen_len: Integer | None = Field(None, description="Another name of max_tokens.")
-    min_tokens: Integer | None = None
-    max_time: Number | None = Field(None, description="In seconds.")
-    stop: Annotated[Strings | None, BeforeValidator(_as_list, str | list[str] | None)] = None
-    stop_token_ids: TokenIds | None = None
-    ignore_eos: bool | None = None
-    include_stop_str_in_output: bool | None = None
-
-    logprobs: SkipValidation[int | bool | None] = None
-    prompt_logprobs: SkipValidation[int | bool | None] = Field(
-        None, description="Alternatives for each prompt token; true is as many as the output gets."
-    )
-    logprob_token_ids: TokenIds | None = Field(None, description="Reported whatever their rank.")
-    logprobs_mode: Literal["raw_logprobs", "processed_logprobs"] | None = None
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
-
-    echo: bool | None = None
-    skip_special_tokens: bool | None = None
-    add_special_tokens: bool | None = None
-    truncate_prompt_tokens: Integer | None = None
-    truncation_side: Literal["left", "right"] | None = None
-    mean_gen_len: Integer | None = Field(
-        None, description="Room kept for the reply: a prompt too long loses its oldest part."
-    )
-    cache_salt: str | None = Field(None, description="Only equal salts share cached prefixes.")
     request_id: str | None = Field(None, max_length=256, description="Goes into the reply's id.")
     user: str | None = Field(None, description="A label; it changes nothing.")
 
@@ -116,7 +106,7 @@ class GenerationFields(StructuredFields):
 
     def options(self) -> Options:
         self._check_streaming()
-        values = {name: getattr(self, name) for name in self.model_fields_set & _OPTION_NAMES}
+        values = {name: getattr(self, name) for name in self.model_fields_set & DECLARED.keys()}
         values["max_tokens"] = getattr(self, self._tightest_limit())
         values["structured"] = self.structured()
         values["logprobs"] = self.num_alternatives()
