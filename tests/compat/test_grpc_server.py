@@ -297,7 +297,7 @@ def test_a_key_guards_everything_but_health(service):
         call = rpc(channel, GENERATE, NAME, metadata=[("authorization", "Bearer k")], text=QUESTION)
         assert (await call).generated_text == ANSWER
 
-    with_channel(service, test, authorize=lambda value: value == "Bearer k")
+    with_channel(service, test, authorize=lambda sent: sent.get("authorization") == "Bearer k")
 
 
 def test_tls(service, tmp_path):

@@ -9,13 +9,15 @@ import httpx
 import openai
 import pytest
 from serving import COMPLETIONS, MODEL, start_server
+from starlette.requests import Request
 from starlette.responses import Response
 
+from truetoken.api.callers import caller_of
 from truetoken.api.errors import ErrorReplies
 from truetoken.cli.flags import normalize_arguments
 from truetoken.cli.server_flags import server_flags
 from truetoken.errors import LoadError
-from truetoken.server.access import RefuseForeignSites
+from truetoken.server.access import ApiKeys, RefuseForeignSites, RequireKey
 
 KEYS = ("first-secret", "-second_secret")
 KEY = {"Authorization": f"Bearer {KEYS[0]}"}
@@ -64,6 +66,22 @@ def test_each_key_works_and_nothing_near_one_does(guarded):
     for value, status in statuses.items():
         response = guarded.http.get("/v1/models", headers={"Authorization": value})
         assert response.status_code == status, value
+
+
+def test_a_route_learns_which_key_called_from_either_header():
+    async def route(scope, receive, send):
+        await Response(caller_of(Request(scope)))(scope, receive, send)
+
+    async def answers(*all_headers):
+        app = RequireKey(route, ApiKeys(KEYS), ErrorReplies([]))
+        async with httpx.AsyncClient(transport=httpx.ASGITransport(app)) as http:
+            replies = [await http.get("http://localhost/v1/x", headers=h) for h in all_headers]
+        return [reply.text if reply.is_success else reply.status_code for reply in replies]
+
+    second = {"x-api-key": KEYS[1]}
+    sent = (KEY, {"x-api-key": KEYS[0]}, second, second | {"Authorization": "Bearer unset"})
+    assert asyncio.run(answers(*sent)) == ["key-1", "key-1", "key-2", "key-2"]
+    assert asyncio.run(answers({"x-api-key": "wrong"}, {"x-api-key": ""}, {})) == [401] * 3
 
 
 def test_the_key_is_checked_before_the_body_is_sent(guarded, connect):

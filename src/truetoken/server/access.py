@@ -3,17 +3,18 @@
 import hashlib
 import hmac
 import ipaddress
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from truetoken.api.callers import CALLER
 from truetoken.api.errors import ErrorReplies, ForbiddenError, UnauthorizedError
 from truetoken.api.paths import route_path
 from truetoken.server.config import ServerConfig
 
 _HEALTH_CHECKS = frozenset({"/health", "/ping"})
-# Every other path needs a key, so a new route is guarded without anyone's thinking of it.
+# Every other path needs a key, so a new route is guarded by default.
 _OPEN_PAGES = frozenset({"/version", "/metrics", "/docs", "/openapi.json", "/"})
 _OPEN_FOLDER = "/playground/"
 
@@ -28,12 +29,19 @@ class ApiKeys:
     def __init__(self, keys: Iterable[str]) -> None:
         self._digests = [_digest(key) for key in keys]
 
-    def accept(self, authorization: str | None) -> bool:
-        """Compares digests, all of them, so that the time tells nothing of any key."""
-        scheme, _, key = (authorization or "").partition(" ")
-        offered = _digest(key.strip())
-        matches = [hmac.compare_digest(offered, digest) for digest in self._digests]
-        return any(matches) and scheme.lower() == "bearer"
+    def identify(self, headers: Mapping[str, str]) -> str | None:
+        """The id of the key in `authorization` or `x-api-key`, or None if neither holds one."""
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        bearer = token if scheme.lower() == "bearer" else ""
+        offered = [_digest(key.strip()) for key in (bearer, headers.get("x-api-key", ""))]
+        # Every pair is compared, so that the time taken tells nothing about any key.
+        matches = [
+            number
+            for one in offered
+            for number, digest in enumerate(self._digests, 1)
+            if hmac.compare_digest(one, digest)
+        ]
+        return f"key-{matches[0]}" if matches else None
 
 
 def _digest(key: str) -> bytes:
@@ -47,9 +55,8 @@ class RequireKey:
         self._app, self._keys, self._replies = app, keys, replies
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        is_allowed = is_open(scope["method"], route_path(scope)) or self._keys.accept(
-            Headers(scope=scope).get("authorization")
-        )
+        scope[CALLER] = self._keys.identify(Headers(scope=scope)) or ""
+        is_allowed = scope[CALLER] or is_open(scope["method"], route_path(scope))
         app = self._app if is_allowed else self._replies.to(scope, UnauthorizedError())
         await app(scope, receive, send)
 

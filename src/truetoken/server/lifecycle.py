@@ -128,7 +128,7 @@ class _Server(uvicorn.Server):
                 self._models,
                 host=host,
                 port=config.grpc_port,
-                authorize=ApiKeys(config.api_keys).accept if config.api_keys else None,
+                authorize=ApiKeys(config.api_keys).identify if config.api_keys else None,
                 tls=config.tls,
             )
             logger.info("gRPC at %s", authority(host, self._grpc.port))

@@ -35,7 +35,7 @@ async def start_grpc(
     *,
     host: str,
     port: int,
-    authorize: Callable[[str | None], bool] | None = None,
+    authorize: Callable[[dict[str, str]], object] | None = None,
     tls: tuple[Path, Path] | None = None,
 ) -> GrpcServer:
     """Serves on the running loop. Port 0 picks a free one. Raises LoadError.

@@ -72,7 +72,7 @@ def reflection_handlers(pool: DescriptorPool) -> list[grpc.GenericRpcHandler]:
 class KeyCheck(grpc.aio.ServerInterceptor):
     """Refuses a call from its metadata alone. Probes of health carry no key."""
 
-    def __init__(self, authorize: Callable[[str | None], bool]) -> None:
+    def __init__(self, authorize: Callable[[dict[str, str]], object]) -> None:
         self._authorize = authorize
 
     async def intercept_service(
@@ -82,7 +82,7 @@ class KeyCheck(grpc.aio.ServerInterceptor):
     ) -> Any:
         details: Any = handler_call_details
         is_open = details.method.startswith(f"/{HEALTH_SERVICE}/")
-        if is_open or self._authorize(dict(details.invocation_metadata).get("authorization")):
+        if is_open or self._authorize(dict(details.invocation_metadata)):
             return await continuation(details)
         # A streaming handler is called before any message is read, whatever the method's kind.
         return grpc.stream_stream_rpc_method_handler(_refuse)
