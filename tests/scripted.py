@@ -2,7 +2,7 @@
 
 import functools
 
-from truetoken.batch import BLOCK_SIZE, LogitsResult, ModelShape
+from truetoken.batch import BLOCK_SIZE, LogitsResult, ModelShape, StepCost
 from truetoken.checkpoints.checkpoint import open_checkpoint
 from truetoken.engine.engine import Engine
 from truetoken.engine.speculation.speculator import Speculator
@@ -10,10 +10,11 @@ from truetoken.text.tokenizer import Tokenizer
 from truetoken.types import Alternative, ModelCard, TokenScore
 
 START = 7
+STEP_COST = StepCost(weight_bytes=100, num_cheap_rows=4, cheap_row=0.06, row=0.19)
 
 
-def drawn(source, prefix, choice):
-    """Few distinct tokens and a short memory, so that output repeats itself and is guessed."""
+def sampled(source, prefix, choice):
+    """Few distinct tokens and a short memory, so that output repeats itself and is drafted."""
     return 100 + hash((source, prefix[-2:], len(prefix) // 23, choice)) % 3
 
 
@@ -82,7 +83,7 @@ class ScriptedBackend:
         source, prefix = self.slots[query.slot]
         token = query.token
         if not isinstance(token, int):
-            token = drawn(source, prefix, token.choice)
+            token = sampled(source, prefix, token.choice)
         top = query.num_top
         return LogitsResult(token, None if top is None else scored(source, prefix, token, top))
 
@@ -98,7 +99,7 @@ def shared_tokenizer():
 
 
 def scripted_engine(
-    *, num_blocks=256, context_len=512, seats=16, budget=64, speculation=False, **shape
+    *, num_blocks=256, context_len=512, max_num_seqs=16, budget=64, speculation=False, **shape
 ):
     backend = ScriptedBackend(num_blocks, context_len, **shape)
     card = ModelCard(
@@ -114,7 +115,7 @@ def scripted_engine(
         shared_tokenizer(),
         card,
         num_blocks=num_blocks,
-        max_num_seqs=seats,
+        max_num_seqs=max_num_seqs,
         max_num_batched_tokens=budget,
-        speculator=Speculator() if speculation else None,
+        speculator=Speculator(STEP_COST) if speculation else None,
     )

@@ -4,12 +4,12 @@ import logging
 from dataclasses import dataclass
 
 from truetoken import __version__
-from truetoken.backends.native import NativeBackend
-from truetoken.backends.selection import open_backend, open_tokenizer
+from truetoken.backends.selection import open_backend, open_draft, open_tokenizer
 from truetoken.batch import BLOCK_SIZE, Backend
 from truetoken.checkpoints.checkpoint import Checkpoint, open_checkpoint
 from truetoken.config import EngineConfig
 from truetoken.engine.cache.block_table import blocks_for
+from truetoken.engine.cache.blocks import BlockPool
 from truetoken.engine.engine import Engine
 from truetoken.engine.runner import Runner
 from truetoken.engine.speculation.draft_model import DraftModel
@@ -57,7 +57,7 @@ def _assemble(config: EngineConfig, memory_share: float) -> Engine:
     kernels = open_kernels(config.threads or usable_cores(), config.arithmetic)
     tokenizer = open_tokenizer(checkpoint, config)
     backend = open_backend(checkpoint, kernels, config)
-    draft = _open_draft(config, kernels, backend, tokenizer)
+    draft = open_draft(config, kernels, backend, tokenizer)
 
     block_bytes = backend.shape.block_bytes + (draft.shape.block_bytes if draft else 0)
     num_blocks, context_len = _size_cache(backend, block_bytes, config, memory_share)
@@ -67,19 +67,16 @@ def _assemble(config: EngineConfig, memory_share: float) -> Engine:
     max_rows = budget + context_len if is_encoder_decoder else budget
     backend.allocate((num_blocks, 0, 0), max_rows=max_rows)
 
-    draft_model = None
-    if draft and isinstance(backend, NativeBackend):
-        draft.allocate((num_blocks, 0, 0), max_rows=budget)
-        cost = draft.program.bytes_per_step / backend.program.bytes_per_step
-        draft_model = DraftModel(
-            draft,
-            num_blocks=num_blocks,
-            max_rows=budget,
-            cost=cost,
-            served_vocab_size=backend.shape.vocab_size,
-        )
-    # Where rows change one another's bits, guesses would change replies.
-    speculates = config.speculation and isinstance(backend, NativeBackend)
+    speculator, step_cost = None, backend.shape.step_cost
+    # Where rows change one another's bits, draft tokens would change replies.
+    if config.speculation and backend.shape.batch_invariant and step_cost:
+        draft_model = None
+        if draft and draft.shape.step_cost:
+            draft.allocate((num_blocks, 0, 0), max_rows=budget)
+            cost = draft.shape.step_cost.weight_bytes / step_cost.weight_bytes
+            pool, vocab_size = BlockPool(num_blocks), backend.shape.vocab_size
+            draft_model = DraftModel(draft, pool, max_rows=budget, cost=cost, vocab_size=vocab_size)
+        speculator = Speculator(step_cost, draft_model)
 
     card = ModelCard(
         name=checkpoint.name,
@@ -97,7 +94,7 @@ def _assemble(config: EngineConfig, memory_share: float) -> Engine:
         num_blocks=num_blocks,
         max_num_seqs=config.max_num_seqs,
         max_num_batched_tokens=budget,
-        speculator=Speculator(draft_model) if speculates else None,
+        speculator=speculator,
     )
 
 
@@ -105,25 +102,6 @@ def _default_budget(config: EngineConfig, kernels: Kernels) -> int:
     """Enough rows to keep the cores busy, and few enough that running replies barely pause."""
     rows = 2048 if config.device != "cpu" else min(2048, max(288, 48 * kernels.num_threads))
     return max(rows, 2 * config.max_num_seqs)
-
-
-def _open_draft(
-    config: EngineConfig, kernels: Kernels, served: Backend, tokenizer: Tokenizer
-) -> NativeBackend | None:
-    if config.draft_model is None:
-        return None
-    if not config.speculation:
-        raise LoadError("--draft-model and --no-speculation contradict each other")
-    if not isinstance(served, NativeBackend) or served.shape.decoder_start_id is not None:
-        raise LoadError("--draft-model needs a decoder-only model on the native backend")
-    checkpoint = open_checkpoint(config.draft_model, None)
-    own = Tokenizer.from_folder(checkpoint.folder, checkpoint.config)
-    draft = NativeBackend(checkpoint, kernels, config.arithmetic)
-    if draft.shape.decoder_start_id is not None:
-        raise LoadError(f"the draft model {checkpoint.name} is not decoder-only")
-    if own.backend.get_vocab() != tokenizer.backend.get_vocab():
-        raise LoadError(f"the draft model {checkpoint.name} has another vocabulary")
-    return draft
 
 
 def _size_cache(

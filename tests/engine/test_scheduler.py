@@ -3,7 +3,7 @@ from collections import defaultdict
 
 import pytest
 from driving import request, run
-from scripted import START, drawn, scored, scripted_engine
+from scripted import START, sampled, scored, scripted_engine
 
 from truetoken.batch import LogitsResult
 from truetoken.types import Finish, Logprobs, Stopping, add_deltas
@@ -49,7 +49,7 @@ def check_reply(asked, reply, encoder):
             for p in range(encoder, len(tokens) if top is not None else 0)
         ]
     for token in reply.tokens:
-        assert token.id == drawn(source, tokens, asked.choice)
+        assert token.id == sampled(source, tokens, asked.choice)
         assert token.score == scored(source, tokens, token.id, 1)
         tokens += (token.id,)
 
@@ -63,7 +63,7 @@ def test_any_traffic_gets_right_answers_and_frees_every_block(encoder, paged):
         engine = scripted_engine(
             num_blocks=rng.choice([9, 12, 60]),
             context_len=112,
-            seats=rng.choice([1, 3, 8]),
+            max_num_seqs=rng.choice([1, 3, 8]),
             budget=rng.choice([1, 5, 16, 70]),
             speculation=paged and rng.random() < 0.5,
             encoder=encoder,
@@ -148,7 +148,7 @@ def steps_until_done(engine, number):
     "hog",
     [
         [([200 + i, *range(99)], 1) for i in range(300)],  # the budget
-        [([200 + i], 400) for i in range(40)],  # the seats
+        [([200 + i], 400) for i in range(40)],  # the batch slots
         [([200 + i, *range(310)], 150) for i in range(12)],  # the blocks
     ],
 )
@@ -171,7 +171,7 @@ def test_a_cancelled_sequence_frees_its_blocks_at_once():
 
 
 def test_time_is_divided_between_the_queue_and_the_steps(monkeypatch):
-    engine = scripted_engine(seats=1, budget=16)
+    engine = scripted_engine(max_num_seqs=1, budget=16)
     monkeypatch.setattr("time.monotonic", lambda: 1.0 + len(engine.backend.batches))
     run(engine, [generating(range(32), 3), generating([77], 1)])
     stats = engine.stats()
@@ -180,7 +180,7 @@ def test_time_is_divided_between_the_queue_and_the_steps(monkeypatch):
 
 
 def test_the_time_limit_counts_while_waiting():
-    engine = scripted_engine(seats=1)
+    engine = scripted_engine(max_num_seqs=1)
     engine.add(generating([1], 100))
     late = engine.add(request([2], stopping=Stopping(max_time_s=1e-9)))
     assert engine.step()[late].finish is Finish.TIME_LIMIT

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 from truetoken.types import Logprobs, Sampling, Stopping
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-# Long enough to pass a segment of attention, and repetitive enough to be guessed.
+# Long enough to pass a segment of attention, and repetitive enough to be drafted.
 PROMPT = [(i * 37 % 101) * 211 + 300 for i in range(262)]
 ASKED = request(
     PROMPT,
@@ -121,11 +121,11 @@ def test_speculation(engine, monkeypatch, draft_model, temperature):
         stopping=Stopping(max_tokens=30, min_tokens=5, strings=("never said",)),
         logprobs=Logprobs(output=2),
     )
-    with open_engine(MODEL, draft_model=draft_model) as guessing:
+    with open_engine(MODEL, draft_model=draft_model) as drafting:
         if draft_model:  # as cheap as a real draft model would be
-            monkeypatch.setattr(guessing._speculator._draft_model, "cost", 0.05)
-        (reply,) = run(guessing, [asked])
-        assert guessing.stats().accepted_tokens >= 5
+            monkeypatch.setattr(drafting._scheduler._speculator._draft_model, "cost", 0.05)
+        (reply,) = run(drafting, [asked])
+        assert drafting.stats().accepted_tokens >= 5
     assert bits(reply) == bits(run(engine, [asked])[0])
 
 

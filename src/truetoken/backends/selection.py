@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from truetoken.backends.native import NativeBackend
 from truetoken.batch import Backend
-from truetoken.checkpoints.checkpoint import Checkpoint
+from truetoken.checkpoints.checkpoint import Checkpoint, open_checkpoint
 from truetoken.config import EngineConfig
 from truetoken.errors import LoadError, MissingExtraError, UnsupportedModelError
 from truetoken.kernels._native import Kernels
@@ -46,6 +46,25 @@ def open_tokenizer(checkpoint: Checkpoint, config: EngineConfig) -> Tokenizer:
     with _needing_extra(f"{checkpoint.name} has no tokenizer.json, and transformers must make one"):
         from truetoken.backends.torch.tokenizer import convert_tokenizer
     return convert_tokenizer(checkpoint, trust_remote_code=config.trust_remote_code)
+
+
+def open_draft(
+    config: EngineConfig, kernels: Kernels, served: Backend, tokenizer: Tokenizer
+) -> Backend | None:
+    if config.draft_model is None:
+        return None
+    if not config.speculation:
+        raise LoadError("--draft-model and --no-speculation contradict each other")
+    if not served.shape.batch_invariant or served.shape.decoder_start_id is not None:
+        raise LoadError("--draft-model needs a decoder-only model on the native backend")
+    checkpoint = open_checkpoint(config.draft_model, None)
+    own = Tokenizer.from_folder(checkpoint.folder, checkpoint.config)
+    draft = NativeBackend(checkpoint, kernels, config.arithmetic)
+    if draft.shape.decoder_start_id is not None:
+        raise LoadError(f"the draft model {checkpoint.name} is not decoder-only")
+    if own.backend.get_vocab() != tokenizer.backend.get_vocab():
+        raise LoadError(f"the draft model {checkpoint.name} has another vocabulary")
+    return draft
 
 
 def _open_native(checkpoint: Checkpoint, kernels: Kernels, config: EngineConfig) -> Backend:

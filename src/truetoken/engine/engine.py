@@ -6,7 +6,7 @@ import time
 from dataclasses import replace
 
 from truetoken.batch import Backend, LogitsResult
-from truetoken.engine.cache.blocks import BlockPool
+from truetoken.engine.cache.cache import Cache
 from truetoken.engine.sampling import SamplingState
 from truetoken.engine.scheduler import Scheduler
 from truetoken.engine.sequence import SequenceState
@@ -39,12 +39,10 @@ class Engine:
         self.tokenizer = tokenizer
         self.card = card
         self.grammars = GrammarCompiler(tokenizer, card)
-        self._pool = BlockPool(num_blocks)
+        self._cache = Cache(backend, num_blocks)
         self._stats = EngineStats(num_blocks=num_blocks)
-        self._speculator = speculator
         self._scheduler = Scheduler(
-            backend,
-            self._pool,
+            self._cache,
             self._stats,
             speculator,
             max_num_seqs=max_num_seqs,
@@ -66,7 +64,7 @@ class Engine:
             self._stats,
             num_running=num_running,
             num_waiting=len(self._sequences) - num_running,
-            num_free_blocks=self._pool.num_free,
+            num_free_blocks=self._cache.pool.num_free,
         )
 
     def add(
@@ -80,7 +78,6 @@ class Engine:
         `compiled` is the request's grammar. Compiling it here would hold up every other sequence.
         """
         card, number = self.card, next(self._numbers)
-        self._check(request)
         matcher, forced = None, self._forced_first_id
         if request.grammar is not None:
             compiled = compiled or self.grammars.compile(request.grammar)
@@ -93,6 +90,7 @@ class Engine:
             self.backend.shape.decoder_start_id,
             submitted_at or time.monotonic(),
         )
+        self._check(request, sequence.sampling_state)
         self._sequences[number] = sequence
         self._scheduler.add(sequence)
         if (seconds := request.stopping.max_time_s) is not None:
@@ -113,7 +111,7 @@ class Engine:
 
         deltas, first = {}, 0
         for work in plan.work:
-            sequence, end = work.sequence, first + len(work.scored) + work.num_draws
+            sequence, end = work.sequence, first + len(work.scored) + work.num_samples
             try:
                 delta = self._apply(work, results[first:end])
             except Exception as error:
@@ -134,32 +132,23 @@ class Engine:
         stats.prefill_seconds += seconds * (1 - decode_share)
         return deltas
 
-    def _check(self, request: Request) -> None:
+    def _check(self, request: Request, sampling: SamplingState) -> None:
         """The service has checked all this. What slipped past it must not fail a whole batch."""
-        sampling = request.sampling
-        ids = [
-            *request.prompt_ids,
-            *request.target_ids,
-            *request.logprobs.token_ids,
-            *request.stopping.token_ids,
-            *(sampling.allowed_token_ids or ()),
-            *(token for token, _ in sampling.logit_bias),
-            *itertools.chain.from_iterable(sampling.banned_sequences),
-        ]
+        ids = [*request.prompt_ids, *request.target_ids, *request.logprobs.token_ids]
+        ids += [sampling.min_id, sampling.max_id]
         if not 0 < len(request.prompt_ids) <= self.card.context_len - len(request.target_ids):
             raise ValueError("the prompt is empty or longer than the context")
         if min(ids) < 0 or max(ids) >= self.card.vocab_size:
             raise ValueError("a token id is outside the vocabulary")
 
     def _apply(self, work: Work, results: list[LogitsResult]) -> Delta | None:
-        sequence, block_table = work.sequence, work.sequence.block_table
-        assert block_table is not None
-        block_table.commit(sequence.tokens, work.num_computed)
+        sequence = work.sequence
+        self._cache.commit(sequence, work.num_computed)
         for position, result in zip(work.scored, results, strict=False):
             if result.score is None:
                 return sequence.transcript.end(Finish.ERROR, result.fault)
             sequence.scores[position] = result.score
-            block_table.remember(position - 1, result.token_id, result.score)
+            sequence.table.remember(position - 1, result.token_id, result.score)
 
         deltas = []
         if not sequence.opened:
@@ -168,14 +157,13 @@ class Engine:
             scores = tuple(sequence.scores[bool(sequence.source) :])
             deltas.append(sequence.transcript.open(scores, sequence.cached_tokens or 0))
             sequence.opened, sequence.opened_at, sequence.scores = True, time.monotonic(), []
-        if work.num_draws:
+        if work.num_samples:
             deltas += self._accept(work, results[len(work.scored) :])
         return add_deltas(deltas) if deltas else None
 
     def _accept(self, work: Work, results: list[LogitsResult]) -> list[Delta]:
-        """Takes the drawn tokens, up to the first that differs from its draft."""
+        """Takes the sampled tokens, up to the first that differs from its draft."""
         sequence, deltas = work.sequence, []
-        assert sequence.block_table is not None
         for result, draft in itertools.zip_longest(results, work.drafts):
             if result.fault is not None:
                 matcher = sequence.sampling_state.matcher
@@ -186,7 +174,7 @@ class Engine:
             deltas.append(sequence.transcript.push(result.token_id, result.score))
             if deltas[-1].finish is not None or result.token_id != draft:
                 break
-        sequence.block_table.commit(sequence.tokens, len(sequence.tokens) - 1)
+        self._cache.commit(sequence, len(sequence.tokens) - 1)
         self._stats.generated_tokens += len(deltas)
         self._stats.drafted_tokens += len(work.drafts)
         self._stats.accepted_tokens += len(deltas) - 1

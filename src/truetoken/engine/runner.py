@@ -27,16 +27,16 @@ class Mailbox:
         self._num_unfinished = num_requests
         self._unread: dict[int, list[Delta]] = {}
         self._failure: str | None = None
-        self._news = asyncio.Event()
+        self._arrived = asyncio.Event()
 
     def put(self, index: int, delta: Delta) -> None:
         self._unread.setdefault(index, []).append(delta)
         self._num_unfinished -= delta.finish is not None
-        self._news.set()
+        self._arrived.set()
 
     def fail(self, reason: str) -> None:
         self._failure = reason
-        self._news.set()
+        self._arrived.set()
 
     def cancel(self) -> None:
         if self._num_unfinished:
@@ -50,12 +50,12 @@ class Mailbox:
             elif self._failure is not None:
                 raise EngineDeadError(self._failure)
             else:
-                self._news.clear()
-                await self._news.wait()
+                self._arrived.clear()
+                await self._arrived.wait()
 
 
-def _deliver(letters: list[tuple[Mailbox, int, Delta]]) -> None:
-    for mailbox, index, delta in letters:
+def _deliver(deltas: list[tuple[Mailbox, int, Delta]]) -> None:
+    for mailbox, index, delta in deltas:
         mailbox.put(index, delta)
 
 
@@ -187,8 +187,8 @@ class Runner:
                     del self._open[mailbox]
 
     def _send(self) -> None:
-        """Wakes each event loop once for all of its news."""
+        """Wakes each event loop once for all of its deltas."""
         self._stats = self._engine.stats()
         while self._outbox:
-            loop, letters = self._outbox.popitem()
-            _call_in(loop, partial(_deliver, letters))
+            loop, deltas = self._outbox.popitem()
+            _call_in(loop, partial(_deliver, deltas))

@@ -1,7 +1,8 @@
-"""A request's options, turned into the draw for one position."""
+"""A request's options, turned into the sample spec for one position."""
 
 import math
 from dataclasses import replace
+from itertools import chain
 
 from truetoken.batch import SampleSpec
 from truetoken.grammar.matcher import GrammarMatcher
@@ -25,6 +26,14 @@ class SamplingState:
         self._forced_first_id = forced_first_id
         self._eos_ids = tuple(eos_ids)
         self._ending_ids = (*(() if stopping.ignore_eos else eos_ids), *stopping.token_ids)
+        named = [
+            *eos_ids,
+            *stopping.token_ids,
+            *(sampling.allowed_token_ids or ()),
+            *(token for token, _ in sampling.logit_bias),
+            *chain.from_iterable(sampling.banned_sequences),
+        ]
+        self.min_id, self.max_id = min(named, default=0), max(named, default=0)
         repeats = sampling.repetition_penalty != 1
         self._counts_prompt = repeats and sampling.repetition_penalty_scope == "all"
         self._counts_output = repeats or any(
@@ -73,7 +82,7 @@ class SamplingState:
 
     def likeliest_after(self, output: list[int]) -> int | SampleSpec:
         """The same choice made greedily, and scored after its masks and penalties."""
-        draw = self.after(output)
-        if isinstance(draw, int):
-            return draw
-        return draw._replace(sampling=replace(draw.sampling, temperature=0.0), processed=True)
+        spec = self.after(output)
+        if isinstance(spec, int):
+            return spec
+        return spec._replace(sampling=replace(spec.sampling, temperature=0.0), processed=True)

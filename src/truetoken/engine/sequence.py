@@ -7,9 +7,9 @@ from truetoken.types import Request, TokenScore
 
 
 class SequenceState:
-    """Its chain is some tokens behind `tokens`, and steps close the gap.
+    """Its block table is some tokens behind `tokens`, and steps close the gap.
 
-    Preemption takes the chains alone. Everything that the caller can observe survives it.
+    Preemption takes the tables alone. Everything that the caller can observe survives it.
     """
 
     def __init__(
@@ -42,10 +42,15 @@ class SequenceState:
         self.block_table: BlockTable | None = None  # set while it runs
         self.source_table: BlockTable | None = None
         self.cached_tokens: int | None = None  # set when it is first admitted
-        self.opened = False  # its prompt has been read and reported
+        self.opened = False  # its prompt has been prefilled and reported
         self.submitted_at = self.admitted_at = self.opened_at = submitted_at  # time.monotonic()
         # While it waits: who is computing a prefix that it shares, and that prefix's length.
-        self.follows: tuple[SequenceState, int] | None = None
+        self.leader: tuple[SequenceState, int] | None = None
+
+    @property
+    def table(self) -> BlockTable:
+        assert self.block_table is not None
+        return self.block_table
 
     @property
     def output(self) -> list[int]:
@@ -60,10 +65,5 @@ class SequenceState:
 
     @property
     def decoding(self) -> bool:
-        """It needs one row, for the token that it drew last."""
-        block_table = self.block_table
-        return (
-            self.opened
-            and block_table is not None
-            and block_table.num_computed == len(self.tokens) - 1
-        )
+        """It needs one row, for the token that it sampled last."""
+        return self.opened and self.table.num_computed == len(self.tokens) - 1

@@ -11,10 +11,10 @@ from truetoken.batch import BLOCK_SIZE, Batch, Span
 
 
 class Outcome(NamedTuple):
-    """What a batch's readouts are to be answered from."""
+    """What a batch's queries are to be answered from."""
 
-    hidden: Tensor  # [readouts without a fault, width], in their order
-    faults: dict[int, str]  # by index of readout
+    hidden: Tensor  # [queries without a fault, width], in their order
+    faults: dict[int, str]  # by index of query
 
 
 class Executor(Protocol):

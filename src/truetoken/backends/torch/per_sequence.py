@@ -25,7 +25,7 @@ class Feeding(Enum):
 
     CHUNKS = "a cache per sequence"
     SINGLY = "a cache per sequence, fed one token at a time"
-    AFRESH = "no cache, so every step reads the whole sequence again"
+    AFRESH = "no cache, so every step computes the whole sequence again"
 
 
 @dataclass
@@ -35,7 +35,7 @@ class _State:
     tokens: list[int] = field(default_factory=list)
     num_cached: int = 0
     cache: object = None
-    fault: str | None = None  # kept until a readout can carry it
+    fault: str | None = None  # kept until a query can carry it
 
 
 def _log(error: Exception) -> None:

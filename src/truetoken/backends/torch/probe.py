@@ -90,9 +90,9 @@ class _Trial:
         self._cuts = [sorted({min(cut, max_context) for cut in cuts}) for cuts in _CUTS]
         # Special tokens lie at the ends of a vocabulary.
         size = model.config.get_text_config(decoder=True).vocab_size
-        ordinary, draw = range(size // 8, size // 2 + 1), random.Random(0).choices
-        self._tokens = [draw(ordinary, k=cuts[-1]) for cuts in self._cuts]
-        self._sources = [draw(ordinary, k=len(tokens)) for tokens in reversed(self._tokens)]
+        ordinary, choose_ids = range(size // 8, size // 2 + 1), random.Random(0).choices
+        self._tokens = [choose_ids(ordinary, k=cuts[-1]) for cuts in self._cuts]
+        self._sources = [choose_ids(ordinary, k=len(tokens)) for tokens in reversed(self._tokens)]
         self.expected = [self._own_logits(n, tokens) for n, tokens in enumerate(self._tokens)]
         if not all(logits.amax(-1).isfinite().all() for logits in self.expected):
             raise LoadError("this model's logits are not finite: its weights may be damaged")
@@ -153,7 +153,7 @@ class _Trial:
         return torch.cat([executor.run(batch).hidden for batch, _ in self._steps])
 
     def _step(self, step: int) -> tuple[Batch, Tensor]:
-        """A batch that reads out every row, and the logits that it should give."""
+        """A batch that queries every row, and the logits that it should give."""
         batch, expected = Batch(), []
         for number, cuts in enumerate(self._cuts):
             if step == 0 and self._whole.is_encoder_decoder:

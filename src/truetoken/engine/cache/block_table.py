@@ -12,11 +12,13 @@ def blocks_for(num_tokens: int) -> int:
 
 
 class BlockTable:
-    """Starts with the longest cached prefix of `tokens`. Must be released."""
+    """Starts with the longest prefix of `tokens` that is cached under `key`. Must be released.
 
-    def __init__(self, pool: BlockPool, key: Hashable, tokens: list[int], *, shared: bool) -> None:
+    With no key, it shares nothing.
+    """
+
+    def __init__(self, pool: BlockPool, key: Hashable, tokens: list[int]) -> None:
         self._pool = pool
-        self._shared = shared
         self._root = pool.hold_root(key)
         self._blocks: list[Block] = []
         self.ids: list[int] = []
@@ -63,7 +65,7 @@ class BlockTable:
     def commit(self, tokens: list[int], num_computed: int) -> None:
         """Records that the positions below `num_computed` now hold those of `tokens`."""
         first, self.num_computed = self.num_computed, num_computed
-        if not self._shared or first == num_computed:
+        if self._root.key is None or first == num_computed:
             return
         for index in range(first // BLOCK_SIZE, blocks_for(num_computed)):
             rows = tuple(tokens[index * BLOCK_SIZE : min(num_computed, (index + 1) * BLOCK_SIZE)])
@@ -89,8 +91,7 @@ class BlockTable:
         return score if len(score.top) == num_top else score._replace(top=score.top[:num_top])
 
     def remember(self, position: int, next_token: int, score: TokenScore) -> None:
-        if self._shared:
-            self._blocks[position // BLOCK_SIZE].scores[position % BLOCK_SIZE] = (next_token, score)
+        self._blocks[position // BLOCK_SIZE].scores[position % BLOCK_SIZE] = (next_token, score)
 
     def release(self) -> None:
         while self._blocks:

@@ -1,6 +1,6 @@
 """The cache's blocks: who holds them, what they contain, and which to give up next.
 
-Blocks with contents form a tree in which a path spells a token sequence. Tokens are compared
+Blocks with contents form a tree in which a path is a token sequence. Tokens are compared
 exactly, so no two prefixes can be mistaken for each other.
 """
 
@@ -62,7 +62,7 @@ class BlockPool:
         self.num_blocks = num_blocks
         self._num_touched = 0  # later ids have never been used, so their memory is not committed
         self._empty: list[int] = []
-        # Least recently held first. A chain is released from its end, so leaves come first.
+        # Least recently held first. A block table is released from its end, so leaves come first.
         self._idle: OrderedDict[Block, None] = OrderedDict()
         self._roots: dict[Hashable, Root] = {}
 

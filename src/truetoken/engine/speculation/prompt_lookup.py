@@ -1,4 +1,4 @@
-"""Prompt lookup: guess that what followed the latest tokens before will follow them again."""
+"""Prompt lookup: drafts whatever followed the latest tokens when they last appeared."""
 
 from collections.abc import Iterator
 
@@ -10,14 +10,14 @@ _NUM_CHARACTERS = 0x110000
 
 
 class PromptLookup:
-    """One sequence's guesses. Each is later compared with the truth, whether or not it was used."""
+    """One sequence's drafts. Each is later compared with the truth, whether or not it was used."""
 
     def __init__(self) -> None:
         self._text = ""  # a character for each token, so that str.rfind does the searching
         self._evidence = dict.fromkeys(_PRIORS, (0.0, 0.0))  # hits and trials
-        self._guessed: list[tuple[int, int]] = []  # the token, and the length of match behind it
+        self._drafted: list[tuple[int, int]] = []  # the token, and the length of match behind it
 
-    def guesses(self, tokens: list[int]) -> Iterator[tuple[int, float]]:
+    def drafts(self, tokens: list[int]) -> Iterator[tuple[int, float]]:
         """Yields tokens for as long as asked, each with its chance if those before it are right."""
         self._learn(tokens[len(self._text) :])
         text = self._text
@@ -28,17 +28,17 @@ class PromptLookup:
             return
         period = len(tokens) - at - length
         while True:
-            token = tokens[len(tokens) - period + len(self._guessed) % period]
-            kind = next(kind for kind in _PRIORS if length + len(self._guessed) >= kind)
-            self._guessed.append((token, kind))
+            token = tokens[len(tokens) - period + len(self._drafted) % period]
+            kind = next(kind for kind in _PRIORS if length + len(self._drafted) >= kind)
+            self._drafted.append((token, kind))
             hits, trials = self._evidence[kind]
             yield token, (hits + _PRIORS[kind] * _PRIOR_WEIGHT) / (trials + _PRIOR_WEIGHT)
 
     def _learn(self, new_tokens: list[int]) -> None:
-        for (guess, kind), token in zip(self._guessed, new_tokens, strict=False):
+        for (draft, kind), token in zip(self._drafted, new_tokens, strict=False):
             hits, trials = self._evidence[kind]
-            self._evidence[kind] = (hits * _MEMORY + (guess == token), trials * _MEMORY + 1)
-            if guess != token:
+            self._evidence[kind] = (hits * _MEMORY + (draft == token), trials * _MEMORY + 1)
+            if draft != token:
                 break
-        self._guessed = []
+        self._drafted = []
         self._text += "".join([chr(token % _NUM_CHARACTERS) for token in new_tokens])
