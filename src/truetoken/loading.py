@@ -14,7 +14,7 @@ from truetoken.engine.engine import Engine
 from truetoken.engine.runner import Runner
 from truetoken.engine.speculation.draft_model import DraftModel
 from truetoken.engine.speculation.speculator import Speculator
-from truetoken.errors import LoadError
+from truetoken.errors import LoadError, setting
 from truetoken.kernels._native import Kernels
 from truetoken.kernels.selection import open_kernels
 from truetoken.machine import usable_cores
@@ -112,7 +112,8 @@ def _size_cache(
     context_len = config.max_model_len or shape.default_context
     if context_len > shape.max_context:
         raise LoadError(
-            f"--max-model-len is {context_len}, but the model's limit is {shape.max_context}"
+            f"{setting('max_model_len')} is {context_len}, "
+            f"but the model's limit is {shape.max_context}"
         )
     # An encoder's input and the decoder's tokens each end in a block of their own.
     spare = 2 if shape.decoder_start_id is not None else 0
@@ -127,7 +128,7 @@ def _size_cache(
         memory = int(min(max(wanted, needed), ours * _MAX_CACHE_SHARE))
     elif memory > free:
         raise LoadError(
-            f"too little memory: --kv-cache-memory asks for {memory >> 20:,} MiB, "
+            f"too little memory: {setting('kv_cache_memory')} asks for {memory >> 20:,} MiB, "
             f"and {free >> 20:,} MiB are available"
         )
     num_blocks = min(memory // block_bytes, _MAX_BLOCKS)
@@ -137,7 +138,7 @@ def _size_cache(
             raise LoadError(
                 f"too little memory for the cache: a context of {context_len} tokens needs "
                 f"{-(-needed >> 20):,} MiB, and it has {memory >> 20:,} MiB; "
-                "see --max-model-len and --kv-cache-memory"
+                f"see {setting('max_model_len')} and {setting('kv_cache_memory')}"
             )
         logger.warning("The context is cut from %d tokens to the %d that fit", context_len, fitting)
         context_len = fitting

@@ -304,9 +304,9 @@ def test_every_tensor_is_on_the_models_device(checkpoint, model_type):
         executor = PagedExecutor(network)
     else:
         executor = PerSequenceExecutor(network, Feeding.CHUNKS, prepared=True)
-    first = Batch([], sources, [Span(0, tokens(9), 0, [0]), Span(1, tokens(4), 0, [1])], [])
+    first = Batch(sources=sources, spans=[Span(0, tokens(9), 0, [0]), Span(1, tokens(4), 0, [1])])
     spans = [Span(0, [7], 9, [0]), Span(1, [7], 4, [1])]
-    second = Batch([Copy(0, 2, 5)], [], spans, [LogitsQuery(9, 0), LogitsQuery(20, 0)])
+    second = Batch([Copy(0, 2, 5)], spans=spans, queries=[LogitsQuery(9, 0), LogitsQuery(20, 0)])
     with OneDevice():
         executor.allocate(3)
         executor.run(first)

@@ -9,7 +9,7 @@ from truetoken.backends.native import NativeBackend
 from truetoken.batch import Backend
 from truetoken.checkpoints.checkpoint import Checkpoint, open_checkpoint
 from truetoken.config import EngineConfig
-from truetoken.errors import LoadError, MissingExtraError, UnsupportedModelError
+from truetoken.errors import LoadError, MissingExtraError, UnsupportedModelError, plain, setting
 from truetoken.kernels._native import Kernels
 from truetoken.text.files import read_config
 from truetoken.text.tokenizer import Tokenizer
@@ -22,19 +22,22 @@ _DEVICE = re.compile(r"cpu|(cuda|mps)(:[0-9]{1,3})?")
 def open_backend(checkpoint: Checkpoint, kernels: Kernels, config: EngineConfig) -> Backend:
     """Raises LoadError."""
     if not _DEVICE.fullmatch(config.device):
-        raise LoadError(f"--device must be cpu, cuda, cuda:N or mps, and is {config.device!r:.80}")
+        raise LoadError(
+            f"{setting('device')} must be cpu, cuda, cuda:N or mps, and is {config.device!r:.80}"
+        )
     if config.backend == "torch":
-        return _open_torch(checkpoint, kernels, config, "--backend torch was given")
+        return _open_torch(checkpoint, kernels, config, f"{setting('backend', 'torch')} was given")
     if config.device != "cpu":
+        device = setting("device", config.device)
         if config.backend == "native":
-            raise LoadError(f"--backend native runs on the CPU, not on --device {config.device}")
-        return _open_torch(checkpoint, kernels, config, f"--device {config.device} names a GPU")
+            raise LoadError(f"{setting('backend', 'native')} runs on the CPU, not on {device}")
+        return _open_torch(checkpoint, kernels, config, f"{device} names a GPU")
     try:
         return _open_native(checkpoint, kernels, config)
     except UnsupportedModelError as error:
         if config.backend == "native":
             raise
-        reason = str(error)
+        reason = error.marked
     # Outside the handler, whose traceback would keep alive any weights already packed.
     return _open_torch(checkpoint, kernels, config, reason)
 
@@ -53,10 +56,11 @@ def open_draft(
 ) -> Backend | None:
     if config.draft_model is None:
         return None
+    asked = setting("draft_model")
     if not config.speculation:
-        raise LoadError("--draft-model and --no-speculation contradict each other")
+        raise LoadError(f"{asked} and {setting('speculation', False)} contradict each other")
     if not served.shape.batch_invariant or served.shape.decoder_start_id is not None:
-        raise LoadError("--draft-model needs a decoder-only model on the native backend")
+        raise LoadError(f"{asked} needs a decoder-only model on the native backend")
     checkpoint = open_checkpoint(config.draft_model, None)
     own = Tokenizer.from_folder(checkpoint.folder, checkpoint.config)
     draft = NativeBackend(checkpoint, kernels, config.arithmetic)
@@ -85,17 +89,16 @@ def _open_native(checkpoint: Checkpoint, kernels: Kernels, config: EngineConfig)
 def _open_torch(
     checkpoint: Checkpoint, kernels: Kernels, config: EngineConfig, reason: str
 ) -> Backend:
-    native_only = {"--quantization": config.quantization, "--draft-model": config.draft_model}
-    for flag, value in native_only.items():
-        if value is not None:
-            raise LoadError(f"{flag} needs the native backend, but {reason}")
+    for name in ("quantization", "draft_model"):
+        if getattr(config, name) is not None:
+            raise LoadError(f"{setting(name)} needs the native backend, but {reason}")
     with _needing_extra(f"{reason}, so the torch backend is needed"):
         from truetoken.backends.torch.backend import TorchBackend
     backend = TorchBackend(checkpoint, kernels, config)
     logger.info(
         "Backend: torch, because %s. It runs %s on %s with %d threads, using %s. "
         "Same bits is a promise of the native backend only",
-        reason,
+        plain(reason),
         config.dtype,
         backend.device,
         kernels.num_threads,

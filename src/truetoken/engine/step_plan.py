@@ -55,7 +55,9 @@ class StepPlan:
 
     def can_start(self, sequence: SequenceState) -> bool:
         """An encoder takes its input whole, so only a step's first prefill may pass the budget."""
-        return self.budget > 0 and (len(sequence.source) <= self.budget or not self.num_prefill_rows)
+        return self.budget > 0 and (
+            len(sequence.source) <= self.budget or not self.num_prefill_rows
+        )
 
     def start(self, sequence: SequenceState) -> None:
         """The first prefill after an admission, which may have given the encoder work."""
@@ -67,7 +69,9 @@ class StepPlan:
     def _add_span(self, sequence: SequenceState, tokens: list[int]) -> None:
         table, source = sequence.table, sequence.source_table
         encoded = (source.ids if source else (), len(sequence.source))
-        self.batch.spans.append(Span(sequence.number, tokens, table.num_computed, table.ids, *encoded))
+        self.batch.spans.append(
+            Span(sequence.number, tokens, table.num_computed, table.ids, *encoded)
+        )
         self.budget -= len(tokens)
 
     def _add_scores(self, work: Work) -> None:

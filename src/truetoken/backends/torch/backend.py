@@ -11,6 +11,7 @@ from truetoken.backends.torch.pretrained import load_model
 from truetoken.batch import Batch, LogitsResult, ModelShape, Store
 from truetoken.checkpoints.checkpoint import Checkpoint
 from truetoken.config import EngineConfig
+from truetoken.errors import setting
 from truetoken.kernels._native import Kernels
 from truetoken.kernels.logits import read_logits
 
@@ -49,7 +50,8 @@ class TorchBackend:
         return devices.free_memory(self.device)
 
     def allocate(self, num_pages: Sequence[int], *, max_rows: int) -> None:
-        with loading("cannot allocate the cache; see --kv-cache-memory"), torch.inference_mode():
+        failure = f"cannot allocate the cache; see {setting('kv_cache_memory')}"
+        with loading(failure), torch.inference_mode():
             self._executor.allocate(num_pages[Store.BLOCKS])
 
     def run(self, batch: Batch) -> list[LogitsResult]:

@@ -2,7 +2,7 @@
 
 import torch
 
-from truetoken.errors import LoadError
+from truetoken.errors import LoadError, setting
 from truetoken.machine import available_memory
 
 
@@ -15,10 +15,11 @@ def open_device(name: str) -> torch.device:
         is_built, count = bool(torch.version.cuda or torch.version.hip), torch.cuda.device_count()
     else:
         is_built, count = torch.backends.mps.is_built(), int(torch.backends.mps.is_available())
+    asked = setting("device", name)
     if not is_built:
-        raise LoadError(f"--device {name}: torch {torch.__version__} has no {kind.upper()} support")
+        raise LoadError(f"{asked}: torch {torch.__version__} has no {kind.upper()} support")
     if (index := int(number or 0)) >= count:
-        raise LoadError(f"--device {name}: torch finds {count} {kind.upper()} device(s) here")
+        raise LoadError(f"{asked}: torch finds {count} {kind.upper()} device(s) here")
     if kind == "cuda":
         torch.backends.cudnn.allow_tf32 = False  # it would round float32 convolutions to 10 bits
     return torch.device(kind, index)

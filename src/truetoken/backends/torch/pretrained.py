@@ -11,7 +11,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from truetoken.backends.torch.devices import free_memory
 from truetoken.checkpoints.checkpoint import Checkpoint
-from truetoken.errors import LoadError
+from truetoken.errors import LoadError, setting
 
 logger = logging.getLogger(__name__)
 
@@ -102,7 +102,7 @@ def _require_trust(checkpoint: Checkpoint, trust_remote_code: bool) -> None:
     if not trust_remote_code:
         raise LoadError(
             f"{checkpoint.name} needs its own Python code to run: read that code, "
-            "and pass --trust-remote-code if you trust it"
+            f"and pass {setting('trust_remote_code', True)} if you trust it"
         )
 
 
@@ -112,7 +112,7 @@ def _check_memory(
     stored = config.dtype if isinstance(config.dtype, torch.dtype) else torch.float32
     needed = checkpoint.weight_bytes * dtype.itemsize // stored.itemsize
     if needed > (available := free_memory(device)):
-        advice = "; --dtype bfloat16 halves that" if dtype == torch.float32 else ""
+        advice = f"; {setting('dtype', 'bfloat16')} halves that" if dtype == torch.float32 else ""
         raise LoadError(
             f"too little memory for {checkpoint.name} on {device}: {available >> 20:,} MiB are "
             f"available, and its weights need about {needed >> 20:,} MiB{advice}"

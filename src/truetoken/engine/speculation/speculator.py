@@ -86,7 +86,9 @@ class Speculator:
                 self._credit -= catching_up + estimate.cost - cost_before
                 self._lengths[sequence] = len(sequence.tokens)
                 return drafts
-        return self._take(itertools.chain([first], candidates), estimate, most, 0.0) if first else []
+        return (
+            self._take(itertools.chain([first], candidates), estimate, most, 0.0) if first else []
+        )
 
     def _take(
         self,
