@@ -69,6 +69,10 @@ class TruetokenError(Exception):
         self.marked = message  # with its references, for quoting in another error
 
 
+class TruetokenWarning(UserWarning):
+    """Something that was asked for was relaxed or left out. A reply lists these in `warnings`."""
+
+
 class LoadError(TruetokenError):
     """The model or the server cannot start."""
 

@@ -1,15 +1,16 @@
 """Reads a request's body into a typed model. Ranges are the service's business."""
 
 import asyncio
+import difflib
 import logging
 import re
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 from typing import Annotated, Any, ClassVar, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr, ValidationError
 from starlette.requests import Request
 
 from truetoken.api.json_text import parse_object
@@ -21,6 +22,7 @@ logger = logging.getLogger(__name__)
 SMALL_BODY_BYTES = 128 * 1024  # a body up to this size never waits for a large one
 _FIELD_NAME = re.compile(r"[\w.-]{1,64}", re.ASCII)  # any other key may be a stray prompt
 _MAX_LOGGED_FIELDS = 256
+_MAX_NAMED_FIELDS = 32  # in one reply's warnings
 
 
 def _refuse_boolean(value: object) -> object:
@@ -43,6 +45,13 @@ class Body(BaseModel):
 
     # Known options that are refused by name, each with the values that ask for nothing.
     not_offered: ClassVar[Mapping[str, tuple[object, ...]]] = {}
+
+    _warnings: list[str] = PrivateAttr(default_factory=list)
+
+    @property
+    def warnings(self) -> list[str]:
+        """For the reply. The reader names the unknown fields, and a front end may add more."""
+        return self._warnings
 
 
 B = TypeVar("B", bound=Body)
@@ -80,9 +89,14 @@ class BodyReader:
                 )
         self._log_once(others - model.not_offered.keys())
         try:
-            return model.model_validate(fields)
+            body = model.model_validate(fields)
         except ValidationError as error:
             raise _first_fault(error) from None
+        unknown = _unknown_fields(body, fields)
+        body.warnings.extend(dict.fromkeys(islice(unknown, _MAX_NAMED_FIELDS)))
+        if next(unknown, None):
+            body.warnings.append("More unknown fields were ignored.")
+        return body
 
     def _log_once(self, unknown: set[str]) -> None:
         for name in islice(unknown, _MAX_LOGGED_FIELDS):
@@ -90,6 +104,24 @@ class BodyReader:
             if short not in self._logged_fields and len(self._logged_fields) < _MAX_LOGGED_FIELDS:
                 self._logged_fields.add(short)
                 logger.warning("Ignoring the unknown request field %r", short)
+
+
+def _unknown_fields(parsed: object, given: Any, place: str = "") -> Iterator[str]:
+    """A warning for each, also in the bodies that are nested in this one."""
+    if isinstance(parsed, list) and parsed and isinstance(parsed[0], Body):
+        for index, (item, its_fields) in enumerate(zip(parsed, given, strict=False)):
+            yield from _unknown_fields(item, its_fields, f"{place[:-1]}[{index}].")
+    if not (isinstance(parsed, Body) and isinstance(given, dict)):
+        return
+    known = type(parsed).model_fields
+    for name, value in given.items():
+        if name in known:
+            if isinstance(value, dict | list):
+                yield from _unknown_fields(getattr(parsed, name), value, f"{place}{name}.")
+        elif value is not None and name not in parsed.not_offered:
+            close = difflib.get_close_matches(name[:64], known, 1, cutoff=0.8)
+            hint = f" Did you mean {close[0]!r}?" if close else ""
+            yield f"The unknown field {place + name[:64]!r} was ignored.{hint}"
 
 
 def _first_fault(error: ValidationError) -> InvalidRequestError:

@@ -12,7 +12,7 @@ from truetoken.api.body import BodyReader, Integer, Objects
 from truetoken.api.openai.logprobs import FLOOR, chat_logprobs
 from truetoken.api.openai.schema import ChatFields
 from truetoken.api.openapi import takes
-from truetoken.api.replies import json_response, whole_choices
+from truetoken.api.replies import json_response, warnings_of, whole_choices
 from truetoken.errors import InvalidRequestError
 from truetoken.service import (
     Likelihood,
@@ -114,6 +114,7 @@ def router(models: ServedModels, reader: BodyReader) -> APIRouter:
                         "total_tokens": usage.prompt_tokens,
                         "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
                     },
+                    **warnings_of(body, scoring.call.plan),
                 }
             )
 

@@ -9,13 +9,20 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
-from truetoken.service import Call, Choice
+from truetoken.api.body import Body
+from truetoken.service import Call, Choice, PreparedCall
 
 
 def json_response(
     value: object, status: int = 200, headers: Mapping[str, str] | None = None
 ) -> Response:
     return Response(orjson.dumps(value), status, headers, "application/json")
+
+
+def warnings_of(body: Body, call: PreparedCall | None = None) -> dict[str, list[str]]:
+    """The field for a reply, or for a stream's first event. It is left out if it has no item."""
+    warnings = [*body.warnings, *(call.warnings if call else ())]
+    return {"warnings": warnings} if warnings else {}
 
 
 def event(value: object) -> bytes:

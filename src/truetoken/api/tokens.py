@@ -7,7 +7,7 @@ from fastapi import APIRouter, Request, Response
 from truetoken.api.body import Body, BodyReader, Objects
 from truetoken.api.openai.schema import ChatFields, TokenIds
 from truetoken.api.openapi import takes
-from truetoken.api.replies import json_response
+from truetoken.api.replies import json_response, warnings_of
 from truetoken.errors import InvalidRequestError
 from truetoken.service import Chat, ServedModels, can_chat, can_tokenize
 
@@ -27,6 +27,9 @@ class TokenizeRequest(ChatFields):
 
     def source(self) -> str | Chat:
         if self.prompt is not None and self.messages is None:
+            for name in ("tools", *ChatFields.model_fields):
+                if getattr(self, name):
+                    self.warnings.append(f"{name} was ignored: it needs messages, not a prompt.")
             return self.prompt
         if self.messages is not None and self.prompt is None:
             return self.chat(self.messages, self.tools)
@@ -56,6 +59,7 @@ def router(models: ServedModels, reader: BodyReader) -> APIRouter:
                     "max_model_len": service.card.context_len,
                     "tokens": ids,
                     "token_strs": [token_texts[i] for i in ids] if body.return_token_strs else None,
+                    **warnings_of(body),
                 }
             )
 
@@ -66,7 +70,7 @@ def router(models: ServedModels, reader: BodyReader) -> APIRouter:
         """The text of token ids, special tokens included."""
         body = await reader.read(request, DetokenizeRequest)
         service = models.resolve(body.model, can_tokenize)
-        return json_response({"prompt": await service.detokenize(body.tokens)})
+        return json_response({"prompt": await service.detokenize(body.tokens), **warnings_of(body)})
 
     @routes.get("/tokenizer_info")
     async def tokenizer_info(model: str | None = None) -> Response:

@@ -24,6 +24,7 @@ class Split:
 
     context: Ids
     continuations: tuple[Ids, ...]
+    warnings: tuple[str, ...] = ()
 
     def windows(self, size: int) -> Iterator["Split"]:
         """The first continuation in rolling windows: each token once, after as many as fit."""

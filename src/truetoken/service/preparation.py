@@ -33,6 +33,7 @@ class PreparedCall:
     requests: tuple[Request, ...]
     n: int
     best_of: int
+    warnings: tuple[str, ...] = ()  # what was relaxed or left out, in plain sentences
 
 
 class CallPreparer:
@@ -78,8 +79,14 @@ class CallPreparer:
             for prompt, seed, grammar in zip(prompts, seeds, grammars, strict=True)
             for candidate in range(best_of)
         )
+        warnings = tuple(dict.fromkeys(text for prompt in prompts for text in prompt.warnings))
         return PreparedCall(
-            options=options, prompts=prompts, requests=requests, n=n, best_of=best_of
+            options=options,
+            prompts=prompts,
+            requests=requests,
+            n=n,
+            best_of=best_of,
+            warnings=warnings,
         )
 
     def _settle(self, options: Options, fallback: Options) -> Options:

@@ -45,6 +45,7 @@ class Prompt:
 
     ids: tuple[int, ...]
     awaits_reply: bool = False  # the output opens a new text and does not continue this one
+    warnings: tuple[str, ...] = ()
     dropped_messages: int = 0  # to make room for `mean_gen_len`
     tool_use: ToolUse | None = None
     reply_format: ReplyFormat = field(default_factory=ReplyFormat)  # for a ReplyReader

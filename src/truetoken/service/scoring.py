@@ -105,7 +105,14 @@ class ScoringPreparer:
             for count, ids in zip(kept, split.continuations, strict=True)
         )
         prompts, n = (Prompt(ids=contexts[max(kept)]),), len(requests)
-        return PreparedCall(options=options, prompts=prompts, requests=requests, n=n, best_of=n)
+        return PreparedCall(
+            options=options,
+            prompts=prompts,
+            requests=requests,
+            n=n,
+            best_of=n,
+            warnings=split.warnings,
+        )
 
     def _num_kept(self, context: Ids, continuation: Ids, options: Options) -> int:
         most = options.truncate_prompt_tokens

@@ -17,7 +17,7 @@ from truetoken.api.openai import chat
 from truetoken.api.openai.completions import OPENAI_DEFAULTS
 from truetoken.api.openai.envelope import respond
 from truetoken.api.openapi import takes
-from truetoken.api.replies import json_response, whole_choices
+from truetoken.api.replies import json_response, warnings_of, whole_choices
 from truetoken.service import ServedModels, can_chat, field_names
 
 
@@ -51,9 +51,11 @@ def router(models: ServedModels, reader: BodyReader) -> APIRouter:
         """Continues or scores each of `prompts`."""
         body = await reader.read(request, prompts_api.MegatronApiRequest)
         service = models.resolve(None)
-        choices = await whole_choices(request, await prompts_api.start(service, body))
+        call = await prompts_api.start(service, body)
+        choices, texts = await whole_choices(request, call), service.completion_token_texts
+        warnings = warnings_of(body, call.plan)
         return await asyncio.to_thread(
-            lambda: json_response(prompts_api.reply(body, choices, service.completion_token_texts))
+            lambda: json_response(prompts_api.reply(body, choices, texts) | warnings)
         )
 
     return routes

@@ -12,7 +12,7 @@ from starlette.responses import Response
 
 from truetoken.api.errors import error_body
 from truetoken.api.openai.schema import GenerationFields, StreamOptions
-from truetoken.api.replies import EventStream, event, json_response, whole_choices
+from truetoken.api.replies import EventStream, event, json_response, warnings_of, whole_choices
 from truetoken.errors import TruetokenError
 from truetoken.service import Call, Choice, Service, Usage
 
@@ -61,8 +61,9 @@ async def respond(
         "model": service.model_names[0],
         "system_fingerprint": service.card.fingerprint,
     }
+    warnings = warnings_of(body, call.plan)
     if body.stream:
-        return EventStream(call, _events(call, shape, head, body.stream_options))
+        return EventStream(call, _events(call, shape, head, warnings, body.stream_options))
     choices = await whole_choices(request, call)
 
     def render() -> Response:
@@ -70,7 +71,7 @@ async def respond(
         items = [orjson.Fragment(orjson.dumps(shape.whole(choice))) for choice in choices]
         usage = _usage(call.usage, shape)
         return json_response(
-            {**head, "choices": items, "usage": usage, **shape.top_level(choices[0])}
+            {**head, "choices": items, "usage": usage, **shape.top_level(choices[0]), **warnings}
         )
 
     if _num_entries(call, choices) <= _INLINE_ENTRIES:
@@ -79,7 +80,11 @@ async def respond(
 
 
 async def _events(
-    call: Call, shape: ChoiceWriter, head: dict[str, Any], options: StreamOptions | None
+    call: Call,
+    shape: ChoiceWriter,
+    head: dict[str, Any],
+    warnings: dict[str, Any],
+    options: StreamOptions | None,
 ) -> AsyncGenerator[bytes, None]:
     ends_with_usage = options is not None and options.include_usage
     always_has_usage = options is not None and options.continuous_usage_stats
@@ -92,7 +97,7 @@ async def _events(
             return b""
         if always_has_usage:
             tail["usage"] = _usage(call.usage, shape)
-        more = shape.top_level(part) if is_first_chunk else {}
+        more = shape.top_level(part) | warnings if is_first_chunk else {}
         is_first_chunk = False
         return event({**head, "choices": [item], **tail, **more})
 

@@ -1,0 +1,53 @@
+"""Whatever has no effect is named in the reply."""
+
+import pytest
+from serving import CHAT, COMPLETIONS
+
+pytestmark = pytest.mark.slow
+
+HI = [{"role": "user", "content": "Hi"}]
+STREAMED = {
+    COMPLETIONS: {"prompt": "a", "max_tokens": 2},
+    CHAT: {"messages": HI, "max_tokens": 2},
+    "/completions": {"prompt": "a", "max_tokens": 2},
+    "/chat/completions": {"messages": HI, "max_tokens": 2},
+}
+WHOLE = {
+    **STREAMED,
+    "/v1/loglikelihood": {"context": "a", "continuations": [" b"]},
+    "/tokenize": {"prompt": "a"},
+    "/detokenize": {"tokens": [1]},
+    "/api": {"prompts": ["a"], "tokens_to_generate": 1},
+}
+
+
+@pytest.mark.parametrize("route", WHOLE)
+def test_an_unknown_field_is_named_unless_it_is_null(server, route):
+    def reply(**more):
+        method = "PUT" if route == "/api" else "POST"
+        return server.http.request(method, route, json=WHOLE[route] | more).json()
+
+    assert reply(colour="red")["warnings"] == ["The unknown field 'colour' was ignored."]
+    assert "warnings" not in reply(colour=None)
+
+
+@pytest.mark.parametrize("route", STREAMED)
+def test_a_stream_has_them_in_its_first_chunk(server, route):
+    options = {"include_usage": True, "colour": 1}
+    first, *rest = server.chunks(route, **STREAMED[route], temprature=0, stream_options=options)
+    assert first["warnings"] == [
+        "The unknown field 'temprature' was ignored. Did you mean 'temperature'?",
+        "The unknown field 'stream_options.colour' was ignored.",
+    ]
+    assert rest and not any("warnings" in chunk for chunk in rest)
+
+
+def test_their_number_and_length_are_bounded(server):
+    fields = {f"{number}{'x' * 1000}": 1 for number in range(1000)}
+    warnings = server.reply("/tokenize", prompt="a", **fields)["warnings"]
+    assert len(warnings) == 33 and max(map(len, warnings)) < 120
+
+
+def test_a_chats_field_beside_a_plain_prompt_is_named(server):
+    reply = server.reply("/tokenize", prompt="a", chat_template_kwargs={"x": 1})
+    assert "chat_template_kwargs" in reply["warnings"][0]
