@@ -18,7 +18,8 @@ if(TRUETOKEN_SANITIZE)
   add_link_options(-fsanitize=${TRUETOKEN_SANITIZE})
 endif()
 
-file(GLOB sources CONFIGURE_DEPENDS csrc/*.cpp csrc/ops/*.cpp csrc/runtime/*.cpp csrc/weights/*.cpp)
+file(GLOB sources CONFIGURE_DEPENDS
+  csrc/*.cpp csrc/bindings/*.cpp csrc/ops/*.cpp csrc/runtime/*.cpp csrc/weights/*.cpp)
 nanobind_add_module(_native NOMINSIZE NOSTRIP ${sources})
 target_include_directories(_native PRIVATE csrc)
 target_compile_options(_native PRIVATE -Wall -Wextra)
@@ -26,7 +27,7 @@ target_link_libraries(_native PRIVATE Threads::Threads)
 
 # One source, compiled once for each instruction set.
 function(add_kernel_set name lanes)
-  add_library(${name} OBJECT csrc/isa/kernel_set.cpp)
+  add_library(${name} OBJECT csrc/isa/kernel_set.cpp csrc/isa/matmul_set.cpp)
   target_compile_definitions(${name} PRIVATE TT_SET=${name} TT_LANES=${lanes})
   target_compile_options(${name} PRIVATE -Wall -Wextra ${ARGN})
   target_link_libraries(_native PRIVATE ${name})

@@ -67,7 +67,7 @@ def safetensors(data):
     path.write_bytes(len(data).to_bytes(8, "little") + data + bytes(64) if is_header else data)
     with suppress(LoadError):
         for tensor in list_tensors(path).values():
-            assert tensor.view().nbytes == tensor.num_bytes
+            assert tensor.view().data.nbytes == tensor.num_bytes
 
 
 def config(data):

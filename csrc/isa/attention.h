@@ -2,6 +2,7 @@
 // order. A query therefore meets the same arithmetic alone or among many, on one thread or several.
 #pragma once
 
+#include "kernel_set.h"
 #include "narrowing.h"
 #include "tile.h"
 

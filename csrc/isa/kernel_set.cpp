@@ -1,6 +1,5 @@
 // Compiled once for each instruction set, with TT_SET as its name and TT_LANES floats to a vector.
 #include "attention.h"
-#include "matmul.h"
 #include "narrowing.h"
 #include "probes.h"
 #include "rows.h"
@@ -10,12 +9,12 @@
 
 namespace tt {
 
+extern const MatmulSet TT_JOIN(TT_SET, _matmul);
+
 const KernelSet TT_SET = {
     .name = TT_NAME(TT_SET),
-    .panel = kPanel,
+    .matmul = &TT_JOIN(TT_SET, _matmul),
     .to_int16 = to_int16,
-    .to_bf16_pairs = to_bf16_pairs,
-    .matmul_panel = matmul_panel,
     .attend = attend,
     .merge_state = merge_state,
     .write_attention = write_attention,

@@ -2,61 +2,18 @@
 // compiled for every set, and the linker could keep a copy that this CPU cannot run.
 #pragma once
 
-#include <cstddef>
-#include <cstdint>
+#include "numbers.h"
 
 namespace tt {
 
-constexpr int kBlock = 16;     // positions in a cache block, and logical lanes of a reduction
 constexpr int kSegment = 256;  // keys, by absolute position, that share one softmax pass
-constexpr int kGroup = 64;     // inputs that share one int8 multiplier
-constexpr int kTileRows = 6;   // rows whose sums are kept in registers together
 
-// Vectors become int16 by scaling them to a Euclidean length. A dot product is at most the product
-// of two lengths, so it fits 32 bits, with a factor of 2 to spare for rounding.
-constexpr float kIntLength = 32000;
 // Attention multiplies its weights by a column of a segment's values, of at most 16 value lengths.
 constexpr float kValueLength = 8000, kWeightLength = 16000;
 static_assert(kWeightLength * 16 * kValueLength < 0.96 * INT32_MAX);
 static_assert(kSegment == 16 * 16);
 
-// A matrix is cut into panels of `KernelSet::panel` outputs. Inside a panel, inputs run slowest:
-//   kF32, kF16   [input][output]
-//   kBf16        [input / 2][output] words, with the even input in the high half
-//   kInt16       [input / 2][output][2]
-//   kInt8        for each group: [output] unsigned multipliers, then [input / 2][output][2] bytes.
-//                A byte times its multiplier is a weight of kInt16.
-enum class Format { kF32, kF16, kBf16, kInt16, kInt8 };
-
-// What a 32-bit word of a row holds, which also decides the instruction that multiplies it.
-enum class Input {
-  kFloat,
-  kBf16Pairs,  // laid out like kBf16
-  kInt16,      // with one scale for each row
-  kInt16Fused  // the same, for a CPU that multiplies and adds in one instruction
-};
-
-enum class Activation { kNone, kRelu, kSilu, kGelu, kGeluTanh };
 enum class Keys { kCausal, kAll, kSource };
-
-struct MatmulJob {
-  Format format;
-  Input input;
-  const char* weights;
-  size_t panel_bytes;
-  int inputs;           // padded to a multiple of 4, or to whole groups
-  int outputs;          // not padded
-  const float* scales;  // [panels][panel] for integer weights, or null
-  const float* bias;    // [panels][panel], or null
-  bool gated;           // a panel's first half is the gate of its second
-  const float* x;       // rows of 32-bit words, as `input` says
-  size_t x_stride;
-  const float* row_scales;
-  float* out;
-  size_t out_stride;
-  Activation activation;
-  bool accumulate;
-};
 
 // One head in a block of the cache, as lines of 16 words. A word is a float, or two int16: two
 // dimensions of a key, or one dimension of two values.
@@ -98,16 +55,14 @@ struct AttentionTask {
 // the greatest score and the sum of the weights.
 constexpr int kStateTail = 16;
 
+struct MatmulSet;
+
 struct KernelSet {
   const char* name;
-  int panel;
+  const MatmulSet* matmul;
 
   // Writes n values, rounded up to a pair, and returns their scale. `out` may be `x`.
   float (*to_int16)(const float* x, int n, float length, void* out);
-  void (*to_bf16_pairs)(const float* x, int n, float* out);
-  // With kInt8, `scratch` has room for a panel of kInt16.
-  void (*matmul_panel)(const MatmulJob& job, int panel, int first_row, int num_rows,
-                       float* scratch);
 
   // `scratch` and `states` each have the room of one state for each query.
   void (*attend)(const AttentionJob& job, const AttentionTask& task, float* scratch, float* states);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "functions.h"
+#include "matmul_set.h"
 #include "tile.h"
 
 namespace tt {
@@ -142,7 +143,12 @@ TT_INLINE void finish_tile(const MatmulJob& job, int panel, int first_row, int r
     change(kPanel,
            [=](Floats sum, int, int c) { return sum + load(bias + size_t(panel) * kPanel + c); });
   }
-  if (const Activation activation = job.activation; activation != Activation::kNone) {
+  if (job.activation == Activation::kClampedSwiglu) {
+    change(kPanel, [=, limit = splat(job.limit)](Floats sum, int, int c) {
+      sum = sum > limit ? limit : sum;
+      return c < width ? gated_by(sum, 1.702f * sum) : greater(-limit, sum) + 1.0f;
+    });
+  } else if (const Activation activation = job.activation; activation != Activation::kNone) {
     change(width, [=](Floats sum, int, int) { return activate(activation, sum); });
   }
   const bool gated = job.gated, accumulate = job.accumulate;

@@ -29,7 +29,7 @@ TT_INLINE float scale_to_int16(const float* x, int n, float squares, float lengt
   return norm * (1 / length);
 }
 
-float to_int16(const float* x, int n, float length, void* out) {
+inline float to_int16(const float* x, int n, float length, void* out) {
   const float squares = sum_over(n, [&](int i, int count) {
     const Floats values = load_some(x + i, count);
     return values * values;
@@ -43,7 +43,7 @@ TT_INLINE Words round_to_bf16(Floats x) {
 }
 
 // Both rows have room up to a multiple of kGroup, so whole vectors may be read and written.
-void to_bf16_pairs(const float* x, int n, float* out) {
+inline void to_bf16_pairs(const float* x, int n, float* out) {
   for (int i = 0; i < n; i += kLanes) {
     store(out + i / 2, __builtin_convertvector(round_to_bf16(load(x + i)), Shorts));
   }

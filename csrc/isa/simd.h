@@ -3,7 +3,7 @@
 // library's templates, for the reason that kernel_set.h gives.
 #pragma once
 
-#include "kernel_set.h"
+#include "numbers.h"
 
 #if TT_LANES == 16 && defined(__AVX512F__)
 #define TT_AVX512
@@ -16,8 +16,16 @@
 #include <arm_neon.h>
 #endif
 
+#define TT_JOIN_NAMES(a, b) a##b
+#define TT_JOIN(a, b) TT_JOIN_NAMES(a, b)
+
+#if defined(TT_AVX512) || defined(TT_AVX2) || defined(TT_NEON)
 #define TT_INLINE [[gnu::always_inline]] inline
 #define TT_UNROLL _Pragma("GCC unroll 16")
+#else  // the plain twins are slow either way, and unrolled they take minutes to compile
+#define TT_INLINE inline
+#define TT_UNROLL
+#endif
 
 namespace tt {
 namespace {

@@ -83,7 +83,7 @@ void Stage::matmul(BufferPtr out, BufferPtr x, MatrixPtr matrix, Activation acti
   add({out, x}, [=, this, following = matrices_.size()](const Rows& rows) {
     const Matrix& next = *matrices_[following % matrices_.size()];
     kernels_.pool.expect(next.data(), next.bytes());
-    matrix->multiply(*x, rows.size(), *out, activation, accumulate);
+    matrix->multiply(*x, rows.size(), *out, {.activation = activation, .accumulate = accumulate});
   });
 }
 

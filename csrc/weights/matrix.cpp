@@ -74,7 +74,7 @@ void quantize_group(const int16_t (&values)[kGroup], char* group, int width, int
 
 Matrix::Matrix(std::shared_ptr<Kernels> kernels, const std::vector<WeightView>& parts,
                const std::vector<float>& bias, bool gated, Arithmetic arithmetic)
-    : kernels_(std::move(kernels)), width_(kernels_->set.panel), gated_(gated) {
+    : kernels_(std::move(kernels)), width_(kernels_->set.matmul->panel), gated_(gated) {
   require(!parts.empty(), "a matrix needs weights");
   inputs_ = checked_size(parts[0].columns, "a matrix's inputs are out of range");
   int64_t rows = 0;
@@ -205,7 +205,7 @@ void Matrix::narrow_rows(MatmulJob& job, int rows) const {
     for (int r = task * kRowsPerTask; r < std::min(rows, (task + 1) * kRowsPerTask); r++) {
       const float* row = job.x + r * job.x_stride;
       if (input_ == Input::kBf16Pairs) {
-        kernels_->set.to_bf16_pairs(row, padded_inputs_, prepared + r * stride);
+        kernels_->set.matmul->to_bf16_pairs(row, padded_inputs_, prepared + r * stride);
       } else {
         scales[r] = kernels_->set.to_int16(row, padded_inputs_, kIntLength, prepared + r * stride);
       }
@@ -214,8 +214,14 @@ void Matrix::narrow_rows(MatmulJob& job, int rows) const {
   job.x = prepared, job.x_stride = stride, job.row_scales = scales;
 }
 
-void Matrix::multiply(const Buffer& x, int rows, Buffer& out, Activation activation,
-                      bool accumulate) const {
+void multiply_grouped(std::span<const Product> products, const Buffer& x, Buffer& out,
+                      const Epilogue& epilogue) {
+  for (const auto& [matrix, first, count] : products)
+    matrix->multiply(x, count, out, epilogue, first);
+}
+
+void Matrix::multiply(const Buffer& x, int rows, Buffer& out, const Epilogue& epilogue,
+                      int first_row) const {
   const KernelSet& set = kernels_->set;
   MatmulJob job = {.format = format_,
                    .input = input_,
@@ -226,13 +232,14 @@ void Matrix::multiply(const Buffer& x, int rows, Buffer& out, Activation activat
                    .scales = scales_.empty() ? nullptr : scales_.data(),
                    .bias = bias_.empty() ? nullptr : bias_.data(),
                    .gated = gated_,
-                   .x = x.row(0),
+                   .x = x.row(first_row),
                    .x_stride = x.stride,
                    .row_scales = nullptr,
-                   .out = out.row(0),
+                   .out = out.row(first_row),
                    .out_stride = out.stride,
-                   .activation = activation,
-                   .accumulate = accumulate};
+                   .activation = epilogue.activation,
+                   .limit = epilogue.limit,
+                   .accumulate = epilogue.accumulate};
   if (input_ != Input::kFloat) narrow_rows(job, rows);
   const size_t scratch_stride = format_ == Format::kInt8 ? size_t(padded_inputs_) / 2 * width_ : 0;
   float* scratch = kernels_->widened_panels.reserve(scratch_stride * kernels_->pool.size());
@@ -247,8 +254,8 @@ void Matrix::multiply(const Buffer& x, int rows, Buffer& out, Activation activat
     const int64_t block = task / num_panels_;
     const int first = block * num_tiles / num_blocks * kTileRows;
     const int end = std::min<int>(rows, (block + 1) * num_tiles / num_blocks * kTileRows);
-    set.matmul_panel(job, task % num_panels_, first, end - first,
-                     scratch + thread * scratch_stride);
+    set.matmul->matmul_panel(job, task % num_panels_, first, end - first,
+                             scratch + thread * scratch_stride);
   });
 }
 

@@ -2,8 +2,10 @@
 #pragma once
 
 #include <memory>
+#include <span>
 #include <vector>
 
+#include "isa/matmul_set.h"
 #include "runtime/buffer.h"
 #include "runtime/kernels.h"
 
@@ -15,6 +17,26 @@ struct WeightView {
   Format format;
   int64_t rows, columns, row_stride, column_stride;
 };
+
+// What happens to a matmul's sums, after the bias, before they reach the output.
+struct Epilogue {
+  Activation activation = Activation::kNone;
+  float limit = 0;  // of kClampedSwiglu
+  bool accumulate = false;
+};
+
+class Matrix;
+
+// One matrix, and the rows of the input and the output that it takes.
+struct Product {
+  const Matrix* matrix;
+  int first_row, num_rows;
+};
+
+// Matrices of one shape, such as the chosen experts, in one parallel loop. The products' rows lie
+// end to end from row 0.
+void multiply_grouped(std::span<const Product> products, const Buffer& x, Buffer& out,
+                      const Epilogue& epilogue);
 
 class Matrix {
  public:
@@ -29,8 +51,8 @@ class Matrix {
   size_t bytes() const { return num_panels_ * panel_bytes_; }
   const Kernels* kernels() const { return kernels_.get(); }
 
-  void multiply(const Buffer& x, int rows, Buffer& out, Activation activation,
-                bool accumulate) const;
+  void multiply(const Buffer& x, int rows, Buffer& out, const Epilogue& epilogue,
+                int first_row = 0) const;
   // One output's weights, as an embedding table needs them.
   void read_row(int output, float* to, float scale, bool accumulate) const;
 

@@ -13,7 +13,6 @@ import torch
 from truetoken.checkpoints import files
 from truetoken.checkpoints.checkpoint import open_checkpoint
 from truetoken.errors import LoadError, UnsupportedModelError
-from truetoken.kernels.program import to_float32
 
 
 @pytest.fixture(scope="module")
@@ -58,8 +57,8 @@ def test_tensors_are_views_of_what_was_saved(tmp_path, dtype):
     assert checkpoint.tensors.keys() == saved.keys()
     for name, tensor in checkpoint.tensors.items():
         view = tensor.view()
-        assert not view.flags.owndata and not view.flags.writeable
-        np.testing.assert_array_equal(to_float32(view), saved[name].float().numpy())
+        assert not view.data.flags.owndata and not view.data.flags.writeable
+        np.testing.assert_array_equal(view.to_float32(), saved[name].float().numpy())
 
 
 def test_identity_follows_the_content_and_not_the_place(folder, originals):

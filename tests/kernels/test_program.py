@@ -10,7 +10,8 @@ from truetoken.batch import Batch, Copy, LogitsQuery, SampleSpec, Span
 from truetoken.errors import LoadError
 from truetoken.kernels import selection
 from truetoken.kernels._native import Kernels
-from truetoken.kernels.program import Program, to_float32
+from truetoken.kernels.program import Program
+from truetoken.kernels.weights import Weight
 from truetoken.types import Sampling
 
 ACTIVATIONS = {
@@ -21,9 +22,9 @@ ACTIVATIONS = {
     "gelu_tanh": lambda x: x * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3))) / 2,
 }
 STORED_AS = {
-    "f32": lambda w: w,
-    "f16": lambda w: w.astype(np.float16),
-    "bf16": lambda w: (w.view(np.uint32) >> 16).astype(np.uint16),
+    "f32": lambda w: Weight("F32", w),
+    "f16": lambda w: Weight("F16", w.astype(np.float16)),
+    "bf16": lambda w: Weight("BF16", (w.view(np.uint32) >> 16).astype(np.uint16)),
 }
 
 
@@ -84,7 +85,7 @@ def test_matmul(stored_as, arithmetic, tolerance):
         program.decoder.matmul(out, rows, program.matrix(*parts, bias=bias))
 
     got = evaluate(x, 77, record, [101, 1, 5, 14], arithmetic=arithmetic)
-    weights = np.concatenate([to_float32(part) for part in parts]).astype(np.float64)
+    weights = np.concatenate([part.to_float32() for part in parts]).astype(np.float64)
     assert_close(got, x @ weights.T + bias, tolerance)
 
 
@@ -134,7 +135,7 @@ def test_norms(center):
 )
 def test_rotated_attention_over_several_segments(size, window, reach, arithmetic, tolerance):
     length, heads, half = 530, 2, size // 4
-    x = to_float32(STORED_AS["bf16"](normal(length, (heads + 2) * size)))
+    x = STORED_AS["bf16"](normal(length, (heads + 2) * size)).to_float32()
     inv_freq = np.abs(normal(half))
     bias = normal(heads, 2 * reach + 1) if reach else None
 

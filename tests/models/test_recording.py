@@ -43,7 +43,7 @@ def tables_packed(monkeypatch):
     shapes, pack = [], Program.matrix
 
     def spy(self, *parts, **options):
-        shapes.extend(part.shape for part in parts if len(part) == random_models.VOCAB_SIZE)
+        shapes.extend(part.shape for part in parts if part.shape[0] == random_models.VOCAB_SIZE)
         return pack(self, *parts, **options)
 
     monkeypatch.setattr(Program, "matrix", spy)

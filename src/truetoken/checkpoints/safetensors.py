@@ -5,20 +5,14 @@ import math
 import mmap
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from truetoken.checkpoints.files import reading
 from truetoken.errors import LoadError, UnsupportedModelError
+from truetoken.kernels.weights import SCALAR_ENCODINGS, Weight
 
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
-_DTYPES: dict[str, np.dtype[Any]] = {
-    "F32": np.dtype("<f4"),
-    "F16": np.dtype("<f2"),
-    "BF16": np.dtype("<u2"),
-}
 
 
 @dataclass(frozen=True)
@@ -32,15 +26,15 @@ class Tensor:
     offset: int
     num_bytes: int
 
-    def view(self) -> NDArray[Any]:
-        """A read-only mapping that ends with its last reference. bfloat16 comes as uint16."""
-        if self.dtype not in _DTYPES:
+    def view(self) -> Weight:
+        """A read-only mapping that ends with its last reference."""
+        if self.dtype not in SCALAR_ENCODINGS:
             raise UnsupportedModelError(
                 f"tensor {self.name} is stored as {self.dtype!r}, "
                 "and the native backend reads only BF16, F16 and F32"
             )
         if self.num_bytes == 0:
-            return np.empty(self.shape, _DTYPES[self.dtype])
+            return Weight(self.dtype, np.empty(self.shape, SCALAR_ENCODINGS[self.dtype]))
         lead = self.offset % mmap.ALLOCATIONGRANULARITY
         with reading(self.path), self.path.open("rb") as file:
             pages = mmap.mmap(
@@ -50,7 +44,8 @@ class Tensor:
                 prot=mmap.PROT_READ,
                 offset=self.offset - lead,
             )
-        return np.frombuffer(pages, _DTYPES[self.dtype], offset=lead).reshape(self.shape)
+        data = np.frombuffer(pages, SCALAR_ENCODINGS[self.dtype], offset=lead)
+        return Weight(self.dtype, data.reshape(self.shape))
 
 
 def list_tensors(path: Path) -> dict[str, Tensor]:
@@ -94,7 +89,10 @@ def _locate(name: str, entry: object, path: Path, start: int) -> Tensor:
             and all(type(n) is int and 0 <= n < 2**63 for n in (*shape, begin, end))
             and begin <= end
             and math.prod(filter(None, shape)) < 2**56  # NumPy refuses these even beside a 0
-            and (dtype not in _DTYPES or math.prod(shape) * _DTYPES[dtype].itemsize == end - begin)
+            and (
+                dtype not in SCALAR_ENCODINGS
+                or math.prod(shape) * SCALAR_ENCODINGS[dtype].itemsize == end - begin
+            )
         ):
             return Tensor(name, dtype, tuple(shape), path, start + begin, end - begin)
     raise LoadError(f"{path} is damaged: its entry for tensor {name!r} is not valid")

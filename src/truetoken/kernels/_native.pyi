@@ -28,7 +28,7 @@ class Kernels:
     def measure_bandwidth(self, num_bytes: int, /) -> float: ...
 
 Arithmetic = Enum("Arithmetic", "float32 bfloat16 int8")
-Activation = Enum("Activation", "none relu silu gelu gelu_tanh")
+Activation = Enum("Activation", "none relu silu gelu gelu_tanh clamped_swiglu")
 Keys = Enum("Keys", "causal all source")
 
 class Buffer:

@@ -2,38 +2,30 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 import numpy as np
-from numpy.typing import NDArray
 
 from truetoken.kernels import _native
 from truetoken.kernels._native import Buffer, Matrix
+from truetoken.kernels.weights import Floats, Weight, as_weight
 
-__all__ = ["Activation", "Buffer", "HeadNorm", "Matrix", "Program", "Stage", "Weight", "to_float32"]
+__all__ = ["Activation", "Buffer", "HeadNorm", "Matrix", "Program", "Stage"]
 
-# A tensor as the checkpoint has it, with any strides: float32, float16, or uint16 for bfloat16.
-Weight = NDArray[Any]
-Activation = Literal["none", "relu", "silu", "gelu", "gelu_tanh"]
+Activation = Literal["none", "relu", "silu", "gelu", "gelu_tanh", "clamped_swiglu"]
 Arithmetic = Literal["float32", "bfloat16", "int8"]
 
 
-def to_float32(weight: Weight) -> NDArray[np.float32]:
-    if weight.dtype == np.uint16:
-        return (weight.astype(np.uint32) << 16).view(np.float32)
-    return weight.astype(np.float32)
-
-
-def _floats(weight: Weight | None) -> NDArray[np.float32]:
-    return np.empty(0, np.float32) if weight is None else to_float32(weight).ravel()
+def _floats(values: Weight | Floats | None) -> Floats:
+    return np.empty(0, np.float32) if values is None else as_weight(values).to_float32().ravel()
 
 
 @dataclass(frozen=True)
 class HeadNorm:
     """An RMS norm over each query head and each key head, before they are rotated."""
 
-    query: Weight  # [head_size]
-    key: Weight  # [head_size]
+    query: Weight | Floats  # [head_size]
+    key: Weight | Floats  # [head_size]
     eps: float
 
 
@@ -51,7 +43,7 @@ class Stage:
         """out += table[position]"""
         self._native.embed(out, table, 1.0, True)
 
-    def rotary_angles(self, out: Buffer, inv_freq: Weight, *, scale: float = 1.0) -> None:
+    def rotary_angles(self, out: Buffer, inv_freq: Weight | Floats, *, scale: float = 1.0) -> None:
         """out = [cos | sin](position * inv_freq) * scale, twice as wide as `inv_freq`."""
         self._native.rotary_angles(out, _floats(inv_freq), scale)
 
@@ -59,10 +51,10 @@ class Stage:
         self,
         out: Buffer,
         x: Buffer,
-        weight: Weight,
+        weight: Weight | Floats,
         *,
         eps: float,
-        bias: Weight | None = None,
+        bias: Weight | Floats | None = None,
         center: bool = False,
         accumulate: bool = False,
     ) -> None:
@@ -108,7 +100,7 @@ class Stage:
         scale: float,
         keys: Literal["causal", "all", "source"] = "causal",
         window: int | None = None,
-        relative_bias: Weight | None = None,
+        relative_bias: Weight | Floats | None = None,
     ) -> None:
         """Attention of the first `num_heads` heads of `queries` over cached keys and values.
 
@@ -157,11 +149,13 @@ class Program:
     def buffer(self, width: int) -> Buffer:
         return self.native.buffer(width)
 
-    def matrix(self, *parts: Weight, bias: Weight | None = None) -> Matrix:
+    def matrix(self, *parts: Weight | Floats, bias: Weight | Floats | None = None) -> Matrix:
         """Packs a copy of [outputs, inputs] parts, stacked along their outputs."""
         return self._pack(parts, bias, gated=False)
 
-    def gated_matrix(self, gate: Weight, up: Weight, *, bias: Weight | None = None) -> Matrix:
+    def gated_matrix(
+        self, gate: Weight | Floats, up: Weight | Floats, *, bias: Weight | Floats | None = None
+    ) -> Matrix:
         """Packs both halves of a gated MLP's first layer. `bias` is the gate's, then the up's."""
         return self._pack((gate, up), bias, gated=True)
 
@@ -171,8 +165,11 @@ class Program:
         """Ends the decoder: logits = softcap((hidden * scale) @ matrix.T), for the slots read."""
         self.native.output(hidden, matrix, scale, softcap or 0.0)
 
-    def _pack(self, parts: Sequence[Weight], bias: Weight | None, *, gated: bool) -> Matrix:
-        if len({part.dtype for part in parts}) > 1:
-            parts = [to_float32(part) for part in parts]
-        aligned = [np.require(part, requirements="A") for part in parts]
+    def _pack(
+        self, parts: Sequence[Weight | Floats], bias: Weight | Floats | None, *, gated: bool
+    ) -> Matrix:
+        weights = [as_weight(part) for part in parts]
+        if len({weight.encoding for weight in weights}) > 1:
+            weights = [as_weight(weight.to_float32()) for weight in weights]
+        aligned = [np.require(weight.data, requirements="A") for weight in weights]
         return Matrix(self._kernels, aligned, _floats(bias), gated, self._arithmetic)

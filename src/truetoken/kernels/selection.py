@@ -8,7 +8,8 @@ import numpy as np
 from truetoken.batch import Batch, LogitsQuery, Span
 from truetoken.errors import LoadError
 from truetoken.kernels._native import Kernels, supported_sets
-from truetoken.kernels.program import Arithmetic, Program, Weight
+from truetoken.kernels.program import Arithmetic, Program
+from truetoken.kernels.weights import Floats, Weight
 
 logger = logging.getLogger(__name__)
 
@@ -38,16 +39,16 @@ def _is_sound(kernels: Kernels, arithmetic: Arithmetic) -> bool:
     return bool(error <= (0.02 if dot else 0.0))
 
 
-def _trial(kernels: Kernels, arithmetic: Arithmetic) -> Weight:
+def _trial(kernels: Kernels, arithmetic: Arithmetic) -> Floats:
     """The logprobs of a one-layer model that uses each kind of kernel."""
     width, head_size, vocab_size, length = 72, 24, 70, 19
 
-    def weights(*shape: int) -> Weight:
+    def weights(*shape: int) -> Floats:
         count = int(np.prod(shape))
         return ((np.arange(count) ** 2 * 37 % 251 - 125) / 512).astype(np.float32).reshape(shape)
 
-    def bfloat16(weight: Weight) -> Weight:
-        return (weight.view(np.uint32) >> 16).astype(np.uint16)
+    def bfloat16(weight: Floats) -> Weight:
+        return Weight("BF16", (weight.view(np.uint32) >> 16).astype(np.uint16))
 
     program = Program(
         kernels, arithmetic, num_layers=1, num_kv_heads=1, head_size=head_size, hidden_size=width
@@ -60,7 +61,7 @@ def _trial(kernels: Kernels, arithmetic: Arithmetic) -> Weight:
     stage.matmul(qkv, y, program.matrix(bfloat16(weights(5 * head_size, width))))
     stage.store_heads(qkv, layer=0, num_heads=3, angles=angles)
     stage.attend(y, qkv, layer=0, num_heads=3, scale=0.2)
-    half = weights(width, width).astype(np.float16)
+    half = Weight("F16", weights(width, width).astype(np.float16))
     stage.matmul(x, y, program.gated_matrix(half, half.T), activation="silu", accumulate=True)
     program.output(x, table, softcap=30)
     program.native.allocate(2)

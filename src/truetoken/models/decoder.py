@@ -11,9 +11,8 @@ from truetoken.kernels.program import (
     HeadNorm,
     Matrix,
     Program,
-    Weight,
-    to_float32,
 )
+from truetoken.kernels.weights import Floats, Weight
 from truetoken.models.rotary import Rotary
 from truetoken.models.weights import Weights
 
@@ -184,16 +183,16 @@ class _Recorder:
             accumulate=accumulate,
         )
 
-    def norm_weight(self, name: str, size: int) -> Weight:
-        weight = self.weights.read(f"{name}.weight", size)
-        return to_float32(weight) + 1 if self.model.norm == "rms_plus_one" else weight
+    def norm_weight(self, name: str, size: int) -> Floats:
+        weight = self.weights.read(f"{name}.weight", size).to_float32()
+        return weight + 1 if self.model.norm == "rms_plus_one" else weight
 
     def qkv_matrix(self, at: str) -> Matrix:
         model, names = self.model, [at + name for name in self.layout.qkv]
         sizes = [self.query_size, self.key_size, self.key_size]
         parts, bias = self.linear(names, sizes, model.hidden_size, model.qkv_bias)
         if self.layout.qkv_by_head:
-            heads = np.split(parts[0], 3 * model.num_heads)
+            heads = parts[0].split(3 * model.num_heads)
             parts = heads[0::3] + heads[1::3] + heads[2::3]
             if bias is not None:
                 bias = bias.reshape(model.num_heads, 3, -1).swapaxes(0, 1).ravel()
@@ -205,7 +204,7 @@ class _Recorder:
         parts, bias = self.linear(names, sizes, model.hidden_size, model.mlp_bias)
         if not model.gated:
             return self.program.matrix(*parts, bias=bias)
-        gate, up = parts if len(parts) == 2 else np.split(parts[0], 2)
+        gate, up = parts if len(parts) == 2 else parts[0].split(2)
         return self.program.gated_matrix(gate, up, bias=bias)
 
     def projection(self, name: str, num_inputs: int, has_bias: bool) -> Matrix:
@@ -214,7 +213,7 @@ class _Recorder:
 
     def linear(
         self, names: list[str], sizes: list[int], num_inputs: int, has_bias: bool
-    ) -> tuple[list[Weight], Weight | None]:
+    ) -> tuple[list[Weight], Floats | None]:
         """The modules' [outputs, inputs] weights and joined bias. One may hold all `sizes`."""
         modules = list(zip(names, sizes if len(names) > 1 else [sum(sizes)], strict=True))
         read = self.weights.read
@@ -224,5 +223,5 @@ class _Recorder:
             parts = [read(f"{name}.weight", size, num_inputs) for name, size in modules]
         if not has_bias:
             return parts, None
-        biases = [to_float32(read(f"{name}.bias", size)) for name, size in modules]
+        biases = [read(f"{name}.bias", size).to_float32() for name, size in modules]
         return parts, np.concatenate(biases)

@@ -6,7 +6,8 @@ from typing import Literal
 
 import numpy as np
 
-from truetoken.kernels.program import Activation, Matrix, Program, Stage, Weight, to_float32
+from truetoken.kernels.program import Activation, Matrix, Program, Stage
+from truetoken.kernels.weights import Floats, Weight
 from truetoken.models.settings import ACTIVATIONS, MAX_HEAD_SIZE, MAX_LAYERS, Settings
 from truetoken.models.weights import Weights
 
@@ -132,11 +133,11 @@ class _Stack:
         self.activated = program.buffer(model.mlp_size)
         self.bias = self.relative_bias()
 
-    def relative_bias(self) -> Weight:
+    def relative_bias(self) -> Floats:
         """[num_heads, 2 * reach + 1]. The first layer's table serves the whole stack."""
         model = self.model
         name = f"{self.name}.block.0.layer.0.SelfAttention.relative_attention_bias.weight"
-        table = to_float32(self.weights.read(name, model.num_buckets, model.num_heads))
+        table = self.weights.read(name, model.num_buckets, model.num_heads).to_float32()
         buckets = relative_buckets(
             model.num_buckets, model.max_distance, bidirectional=self.is_encoder
         )

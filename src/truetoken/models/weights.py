@@ -6,7 +6,8 @@ import numpy as np
 
 from truetoken.checkpoints.safetensors import Tensor
 from truetoken.errors import LoadError
-from truetoken.kernels.program import Matrix, Program, Weight, to_float32
+from truetoken.kernels.program import Matrix, Program
+from truetoken.kernels.weights import Weight
 
 _ITEMS_COMPARED_AT_ONCE = 1 << 18
 
@@ -54,9 +55,9 @@ class Weights:
 def _equal(first: Tensor, second: Tensor) -> bool:
     if first.shape != second.shape:
         return False
-    left, right = first.view().ravel(), second.view().ravel()
-    step = _ITEMS_COMPARED_AT_ONCE
+    left, right = first.view(), second.view()
+    step = max(1, _ITEMS_COMPARED_AT_ONCE // first.shape[-1])
     return all(
-        np.array_equal(to_float32(left[at : at + step]), to_float32(right[at : at + step]))
-        for at in range(0, left.size, step)
+        np.array_equal(left[at : at + step].to_float32(), right[at : at + step].to_float32())
+        for at in range(0, first.shape[0], step)
     )

@@ -1,0 +1,105 @@
+#include "batch.h"
+
+#include "runtime/checks.h"
+#include "sampler.h"
+
+namespace tt {
+namespace {
+
+// Fills `to` from the attribute of that name.
+template <class T>
+void read(nb::handle from, const char* name, T& to) {
+  if (!nb::try_cast(from.attr(name), to)) {
+    throw std::invalid_argument(std::string(name) + " has the wrong type or is out of range");
+  }
+}
+#define TT_READ(from, to, field) read(from, #field, to.field)
+
+SampleSpec parse_sample_spec(nb::handle from) {
+  SampleSpec spec;
+  const nb::object sampling = from.attr("sampling");
+  TT_READ(sampling, spec, temperature), TT_READ(sampling, spec, logit_bias);
+  TT_READ(sampling, spec, top_p), TT_READ(sampling, spec, min_p),
+      TT_READ(sampling, spec, typical_p);
+  TT_READ(sampling, spec, repetition_penalty), TT_READ(sampling, spec, presence_penalty);
+  TT_READ(sampling, spec, frequency_penalty), read(sampling, "allowed_token_ids", spec.allowed);
+  const nb::object top_k = sampling.attr("top_k");
+  if (!nb::try_cast(top_k, spec.top_k)) spec.top_k = 0;  // None, or more than any vocabulary
+  TT_READ(from, spec, seed), TT_READ(from, spec, choice), TT_READ(from, spec, position);
+  TT_READ(from, spec, history), TT_READ(from, spec, banned), TT_READ(from, spec, processed);
+  TT_READ(from, spec, boosted), TT_READ(from, spec, boost);
+  std::optional<Dense<int32_t, 1>> mask;
+  read(from, "mask", mask);
+  if (mask) spec.mask.emplace(mask->data(), mask->data() + mask->size());
+  return spec;
+}
+
+std::vector<LogitsQuery> parse_queries(nb::handle items) {
+  std::vector<LogitsQuery> queries;
+  for (nb::handle from : items) {
+    LogitsQuery& query = queries.emplace_back();
+    TT_READ(from, query, slot), TT_READ(from, query, num_top), TT_READ(from, query, listed);
+    if (const nb::object token = from.attr("token"); nb::isinstance<nb::int_>(token)) {
+      TT_READ(from, query, token);
+    } else {
+      query.spec = parse_sample_spec(token);
+    }
+  }
+  return queries;
+}
+
+std::vector<Span> parse_spans(nb::handle items) {
+  std::vector<Span> spans;
+  for (nb::handle from : items) {
+    Span& span = spans.emplace_back();
+    TT_READ(from, span, token_ids), TT_READ(from, span, start), TT_READ(from, span, blocks);
+    TT_READ(from, span, source_blocks), TT_READ(from, span, source_len);
+  }
+  return spans;
+}
+
+nb::list to_python(const std::vector<Alternative>& alternatives) {
+  nb::list items;
+  for (const auto& [id, logprob, rank] : alternatives)
+    items.append(nb::make_tuple(id, logprob, rank));
+  return items;
+}
+
+}  // namespace
+
+Batch parse_batch(nb::handle batch) {
+  std::vector<Copy> copies;
+  for (nb::handle from : nb::object(batch.attr("copies"))) {
+    Copy& copy = copies.emplace_back();
+    TT_READ(from, copy, source), TT_READ(from, copy, target), TT_READ(from, copy, num_rows);
+  }
+  return {std::move(copies), parse_spans(batch.attr("sources")), parse_spans(batch.attr("spans")),
+          parse_queries(batch.attr("queries"))};
+}
+
+nb::list to_python(const std::vector<LogitsResult>& results) {
+  nb::list items;
+  for (const auto& [token, top, listed, fault] : results) {
+    items.append(nb::make_tuple(token.id, token.logprob, token.rank, to_python(top),
+                                to_python(listed),
+                                fault ? nb::object(nb::str(fault)) : nb::none()));
+  }
+  return items;
+}
+
+nb::list read_logits(Kernels& kernels, Dense<float, 2> logits, nb::handle items) {
+  const std::vector<LogitsQuery> queries = parse_queries(items);
+  const int size = checked_size(logits.shape(1), "the vocabulary's size is out of range");
+  require(logits.shape(0) == queries.size(), "each query needs one row of logits");
+  for (const LogitsQuery& query : queries) check_query(query, size);
+  return to_python(exclusively(kernels, [&] {
+    std::vector<LogitsResult> results(queries.size());
+    std::vector<Sampler> samplers(kernels.pool.size(), Sampler(kernels.set));
+    kernels.pool.for_each(queries.size(), [&](int i, int thread) {
+      results[i] = samplers[thread].read(logits.data() + size_t(i) * size, size, queries[i]);
+    });
+    return results;
+  }));
+}
+
+}  // namespace tt
