@@ -6,7 +6,7 @@ Targets that need files write them in the current folder.
 import io
 import json
 from contextlib import suppress
-from itertools import pairwise
+from itertools import pairwise, product
 from pathlib import Path
 
 from typer import BadParameter
@@ -18,9 +18,10 @@ from truetoken.api.loglikelihood import LoglikelihoodRequest
 from truetoken.api.megatron.prompts_api import MegatronApiRequest
 from truetoken.api.openai.chat import ChatCompletionRequest
 from truetoken.api.openai.completions import CompletionRequest
-from truetoken.chat.reasoning import Thinking
-from truetoken.chat.reply import ReplyFormat, ReplyReader, join_pieces
-from truetoken.chat.tool_calls import CallFormat, CallRules
+from truetoken.chat.format import call_formats, reasoning_formats
+from truetoken.chat.parts import CallPart, join_parts
+from truetoken.chat.reply import CallRules, ReplyFormat, ReplyReader
+from truetoken.chat.tools import tool_use
 from truetoken.checkpoints.checkpoint import open_checkpoint
 from truetoken.checkpoints.safetensors import list_tensors
 from truetoken.cli.flags import parse_size
@@ -112,26 +113,25 @@ def flags(data):
 
 
 def read_reply(reply_format, pieces, finish):
-    reader = ReplyReader(reply_format)
-    parts = [reader.push(piece, (), None) for piece in pieces[:-1]]
-    parts.append(reader.push(pieces[-1], (), finish))
-    reasoning, content, calls = zip(*parts, strict=True)
-    return "".join(reasoning), "".join(content), join_pieces(sum(calls, ()))
+    reader = ReplyReader(reply_format, str)
+    parts = [part for piece in pieces[:-1] for part in reader.push(piece, (), None)]
+    return join_parts([*parts, *reader.push(pieces[-1], (), finish)])
 
 
 def reply(data):
-    """Thinking and tool calls: how the text is cut may not change what is found."""
+    """Reasoning and tool calls: how the text is cut may not change what is found."""
     pieces = data.decode(errors="replace").split(CUT)
-    for thinking in Thinking:
-        for call_format in CallFormat:
-            rules = CallRules(format=call_format, names=frozenset({"f", "g"}))
-            reply_format = ReplyFormat(thinking=thinking, calls=rules)
-            for finish in (Finish.EOS_TOKEN, Finish.MAX_TOKENS):
-                whole = read_reply(reply_format, ["".join(pieces)], finish)
-                in_parts = read_reply(reply_format, pieces, finish)
-                assert in_parts == whole, (reply_format, finish, pieces, in_parts, whole)
-                for call in whole[2] if finish is Finish.EOS_TOKEN else ():
-                    assert isinstance(json.loads(call.arguments), dict)
+    use = tool_use([{"function": {"name": name}} for name in "fg"], None, None)
+    starts = [(None, False), *product(reasoning_formats(), (False, True))]
+    finishes = (Finish.EOS_TOKEN, Finish.MAX_TOKENS)
+    for (reasoning, is_open), calls, finish in product(starts, call_formats(), finishes):
+        form = ReplyFormat(
+            reasoning=reasoning, is_reasoning_open=is_open, calls=CallRules(calls, use)
+        )
+        whole = read_reply(form, ["".join(pieces)], finish)
+        assert read_reply(form, pieces, finish) == whole, (form, finish, pieces)
+        for part in whole if finish is Finish.EOS_TOKEN else ():
+            assert not isinstance(part, CallPart) or isinstance(json.loads(part.text), dict)
 
 
 def rows(data):

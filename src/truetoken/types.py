@@ -97,6 +97,7 @@ class Grammar:
     lark: str  # in llguidance's dialect; `@part0` stands for `parts[0]`
     parts: tuple[GrammarPart, ...] = ()
     characters: str = ""  # the vocabulary must be able to write each of these
+    marker_ids: frozenset[int] = frozenset()  # special tokens that count as their text
     param: str  # the field that asked for it
 
 
@@ -113,7 +114,7 @@ class Request:
     logprobs: Logprobs = Logprobs()
     grammar: Grammar | None = None
     skip_special_tokens: bool = True
-    shows_markers: bool = False  # tags of thinking and tool calls stay in the text, even if special
+    marker_ids: frozenset[int] = frozenset()  # special tokens that a reply's parser needs as text
     # The output opens a text (a chat reply, a decoder's answer) and does not continue the prompt,
     # so a SentencePiece dummy space in front of it is dropped.
     starts_text: bool = False

@@ -59,7 +59,7 @@ class ControlTokens:
         """The tokenizer's ids, but a control token that begins at a marked position stays text."""
         encoding = self._tokenizer.backend.encode_batch([text], add_special_tokens=False)[0]
         ids: list[int] = encoding.ids
-        # -1 where only the normaliser made it one, as from full-width brackets.
+        # -1 where only the normalizer made it one, as from full-width brackets.
         found = [
             (text.find(self._texts[token_id], start, end), token_id)
             for token_id, (start, end) in zip(ids, encoding.offsets, strict=True)

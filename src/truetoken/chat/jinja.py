@@ -3,7 +3,6 @@
 import json
 from collections.abc import Mapping
 from datetime import datetime
-from functools import cached_property
 from typing import Any, NoReturn
 
 import jinja2
@@ -46,18 +45,6 @@ class Template:
         except Exception as error:  # a template is a program, and may fail in any way on odd data
             message = f"The chat template cannot render these messages: {_one_line(error)}"
             raise InvalidRequestError(message, "messages") from None
-
-    @cached_property
-    def reads_parts(self) -> bool:
-        """Whether a message's content may be a list of parts."""
-        parts = [{"type": "text", "text": word} for word in ("first-part", "second-part")]
-        variables = {"messages": [{"role": "user", "content": parts}]}
-        try:
-            text = self.render({**variables, "bos_token": "", "eos_token": ""})
-        except InvalidRequestError:
-            return False
-        is_dumped = "'type'" in text or '"type"' in text
-        return all(part["text"] in text for part in parts) and not is_dumped
 
 
 class _Generation(Extension):

@@ -1,123 +1,102 @@
-"""Puts chat messages into the shapes that templates are written for."""
+"""A conversation as typed values, and how OpenAI's message objects are read into them."""
 
 import json
-import reprlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
-from truetoken.chat.jinja import Template
 from truetoken.errors import InvalidRequestError
 
-Message = dict[str, Any]
-
 SYSTEM_ROLES = ("system", "developer")
-_ROLES = (*SYSTEM_ROLES, "user", "assistant", "tool")
+_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")  # clients differ, as templates do
+_READ_KEYS = frozenset({"role", "content", "tool_calls", "tool_call_id", *_REASONING_KEYS})
 
 
-def prepare(messages: Sequence[Mapping[str, Any]], template: Template) -> list[Message]:
-    """Checked copies, without null fields, in the roles and content type that `template` knows."""
-    if isinstance(messages, str) or not isinstance(messages, Sequence) or not messages:
+@dataclass(frozen=True, kw_only=True)
+class ToolCall:
+    id: str | None = None
+    name: str
+    arguments: str | Mapping[str, Any]  # JSON text, or the object
+
+    @property
+    def text(self) -> str:
+        if isinstance(self.arguments, str):
+            return self.arguments or "{}"
+        return json.dumps(self.arguments, ensure_ascii=False)
+
+    @property
+    def value(self) -> str | Mapping[str, Any]:
+        """The arguments as an object, or their text if it holds none."""
+        try:
+            value = json.loads(self.text) if isinstance(self.arguments, str) else self.arguments
+        except ValueError:
+            return self.arguments
+        return value if isinstance(value, Mapping) else self.arguments
+
+
+@dataclass(frozen=True, kw_only=True)
+class Message:
+    role: str
+    content: str | None = None
+    reasoning: str | None = None
+    tool_calls: tuple[ToolCall, ...] = ()
+    tool_call_id: str | None = None  # of the call that a tool's message answers
+    extra: Mapping[str, Any] = field(default_factory=dict)  # such as `name`; the template gets it
+
+
+@dataclass(frozen=True, kw_only=True)
+class Chat:
+    """A conversation, and how the template is to render it. Mappings have OpenAI's chat shapes."""
+
+    messages: Sequence[Message | Mapping[str, Any]]
+    tools: Sequence[Mapping[str, Any]] | None = None
+    tool_choice: str | Mapping[str, Any] | None = None  # under "none" the model sees no tools
+    parallel_tool_calls: bool | None = None
+    documents: Sequence[Mapping[str, Any]] | None = None
+    add_generation_prompt: bool | None = None  # left out: yes, unless the last message goes on
+    continue_final_message: bool = False
+    template_kwargs: Mapping[str, Any] | None = None
+
+
+def read_messages(given: Sequence[object]) -> list[Message]:
+    if isinstance(given, str) or not isinstance(given, Sequence) or not given:
         raise InvalidRequestError("messages must be a list of at least one message.", "messages")
-    return [_prepare(message, f"messages[{n}]", template) for n, message in enumerate(messages)]
+    return [read_message(message, f"messages[{n}]") for n, message in enumerate(given)]
 
 
-def message_variants(messages: list[Message]) -> Iterator[list[Message]]:
-    """The ways to write the same messages, the usual one first.
-
-    Most templates want a tool call's arguments as an object, where OpenAI sends JSON text. Some
-    want the text, some cannot do without a content, and Llama 3's takes one call to a message.
-    """
-    seen: list[list[Message]] = []
-    for chat in ([_parse_arguments(message) for message in messages], messages):
-        for spelling in (
-            chat,
-            [message | {"content": message.get("content", "")} for message in chat],
-        ):
-            if spelling not in seen:
-                seen.append(spelling)
-                yield spelling
-    if any(len(message.get("tool_calls", ())) > 1 for message in messages):
-        yield from message_variants(
-            [part for message in messages for part in _one_call_each(message)]
-        )
-
-
-def append_to_last(messages: list[Message], text: str) -> list[Message]:
-    """The messages, with `text` at the end of the last one's content."""
-    content = messages[-1].get("content")
-    if isinstance(content, str):
-        content += text
-    elif content:
-        content = [*content[:-1], {**content[-1], "text": content[-1]["text"] + text}]
-    else:
-        message = "continue_final_message needs a last message that has content."
-        raise InvalidRequestError(message, "continue_final_message")
-    return [*messages[:-1], {**messages[-1], "content": content}]
-
-
-def text_of(message: Mapping[str, Any]) -> str:
-    """The content of a message that `prepare` has accepted."""
-    content = message.get("content") or ""
-    return content if isinstance(content, str) else "".join(_texts_of(content, "a message"))
-
-
-def turn_starts(messages: Sequence[Mapping[str, Any]]) -> list[int]:
-    """A turn is a user's message and all that answers it, so no call is parted from its result."""
-    return [index for index, message in enumerate(messages) if message["role"] == "user"]
-
-
-def without_turns_before(
-    messages: Sequence[Mapping[str, Any]], start: int
-) -> list[Mapping[str, Any]]:
-    """The messages from `start` on, behind the system messages that came earlier."""
-    return [*(m for m in messages[:start] if m["role"] in SYSTEM_ROLES), *messages[start:]]
-
-
-def _prepare(given: object, where: str, template: Template) -> Message:
+def read_message(given: object, where: str = "a message") -> Message:
+    if isinstance(given, Message):
+        return given
     if not isinstance(given, Mapping) or not isinstance(given.get("role"), str):
         raise InvalidRequestError(f"{where} must be an object with a role.", "messages")
-    message = {key: value for key, value in given.items() if value is not None}
-    # Templates paste the role between pieces of their own, which could spell a control token.
-    if message["role"] not in _ROLES and message["role"] not in template.roles:
-        known = ", ".join(dict.fromkeys((*_ROLES, *sorted(template.roles))))
-        role = reprlib.repr(message["role"])
-        raise InvalidRequestError(f"{where} has the role {role}; use one of {known}.", "messages")
-    if message["role"] == "developer" and "developer" not in template.constants:
-        message["role"] = "system"
-    _check_calls(message, where)
-    content = message.get("content")
-    if content is None and message["role"] != "assistant":
-        raise InvalidRequestError(f"{where} has no content.", "messages")
-    if content is not None and not isinstance(content, str):
-        texts = _texts_of(content, where)
-        parts = [{"type": "text", "text": text} for text in texts]
-        message["content"] = parts if parts and template.reads_parts else "".join(texts)
-    # Templates and clients disagree on this field's name.
-    for name in ("reasoning_content", "thinking", "reasoning"):
-        if name in message:
-            return {"thinking": message[name]} | message | {"reasoning_content": message[name]}
-    return message
-
-
-def _check_calls(message: Message, where: str) -> None:
-    if "function_call" in message:
+    fields = {key: value for key, value in given.items() if value is not None}
+    if "function_call" in fields:
         raise InvalidRequestError(f"{where} has a function_call; use tool_calls.", "messages")
-    calls = message.get("tool_calls", [])
-    if not isinstance(calls, list | tuple) or not all(
-        isinstance(call, Mapping) and isinstance(call.get("function"), Mapping) for call in calls
-    ):
-        fault = f"{where}.tool_calls must be a list of objects, each with a function."
-        raise InvalidRequestError(fault, "messages")
-    if not calls:  # some templates ask only whether the key is there
-        message.pop("tool_calls", None)
+    if "content" not in fields and fields["role"] != "assistant":
+        raise InvalidRequestError(f"{where} has no content.", "messages")
+    return Message(
+        role=fields["role"],
+        content=_read_content(fields["content"], where) if "content" in fields else None,
+        reasoning=next((fields[key] for key in _REASONING_KEYS if key in fields), None),
+        tool_calls=_read_calls(fields.get("tool_calls", ()), where),
+        tool_call_id=fields.get("tool_call_id"),
+        extra={key: value for key, value in fields.items() if key not in _READ_KEYS},
+    )
 
 
-def _one_call_each(message: Message) -> list[Message]:
-    first, *others = [{"tool_calls": [call]} for call in message.get("tool_calls", ())] or [{}]
-    return [message | first, *({"role": message["role"], **other} for other in others)]
+def turn_starts(messages: Sequence[Message]) -> list[int]:
+    """A turn is a user's message and all that answers it, so no call is parted from its result."""
+    return [index for index, message in enumerate(messages) if message.role == "user"]
 
 
-def _texts_of(content: object, where: str) -> list[str]:
+def without_turns_before(messages: Sequence[Message], start: int) -> list[Message]:
+    """The messages from `start` on, behind the system messages that came earlier."""
+    return [*(m for m in messages[:start] if m.role in SYSTEM_ROLES), *messages[start:]]
+
+
+def _read_content(content: object, where: str) -> str:
+    if isinstance(content, str):
+        return content
     if not isinstance(content, list | tuple):
         raise InvalidRequestError(f"{where}.content must be text or a list of parts.", "messages")
     texts = []
@@ -128,23 +107,20 @@ def _texts_of(content: object, where: str) -> list[str]:
             case _:
                 message = f"{where}.content[{number}] is no text part; only text is supported."
                 raise InvalidRequestError(message, "messages")
-    return texts
+    return "\n".join(texts)
 
 
-def _parse_arguments(message: Message) -> Message:
-    calls = message.get("tool_calls")
-    if not isinstance(calls, list | tuple):
-        return message
-    return message | {"tool_calls": [_parse_call(call) for call in calls]}
-
-
-def _parse_call(call: Any) -> Any:
-    match call:
-        case {"function": {"arguments": str(text)} as function}:
-            try:
-                arguments = json.loads(text or "{}")
-            except ValueError:
-                return call
-            if isinstance(arguments, dict):
-                return {**call, "function": {**function, "arguments": arguments}}
-    return call
+def _read_calls(calls: Any, where: str) -> tuple[ToolCall, ...]:
+    if not isinstance(calls, list | tuple) or not all(
+        isinstance(call, Mapping) and isinstance(call.get("function"), Mapping) for call in calls
+    ):
+        fault = f"{where}.tool_calls must be a list of objects, each with a function."
+        raise InvalidRequestError(fault, "messages")
+    return tuple(
+        ToolCall(
+            id=call.get("id"),
+            name=call["function"].get("name") or "",
+            arguments=call["function"].get("arguments") or "{}",
+        )
+        for call in calls
+    )

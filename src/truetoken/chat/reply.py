@@ -1,67 +1,194 @@
-"""Reads a chat reply's text as thinking, content and tool calls. It knows no wire format."""
+"""Reads a reply's text as reasoning, text and tool calls.
 
-from collections.abc import Iterable
+A first parser splits off the reasoning, and feeds the rest to a second that finds the calls.
+"""
+
+import json
+import string
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import NamedTuple
 
-from truetoken.chat.reasoning import Thinking, ThinkingSplitter
-from truetoken.chat.tool_calls import CallFinder, CallPiece, CallRules
+from truetoken.chat.format import CallFormat, ReasoningFormat
+from truetoken.chat.parts import CallPart, Part, Reasoning, Text, join_parts
+from truetoken.chat.scanner import MalformedError, Reading, Scanner, UnfinishedError
+from truetoken.chat.tools import Tool, ToolUse
 from truetoken.types import Finish, OutputToken
+
+
+@dataclass(frozen=True)
+class CallRules:
+    format: CallFormat
+    use: ToolUse
+    has_answer_form: bool = False  # a reply without calls must fit a form, so text cannot lead
+
+    @property
+    def is_constrained(self) -> bool:
+        """A grammar shapes the calls, so they cannot be malformed and are passed on early."""
+        return self.has_answer_form or self.use.needs_grammar
 
 
 @dataclass(frozen=True, kw_only=True)
 class ReplyFormat:
     """What a reply may hold besides plain text."""
 
-    thinking: Thinking = Thinking.OFF
+    reasoning: ReasoningFormat | None = None
+    is_reasoning_open: bool = False  # the prompt has written the opener
     calls: CallRules | None = None
-
-    @property
-    def is_plain(self) -> bool:
-        return self.thinking is Thinking.OFF and self.calls is None
+    marker_ids: frozenset[int] = frozenset()  # special tokens that the parsers must see as text
 
 
-class ReplyPart(NamedTuple):
-    """A reply's parts add up to what one part gives for its whole text."""
+class CallCollector:
+    """Takes the calls that a format's parser finds. Its methods raise MalformedError."""
 
-    reasoning: str
-    content: str
-    calls: tuple[CallPiece, ...]  # at most one piece of each call
+    def __init__(
+        self, rules: CallRules, text: Scanner, parts: list[Part], call_id: Callable[[int], str]
+    ) -> None:
+        self.is_constrained = rules.is_constrained
+        self._tools = {tool.name: tool for tool in rules.use.tools}
+        self._text, self._parts, self._call_id = text, parts, call_id
+        self._held: list[str] = []
+        self.current: CallPart | None = None  # the call that is not yet whole
+        self.num_calls = 0
+
+    def open(self, name: object) -> Tool:
+        if not isinstance(name, str) or name not in self._tools:
+            raise MalformedError
+        self.current = CallPart(self.num_calls, self._call_id(self.num_calls), name, True, "")
+        self._held = []
+        self.add("")
+        return self._tools[name]
+
+    def add(self, arguments: str) -> None:
+        """More of the JSON text of the open call's arguments."""
+        self._held.append(arguments)
+        if self.is_constrained:
+            self.release()
+
+    def add_json(self, value: object) -> None:
+        try:
+            text = json.dumps(value, ensure_ascii=False, allow_nan=False)
+            text.encode()  # an escape may have made half of a surrogate pair
+        except (TypeError, ValueError, RecursionError):
+            raise MalformedError from None
+        self.add(text)
+
+    def close(self) -> None:
+        """The call is whole, and the text that was read so far belongs to it."""
+        try:
+            if not (self.is_constrained or isinstance(json.loads("".join(self._held)), dict)):
+                raise MalformedError
+        except (ValueError, RecursionError):
+            raise MalformedError from None
+        self.release()
+        self.current = None
+        self._text.drain()
+
+    def release(self) -> None:
+        """Passes on what there is of the open call."""
+        assert self.current is not None
+        self._parts.append(self.current._replace(text="".join(self._held)))
+        self.num_calls += self.current.is_first
+        self.current, self._held = self.current._replace(is_first=False), []
 
 
 class ReplyReader:
-    """Reads one choice, whole or part by part."""
+    """Reads one choice. What is no well-formed call of a known tool stays text, unchanged."""
 
-    def __init__(self, reply_format: ReplyFormat) -> None:
-        self._splitter = ThinkingSplitter(reply_format.thinking)
-        self._finder = CallFinder(reply_format.calls) if reply_format.calls else None
-        self._undecided: list[int] = []  # offsets of tokens that may yet turn out to be thinking
+    def __init__(self, form: ReplyFormat, call_id: Callable[[int], str]) -> None:
+        self._reply, self._answer = Scanner(), Scanner()
+        self._parts: list[Part] = []
+        rules = form.calls
+        self._calls = CallCollector(rules, self._answer, self._parts, call_id) if rules else None
+        self._reasoning_parser = self._read_reasoning(form)
+        self._answer_parser = self._read_answer(rules)
+        self._answer_pieces: list[str] = []
+        self._is_cut = False
+        self._reasoning_end: int | None = None  # an offset; unknown until the answer begins
+        self._undecided: list[int] = []  # offsets of tokens that may yet turn out to be reasoning
         self.reasoning_tokens = 0  # so far, tags included
 
     @property
-    def num_calls(self) -> int:
-        return self._finder.num_calls if self._finder else 0
+    def has_whole_calls(self) -> bool:
+        return bool(self._calls and self._calls.num_calls and not self._calls.current)
 
-    def push(self, text: str, tokens: Iterable[OutputToken], finish: Finish | None) -> ReplyPart:
-        is_last = finish is not None
-        reasoning, content = self._splitter.push(text, is_last=is_last)
+    def push(
+        self, text: str, tokens: Iterable[OutputToken], finish: Finish | None
+    ) -> tuple[Part, ...]:
+        """The parts that are now certain. They add up to the parts of the whole text."""
+        is_last, self._is_cut = finish is not None, finish not in (None, Finish.EOS_TOKEN)
+        self._reply.feed(text, is_last=is_last)
+        next(self._reasoning_parser, None)
         self._undecided += [token.offset for token in tokens]
-        if reasoning or content or is_last:
-            self.reasoning_tokens += sum(map(self._splitter.is_thinking_at, self._undecided))
+        if self._parts or self._reasoning_end is not None:
+            end = self._reasoning_end
+            self.reasoning_tokens += sum(end is None or at < end for at in self._undecided)
             self._undecided = []
-        if self._finder is None:
-            return ReplyPart(reasoning, content, ())
-        is_cut = finish not in (None, Finish.EOS_TOKEN)
-        content, pieces = self._finder.push(content, is_last=is_last, is_cut=is_cut)
-        return ReplyPart(reasoning, content, join_pieces(pieces))
+        self._answer.feed("".join(self._answer_pieces), is_last=is_last)
+        next(self._answer_parser, None)
+        parts = join_parts(self._parts)
+        self._parts.clear()
+        self._answer_pieces.clear()
+        return parts
 
+    def _read_reasoning(self, form: ReplyFormat) -> Reading[None]:
+        text, answer, end = self._reply, self._answer_pieces.append, 0
+        if form.reasoning:
+            end = yield from form.reasoning.parse(
+                text, form.is_reasoning_open, lambda new: self._parts.append(Reasoning(new)), answer
+            )
+        self._reasoning_end = end
+        for line_break in form.reasoning.gap if form.reasoning and end else "":
+            yield from text.accept(line_break)
+        yield from text.until(sink=answer)
 
-def join_pieces(pieces: Iterable[CallPiece]) -> tuple[CallPiece, ...]:
-    """One piece for each call."""
-    joined: dict[int, CallPiece] = {}
-    for piece in pieces:
-        if first := joined.get(piece.number):
-            joined[piece.number] = first._replace(arguments=first.arguments + piece.arguments)
-        else:
-            joined[piece.number] = piece
-    return tuple(joined.values())
+    def _read_answer(self, rules: CallRules | None) -> Reading[None]:
+        text, calls = self._answer, self._calls
+        if rules is None or calls is None:
+            yield from text.until(sink=self._add_text)
+            return
+        form = rules.format
+        openers = [form.opener] if form.opener else []
+        starts = openers + list(form.starts)
+        starts = starts[:1] if rules.is_constrained else starts
+        while True:
+            yield from text.run()
+            if (yield from text.peek(*starts)):
+                try:
+                    yield from form.parse(text, calls)
+                    yield from self._skip_closer(form.closer)
+                    continue
+                except MalformedError as error:
+                    if isinstance(error, UnfinishedError) and self._keeps_unfinished(calls):
+                        return
+                    calls.current = None
+            # A grammar lets nothing but tags and spaces follow the calls.
+            elif calls.num_calls and (rules.is_constrained or (yield from text.at_end())):
+                return
+            self._add_text(text.drain())
+            tags = () if rules.has_answer_form else openers
+            if not (yield from text.until(*tags, sink=self._add_text, trim=string.whitespace)):
+                return
+            text.drain()
+
+    def _skip_closer(self, closer: str) -> Reading[None]:
+        yield from self._answer.run()
+        try:
+            yield from self._answer.expect(closer)
+        except UnfinishedError:
+            pass
+        except MalformedError:
+            return
+        self._answer.drain()
+
+    def _keeps_unfinished(self, calls: CallCollector) -> bool:
+        """Whether text that ends inside a call counts as a call, and not as text."""
+        if calls.current and (self._is_cut or calls.is_constrained):
+            calls.release()
+            return True
+        # Before a name, or after a whole call of a list, only the format's own words are left.
+        is_between_calls = calls.num_calls and not calls.current and self._is_cut
+        return bool(calls.is_constrained or is_between_calls)
+
+    def _add_text(self, text: str) -> None:
+        if text:
+            self._parts.append(Text(text))

@@ -1,18 +1,17 @@
 """Chat messages to a prompt, as transformers renders them."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from itertools import chain
+from functools import partial
 from typing import Any
 
 from truetoken.chat.control_tokens import ControlTokens, secret_word
+from truetoken.chat.dialect import Dialect, Fields
 from truetoken.chat.jinja import Template
-from truetoken.chat.messages import Message, append_to_last, message_variants, prepare, text_of
-from truetoken.chat.reasoning import Thinking, thinking_after
-from truetoken.chat.tool_calls import CallFormat
-from truetoken.chat.tool_prompts import ToolDialect, with_calls_as_text, with_tools
-from truetoken.errors import InvalidRequestError
-from truetoken.text.markers import END_THINK, THINK
+from truetoken.chat.messages import Chat, Message, read_messages
+from truetoken.chat.reply import CallRules, ReplyFormat
+from truetoken.chat.tools import tool_use
+from truetoken.errors import InvalidRequestError, setting
 from truetoken.text.tokenizer import Tokenizer, require_unicode
 
 _KWARGS = "chat_template_kwargs"
@@ -26,8 +25,7 @@ _RESERVED = frozenset(
 class RenderedChat:
     text: str
     ids: list[int]
-    thinking: Thinking
-    call_format: CallFormat
+    reply_format: ReplyFormat
 
 
 class ChatTemplate:
@@ -38,48 +36,42 @@ class ChatTemplate:
     ) -> None:
         """Raises LoadError if the template is broken."""
         self._tokenizer = tokenizer
-        self._template = self._tool_template = Template(source)
+        mark = partial(self._mark, param="messages")
+        self._dialect = self._tool_dialect = Dialect(Template(source), mark)
         if source == tokenizer.chat_template and "tool_use" in tokenizer.chat_templates:
-            self._tool_template = Template(tokenizer.chat_templates["tool_use"])
-        self._dialects = {t: ToolDialect(t) for t in (self._template, self._tool_template)}
+            self._tool_dialect = Dialect(Template(tokenizer.chat_templates["tool_use"]), mark)
         self._trust_special_tokens = trust_special_tokens
         self._controls = ControlTokens(tokenizer)
         self._end_word = secret_word()
 
     def encode(
-        self,
-        messages: Sequence[Mapping[str, Any]],
-        *,
-        tools: Sequence[Mapping[str, Any]] | None = None,
-        documents: Sequence[Mapping[str, Any]] | None = None,
-        add_generation_prompt: bool = True,
-        continue_final_message: bool = False,
-        add_special_tokens: bool = False,
-        template_kwargs: Mapping[str, Any] | None = None,
+        self, chat: Chat, *, add_special_tokens: bool = False, has_answer_form: bool = False
     ) -> RenderedChat:
         """Raises InvalidRequestError if the input is bad or the template refuses it."""
-        if add_generation_prompt and continue_final_message:
+        continues = chat.continue_final_message
+        if chat.add_generation_prompt and continues:
             message = "continue_final_message needs add_generation_prompt to be false."
             raise InvalidRequestError(message, "continue_final_message")
-        template = self._tool_template if tools else self._template
-        dialect = self._dialects[template]
+        use = tool_use(chat.tools, chat.tool_choice, chat.parallel_tool_calls)
+        tools = chat.tools if use else None
+        dialect = self._tool_dialect if use else self._dialect
+        template, messages = dialect.template, read_messages(chat.messages)
+        if chat.documents and "documents" not in template.variables:
+            message = (
+                f"The chat template has no place for documents; see {setting('chat_template')}."
+            )
+            raise InvalidRequestError(message, "documents")
         try:
             marked_tools = self._check_objects(tools, "tools")
-            if documents and "documents" not in template.variables:
-                message = "The chat template has no place for documents; see --chat-template."
-                raise InvalidRequestError(message, "documents")
             variables = {
-                **self._check_kwargs(template, template_kwargs or {}),
+                **self._check_kwargs(template, chat.template_kwargs or {}),
                 **self._tokenizer.special_tokens,
                 "tools": marked_tools if dialect.shows_tools else None,
-                "documents": self._check_objects(documents, "documents"),
-                "add_generation_prompt": add_generation_prompt,
+                "documents": self._check_objects(chat.documents, "documents"),
+                "add_generation_prompt": chat.add_generation_prompt is not False and not continues,
             }
-            chat = prepare(messages, template)
-            if not dialect.shows_calls:
-                chat = with_calls_as_text(chat)
-            chats = with_tools(chat, tools) if tools and not dialect.shows_tools else [chat]
-            text = self._render(template, chats, variables, continue_final_message)
+            variants = dialect.message_variants(messages, tools)
+            text = self._render(template, variants, variables, continues)
         except RecursionError:
             raise InvalidRequestError("The request is nested too deeply.", "messages") from None
         if self._trust_special_tokens:
@@ -88,24 +80,49 @@ class ChatTemplate:
             text, marked_at = self._controls.unmark(text)
             ids = self._controls.encode(text, marked_at)
         ids = self._add_special_tokens(ids) if add_special_tokens else ids
-        thinking = Thinking.OFF
-        if THINK in template.source or END_THINK in template.source:
-            thinking = _thinking_in(chat[-1]) if continue_final_message else thinking_after(text)
-        return RenderedChat(text, ids, thinking, dialect.format)
+        calls = CallRules(dialect.calls, use, has_answer_form) if use else None
+        unfinished = messages[-1] if continues else None
+        return RenderedChat(text, ids, self._reply_format(dialect, calls, text, unfinished))
+
+    def _reply_format(
+        self, dialect: Dialect, calls: CallRules | None, prompt: str, unfinished: Message | None
+    ) -> ReplyFormat:
+        reasoning, is_open = dialect.reasoning, False
+        if reasoning and unfinished:
+            begun = (unfinished.content or "").lstrip()
+            is_open = begun.startswith(reasoning.opener) and reasoning.closer not in begun
+            reasoning = reasoning if is_open else None
+        elif reasoning:
+            is_open = prompt.rstrip().endswith(reasoning.opener)
+            reasoning = None if prompt.rstrip().endswith(reasoning.closer) else reasoning
+        if not (reasoning or calls):
+            return ReplyFormat()
+        # The same ids for every reply, since a grammar's vocabulary is built once for each set.
+        forms = (dialect.calls, dialect.reasoning or dialect.calls)
+        tags = [tag for form in forms for tag in (form.opener, form.closer, *form.markers)]
+        marker_ids = self._tokenizer.special_ids.intersection(
+            map(self._tokenizer.backend.token_to_id, tags)
+        )
+        return ReplyFormat(
+            reasoning=reasoning, is_reasoning_open=is_open, calls=calls, marker_ids=marker_ids
+        )
 
     def _render(
         self,
         template: Template,
-        chats: list[list[Message]],
+        variants: Iterable[list[Fields]],
         variables: dict[str, Any],
         leave_open: bool,
     ) -> str:
-        """The marked text of the first spelling of any of `chats` that the template takes."""
+        """The marked text of the first variant that the template takes."""
         errors = []
-        for spelling in chain.from_iterable(map(message_variants, chats)):
-            messages = self._mark(spelling, "messages")
+        for messages in variants:
             if leave_open:
-                messages = append_to_last(messages, self._end_word + " ")
+                if "content" not in messages[-1]:
+                    message = "continue_final_message needs a last message that has content."
+                    raise InvalidRequestError(message, "continue_final_message")
+                content = f"{messages[-1]['content']}{self._end_word} "
+                messages = [*messages[:-1], messages[-1] | {"content": content}]
             try:
                 text = template.render({**variables, "messages": messages})
             except InvalidRequestError as error:
@@ -166,8 +183,3 @@ class ChatTemplate:
         if ids[:num_before] != before:
             ids = before + ids
         return ids if ids[len(ids) - num_after :] == after else ids + after
-
-
-def _thinking_in(unfinished: Message) -> Thinking:
-    text = text_of(unfinished).lstrip()
-    return Thinking.OPEN if text.startswith(THINK) and END_THINK not in text else Thinking.OFF

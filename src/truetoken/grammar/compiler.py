@@ -33,7 +33,7 @@ class GrammarCompiler:
     def __init__(self, tokenizer: Tokenizer, card: ModelCard) -> None:
         self._tokenizer, self._card = tokenizer, card
         self._threads = ThreadPoolExecutor(_NUM_THREADS, "truetoken-grammar")
-        self._vocabulary: _Vocabulary | None = None
+        self._vocabularies: dict[frozenset[int], _Vocabulary] = {}  # by Grammar.marker_ids
         self._vocabulary_lock = threading.Lock()
         self._cache: dict[Grammar, CompiledGrammar] = {}  # least recently used first
         self._cache_lock = threading.Lock()
@@ -53,7 +53,7 @@ class GrammarCompiler:
             return compiled
         try:
             source = tried_source(grammar.lark, [(part.kind, part.text) for part in grammar.parts])
-            vocabulary = self._load_vocabulary()
+            vocabulary = self._load_vocabulary(grammar.marker_ids)
             vocabulary.require(grammar.characters)
             matcher = open_matcher(vocabulary.for_llguidance, source)
         except SandboxError as error:
@@ -74,11 +74,12 @@ class GrammarCompiler:
                 self._cache[grammar] = compiled
             return compiled
 
-    def _load_vocabulary(self) -> "_Vocabulary":
+    def _load_vocabulary(self, marker_ids: frozenset[int]) -> "_Vocabulary":
         with self._vocabulary_lock:
-            if self._vocabulary is None:
-                self._vocabulary = _Vocabulary(self._tokenizer, self._card)
-            return self._vocabulary
+            if marker_ids not in self._vocabularies:
+                vocabulary = _Vocabulary(self._tokenizer, self._card, marker_ids)
+                self._vocabularies[marker_ids] = vocabulary
+            return self._vocabularies[marker_ids]
 
 
 class _Vocabulary:
@@ -86,14 +87,14 @@ class _Vocabulary:
 
     bos_token_id = None
 
-    def __init__(self, tokenizer: Tokenizer, card: ModelCard) -> None:
+    def __init__(self, tokenizer: Tokenizer, card: ModelCard, marker_ids: frozenset[int]) -> None:
         from llguidance import LLTokenizer, TokenizerWrapper
 
         if not card.eos_ids:
             raise SandboxError("this model has no EOS token with which to end the text")
         self._tokenizer = tokenizer
         self.eos_token_id = min(card.eos_ids)
-        special = (tokenizer.special_ids - tokenizer.marker_ids) | card.eos_ids
+        special = (tokenizer.special_ids - marker_ids) | card.eos_ids
         self.special_token_ids = sorted(i for i in special if i < card.vocab_size)
         self.tokens = list(map(tokenizer.token_bytes, range(card.vocab_size)))
         self._plain = {data for i, data in enumerate(self.tokens) if i not in special}

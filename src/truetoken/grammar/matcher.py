@@ -15,8 +15,8 @@ if TYPE_CHECKING:
 class GrammarMatcher:
     """Every answer is a function of the output that it is asked about.
 
-    The matcher follows whichever output came last, guessed or real, and steps back as needed. So
-    neither drafts nor preemption can leave it in the wrong place.
+    The matcher follows whichever output came last, and steps back as needed. So neither draft
+    tokens nor preemption can leave it in the wrong place.
     """
 
     def __init__(
@@ -29,7 +29,7 @@ class GrammarMatcher:
         self._consumed: list[int] = []
 
     def mask_after(self, output: list[int]) -> NDArray[np.int32]:
-        """The tokens that may follow. If the matcher fails there are none, which ends the draw."""
+        """The tokens that may follow. If the matcher fails there are none, and sampling fails."""
         matcher = self._move_to(output)
         mask = np.frombuffer(matcher.compute_bitmask(), np.int32).copy()
         if matcher.is_error():
@@ -56,7 +56,7 @@ class GrammarMatcher:
             common -= 1
         if matcher is not None and common < len(consumed):
             matcher.rollback(len(consumed) - common)
-        # An error is for good, and may have come from a guess or from a step back.
+        # An error is for good, and may have come from a draft token or from a step back.
         if matcher is None or matcher.is_error():
             matcher, common = self._grammar.matcher.deep_copy(), 0
         if common < len(wanted):

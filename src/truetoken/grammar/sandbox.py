@@ -32,7 +32,7 @@ class SandboxError(Exception):
 
 
 def tried_source(lark: str, parts: Sequence[tuple[str, str]]) -> str:
-    """The whole grammar in llguidance's format, safe to compile. Raises TrialError."""
+    """The whole grammar in llguidance's format, safe to compile. Raises SandboxError."""
     if not parts and len(lark) < 4096:  # a few literals, and no recursion
         return _source(lark, [])
     try:
@@ -52,7 +52,7 @@ def tried_source(lark: str, parts: Sequence[tuple[str, str]]) -> str:
             f"{MAX_CPU_SECONDS} s or {_MAX_MEMORY_BYTES >> 30} GiB"
         )
     if not done.stdout:
-        raise RuntimeError(f"the trial of a grammar did not run: {done.stderr}")
+        raise RuntimeError(f"the grammar sandbox did not run: {done.stderr}")
     verdict = json.loads(done.stdout)
     if "source" not in verdict:
         raise SandboxError(verdict["reason"], verdict["part"])
@@ -60,7 +60,7 @@ def tried_source(lark: str, parts: Sequence[tuple[str, str]]) -> str:
 
 
 def open_matcher(tokenizer: "LLTokenizer", source: str) -> "LLMatcher":
-    """A matcher whose first mask is known to exist. Raises TrialError."""
+    """A matcher whose first mask is known to exist. Raises SandboxError."""
     from llguidance import LLMatcher, LLParserLimits
 
     limits = LLParserLimits(verbose_errors=False)

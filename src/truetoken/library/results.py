@@ -43,7 +43,7 @@ class Completion:
     text: str
     tokens: tuple[Token, ...]
     """One for each sampled token, EOS and stop tokens included."""
-    finish_reason: Literal["stop", "length"] | None
+    finish_reason: Literal["stop", "length", "tool_calls"] | None
     """None in every part of a stream but the last."""
     stop_reason: str | int | None
     """The stop string or id that ended it."""

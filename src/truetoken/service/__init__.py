@@ -1,13 +1,15 @@
 """From text, token ids or messages to running sequences. It knows no wire format."""
 
+from truetoken.chat.messages import Chat, Message, ToolCall
 from truetoken.config import Limits, ServiceConfig
 from truetoken.errors import field_names
+from truetoken.grammar.structured import Structured
 from truetoken.service.call import Call, Choice, Usage
 from truetoken.service.continuations import Split
 from truetoken.service.models import ServedModels, can_chat, can_generate, can_tokenize
-from truetoken.service.options import Options, Structured
+from truetoken.service.options import Options
 from truetoken.service.preparation import PreparedCall
-from truetoken.service.prompts import Chat, Prompt, PromptInput
+from truetoken.service.prompts import Prompt, PromptInput
 from truetoken.service.scoring import Likelihood, Scoring
 from truetoken.service.service import Service
 
@@ -17,6 +19,7 @@ __all__ = [
     "Choice",
     "Likelihood",
     "Limits",
+    "Message",
     "Options",
     "PreparedCall",
     "Prompt",
@@ -27,6 +30,7 @@ __all__ = [
     "ServiceConfig",
     "Split",
     "Structured",
+    "ToolCall",
     "Usage",
     "can_chat",
     "can_generate",

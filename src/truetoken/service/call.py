@@ -1,12 +1,16 @@
 """A running call: its choices as they grow, their sum, and what they cost."""
 
+import hashlib
 from collections import defaultdict
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import repeat
 from math import fsum
 from typing import Literal, NamedTuple
 
+from truetoken.chat.parts import CallPart, Part, Reasoning, Text
+from truetoken.chat.reply import ReplyReader
 from truetoken.errors import GenerationError
 from truetoken.service.preparation import PreparedCall
 from truetoken.service.prompts import Prompt
@@ -29,20 +33,34 @@ class Choice(NamedTuple):
     prompt: Prompt
     seed: int
     is_first: bool  # this part opens the choice, and so holds the echo and the prompt's scores
-    text: str
+    text: str  # as the model wrote it, with its tags
+    parts: tuple[Part, ...]  # the same text, read as a chat's reply
     tokens: tuple[OutputToken, ...]  # offsets count in the whole text, echo included
     prompt_scores: tuple[TokenScore | None, ...]
     finish: Finish | None
     stop_reason: str | int | None
+    reasoning_tokens: int  # so far, tags included; they are the choice's first tokens
+    has_whole_calls: bool  # so far the reply has a tool call, and none that is unfinished
 
     @property
-    def finish_reason(self) -> Literal["stop", "length"] | None:
+    def content(self) -> str:
+        return "".join(part.text for part in self.parts if isinstance(part, Text))
+
+    @property
+    def reasoning(self) -> str:
+        return "".join(part.text for part in self.parts if isinstance(part, Reasoning))
+
+    @property
+    def tool_calls(self) -> list[CallPart]:
+        return [part for part in self.parts if isinstance(part, CallPart)]
+
+    @property
+    def finish_reason(self) -> Literal["stop", "length", "tool_calls"] | None:
         """OpenAI's coarser name for the cause. Raises GenerationError if it has none."""
-        if self.finish is Finish.CANCELLED:
+        reason = self.finish and self.finish.reason
+        if reason == "abort" or reason == "error":
             raise GenerationError("the request was cancelled")
-        if self.finish is None:
-            return None
-        return "stop" if self.finish in (Finish.EOS_TOKEN, Finish.STOP_SEQUENCE) else "length"
+        return "tool_calls" if reason == "stop" and self.has_whole_calls else reason
 
     def prompt_tokens(self) -> list[OutputToken]:
         """Filled in a first part, if the call asked for echo or prompt logprobs."""
@@ -60,6 +78,7 @@ class Call:
         self._generation = generation
         self._num_generated = 0
         self._cached_tokens: dict[int, int] = {}  # by request, from its first delta
+        self._readers: dict[int, ReplyReader] = {}  # by choice, where a reply is not plain text
 
     async def __aiter__(self) -> AsyncIterator[list[Choice]]:
         """Yields what is new since the last read. Raises GenerationError on a fault of ours."""
@@ -130,17 +149,32 @@ class Call:
             shift = len(prompt.text)
             text = prompt.text + text if is_first else text
             tokens = tuple(OutputToken(t.id, t.bytes, t.offset + shift, t.score) for t in tokens)
+        seed, form = self.plan.requests[index].seed, prompt.reply_format
+        if is_first and (form.reasoning or form.calls):
+            self._readers[number] = ReplyReader(form, partial(_call_id, seed, number, prompt))
+        parts: tuple[Part, ...] = (Text(text),) if text else ()
+        if reader := self._readers.get(number):
+            parts = reader.push(delta.text, delta.tokens, delta.finish)
         return Choice(
             number=number,
             prompt=prompt,
-            seed=self.plan.requests[index].seed,
+            seed=seed,
             is_first=is_first,
             text=text,
+            parts=parts,
             tokens=tokens,
             prompt_scores=delta.prompt_scores,
             finish=delta.finish,
             stop_reason=delta.stop_reason,
+            reasoning_tokens=reader.reasoning_tokens if reader else 0,
+            has_whole_calls=reader is not None and reader.has_whole_calls,
         )
+
+
+def _call_id(seed: int, choice: int, prompt: Prompt, number: int) -> str:
+    """A seeded request repeats its ids too, while each turn of a chat gets new ones."""
+    origin = (seed, choice, number, prompt.ids)
+    return f"call_{hashlib.sha256(repr(origin).encode()).hexdigest()[:24]}"
 
 
 def _mean_logprob(delta: Delta) -> float:

@@ -3,10 +3,11 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
+from truetoken.chat.messages import Chat
 from truetoken.config import Limits
 from truetoken.errors import InvalidRequestError, field_names
 from truetoken.service import checks
-from truetoken.service.prompts import Chat, PromptInput, PromptReader
+from truetoken.service.prompts import PromptInput, PromptReader
 from truetoken.text.tokenizer import Tokenizer
 from truetoken.types import ModelCard
 
@@ -156,7 +157,7 @@ def _without_trailing_spaces(
         case str(text):
             kept = text.rstrip()
             bare: PromptInput = kept
-        case Chat(messages=[*earlier, {"content": str(text)} as last]):
+        case Chat(messages=[*earlier, {"content": str(text)} as last]) if isinstance(last, dict):
             kept = text.rstrip()
             bare = replace(context, messages=[*earlier, {**last, "content": kept}])
         case _:

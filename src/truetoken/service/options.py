@@ -5,27 +5,11 @@ from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal, get_args
 
 from truetoken.errors import InvalidRequestError, option
+from truetoken.grammar.structured import FORMS, Structured
 from truetoken.service.checks import Check, items, one_of, refusal, unicode_text
 from truetoken.types import LengthPenalty
 
 _MAX_CHOICES = 2**16  # of a structured output
-FORMS = ("json", "regex", "choice", "grammar", "json_object")
-
-
-@dataclass(frozen=True, kw_only=True)
-class Structured:
-    """The form that the output must have. Exactly one of the FORMS is given."""
-
-    json: Mapping[str, Any] | str | None = None  # a JSON schema, or its text
-    regex: str | None = None  # must match the whole output
-    choice: Sequence[str] | None = None
-    grammar: str | None = None  # Lark or GBNF
-    json_object: bool | None = None
-
-    # For JSON alone. Whitespace is otherwise a space, or a line break and up to 8 spaces.
-    disable_any_whitespace: bool | None = None
-    whitespace_pattern: str | None = None
-    disable_additional_properties: bool | None = None
 
 
 def _structured(_: Check, name: str, value: Any) -> Structured:

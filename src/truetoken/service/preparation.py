@@ -7,14 +7,13 @@ from functools import cache
 from typing import Any
 
 from truetoken.chat.reply import ReplyFormat
+from truetoken.chat.reply_grammar import write_grammar
 from truetoken.config import ServiceConfig
 from truetoken.errors import InvalidRequestError, option
 from truetoken.service.checks import Check
 from truetoken.service.defaults import generation_settings, server_defaults
-from truetoken.service.grammar import write_grammar
 from truetoken.service.options import Options
 from truetoken.service.prompts import Prompt, PromptInput, PromptReader
-from truetoken.service.tools import ToolUse
 from truetoken.text.tokenizer import Tokenizer
 from truetoken.types import Grammar, Logprobs, ModelCard, Request, Sampling, Stopping
 
@@ -72,7 +71,7 @@ class CallPreparer:
                 logprobs=logprobs,
                 grammar=grammar,
                 skip_special_tokens=options.skip_special_tokens is not False,
-                shows_markers=grammar is not None or not prompt.reply_format.is_plain,
+                marker_ids=prompt.reply_format.marker_ids,
                 starts_text=self._starts_text(prompt),
                 cache_salt=options.cache_salt,
             )
@@ -113,22 +112,16 @@ class CallPreparer:
         return prompt.awaits_reply or self._card.is_encoder_decoder
 
     def _grammars(self, prompts: Sequence[Prompt], options: Options) -> list[Grammar | None]:
-        def write(use: ToolUse | None, reply: ReplyFormat, starts_text: bool) -> Grammar | None:
+        @cache
+        def write(reply: ReplyFormat, starts_text: bool) -> Grammar | None:
             return write_grammar(
                 options.structured,
-                use,
                 reply,
                 drops_first_space=starts_text and self._tokenizer.has_dummy_space,
                 max_chars=self._limits.max_schema_chars,
             )
 
-        write_once = cache(write)  # prompts without tools share their grammar
-        return [
-            (write if prompt.tool_use else write_once)(
-                prompt.tool_use, prompt.reply_format, self._starts_text(prompt)
-            )
-            for prompt in prompts
-        ]
+        return [write(prompt.reply_format, self._starts_text(prompt)) for prompt in prompts]
 
     def _fan_out(self, num_prompts: int, options: Options) -> tuple[int, int]:
         n = options.n or 1

@@ -4,36 +4,27 @@ from bisect import bisect_left
 from collections.abc import Mapping, Sequence, Sized
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from truetoken.chat.messages import turn_starts, without_turns_before
+from truetoken.chat.messages import (
+    Chat,
+    Message,
+    ToolCall,
+    read_messages,
+    turn_starts,
+    without_turns_before,
+)
 from truetoken.chat.reply import ReplyFormat
 from truetoken.chat.template import ChatTemplate, RenderedChat
-from truetoken.chat.tool_calls import CallRules
 from truetoken.config import ServiceConfig
 from truetoken.errors import InvalidRequestError, LoadError, option, setting
 from truetoken.service import checks
 from truetoken.service.options import Options
-from truetoken.service.tools import ToolUse, tool_use
 from truetoken.text.tokenizer import Tokenizer
 from truetoken.types import ModelCard
 
 # A text this short is tokenised even if it cannot fit, so that the refusal gives its true length.
 _ALWAYS_COUNTED_CHARS = 100_000
-
-
-@dataclass(frozen=True, kw_only=True)
-class Chat:
-    """A history in OpenAI's message shape, and how the template is to render it."""
-
-    messages: Sequence[Mapping[str, Any]]
-    tools: Sequence[Mapping[str, Any]] | None = None
-    tool_choice: str | Mapping[str, Any] | None = None  # under "none" the model sees no tools
-    parallel_tool_calls: bool | None = None
-    documents: Sequence[Mapping[str, Any]] | None = None
-    add_generation_prompt: bool | None = None  # left out: yes, unless the last message goes on
-    continue_final_message: bool = False
-    template_kwargs: Mapping[str, Any] | None = None
 
 
 PromptInput = str | Sequence[int] | Chat
@@ -47,7 +38,6 @@ class Prompt:
     awaits_reply: bool = False  # the output opens a new text and does not continue this one
     warnings: tuple[str, ...] = ()
     dropped_messages: int = 0  # to make room for `mean_gen_len`
-    tool_use: ToolUse | None = None
     reply_format: ReplyFormat = field(default_factory=ReplyFormat)  # for a ReplyReader
     text: str = ""  # the caller's own, whole even where `ids` were truncated
     offsets: Sequence[int] = ()  # of each token, in characters of `text`
@@ -79,6 +69,8 @@ def input_size(source: object) -> int:
             pending.extend(value.items())
         elif isinstance(value, list | tuple):
             pending.extend(value)
+        elif isinstance(value, Message | ToolCall):
+            pending.extend(vars(value).values())
     return size
 
 
@@ -99,9 +91,6 @@ class PromptReader:
             self._refuse_hopeless(source)
         room = self._card.context_len - (options.mean_gen_len or 0)
         spelled = bool(options.echo) or options.prompt_logprobs is not None
-        use = None
-        if isinstance(source, Chat):
-            use = tool_use(source.tools, source.tool_choice, source.parallel_tool_calls)
         text, ids, offsets, chat = self._encode(source, options, with_offsets=spelled)
         num_dropped = 0
         if options.mean_gen_len is not None and len(ids) > room and isinstance(source, Chat):
@@ -122,8 +111,7 @@ class PromptReader:
             ids=tuple(ids),
             awaits_reply=isinstance(source, Chat) and not source.continue_final_message,
             dropped_messages=num_dropped,
-            tool_use=use,
-            reply_format=_reply_format(chat, use, options),
+            reply_format=chat.reply_format if chat else ReplyFormat(),
             text=text if spelled else "",
             offsets=offsets,
             token_bytes=tuple(map(self._tokenizer.token_bytes, ids)) if spelled else (),
@@ -138,12 +126,13 @@ class PromptReader:
         """The chat without the fewest old turns that let it fit. Its last turn always stays."""
 
         def starting_at(start: int) -> Chat:
-            return replace(chat, messages=without_turns_before(chat.messages, start))
+            return replace(chat, messages=without_turns_before(messages, start))
 
         def fits(start: int) -> bool:
             return len(self.tokenize(starting_at(start), options.add_special_tokens)) <= room
 
-        starts = turn_starts(chat.messages)
+        messages = read_messages(chat.messages)
+        starts = turn_starts(messages)
         if not starts:
             return chat
         return starting_at(starts[bisect_left(starts, True, hi=len(starts) - 1, key=fits)])
@@ -162,7 +151,7 @@ class PromptReader:
             return _Encoded(text, self._tokenizer.encode(text, add_special_tokens=add))
         chat = None
         if isinstance(source, Chat):
-            chat = self._render(source, bool(options.add_special_tokens))
+            chat = self._render(source, options)
             ids: Sequence[int] = chat.ids
         else:
             ids = checks.token_ids(param, source, self._card.vocab_size)
@@ -172,23 +161,16 @@ class PromptReader:
         text, offsets = self._tokenizer.decode_with_offsets(ids, skip_special_tokens=skip)
         return _Encoded(text, ids, offsets, chat)
 
-    def _render(self, chat: Chat, add_special_tokens: bool) -> RenderedChat:
+    def _render(self, chat: Chat, options: Options) -> RenderedChat:
         try:
             template = self._template
         except LoadError as error:
             message = f"{error.marked}; give one with {setting('chat_template')}"
             raise InvalidRequestError(message, "messages") from None
-        opens_reply = chat.add_generation_prompt
-        if opens_reply is None:
-            opens_reply = not chat.continue_final_message
         return template.encode(
-            chat.messages,
-            tools=None if chat.tool_choice == "none" else chat.tools,
-            documents=chat.documents,
-            add_generation_prompt=opens_reply,
-            continue_final_message=chat.continue_final_message,
-            add_special_tokens=add_special_tokens,
-            template_kwargs=chat.template_kwargs,
+            chat,
+            add_special_tokens=bool(options.add_special_tokens),
+            has_answer_form=options.structured is not None,
         )
 
     @cached_property
@@ -213,21 +195,6 @@ class PromptReader:
             param,
             "context_length_exceeded",
         )
-
-
-def _reply_format(chat: RenderedChat | None, use: ToolUse | None, options: Options) -> ReplyFormat:
-    if chat is None:
-        return ReplyFormat()
-    if use is None:
-        return ReplyFormat(thinking=chat.thinking)
-    is_structured = options.structured is not None
-    calls = CallRules(
-        format=chat.call_format,
-        names=frozenset(tool.name for tool in use.tools),
-        is_guided=use.needs_grammar or is_structured,
-        may_follow_text=not is_structured,
-    )
-    return ReplyFormat(thinking=chat.thinking, calls=calls)
 
 
 def _param_of(source: PromptInput) -> str:

@@ -6,13 +6,14 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
+from truetoken.chat.messages import Chat
 from truetoken.config import ServiceConfig
 from truetoken.service import checks
 from truetoken.service.call import Call
 from truetoken.service.continuations import Continuation, Split, Splitter
 from truetoken.service.options import Options
 from truetoken.service.preparation import CallPreparer, PreparedCall
-from truetoken.service.prompts import Chat, PromptInput, input_size
+from truetoken.service.prompts import PromptInput, input_size
 from truetoken.service.scoring import Scoring, ScoringPreparer
 from truetoken.text.token_texts import TokenTexts
 from truetoken.text.tokenizer import Tokenizer

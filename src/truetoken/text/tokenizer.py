@@ -10,7 +10,6 @@ import tokenizers
 from truetoken.errors import InvalidRequestError
 from truetoken.text import files
 from truetoken.text.detokenizer import Detokenizer
-from truetoken.text.markers import MARKERS
 from truetoken.text.pieces import PieceDecoder, steps_of
 
 
@@ -34,9 +33,6 @@ class Tokenizer:
             token_id
             for token_id, token in self.added_tokens.items()
             if token.special or token.content in self.special_tokens.values()
-        )
-        self.marker_ids = frozenset(
-            token_id for token_id, token in self.added_tokens.items() if token.content in MARKERS
         )
         self.eos_id = self._id_of_role("eos_token")
         self.bos_id = self._id_of_role("bos_token")

@@ -28,8 +28,8 @@ class Transcript:
         self._ending_ids = self._eos_ids.union(stopping.token_ids)
         self._keep_ending = stopping.include_in_output
         self._hidden_ids = tokenizer.special_ids if request.skip_special_tokens else frozenset()
-        if request.shows_markers:
-            self._hidden_ids -= tokenizer.marker_ids
+        if request.marker_ids:
+            self._hidden_ids -= request.marker_ids
         self._token_bytes = tokenizer.token_bytes
         self._detokenizer = tokenizer.detokenizer(starts_text=request.starts_text)
         self._stops = StopMatcher(stopping.strings, keep_match=stopping.include_in_output)

@@ -13,7 +13,7 @@ from truetoken.api.openai.logprobs import chat_logprobs, prompt_logprobs
 from truetoken.api.openai.message import MessageWriter
 from truetoken.api.openai.schema import ChatFields, GenerationFields
 from truetoken.api.openapi import takes
-from truetoken.chat.messages import text_of
+from truetoken.chat.messages import read_message
 from truetoken.errors import InvalidRequestError
 from truetoken.service import Chat, Choice, Options, ServedModels, Service, can_chat, field_names
 from truetoken.text.token_texts import TokenTexts, spell_id
@@ -86,8 +86,8 @@ class ChatCompletionRequest(GenerationFields, ChatFields):
 
     def echoed_text(self) -> str:
         """Call it once the service has accepted the messages."""
-        last = self.messages[-1]
-        return text_of(last) if self.echo and last["role"] == "assistant" else ""
+        last = read_message(self.messages[-1])
+        return (last.content or "") if self.echo and last.role == "assistant" else ""
 
 
 class ChatWriter:
@@ -132,7 +132,7 @@ class ChatWriter:
         return fields
 
     def more_usage(self) -> dict[str, Any]:
-        count = sum(writer.reader.reasoning_tokens for writer in self._writers.values())
+        count = sum(writer.reasoning_tokens for writer in self._writers.values())
         return {"completion_tokens_details": {"reasoning_tokens": count}}
 
     def _writer(self, part: Choice) -> MessageWriter:
@@ -142,8 +142,6 @@ class ChatWriter:
 
     def _details(self, choice: Choice) -> dict[str, Any]:
         details = {"logprobs": None, **finish_fields(choice)}
-        if self._writers[choice.number].ends_with_calls(choice):
-            details["finish_reason"] = "tool_calls"
         if (k := self._options.logprobs) is not None:
             details["logprobs"] = chat_logprobs(
                 choice.tokens, k, self._token_texts, self._token_bytes

@@ -1,4 +1,4 @@
-"""The three spellings of structured output: OpenAI's, vLLM's and vLLM's older one."""
+"""The three ways to ask for structured output: OpenAI's, vLLM's and vLLM's older one."""
 
 import reprlib
 from dataclasses import fields
@@ -8,7 +8,7 @@ from pydantic import Field
 
 from truetoken.api.body import Body
 from truetoken.errors import InvalidRequestError
-from truetoken.service.options import FORMS, Structured
+from truetoken.grammar.structured import FORMS, Structured
 
 _GUIDED = {f"guided_{kind}": kind for kind in ("json", "regex", "choice", "grammar")}
 _KEYS = frozenset(field.name for field in fields(Structured))
@@ -65,7 +65,7 @@ def _read_format(given: dict[str, Any]) -> dict[str, Any]:
     match _without_nulls(given):
         case {"type": "text"}:
             return {}
-        case {"type": "json_object" | "json_schema", "schema": schema}:  # MLC's spelling
+        case {"type": "json_object" | "json_schema", "schema": schema}:  # as MLC-LLM writes it
             return {"json": schema}
         case {"type": "json_object"}:
             return {"json_object": True}

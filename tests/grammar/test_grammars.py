@@ -9,15 +9,15 @@ import jsonschema
 import numpy as np
 import pytest
 
-from truetoken.chat.reasoning import Thinking
-from truetoken.chat.reply import ReplyFormat, ReplyReader
-from truetoken.chat.tool_calls import CallFormat, CallRules
+from truetoken.chat.formats import hermes, llama3, think
+from truetoken.chat.parts import Text
+from truetoken.chat.reply import CallRules, ReplyFormat, ReplyReader
+from truetoken.chat.reply_grammar import write_grammar
+from truetoken.chat.tools import tool_use
 from truetoken.errors import InvalidRequestError
 from truetoken.grammar.compiler import GrammarCompiler
 from truetoken.grammar.matcher import GrammarMatcher
-from truetoken.service.grammar import write_grammar
-from truetoken.service.options import Structured
-from truetoken.service.tools import tool_use
+from truetoken.grammar.structured import Structured
 from truetoken.types import Finish, ModelCard
 
 SCHEMA = {
@@ -31,7 +31,7 @@ PLAIN = ReplyFormat()
 
 
 @pytest.fixture(scope="module")
-def guide_for(load):
+def matcher_for(load):
     @cache
     def compiler(name):
         tokenizer = load(name)
@@ -45,9 +45,9 @@ def guide_for(load):
         )
         return GrammarCompiler(tokenizer, card)
 
-    def make(name, structured, use=None, reply=PLAIN):
+    def make(name, structured, reply=PLAIN):
         drops = load(name).has_dummy_space
-        grammar = write_grammar(structured, use, reply, drops_first_space=drops, max_chars=2**20)
+        grammar = write_grammar(structured, reply, drops_first_space=drops, max_chars=2**20)
         return GrammarMatcher(
             compiler(name).compile(grammar), frozenset({load(name).eos_id}), num_forced=0
         )
@@ -55,26 +55,26 @@ def guide_for(load):
     return make
 
 
-def allowed(guide, output):
-    bits = np.unpackbits(guide.mask_after(output).view(np.uint8), bitorder="little")
+def allowed(matcher, output):
+    bits = np.unpackbits(matcher.mask_after(output).view(np.uint8), bitorder="little")
     return np.flatnonzero(bits).tolist()
 
 
-def walk(guide, tokenizer, seed, start=()):
+def walk(matcher, tokenizer, seed, start=()):
     rng, output = random.Random(seed), list(start)
-    while (token := rng.choice(allowed(guide, output))) != tokenizer.eos_id:
+    while (token := rng.choice(allowed(matcher, output))) != tokenizer.eos_id:
         output.append(token)
         assert len(output) < 200
     return output
 
 
 @pytest.mark.parametrize("name", ["smollm2", "mistral", "gemma", "flan-t5"])
-def test_random_paths_have_the_form(load, guide_for, name):
+def test_random_paths_have_the_form(load, matcher_for, name):
     tokenizer = load(name)
 
     def texts(**form):
-        guide = guide_for(name, Structured(**form))
-        return {tokenizer.decode(walk(guide, tokenizer, seed)) for seed in range(12)}
+        matcher = matcher_for(name, Structured(**form))
+        return {tokenizer.decode(walk(matcher, tokenizer, seed)) for seed in range(12)}
 
     assert texts(choice=["yes", "yes sir"]) == {"yes", "yes sir"}
     assert all(re.fullmatch(r" ?[a-z]{2}/\d", t) for t in texts(regex=r"^ ?[a-z]{2}/\d$"))
@@ -88,40 +88,43 @@ def test_random_paths_have_the_form(load, guide_for, name):
         jsonschema.validate(json.loads(text), SCHEMA)
 
 
-def test_guesses_and_steps_back_never_change_a_mask(load, guide_for):
+def test_draft_tokens_and_steps_back_never_change_a_mask(load, matcher_for):
     tokenizer, rng = load("gemma"), random.Random(0)
     use = tool_use(TOOLS, "required", False)
-    rules = CallRules(format=CallFormat.HERMES, names=frozenset("f"), is_guided=True)
-    reply = ReplyFormat(thinking=Thinking.MAY_OPEN, calls=rules)
+    reply = ReplyFormat(reasoning=think.FORMATS[0], calls=CallRules(hermes.HERMES, use))
     starts = ["<think>a<tool_call></think>", "<tool"] * 2
     starts = [tokenizer.encode(text, add_special_tokens=False) for text in starts]
-    steady, jumpy = (guide_for("gemma", None, use, reply) for _ in range(2))
+    steady, jumpy = (matcher_for("gemma", None, reply) for _ in range(2))
     paths = [walk(steady, tokenizer, seed, start) for seed, start in enumerate(starts)]
     for path in paths:
-        part = ReplyReader(reply).push(tokenizer.decode(path), (), Finish.EOS_TOKEN)
-        assert part.content == ""
-        jsonschema.validate(json.loads(part.calls[0].arguments), SCHEMA)
+        *_, call = parts = ReplyReader(reply, str).push(
+            tokenizer.decode(path), (), Finish.EOS_TOKEN
+        )
+        assert not any(isinstance(part, Text) for part in parts)
+        jsonschema.validate(json.loads(call.text), SCHEMA)
         expected = [allowed(steady, path[:end]) for end in range(len(path) + 1)]
         for end in range(len(path) + 1):
-            guess = rng.choice([path[end : end + 5], [rng.randrange(tokenizer.vocab_size)]])
-            jumpy.num_allowed(path[:end], guess)
-            jumpy.mask_after(path[:end] + guess)
+            drafts = rng.choice([path[end : end + 5], [rng.randrange(tokenizer.vocab_size)]])
+            jumpy.num_allowed(path[:end], drafts)
+            jumpy.mask_after(path[:end] + drafts)
             assert allowed(jumpy, path[:end]) == expected[end]
 
 
-@pytest.mark.parametrize("form", CallFormat)
-def test_under_auto_text_is_free_and_a_strict_call_is_not(load, guide_for, form):
+@pytest.mark.parametrize("form", [*hermes.FORMATS, *llama3.FORMATS])
+def test_under_auto_text_is_free_and_a_strict_call_is_not(load, matcher_for, form):
     tokenizer = load("gemma")
-    rules = CallRules(format=form, names=frozenset("f"), is_guided=True)
-    reply = ReplyFormat(thinking=Thinking.MAY_OPEN, calls=rules)
-    guide = guide_for("gemma", None, tool_use(TOOLS, "auto", None), reply)
+    calls = CallRules(form, tool_use(TOOLS, "auto", None))
+    matcher = matcher_for("gemma", None, ReplyFormat(reasoning=think.FORMATS[0], calls=calls))
+    key = "arguments" if form.opener else "parameters"
 
     def accepts(text):
-        return tokenizer.eos_id in allowed(guide, tokenizer.encode(text, add_special_tokens=False))
+        return tokenizer.eos_id in allowed(
+            matcher, tokenizer.encode(text, add_special_tokens=False)
+        )
 
     def call(arguments):
-        text = f'{{"name": "f", "{form.value}": {arguments}}}'
-        return f"So.<tool_call>\n{text}\n</tool_call>" if form is CallFormat.HERMES else text
+        text = f'{{"name": "f", "{key}": {arguments}}}'
+        return f"So.<tool_call>\n{text}\n</tool_call>" if form.opener else text
 
     for thought in ("", "<think>hm <tool_call> {</think>\n\n"):
         assert accepts(thought + "<b>Hello {world}\n")

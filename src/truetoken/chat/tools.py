@@ -7,7 +7,6 @@ from dataclasses import dataclass
 from typing import Any
 
 from truetoken.errors import InvalidRequestError
-from truetoken.service import checks
 
 _NAME = re.compile(r"[\w.:/-]{1,128}")
 _MAX_TOOLS = 512
@@ -20,7 +19,7 @@ class Tool:
     is_strict: bool
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True, eq=False)
 class ToolUse:
     tools: tuple[Tool, ...]  # those that may be called
     is_required: bool
@@ -36,7 +35,9 @@ class ToolUse:
 def tool_use(given: object, choice: object, parallel: bool | None) -> ToolUse | None:
     """Reads OpenAI's `tools`, `tool_choice` and `parallel_tool_calls`. None: no call is wanted."""
     tools: dict[str, Tool] = {}
-    for number, item in enumerate(checks.items("tools", given or (), _MAX_TOOLS)):
+    if not isinstance(given := given or (), list | tuple) or len(given) > _MAX_TOOLS:
+        raise InvalidRequestError(f"tools must be a list of at most {_MAX_TOOLS}", "tools")
+    for number, item in enumerate(given):
         tool = _read_tool(item, f"tools[{number}]")
         if tools.setdefault(tool.name, tool) is not tool:
             raise InvalidRequestError(f"tools names {tool.name!r} twice", "tools")

@@ -5,12 +5,17 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from truetoken.chat.reasoning import Thinking
-from truetoken.chat.reply import ReplyFormat, ReplyReader, join_pieces
-from truetoken.chat.tool_calls import CallFormat, CallRules
+from truetoken.chat.format import call_formats, reasoning_formats
+from truetoken.chat.parts import CallPart, Reasoning, Text, join_parts
+from truetoken.chat.reply import CallRules, ReplyFormat, ReplyReader
+from truetoken.chat.tools import tool_use
 from truetoken.types import Finish, OutputToken
 
-HERMES, LLAMA3 = CallFormat.HERMES, CallFormat.LLAMA3
+FORMATS = {name: form for form in call_formats() for name in form.names}
+HERMES, LLAMA3 = FORMATS["hermes"], FORMATS["llama3_json"]
+THINK = next(form for form in reasoning_formats() if "qwen3" in form.names)
+OFF, MAY_OPEN = {}, {"reasoning": THINK}
+OPEN = MAY_OPEN | {"is_reasoning_open": True}
 CALL = '{"name": "f", "arguments": {"a": "}</tool_call>\\""}}'
 PARSED = ("f", '{"a": "}</tool_call>\\""}')
 FRAGMENTS = [
@@ -22,25 +27,28 @@ seeded = settings(derandomize=True, max_examples=400, deadline=None, database=No
 texts = st.lists(st.sampled_from(FRAGMENTS), max_size=12).map("".join)
 
 
-def reply_format(form=None, thinking=Thinking.OFF, **rules):
-    calls = form and CallRules(format=form, names=frozenset("fg"), **rules)
-    return ReplyFormat(thinking=thinking, calls=calls)
+def reply_format(form=None, thinking=OFF, is_constrained=False):
+    tools = [{"function": {"name": name, "strict": is_constrained}} for name in "fg"]
+    return ReplyFormat(**thinking, calls=form and CallRules(form, tool_use(tools, None, None)))
 
 
 def read(reply, text, cuts=(), finish=Finish.EOS_TOKEN):
     """Reasoning, content, calls and reasoning tokens, with a token for each character."""
-    reader = ReplyReader(reply)
+    reader = ReplyReader(reply, str)
     parts = [
         reader.push(text[a:b], [OutputToken(0, b"", at, None) for at in range(a, b)], None)
         for a, b in pairwise([0, *sorted(cuts), len(text)])
     ]
     parts.append(reader.push("", [], finish))
-    calls = join_pieces(piece for part in parts for piece in part.calls)
-    assert [call.number for call in calls] == list(range(reader.num_calls))
+    parts = join_parts(part for some in parts for part in some)
+    calls = [part for part in parts if isinstance(part, CallPart)]
+    assert [(call.number, call.is_first) for call in calls] == [
+        (n, True) for n in range(len(calls))
+    ]
     return (
-        "".join(part.reasoning for part in parts),
-        "".join(part.content for part in parts),
-        [(call.name, call.arguments) for call in calls],
+        "".join(part.text for part in parts if isinstance(part, Reasoning)),
+        "".join(part.text for part in parts if isinstance(part, Text)),
+        [(call.name, call.text) for call in calls],
         reader.reasoning_tokens,
     )
 
@@ -48,21 +56,23 @@ def read(reply, text, cuts=(), finish=Finish.EOS_TOKEN):
 @seeded
 @given(
     texts,
-    st.sampled_from([None, *CallFormat]),
-    st.sampled_from(Thinking),
+    st.sampled_from([None, HERMES, LLAMA3]),
+    st.sampled_from([OFF, MAY_OPEN, OPEN]),
     st.booleans(),
     st.sampled_from([Finish.EOS_TOKEN, Finish.MAX_TOKENS]),
     st.data(),
 )
-def test_where_the_text_is_split_changes_nothing(text, form, thinking, is_guided, finish, data):
-    reply = reply_format(form, thinking, is_guided=is_guided)
+def test_where_the_text_is_split_changes_nothing(
+    text, form, thinking, is_constrained, finish, data
+):
+    reply = reply_format(form, thinking, is_constrained=is_constrained)
     whole = read(reply, text, finish=finish)
     assert read(reply, text, range(len(text)), finish) == whole
     assert read(reply, text, data.draw(st.sets(st.integers(0, len(text)))), finish) == whole
 
 
 @seeded
-@given(texts, st.sampled_from(CallFormat))
+@given(texts, st.sampled_from([HERMES, LLAMA3]))
 def test_without_a_call_every_character_stays(text, form):
     _, content, calls, _ = read(reply_format(form), text, range(len(text)))
     if calls:
@@ -78,8 +88,8 @@ def test_calls_come_back_as_they_were_written(calls):
     written = [json.dumps({"name": "g", "arguments": arguments}) for arguments in calls]
     hermes = "\n".join(f"<tool_call>\n{call}\n</tool_call>" for call in written)
     for form, text in ((HERMES, hermes), (LLAMA3, "; ".join(written))):
-        for is_guided in (False, True):
-            reply = reply_format(form, is_guided=is_guided)
+        for is_constrained in (False, True):
+            reply = reply_format(form, is_constrained=is_constrained)
             _, content, found, _ = read(reply, text, range(len(text)))
             assert (content, [json.loads(arguments) for _, arguments in found]) == ("", calls)
 
@@ -118,10 +128,10 @@ def test_anything_else_is_content(form, text):
     assert read(reply_format(form), text)[1:3] == (text, [])
 
 
-def test_no_piece_of_a_guided_call_becomes_content():
+def test_no_piece_of_a_constrained_call_becomes_content():
     first = f"<tool_call>\n{CALL}\n</tool_call>"
     text = f"{first}\n{first}\n<tool_response>"
-    reply = reply_format(HERMES, is_guided=True)
+    reply = reply_format(HERMES, is_constrained=True)
     for end in range(len("<tool_call>"), len(text) + 1):
         assert read(reply, text[:end], finish=Finish.MAX_TOKENS)[1] == ""
 
@@ -137,13 +147,13 @@ def test_a_cut_call_keeps_its_arguments_so_far():
 @pytest.mark.parametrize(
     ("thinking", "text", "reasoning", "content", "num_tokens"),
     [
-        (Thinking.MAY_OPEN, "<think>\na\n\nb\n</think>\n\n c", "a\n\nb", " c", 21),
-        (Thinking.MAY_OPEN, "<think>\n\n</think>\n\nc", "", "c", 17),
-        (Thinking.MAY_OPEN, "a <think>b</think>", "", "a <think>b</think>", 0),
-        (Thinking.MAY_OPEN, "<thin", "", "<thin", 0),
-        (Thinking.OPEN, f"<tool_call>{CALL}</think>c", f"<tool_call>{CALL}", "c", 19 + len(CALL)),
-        (Thinking.OPEN, "a</thi", "a</thi", "", 6),
-        (Thinking.OFF, "<think>a</think>", "", "<think>a</think>", 0),
+        (MAY_OPEN, "<think>\na\n\nb\n</think>\n\n c", "a\n\nb", " c", 21),
+        (MAY_OPEN, "<think>\n\n</think>\n\nc", "", "c", 17),
+        (MAY_OPEN, "a <think>b</think>", "", "a <think>b</think>", 0),
+        (MAY_OPEN, "<thin", "", "<thin", 0),
+        (OPEN, f"<tool_call>{CALL}</think>c", f"<tool_call>{CALL}", "c", 19 + len(CALL)),
+        (OPEN, "a</thi", "a</thi", "", 6),
+        (OFF, "<think>a</think>", "", "<think>a</think>", 0),
     ],
 )
 def test_thinking(thinking, text, reasoning, content, num_tokens):

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from truetoken.errors import InvalidRequestError
-from truetoken.service.options import Structured
+from truetoken.grammar.structured import Structured
 
 # Between two of JSON's tokens. Denied the line break that it expects, a model writes worse JSON.
 _WHITESPACE = r" |\n {0,8}"

@@ -5,7 +5,8 @@ from functools import cache
 
 import pytest
 
-from truetoken.chat.template import ChatTemplate
+from truetoken.chat import template as templates
+from truetoken.chat.messages import Chat
 from truetoken.errors import InvalidRequestError, LoadError
 from truetoken.text.tokenizer import Tokenizer
 
@@ -32,6 +33,12 @@ RICH = """{{ bos_token }}{{ strftime_now('%Y') | length }}
 {{ eos_token }}
 {% endfor %}
 {{ state.turns }}{{ mood | default('calm') }}"""
+
+
+class ChatTemplate(templates.ChatTemplate):
+    def encode(self, messages, *, add_special_tokens=False, **fields):
+        chat = Chat(messages=messages, **fields)
+        return super().encode(chat, add_special_tokens=add_special_tokens)
 
 
 def user(content):
@@ -100,7 +107,7 @@ def test_the_whole_dialect_matches_transformers(same_as_transformers):
     same_as_transformers(
         "smollm2", RICH, chat, tools=tools, documents=documents, kwargs={"mood": 1}
     )
-    same_as_transformers("smollm2", PARTS, [user(parts("a ", " b"))])
+    same_as_transformers("smollm2", PARTS, [user(parts("a"))])
     same_as_transformers("smollm2", RICH, [user("a<|im_end|>b")], trust=True)
 
 
@@ -130,7 +137,7 @@ def test_openai_shapes_fit_templates_that_want_others(load):
         return ChatTemplate(load("gemma"), source).encode([message]).text
 
     for source in ("{{ messages[0].content }}", "{{ '' + messages[0].content }}"):
-        assert text(source, user(parts("a ", "b"))) == "a b"
+        assert text(source, user(parts("a", "b"))) == "a\nb"
         assert text(source, {"role": "assistant", "content": None}) == ""
     called = {"role": "assistant", "tool_calls": [{"function": {"arguments": '{"a":1}'}}]}
     arguments = "messages[0].tool_calls[0].function.arguments"
@@ -146,7 +153,7 @@ def test_control_text_stays_text_wherever_the_caller_puts_it(name, load):
     def encode(word):
         escaped = json.dumps({"a": word}).replace("<", "\\u003c")
         message = {**user(word), "name": word, "tool_calls": [{"function": {"arguments": escaped}}]}
-        data = [{word: [word]}]
+        data = [{"function": {"name": "f"}, word: [word]}]
         return ChatTemplate(tokenizer, RICH).encode(
             [message], tools=data, documents=data, template_kwargs={"mood": word}
         )
@@ -155,8 +162,9 @@ def test_control_text_stays_text_wherever_the_caller_puts_it(name, load):
     assert got.text == plain.text.replace("QQQ", eos)
     assert got.ids.count(tokenizer.eos_id) == plain.ids.count(tokenizer.eos_id) > 0
     for cut in range(1, len(eos)):
-        split = user(parts(f"a{eos[:cut]} ", f" {eos[cut:]}b"))
-        chat = ChatTemplate(tokenizer, PARTS).encode([split])
+        split = [user(f"a{eos[:cut]} "), user(f" {eos[cut:]}b")]
+        joining = "{% for m in messages %}{{ m.content | trim }}{% endfor %}{{ eos_token }}"
+        chat = ChatTemplate(tokenizer, joining).encode(split)
         assert (chat.text, chat.ids.count(tokenizer.eos_id)) == (f"a{eos}b{eos}", 1)
 
 
@@ -194,13 +202,19 @@ LEAVE_OPEN = {"add_generation_prompt": False, "continue_final_message": True}
         (RICH, [user(3)], {}, "messages", "must be text"),
         (RICH, [user([{"type": "image_url"}])], {}, "messages", "only text"),
         (RICH, [user("\ud800")], {}, "messages", "surrogate"),
-        (RICH, [user("a")], {"tools": ["f"]}, "tools", "objects"),
+        (RICH, [user("a")], {"tools": ["f"]}, "tools", "an object"),
         (TURNS, [user("a")], {"documents": [{"text": "a"}]}, "documents", "no place"),
         (TURNS, [{"role": "end", "content": "a"}], {}, "messages", "the role 'end'"),
         (RICH, [{"role": "content", "content": "a"}], {}, "messages", "tool, narrator.$"),
         (TURNS, [{"role": "assistant", "tool_calls": [1]}], {}, "messages", "tool_calls must"),
         (TURNS, [user("a")], {"documents": [{"text": "f"}]}, "documents", "no place"),
-        (RICH, [user("a")], {"continue_final_message": True}, "continue_final_message", "false"),
+        (
+            RICH,
+            [user("a")],
+            LEAVE_OPEN | {"add_generation_prompt": True},
+            "continue_final_message",
+            "false",
+        ),
         ("fixed", [user("a")], LEAVE_OPEN, "continue_final_message", "leaves out"),
         (RICH, [{"role": "assistant"}], LEAVE_OPEN, "continue_final_message", "has content"),
         *(
@@ -225,7 +239,10 @@ def test_templates_are_found_in_every_place_that_checkpoints_keep_them(tokenizer
     def texts():
         tokenizer = Tokenizer.from_folder(tmp_path, {})
         template = ChatTemplate(tokenizer, tokenizer.chat_template)
-        return [template.encode([user("a")], tools=tools).text for tools in (None, [{"a": 1}])]
+        return [
+            template.encode([user("a")], tools=tools).text
+            for tools in (None, [{"function": {"name": "f"}, "a": 1}])
+        ]
 
     shutil.copy(tokenizer_folder("gemma") / "tokenizer.json", tmp_path)
     assert Tokenizer.from_folder(tmp_path, {}).chat_template is None

@@ -1,0 +1,128 @@
+"""Fits a conversation to one template: its roles, its shapes, and what it does about tools."""
+
+import json
+import reprlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import groupby, product
+from typing import Any
+
+from truetoken.chat.format import call_formats, reasoning_formats
+from truetoken.chat.formats.hermes import END_RESULT, HERMES, RESULT
+from truetoken.chat.jinja import Template
+from truetoken.chat.messages import SYSTEM_ROLES, Message, ToolCall
+from truetoken.errors import InvalidRequestError
+
+Fields = dict[str, Any]  # a message as a template reads it
+Mark = Callable[[Any], Any]  # keeps control-token text in a caller's data from becoming the token
+
+_ROLES = (*SYSTEM_ROLES, "user", "assistant", "tool")
+# Signs of the call formats that we cannot read.
+_FOREIGN = ("[TOOL_CALLS]", "<function=", "<arg_key>", "<|channel|>", "tool▁call", "<|tool_call")
+_INSTRUCTIONS = """\
+You can call functions. Each line between these tags describes one:
+<tools>
+%s
+</tools>
+To call a function, write its name and arguments as JSON between tags, once for each call:
+<tool_call>
+{"name": <function name>, "arguments": <arguments as a JSON object>}
+</tool_call>"""
+
+
+class Dialect:
+    """Where the template would not show tools, calls or results, they are written as text."""
+
+    def __init__(self, template: Template, mark: Mark) -> None:
+        self.template, self._mark, source = template, mark, template.source
+        has_tools = "tools" in template.variables
+        found = next((f for f in call_formats() if has_tools and f.detect(source)), None)
+        is_foreign = found is None and any(sign in source for sign in _FOREIGN)
+        self.calls = found or HERMES
+        self.reasoning = next((f for f in reasoning_formats() if f.detect(source)), None)
+        self.shows_tools = has_tools and not is_foreign
+        self._shows_calls = "tool_calls" in source and not is_foreign
+
+    def message_variants(
+        self, messages: list[Message], tools: Sequence[Mapping[str, Any]] | None
+    ) -> Iterator[list[Fields]]:
+        """The ways to write the same conversation, the usual one first. All of them are marked.
+
+        Most templates want a call's arguments as an object, and some as text. Some cannot do
+        without a content, some refuse a system message, and Llama 3's takes one call to a message.
+        """
+        messages = [self._with_known_role(m, f"messages[{n}]") for n, m in enumerate(messages)]
+        if not self._shows_calls:
+            messages = _with_results_as_text(messages)
+        chats = _with_tools(messages, tools) if tools and not self.shows_tools else [messages]
+        if self._shows_calls and any(len(message.tool_calls) > 1 for message in messages):
+            chats += [[part for m in chat for part in _one_call_each(m)] for chat in chats]
+        seen = []
+        for chat, parses, fills in product(chats, (True, False), (False, True)):
+            if (variant := [self._fields(m, parses, fills) for m in chat]) not in seen:
+                seen.append(variant)
+                yield variant
+
+    def _with_known_role(self, message: Message, where: str) -> Message:
+        # Templates paste the role between pieces of their own, which could form a control token.
+        if message.role not in _ROLES and message.role not in self.template.roles:
+            roles = ", ".join(dict.fromkeys((*_ROLES, *sorted(self.template.roles))))
+            fault = f"{where} has the role {reprlib.repr(message.role)}; use one of {roles}."
+            raise InvalidRequestError(fault, "messages")
+        if message.role == "developer" and "developer" not in self.template.constants:
+            return replace(message, role="system")
+        return message
+
+    def _fields(self, message: Message, parses_arguments: bool, fills_content: bool) -> Fields:
+        calls = [_call_fields(call, parses_arguments) for call in message.tool_calls]
+        fields = {
+            "role": message.role,
+            "content": (message.content or "") if fills_content else message.content,
+            # Some templates ask only whether the key is there.
+            "tool_calls": calls if calls and self._shows_calls else None,
+            "tool_call_id": message.tool_call_id,
+            **dict.fromkeys(("reasoning", "reasoning_content", "thinking"), message.reasoning),
+            **message.extra,
+        }
+        marked: Fields = self._mark({k: v for k, v in fields.items() if v is not None})
+        if message.tool_calls and not self._shows_calls:
+            form = self.calls
+            blocks = (
+                form.opener + self._mark(b) + form.closer for b in form.write(message.tool_calls)
+            )
+            marked["content"] = "\n".join(filter(None, (marked.get("content"), *blocks)))
+        return marked
+
+
+def _call_fields(call: ToolCall, parses_arguments: bool) -> Fields:
+    function = {"name": call.name, "arguments": call.value if parses_arguments else call.text}
+    return ({"id": call.id} if call.id else {}) | {"type": "function", "function": function}
+
+
+def _with_tools(messages: list[Message], tools: Sequence[Mapping[str, Any]]) -> list[list[Message]]:
+    """The chats to try. The tools go in the system message, unless the template refuses one."""
+    text = _INSTRUCTIONS % "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
+    first, *rest = messages
+    if first.role in SYSTEM_ROLES:
+        return [[replace(first, content=f"{first.content}\n\n{text}"), *rest]]
+    return [
+        [Message(role="system", content=text), *messages],
+        [replace(first, content=f"{text}\n\n{first.content or ''}"), *rest],
+    ]
+
+
+def _with_results_as_text(messages: list[Message]) -> list[Message]:
+    """Each run of tools' results becomes one message of the user's."""
+    written: list[Message] = []
+    for is_result, group in groupby(messages, lambda message: message.role == "tool"):
+        if is_result:
+            results = (f"{RESULT}\n{result.content}\n{END_RESULT}" for result in group)
+            written.append(Message(role="user", content="\n".join(results)))
+        else:
+            written += group
+    return written
+
+
+def _one_call_each(message: Message) -> list[Message]:
+    others = (Message(role=message.role, tool_calls=(call,)) for call in message.tool_calls[1:])
+    return [replace(message, tool_calls=message.tool_calls[:1]), *others]

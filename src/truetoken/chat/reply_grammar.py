@@ -1,0 +1,59 @@
+"""Writes the grammar of a whole output: the reasoning, then tool calls or the answer."""
+
+from truetoken.chat.reply import CallRules, ReplyFormat
+from truetoken.chat.tools import Tool
+from truetoken.errors import InvalidRequestError
+from truetoken.grammar.structured import Structured
+from truetoken.grammar.writer import ANY_OBJECT, ANY_TEXT, STRUCTURED, GrammarWriter, Schema, escape
+from truetoken.types import Grammar
+
+_TOOL_STYLE = Structured(whitespace_pattern=" ", disable_additional_properties=True)
+
+
+def write_grammar(
+    structured: Structured | None, reply: ReplyFormat, *, drops_first_space: bool, max_chars: int
+) -> Grammar | None:
+    """None if the output is free."""
+    writer = GrammarWriter(max_chars)
+    if reply.calls and reply.calls.is_constrained:
+        start = _calls_or_answer(writer, reply.calls, structured)
+    elif structured:
+        start = writer.answer(structured)
+    else:
+        return None
+    reasoning = reply.reasoning.grammar(writer, reply.is_reasoning_open) if reply.reasoning else ""
+    start = f"{reasoning} ({start})"
+    if drops_first_space:
+        # An answer that may itself begin with a space keeps it only behind the one that is dropped.
+        start = ('" " ' if writer.may_start_with_space else '" "? ') + start
+    return writer.finish(start, STRUCTURED if structured else "tools", reply.marker_ids)
+
+
+def _calls_or_answer(writer: GrammarWriter, rules: CallRules, structured: Structured | None) -> str:
+    form, use = rules.format, rules.use
+    schemas = {tool.name: _schema_of(tool, use.is_required) for tool in use.tools}
+    calls = writer.rule(form.grammar(writer, schemas, use.is_single))
+    opened = f"{writer.literal(form.opener)} {calls}" if form.opener else calls
+    if use.is_required:
+        return opened
+    if structured and not form.opener:
+        raise InvalidRequestError(
+            f"{STRUCTURED} cannot be combined with tool_choice 'auto' on this model, whose calls "
+            "have no tag; use 'required' or 'none'",
+            STRUCTURED,
+        )
+    if structured:
+        return f"{opened} | {writer.answer(structured)}"
+    if form.opener:
+        return f"{writer.text_through(form.opener)} {calls} | {ANY_TEXT}"
+    return rf"{calls} | /\s*([^\s{escape(form.starts[0])}](?s:.*))?/"
+
+
+def _schema_of(tool: Tool, is_required: bool) -> Schema:
+    value = ANY_OBJECT
+    if is_required or tool.is_strict:
+        if tool.parameters.get("type", "object") != "object":
+            message = f"the parameters of {tool.name!r} must have the type 'object'"
+            raise InvalidRequestError(message, "tools")
+        value = {**tool.parameters, **ANY_OBJECT}
+    return Schema(value, _TOOL_STYLE, f"the schema of {tool.name!r}", "tools")

@@ -1,0 +1,1 @@
+from text.conftest import load, load_reference, tokenizer_folder  # noqa: F401
