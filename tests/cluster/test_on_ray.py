@@ -10,10 +10,13 @@ import sys
 import psutil
 import pytest
 from serving import COMMAND, COMPLETIONS, MODEL, start_server, wait_until
+from tiny_model import tiny_model
+
+pytestmark = pytest.mark.slow
 
 BODY = {
     "prompt": "A list of the rivers of Europe:",
-    "max_tokens": 64,
+    "max_tokens": 32,
     "ignore_eos": True,
     "seed": 7,
     "frequency_penalty": 0.5,
@@ -70,7 +73,7 @@ def test_the_replicas_share_the_memory(replicated):
     assert int(first) + int(second) <= (psutil.virtual_memory().total >> 20) / 4
 
 
-def test_a_grammar_is_enforced_or_refused_at_the_door(replicated):
+def test_a_grammar_is_enforced_or_refused_by_the_ingress(replicated):
     asked = {"prompt": "The answer is", "max_tokens": 8}
     assert replicated.post(COMPLETIONS, **asked, guided_regex="(").status_code == 400
     reply = replicated.reply(COMPLETIONS, **asked, guided_choice=["red", "blue"])
@@ -101,7 +104,7 @@ def test_a_replica_killed_in_mid_stream_changes_no_bit(replicated, server):
 
 
 def refusal(*flags, command=COMMAND):
-    arguments = [*command, "serve", MODEL, "--port", "0", *flags]
+    arguments = [*command, "serve", str(tiny_model()), "--port", "0", *flags]
     result = subprocess.run(arguments, capture_output=True, text=True, timeout=300)
     assert result.returncode == 1
     [line] = [line for line in result.stderr.splitlines() if " INFO " not in line]

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from scripted import scripted_engine
 
-from truetoken.cluster.replay import Reply
+from truetoken.cluster.replay import Delivered
 from truetoken.types import Delta, Finish, Logprobs, OutputToken, Stopping, TokenScore, add_deltas
 
 ANY = request([1])
@@ -32,7 +32,7 @@ def merged(deltas, cuts):
 
 
 def attempts(*runs):
-    reply, delivered = Reply(ANY, 0.0), []
+    reply, delivered = Delivered(ANY, 0.0), []
     for deltas in runs:
         reply.attempt(0.0)
         delivered += filter(None, map(reply.accept, deltas))
@@ -88,5 +88,5 @@ def test_time_may_run_out_before_the_replay_has_caught_up(cut_off):
 
 
 def test_the_time_limit_keeps_counting():
-    reply = Reply(request([1], stopping=Stopping(max_time_s=10.0)), submitted_at=100.0)
+    reply = Delivered(request([1], stopping=Stopping(max_time_s=10.0)), submitted_at=100.0)
     assert [reply.attempt(now).stopping.max_time_s for now in (100, 107, 120)] == [10, 3, 0]

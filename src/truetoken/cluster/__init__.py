@@ -1,9 +1,9 @@
 """Engine replicas on Ray Serve, behind the same `EngineClient` as an engine in this process.
 
-    service -> Fleet -> Dispatcher -> Member -> Link -> (Ray Serve) -> Host -> Runner
+    Service -> ClusterClient -> Dispatcher -> ReplicaClient -> Ray Serve -> ReplicaServer -> engine
 
-`routing` picks a replica and `replay` joins a reply that a lost replica began. Only `runtime` and
-`deployment` know of Ray.
+The server's own process is the ingress. `routing` picks a replica, and `replay` continues a reply
+that a lost replica began. Only `runtime`, `deployment` and `ray_internals` know of Ray.
 """
 
 from truetoken.cluster.launch import load_replicas

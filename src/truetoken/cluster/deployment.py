@@ -18,12 +18,12 @@ from typing import Any, cast
 
 import ray
 from ray import serve
-from ray._private.state import available_resources_per_node
 from ray.exceptions import RayActorError, RayTaskError
 from ray.serve.handle import DeploymentHandle
 
-from truetoken.cluster.host import Host, LogBuffer
-from truetoken.cluster.protocol import Hello, Link, Order, Report
+from truetoken.cluster import ray_internals
+from truetoken.cluster.protocol import Command, Hello, Link, Report
+from truetoken.cluster.replica_server import LogBuffer, ReplicaServer
 from truetoken.cluster.runtime import one_line
 from truetoken.cluster.sizing import cpus_per_replica, with_share_of_cores
 from truetoken.config import EngineConfig
@@ -42,52 +42,41 @@ class Replica:
     """Runs in a Ray worker. A failure to load is kept for the ingress, which can show it."""
 
     def __init__(self, config: EngineConfig, cpus: int) -> None:
-        _keep_serve_on_the_node_address()
+        ray_internals.keep_serve_on_the_node_address()
         logs = LogBuffer()
         logging.getLogger("truetoken").addHandler(logs)
         logging.getLogger("truetoken").setLevel(logging.INFO)
         logger.info("Process %d on %s", os.getpid(), socket.gethostname())
         share = cpus / _cpus_of_this_node()
         config = with_share_of_cores(config, share, usable_cores())
-        self._host: Host | LoadError
+        self._server: ReplicaServer | LoadError
         try:
             model = load(
                 replace(config, max_queued_seqs=sys.maxsize),
                 memory_share=1.0 if config.device == "cuda" else share,
             )
-            self._host = Host(model.card, model.generator, logs)
+            self._server = ReplicaServer(model.card, model.generator, logs)
         except LoadError as error:
-            self._host = LoadError(str(error))
+            self._server = LoadError(str(error))
         self._was_called = False
         self._lease_end = time.monotonic() + _FIRST_LEASE_S
 
     async def call(self, method: str, *arguments: object) -> object:
         self._was_called, self._lease_end = True, time.monotonic() + _LEASE_S
-        if isinstance(self._host, LoadError):
-            raise LoadError(str(self._host))
-        return await getattr(self._host, method)(*arguments)
+        if isinstance(self._server, LoadError):
+            raise LoadError(str(self._server))
+        return await getattr(self._server, method)(*arguments)
 
     async def check_health(self) -> None:
         """Serve replaces a replica for which this raises."""
-        if self._was_called and isinstance(self._host, LoadError):
-            raise LoadError(str(self._host))
+        if self._was_called and isinstance(self._server, LoadError):
+            raise LoadError(str(self._server))
         if time.monotonic() > self._lease_end:
             # Applications outlive whoever deployed them, and a killed server cannot clean up.
             name = serve.get_replica_context().app_name
-            await asyncio.to_thread(serve.delete, name, _blocking=False)
-        elif isinstance(self._host, Host):
-            self._host.check_engine()
-
-
-def _keep_serve_on_the_node_address() -> None:
-    """Once a replica is built, Serve gives it a gRPC port on every interface, with no setting."""
-    from ray.serve._private import replica
-
-    module: Any = replica
-    add_port = module.add_port_to_grpc_server
-    ip = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
-    address = f"[{ip}]:0" if ":" in ip else f"{ip}:0"
-    module.add_port_to_grpc_server = lambda server, _: add_port(server, address)
+            await asyncio.to_thread(ray_internals.start_deleting, name)
+        elif isinstance(self._server, ReplicaServer):
+            self._server.check_engine()
 
 
 def _cpus_of_this_node() -> float:
@@ -103,8 +92,8 @@ class ServeLink:
     async def open(self) -> Hello:
         return cast(Hello, await self._call("open"))
 
-    async def send(self, session: str, orders: Sequence[Order]) -> None:
-        await self._call("send", session, orders)
+    async def send(self, session: str, commands: Sequence[Command]) -> None:
+        await self._call("send", session, commands)
 
     async def poll(self, session: str) -> Report:
         return cast(Report, await self._call("poll", session))
@@ -128,7 +117,7 @@ class ServeLink:
 @contextlib.contextmanager
 def deploy(config: EngineConfig, replicas: int, *, is_private: bool) -> Iterator[list[Link]]:
     """A private Ray has one CPU for each replica, and takes the replicas with it when it ends."""
-    nodes = available_resources_per_node().values()  # type: ignore[no-untyped-call]
+    nodes = ray_internals.free_resources_by_node()
     free_cpus = [node.get("CPU", 0) for node in nodes]
     cpus = 1 if is_private else cpus_per_replica(free_cpus, replicas, config.threads)
     gpus = int(config.device == "cuda")

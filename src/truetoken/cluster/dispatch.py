@@ -11,9 +11,9 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field, fields
 from typing import NamedTuple, NoReturn
 
-from truetoken.cluster.member import Member, add_stats
 from truetoken.cluster.protocol import Cancel, Link, Start
-from truetoken.cluster.replay import Reply
+from truetoken.cluster.replay import Delivered
+from truetoken.cluster.replica_client import ReplicaClient, add_stats
 from truetoken.cluster.routing import Router
 from truetoken.config import EngineConfig
 from truetoken.engine.runner import Mailbox, require_room
@@ -28,14 +28,14 @@ _TICK_S = 0.1
 
 class Timeouts(NamedTuple):
     silence_s: float = 30.0  # after this, a replica that does not answer counts as lost
-    outage_s: float = 300.0  # after this, a fleet with no replica counts as dead
+    outage_s: float = 300.0  # after this, a cluster with no replica counts as dead
 
 
 @dataclass(eq=False)
 class _Call:
     mailbox: Mailbox
-    replies: dict[int, Reply]  # the unfinished ones, by index of request
-    tickets: set[int] = field(default_factory=set)
+    replies: dict[int, Delivered]  # the unfinished ones, by index of request
+    part_ids: set[int] = field(default_factory=set)
 
 
 @dataclass
@@ -43,7 +43,7 @@ class _Part:
     """The sequences of one call on one replica."""
 
     call: _Call
-    member: Member
+    replica: ReplicaClient
     indexes: list[int]  # of the call's requests, in the order that the replica knows them
     num_unfinished: int
 
@@ -56,8 +56,8 @@ class Dispatcher:
         self.stopped_because: str | None = None
         self._config = config
         self._outage_s = timeouts.outage_s
-        self._members = [
-            Member(number, link, self, silence_s=timeouts.silence_s)
+        self._replicas = [
+            ReplicaClient(number, link, self, silence_s=timeouts.silence_s)
             for number, link in enumerate(links)
         ]
         self._card: ModelCard | None = None
@@ -67,21 +67,21 @@ class Dispatcher:
         self._unplaced: list[tuple[_Call, list[int]]] = []  # only while no replica is up
         self._loads: Counter[int] = Counter()
         self._num_sequences = 0
-        self._tickets = itertools.count()
+        self._part_ids = itertools.count()
 
     async def run(self) -> None:
         try:
             async with asyncio.TaskGroup() as tasks:
-                tasks.create_task(self._keep_time())
-                for member in self._members:
-                    tasks.create_task(member.run())
+                tasks.create_task(self._watch_deadlines())
+                for replica in self._replicas:
+                    tasks.create_task(replica.run())
         except Exception:
             logger.exception("The dispatcher has failed")
             self.stop("the dispatcher has failed")
 
     def stats(self) -> EngineStats:
         unplaced = EngineStats(num_waiting=self._num_sequences - self._loads.total())
-        return add_stats(unplaced, *(member.stats() for member in self._members))
+        return add_stats(unplaced, *(replica.stats() for replica in self._replicas))
 
     def admit(self, mailbox: Mailbox, requests: Sequence[Request], submitted_at: float) -> None:
         """The queue is counted here alone, so no replica can refuse a part of a call."""
@@ -89,15 +89,15 @@ class Dispatcher:
             raise EngineDeadError(self.stopped_because)
         require_room(len(requests), queued=self._num_sequences, most=self._config.max_queued_seqs)
         if requests:
-            replies = {index: Reply(one, submitted_at) for index, one in enumerate(requests)}
+            replies = {index: Delivered(one, submitted_at) for index, one in enumerate(requests)}
             call = self._calls[mailbox] = _Call(mailbox, replies)
             self._num_sequences += len(replies)
             self._place(call, list(replies))
 
     def cancel(self, mailbox: Mailbox) -> None:
         if call := self._calls.get(mailbox):
-            for ticket in list(call.tickets):
-                self._withdraw(ticket).member.order(Cancel(ticket))
+            for part_id in list(call.part_ids):
+                self._withdraw(part_id).replica.command(Cancel(part_id))
             self._end(call, list(call.replies), Finish.CANCELLED)
 
     def stop(self, reason: str) -> None:
@@ -106,10 +106,10 @@ class Dispatcher:
         if not self.ready.done():
             self.ready.set_exception(LoadError(reason))
         for mailbox in self._calls:
-            _tell(mailbox, mailbox.fail, reason)
+            _call_reader(mailbox, mailbox.fail, reason)
         self._calls, self._parts, self._unplaced = {}, {}, []
 
-    def vet(self, card: ModelCard) -> None:
+    def check_card(self, card: ModelCard) -> None:
         """Replies carry one fingerprint, so every replica must give the same bits."""
         self._card = self._card or card
         for name in (each.name for each in fields(card)):
@@ -118,23 +118,25 @@ class Dispatcher:
                 hint = "; set --max-model-len" if name == "context_len" else ""
                 raise LoadError(f"the replicas differ in {name}: {ours} and {theirs}{hint}")
 
-    def on_up(self, member: Member) -> None:
-        if not self.ready.done() and all(each.is_up for each in self._members):
+    def on_up(self, replica: ReplicaClient) -> None:
+        if not self.ready.done() and all(each.is_up for each in self._replicas):
             assert self._card is not None
             self.ready.set_result(self._card)
         unplaced, self._unplaced = self._unplaced, []
         for call, indexes in unplaced:
             self._place(call, indexes)
 
-    def on_news(self, news: dict[int, dict[int, Delta]]) -> None:
-        for ticket, deltas in news.items():
-            if part := self._parts.get(ticket):
-                self._pass_on(ticket, part, deltas)
+    def on_deltas(self, by_part: dict[int, dict[int, Delta]]) -> None:
+        for part_id, deltas in by_part.items():
+            if part := self._parts.get(part_id):
+                self._pass_on(part_id, part, deltas)
 
-    def on_down(self, member: Member) -> None:
-        self._router.forget(member.number)
-        for ticket in [ticket for ticket, part in self._parts.items() if part.member is member]:
-            part = self._withdraw(ticket)
+    def on_down(self, replica: ReplicaClient) -> None:
+        self._router.forget(replica.number)
+        for part_id in [
+            part_id for part_id, part in self._parts.items() if part.replica is replica
+        ]:
+            part = self._withdraw(part_id)
             call = part.call
             left = [index for index in part.indexes if index in call.replies]
             spent = [index for index in left if call.replies[index].num_attempts >= _MAX_ATTEMPTS]
@@ -142,17 +144,17 @@ class Dispatcher:
             self._end(call, spent, Finish.ERROR, error)
             self._place(call, left)
 
-    def on_refusal(self, member: Member) -> None:
-        assert member.refusal is not None
+    def on_refusal(self, replica: ReplicaClient) -> None:
+        assert replica.refusal is not None
         if not self.ready.done():
-            self.stop(member.refusal)
+            self.stop(replica.refusal)
         elif self.stopped_because is None:
-            logger.error("Replica %d cannot serve: %s", member.number, member.refusal)
-            if all(each.refusal for each in self._members):
+            logger.error("Replica %d cannot serve: %s", replica.number, replica.refusal)
+            if all(each.refusal for each in self._replicas):
                 self.stop("no replica can serve the model any more")
 
     def _place(self, call: _Call, indexes: list[int]) -> None:
-        loads = {each.number: self._loads[each.number] for each in self._members if each.is_up}
+        loads = {each.number: self._loads[each.number] for each in self._replicas if each.is_up}
         if not loads:
             self._unplaced.append((call, indexes))
             return
@@ -165,13 +167,13 @@ class Dispatcher:
             shares[number].append(index)
         now = time.monotonic()
         for number, share in shares.items():
-            ticket, member = next(self._tickets), self._members[number]
-            self._parts[ticket] = _Part(call, member, share, len(share))
+            part_id, replica = next(self._part_ids), self._replicas[number]
+            self._parts[part_id] = _Part(call, replica, share, len(share))
             self._loads[number] += len(share)
-            call.tickets.add(ticket)
-            member.order(Start(ticket, tuple(call.replies[i].attempt(now) for i in share)))
+            call.part_ids.add(part_id)
+            replica.command(Start(part_id, tuple(call.replies[i].attempt(now) for i in share)))
 
-    def _pass_on(self, ticket: int, part: _Part, deltas: dict[int, Delta]) -> None:
+    def _pass_on(self, part_id: int, part: _Part, deltas: dict[int, Delta]) -> None:
         fresh = {}
         for position, delta in deltas.items():
             index = part.indexes[position]
@@ -180,15 +182,15 @@ class Dispatcher:
                 fresh[index] = new
             if delta.finish is not None:
                 part.num_unfinished -= 1
-                self._loads[part.member.number] -= 1
+                self._loads[part.replica.number] -= 1
         if not part.num_unfinished:
-            self._withdraw(ticket)
+            self._withdraw(part_id)
         self._deliver(part.call, fresh)
 
-    def _withdraw(self, ticket: int) -> _Part:
-        part = self._parts.pop(ticket)
-        part.call.tickets.remove(ticket)
-        self._loads[part.member.number] -= part.num_unfinished
+    def _withdraw(self, part_id: int) -> _Part:
+        part = self._parts.pop(part_id)
+        part.call.part_ids.remove(part_id)
+        self._loads[part.replica.number] -= part.num_unfinished
         return part
 
     def _end(
@@ -205,17 +207,17 @@ class Dispatcher:
                 self._num_sequences -= 1
         if not call.replies:
             del self._calls[call.mailbox]
-            for ticket in list(call.tickets):  # a replay that diverged is still running
-                self._withdraw(ticket).member.order(Cancel(ticket))
-        _tell(call.mailbox, _put_all, call.mailbox, deltas)
+            for part_id in list(call.part_ids):  # a replay that diverged is still running
+                self._withdraw(part_id).replica.command(Cancel(part_id))
+        _call_reader(call.mailbox, _put_all, call.mailbox, deltas)
 
-    async def _keep_time(self) -> NoReturn:
+    async def _watch_deadlines(self) -> NoReturn:
         """Watches the deadlines that no engine can, because none is up."""
         last_served = time.monotonic()
         while True:
             await asyncio.sleep(_TICK_S)
             now = time.monotonic()
-            if self.ready.done() and any(member.is_up for member in self._members):
+            if self.ready.done() and any(replica.is_up for replica in self._replicas):
                 last_served = now
             elif now - last_served > self._outage_s:
                 self.stop(f"the replicas have not come up in {self._outage_s:g} s")
@@ -230,6 +232,6 @@ def _put_all(mailbox: Mailbox, deltas: dict[int, Delta]) -> None:
         mailbox.put(index, delta)
 
 
-def _tell(mailbox: Mailbox, callback: Callable[..., None], *arguments: object) -> None:
+def _call_reader(mailbox: Mailbox, callback: Callable[..., None], *arguments: object) -> None:
     with contextlib.suppress(RuntimeError):  # the reader's loop has closed
         mailbox.loop.call_soon_threadsafe(callback, *arguments)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from truetoken.backends.selection import open_tokenizer
 from truetoken.checkpoints.checkpoint import open_checkpoint
-from truetoken.cluster.fleet import Fleet
+from truetoken.cluster.client import ClusterClient
 from truetoken.cluster.runtime import joined_ray, local_ray, require_ray
 from truetoken.config import EngineConfig
 from truetoken.errors import LoadError
@@ -20,7 +20,7 @@ from truetoken.types import ModelCard
 class LoadedReplicas:
     card: ModelCard
     tokenizer: Tokenizer
-    generator: Fleet
+    generator: ClusterClient
     _resources: ExitStack
     _closing: threading.Lock = field(default_factory=threading.Lock)
 
@@ -48,10 +48,10 @@ def load_replicas(
         from truetoken.cluster.deployment import deploy  # imports Ray, which is now configured
 
         links = stack.enter_context(deploy(config, replicas, is_private=ray_address is None))
-        fleet = Fleet(links, config, tokenizer)
-        stack.callback(fleet.close)
-        card = replace(fleet.card, name=checkpoint.name)
-        return LoadedReplicas(card, tokenizer, fleet, stack.pop_all())
+        cluster = ClusterClient(links, config, tokenizer)
+        stack.callback(cluster.close)
+        card = replace(cluster.card, name=checkpoint.name)
+        return LoadedReplicas(card, tokenizer, cluster, stack.pop_all())
 
 
 def _check(config: EngineConfig, replicas: int, *, is_local: bool) -> None:

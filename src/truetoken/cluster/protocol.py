@@ -9,21 +9,21 @@ from truetoken.types import Delta, EngineStats, ModelCard, Request
 class Start(NamedTuple):
     """Starts the part of one call that runs on this replica."""
 
-    ticket: int
+    part_id: int
     requests: tuple[Request, ...]
 
 
 class Cancel(NamedTuple):
-    ticket: int
+    part_id: int
 
 
-Order = Start | Cancel
+Command = Start | Cancel
 
 
 class Report(NamedTuple):
     """Everything since the last report."""
 
-    news: dict[int, dict[int, Delta]]  # by ticket, then by index of request
+    deltas: dict[int, dict[int, Delta]]  # by part, then by index of request
     stats: EngineStats
     logs: list[tuple[int, str]]  # level and message
 
@@ -41,10 +41,10 @@ class Link(Protocol):
     async def open(self) -> Hello:
         """Begins a session, and cancels the work of the one before. Raises LoadError."""
 
-    async def send(self, session: str, orders: Sequence[Order]) -> None: ...
+    async def send(self, session: str, commands: Sequence[Command]) -> None: ...
 
     async def poll(self, session: str) -> Report:
-        """Returns as soon as there is news, and within about a second if there is none."""
+        """Returns as soon as there are deltas, and within about a second if there are none."""
 
     async def watch(self, session: str) -> None:
         """Lasts as long as the session.

@@ -1,4 +1,4 @@
-"""Makes one reply of several attempts at a request, or refuses to."""
+"""Joins several attempts at a request into one reply, provided that they agree."""
 
 from array import array
 from dataclasses import replace
@@ -8,7 +8,7 @@ from truetoken.types import Delta, Finish, Request
 _DIVERGED = "a replica was lost, and the reply came out differently on another; send it again"
 
 
-class Reply:
+class Delivered:
     """What a sequence has delivered. A new attempt must repeat all of it before it adds any.
 
     Attempts cut the same reply into different deltas, so they are compared by their sums.
@@ -24,9 +24,9 @@ class Reply:
         self._token_hashes = array("q")
         self._pieces: list[str] = []
         # What this attempt has yet to repeat.
-        self._owes_prompt = False
-        self._owed_tokens = 0
-        self._owed_text = ""
+        self._must_repeat_prompt = False
+        self._tokens_to_repeat = 0
+        self._text_to_repeat = ""
 
     def is_overdue(self, now: float) -> bool:
         return self._deadline is not None and self._deadline <= now
@@ -34,9 +34,9 @@ class Reply:
     def attempt(self, now: float) -> Request:
         """The same request from its start, with the time that it has left."""
         self.num_attempts += 1
-        self._owes_prompt = self._prompt_hash is not None
-        self._owed_tokens = len(self._token_hashes)
-        self._owed_text = "".join(self._pieces)
+        self._must_repeat_prompt = self._prompt_hash is not None
+        self._tokens_to_repeat = len(self._token_hashes)
+        self._text_to_repeat = "".join(self._pieces)
         if self._deadline is None:
             return self.request
         stopping = replace(self.request.stopping, max_time_s=max(self._deadline - now, 0.0))
@@ -54,19 +54,22 @@ class Reply:
 
     @property
     def _is_behind(self) -> bool:
-        return bool(self._owes_prompt or self._owed_tokens or self._owed_text)
+        return bool(self._must_repeat_prompt or self._tokens_to_repeat or self._text_to_repeat)
 
     def _drop_repeated(self, delta: Delta) -> Delta | None:
-        tokens, text = delta.tokens[: self._owed_tokens], delta.text[: len(self._owed_text)]
-        first = len(self._token_hashes) - self._owed_tokens
-        agrees = (
-            (not self._owes_prompt or hash(delta.prompt_scores) == self._prompt_hash)
-            and array("q", map(hash, tokens)) == self._token_hashes[first : first + len(tokens)]
-            and self._owed_text.startswith(text)
+        tokens, text = (
+            delta.tokens[: self._tokens_to_repeat],
+            delta.text[: len(self._text_to_repeat)],
         )
-        self._owes_prompt = False
-        self._owed_tokens -= len(tokens)
-        self._owed_text = self._owed_text[len(text) :]
+        first = len(self._token_hashes) - self._tokens_to_repeat
+        agrees = (
+            (not self._must_repeat_prompt or hash(delta.prompt_scores) == self._prompt_hash)
+            and array("q", map(hash, tokens)) == self._token_hashes[first : first + len(tokens)]
+            and self._text_to_repeat.startswith(text)
+        )
+        self._must_repeat_prompt = False
+        self._tokens_to_repeat -= len(tokens)
+        self._text_to_repeat = self._text_to_repeat[len(text) :]
         rest = delta._replace(
             text=delta.text[len(text) :],
             tokens=delta.tokens[len(tokens) :],

@@ -8,12 +8,12 @@ from truetoken.batch import BLOCK_SIZE
 from truetoken.types import Request
 
 _MAX_PREFIXES = 1 << 16  # remembered for each replica, in about 10 MB
-_MARKS_PER_DOUBLING = 16
+_PREFIXES_PER_DOUBLING = 16
 _MIN_LEAD = 4  # sequences
 
 
 class Router:
-    """Remembers which prefixes went where. A wrong guess costs time and never changes a reply."""
+    """Remembers which prefixes went where. A poor choice costs time and never changes a reply."""
 
     def __init__(self, *, max_lead: int, max_prefixes: int = _MAX_PREFIXES) -> None:
         """No prefix is worth a replica that has over `max_lead` sequences more than another."""
@@ -34,8 +34,8 @@ class Router:
 
         `whole_prompt` is for encoders, where only an identical input shares any work.
         """
-        marks = list(self._marks(request, whole_prompt))
-        cached = {replica: self._num_cached(replica, marks) for replica in loads}
+        prefixes = list(self._hash_prefixes(request, whole_prompt))
+        cached = {replica: self._num_cached(replica, prefixes) for replica in loads}
         by_load = sorted(loads, key=lambda r: (loads[r], self._last_turns.get(r, 0)))
         idlest = by_load[0]
 
@@ -45,29 +45,29 @@ class Router:
             return loads[replica] - loads[idlest] > min(_MIN_LEAD + saved_blocks, self._max_lead)
 
         chosen = max(itertools.filterfalse(is_overloaded, by_load), key=cached.__getitem__)
-        self._remember(chosen, marks)
+        self._remember(chosen, prefixes)
         return chosen
 
     def forget(self, replica: int) -> None:
         self._prefixes.pop(replica, None)
 
-    def _marks(self, request: Request, whole_prompt: bool) -> Iterator[tuple[int, int]]:
+    def _hash_prefixes(self, request: Request, whole_prompt: bool) -> Iterator[tuple[int, int]]:
         """Lengths and hashes of prefixes: at every block at first, then ever further apart."""
         ids, key, start = request.prompt_ids, hash(request.cache_salt), 0
         while start < len(ids):
-            stride = BLOCK_SIZE * max(1, start // (BLOCK_SIZE * _MARKS_PER_DOUBLING))
+            stride = BLOCK_SIZE * max(1, start // (BLOCK_SIZE * _PREFIXES_PER_DOUBLING))
             end = len(ids) if whole_prompt else min(start + stride, len(ids))
             key, start = hash((key, ids[start:end])), end
             yield end, key
 
-    def _num_cached(self, replica: int, marks: list[tuple[int, int]]) -> int:
+    def _num_cached(self, replica: int, prefixes: list[tuple[int, int]]) -> int:
         known = self._prefixes.get(replica, ())
-        return next((length for length, key in reversed(marks) if key in known), 0)
+        return next((length for length, key in reversed(prefixes) if key in known), 0)
 
-    def _remember(self, replica: int, marks: list[tuple[int, int]]) -> None:
+    def _remember(self, replica: int, prefixes: list[tuple[int, int]]) -> None:
         self._last_turns[replica] = next(self._turns)
         known = self._prefixes.setdefault(replica, OrderedDict())
-        for _, key in reversed(marks):  # so that a prefix outlasts its continuations
+        for _, key in reversed(prefixes):  # so that a prefix outlasts its continuations
             known[key] = None
             known.move_to_end(key)
         while len(known) > self._max_prefixes:

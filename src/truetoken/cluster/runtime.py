@@ -11,11 +11,11 @@ from collections.abc import Iterator
 from concurrent.futures import Future
 from importlib.util import find_spec
 from typing import Any
-from unittest import mock
 from urllib.parse import urlsplit
 
 import psutil
 
+from truetoken.cluster import ray_internals
 from truetoken.errors import LoadError, MissingExtraError
 
 _LOOPBACK = "127.0.0.1"
@@ -50,13 +50,13 @@ def local_ray(num_cpus: int, *, use_gpus: bool) -> Iterator[None]:
         "resources": {"TPU": 0},  # describing a TPU would ask the cloud's metadata service
         "object_store_memory": _OBJECT_STORE_BYTES,
         "include_dashboard": False,
-        "_node_ip_address": _LOOPBACK,
+        **ray_internals.node_address_option(_LOOPBACK),
     }
     before = set(psutil.Process().children())
     with contextlib.ExitStack() as stack:
         started: list[psutil.Process] = []
         stack.callback(_reap, started)
-        with _without_dashboard_processes():
+        with ray_internals.without_dashboard_processes():
             stack.enter_context(_connection(options, "cannot start Ray"))
         roots = set(psutil.Process().children()) - before
         stack.callback(lambda: started.extend(_with_descendants(roots)))
@@ -67,21 +67,8 @@ def local_ray(num_cpus: int, *, use_gpus: bool) -> Iterator[None]:
 def joined_ray(address: str) -> Iterator[None]:
     own_ip = _own_ip_towards(address)
     _configure(on_loopback=ipaddress.ip_address(own_ip).is_loopback)
-    options = {"address": address, "_node_ip_address": own_ip}
+    options = {"address": address, **ray_internals.node_address_option(own_ip)}
     with _connection(options, f"cannot join the Ray cluster at {address}"):
-        yield
-
-
-@contextlib.contextmanager
-def _without_dashboard_processes() -> Iterator[None]:
-    """What `include_dashboard=False` leaves running, and no setting turns off."""
-    with (
-        # The API server asks three clouds' metadata addresses, even with usage statistics off.
-        mock.patch("ray._private.node.Node.start_api_server"),
-        # Believing its packages missing, the node's agent opens no ports. It also starts at once,
-        # where the full one can miss Ray's fixed deadline of 15 s on a busy machine.
-        mock.patch("ray._private.utils.get_dashboard_dependency_error", return_value=ImportError()),
-    ):
         yield
 
 
@@ -91,9 +78,7 @@ def _configure(*, on_loopback: bool) -> None:
     # Under `uv run`, Ray would copy the working directory and build an environment per worker.
     os.environ["RAY_ENABLE_UV_RUN_RUNTIME_ENV"] = "0"
     if on_loopback:
-        # Despite its name this holds on Linux too. Otherwise Ray replaces a loopback address by
-        # the one from which it can reach a public DNS server.
-        os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"
+        ray_internals.stay_on_loopback()
 
 
 def _own_ip_towards(address: str) -> str:

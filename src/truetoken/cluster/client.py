@@ -1,4 +1,4 @@
-"""An `EngineClient` over replicas. A thread of its own hears them, whatever the readers do."""
+"""An `EngineClient` over replicas. It has its own thread, so a slow reader delays no one."""
 
 import asyncio
 import contextlib
@@ -23,7 +23,7 @@ T = TypeVar("T")
 _SHUT_DOWN = "the engine was shut down"
 
 
-class Fleet:
+class ClusterClient:
     """Usable from any event loop."""
 
     def __init__(
@@ -37,9 +37,9 @@ class Fleet:
         self._dispatcher = Dispatcher(links, config, timeouts or Timeouts())
         self._loop = asyncio.new_event_loop()
         self._closing = asyncio.Event()
-        self._lock = threading.Lock()  # nothing is handed to the loop after the order to close
+        self._lock = threading.Lock()  # nothing is handed to the loop once it is closing
         self._closed = False
-        self._thread = threading.Thread(target=self._run, name="truetoken-fleet", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="truetoken-cluster", daemon=True)
         self._thread.start()
         try:
             self.card = self._dispatcher.ready.result()

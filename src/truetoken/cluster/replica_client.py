@@ -5,7 +5,7 @@ import logging
 from dataclasses import fields, replace
 from typing import NoReturn, Protocol
 
-from truetoken.cluster.protocol import Hello, Link, Order, Report
+from truetoken.cluster.protocol import Command, Hello, Link, Report
 from truetoken.errors import EngineDeadError, LoadError
 from truetoken.types import Delta, EngineStats, ModelCard
 
@@ -20,20 +20,20 @@ def add_stats(*parts: EngineStats) -> EngineStats:
 
 
 class Listener(Protocol):
-    def vet(self, card: ModelCard) -> None:
+    def check_card(self, card: ModelCard) -> None:
         """Raises LoadError if a replica with this card must not serve."""
 
-    def on_up(self, member: "Member") -> None: ...
+    def on_up(self, replica: "ReplicaClient") -> None: ...
 
-    def on_news(self, news: dict[int, dict[int, Delta]]) -> None: ...
+    def on_deltas(self, deltas: dict[int, dict[int, Delta]]) -> None: ...
 
-    def on_down(self, member: "Member") -> None: ...
+    def on_down(self, replica: "ReplicaClient") -> None: ...
 
-    def on_refusal(self, member: "Member") -> None: ...
+    def on_refusal(self, replica: "ReplicaClient") -> None: ...
 
 
-class Member:
-    """One place in the fleet, held by a replica and then by each of its successors."""
+class ReplicaClient:
+    """One place in the cluster, held by a replica and then by each of its successors."""
 
     def __init__(self, number: int, link: Link, listener: Listener, *, silence_s: float) -> None:
         self.number = number
@@ -42,7 +42,7 @@ class Member:
         self._link = link
         self._listener = listener
         self._silence_s = silence_s
-        self._orders: asyncio.Queue[Order] = asyncio.Queue()
+        self._commands: asyncio.Queue[Command] = asyncio.Queue()
         self._engine_id: str | None = None
         self._stats = EngineStats()
         self._earlier_stats = EngineStats()  # of dead engines, so that no total ever falls
@@ -50,8 +50,8 @@ class Member:
     def stats(self) -> EngineStats:
         return add_stats(self._earlier_stats, self._stats)
 
-    def order(self, order: Order) -> None:
-        self._orders.put_nowait(order)
+    def command(self, command: Command) -> None:
+        self._commands.put_nowait(command)
 
     async def run(self) -> NoReturn:
         while True:
@@ -62,7 +62,7 @@ class Member:
                         tasks.create_task(work(hello.session))
             except ExceptionGroup as failures:
                 logger.warning("Replica %d is lost: %s", self.number, self._cause(failures))
-            self.is_up, self._orders = False, asyncio.Queue()
+            self.is_up, self._commands = False, asyncio.Queue()
             self._stats = replace(
                 self._stats, num_running=0, num_waiting=0, num_blocks=0, num_free_blocks=0
             )
@@ -74,7 +74,7 @@ class Member:
             try:
                 async with asyncio.timeout(self._silence_s):
                     hello = await self._link.open()
-                self._listener.vet(hello.card)
+                self._listener.check_card(hello.card)
                 break
             except LoadError as error:
                 if self.refusal != str(error):
@@ -100,10 +100,10 @@ class Member:
     async def _send(self, session: str) -> NoReturn:
         """One message at a time, so that a cancellation never overtakes its start."""
         while True:
-            orders = [await self._orders.get()]
-            orders += [self._orders.get_nowait() for _ in range(self._orders.qsize())]
+            commands = [await self._commands.get()]
+            commands += [self._commands.get_nowait() for _ in range(self._commands.qsize())]
             async with asyncio.timeout(self._silence_s):
-                await self._link.send(session, orders)
+                await self._link.send(session, commands)
 
     async def _receive(self, session: str) -> NoReturn:
         while True:
@@ -115,7 +115,7 @@ class Member:
         self._stats = report.stats
         for level, text in report.logs:
             logger.log(level, "Replica %d: %s", self.number, text)
-        self._listener.on_news(report.news)
+        self._listener.on_deltas(report.deltas)
 
     def _cause(self, failures: ExceptionGroup[Exception]) -> str:
         error = failures.exceptions[0]

@@ -1,4 +1,4 @@
-"""A replica's side of the link: runs orders on an engine, and gathers what it says."""
+"""A replica's side of the link: runs commands on an engine, and collects its deltas."""
 
 import asyncio
 import contextlib
@@ -7,7 +7,7 @@ import secrets
 from collections import defaultdict, deque
 from collections.abc import Sequence
 
-from truetoken.cluster.protocol import Hello, Order, Report, Start
+from truetoken.cluster.protocol import Command, Hello, Report, Start
 from truetoken.errors import EngineDeadError
 from truetoken.types import Delta, EngineClient, Generation, ModelCard, add_deltas
 
@@ -37,50 +37,50 @@ class _Session:
         self.changed = asyncio.Event()
         self.ended = asyncio.Event()
 
-    def start(self, ticket: int, generation: Generation) -> None:
-        self.running[ticket] = generation, asyncio.create_task(self._gather(ticket, generation))
+    def start(self, part_id: int, generation: Generation) -> None:
+        self.running[part_id] = generation, asyncio.create_task(self._gather(part_id, generation))
 
-    def cancel(self, ticket: int) -> None:
-        if ticket in self.running:
-            self.running[ticket][0].cancel()
+    def cancel(self, part_id: int) -> None:
+        if part_id in self.running:
+            self.running[part_id][0].cancel()
 
     def end(self) -> None:
-        for ticket in self.running:
-            self.cancel(ticket)
+        for part_id in self.running:
+            self.cancel(part_id)
         self.ended.set()
 
-    def take_news(self) -> dict[int, dict[int, Delta]]:
+    def take_deltas(self) -> dict[int, dict[int, Delta]]:
         unread, self.unread = self.unread, defaultdict(dict)
         self.changed.clear()
         return {
-            ticket: {index: add_deltas(deltas) for index, deltas in by_index.items()}
-            for ticket, by_index in unread.items()
+            part_id: {index: add_deltas(deltas) for index, deltas in by_index.items()}
+            for part_id, by_index in unread.items()
         }
 
-    async def _gather(self, ticket: int, generation: Generation) -> None:
+    async def _gather(self, part_id: int, generation: Generation) -> None:
         try:
-            async for news in generation:
-                for index, delta in news.items():
-                    self.unread[ticket].setdefault(index, []).append(delta)
+            async for deltas in generation:
+                for index, delta in deltas.items():
+                    self.unread[part_id].setdefault(index, []).append(delta)
                 self.changed.set()
         except EngineDeadError:
             self.changed.set()  # the poll that this wakes reports the death
         finally:
-            del self.running[ticket]
+            del self.running[part_id]
 
 
-class Host:
+class ReplicaServer:
     """A `Link` to the engine of this process. Its queue must be unlimited: the ingress admits."""
 
-    def __init__(self, card: ModelCard, generator: EngineClient, logs: LogBuffer) -> None:
+    def __init__(self, card: ModelCard, engine: EngineClient, logs: LogBuffer) -> None:
         self._card = card
-        self._generator = generator
+        self._engine = engine
         self._logs = logs
         self._engine_id = secrets.token_hex(8)
         self._session = _Session()
 
     def check_engine(self) -> None:
-        if not self._generator.healthy:
+        if not self._engine.healthy:
             causes = [text for level, text in self._logs.take() if level >= logging.ERROR]
             raise EngineDeadError("\n".join(["its engine has stopped", *causes]))
 
@@ -90,13 +90,13 @@ class Host:
         self._session = _Session()
         return Hello(self._engine_id, self._session.name, self._card, await self._report({}))
 
-    async def send(self, session: str, orders: Sequence[Order]) -> None:
+    async def send(self, session: str, commands: Sequence[Command]) -> None:
         current = self._current(session)
-        for order in orders:
-            if isinstance(order, Start):
-                current.start(order.ticket, await self._generator.submit(order.requests))
+        for command in commands:
+            if isinstance(command, Start):
+                current.start(command.part_id, await self._engine.submit(command.requests))
             else:
-                current.cancel(order.ticket)
+                current.cancel(command.part_id)
 
     async def poll(self, session: str) -> Report:
         current = self._current(session)
@@ -104,13 +104,13 @@ class Host:
             async with asyncio.timeout(_HEARTBEAT_S):
                 await current.changed.wait()
         self.check_engine()
-        return await self._report(current.take_news())
+        return await self._report(current.take_deltas())
 
     async def watch(self, session: str) -> None:
         await self._current(session).ended.wait()
 
-    async def _report(self, news: dict[int, dict[int, Delta]]) -> Report:
-        return Report(news, await self._generator.stats(), self._logs.take())
+    async def _report(self, deltas: dict[int, dict[int, Delta]]) -> Report:
+        return Report(deltas, await self._engine.stats(), self._logs.take())
 
     def _current(self, session: str) -> _Session:
         self.check_engine()

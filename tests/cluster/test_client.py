@@ -11,9 +11,9 @@ import pytest
 from driving import request, run
 from scripted import scripted_engine, shared_tokenizer
 
+from truetoken.cluster.client import ClusterClient
 from truetoken.cluster.dispatch import Timeouts
-from truetoken.cluster.fleet import Fleet
-from truetoken.cluster.host import Host, LogBuffer
+from truetoken.cluster.replica_server import LogBuffer, ReplicaServer
 from truetoken.config import EngineConfig
 from truetoken.engine.runner import Runner
 from truetoken.errors import EngineDeadError, LoadError, OverloadedError
@@ -42,7 +42,9 @@ class Place:
 
         engine.backend.run = run_batch
         self.runner = Runner(engine, max_queued_seqs=sys.maxsize)
-        self.host = Host(replace(engine.card, fingerprint=fingerprint), self.runner, LogBuffer())
+        self.host = ReplicaServer(
+            replace(engine.card, fingerprint=fingerprint), self.runner, LogBuffer()
+        )
 
     def close(self):
         self.failed.set()
@@ -59,17 +61,17 @@ class Place:
 
 
 def play(places, scenario, timeouts=None, **config):
-    async def bounded(fleet):
+    async def bounded(cluster):
         async with asyncio.timeout(60):
-            await scenario(fleet)
+            await scenario(cluster)
 
     with ExitStack() as stack:
         for place in places:
             stack.callback(place.close)
-        fleet = stack.enter_context(
-            closing(Fleet(places, EngineConfig(**config), shared_tokenizer(), timeouts))
+        cluster = stack.enter_context(
+            closing(ClusterClient(places, EngineConfig(**config), shared_tokenizer(), timeouts))
         )
-        asyncio.run(bounded(fleet))
+        asyncio.run(bounded(cluster))
 
 
 def job(number, max_tokens=40, **stopping):
@@ -80,10 +82,10 @@ def job(number, max_tokens=40, **stopping):
 
 async def read(generation, after_first=None):
     deltas = defaultdict(list)
-    async for news in generation:
+    async for new in generation:
         if after_first and not deltas:
             after_first()
-        for index, delta in news.items():
+        for index, delta in new.items():
             deltas[index].append(delta)
     return [add_deltas(deltas[index]) for index in sorted(deltas)]
 
@@ -101,21 +103,21 @@ def alone(requests):
 def test_a_call_spreads_over_the_replicas_and_their_stats_add_up():
     places, jobs = [Place(), Place()], [job(number) for number in range(10)]
 
-    async def scenario(fleet):
-        assert await read(await fleet.submit([])) == []
-        assert await read(await fleet.submit(jobs)) == alone(jobs)
+    async def scenario(cluster):
+        assert await read(await cluster.submit([])) == []
+        assert await read(await cluster.submit(jobs)) == alone(jobs)
         assert [(await place.runner.stats()).generated_tokens for place in places] == [200, 200]
-        stats = await fleet.stats()
+        stats = await cluster.stats()
         assert (stats.generated_tokens, stats.num_free_blocks) == (400, 4096)
 
     play(places, scenario)
 
 
 def test_a_repeated_prompt_finds_its_cache():
-    async def scenario(fleet):
+    async def scenario(cluster):
         for numbers, cached in [((0, 1, 2), False), ((0, 0, 2, 1, 1), True)]:
             for number in numbers:
-                [reply] = await read(await fleet.submit([job(number, 1)]))
+                [reply] = await read(await cluster.submit([job(number, 1)]))
                 assert (reply.cached_tokens >= 16) == cached
 
     play([Place(), Place(), Place()], scenario)
@@ -124,25 +126,25 @@ def test_a_repeated_prompt_finds_its_cache():
 def test_admission_is_all_or_none_and_a_cancel_frees_the_replicas():
     places = [Place(), Place()]
 
-    async def scenario(fleet):
-        generation = await fleet.submit([job(number, None) for number in range(3)])
+    async def scenario(cluster):
+        generation = await cluster.submit([job(number, None) for number in range(3)])
         with pytest.raises(OverloadedError):
-            await fleet.submit([job(5), job(6)])
-        await until(fleet, lambda stats: stats.num_running == 3)
+            await cluster.submit([job(5), job(6)])
+        await until(cluster, lambda stats: stats.num_running == 3)
         generation.cancel()
         assert [reply.finish for reply in await read(generation)] == [Finish.CANCELLED] * 3
-        stats = await until(fleet, lambda stats: stats.num_free_blocks == stats.num_blocks)
+        stats = await until(cluster, lambda stats: stats.num_free_blocks == stats.num_blocks)
         assert stats.prompt_tokens == 3 * 20
         assert stats.generated_tokens < 3980
-        assert len(await read(await fleet.submit([job(n) for n in range(6)]))) == 6
+        assert len(await read(await cluster.submit([job(n) for n in range(6)]))) == 6
 
     play(places, scenario, max_queued_seqs=4)
 
 
 def test_a_reader_that_blocks_its_loop_holds_nothing_up():
-    async def scenario(fleet):
-        generation = await fleet.submit([job(0)])
-        other = until(fleet, lambda stats: stats.generated_tokens == 40)
+    async def scenario(cluster):
+        generation = await cluster.submit([job(0)])
+        other = until(cluster, lambda stats: stats.generated_tokens == 40)
         thread = threading.Thread(target=asyncio.run, args=[asyncio.wait_for(other, 60)])
         thread.start()
         thread.join()
@@ -154,12 +156,12 @@ def test_a_reader_that_blocks_its_loop_holds_nothing_up():
 def test_when_an_engine_dies_another_carries_on_with_the_same_bits():
     places, jobs = [Place(steps=9), Place()], [job(number) for number in range(4)]
 
-    async def scenario(fleet):
-        generation = await fleet.submit(jobs)
-        await until(fleet, lambda stats: stats.generated_tokens == 2 * 9 + 2 * 40)
+    async def scenario(cluster):
+        generation = await cluster.submit(jobs)
+        await until(cluster, lambda stats: stats.generated_tokens == 2 * 9 + 2 * 40)
         places[0].close()
         assert await read(generation) == alone(jobs)
-        stats = await fleet.stats()
+        stats = await cluster.stats()
         assert (stats.generated_tokens, stats.num_blocks) == (2 * 9 + 4 * 40, 2048)
 
     play(places, scenario)
@@ -168,15 +170,15 @@ def test_when_an_engine_dies_another_carries_on_with_the_same_bits():
 def test_a_silent_replica_is_given_up_and_rejoins_without_its_old_work():
     places = [Place(steps=9), Place()]
 
-    async def scenario(fleet):
-        generation = await fleet.submit([job(0)])
-        await until(fleet, lambda stats: stats.generated_tokens == 9)
+    async def scenario(cluster):
+        generation = await cluster.submit([job(0)])
+        await until(cluster, lambda stats: stats.generated_tokens == 9)
         places[0].deaf = True
         assert await read(generation) == alone([job(0)])
         places[0].deaf = False
-        await until(fleet, lambda stats: stats.num_blocks == 4096)
+        await until(cluster, lambda stats: stats.num_blocks == 4096)
         places[0].resumed.set()
-        stats = await until(fleet, lambda stats: stats.num_free_blocks == 4096)
+        stats = await until(cluster, lambda stats: stats.num_free_blocks == 4096)
         assert stats.generated_tokens == 40 + 10
 
     play(places, scenario, Timeouts(silence_s=2))
@@ -185,19 +187,19 @@ def test_a_silent_replica_is_given_up_and_rejoins_without_its_old_work():
 def test_requests_wait_for_the_only_replica_to_restart():
     place = Place(steps=9)
 
-    async def scenario(fleet):
-        generation = await fleet.submit([job(0)])
-        await until(fleet, lambda stats: stats.generated_tokens == 9)
+    async def scenario(cluster):
+        generation = await cluster.submit([job(0)])
+        await until(cluster, lambda stats: stats.generated_tokens == 9)
         place.close()
-        await until(fleet, lambda stats: (stats.num_blocks, stats.num_waiting) == (0, 1))
-        assert fleet.healthy
-        [late] = await read(await fleet.submit([job(1, max_time_s=0.01)]))
+        await until(cluster, lambda stats: (stats.num_blocks, stats.num_waiting) == (0, 1))
+        assert cluster.healthy
+        [late] = await read(await cluster.submit([job(1, max_time_s=0.01)]))
         assert late.finish is Finish.TIME_LIMIT
-        abandoned = await fleet.submit([job(2)])
+        abandoned = await cluster.submit([job(2)])
         abandoned.cancel()
         place.start()
         assert await read(generation) == alone([job(0)])
-        assert (await fleet.stats()).generated_tokens == 9 + 40
+        assert (await cluster.stats()).generated_tokens == 9 + 40
 
     play([place], scenario)
 
@@ -205,14 +207,14 @@ def test_requests_wait_for_the_only_replica_to_restart():
 def test_a_replica_with_other_bits_gives_an_error_and_is_freed():
     places = [Place(steps=9), Place(mutate=lambda reading: reading._replace(token_id=55))]
 
-    async def scenario(fleet):
-        generation = await fleet.submit([replace(job(0, None), logprobs=Logprobs())])
-        await until(fleet, lambda stats: stats.generated_tokens == 9)
+    async def scenario(cluster):
+        generation = await cluster.submit([replace(job(0, None), logprobs=Logprobs())])
+        await until(cluster, lambda stats: stats.generated_tokens == 9)
         places[0].close()
         [reply] = await read(generation)
         assert reply.finish is Finish.ERROR
         assert 55 not in [token.id for token in reply.tokens]
-        stats = await until(fleet, lambda stats: stats.num_free_blocks == stats.num_blocks)
+        stats = await until(cluster, lambda stats: stats.num_free_blocks == stats.num_blocks)
         assert stats.generated_tokens < 3980
 
     play(places, scenario)
@@ -221,14 +223,14 @@ def test_a_replica_with_other_bits_gives_an_error_and_is_freed():
 def test_a_successor_with_another_fingerprint_never_serves():
     place = Place(steps=9)
 
-    async def scenario(fleet):
-        generation = await fleet.submit([job(0)])
-        await until(fleet, lambda stats: stats.generated_tokens == 9)
+    async def scenario(cluster):
+        generation = await cluster.submit([job(0)])
+        await until(cluster, lambda stats: stats.generated_tokens == 9)
         place.close()
         place.start(fingerprint="other")
         with pytest.raises(EngineDeadError):
             await read(generation)
-        assert not fleet.healthy
+        assert not cluster.healthy
         assert (await place.runner.stats()).prompt_tokens == 0
 
     play([place], scenario)
@@ -244,8 +246,8 @@ def test_a_request_that_kills_replicas_is_stopped():
     for place in places:
         place.failed.set()
 
-    async def scenario(fleet):
-        [reply] = await read(await fleet.submit([job(0)]))
+    async def scenario(cluster):
+        [reply] = await read(await cluster.submit([job(0)]))
         assert reply.finish is Finish.ERROR
         assert sum(place.runner.healthy for place in places) == 1
 
@@ -253,16 +255,16 @@ def test_a_request_that_kills_replicas_is_stopped():
 
 
 @pytest.mark.parametrize("end", ["outage", "close"])
-def test_the_end_of_the_fleet_reaches_whoever_waits(end):
+def test_the_end_of_the_cluster_reaches_whoever_waits(end):
     place = Place(steps=1)
 
-    async def scenario(fleet):
-        generation = await fleet.submit([job(0)])
+    async def scenario(cluster):
+        generation = await cluster.submit([job(0)])
         with pytest.raises(EngineDeadError):
-            await read(generation, place.close if end == "outage" else fleet.close)
-        assert not fleet.healthy
-        assert (await fleet.stats()).generated_tokens == 1
+            await read(generation, place.close if end == "outage" else cluster.close)
+        assert not cluster.healthy
+        assert (await cluster.stats()).generated_tokens == 1
         with pytest.raises(EngineDeadError):
-            await fleet.submit([job(0)])
+            await cluster.submit([job(0)])
 
     play([place], scenario, Timeouts(outage_s=1))

@@ -1,0 +1,62 @@
+"""Everything of Ray's that we use or override although it is not public.
+
+Most of it keeps a private Ray on loopback and away from the clouds' metadata addresses, for which
+Ray has no setting. Ray is imported late, since it reads its environment on import.
+"""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator
+from importlib import import_module
+from typing import Any
+
+
+def stay_on_loopback() -> None:
+    """Otherwise Ray swaps a loopback address for the one that reaches a public DNS server."""
+    os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # despite its name, on Linux too
+
+
+def node_address_option(ip: str) -> dict[str, str]:
+    """For `ray.init`."""
+    return {"_node_ip_address": ip}
+
+
+@contextlib.contextmanager
+def without_dashboard_processes() -> Iterator[None]:
+    """Keeps from starting what `include_dashboard=False` leaves running."""
+    node, utils = import_module("ray._private.node"), import_module("ray._private.utils")
+    with (
+        # The API server asks three clouds' metadata addresses, even with usage statistics off.
+        _replaced(node.Node, "start_api_server", lambda *_, **__: None),
+        # Believing its packages missing, the node's agent opens no ports. It also starts at once,
+        # where the full one can miss Ray's fixed deadline of 15 s on a busy machine.
+        _replaced(utils, "get_dashboard_dependency_error", ImportError),
+    ):
+        yield
+
+
+def keep_serve_on_the_node_address() -> None:
+    """Once a replica is built, Serve gives it a gRPC port on every interface."""
+    replica: Any = import_module("ray.serve._private.replica")
+    add_port, ip = replica.add_port_to_grpc_server, import_module("ray.util").get_node_ip_address()
+    address = f"[{ip}]:0" if ":" in ip else f"{ip}:0"
+    replica.add_port_to_grpc_server = lambda server, _: add_port(server, address)
+
+
+def free_resources_by_node() -> list[dict[str, float]]:
+    return list(import_module("ray._private.state").available_resources_per_node().values())
+
+
+def start_deleting(application: str) -> None:
+    """Does not wait, so that a replica can delete its own application."""
+    import_module("ray.serve").delete(application, _blocking=False)
+
+
+@contextlib.contextmanager
+def _replaced(owner: object, name: str, stand_in: Callable[..., object]) -> Iterator[None]:
+    original = getattr(owner, name)  # fails if Ray has moved it
+    setattr(owner, name, stand_in)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)
