@@ -53,14 +53,15 @@ def serve(
             model = load_replicas(engine, replicas=replicas or 1, ray_address=ray_address)
         with closing(model):
             from truetoken.server.lifecycle import run_server
-            from truetoken.server.monitoring.meter import MeteredGenerator
-            from truetoken.server.monitoring.metrics import Metrics
+            from truetoken.server.monitoring.meter import MeteredClient
+            from truetoken.server.monitoring.metrics import Metrics, ModelMetrics
             from truetoken.service import ServedModels, Service
 
             metrics = Metrics()
-            generator = MeteredGenerator(model.generator, metrics)
-            service = Service(model.card, model.tokenizer, generator, config)
-            run_server(ServedModels([service]), listener, server, metrics, stop_engine=model.close)
+            name = (*config.served_model_names, model.card.name)[0]
+            client = MeteredClient(model.generator, ModelMetrics(metrics, name))
+            service = Service(model.card, model.tokenizer, client, config)
+            run_server(ServedModels([service]), listener, server, metrics, stop_engines=model.close)
 
 
 def _load_while_importing(engine: EngineConfig) -> "LoadedModel":

@@ -1,4 +1,4 @@
-"""Runs the HTTP and gRPC servers until a signal, or the engine's death, stops them."""
+"""Runs the HTTP and gRPC servers until a signal, or an engine's death, stops them."""
 
 import asyncio
 import gc
@@ -8,32 +8,27 @@ import signal
 import socket
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
-from types import FrameType
-from typing import TYPE_CHECKING, Any, cast
-
-import uvicorn
+from dataclasses import replace
+from time import monotonic
+from typing import Any
 
 from truetoken.errors import EngineDeadError
 from truetoken.logs import hide_exception_text
-from truetoken.server.access import ApiKeys, is_loopback
+from truetoken.server.access import is_loopback
 from truetoken.server.app import build_app
 from truetoken.server.config import ServerConfig
-from truetoken.server.connection import Connection
+from truetoken.server.grpc.server import GrpcServer, start_grpc
+from truetoken.server.http_server import HttpServer
 from truetoken.server.listener import authority
 from truetoken.server.monitoring import request_log
 from truetoken.server.monitoring.metrics import Metrics
 from truetoken.service import ServedModels
 
-if TYPE_CHECKING:
-    from truetoken.server.grpc.server import GrpcServer
-
 logger = logging.getLogger(__name__)
 
-_FLUSH_S = 2.0  # how long clients have to read their last bytes once the engine is stopped
-_KEEP_ALIVE_S = 75  # longer than clients and proxies keep theirs, so that they close first
-_TICKS_PER_S = 10  # uvicorn's
-_DEAD_TICKS = 3 * _TICKS_PER_S  # how long /health says 503 before the process exits
+_FLUSH_S = 2.0  # how long clients have to read their last bytes once the engines are stopped
+_UNHEALTHY_S = 3.0  # how long /health says 503 before the process exits
+_POLL_S = 0.1
 _SPARE_FILES = 256
 
 
@@ -42,11 +37,11 @@ def run_server(
     listener: socket.socket,
     config: ServerConfig,
     metrics: Metrics,
-    stop_engine: Callable[[], None],
+    stop_engines: Callable[[], None],
 ) -> None:
     """Ctrl-C ends running requests at once, with an error; SIGTERM first lets them finish.
 
-    Raises EngineDeadError if the engine stopped unasked.
+    Raises EngineDeadError if an engine stopped unasked.
     """
     on_loopback = is_loopback(listener.getsockname()[0])
     if config.api_keys:
@@ -56,27 +51,15 @@ def run_server(
     if not config.log_requests:
         request_log.logger.setLevel(logging.WARNING)
     hide_exception_text()
-    protocol = partial(
-        Connection,
-        timeout_s=config.client_timeout_s,
-        max_connections=_make_room_for(config.max_connections),
-    )
-    http = uvicorn.Config(
-        build_app(models, config, metrics, on_loopback=on_loopback),
-        http=cast(type[asyncio.Protocol], protocol),
-        ws="none",
-        lifespan="off",
-        log_config=None,
-        access_log=False,
-        server_header=False,
-        timeout_keep_alive=_KEEP_ALIVE_S,
-        ssl_keyfile=config.tls.keyfile if config.tls else None,
-        ssl_certfile=config.tls.certfile if config.tls else None,
-    )
+    config = replace(config, max_connections=_make_room_for(config.max_connections))
+    http = HttpServer(build_app(models, config, metrics, on_loopback=on_loopback), config)
+    lifecycle = _Lifecycle(http, models, config, stop_engines)
+    signal.signal(signal.SIGTERM, lambda *_: lifecycle.stop_within(config.shutdown_timeout_s))
+    signal.signal(signal.SIGINT, lambda *_: lifecycle.stop_within(0.0))
     gc.freeze()  # what start-up made lives for ever, and need not be walked by every collection
-    server = _Server(http, models, config, stop_engine)
-    server.run([listener])
-    if server.engine_died:
+    with asyncio.Runner(loop_factory=http.loop_factory) as runner:
+        runner.run(lifecycle.run(listener))
+    if lifecycle.engine_died:
         raise EngineDeadError("the engine has died, so the server stops")
 
 
@@ -101,80 +84,62 @@ def _log_stray_error(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -
     logger.error("A background task failed", exc_info=context.get("exception"))
 
 
-class _Server(uvicorn.Server):
+class _Lifecycle:
     def __init__(
         self,
-        http: uvicorn.Config,
+        http: HttpServer,
         models: ServedModels,
         config: ServerConfig,
-        stop_engine: Callable[[], None],
+        stop_engines: Callable[[], None],
     ) -> None:
-        super().__init__(http)
         self.engine_died = False
-        self._models, self._settings, self._stop_engine = models, config, stop_engine
-        self._drain_s = config.shutdown_timeout_s
+        self._http, self._models, self._config = http, models, config
+        self._stop_engines = stop_engines
         self._grpc: GrpcServer | None = None
-        self._num_dead_ticks = 0
-        self._was_told_to_stop = False
+        self._drain_until: float | None = None  # set once the server is to stop
 
-    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        assert sockets
+    def stop_within(self, drain_s: float) -> None:
+        """Safe in a signal handler. A later call may bring the deadline forward."""
+        until = monotonic() + drain_s
+        self._drain_until = min(until, self._drain_until or until)
+
+    async def run(self, listener: socket.socket) -> None:
         asyncio.get_running_loop().set_exception_handler(_log_stray_error)
-        config, (host, port) = self._settings, sockets[0].getsockname()[:2]
+        config, (host, port) = self._config, listener.getsockname()[:2]
         if config.grpc_port is not None:
-            from truetoken.server.grpc.server import start_grpc
-
-            self._grpc = await start_grpc(
-                self._models,
-                host=host,
-                port=config.grpc_port,
-                authorize=ApiKeys(config.api_keys).identify if config.api_keys else None,
-                tls=config.tls,
-            )
+            self._grpc = await start_grpc(self._models, replace(config, host=host))
             logger.info("gRPC at %s", authority(host, self._grpc.port))
-        await super().startup(sockets)
+        await self._http.start(listener)
         url = f"{'https' if config.tls else 'http'}://{authority(host, port)}"
-        logger.info("Serving %s at %s", self._models.default.model_names[0], url)
+        logger.info("Serving %s at %s", ", ".join(s.model_names[0] for s in self._models), url)
+        last_healthy = monotonic()
+        while self._drain_until is None:
+            await self._http.tick()
+            await asyncio.sleep(_POLL_S)
+            if self._models.healthy:
+                last_healthy = monotonic()
+            elif monotonic() - last_healthy > _UNHEALTHY_S:
+                self.stop_within(0.0)
+        await self._shut_down()
 
-    async def on_tick(self, counter: int) -> bool:
-        if counter % _TICKS_PER_S == 0:
-            for connection in list(self.server_state.connections):
-                cast(Connection, connection).drop_if_stalled()
-        self._num_dead_ticks = 0 if self._models.healthy else self._num_dead_ticks + 1
-        if self._num_dead_ticks > _DEAD_TICKS:
-            self.should_exit, self._drain_s = True, 0.0
-        return await super().on_tick(counter)
+    async def _shut_down(self) -> None:
+        if (drain_s := self._drain_left_s()) > 0:
+            logger.info("Stopping; running requests have %.0f s to finish", drain_s)
+        drained = asyncio.gather(self._http.stop(), self._stop_grpc(drain_s + _FLUSH_S))
+        while not drained.done() and self._drain_left_s():  # Ctrl-C may shorten it meanwhile
+            await asyncio.wait([drained], timeout=_POLL_S)
+        self.engine_died = not self._models.healthy
+        if not drained.done():
+            await asyncio.to_thread(self._stop_engines)  # each running request gets an error
+            await asyncio.wait([drained], timeout=_FLUSH_S)
+            self._http.abort_connections()
+            await self._stop_grpc(0)
+        await drained
 
-    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
-        """Unlike uvicorn's, this leads to an ordinary return and never abandons a request."""
-        if sig == signal.SIGINT:
-            self._drain_s = 0.0
-        self.should_exit = True
-
-    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-        if self._drain_s:
-            logger.info("Stopping; running requests have %g s to finish", self._drain_s)
-        deadline = asyncio.create_task(self._end_requests_after_draining())
-        await asyncio.gather(super().shutdown(sockets), self._stop_grpc(self._drain_s + _FLUSH_S))
-        deadline.cancel()
-        self._note_death()
-
-    async def _end_requests_after_draining(self) -> None:
-        clock = asyncio.get_running_loop().time
-        start = clock()
-        while clock() - start < self._drain_s:  # Ctrl-C may shorten it meanwhile
-            await asyncio.sleep(0.1)
-        self._note_death()
-        self._was_told_to_stop = True
-        await asyncio.to_thread(self._stop_engine)
-        await asyncio.sleep(_FLUSH_S)
-        for connection in list(self.server_state.connections):
-            connection.transport.abort()
-        await self._stop_grpc(0)
+    def _drain_left_s(self) -> float:
+        assert self._drain_until is not None
+        return max(self._drain_until - monotonic(), 0.0)
 
     async def _stop_grpc(self, grace_s: float) -> None:
         if self._grpc is not None:
             await self._grpc.stop(grace_s)
-
-    def _note_death(self) -> None:
-        self.engine_died |= not (self._was_told_to_stop or self._models.healthy)

@@ -39,7 +39,7 @@ class LimitUploads:
             is_uploading = message.get("more_body", False)
             num_new = len(message.get("body", b""))
             num_bytes += num_new
-            # Bytes buy time, so a trickle runs out of it and a slow link does not.
+            # Each byte extends the deadline, so a slow link succeeds and a trickle times out.
             deadline = min(deadline + num_new / _MIN_BYTES_PER_S, clock() + self._timeout_s)
             if num_bytes > self._max_body_bytes:
                 raise BodyTooLargeError(self._max_body_bytes)

@@ -4,12 +4,12 @@ import asyncio
 import os
 import socket
 import ssl
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from truetoken.errors import LoadError, MissingExtraError
+from truetoken.server.config import ServerConfig
 from truetoken.service import ServedModels
 
 if TYPE_CHECKING:
@@ -30,40 +30,26 @@ class GrpcServer:
         await self._server.stop(grace_s)
 
 
-async def start_grpc(
-    models: ServedModels,
-    *,
-    host: str,
-    port: int,
-    authorize: Callable[[dict[str, str]], object] | None = None,
-    tls: tuple[Path, Path] | None = None,
-) -> GrpcServer:
-    """Serves on the running loop. Port 0 picks a free one. Raises LoadError.
-
-    `authorize` gets each call's `authorization` metadata. `tls` is a key and its certificate.
-    """
+async def start_grpc(models: ServedModels, config: ServerConfig) -> GrpcServer:
+    """Serves on the running loop, at `config.grpc_port`. Raises LoadError."""
     # gRPC's core would write lines of its own about faults that we report.
     os.environ.setdefault("GRPC_VERBOSITY", "NONE")
     try:
         import grpc
 
         from truetoken.api.caikit.descriptors import load_pool
-        from truetoken.api.caikit.grpc_nlp import NlpService
-        from truetoken.server.grpc.call_log import LogCalls
-        from truetoken.server.grpc.standard import Health, KeyCheck, reflection_handlers
+        from truetoken.api.caikit.grpc_nlp import nlp_methods
+        from truetoken.server.grpc.calls import Calls
+        from truetoken.server.grpc.standard import health_methods, reflection_methods
     except ModuleNotFoundError as error:
         raise MissingExtraError.naming("grpc", f"--grpc-port needs {error.name}") from None
 
-    address = _free_address(host, port)
+    address, tls = _free_address(config.host, config.grpc_port or 0), config.tls
     credentials = grpc.ssl_server_credentials([_key_and_certificate(*tls)]) if tls else None
     pool, stopping = load_pool(), asyncio.Event()
+    methods = nlp_methods(models, pool) | health_methods(models, stopping)
     server = grpc.aio.server(
-        handlers=[
-            NlpService(models, pool).handler(),
-            Health(models, stopping).handler(),
-            *reflection_handlers(pool),
-        ],
-        interceptors=[LogCalls(), *([KeyCheck(authorize)] if authorize else [])],
+        handlers=[Calls(methods | reflection_methods(pool), config)],
         options=[
             ("grpc.so_reuseport", 0),  # or two servers would share a port and split its calls
             ("grpc.max_receive_message_length", min(models.limits.max_body_bytes, _MAX_OPTION)),

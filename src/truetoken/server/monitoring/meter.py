@@ -1,11 +1,11 @@
-"""Counts what passes through a Generator, and so every door and every replica."""
+"""Counts what passes through an EngineClient, and so every front end and every replica."""
 
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass
 from time import monotonic
 
 from truetoken.errors import GenerationError
-from truetoken.server.monitoring.metrics import Metrics
+from truetoken.server.monitoring.metrics import ModelMetrics
 from truetoken.server.monitoring.request_log import Entry, current_entry
 from truetoken.types import Delta, EngineClient, EngineStats, Finish, Generation, Request
 
@@ -20,20 +20,20 @@ _REASONS = {
 }
 
 
-class MeteredGenerator:
-    def __init__(self, generator: EngineClient, metrics: Metrics) -> None:
-        self._generator, self._metrics = generator, metrics
+class MeteredClient:
+    def __init__(self, client: EngineClient, metrics: ModelMetrics) -> None:
+        self._client, self._metrics = client, metrics
 
     @property
     def healthy(self) -> bool:
-        return self._generator.healthy
+        return self._client.healthy
 
     async def stats(self) -> EngineStats:
-        return await self._generator.stats()
+        return await self._client.stats()
 
     async def submit(self, requests: Sequence[Request]) -> Generation:
         submitted_at = monotonic()
-        generation = await self._generator.submit(requests)
+        generation = await self._client.submit(requests)
         entry = current_entry()
         if requests:
             entry.call_id = requests[0].call_id
@@ -52,14 +52,14 @@ class _Progress:
 
 
 class _MeteredGeneration:
-    """Times are those at which a door reads the news. Each sequence is finished exactly once."""
+    """Times are taken when a front end reads the deltas. Each sequence is finished exactly once."""
 
     def __init__(
         self,
         generation: Generation,
         requests: Sequence[Request],
         submitted_at: float,
-        metrics: Metrics,
+        metrics: ModelMetrics,
         entry: Entry,
     ) -> None:
         self._generation, self._submitted_at = generation, submitted_at
@@ -68,35 +68,37 @@ class _MeteredGeneration:
 
     async def __aiter__(self) -> AsyncIterator[dict[int, Delta]]:
         try:
-            async for news in self._generation:
+            async for deltas in self._generation:
                 now = monotonic()
-                for index, delta in news.items():
+                for index, delta in deltas.items():
                     if index in self._unfinished:
                         self._count(index, delta, now)
-                yield news
+                yield deltas
         except GenerationError:
             self._finish_all(Finish.ERROR)
             raise
 
     def cancel(self) -> None:
         self._generation.cancel()
-        self._finish_all(Finish.CANCELLED)  # whoever cancels seldom reads on
+        self._finish_all(Finish.CANCELLED)  # a caller that cancels may never read again
 
     def _count(self, index: int, delta: Delta, now: float) -> None:
         metrics, progress = self._metrics, self._unfinished[index]
         if not progress.is_opened:
             progress.is_opened = True
-            metrics.prompt_tokens += len(progress.request.prompt_ids)
-            metrics.cached_tokens += delta.cached_tokens
+            metrics.prompt_tokens.inc(len(progress.request.prompt_ids))
+            metrics.cache_queries.inc(len(progress.request.prompt_ids))
+            metrics.cache_hits.inc(delta.cached_tokens)
         if num_new := len(delta.tokens):
             if progress.num_tokens:
-                metrics.token_gap_s.observe((now - progress.last_token_at) / num_new, num_new)
+                for _ in range(num_new):
+                    metrics.token_gap_s.observe((now - progress.last_token_at) / num_new)
             else:
                 progress.first_token_at = now
                 metrics.first_token_s.observe(now - self._submitted_at)
             progress.last_token_at = now
             progress.num_tokens += num_new
-            metrics.generated_tokens += num_new
+            metrics.generated_tokens.inc(num_new)
             self._entry.generated_tokens += num_new
         if delta.finish is not None:
             self._finish(index, delta.finish, now)
@@ -107,7 +109,7 @@ class _MeteredGeneration:
 
     def _finish(self, index: int, finish: Finish, now: float) -> None:
         metrics, progress = self._metrics, self._unfinished.pop(index)
-        metrics.finished[_REASONS[finish]] += 1
+        metrics.finished[_REASONS[finish]].inc()
         self._entry.finishes.add(_REASONS[finish])
         if finish in (Finish.CANCELLED, Finish.ERROR):
             return

@@ -1,52 +1,138 @@
-"""The numbers behind /metrics. One event loop writes them, so they need no locks."""
+"""Every metric, under vLLM's name. As in vLLM, each sequence counts as a request."""
 
-from bisect import bisect_left
-from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any, TypeVar
 
-_TOKEN_BOUNDS = [step * 10**power for power in range(6) for step in (1, 2, 5)]
-_FIRST_TOKEN_BOUNDS_S = (
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Histogram,
+    ProcessCollector,
+    disable_created_metrics,
+)
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
+
+from truetoken.batch import BLOCK_SIZE
+from truetoken.types import EngineStats
+
+M = TypeVar("M", Counter, Histogram)
+
+_LABELS = ("model_name", "engine")
+_ENGINE = "0"  # replicas are summed
+
+_TOKENS = [step * 10**power for power in range(6) for step in (1, 2, 5)]
+_FIRST_TOKEN_S = (
     *(0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75, 1, 2.5, 5, 7.5, 10),
     *(20, 40, 80, 160, 640, 2560),
 )
-_TOKEN_GAP_BOUNDS_S = (
+_TOKEN_GAP_S = (
     *(0.0025, 0.005, 0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75, 1, 2.5, 5),
     *(7.5, 10, 20, 40, 80),
 )
-_REQUEST_BOUNDS_S = (
+_REQUEST_S = (
     *(0.05, 0.1, 0.3, 0.5, 0.8, 1, 1.5, 2, 2.5, 5, 10, 15, 20, 30, 40, 50, 60, 120, 240, 480),
     *(960, 1920, 7680),
 )
 
 
-class Histogram:
-    """Cheaper for each token than prometheus_client's, whose import start-up is thus spared."""
-
-    def __init__(self, bounds: Sequence[float]) -> None:
-        self.bounds = bounds
-        self.counts = [0] * (len(bounds) + 1)  # the last is of values above every bound
-        self.sum = 0.0
-
-    def observe(self, value: float, times: int = 1) -> None:
-        self.counts[bisect_left(self.bounds, value)] += times
-        self.sum += value * times
-
-
 class Metrics:
-    """As in vLLM, each sequence counts as a request."""
+    """One server's registry. It is also the collector of the numbers that engines keep."""
 
     def __init__(self) -> None:
-        self.prompt_tokens = 0
-        self.cached_tokens = 0
-        self.generated_tokens = 0
-        self.finished = Counter({"stop": 0, "length": 0, "abort": 0, "error": 0})
-        self.http_requests: Counter[tuple[str, str, str]] = Counter()  # route, method, status class
-        self.first_token_s = Histogram(_FIRST_TOKEN_BOUNDS_S)
-        self.token_gap_s = Histogram(_TOKEN_GAP_BOUNDS_S)
-        self.mean_token_gap_s = Histogram(_TOKEN_GAP_BOUNDS_S)
-        self.decode_s = Histogram(_REQUEST_BOUNDS_S)
-        self.total_s = Histogram(_REQUEST_BOUNDS_S)
-        self.prompt_len = Histogram(_TOKEN_BOUNDS)
-        self.output_len = Histogram(_TOKEN_BOUNDS)
-        self.max_tokens = Histogram(_TOKEN_BOUNDS)
-        self.num_choices = Histogram((1, 2, 5, 10, 20))
+        disable_created_metrics()  # type: ignore[no-untyped-call]
+        self.engine_stats: dict[str, EngineStats] = {}  # by model; set before each scrape
+        self.registry = CollectorRegistry()
+        self.registry.register(self)
+        ProcessCollector(registry=self.registry)
+        self.http_requests = Counter(
+            "http_requests",
+            "HTTP requests answered.",
+            ("handler", "method", "status"),
+            registry=self.registry,
+        )
+        self._declared: dict[str, Any] = {}
+
+    def series(
+        self, kind: type[M], name: str, about: str, labels: dict[str, str], **more: Any
+    ) -> M:
+        """The series with these labels, of a metric that is registered on first use."""
+        if name not in self._declared:
+            self._declared[name] = kind(name, about, labels, registry=self.registry, **more)
+        series: M = self._declared[name].labels(**labels)
+        return series
+
+    def collect(self) -> Iterator[Metric]:
+        merged: dict[str, Metric] = {}
+        for model_name, stats in self.engine_stats.items():
+            for metric in _engine_metrics(model_name, stats):
+                if (first := merged.setdefault(metric.name, metric)) is not metric:
+                    first.samples += metric.samples
+        return iter(merged.values())
+
+
+class ModelMetrics:
+    """One model's series, which are counted as its replies pass."""
+
+    def __init__(self, metrics: Metrics, model_name: str) -> None:
+        labels = dict(zip(_LABELS, (model_name, _ENGINE), strict=True))
+
+        def counter(name: str, about: str, **more_labels: str) -> Counter:
+            return metrics.series(Counter, f"vllm:{name}", about, labels | more_labels)
+
+        def histogram(name: str, about: str, buckets: Sequence[float] = _REQUEST_S) -> Histogram:
+            return metrics.series(Histogram, f"vllm:{name}", about, labels, buckets=buckets)
+
+        self.prompt_tokens = counter("prompt_tokens", "Prompt tokens, cached or not.")
+        self.generated_tokens = counter("generation_tokens", "Tokens generated.")
+        self.cache_queries = counter("prefix_cache_queries", "Prompt tokens sought in the cache.")
+        self.cache_hits = counter("prefix_cache_hits", "Prompt tokens found in the cache.")
+        self.finished = {
+            reason: counter("request_success", "Sequences ended.", finished_reason=reason)
+            for reason in ("stop", "length", "abort", "error")
+        }
+        self.first_token_s = histogram(
+            "time_to_first_token_seconds", "Admission to first token.", _FIRST_TOKEN_S
+        )
+        self.token_gap_s = histogram(
+            "inter_token_latency_seconds", "One token to the next.", _TOKEN_GAP_S
+        )
+        self.mean_token_gap_s = histogram(
+            "request_time_per_output_token_seconds", "Mean token gap.", _TOKEN_GAP_S
+        )
+        self.decode_s = histogram("request_decode_time_seconds", "First token to last.")
+        self.total_s = histogram("e2e_request_latency_seconds", "Admission to finish.")
+        self.prompt_len = histogram("request_prompt_tokens", "Tokens of a prompt.", _TOKENS)
+        self.output_len = histogram("request_generation_tokens", "Tokens of an output.", _TOKENS)
+        self.max_tokens = histogram("request_params_max_tokens", "The token limit.", _TOKENS)
+        self.num_choices = histogram("request_params_n", "Choices of a prompt.", (1, 2, 5, 10, 20))
+
+
+def _engine_metrics(model_name: str, stats: EngineStats) -> Iterator[Metric]:
+    def one(kind: Any, name: str, about: str, *values: object, **more_labels: str) -> Any:
+        metric = kind(f"vllm:{name}", about, labels=[*_LABELS, *more_labels])
+        metric.add_metric([model_name, _ENGINE, *more_labels.values()], *values)
+        return metric
+
+    gauge, counter = GaugeMetricFamily, CounterMetricFamily
+    usage = 1 - stats.num_free_blocks / stats.num_blocks if stats.num_blocks else 0.0
+    cache = {"block_size": str(BLOCK_SIZE), "num_gpu_blocks": str(stats.num_blocks)}
+    yield one(gauge, "num_requests_running", "Sequences in the batch.", stats.num_running)
+    yield one(gauge, "num_requests_waiting", "Sequences in the queue.", stats.num_waiting)
+    yield one(gauge, "kv_cache_usage_perc", "Share of blocks that sequences hold.", usage)
+    yield one(gauge, "cache_config_info", "The cache's shape, on any device.", 1, **cache)
+    yield one(counter, "num_preemptions", "Sequences preempted.", stats.preemptions)
+    yield one(counter, "spec_decode_num_draft_tokens", "Draft tokens.", stats.drafted_tokens)
+    yield one(counter, "spec_decode_num_accepted_tokens", "Those kept.", stats.accepted_tokens)
+    rows, timed = stats.prefill_tokens + stats.generated_tokens, stats.num_timed
+    for name, about, count, total in (
+        ("iteration_tokens_total", "Tokens computed in a step.", stats.steps, rows),
+        ("request_queue_time_seconds", "Before the first step.", timed, stats.queued_seconds),
+        ("request_prefill_time_seconds", "Reading the prompt.", timed, stats.reading_seconds),
+        ("request_inference_time_seconds", "First step to last.", timed, stats.running_seconds),
+    ):
+        yield one(HistogramMetricFamily, name, about, [("+Inf", count)], total)

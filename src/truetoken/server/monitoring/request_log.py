@@ -94,4 +94,4 @@ class LogRequests:
                 logger.exception("Request %s failed", entry.id)
             # The route's pattern, so that clients cannot make up labels.
             route = getattr(scope.get("route"), "path", "none")
-            self._metrics.http_requests[route, method, f"{entry.status[0]}xx"] += 1
+            self._metrics.http_requests.labels(route, method, f"{entry.status[0]}xx").inc()

@@ -1,8 +1,10 @@
 """The route that Prometheus scrapes."""
 
 import asyncio
+from contextlib import suppress
 
 from fastapi import APIRouter, Response
+from prometheus_client import generate_latest
 
 from truetoken.errors import TruetokenError
 from truetoken.server.monitoring.metrics import Metrics
@@ -16,15 +18,14 @@ def router(models: ServedModels, metrics: Metrics) -> APIRouter:
     routes = APIRouter(tags=["Server"])
 
     @routes.get("/metrics", response_class=Response)
-    async def read_metrics() -> Response:
+    async def scrape() -> Response:
         """Prometheus metrics, under vLLM's names."""
-        from truetoken.server.monitoring.exposition import exposition  # slow to import
-
-        service = models.default
-        try:
-            stats = await asyncio.wait_for(service.stats(), _STATS_TIMEOUT_S)
-        except (TruetokenError, TimeoutError):  # the other series matter most when this fails
-            stats = None
-        return Response(exposition(service.model_names[0], metrics, stats), media_type=_MEDIA_TYPE)
+        stats = {}
+        for service in list(models):
+            with suppress(TruetokenError, TimeoutError):  # the other series matter most then
+                name = service.model_names[0]
+                stats[name] = await asyncio.wait_for(service.stats(), _STATS_TIMEOUT_S)
+        metrics.engine_stats = stats
+        return Response(generate_latest(metrics.registry), media_type=_MEDIA_TYPE)
 
     return routes

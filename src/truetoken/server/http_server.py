@@ -1,21 +1,74 @@
-"""One HTTP connection, with the limits that uvicorn lacks: on silence, heads and their number."""
+"""uvicorn, with the limits that it lacks. Only this file relies on its internals."""
 
 import asyncio
 import math
-from typing import Any
+import socket
+from functools import partial
+from itertools import count
+from typing import Any, cast
 
 import orjson
+import uvicorn
+from starlette.types import ASGIApp
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
 from truetoken.api.errors import error_body
 from truetoken.errors import OverloadedError
+from truetoken.server.config import ServerConfig
 
 _MAX_HEAD_BYTES = 64 * 1024
 _MAX_PIPELINED_REQUESTS = 32
+_KEEP_ALIVE_S = 75  # longer than clients and proxies keep theirs, so that they close first
+_TICKS_PER_S = 10
+
+
+class HttpServer:
+    """Runs uvicorn's phases one by one, so that signals and deadlines are left to the caller."""
+
+    def __init__(self, app: ASGIApp, config: ServerConfig) -> None:
+        protocol = partial(
+            Connection, timeout_s=config.client_timeout_s, max_connections=config.max_connections
+        )
+        settings = uvicorn.Config(
+            app,
+            http=cast(type[asyncio.Protocol], protocol),
+            ws="none",
+            lifespan="off",
+            log_config=None,
+            access_log=False,
+            server_header=False,
+            timeout_keep_alive=_KEEP_ALIVE_S,
+            ssl_keyfile=config.tls.keyfile if config.tls else None,
+            ssl_certfile=config.tls.certfile if config.tls else None,
+        )
+        settings.load()
+        self.loop_factory = settings.get_loop_factory()
+        self._server = uvicorn.Server(settings)
+        self._server.lifespan = settings.lifespan_class(settings)
+        self._connections = cast(set[Connection], self._server.server_state.connections)
+        self._ticks = count()
+
+    async def start(self, listener: socket.socket) -> None:
+        await self._server.startup([listener])
+
+    async def tick(self) -> None:
+        """Call it ten times a second. It keeps the Date header current and ends stalls."""
+        await self._server.on_tick(number := next(self._ticks))
+        if number % _TICKS_PER_S == 0:
+            for connection in list(self._connections):
+                connection.drop_if_stalled()
+
+    async def stop(self) -> None:
+        """Closes the port, and returns once every running request has ended."""
+        await self._server.shutdown()
+
+    def abort_connections(self) -> None:
+        for connection in list(self._connections):
+            connection.transport.abort()
 
 
 class Connection(HttpToolsProtocol):
-    """The server calls `drop_if_stalled` now and then, which spares each request a timer."""
+    """Limits idle time, the size of headers and the number of connections."""
 
     def __init__(self, *args: Any, timeout_s: float, max_connections: int, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
@@ -65,7 +118,10 @@ class Connection(HttpToolsProtocol):
         super().on_response_complete()
 
     def drop_if_stalled(self) -> None:
-        """Ends a connection on which no request comes, or whose reply is not being read."""
+        """Ends a connection on which no request comes, or whose reply is not being read.
+
+        Calling this once a second is cheaper than a timer for each request.
+        """
         now, unsent = self.loop.time(), self.transport.get_write_buffer_size()
         if unsent != self._unsent_bytes:
             self._unsent_bytes, self._unsent_since = unsent, now

@@ -1,0 +1,84 @@
+"""Answers every gRPC call: its id and line in the log, the key, and an error's status."""
+
+import asyncio
+import logging
+from collections.abc import Mapping
+from contextlib import aclosing
+from functools import partial
+from typing import Any
+from urllib.parse import unquote
+
+import grpc
+from starlette.exceptions import HTTPException
+
+from truetoken.api.caikit.descriptors import HEALTH_SERVICE, REFLECTION_SERVICES
+from truetoken.api.caikit.grpc_nlp import Method
+from truetoken.api.errors import message_of, status_of
+from truetoken.errors import TruetokenError
+from truetoken.server.access import ApiKeys
+from truetoken.server.config import ServerConfig
+from truetoken.server.monitoring.request_log import REQUEST_ID_HEADER, logged_request
+
+logger = logging.getLogger(__name__)
+
+_CODES = {
+    400: grpc.StatusCode.INVALID_ARGUMENT,
+    401: grpc.StatusCode.UNAUTHENTICATED,
+    404: grpc.StatusCode.NOT_FOUND,
+    413: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    429: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    501: grpc.StatusCode.UNIMPLEMENTED,
+    503: grpc.StatusCode.UNAVAILABLE,
+}
+_NO_KEY = "the API key is missing or wrong; send the metadata 'authorization: Bearer KEY'"
+
+
+class Calls(grpc.GenericRpcHandler):
+    """On the wire every call is a stream both ways, and handling it as one leaves reads to us.
+
+    A deadline or a client that leaves cancels the handler, and so the call's work.
+    """
+
+    def __init__(self, methods: Mapping[str, Method], config: ServerConfig) -> None:
+        self._methods = methods
+        self._keys = ApiKeys(config.api_keys) if config.api_keys else None
+
+    def service(self, handler_call_details: grpc.HandlerCallDetails) -> Any:
+        return grpc.stream_stream_rpc_method_handler(
+            partial(self._handle, handler_call_details.method)
+        )
+
+    async def _handle(self, path: str, requests: object, context: Any) -> None:
+        metadata = dict(context.invocation_metadata() or ())
+        client = unquote(context.peer()).partition(":")[2].rpartition(":")[0]  # of ipv4:HOST:PORT
+        with logged_request("gRPC", path, client, metadata.get(REQUEST_ID_HEADER)) as entry:
+            context.set_trailing_metadata(((REQUEST_ID_HEADER, entry.id),))
+            try:
+                await self._answer(path, metadata, context)
+                entry.status = "OK"
+            except asyncio.CancelledError:
+                entry.status = "CANCELLED"
+                raise
+            except grpc.aio.BaseError:  # a write may notice first that the client has left
+                entry.status = "CANCELLED"
+            except Exception as error:
+                if not isinstance(error, TruetokenError | HTTPException):
+                    logger.exception("A gRPC call failed")
+                code = _CODES.get(status_of(error), grpc.StatusCode.INTERNAL)
+                entry.status = code.name
+                await context.abort(code, message_of(error))
+
+    async def _answer(self, path: str, metadata: dict[str, str], context: Any) -> None:
+        service = path.rpartition("/")[0].removeprefix("/")
+        if self._keys and service != HEALTH_SERVICE and not self._keys.identify(metadata):
+            raise HTTPException(401, _NO_KEY)
+        if path not in self._methods:
+            raise HTTPException(501, f"there is no method {path[:200]}")
+        while isinstance(request := await context.read(), bytes):
+            async with aclosing(self._methods[path](request, metadata)) as replies:
+                async for reply in replies:
+                    await context.write(reply)
+            if service not in REFLECTION_SERVICES:  # the others take one request
+                return
+        if service not in REFLECTION_SERVICES:
+            raise HTTPException(400, "the call has no request")
