@@ -6,7 +6,8 @@ from contextlib import suppress
 
 import psutil
 import pytest
-from serving import COMPLETIONS, MODEL, start_server, wait_until
+from serving import COMPLETIONS, wait_until
+from tiny_model import start_tiny_server
 
 MAX_BODY = 2**20
 MAX_CONNECTIONS = 12
@@ -19,7 +20,7 @@ def strict():
         f"--max-body-size 1MiB --client-timeout 1 --max-connections {MAX_CONNECTIONS} "
         "--max-prompts 3 --max-choices 4 --max-request-seqs 6 --max-reply-entries 20k"
     )
-    with start_server(MODEL, *flags.split(), "--max-prompt-chars", "900k") as one:
+    with start_tiny_server(*flags.split(), "--max-prompt-chars", "900k") as one:
         yield one
         assert "Traceback" not in one.log(), one.log()
 

@@ -4,6 +4,7 @@ import asyncio
 import functools
 import subprocess
 import sys
+import time
 from contextlib import asynccontextmanager, closing
 from importlib.resources import files
 
@@ -11,7 +12,6 @@ import grpc
 import httpx
 import pytest
 from compat.caikit_doors import (
-    ANSWER,
     GENERATE,
     NO_PROXY,
     QUESTION,
@@ -26,7 +26,7 @@ from google.protobuf.descriptor_pb2 import FileDescriptorProto, FileDescriptorSe
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
 from grpc_reflection.v1alpha.reflection_pb2 import ServerReflectionRequest, ServerReflectionResponse
-from serving import MODEL
+from tiny_model import tiny_model
 
 from truetoken.api.caikit.descriptors import NLP_SERVICE, load_pool
 from truetoken.config import EngineConfig
@@ -34,6 +34,7 @@ from truetoken.engine.runner import Runner
 from truetoken.errors import LoadError, MissingExtraError
 from truetoken.loading import load_engine
 from truetoken.server.app import build_app
+from truetoken.server.config import ServerConfig, Tls
 from truetoken.server.grpc.server import start_grpc
 from truetoken.service import Limits, ServedModels, Service, ServiceConfig
 from truetoken.text.transcript import Transcript
@@ -41,6 +42,7 @@ from truetoken.types import Finish
 
 Code = grpc.StatusCode
 HOST, NAME = "127.0.0.1", "served"
+SHORT = {"text": QUESTION, "min_new_tokens": 2, "max_new_tokens": 2}
 ENDLESS = {"text": QUESTION, "min_new_tokens": 20_000, "max_new_tokens": 20_000}
 
 
@@ -72,11 +74,17 @@ def engines():
 
 
 @pytest.fixture
-def engine(request, engines):
-    return engines(getattr(request, "param", T5))
+def engine(request, engines, monkeypatch):
+    """Each step takes 5 ms at least, so that a long reply outlasts its test."""
+    chosen = engines(getattr(request, "param", None) or str(tiny_model()))
+    step = chosen.step
+    monkeypatch.setattr(chosen, "step", lambda: time.sleep(0.005) or step())
+    return chosen
 
 
-both_kinds = pytest.mark.parametrize("engine", [T5, MODEL], indirect=True)
+both_kinds = pytest.mark.parametrize(
+    "engine", [None, pytest.param(T5, marks=pytest.mark.slow)], indirect=True
+)
 
 
 @pytest.fixture
@@ -91,9 +99,13 @@ def service(engine, runner):
     return Service(engine.card, engine.tokenizer, runner, config)
 
 
+def start(service, grpc_port=0, **options):
+    return start_grpc(ServedModels([service]), ServerConfig(grpc_port=grpc_port, **options))
+
+
 @asynccontextmanager
 async def serving(service, **options):
-    server = await start_grpc(ServedModels([service]), host=HOST, port=0, **options)
+    server = await start(service, **options)
     try:
         async with (
             asyncio.timeout(120),
@@ -217,7 +229,7 @@ def test_the_time_limit_ends_a_running_sequence_despite_its_minimum(service):
 
 
 @both_kinds
-def test_a_fault_ends_one_sequence_with_error_at_every_door(service, runner, monkeypatch):
+def test_a_fault_ends_one_sequence_with_error_over_http_and_grpc(service, runner, monkeypatch):
     def fail(*arguments):
         raise ZeroDivisionError
 
@@ -294,10 +306,10 @@ def test_a_key_guards_everything_but_health(service):
                 assert await call.code() == Code.UNAUTHENTICATED
         assert await reflect(channel, "v1", list_services="").code() == Code.UNAUTHENTICATED
         assert await HealthStub(channel).Check(HealthCheckRequest()).code() == Code.OK
-        call = rpc(channel, GENERATE, NAME, metadata=[("authorization", "Bearer k")], text=QUESTION)
-        assert (await call).generated_text == ANSWER
+        call = rpc(channel, GENERATE, NAME, metadata=[("authorization", "Bearer k")], **SHORT)
+        assert (await call).generated_tokens == 2
 
-    with_channel(service, test, authorize=lambda sent: sent.get("authorization") == "Bearer k")
+    with_channel(service, test, api_keys=("k",))
 
 
 def test_tls(service, tmp_path):
@@ -308,12 +320,12 @@ def test_tls(service, tmp_path):
     trust = grpc.ssl_channel_credentials(certificate.read_bytes())
 
     async def run():
-        async with serving(service, tls=(key, certificate)) as (server, plain):
+        async with serving(service, tls=Tls(key, certificate)) as (server, plain):
             assert await rpc(plain, GENERATE, NAME, text=QUESTION).code() == Code.UNAVAILABLE
             async with grpc.aio.secure_channel(f"{HOST}:{server.port}", trust, NO_PROXY) as secure:
-                assert (await rpc(secure, GENERATE, NAME, text=QUESTION)).generated_text == ANSWER
+                assert (await rpc(secure, GENERATE, NAME, **SHORT)).generated_tokens == 2
         with pytest.raises(LoadError, match=r"key\.pem"):
-            await start_grpc(ServedModels([service]), host=HOST, port=0, tls=(certificate, key))
+            await start(service, tls=Tls(certificate, key))
 
     asyncio.run(run())
 
@@ -322,7 +334,7 @@ def test_a_port_is_never_shared(service):
     async def run():
         async with serving(service) as (server, _):
             with pytest.raises(LoadError, match=f"{server.port}: Address already in use"):
-                await start_grpc(ServedModels([service]), host=HOST, port=server.port)
+                await start(service, server.port)
             with pytest.raises(RuntimeError):  # gRPC's own default is to share
                 grpc.aio.server().add_insecure_port(f"{HOST}:{server.port}")
 
@@ -332,9 +344,10 @@ def test_a_port_is_never_shared(service):
 def test_a_missing_extra_is_named(service, monkeypatch):
     monkeypatch.setitem(sys.modules, "grpc", None)
     with pytest.raises(MissingExtraError, match=r"\[grpc\]"):
-        asyncio.run(start_grpc(ServedModels([service]), host=HOST, port=0))
+        asyncio.run(start(service))
 
 
+@pytest.mark.slow
 def test_the_http_routes_import_neither_grpc_nor_protobuf():
     code = "import sys, truetoken.server.app, truetoken.server.grpc.server; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", code], text=True).split()

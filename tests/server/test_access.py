@@ -5,13 +5,17 @@ import os
 import ssl
 import subprocess
 
+import grpc
 import httpx
 import openai
 import pytest
-from serving import COMPLETIONS, MODEL, start_server
+from google.protobuf.message_factory import GetMessageClass
+from serving import COMPLETIONS
 from starlette.requests import Request
 from starlette.responses import Response
+from tiny_model import start_tiny_server
 
+from truetoken.api.caikit.descriptors import NLP_SERVICE, load_pool
 from truetoken.api.callers import caller_of
 from truetoken.api.errors import ErrorReplies
 from truetoken.cli.flags import normalize_arguments
@@ -29,7 +33,9 @@ SMALL = {"prompt": "Hi", "max_tokens": 1}
 @pytest.fixture(scope="module")
 def guarded():
     flags = ["--api-key", *KEYS, "--allowed-hosts", "llm.example.com", "--root-path", "/api"]
-    with start_server(MODEL, *flags, "--allowed-origins", f'["{FRIEND}/"]') as one:
+    with start_tiny_server(
+        *flags, "--grpc-port", "0", "--allowed-origins", f'["{FRIEND}/"]'
+    ) as one:
         yield one
         assert "Traceback" not in one.log(), one.log()
         assert "secret" not in one.log()
@@ -213,11 +219,11 @@ def test_bad_tls_files_are_one_line(tmp_path):
         assert "\n" not in str(caught.value)
 
 
-def test_tls_and_the_key_guard_both_doors(tmp_path):
-    grpc = pytest.importorskip("grpc")
+@pytest.mark.slow
+def test_tls_and_the_key_guard_http_and_grpc(tmp_path):
     key, certificate = make_certificate(tmp_path, "one", "-nodes")
     flags = ["--ssl-keyfile", key, "--ssl-certfile", certificate, "--grpc-port", "0"]
-    with start_server(MODEL, *flags, env=os.environ | {"VLLM_API_KEY": KEYS[0]}) as server:
+    with start_tiny_server(*flags, env=os.environ | {"VLLM_API_KEY": KEYS[0]}) as server:
         trust = ssl.create_default_context(cafile=certificate)
         with httpx.Client(base_url=server.url, verify=trust, trust_env=False, timeout=60) as http:
             assert server.url.startswith("https://")
@@ -237,3 +243,42 @@ def test_tls_and_the_key_guard_both_doors(tmp_path):
                 tokenize(text, metadata=[model])
             assert caught.value.code() == grpc.StatusCode.UNAUTHENTICATED
         assert "Traceback" not in server.log()
+
+
+def test_each_grpc_call_has_one_line_with_its_id_and_status(guarded):
+    whole, streamed = "TextGenerationTaskPredict", "ServerStreamingTextGenerationTaskPredict"
+    methods = load_pool().FindServiceByName(NLP_SERVICE).methods_by_name
+
+    def message(name, length):
+        kind = GetMessageClass(methods[name].input_type)
+        return kind(
+            text="private", min_new_tokens=length, max_new_tokens=length
+        ).SerializeToString()
+
+    with grpc.insecure_channel(guarded.grpc_address, [("grpc.enable_http_proxy", 0)]) as channel:
+        sound = [("mm-model-id", guarded.model), ("authorization", KEY["Authorization"])]
+        generate = channel.unary_unary(f"/{NLP_SERVICE}/{whole}")
+        before = guarded.metrics()["vllm:generation_tokens_total"]
+        _, call = generate.with_call(message(whole, 2), metadata=[*sound, ("x-request-id", "t-7")])
+        assert dict(call.trailing_metadata())["x-request-id"] == "t-7"
+        guarded.wait_for_log(f"{whole} OK id=t-7 client=127.0.0.1 .* generated_tokens=2 ")
+        assert guarded.metrics()["vllm:generation_tokens_total"] == before + 2
+
+        for metadata, status in (([], "UNAUTHENTICATED"), (sound, "INVALID_ARGUMENT")):
+            with pytest.raises(grpc.RpcError) as caught:
+                generate(b"\xff", metadata=metadata)
+            request_id = dict(caught.value.trailing_metadata())["x-request-id"]
+            guarded.wait_for_log(f"{whole} {status} id={request_id}")
+
+        stream = channel.unary_stream(f"/{NLP_SERVICE}/{streamed}")
+        replies = stream(message(streamed, 8000), metadata=sound)
+        next(replies)
+        replies.cancel()
+        guarded.wait_for_log(f"{streamed} CANCELLED .* finish=abort")
+
+        watch = channel.unary_stream("/grpc.health.v1.Health/Watch")(b"")
+        next(watch)
+        watch.cancel()
+        guarded.wait_for_log("Watch CANCELLED")
+        assert guarded.log().count(" gRPC /") == 5
+        assert "private" not in guarded.log()

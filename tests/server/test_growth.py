@@ -17,6 +17,8 @@ from truetoken.service.preparation import CallPreparer
 from truetoken.text.transcript import Transcript
 from truetoken.types import Request, Stopping
 
+pytestmark = pytest.mark.slow
+
 SENTENCE = "The keeper said «again», and opened [the] door. "
 
 

@@ -4,6 +4,13 @@ from contextlib import ExitStack
 import pytest
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if {"server", "guarded", "strict", "tight"}.intersection(item.fixturenames):
+            item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture
 def connect():
     """Opens a plain connection to a test's server, and sends the first bytes."""

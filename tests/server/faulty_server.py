@@ -1,4 +1,6 @@
-"""The `truetoken` command, with faults that a request sets off by its stop string."""
+"""The `truetoken` command, with slow steps, and faults that a request's stop string sets off."""
+
+import time
 
 from truetoken.cli import main
 from truetoken.engine.engine import Engine
@@ -6,7 +8,7 @@ from truetoken.service import Service
 
 
 def plant_faults():
-    add, start = Engine.add, Service.start
+    add, step, start = Engine.add, Engine.step, Service.start
 
     def raise_with(text):
         def fail(*arguments):
@@ -28,7 +30,11 @@ def plant_faults():
             raise KeyError(inputs)
         return await start(self, inputs, options, *arguments)
 
-    Engine.add, Service.start = faulty_add, faulty_start
+    def slow_step(self):
+        time.sleep(0.01)
+        return step(self)
+
+    Engine.add, Engine.step, Service.start = faulty_add, slow_step, faulty_start
 
 
 if __name__ == "__main__":

@@ -2,15 +2,15 @@
 
 import json
 import signal
-import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import httpx
 import pytest
-from serving import COMPLETIONS, MODEL, start_server, wait_until
+from serving import COMPLETIONS, wait_until
+from tiny_model import start_tiny_server
 
-FAULTY = (sys.executable, str(Path(__file__).with_name("faulty_server.py")))
+pytestmark = pytest.mark.slow
+
 ENDLESS = {"prompt": "Once", "max_tokens": 8000, "ignore_eos": True}
 USUAL = {"prompt": "Once upon a", "max_tokens": 2, "temperature": 0, "logprobs": 1}
 SECRET = "my confidential plan"
@@ -23,7 +23,7 @@ def last_events(lines):
 
 
 def test_a_fault_fails_its_own_request_and_one_of_the_engine_ends_the_process():
-    with start_server(command=FAULTY) as server, ThreadPoolExecutor() as pool:
+    with start_tiny_server() as server, ThreadPoolExecutor() as pool:
         usual = server.reply(COMPLETIONS, **USUAL)["choices"]
         waiter = pool.submit(server.post, COMPLETIONS, **ENDLESS)
         with server.http.stream("POST", COMPLETIONS, json=ENDLESS | {"stream": True}) as stream:
@@ -55,8 +55,8 @@ def refuses_connections(server):
 
 
 def test_sigterm_lets_a_running_request_finish_and_takes_no_new_one():
-    with start_server(MODEL, "--shutdown-timeout", "600", "--no-request-log") as server:
-        body = ENDLESS | {"stream": True, "max_tokens": 24}
+    with start_tiny_server("--shutdown-timeout", "600", "--no-request-log") as server:
+        body = ENDLESS | {"stream": True, "max_tokens": 100}
         with server.http.stream("POST", COMPLETIONS, json=body) as stream:
             server.process.send_signal(signal.SIGTERM)
             wait_until(lambda: refuses_connections(server))
@@ -65,7 +65,7 @@ def test_sigterm_lets_a_running_request_finish_and_takes_no_new_one():
         assert COMPLETIONS not in server.log()
 
 
-def test_sigterm_ends_what_outlives_the_deadline_on_both_doors():
+def test_sigterm_ends_what_outlives_the_deadline_over_http_and_grpc():
     grpc = pytest.importorskip("grpc")
     from google.protobuf.message_factory import GetMessageClass
 
@@ -75,7 +75,7 @@ def test_sigterm_ends_what_outlives_the_deadline_on_both_doors():
     method = load_pool().FindServiceByName(NLP_SERVICE).FindMethodByName(name)
     message = GetMessageClass(method.input_type)(text="A", min_new_tokens=8000, max_new_tokens=8000)
     with (
-        start_server(MODEL, "--shutdown-timeout", "1", "--grpc-port", "0") as server,
+        start_tiny_server("--shutdown-timeout", "1", "--grpc-port", "0") as server,
         grpc.insecure_channel(server.grpc_address, [("grpc.enable_http_proxy", 0)]) as channel,
         server.http.stream("POST", COMPLETIONS, json=ENDLESS | {"stream": True}) as stream,
     ):

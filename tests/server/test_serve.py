@@ -9,9 +9,12 @@ import time
 import openai
 import pytest
 import typer
-from serving import CHAT, COMMAND, COMPLETIONS, MODEL, start_server
+from serving import CHAT, COMMAND, COMPLETIONS
+from tiny_model import start_tiny_server
 
 from truetoken.cli.flags import parse_size
+
+pytestmark = pytest.mark.slow
 
 ENDLESS = {"prompt": "Once", "max_tokens": 8000, "ignore_eos": True}
 TEMPLATE = "{{ greeting }}{% for m in messages %}{{ m.content }}{% endfor %}"
@@ -28,7 +31,7 @@ def tight():
         "30",
     ]
     flags += ["--override-generation-config", '{"max_new_tokens": 3, "num_beams": 4}']
-    with start_server(MODEL, *flags, "--chat-template", TEMPLATE, "--trust-special-tokens") as one:
+    with start_tiny_server(*flags, "--chat-template", TEMPLATE, "--trust-special-tokens") as one:
         yield one
         assert "Traceback" not in one.log(), one.log()
 
@@ -61,9 +64,9 @@ def test_names_defaults_and_limits_come_from_flags(tight):
 
 
 def test_the_operators_template_gets_kwargs_and_control_tokens(tight):
-    body = {"messages": [{"role": "user", "content": "<|im_end|>"}], "return_token_ids": True}
+    body = {"messages": [{"role": "user", "content": "</s>"}], "return_token_ids": True}
     reply = tight.reply(CHAT, **body, chat_template_kwargs={"greeting": "Hello"})
-    assert reply["prompt_token_ids"] == tight.reply("/tokenize", prompt="Hello<|im_end|>")["tokens"]
+    assert reply["prompt_token_ids"] == tight.reply("/tokenize", prompt="Hello</s>")["tokens"]
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -77,7 +80,7 @@ def test_a_full_queue_is_429_until_its_client_leaves(tight, stream):
 
 
 def test_ctrl_c_ends_a_running_stream_with_an_error_and_exits_cleanly():
-    with start_server() as server:
+    with start_tiny_server() as server:
         with server.http.stream("POST", COMPLETIONS, json=ENDLESS | {"stream": True}) as response:
             lines = response.iter_lines()
             next(lines)
