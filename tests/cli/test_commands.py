@@ -7,57 +7,19 @@ import os
 import pty
 import select
 import signal
-import subprocess
 import time
 from contextlib import contextmanager
 from math import fsum
 
 import pytest
-import random_models
+from commands import run, run_here, started
 from guides import ROOT
-from serving import COMMAND
 
-from truetoken import LLM
+from truetoken import TruetokenError
 
-CONTEXT_LEN = 2**16
+pytestmark = pytest.mark.slow
+
 GREEDY = ("--temperature", "0", "--max-tokens", "12")
-
-
-@pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    folder = random_models.build(tmp_path_factory.mktemp("m"), max_position_embeddings=CONTEXT_LEN)
-    (folder / "generation_config.json").write_text('{"ignore_eos": true}')
-    return folder
-
-
-@pytest.fixture(scope="module")
-def llm(model):
-    with LLM(model, threads=1) as loaded:
-        yield loaded
-
-
-def command(model, *arguments):
-    return [*COMMAND, *map(str, arguments), "--model", str(model), "--threads", "1"]
-
-
-def run(model, *arguments, stdin="", status=0):
-    done = subprocess.run(
-        command(model, *arguments), input=stdin, capture_output=True, encoding="utf-8", timeout=120
-    )
-    assert done.returncode == status, done.stderr
-    assert "Traceback" not in done.stderr
-    return done
-
-
-@contextmanager
-def started(model, *arguments, **streams):
-    previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # not to pass on "ignore"
-    with subprocess.Popen(command(model, *arguments), **streams) as process:
-        signal.signal(signal.SIGINT, previous)
-        try:
-            yield process
-        finally:
-            process.kill()
 
 
 @contextmanager
@@ -110,12 +72,13 @@ def test_score_reads_a_pipe_with_contexts_empty_texts_and_long_ones(model, llm):
 
 def test_score_harms_no_file_when_it_fails(model, tmp_path):
     path, link, earlier = tmp_path / "in.csv", tmp_path / "link.csv", tmp_path / "out.csv"
-    path.write_text("id,text\n1,a\n2,b,c\n")
+    path.write_text('id,text\n1,a\n2,"b\n')
     link.symlink_to(path)
     earlier.write_text("earlier")
-    assert "is the input" in run(model, "score", path, "-o", link, status=1).stderr
-    assert "line 3" in run(model, "score", path, "-o", earlier, status=1).stderr
-    assert (path.read_text(), earlier.read_text()) == ("id,text\n1,a\n2,b,c\n", "earlier")
+    for output, words in [(link, "is the input"), (earlier, "line 3")]:
+        with pytest.raises(TruetokenError, match=words):
+            run_here("score", path, "-o", output, "-m", model)
+    assert (path.read_text(), earlier.read_text()) == ('id,text\n1,a\n2,"b\n', "earlier")
 
 
 def test_score_shows_progress_and_keeps_its_rows_at_ctrl_c(model, tmp_path):
@@ -144,10 +107,11 @@ def test_chat_keeps_undoes_and_clears_the_history(model, llm):
         messages = [{"role": r, "content": c} for r, c in zip(roles, ("Be", *turns), strict=False)]
         return llm.chat(messages, temperature=0, max_tokens=12).text
 
-    typed = 'a\nb\n/undo\n"""\nc\nd\n"""\n/clear\nb\n/exit\nunread\n'
+    typed = 'a\nb\n/undo\n"""\nc\nd\n"""\n/clear\n/set x 1\n//b\n/exit\nunread\n'
     done = run(model, "chat", "--system", "Be", *GREEDY, stdin=typed)
     first = reply("a")
-    replies = [first, reply("a", first, "b"), reply("a", first, "c\nd"), reply("b")]
+    replies = [first, reply("a", first, "b"), reply("a", first, "c\nd"), reply("/b")]
+    assert "Unknown command: /set x 1" in done.stderr
     assert done.stdout == "".join(printed(text) + "\n" for text in replies)
 
 
@@ -159,6 +123,19 @@ def test_chat_drops_old_turns_to_fit(model):
     done = run(model, "chat", "--max-model-len", "64", *GREEDY, stdin="one\ntwo\nthree\n")
     assert "The oldest turns were left out" in done.stderr
     assert done.stderr.count("reached --max-tokens") == 3
+
+
+@pytest.mark.parametrize("paste", ["a\rb\r", "\x1b[200~a\rb\x1b[201~\r"])
+def test_a_paste_is_one_message(model, llm, paste):
+    env = os.environ | {"TERM": "xterm"}
+    with (
+        terminal() as (ours, theirs),
+        started(model, "chat", *GREEDY, stdin=theirs, stdout=theirs, stderr=theirs, env=env),
+    ):
+        read_until(ours, b">>> ")
+        os.write(ours, paste.encode())
+        seen = read_until(ours, b"reached --max-tokens").decode().replace("\r\n", "\n")
+    assert printed(llm.chat("a\nb", temperature=0, max_tokens=12).text) in seen
 
 
 def test_in_a_terminal_ctrl_c_stops_only_the_reply(model):

@@ -2,6 +2,7 @@
 
 import io
 import re
+import select
 import sys
 from contextlib import AbstractContextManager, closing, suppress
 from typing import TYPE_CHECKING, Annotated
@@ -21,9 +22,12 @@ if TYPE_CHECKING:
 
 _HELP = """\
 /clear  start again      /undo  take back the last turn      /exit  leave (or Ctrl-D)
-Ctrl-C stops a reply. Put a message of several lines between two lines of three double quotes."""
+Ctrl-C stops a reply. // sends a leading slash.
+Put a message of several lines between two lines of three double quotes."""
+_COMMAND = re.compile(r"/[\w?-]+(?: .*)?")  # one line; a path such as /usr/bin is none
 _BLOCK = '"""'
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a model's text must not steer a terminal
+_PASTE_GAP_S = 0.02
 _CUT_SHORT = {
     Finish.MAX_TOKENS: "The reply reached --max-tokens.",
     Finish.TOKEN_LIMIT: "The model's context is full.",
@@ -85,8 +89,12 @@ class Conversation:
             case "/undo":
                 _tell("Took back the last turn." if self._turns else "There is nothing to undo.")
                 del self._turns[-2:]
-            case command if re.fullmatch(r"/(\w+|\?)", command):
+            case "/help" | "/?":
                 _tell(_HELP)
+            case command if _COMMAND.fullmatch(command):
+                _tell(f"Unknown command: {_CONTROLS.sub('', command)}\n{_HELP}")
+            case escaped if escaped.startswith("//") and _COMMAND.fullmatch(escaped[1:]):
+                self._reply(escaped[1:])
             case _:
                 self._reply(message)
         return True
@@ -125,7 +133,9 @@ class Conversation:
 
 def _converse(conversation: Conversation, model: str) -> None:
     with suppress(ImportError):
-        import readline  # noqa: F401  (gives `input` line editing and a history)
+        import readline  # gives `input` line editing and a history
+
+        readline.parse_and_bind("set enable-bracketed-paste on")
     _tell(f"Chatting with {model}.\n{_HELP}")
     while True:
         try:
@@ -149,12 +159,19 @@ def _converse(conversation: Conversation, model: str) -> None:
 def _read_message(prompt: str, further_prompt: str) -> str:
     line = input(prompt).removesuffix("\r")
     if line.strip() != _BLOCK:
+        # Where a terminal does not mark a paste, its other lines are already waiting.
+        while sys.stdin.isatty() and not _COMMAND.fullmatch(line) and _has_input():
+            line += "\n" + input(further_prompt).removesuffix("\r")
         return line
     lines = []
     with suppress(EOFError):
         while (line := input(further_prompt).removesuffix("\r")).strip() != _BLOCK:
             lines.append(line)
     return "\n".join(lines)
+
+
+def _has_input() -> bool:
+    return bool(select.select([sys.stdin], [], [], _PASTE_GAP_S)[0])
 
 
 def _in_command_terms() -> AbstractContextManager[None]:

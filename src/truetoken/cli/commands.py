@@ -11,7 +11,7 @@ from truetoken import __version__
 from truetoken.cli.flags import normalize_arguments
 
 # Each is a function of that name in a module of that name.
-COMMANDS = ("serve", "chat", "score", "bench")
+COMMANDS = ("serve", "chat", "score", "run-batch", "bench")
 
 
 def run(arguments: Sequence[str]) -> None:
@@ -26,7 +26,8 @@ def run(arguments: Sequence[str]) -> None:
     app.callback()(_top_level)
     # Only the command that will run is imported, so that a model starts loading sooner.
     for name in [name for name in COMMANDS if name in arguments[:1]] or COMMANDS:
-        app.command()(getattr(import_module(f"truetoken.cli.{name}"), name))
+        function = name.replace("-", "_")
+        app.command(name)(getattr(import_module(f"truetoken.cli.{function}"), function))
     app(normalize_arguments(arguments), prog_name="truetoken")
 
 

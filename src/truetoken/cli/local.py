@@ -2,6 +2,8 @@
 
 import logging
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated
 
@@ -17,13 +19,25 @@ if TYPE_CHECKING:
 ModelOption = Annotated[str | None, Option("--model", "-m", help="Another way to give MODEL.")]
 
 
-def open_session(engine: EngineConfig, model: str | None, config: ServiceConfig) -> "Session":
+@contextmanager
+def loading(engine: EngineConfig, model: str | None) -> Iterator[EngineConfig]:
+    """Gives the settings with --model applied, and lets Ctrl-C end a load."""
     if model is not None and engine.model not in (model, DEFAULT_MODEL):
         raise BadParameter(f"give MODEL or --model, not both {engine.model} and {model}")
     logging.getLogger("truetoken").setLevel(logging.WARNING)
     try:
-        from truetoken.library.session import Session
-
-        return Session(replace(engine, model=model or engine.model), config)
+        yield replace(engine, model=model or engine.model)
     except KeyboardInterrupt:
         os._exit(INTERRUPTED)  # the threads of a download would hold up a normal exit
+
+
+def open_session(engine: EngineConfig, model: str | None, config: ServiceConfig) -> "Session":
+    with loading(engine, model) as engine:
+        from truetoken.library.session import Session
+
+        return Session(engine, config)
+
+
+def unescape(text: str) -> str:
+    """A shell makes line breaks and tabs hard to type."""
+    return text.replace(r"\n", "\n").replace(r"\t", "\t")

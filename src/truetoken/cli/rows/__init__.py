@@ -1,1 +1,1 @@
-"""The files of `truetoken score`, read and written a row at a time."""
+"""The files of `truetoken score`, `classify` and `run-batch`, read a row at a time."""

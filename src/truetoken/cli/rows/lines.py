@@ -18,10 +18,10 @@ _NOT_TEXT = {
     b"\xd0\xcf\x11\xe0": "an old Office file; save it as CSV",
     b"\x1f\x8b": "compressed with gzip; unpack it, or pipe it through zcat",
     b"\x28\xb5\x2f\xfd": "compressed with zstd; unpack it, or pipe it through zstdcat",
-    b"PAR1": "a Parquet file; export it as JSONL",
     b"%PDF-": "a PDF; export its text",
     b"{\\rtf": "rich text; save it as plain text",
 }
+_PARQUET = b"PAR1\x15"  # the magic, and the first byte of the Thrift structure after it
 _FENCE = "```"
 _UNDECODABLE = "\udfff"  # no decoder gives a lone surrogate
 codecs.register_error("truetoken-mark", lambda error: (_UNDECODABLE, error.end))
@@ -36,20 +36,19 @@ class Source:
     name: str
     file: BinaryIO  # seekable
     encoding: str
+    is_parquet: bool = False
+    keeps_line_ends: bool = False  # otherwise each becomes "\n"
+
+    def place(self, line: int) -> str:
+        return f"{self.name}, {'row' if self.is_parquet else 'line'} {line}"
 
     def error(self, line: int, problem: str) -> FileError:
-        return FileError(f"{self.name}, line {line}: {problem}")
+        return FileError(f"{self.place(line)}: {problem}")
 
     def lines(self) -> Iterator[tuple[int, str]]:
-        """Numbered from 1, and ending in "\\n". A code fence around the whole is left out."""
+        """Numbered from 1, with their ends. A code fence around the whole is left out."""
         is_fenced = False
-        for number, line in self._decode():
-            if _UNDECODABLE in line:
-                raise self.error(
-                    number,
-                    f"the text is not {self.encoding.removesuffix('-sig').upper()}; save it as "
-                    "UTF-8, or name its encoding, as in --encoding cp1252",
-                )
+        for number, line in enumerate(self.pieces(MAX_LINE_CHARS + 1), 1):
             if len(line) > MAX_LINE_CHARS:
                 raise self.error(number, f"it is longer than {MAX_LINE_CHARS:,} characters")
             # Files that were joined keep their marks, and DOS tools end theirs with Ctrl-Z.
@@ -59,11 +58,24 @@ class Source:
             elif not (is_fenced and line.strip() == _FENCE):
                 yield number, line
 
-    def _decode(self) -> Iterator[tuple[int, str]]:
+    def pieces(self, max_chars: int) -> Iterator[str]:
+        """The text as it is, in pieces that end at a line's end or at this length."""
+        if self.is_parquet:
+            raise FileError(f"{self.name} is a Parquet file, and not text")
         self.file.seek(0)
-        text = io.TextIOWrapper(self.file, self.encoding, "truetoken-mark")
+        newline = "" if self.keeps_line_ends else None
+        text = io.TextIOWrapper(self.file, self.encoding, "truetoken-mark", newline)
+        number = 1
         try:
-            yield from enumerate(iter(partial(text.readline, MAX_LINE_CHARS + 1), ""), 1)
+            for piece in iter(partial(text.readline, max_chars), ""):
+                if _UNDECODABLE in piece:
+                    raise self.error(
+                        number,
+                        f"the text is not {self.encoding.removesuffix('-sig').upper()}; save it as "
+                        "UTF-8, or name its encoding, as in --encoding cp1252",
+                    )
+                number += piece.endswith(("\n", "\r"))
+                yield piece
         except UnicodeError as error:
             raise FileError(f"{self.name} is not {self.encoding} text: {error}") from None
         finally:
@@ -71,10 +83,12 @@ class Source:
                 text.detach()
 
 
-def open_source(name: str, file: BinaryIO, encoding: str | None) -> Source:
+def open_source(name: str, file: BinaryIO, encoding: str | None, verbatim: bool = False) -> Source:
     """A byte-order mark outranks the encoding that the user named."""
     file.seek(0)
     head = file.read(4096)
+    if head.startswith(_PARQUET):
+        return Source(name, file, "utf-8", is_parquet=True)
     for magic, what in _NOT_TEXT.items():
         if head.startswith(magic):
             raise FileError(f"{name} is {what}")
@@ -86,4 +100,5 @@ def open_source(name: str, file: BinaryIO, encoding: str | None) -> Source:
     found = json.detect_encoding(head)
     if encoding is None and found == "utf-8" and 0 in head:
         raise FileError(f"{name} holds zero bytes; name its encoding, as in --encoding utf-16-le")
-    return Source(name, file, found if found in _MARKED else encoding or found)
+    encoding = found if found in _MARKED else encoding or found
+    return Source(name, file, encoding, keeps_line_ends=verbatim)

@@ -3,107 +3,127 @@
 import logging
 import unicodedata
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from truetoken.cli.rows.formats import Records
 from truetoken.cli.rows.lines import FileError, Source
-from truetoken.cli.rows.records import (
-    Format,
-    first_title_line,
-    json_records,
-    matching_keys,
-    missing_column,
-    table_records,
-    text_records,
-)
+from truetoken.cli.rows.records import matching_keys, missing_column
 
 logger = logging.getLogger(__name__)
 
-_RECORDS = {
-    Format.text: text_records,
-    Format.jsonl: json_records,
-    Format.csv: table_records,
-    Format.tsv: table_records,
-}
 _PLAIN_SPACES = str.maketrans("\u00a0\u202f", "  ")
-_AS_IT_IS = "; --verbatim scores text as it is"
+_AS_IT_IS = "; --verbatim takes text as it is"
+_MISSING_VALUES = {"NA", "N/A", "#N/A", "<NA>", "NaN", "nan", "NULL", "\\N"}
+_MAX_KINDS_OF_NOTE = 20
 
 
 @dataclass(frozen=True)
 class Row:
     line: int
-    cells: dict[str, Any]  # with the texts as they are scored
-    context: str
-    text: str
-    notes: tuple[str, ...]
+    cells: dict[str, Any]  # with the texts as they are used
+    context: str = ""
+    text: str = ""
+    notes: tuple[str, ...] = ()
+    error: str | None = None
 
 
 @dataclass(frozen=True)
 class Survey:
     num_rows: int
+    num_bad: int
     columns: tuple[str, ...]
 
 
-@dataclass(frozen=True, kw_only=True)
-class RowReader:
-    source: Source
-    format: Format
-    column: str
-    context_column: str | None
-    verbatim: bool
+class Notes:
+    """Logs each kind of remark once, with its first line and its count, on closing."""
+
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self._counts, self._first_lines = Counter[str](), dict[str, int]()
+
+    def add(self, line: int, note: str) -> None:
+        if note not in self._counts and len(self._counts) >= _MAX_KINDS_OF_NOTE:
+            note = "other faults or remarks"
+        self._counts[note] += 1
+        self._first_lines.setdefault(note, line)
+
+    def close(self) -> None:
+        for note, line in self._first_lines.items():
+            more = f" and {self._counts[note] - 1:,} more" if self._counts[note] > 1 else ""
+            logger.warning("%s%s: %s", self._source.place(line), more, note)
+
+
+def survey(rows: Iterable[Row], records: Records) -> Survey:
+    """Reads the whole file, so that a fault shows before any work is done. Logs the notes."""
+    source = records.source
+    num_rows, num_bad, first_bad = 0, 0, None
+    columns, notes = dict[str, None](), Notes(source)
+    for row in rows:
+        num_rows += 1
+        columns.update(dict.fromkeys(row.cells))
+        if row.error:
+            num_bad, first_bad = num_bad + 1, first_bad or row
+        for note in (row.error,) if row.error else row.notes:
+            notes.add(row.line, note)
+    if not num_rows:
+        raise FileError(f"{source.name} has no rows")
+    if first_bad and num_bad == num_rows:
+        raise source.error(first_bad.line, str(first_bad.error))
+    for note, line in records.notes.items():
+        notes.add(line, note)
+    notes.close()
+    return Survey(num_rows, num_bad, tuple(columns))
+
+
+class _BadCell(Exception):
+    """The row has no text to use."""
+
+
+@dataclass(frozen=True)
+class TextRows:
+    records: Records
+    context_column: str | None = None
+    verbatim: bool = False
 
     def __iter__(self) -> Iterator[Row]:
-        for line, cells in _RECORDS[self.format](self.source, self.column):
-            notes: list[str] = []
-            context = ""
-            # Spaces between a context and its text are part of what is scored.
-            if self.context_column is not None:
-                context = self._take(line, cells, self.context_column, notes, keeps="end")
-            text = self._take(line, cells, self.column, notes, keeps="start" if context else "")
-            if not text:
-                notes.append("the text is empty, so it has no score")
-            yield Row(line, cells, context, text, tuple(dict.fromkeys(notes)))
+        for line, cells, error in self.records:
+            try:
+                row = Row(line, cells, error=error) if error else self._row(line, cells)
+            except _BadCell as problem:
+                row = Row(line, cells, error=str(problem))
+            yield row
 
-    def survey(self) -> Survey:
-        """Reads the whole file, so that a fault shows before any work is done. Logs the notes."""
-        num_rows, columns = 0, dict[str, None]()
-        counts, first_lines = Counter[str](), dict[str, int]()
-        for row in self:
-            num_rows += 1
-            columns.update(dict.fromkeys(row.cells))
-            for note in row.notes:
-                counts[note] += 1
-                first_lines.setdefault(note, row.line)
-        if not num_rows:
-            raise FileError(f"{self.source.name} has no rows to score")
-        is_table = self.format in (Format.csv, Format.tsv)
-        if is_table and (title := first_title_line(self.source, self.column)):
-            first_lines["what stands above the header was left out"] = title
-        for note, line in first_lines.items():
-            more = f" and {counts[note] - 1:,} more" if counts[note] > 1 else ""
-            logger.warning("%s, line %d%s: %s", self.source.name, line, more, note)
-        return Survey(num_rows, tuple(columns))
+    def _row(self, line: int, cells: dict[str, Any]) -> Row:
+        notes: list[str] = []
+        context = ""
+        # Spaces between a context and its text are part of what is scored.
+        if self.context_column is not None:
+            context = self._take(cells, self.context_column, "--context-column", notes, "end")
+        text = self._take(cells, self.records.column, "--column", notes, "start" if context else "")
+        if not text:
+            notes.append("the text is empty, so it has no result")
+        elif text in _MISSING_VALUES and self.records.is_table:
+            notes.append(f"{text} may stand for a missing value, but it is taken as text")
+        return Row(line, cells, context, text, tuple(dict.fromkeys(notes)))
 
     def _take(
-        self, line: int, cells: dict[str, Any], column: str, notes: list[str], keeps: str
+        self, cells: dict[str, Any], column: str, flag: str, notes: list[str], keeps: str
     ) -> str:
         if not (keys := matching_keys(cells, column)):
-            problem = missing_column(column, cells)
-            if column != self.column:
-                problem = problem.replace("text's with --", "context's with --context-")
-            raise self.source.error(line, problem)
+            raise _BadCell(missing_column(column, cells, flag))
         if len(keys) > 1:
-            raise self.source.error(line, f"{len(keys)} columns are named {column!r}")
+            raise _BadCell(f"{len(keys)} columns are named {column!r}")
         text = cells[keys[0]]
         if text is None:
             return ""
         if not isinstance(text, str):
-            raise self.source.error(line, f"{keys[0]!r} must be a text, not {text!r:.60}")
+            raise _BadCell(f"{keys[0]!r} must be a text, not {text!r:.60}")
         try:
             text.encode()
         except UnicodeEncodeError:
-            raise self.source.error(line, f"{keys[0]!r} holds half of a surrogate pair") from None
+            raise _BadCell(f"{keys[0]!r} holds half of a surrogate pair") from None
         if not self.verbatim:
             text = cells[keys[0]] = _tidy(text, keeps, notes)
         return text

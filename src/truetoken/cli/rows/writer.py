@@ -1,51 +1,68 @@
-"""Writes scored rows, each whole and at once, so that an interrupted run keeps what it finished."""
+"""Turns a row and its results into one record of JSONL, CSV or TSV."""
 
 import csv
 import io
 import json
 import math
 import re
-from collections.abc import Mapping, Sequence
-from typing import Any, BinaryIO
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
-from truetoken.cli.rows.records import Format, unused_name
-from truetoken.service.scoring import perplexity
+from truetoken.cli.rows.formats import Format
+from truetoken.cli.rows.records import unused_name
 
-_RESULTS = ("logprob", "token_count", "perplexity")
 _FORMULA = re.compile(r"[\t\r]|\s*[=+\-@＝＋－＠]")
 _NUMBER = re.compile(r"\s*[+-]?[.,]?\d[\d.,]*(?:[eE][+-]?\d+)?%?\s*")
 
 
 class RowWriter:
+    """`results` names the new columns. A table has one for errors only if it is told to."""
+
     def __init__(
-        self, file: BinaryIO, format: Format, columns: Sequence[str], *, with_bom: bool
+        self,
+        format: Format,
+        columns: Sequence[str],
+        results: Sequence[str],
+        *,
+        with_bom: bool = False,
+        with_errors: bool = False,
     ) -> None:
-        self._file, self._format = file, format
+        self._format, self._columns = format, columns
+        self.is_table = format is not Format.jsonl
         # An earlier run's results are columns like any other.
-        self._results = [unused_name(name, columns) for name in _RESULTS]
-        self._columns = [*columns, *self._results]
-        if format is not Format.jsonl:
-            self._put("\ufeff" * with_bom + self._table_row(self._columns))
+        self._results: list[str] = []
+        for name in results:
+            self._results.append(unused_name(name, [*columns, *self._results]))
+        self._error = unused_name("error", columns)
+        self._all = [*columns, *self._results, *[self._error] * with_errors]
+        header = "\ufeff" * with_bom + self._table_row(self._all) + "\n"
+        self.header = _encode(header) if self.is_table else b""
 
-    def write(self, cells: Mapping[str, Any], logprob: float, num_tokens: int) -> None:
-        values = [logprob, num_tokens, perplexity(logprob, num_tokens)] if num_tokens else []
-        finite = [value if math.isfinite(value) else None for value in values]
-        row = {**cells, **dict(zip(self._results, finite or [None, 0, None], strict=True))}
-        if self._format is Format.jsonl:
-            self._put(json.dumps(row, ensure_ascii=False) + "\n")
-        else:
-            self._put(self._table_row([row.get(name) for name in self._columns]))
+    def record(self, cells: Mapping[str, Any], results: Sequence[Any], error: str | None) -> bytes:
+        finite = (None if isinstance(x, float) and not math.isfinite(x) else x for x in results)
+        row = {**cells, **dict(zip(self._results, finite, strict=True))}
+        if error is not None:
+            row[self._error] = error
+        if self.is_table:
+            return _encode(self._table_row(map(row.get, self._all)) + "\n")
+        return _encode(json.dumps(row, ensure_ascii=False) + "\n")
 
-    def _table_row(self, values: Sequence[Any]) -> str:
+    def opening(self, cells: Mapping[str, Any]) -> bytes:
+        """What the record of these cells starts with, whatever its results."""
+        if self.is_table:
+            return _encode(self._table_row([*map(cells.get, self._columns), None]))
+        return _encode(json.dumps(cells, ensure_ascii=False).removesuffix("}"))
+
+    def _table_row(self, values: Iterable[Any]) -> str:
         line = io.StringIO()
         # With its own line end, the writer quotes a cell that holds either kind of break.
         delimiter = "\t" if self._format is Format.tsv else ","
         csv.writer(line, delimiter=delimiter).writerow(map(_cell, values))
-        return line.getvalue().removesuffix("\r\n") + "\n"
+        return line.getvalue().removesuffix("\r\n")
 
-    def _put(self, text: str) -> None:
-        self._file.write(text.encode(errors="backslashreplace"))
-        self._file.flush()
+
+def _encode(text: str) -> bytes:
+    return text.encode(errors="backslashreplace")
 
 
 def _cell(value: Any) -> str:

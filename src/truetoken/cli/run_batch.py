@@ -1,0 +1,178 @@
+"""`truetoken run-batch`: OpenAI's batch files, answered by the server's own routes."""
+
+import asyncio
+import hashlib
+import json
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Option
+
+from truetoken.cli.flags import engine_flags, flag_groups, service_flags
+from truetoken.cli.jobs.columns import EncodingOption
+from truetoken.cli.jobs.output import check_output
+from truetoken.cli.jobs.run import CACHE_TOKENS, Job, ResumeOption, run_job
+from truetoken.cli.local import ModelOption, loading
+from truetoken.cli.rows.formats import Format, Records
+from truetoken.cli.rows.opening import open_input
+from truetoken.cli.rows.reader import Notes, Row, survey
+from truetoken.config import EngineConfig, ServiceConfig
+from truetoken.errors import EngineDeadError
+from truetoken.service import Options, PreparedCall, PromptInput, ServedModels, Service
+
+if TYPE_CHECKING:
+    from starlette.types import ASGIApp
+
+_PATH = re.compile(r"(?:/[\w.:-]+)+", re.ASCII)
+_ROWS_IN_FLIGHT = 256
+_RETRY_S = 0.1
+_NO_OPTIONS = Options()
+_row_seed: ContextVar[int] = ContextVar("row_seed")
+
+
+@flag_groups(engine=engine_flags, config=service_flags)
+def run_batch(
+    input_file: Annotated[
+        str, Option("--input-file", "-i", help="JSONL or Parquet; - is standard input.")
+    ],
+    output_file: Annotated[
+        str, Option("--output-file", "-o", help="A JSONL file to write; - is standard output.")
+    ],
+    resume: ResumeOption = False,
+    seed: Annotated[int, Option(help="Each request with no seed gets one made from this.")] = 0,
+    encoding: EncodingOption = None,
+    model_option: ModelOption = None,
+    *,
+    engine: EngineConfig,
+    config: ServiceConfig,
+) -> None:
+    """Answer a file of requests in OpenAI's batch format, with no server."""
+    check_output(output_file, resume)
+    with open_input(input_file, output_file, encoding=encoding) as source:
+        records = Records(source, Format.parquet if source.is_parquet else Format.jsonl, "body")
+        rows = _Requests(records)
+        num_rows = survey(rows, records).num_rows
+        with loading(engine, model_option) as engine:
+            from truetoken.loading import load
+            from truetoken.server.app import build_app
+
+            model = load(replace(engine, max_cache_tokens=CACHE_TOKENS))
+        with closing(model), closing(Notes(source)) as notes:
+            service = _SeededService(model.card, model.tokenizer, model.generator, config)
+            models = ServedModels([service])
+            batch = _Batch(build_app(models, on_loopback=False), models, seed, notes)
+            job = Job(
+                source=source,
+                rows=rows,
+                num_rows=num_rows,
+                card=model.card,
+                settings={
+                    "the command": "run-batch",
+                    "--seed": seed,
+                    "--encoding": source.encoding,
+                    "--served-model-name": service.model_names,
+                    "the flags for requests": hashlib.sha256(repr(config).encode()).hexdigest(),
+                },
+                process=batch.answer,
+                opening=lambda row: _line(batch.names(row)).removesuffix(b"}\n"),
+                rows_in_flight=_ROWS_IN_FLIGHT,
+            )
+            run_job(job, output_file, resume)
+
+
+@dataclass(frozen=True)
+class _Requests:
+    """Rows whose text is the request's body."""
+
+    records: Records
+
+    def __iter__(self) -> Iterator[Row]:
+        for line, cells, error in self.records:
+            body = cells.get("body")
+            if self.records.source.is_parquet and isinstance(body, str):
+                try:
+                    body = json.loads(body)
+                except (ValueError, RecursionError):
+                    body = None
+            error = error or _fault_of(cells, body)
+            kept = {name: cells.get(name) for name in ("custom_id", "url")}
+            yield Row(line, kept, text="" if error else json.dumps(body), error=error)
+
+
+def _fault_of(cells: dict[str, Any], body: object) -> str | None:
+    if not isinstance(cells.get("custom_id"), str | int):
+        return "custom_id must be a text"
+    if str(cells.get("method") or "POST").upper() != "POST":
+        return "method must be POST"
+    if not (isinstance(url := cells.get("url"), str) and _PATH.fullmatch(url)):
+        return "url must be a route's path, such as /v1/chat/completions"
+    if not isinstance(body, dict):
+        return "body must be an object"
+    return "a batch cannot stream; leave out stream" if body.get("stream") else None
+
+
+class _SeededService(Service):
+    """Seeds each request by its row, so that a resumed run samples what an unbroken one does."""
+
+    async def plan(
+        self, inputs: Sequence[PromptInput], options: Options, fallback: Options = _NO_OPTIONS
+    ) -> PreparedCall:
+        if options.seed in (None, -1):
+            options = replace(options, seed=_row_seed.get())
+        return await super().plan(inputs, options, fallback)
+
+
+class _Batch:
+    def __init__(self, app: "ASGIApp", models: ServedModels, seed: int, notes: Notes) -> None:
+        import httpx
+
+        self._models, self._seed, self._notes = models, seed, notes
+        self._client = httpx.AsyncClient(
+            transport=httpx.ASGITransport(app),  # a function call, with no socket
+            base_url="http://localhost",
+            headers={"content-type": "application/json"},
+            trust_env=False,
+        )
+
+    def names(self, row: Row) -> dict[str, Any]:
+        return {"id": f"batch_req_{self._digest(row)[:24]}", "custom_id": row.cells["custom_id"]}
+
+    async def answer(self, row: Row) -> bytes:
+        digest = self._digest(row)
+        if row.error:
+            status, body = 400, {"message": row.error, "type": "invalid_request_error"}
+        else:
+            _row_seed.set(int(digest[-15:], 16))
+            status, body = await self._post(row)
+            if status != 200:
+                self._notes.add(row.line, f"the request failed with status {status}")
+        response = {"status_code": status, "request_id": f"req_{digest[24:48]}", "body": body}
+        if status == 200:
+            return _line({**self.names(row), "response": response, "error": None})
+        return _line({**self.names(row), "response": response | {"body": None}, "error": body})
+
+    async def _post(self, row: Row) -> tuple[int, Any]:
+        """The status, and the reply or its error."""
+        url = row.cells["url"]
+        while (reply := await self._client.post(url, content=row.text)).status_code == 429:
+            await asyncio.sleep(_RETRY_S)  # other rows of this run fill a queue
+        if not self._models.healthy:
+            raise EngineDeadError("the engine has failed; --resume goes on from the finished rows")
+        is_json = reply.headers.get("content-type", "").startswith("application/json")
+        body = reply.json() if is_json else None
+        if reply.is_success:
+            return (200, body) if is_json else (400, {"message": f"{url} streams; a batch cannot"})
+        error = body.get("error") if isinstance(body, dict) else None
+        return reply.status_code, error if isinstance(error, dict) else {"message": reply.text}
+
+    def _digest(self, row: Row) -> str:
+        origin = json.dumps([self._seed, row.line, row.cells["custom_id"]])
+        return hashlib.sha256(origin.encode()).hexdigest()
+
+
+def _line(value: dict[str, Any]) -> bytes:
+    return json.dumps(value, ensure_ascii=False).encode(errors="backslashreplace") + b"\n"
