@@ -87,7 +87,7 @@ class Limits:
     max_listed_token_ids: int = 1024  # in stop_token_ids or logprob_token_ids
     max_schema_chars: int = 2**20  # of a grammar, or of all the schemas of a call
     max_logprobs: int | None = 20  # alternatives for each token; None allows the whole vocabulary
-    max_reply_entries: int = 8_000_000  # tokens and their alternatives, if every choice runs on
+    max_reply_entries: int = 8_000_000  # tokens and their alternatives, as they are produced
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -96,4 +96,6 @@ class ServiceConfig:
     chat_template: str | None = None  # Jinja source, in place of the checkpoint's
     trust_special_tokens: bool = False
     override_generation_config: Mapping[str, Any] = field(default_factory=dict)
+    generation_config: Mapping[str, Any] | None = None  # in place of the checkpoint's
+    seed: int | None = None  # of the seeds that unseeded requests get
     limits: Limits = Limits()

@@ -3,6 +3,7 @@
 from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum
+from functools import cached_property
 from itertools import chain
 from typing import Any, Literal, NamedTuple, Protocol
 
@@ -56,6 +57,40 @@ class Sampling:
     # A sequence's last id is banned wherever the output ends with the ids before it.
     banned_sequences: tuple[tuple[int, ...], ...] = ()
 
+    # A call's sequences share one Sampling, and with it the tables below.
+    def build_tables(self) -> None:
+        """Call it where it holds up nobody. The tables are pickled with the fields."""
+        _ = self.id_range, self._bans
+
+    @cached_property
+    def id_range(self) -> tuple[int, int]:
+        """The lowest and the highest of 0 and the token ids that the fields name."""
+        biased = (token_id for token_id, _ in self.logit_bias)
+        named = {0, *biased, *chain(self.allowed_token_ids or (), *self.banned_sequences)}
+        return min(named), max(named)
+
+    def banned_after(self, output: Sequence[int]) -> list[int]:
+        """The tokens that would complete a banned sequence."""
+        children, endings = self._bans
+        node, banned = 0, list(endings.get(0, ()))
+        for token_id in reversed(output):
+            if not (node := children.get((node, token_id), 0)):
+                break
+            banned += endings.get(node, ())
+        return banned
+
+    @cached_property
+    def _bans(self) -> tuple[dict[tuple[int, int], int], dict[int, list[int]]]:
+        """A trie of what comes before each last id, read backwards: its edges, and those ids."""
+        children: dict[tuple[int, int], int] = {}
+        endings: dict[int, list[int]] = {}
+        for *before, last in self.banned_sequences:
+            node = 0
+            for token_id in reversed(before):
+                node = children.setdefault((node, token_id), len(children) + 1)
+            endings.setdefault(node, []).append(last)
+        return children, endings
+
 
 @dataclass(frozen=True, kw_only=True)
 class Stopping:
@@ -68,6 +103,15 @@ class Stopping:
     token_ids: tuple[int, ...] = ()
     ignore_eos: bool = False
     include_in_output: bool = False
+
+    @cached_property
+    def id_set(self) -> frozenset[int]:
+        """`token_ids`, built once for the sequences that share this Stopping."""
+        return frozenset(self.token_ids)
+
+    @cached_property
+    def id_range(self) -> tuple[int, int]:
+        return min(self.token_ids, default=0), max(self.token_ids, default=0)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -51,3 +51,11 @@ def test_their_number_and_length_are_bounded(server):
 def test_a_chats_field_beside_a_plain_prompt_is_named(server):
     reply = server.reply("/tokenize", prompt="a", chat_template_kwargs={"x": 1})
     assert "chat_template_kwargs" in reply["warnings"][0]
+
+
+def test_llama_cpps_names_take_effect(server):
+    asked = {"prompt": "ha ha ha ha", "temperature": 0}
+    ours = server.reply(COMPLETIONS, **asked, max_tokens=3, repetition_penalty=9)
+    theirs = server.reply(COMPLETIONS, **asked, max_tokens=-1, n_predict=3, repeat_penalty=9)
+    assert "warnings" not in theirs and "ha" not in theirs["choices"][0]["text"].split()
+    assert theirs["choices"] == ours["choices"]

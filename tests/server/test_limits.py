@@ -53,7 +53,7 @@ def wait_until_idle(server):
         ({"prompt": "a", "n": 5}, "4"),
         ({"prompt": ["a"] * 2, "n": 4}, "6"),
         ({"prompt": "a" * 900_001, "truncate_prompt_tokens": 4}, "900"),
-        ({"prompt": "a", "max_tokens": 8000, "n": 3}, "20"),
+        ({"prompt": "a", "max_tokens": 8000, "n": 3, "ignore_eos": True}, "20"),
     ],
 )
 def test_each_limit_follows_its_flag(strict, body, limit):

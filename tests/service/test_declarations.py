@@ -6,15 +6,14 @@ from dataclasses import fields, replace
 from typing import get_args
 
 import pytest
-from scripted import shared_tokenizer
 
 from truetoken import LLM
 from truetoken.config import EngineConfig, ServiceConfig
 from truetoken.errors import InvalidRequestError
 from truetoken.library.arguments import GenerationOptions
-from truetoken.service import Options, Service, Structured, checks
+from truetoken.service import Options, Structured, checks
 from truetoken.service.options import DECLARED
-from truetoken.types import LengthPenalty, ModelCard
+from truetoken.types import LengthPenalty
 
 # A value for each option whose type suggests none.
 SAMPLES = {
@@ -39,16 +38,8 @@ NOT_IN_THE_LIBRARY = {
 
 
 @pytest.fixture(scope="module")
-def service():
-    card = ModelCard(
-        name="m",
-        vocab_size=49152,
-        context_len=64,
-        eos_ids=frozenset([2]),
-        is_encoder_decoder=False,
-        fingerprint="",
-    )
-    return Service(card, shared_tokenizer(), None)
+def service(make_service):
+    return make_service()
 
 
 def prepared(service, **options):

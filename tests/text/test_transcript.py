@@ -76,6 +76,25 @@ def test_a_stop_id_is_counted_and_its_text_is_optional(keep, text, load):
     assert [(t.bytes, t.offset) for t in whole.tokens] == [(b"one", 0), (b" two", 3)]
 
 
+@pytest.mark.parametrize(
+    ("stop", "skip", "keep", "text", "num_tokens"),
+    [
+        ("<|im_start|>", True, False, "one", 2),
+        ("<|im_start|>", True, True, "one", 2),
+        ("<|im_start|>", False, False, "one", 2),
+        ("<|im_start|>", False, True, "one<|im_start|>", 2),
+        ("ne<|im_start|> t", True, False, "o", 3),
+        ("ne<|im_start|> t", True, True, "one t", 3),
+        ("start|> two s", True, False, "one", 4),
+        ("e t", True, False, "on", 3),  # across the hidden token
+    ],
+)
+def test_a_special_tokens_text_matches_even_when_hidden(stop, skip, keep, text, num_tokens, load):
+    options = {"strings": (stop,), "skip": skip, "include_in_output": keep}
+    whole = add_deltas(run(load("smollm2"), "one<|im_start|> two six", **options))
+    assert (whole.text, whole.stop_reason, len(whole.tokens)) == (text, stop, num_tokens)
+
+
 def test_an_unfinished_character_ends_as_one_replacement(load):
     tokenizer = load("gemma")
     ids = tokenizer.encode("a🦊", add_special_tokens=False)[:3]
@@ -85,7 +104,7 @@ def test_an_unfinished_character_ends_as_one_replacement(load):
         assert [token.offset for token in whole.tokens] == [0, 1, 1, 2][: 3 + len(ending)]
 
 
-def test_the_first_delta_carries_the_prompts_news_and_an_end_may_come_first(load):
+def test_the_first_delta_carries_the_prompts_scores_and_an_end_may_come_first(load):
     scores = (None, TokenScore(-1.0, 2), TokenScore(-2.0, 3))
     assert start(load("gemma")).open(scores, 2) == Delta(prompt_scores=scores, cached_tokens=2)
     assert start(load("gemma")).end(Finish.ERROR, "why") == Delta(finish=Finish.ERROR, error="why")
@@ -103,6 +122,8 @@ def test_deltas_add_up_to_the_whole_text_cut_at_the_first_stop(name, load):
         )
         starts = [rng.randint(0, len(text)) for _ in range(rng.randint(0, 3))]
         stops = {text[at : at + rng.randint(1, 7)] + rng.choice(["", "§"]) for at in starts} - {""}
+        if skip and 0 in ids:  # these also match in the hidden text, which is tested above
+            stops = {stop for stop in stops if stop[-1] not in tokenizer.decode([0])}
         options = {"strings": tuple(stops), "max_tokens": len(ids), "include_in_output": keep}
         deltas = run(tokenizer, ids, skip=skip, starts_text=starts_text, **options)
 

@@ -10,7 +10,7 @@ from pydantic import ConfigDict, Field, SkipValidation
 
 from truetoken.api.body import BodyReader, Integer, Objects
 from truetoken.api.openai.logprobs import FLOOR, chat_logprobs
-from truetoken.api.openai.schema import ChatFields
+from truetoken.api.openai.schema import ChatFields, TokenIds
 from truetoken.api.openapi import takes
 from truetoken.api.replies import json_response, warnings_of, whole_choices
 from truetoken.errors import InvalidRequestError
@@ -54,6 +54,7 @@ class LoglikelihoodRequest(ChatFields):
     tools: Objects | None = None
     continuations: SkipValidation[list[str | list[int]]] = Field(description="Texts or token ids.")
     top_logprobs: Integer | None = Field(None, description="Alternatives for each token.")
+    logprob_token_ids: TokenIds | None = Field(None, description="Reported at any rank.")
     add_special_tokens: bool | None = None
     truncate_prompt_tokens: Integer | None = Field(
         None, description="Keeps the context's last tokens; -1 keeps as many as fit."
@@ -75,6 +76,7 @@ class LoglikelihoodRequest(ChatFields):
     def options(self) -> Options:
         return Options(
             logprobs=self.top_logprobs,
+            logprob_token_ids=self.logprob_token_ids,
             truncate_prompt_tokens=self.truncate_prompt_tokens,
             cache_salt=self.cache_salt,
         )
@@ -90,7 +92,10 @@ def router(models: ServedModels, reader: BodyReader) -> APIRouter:
         service = models.resolve(body.model, can_chat if body.messages else can_generate)
         token_texts, token_bytes = service.chat_token_texts, service.tokenizer.token_bytes
         split = await service.split(
-            body.source(), body.continuations, add_special_tokens=body.add_special_tokens
+            body.source(),
+            body.continuations,
+            add_special_tokens=body.add_special_tokens,
+            must_fit=body.truncate_prompt_tokens is None,
         )
         with field_names({"logprobs": "top_logprobs"}):
             scoring = await service.score(split, body.options())
@@ -136,7 +141,7 @@ def _item(
     entries = chat_logprobs(tokens, k or 0, token_texts, token_bytes)["content"]
     for entry, token_id, score in zip(entries, *result, strict=True):
         entry.update(id=token_id, rank=score.rank)
-        if k is None:
+        if k is None and not score.listed:
             del entry["top_logprobs"]
     # A long text's sum may truly lie below the floor, which stands only for minus infinity.
     logprob = FLOOR if result.logprob == float("-inf") else result.logprob

@@ -13,6 +13,7 @@ from truetoken.chat.reply import CallRules, ReplyFormat
 from truetoken.chat.tools import tool_use
 from truetoken.errors import InvalidRequestError, setting
 from truetoken.text.tokenizer import Tokenizer, require_unicode
+from truetoken.text.truncation import framing_ids
 
 _KWARGS = "chat_template_kwargs"
 _RESERVED = frozenset(
@@ -175,11 +176,7 @@ class ChatTemplate:
 
     def _add_special_tokens(self, ids: list[int]) -> list[int]:
         """Adds what the tokenizer puts around a text, unless the template wrote it already."""
-        probe = self._tokenizer.backend.encode("a")
-        num_before = [*probe.special_tokens_mask, 0].index(0)
-        num_after = sum(probe.special_tokens_mask) - num_before
-        before: list[int] = probe.ids[:num_before]
-        after: list[int] = probe.ids[len(probe.ids) - num_after :]
-        if ids[:num_before] != before:
+        before, after = framing_ids(self._tokenizer)
+        if ids[: len(before)] != before:
             ids = before + ids
-        return ids if ids[len(ids) - num_after :] == after else ids + after
+        return ids if ids[len(ids) - len(after) :] == after else ids + after

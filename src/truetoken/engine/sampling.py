@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import replace
-from itertools import chain
 
 from truetoken.batch import SampleSpec
 from truetoken.grammar.matcher import GrammarMatcher
@@ -25,26 +24,13 @@ class SamplingState:
         self.matcher = matcher
         self._forced_first_id = forced_first_id
         self._eos_ids = tuple(eos_ids)
-        self._ending_ids = (*(() if stopping.ignore_eos else eos_ids), *stopping.token_ids)
-        named = [
-            *eos_ids,
-            *stopping.token_ids,
-            *(sampling.allowed_token_ids or ()),
-            *(token for token, _ in sampling.logit_bias),
-            *chain.from_iterable(sampling.banned_sequences),
-        ]
-        self.min_id, self.max_id = min(named, default=0), max(named, default=0)
+        named = [*eos_ids, *stopping.id_range, *sampling.id_range]
+        self.min_id, self.max_id = min(named), max(named)
         repeats = sampling.repetition_penalty != 1
         self._counts_prompt = repeats and sampling.repetition_penalty_scope == "all"
         self._counts_output = repeats or any(
             (sampling.presence_penalty, sampling.frequency_penalty)
         )
-        # By the length of what must come first, and then by those ids.
-        self._banned_after: dict[int, dict[tuple[int, ...], list[int]]] = {}
-        for *before, last in sampling.banned_sequences:
-            self._banned_after.setdefault(len(before), {}).setdefault(tuple(before), []).append(
-                last
-            )
 
     def after(self, output: list[int]) -> int | SampleSpec:
         """How to choose the token that follows `output`, or the token itself if it is forced."""
@@ -52,10 +38,9 @@ class SamplingState:
         if position == 0 and self._forced_first_id is not None:
             return self._forced_first_id
 
-        banned = list(self._ending_ids) if position < request.stopping.min_tokens else []
-        for length, endings in self._banned_after.items():
-            if length <= position:
-                banned += endings.get(tuple(output[position - length :]), ())
+        banned, stopping = request.sampling.banned_after(output), request.stopping
+        if position < stopping.min_tokens:
+            banned += (*(() if stopping.ignore_eos else self._eos_ids), *stopping.token_ids)
 
         history = output if self._counts_output else []
         if self._counts_prompt:

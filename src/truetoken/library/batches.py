@@ -78,7 +78,7 @@ async def score_all(
             service.check_scoring(split, options)
         for start in range(0, len(continuations), _CONTINUATIONS_PER_CALL):
             part = split.continuations[start : start + _CONTINUATIONS_PER_CALL]
-            jobs.append(partial(score, Split(split.context, part)))
+            jobs.append(partial(score, replace(split, continuations=part)))
         await asyncio.sleep(0)
     return await _run_in_order(jobs, min(len(continuations), _CONTINUATIONS_PER_CALL))
 

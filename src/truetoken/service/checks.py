@@ -3,17 +3,19 @@
 import math
 import os
 import reprlib
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields
+from itertools import chain
 from numbers import Real
 from typing import Any
 
 from truetoken.config import EngineConfig, Limits, parse_size, setting_type
 from truetoken.errors import InvalidRequestError, setting
-from truetoken.text.tokenizer import require_unicode
+from truetoken.text.tokenizer import Tokenizer, require_unicode
 from truetoken.types import LengthPenalty, ModelCard
 
 _MAX_INT = 2**63 - 1
+_MAX_BAD_WORD_CHARS = 2**18  # of all together
 _MAX_FACTOR = 1e6  # keeps a scaled logit far from float32's ends
 
 
@@ -73,9 +75,11 @@ def items(name: str, value: Any, most: float = math.inf) -> Collection[Any]:
 
 def token_ids(name: str, value: Any, vocab_size: int, most: float = math.inf) -> tuple[int, ...]:
     ids = tuple(items(name, value, most))
-    if set(map(type, ids)) == {int} and min(ids) >= 0 and max(ids) < vocab_size:
+    kinds = set(map(type, ids))
+    if kinds == {int} and min(ids) >= 0 and max(ids) < vocab_size:
         return ids
-    for token_id in ids:
+    # There may be millions, so Python sees only one of each type, and then each value once.
+    for token_id in chain(dict(zip(map(type, ids), ids, strict=True)).values(), _distinct(ids)):
         if not (_is_number(token_id) and 0 <= token_id < vocab_size and token_id == int(token_id)):
             raise InvalidRequestError(
                 f"{name} holds {reprlib.repr(token_id)}, which is not a token id of this model "
@@ -83,6 +87,21 @@ def token_ids(name: str, value: Any, vocab_size: int, most: float = math.inf) ->
                 name,
             )
     return tuple(map(int, ids))
+
+
+def _distinct(values: Iterable[Any]) -> Iterator[Any]:
+    """Lazy, since values of the wrong type may not be hashable."""
+    yield from dict.fromkeys(values)
+
+
+def embedded(name: str, ids: Sequence[int], card: ModelCard, tokenizer: Tokenizer) -> None:
+    """Refuses a token that the tokenizer has and the model's embedding lacks."""
+    if (token_id := max(ids, default=0)) >= card.vocab_size:
+        raise InvalidRequestError(
+            f"{name} holds the token {tokenizer.decode([token_id])!r} (id {token_id}), which the "
+            f"tokenizer knows but the model does not: its ids end at {card.vocab_size - 1}",
+            name,
+        )
 
 
 def engine_config(arguments: Mapping[str, Any]) -> EngineConfig:
@@ -172,7 +191,10 @@ class Check:
         return self._texts(name, value, self.limits.max_stop_strings)
 
     def words(self, name: str, value: Any) -> tuple[str, ...]:
-        return self._texts(name, value, self.limits.max_bad_words)
+        words, most = self._texts(name, value, self.limits.max_bad_words), _MAX_BAD_WORD_CHARS
+        if (size := sum(map(len, words))) > most:
+            raise InvalidRequestError(f"{name} has {size} characters; the limit is {most}", name)
+        return words
 
     def ids(self, name: str, value: Any, most: float = math.inf) -> tuple[int, ...]:
         return tuple(dict.fromkeys(token_ids(name, value, self.card.vocab_size, most)))

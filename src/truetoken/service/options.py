@@ -81,7 +81,7 @@ class Options:
     bad_words: Sequence[str] | None = _defaultable(Check.words, "These are never completed.")
     structured: Structured | None = _option(_structured, None)
 
-    max_tokens: int | None = _defaultable(Check.count, "0 scores the prompt and samples nothing.")
+    max_tokens: int | None = _defaultable(Check.count_or_off, "0 samples nothing; -1 is no limit.")
     min_tokens: int | None = _defaultable(Check.count, "No EOS or stop ends the output sooner.")
     max_time: float | None = _defaultable(Check.seconds, "In seconds.")
     stop: str | Sequence[str] | None = _defaultable(Check.stops, "Texts that end the output.")

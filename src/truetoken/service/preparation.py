@@ -1,6 +1,7 @@
 """Checks a call as a whole, and fans it out into one Request for each sequence."""
 
-import secrets
+import random
+import sys
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import cache
@@ -14,10 +15,11 @@ from truetoken.service.checks import Check
 from truetoken.service.defaults import generation_settings, server_defaults
 from truetoken.service.options import Options
 from truetoken.service.prompts import Prompt, PromptInput, PromptReader
+from truetoken.service.reply_size import room_for_output
+from truetoken.service.workers import stop_if_abandoned
 from truetoken.text.tokenizer import Tokenizer
 from truetoken.types import Grammar, Logprobs, ModelCard, Request, Sampling, Stopping
 
-_CHARS_PER_ENTRY = 16  # weighs echoed text against tokens in the size of a reply
 # Each could forbid the one token that a grammar allows next.
 _AGAINST_GRAMMARS = ("allowed_token_ids", "bad_words", "min_tokens", "ignore_eos")
 _SAMPLING_FIELDS = {field.name for field in fields(Sampling)}
@@ -32,6 +34,7 @@ class PreparedCall:
     requests: tuple[Request, ...]
     n: int
     best_of: int
+    output_room: int = sys.maxsize  # the most tokens that its sequences may generate together
     warnings: tuple[str, ...] = ()  # what was relaxed or left out, in plain sentences
 
 
@@ -41,6 +44,9 @@ class CallPreparer:
     def __init__(self, card: ModelCard, tokenizer: Tokenizer, config: ServiceConfig) -> None:
         self._card, self._tokenizer, self._limits = card, tokenizer, config.limits
         self._check = Check(card, config.limits)
+        self._seeds = random.SystemRandom() if config.seed is None else random.Random(config.seed)
+        if config.generation_config is not None:
+            card = replace(card, generation_config=config.generation_config)
         self._defaults = server_defaults(
             generation_settings(card), config.override_generation_config, self._check
         )
@@ -58,8 +64,8 @@ class CallPreparer:
             options = _fit_for_grammar(options, given, grammar.param)
         sampling, stopping = self._sampling(options), _stopping(options)
         self._check_something_is_allowed(sampling, stopping)
-        self._check_reply_size(prompts, best_of, stopping, logprobs)
-        seeds = [_seed(options.seed) for _ in prompts]
+        sampling.build_tables()
+        seeds = [self._seed(options.seed) for _ in prompts]
         requests = tuple(
             Request(
                 call_id=call_id,
@@ -85,7 +91,10 @@ class CallPreparer:
             requests=requests,
             n=n,
             best_of=best_of,
-            warnings=warnings,
+            output_room=room_for_output(
+                self._card, prompts, requests, self._limits.max_reply_entries
+            ),
+            warnings=warnings + _raw_prompt_scores(given, logprobs),
         )
 
     def _settle(self, options: Options, fallback: Options) -> Options:
@@ -95,6 +104,8 @@ class CallPreparer:
         is_scored = values.get("echo") or "prompt_logprobs" in values
         if is_scored and "mean_gen_len" not in given:
             values.pop("mean_gen_len", None)  # scores are read by position in the caller's prompt
+        if values.get("max_tokens") == -1:
+            del values["max_tokens"]
         fewest, most = values.get("min_tokens", 0), values.get("max_tokens")
         if most is not None and fewest > most:
             if "min_tokens" not in given:
@@ -155,11 +166,13 @@ class CallPreparer:
         variants = list(words)
         for bare in filter(None, (word.lstrip(" ") for word in words)):
             variants += [bare, f" {bare}"]
-        sequences = (
-            tuple(self._tokenizer.encode(variant, add_special_tokens=False))
-            for variant in dict.fromkeys(variants)
+        stop_if_abandoned()
+        encoded = self._tokenizer.backend.encode_batch_fast(
+            list(dict.fromkeys(variants)), add_special_tokens=False
         )
-        return tuple(dict.fromkeys(filter(None, sequences)))
+        sequences = dict.fromkeys(tuple(encoding.ids) for encoding in encoded)
+        # A word with a token that the model lacks cannot be written anyway.
+        return tuple(ids for ids in sequences if ids and max(ids) < self._card.vocab_size)
 
     def _logprobs(self, options: Options, *, ranks_candidates: bool) -> Logprobs:
         echoed = options.logprobs if options.echo else None
@@ -195,29 +208,8 @@ class CallPreparer:
             message = "min_tokens cannot be met: every token that is allowed ends the text"
             raise InvalidRequestError(message, "min_tokens")
 
-    def _check_reply_size(
-        self, prompts: Sequence[Prompt], best_of: int, stopping: Stopping, logprobs: Logprobs
-    ) -> None:
-        output_width = 1 + (logprobs.output or 0) + len(logprobs.token_ids)
-        prompt_width = 0 if logprobs.prompt is None else 1 + logprobs.prompt
-        prompt_entries = output_entries = 0
-        for prompt in prompts:
-            room = self._card.context_len
-            if not self._card.is_encoder_decoder:
-                room -= len(prompt.ids)
-            if stopping.max_tokens is not None:
-                room = min(room, stopping.max_tokens)
-            output_entries += best_of * room * output_width
-            num_scored = max(len(prompt.ids) - logprobs.prompt_start, 0)
-            unscored = max(len(prompt.text) // _CHARS_PER_ENTRY, len(prompt.ids) // 4)
-            prompt_entries += best_of * max(num_scored * prompt_width, unscored)
-        if (entries := prompt_entries + output_entries) > self._limits.max_reply_entries:
-            raise InvalidRequestError(
-                f"the reply could hold {entries} tokens and alternatives, and the limit is "
-                f"{self._limits.max_reply_entries}; ask for fewer prompts, choices or "
-                f"alternatives{option('max_tokens', ', or lower ')}",
-                "max_tokens" if output_entries > prompt_entries else "prompt",
-            )
+    def _seed(self, given: int | None) -> int:
+        return self._seeds.getrandbits(64) if given is None or given == -1 else given % 2**64
 
 
 def _fit_for_grammar(settled: Options, given: Options, param: str) -> Options:
@@ -231,6 +223,16 @@ def _fit_for_grammar(settled: Options, given: Options, param: str) -> Options:
     return replace(settled, **dropped)
 
 
+def _raw_prompt_scores(given: Options, logprobs: Logprobs) -> tuple[str, ...]:
+    """A prompt's tokens were not sampled, so they have no processed logprobs."""
+    if given.logprobs_mode != "processed_logprobs" or logprobs.prompt is None:
+        return ()
+    if given.max_tokens == 0:
+        message = "logprobs_mode 'processed_logprobs' is for sampled tokens, and none is sampled"
+        raise InvalidRequestError(message, "logprobs_mode")
+    return ("logprobs_mode applies to the output alone: the prompt's logprobs are raw.",)
+
+
 def _stopping(options: Options) -> Stopping:
     return Stopping(
         max_tokens=options.max_tokens,
@@ -241,7 +243,3 @@ def _stopping(options: Options) -> Stopping:
         ignore_eos=bool(options.ignore_eos),
         include_in_output=bool(options.include_stop_str_in_output),
     )
-
-
-def _seed(given: int | None) -> int:
-    return secrets.randbits(64) if given is None or given == -1 else given % 2**64

@@ -1,5 +1,6 @@
 """Turns a text, token ids or a chat into the ids that the model reads."""
 
+import math
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence, Sized
 from dataclasses import dataclass, field, replace
@@ -20,11 +21,14 @@ from truetoken.config import ServiceConfig
 from truetoken.errors import InvalidRequestError, LoadError, option, setting
 from truetoken.service import checks
 from truetoken.service.options import Options
+from truetoken.service.workers import stop_if_abandoned
 from truetoken.text.tokenizer import Tokenizer
+from truetoken.text.truncation import NO_FRAME, Frame
 from truetoken.types import ModelCard
 
 # A text this short is tokenised even if it cannot fit, so that the refusal gives its true length.
 _ALWAYS_COUNTED_CHARS = 100_000
+_CHARS_PER_VALUE = 8  # what an item of a chat's lists and objects counts, besides its text
 
 
 PromptInput = str | Sequence[int] | Chat
@@ -51,8 +55,8 @@ class _Encoded(NamedTuple):
     chat: RenderedChat | None = None
 
 
-def input_size(source: object) -> int:
-    """Characters or token ids, counted without tokenising."""
+def input_size(source: object, most: float = math.inf) -> int:
+    """Characters or token ids, counted without tokenising, and only until they pass `most`."""
     if not isinstance(source, Chat):
         return len(source) if isinstance(source, Sized) else 0
     size = 0
@@ -62,15 +66,16 @@ def input_size(source: object) -> int:
         source.documents,
         source.template_kwargs,
     ]
-    while pending:
+    while pending and size <= most:
         value = pending.pop()
-        size += len(value) if isinstance(value, str) else 1
-        if isinstance(value, Mapping):
-            pending.extend(value.items())
-        elif isinstance(value, list | tuple):
-            pending.extend(value)
-        elif isinstance(value, Message | ToolCall):
-            pending.extend(vars(value).values())
+        if isinstance(value, Message | ToolCall):
+            value = [item for item in vars(value).values() if item]
+        if isinstance(value, str):
+            size += len(value)
+        elif isinstance(value, Mapping | list | tuple):
+            size += _CHARS_PER_VALUE * len(value)
+            if size <= most:
+                pending += [*value, *value.values()] if isinstance(value, Mapping) else value
     return size
 
 
@@ -90,37 +95,59 @@ class PromptReader:
         if num_kept is None and options.mean_gen_len is None:
             self._refuse_hopeless(source)
         room = self._card.context_len - (options.mean_gen_len or 0)
-        spelled = bool(options.echo) or options.prompt_logprobs is not None
-        text, ids, offsets, chat = self._encode(source, options, with_offsets=spelled)
+        is_echoed = bool(options.echo) or options.prompt_logprobs is not None
+        text, ids, offsets, chat = self._encode(source, options, with_offsets=is_echoed)
         num_dropped = 0
         if options.mean_gen_len is not None and len(ids) > room and isinstance(source, Chat):
             shorter = self._drop_turns(source, options, room)
             num_dropped = len(source.messages) - len(shorter.messages)
-            text, ids, offsets, chat = self._encode(shorter, options, with_offsets=spelled)
+            text, ids, offsets, chat = self._encode(shorter, options, with_offsets=is_echoed)
         if num_kept is not None:
             num_kept = max(self._card.context_len - 1, 1) if num_kept == -1 else num_kept
-            kept = slice(num_kept) if options.truncation_side == "right" else slice(-num_kept, None)
-            ids, offsets = ids[kept], offsets[kept]
-        if options.mean_gen_len is not None:
-            ids, offsets = ids[-room:], offsets[-room:]
+        room_or_none = None if options.mean_gen_len is None else room
+        for most, side in ((num_kept, options.truncation_side), (room_or_none, "left")):
+            if most is not None and len(ids) > most:
+                frame = self.frame(source, ids, options.add_special_tokens)
+                ids, offsets = frame.cut(ids, most, side), frame.cut(offsets, most, side)
         if not ids:
             raise InvalidRequestError(f"{param} is empty: it must hold at least one token", param)
         if len(ids) > self._card.context_len:
             raise self._too_long(str(len(ids)), param)
+        checks.embedded(param, ids, self._card, self._tokenizer)
         return Prompt(
             ids=tuple(ids),
             awaits_reply=isinstance(source, Chat) and not source.continue_final_message,
             dropped_messages=num_dropped,
             reply_format=chat.reply_format if chat else ReplyFormat(),
-            text=text if spelled else "",
+            text=text if is_echoed else "",
             offsets=offsets,
-            token_bytes=tuple(map(self._tokenizer.token_bytes, ids)) if spelled else (),
+            token_bytes=tuple(map(self._tokenizer.token_bytes, ids)) if is_echoed else (),
         )
 
     def tokenize(self, source: str | Chat, add_special_tokens: bool | None) -> Sequence[int]:
         """The ids alone, whether or not they fit the context."""
         options = Options(add_special_tokens=add_special_tokens)
         return self._encode(source, options, with_offsets=False).ids
+
+    def context_ids(
+        self, source: PromptInput, add_special_tokens: bool | None, *, must_fit: bool
+    ) -> Sequence[int]:
+        """Ids that the model can read, for text to follow. There may be none."""
+        if must_fit:
+            self._refuse_hopeless(source)
+        options, param = Options(add_special_tokens=add_special_tokens), _param_of(source)
+        ids = self._encode(source, options, with_offsets=False).ids
+        if must_fit and len(ids) > self._card.context_len:
+            raise self._too_long(str(len(ids)), param)
+        checks.embedded(param, ids, self._card, self._tokenizer)
+        return ids
+
+    def frame(self, source: PromptInput, ids: Sequence[int], add_special: bool | None) -> Frame:
+        """The tokens of `ids` that truncation must keep."""
+        if isinstance(source, str):
+            return NO_FRAME if add_special is False else Frame.of(ids, self._tokenizer)
+        is_added = isinstance(source, Chat) and add_special
+        return Frame.of(ids, self._tokenizer) if is_added else NO_FRAME
 
     def _drop_turns(self, chat: Chat, options: Options, room: int) -> Chat:
         """The chat without the fewest old turns that let it fit. Its last turn always stays."""
@@ -139,9 +166,17 @@ class PromptReader:
 
     def _encode(self, source: PromptInput, options: Options, *, with_offsets: bool) -> _Encoded:
         param, limit = _param_of(source), self._config.limits.max_prompt_chars
-        if isinstance(source, str | Chat) and (size := input_size(source)) > limit:
-            raise InvalidRequestError(f"{param} has {size} characters; the limit is {limit}", param)
+        stop_if_abandoned()
+        if isinstance(source, Chat) and input_size(source, limit) > limit:
+            raise InvalidRequestError(
+                f"{param} has more than the limit of {limit} characters. That counts roles, keys, "
+                f"tools and the template's variables too, and {_CHARS_PER_VALUE} for each value.",
+                param,
+            )
         if isinstance(source, str):
+            if len(source) > limit:
+                message = f"{param} has {len(source)} characters; the limit is {limit}"
+                raise InvalidRequestError(message, param)
             text = checks.unicode_text(param, source)
             add = options.add_special_tokens is not False
             if with_offsets:
@@ -158,6 +193,9 @@ class PromptReader:
         if not with_offsets:
             return _Encoded("", ids, (), chat)
         skip = bool(options.skip_special_tokens)
+        if len(ids) > limit:
+            message = f"{param} has {len(ids)} tokens; the limit for echoing them is {limit}"
+            raise InvalidRequestError(message, param)
         text, offsets = self._tokenizer.decode_with_offsets(ids, skip_special_tokens=skip)
         return _Encoded(text, ids, offsets, chat)
 
@@ -182,10 +220,15 @@ class PromptReader:
         return ChatTemplate(self._tokenizer, self.template_source, trust_special_tokens=trust)
 
     def _refuse_hopeless(self, source: PromptInput) -> None:
-        if isinstance(source, str | Chat) and (size := input_size(source)) > _ALWAYS_COUNTED_CHARS:
-            fewest_tokens = size // self._tokenizer.max_token_chars
-            if fewest_tokens > self._card.context_len:
-                raise self._too_long(f"at least {fewest_tokens}", _param_of(source))
+        if isinstance(source, Chat):  # the template may never write its variables
+            source = replace(source, template_kwargs=None)
+        size = input_size(source, self._config.limits.max_prompt_chars)
+        if size > _ALWAYS_COUNTED_CHARS:
+            is_text = isinstance(source, str | Chat)
+            fewest = size // self._tokenizer.max_token_chars if is_text else size
+            if fewest > self._card.context_len:
+                count = f"at least {fewest}" if is_text else str(fewest)
+                raise self._too_long(count, _param_of(source))
 
     def _too_long(self, num_tokens: str, param: str) -> InvalidRequestError:
         return InvalidRequestError(

@@ -69,7 +69,7 @@ class Scoring:
 
 
 class ScoringPreparer:
-    """Reads `logprobs`, `truncate_prompt_tokens` and `cache_salt` of the options."""
+    """Of the options it reads those of logprobs, `truncate_prompt_tokens` and `cache_salt`."""
 
     def __init__(self, card: ModelCard, limits: Limits) -> None:
         self._card, self._limits = card, limits
@@ -98,8 +98,9 @@ class ScoringPreparer:
     def plan(self, split: Split, options: Options, call_id: str) -> PreparedCall:
         options = self.check(split, options)
         kept = [self._num_kept(split.context, ids, options) for ids in split.continuations]
-        self._check_size(split, sum(kept), options.logprobs or 0)
-        contexts = {count: split.context[-count:] for count in set(kept)}
+        num_top = (options.logprobs or 0) + len(options.logprob_token_ids or ())
+        self._check_size(split, sum(kept), num_top)
+        contexts = {count: split.frame.cut(split.context, count) for count in set(kept)}
         requests = tuple(
             self._request(contexts[count], ids, options, call_id)
             for count, ids in zip(kept, split.continuations, strict=True)
@@ -139,7 +140,9 @@ class ScoringPreparer:
             seed=0,
             stopping=_SAMPLE_NOTHING,
             logprobs=Logprobs(
-                prompt=options.logprobs or 0, prompt_start=0 if is_target else len(context)
+                prompt=options.logprobs or 0,
+                prompt_start=0 if is_target else len(context),
+                token_ids=tuple(options.logprob_token_ids or ()),
             ),
             cache_salt=options.cache_salt,
         )

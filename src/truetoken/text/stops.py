@@ -2,6 +2,17 @@
 
 from bisect import bisect_right
 from collections.abc import Iterable
+from functools import lru_cache
+
+
+@lru_cache(maxsize=32)  # the sequences of a call have the same stops
+def _tables(stops: tuple[str, ...]) -> tuple[list[str], set[str], dict[str, tuple[str, ...]]]:
+    """The stops in order, their first characters, and the stops by their last, longest first."""
+    ordered = sorted(set(stops) - {""})
+    groups: dict[str, list[str]] = {}
+    for stop in sorted(ordered, key=len, reverse=True):
+        groups.setdefault(stop[-1], []).append(stop)
+    return ordered, {stop[0] for stop in ordered}, {c: tuple(g) for c, g in groups.items()}
 
 
 class StopMatcher:
@@ -15,12 +26,7 @@ class StopMatcher:
     __slots__ = ("_by_last_char", "_first_chars", "_keep_match", "_sorted", "_tail")
 
     def __init__(self, stops: Iterable[str], *, keep_match: bool) -> None:
-        self._sorted = sorted(set(stops) - {""})
-        self._first_chars = {stop[0] for stop in self._sorted}
-        groups: dict[str, list[str]] = {}
-        for stop in sorted(self._sorted, key=len, reverse=True):
-            groups.setdefault(stop[-1], []).append(stop)
-        self._by_last_char = {char: tuple(group) for char, group in groups.items()}
+        self._sorted, self._first_chars, self._by_last_char = _tables(tuple(stops))
         self._keep_match = keep_match
         self._tail = ""
 
@@ -61,3 +67,41 @@ class StopMatcher:
                 if after < len(stops) and stops[after].startswith(tail):
                     return start
         return len(window)
+
+
+class Stops:
+    """Matches in a text from which special tokens are hidden: with their text, and without it."""
+
+    __slots__ = ("_has_stops", "_is_shown", "_num_free", "_unsent", "_with", "_without")
+
+    def __init__(self, stops: tuple[str, ...], *, keep_match: bool) -> None:
+        self._has_stops = bool(stops)
+        self._with = StopMatcher(stops, keep_match=keep_match)
+        self._without = StopMatcher(stops, keep_match=keep_match)
+        self._is_shown = b""  # 1 or 0 for each character that `_with` holds back
+        self._unsent = ""  # shown text that either matcher holds back
+        self._num_free = (0, 0)  # how much of that each has let go
+
+    def push(self, text: str, hidden: str, *, may_match: bool) -> tuple[str, str | None]:
+        """As `StopMatcher.push`, for `text` and then `hidden`, which never comes out."""
+        if not self._has_stops:
+            return text, None
+        whole, stop_with = self._with.push(text + hidden, may_match=may_match)
+        shown, stop_without = self._without.push(text, may_match=may_match)
+        is_shown = self._is_shown + b"\1" * len(text) + bytes(len(hidden))
+        free_with = self._num_free[0] + is_shown.count(1, 0, len(whole))
+        free_without = self._num_free[1] + len(shown)
+        if stop_without is not None:
+            count, stop = free_without, stop_without
+        elif stop_with is not None:
+            count, stop = free_with, stop_with
+        else:
+            count, stop = min(free_with, free_without), None
+        unsent = self._unsent + text
+        self._is_shown, self._unsent = is_shown[len(whole) :], unsent[count:]
+        self._num_free = (free_with - count, free_without - count)
+        return unsent[:count], stop
+
+    def flush(self) -> str:
+        """Ends the text, and returns what was held back."""
+        return self._unsent

@@ -6,16 +6,16 @@ from collections.abc import Callable
 class TokenTexts(dict[int, str]):
     """Token texts by id, each worked out when first asked for."""
 
-    def __init__(self, spell: Callable[[int], str]) -> None:
+    def __init__(self, text_of: Callable[[int], str]) -> None:
         super().__init__()
-        self._spell = spell
+        self._text_of = text_of
 
     @classmethod
     def as_text(cls, token_bytes: Callable[[int], bytes], escape_prefix: str = "") -> "TokenTexts":
         return cls(lambda token_id: spell(token_bytes(token_id), escape_prefix))
 
     def __missing__(self, token_id: int) -> str:
-        text = self[token_id] = self._spell(token_id)
+        text = self[token_id] = self._text_of(token_id)
         return text
 
 

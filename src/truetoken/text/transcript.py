@@ -2,7 +2,7 @@
 
 from collections import deque
 
-from truetoken.text.stops import StopMatcher
+from truetoken.text.stops import Stops
 from truetoken.text.tokenizer import Tokenizer
 from truetoken.types import Delta, Finish, OutputToken, Request, TokenScore
 
@@ -25,20 +25,19 @@ class Transcript:
             self.limit, self._finish_at_limit = room, Finish.TOKEN_LIMIT
         self._min_tokens = stopping.min_tokens
         self._eos_ids = frozenset() if stopping.ignore_eos else eos_ids
-        self._ending_ids = self._eos_ids.union(stopping.token_ids)
+        self._stop_ids = stopping.id_set
         self._keep_ending = stopping.include_in_output
         self._hidden_ids = tokenizer.special_ids if request.skip_special_tokens else frozenset()
-        if request.marker_ids:
-            self._hidden_ids -= request.marker_ids
+        self._marker_ids = request.marker_ids
         self._token_bytes = tokenizer.token_bytes
         self._detokenizer = tokenizer.detokenizer(starts_text=request.starts_text)
-        self._stops = StopMatcher(stopping.strings, keep_match=stopping.include_in_output)
+        self._stops = Stops(stopping.strings, keep_match=stopping.include_in_output)
         self._num_tokens = 0
         self._num_chars = 0  # given out so far
         self._held: deque[OutputToken] = deque()  # they start in text that a stop may yet cut off
 
     def open(self, prompt_scores: tuple[TokenScore | None, ...], cached_tokens: int) -> Delta:
-        """The first delta, once the prompt is read. It is also the last if `limit` is 0."""
+        """The first delta, after the prefill. It is also the last if `limit` is 0."""
         finish = None if self.limit else self._finish_at_limit
         return Delta(prompt_scores=prompt_scores, cached_tokens=cached_tokens, finish=finish)
 
@@ -47,15 +46,17 @@ class Transcript:
         may_stop = self._num_tokens >= self._min_tokens
         self._num_tokens += 1
         data = self._token_bytes(token_id)
-        shown = b"" if token_id in self._hidden_ids else data
-        if may_stop and token_id in self._ending_ids:
+        is_hidden = token_id in self._hidden_ids and token_id not in self._marker_ids
+        shown = b"" if is_hidden else data
+        if may_stop and (token_id in self._eos_ids or token_id in self._stop_ids):
             return self._end_with(token_id, data, shown if self._keep_ending else b"", score)
 
         text, offset = self._detokenizer.push(shown)
         is_last = self._num_tokens >= self.limit
         if is_last:
             text += self._detokenizer.flush()
-        text, stop = self._stops.push(text, may_match=may_stop)
+        hidden = data.decode(errors="replace") if is_hidden else ""
+        text, stop = self._stops.push(text, hidden, may_match=may_stop)
         held = self._held
         held.append(OutputToken(token_id, data, offset, score))
         if stop is not None:

@@ -1,4 +1,4 @@
-"""caikit's generation parameters, and their translation into Options. Both doors use them."""
+"""caikit's generation parameters, and their translation into Options. HTTP and gRPC share them."""
 
 from dataclasses import replace
 
@@ -70,7 +70,7 @@ class Parameters(ClosedBody):
             self._decoding(),
             repetition_penalty=_off_at_zero(self.repetition_penalty),
             length_penalty=self._length_penalty(),
-            max_tokens=self.max_new_tokens or None,
+            max_tokens=checks.integer("max_new_tokens", self.max_new_tokens or 0, 0) or None,
             min_tokens=self.min_new_tokens,
             max_time=self.max_time or None,
             stop=self._stops(),

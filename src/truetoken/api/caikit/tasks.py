@@ -88,7 +88,7 @@ class TextGeneration:
 
 
 class Tasks:
-    """The tasks behind one door, which has its own names for the model's id and the text."""
+    """The tasks behind HTTP or gRPC, which has its own names for the model's id and the text."""
 
     def __init__(self, models: ServedModels, *, model_field: str, text_field: str) -> None:
         self._models, self._model_field = models, model_field

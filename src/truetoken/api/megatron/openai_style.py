@@ -14,6 +14,7 @@ from truetoken.api.openai.schema import GenerationFields
 from truetoken.errors import InvalidRequestError
 from truetoken.service import Choice, Options
 
+_MAX_CONVERTED = 2**18  # items of a list of ids; a longer one must hold real numbers
 _NOT_OFFERED: Mapping[str, tuple[object, ...]] = {
     "debug_fname": (),  # it would name a file on the server
     "streaming_interval": (1, "1"),
@@ -51,6 +52,8 @@ class MegatronFields(GenerationFields):
     @classmethod
     def _read_numbers(cls, value: object) -> object:
         """Pydantic does this for the other fields, but leaves these to the service."""
+        if isinstance(value, dict | list) and len(value) > _MAX_CONVERTED:
+            return value
         if isinstance(value, dict):
             return {key: _as_number(item) for key, item in value.items()}
         return list(map(_as_number, value)) if isinstance(value, list) else _as_number(value)
@@ -92,7 +95,7 @@ class MegatronChatRequest(MegatronFields, ChatCompletionRequest):
         return replace(options, add_special_tokens=True) if self.add_BOS else options
 
 
-class MegatronCompletionShape(CompletionWriter):
+class MegatronCompletionWriter(CompletionWriter):
     def whole(self, choice: Choice) -> dict[str, Any]:
         item = super().whole(choice)
         logprobs = item["logprobs"]

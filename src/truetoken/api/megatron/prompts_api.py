@@ -10,6 +10,7 @@ from truetoken.api.openai.logprobs import FLOOR
 from truetoken.errors import InvalidRequestError
 from truetoken.service import Call, Choice, Options, PromptInput, Service, checks, field_names
 from truetoken.text.token_texts import TokenTexts
+from truetoken.text.truncation import Frame
 
 _DEFAULTS = Options(max_tokens=64)
 _FIELD_NAMES = {
@@ -40,7 +41,9 @@ class MegatronApiRequest(Body):
 
     model: Any = Field(None, description="Not read.")
     prompts: Strings
-    tokens_to_generate: Integer | None = Field(None, description="64; 0 scores the prompts.")
+    tokens_to_generate: Annotated[int | None, Field(ge=0), NOT_BOOLEAN] = Field(
+        None, description="64; 0 scores the prompts."
+    )
     logprobs: bool = False
     temperature: Annotated[float | None, Field(gt=0, le=100), NOT_BOOLEAN] = None
     top_k: Annotated[int | None, Field(ge=0, le=1000), NOT_BOOLEAN] = None
@@ -81,18 +84,21 @@ async def start(service: Service, body: MegatronApiRequest) -> Call:
         if not inputs:
             raise InvalidRequestError("prompts must not be empty", "prompts")
         if body.add_BOS:
-            inputs = [await _with_bos(service, text) for text in body.prompts]
+            inputs = [await _with_bos(service, text, options) for text in body.prompts]
         return await service.start(inputs, options, _DEFAULTS)
 
 
-async def _with_bos(service: Service, text: str) -> list[int]:
+async def _with_bos(service: Service, text: str, options: Options) -> Sequence[int]:
     """A model without a BOS starts its documents after an EOS."""
     tokenizer = service.tokenizer
     bos = tokenizer.eos_id if tokenizer.bos_id is None else tokenizer.bos_id
     if bos is None or service.card.is_encoder_decoder:
         raise InvalidRequestError("add_BOS: this model has no token that starts a text", "add_BOS")
     ids = list(await service.tokenize(text))
-    return ids if ids[:1] == [bos] else [bos, *ids]
+    ids = ids if ids[:1] == [bos] else [bos, *ids]
+    most = options.truncate_prompt_tokens or 0
+    most = service.card.context_len - 1 if most == -1 else most
+    return Frame(before=1).cut(ids, most) if most > 0 else ids
 
 
 def reply(

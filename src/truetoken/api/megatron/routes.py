@@ -11,7 +11,7 @@ from truetoken.api.megatron import prompts_api
 from truetoken.api.megatron.openai_style import (
     MegatronChatRequest,
     MegatronCompletionRequest,
-    MegatronCompletionShape,
+    MegatronCompletionWriter,
 )
 from truetoken.api.openai import chat
 from truetoken.api.openai.completions import OPENAI_DEFAULTS
@@ -37,7 +37,7 @@ def router(models: ServedModels, reader: BodyReader) -> APIRouter:
         inputs, options = body.inputs(), body.options()
         with field_names(body.field_names()):
             call = await service.start(inputs, options, OPENAI_DEFAULTS)
-        shape = MegatronCompletionShape(body, call.plan.options, service.completion_token_texts)
+        shape = MegatronCompletionWriter(body, call.plan.options, service.completion_token_texts)
         return await respond(request, service, body, call, shape)
 
     @routes.post("/chat/completions", openapi_extra=takes(MegatronChatRequest))

@@ -64,12 +64,15 @@ def chat_logprobs(
 def prompt_logprobs(
     choice: Choice, k: int, token_texts: Mapping[int, str]
 ) -> list[dict[str, Any] | None]:
-    """vLLM's shape: for each prompt token, itself and then the k best, by id."""
+    """vLLM's shape: for each prompt token, itself, then the k best and the listed ids."""
     return [
         score
         and {
             str(i): {"logprob": max(logprob, FLOOR), "rank": rank, "decoded_token": token_texts[i]}
-            for i, logprob, rank in ((token_id, score.logprob, score.rank), *score.top[:k])
+            for i, logprob, rank in (
+                (token_id, score.logprob, score.rank),
+                *_alternatives(score, k),
+            )
         }
         for token_id, _, _, score in choice.prompt_tokens()
     ]

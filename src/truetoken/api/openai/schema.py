@@ -14,7 +14,7 @@ from truetoken.service.options import DECLARED
 # The service checks ids, much faster than a validator for each item would.
 TokenIds = SkipValidation[list[int]]
 
-_TOKEN_LIMITS = ("max_completion_tokens", "max_tokens", "max_gen_len")
+_TOKEN_LIMITS = ("max_completion_tokens", "max_tokens", "max_gen_len", "n_predict")
 
 
 def _as_list(value: object) -> object:
@@ -93,6 +93,8 @@ class GenerationFields(StructuredFields, OptionFields):
 
     max_completion_tokens: Integer | None = Field(None, description="Another name of max_tokens.")
     max_gen_len: Integer | None = Field(None, description="Another name of max_tokens.")
+    n_predict: Integer | None = Field(None, description="llama.cpp's name of max_tokens.")
+    repeat_penalty: Number | None = Field(None, description="llama.cpp's repetition_penalty.")
     return_token_ids: bool = False
     return_tokens_as_token_ids: bool = False
     request_id: str | None = Field(None, max_length=256, description="Goes into the reply's id.")
@@ -108,6 +110,11 @@ class GenerationFields(StructuredFields, OptionFields):
         self._check_streaming()
         values = {name: getattr(self, name) for name in self.model_fields_set & DECLARED.keys()}
         values["max_tokens"] = getattr(self, self._tightest_limit())
+        if self.repeat_penalty is not None:
+            if self.repetition_penalty not in (None, self.repeat_penalty):
+                message = "repeat_penalty is another name of repetition_penalty; give one"
+                raise InvalidRequestError(message, "repeat_penalty")
+            values["repetition_penalty"] = self.repeat_penalty
         values["structured"] = self.structured()
         values["logprobs"] = self.num_alternatives()
         if isinstance(self.prompt_logprobs, bool):
@@ -116,11 +123,14 @@ class GenerationFields(StructuredFields, OptionFields):
 
     def field_names(self) -> dict[str, str]:
         """The caller's names of options, for errors."""
-        return {"max_tokens": self._tightest_limit(), "structured": self.structured_field()}
+        names = {"max_tokens": self._tightest_limit(), "structured": self.structured_field()}
+        if self.repeat_penalty is not None:
+            names["repetition_penalty"] = "repeat_penalty"
+        return names
 
     def _tightest_limit(self) -> str:
         given = {name: v for name in _TOKEN_LIMITS if (v := getattr(self, name)) is not None}
-        return min(given, key=given.__getitem__, default="max_tokens")
+        return min(given, key=lambda name: (given[name] == -1, given[name]), default="max_tokens")
 
     def _check_streaming(self) -> None:
         if self.stream and self.best_of is not None and self.best_of > (self.n or 1):

@@ -1,0 +1,79 @@
+"""No request holds the event loop, or a thread, for a time that its caller chooses."""
+
+import asyncio
+import threading
+
+import pytest
+
+from truetoken.errors import InvalidRequestError
+from truetoken.service import Chat, Options
+from truetoken.service.continuations import Splitter
+from truetoken.service.prompts import PromptReader
+
+ENDS_INSIDE_A_WORD = "It was a long day. " * 7000 + "The hous"
+
+
+@pytest.fixture
+def tokenised(monkeypatch):
+    """The lengths of the texts that splitting tokenises, beside the context itself."""
+    sizes, encode = [], Splitter._encode
+    spy = lambda self, texts: sizes.extend(map(len, texts)) or encode(self, texts)  # noqa: E731
+    monkeypatch.setattr(Splitter, "_encode", spy)
+    return sizes
+
+
+def test_a_context_that_cannot_fit_is_refused_before_any_continuation(make_service, tokenised):
+    service = make_service(context_len=8192)
+    with pytest.raises(InvalidRequestError) as caught:
+        asyncio.run(service.split(ENDS_INSIDE_A_WORD, ["e"] * 8192, must_fit=True))
+    assert (caught.value.param, caught.value.code) == ("context", "context_length_exceeded")
+    assert not tokenised
+
+
+def test_a_continuation_that_merges_with_the_context_needs_only_its_end(make_service, tokenised):
+    asyncio.run(make_service().split(ENDS_INSIDE_A_WORD, [f"e {i}" for i in range(50)]))
+    assert max(tokenised) < 250
+
+
+def test_an_end_that_each_continuation_repeats_is_limited(make_service):
+    with pytest.raises(InvalidRequestError, match="tokenised again for each"):
+        asyncio.run(make_service().split("a" + " " * 100_000, ["b"] * 8192))
+
+
+def test_a_huge_list_in_a_chat_is_refused_without_a_walk(make_service, prepare):
+    class Unwalkable(list):
+        __iter__ = None
+
+    variables = {"x": Unwalkable([0] * 8_000_000)}
+    chat = Chat(messages=[{"role": "user", "content": "Hi"}], template_kwargs=variables)
+    with pytest.raises(InvalidRequestError, match="counts roles, keys"):
+        prepare(make_service(), chat)
+
+
+@pytest.mark.parametrize("last", [0.5, "1", True, [1], None, 10**9])
+def test_the_last_of_many_ids_is_checked(make_service, prepare, last):
+    with pytest.raises(InvalidRequestError, match="not a token id"):
+        prepare(make_service(), [1] * 1000 + [last], truncate_prompt_tokens=1)
+
+
+def test_work_stops_when_nobody_waits(make_service, monkeypatch):
+    service, read, threads = make_service(), PromptReader.read, []
+    begun, left = threading.Event(), threading.Event()
+
+    def slow_read(*arguments):
+        threads.append(threading.current_thread())
+        begun.set()
+        left.wait(30)
+        return read(*arguments)
+
+    async def leave():
+        task = asyncio.create_task(service.plan(["a " * 50] * 2000, Options()))
+        await asyncio.to_thread(begun.wait, 30)
+        task.cancel()
+        await asyncio.wait([task])
+        left.set()
+        await service.workers.run(10**9, lambda: None)  # next in line on the same thread
+
+    monkeypatch.setattr(PromptReader, "read", slow_read)
+    asyncio.run(leave())
+    assert len(threads) == 1 and threads[0] is not threading.current_thread()
