@@ -13,11 +13,11 @@ from typer import BadParameter
 
 from truetoken.api.body import BodyReader
 from truetoken.api.caikit.bodies import GenerationBody, TaskReader
+from truetoken.api.choices.chat import ChatCompletionRequest
+from truetoken.api.choices.completions import CompletionRequest
 from truetoken.api.json_text import parse_object
 from truetoken.api.loglikelihood import LoglikelihoodRequest
 from truetoken.api.megatron.prompts_api import MegatronApiRequest
-from truetoken.api.openai.chat import ChatCompletionRequest
-from truetoken.api.openai.completions import CompletionRequest
 from truetoken.chat.format import call_formats, reasoning_formats
 from truetoken.chat.parts import CallPart, join_parts
 from truetoken.chat.reply import CallRules, ReplyFormat, ReplyReader

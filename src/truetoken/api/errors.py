@@ -1,5 +1,6 @@
 """The one table from our errors to HTTP statuses, and the body that each route gives an error."""
 
+import logging
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -18,6 +19,8 @@ from truetoken.errors import (
     OverloadedError,
     TruetokenError,
 )
+
+logger = logging.getLogger(__name__)
 
 
 class BodyTooLargeError(InvalidRequestError):
@@ -73,6 +76,13 @@ def message_of(error: Exception) -> str:
     if isinstance(error, HTTPException):
         return error.detail
     return str(error) if isinstance(error, TruetokenError) else "internal server error"
+
+
+def log_unexpected(error: Exception) -> Exception:
+    """For a stream, whose status has gone out, so that its fault travels as an event."""
+    if not isinstance(error, TruetokenError):
+        logger.error("A stream failed", exc_info=error)
+    return error
 
 
 def headers_of(error: Exception) -> dict[str, str]:

@@ -9,8 +9,8 @@ from fastapi import APIRouter, Request, Response
 from pydantic import ConfigDict, Field, SkipValidation
 
 from truetoken.api.body import BodyReader, Integer, Objects
-from truetoken.api.openai.logprobs import FLOOR, chat_logprobs
-from truetoken.api.openai.schema import ChatFields, TokenIds
+from truetoken.api.choices.fields import ChatFields, TokenIds
+from truetoken.api.logprobs import FLOOR, chat_logprobs
 from truetoken.api.openapi import takes
 from truetoken.api.replies import json_response, warnings_of, whole_choices
 from truetoken.errors import InvalidRequestError

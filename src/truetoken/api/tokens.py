@@ -5,13 +5,13 @@ import asyncio
 from fastapi import APIRouter, Request, Response
 
 from truetoken.api.body import Body, BodyReader, Objects
-from truetoken.api.openai.schema import ChatFields, TokenIds
+from truetoken.api.choices.fields import ChatFields, TokenIds
 from truetoken.api.openapi import takes
 from truetoken.api.replies import json_response, warnings_of
 from truetoken.errors import InvalidRequestError
 from truetoken.service import Chat, ServedModels, can_chat, can_tokenize
 
-_INLINE_TOKENS = 10_000  # more are spelled off the event loop
+_INLINE_TOKENS = 10_000  # more are written out off the event loop
 _SPECIAL_TOKEN_ROLES = ("bos_token", "eos_token", "pad_token", "unk_token")
 
 

@@ -3,11 +3,11 @@
 from truetoken.api import health, loglikelihood, mlc, playground, tokens
 from truetoken.api.caikit import http as caikit
 from truetoken.api.megatron import routes as megatron
-from truetoken.api.openai import chat, completions, models
+from truetoken.api.openai import models
+from truetoken.api.openai import routes as openai
 
 ROUTERS = (
-    completions.router,
-    chat.router,
+    openai.router,
     loglikelihood.router,
     models.router,
     tokens.router,

@@ -1,6 +1,5 @@
 """caikit's tasks over HTTP."""
 
-import logging
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
@@ -18,12 +17,10 @@ from truetoken.api.caikit.bodies import (
 )
 from truetoken.api.caikit.parameters import Parameters
 from truetoken.api.caikit.tasks import Tasks, TextGeneration
-from truetoken.api.errors import RouterWithErrors, headers_of, status_of
+from truetoken.api.errors import RouterWithErrors, headers_of, log_unexpected, status_of
 from truetoken.api.replies import EventStream, event, json_response, whole_choices
 from truetoken.errors import TruetokenError
 from truetoken.service import ServedModels
-
-logger = logging.getLogger(__name__)
 
 
 def router(models: ServedModels, reader: BodyReader) -> APIRouter:
@@ -70,10 +67,8 @@ async def _events(generation: TextGeneration) -> AsyncGenerator[bytes, None]:
         async with aclosing(generation.stream()) as results:
             async for result in results:
                 yield event(result)
-    except Exception as error:  # the status has gone out, so the fault travels as an event
-        if not isinstance(error, TruetokenError):
-            logger.exception("A stream failed")
-        yield event(error_body(error))
+    except Exception as error:
+        yield event(error_body(log_unexpected(error)))
 
 
 def _refusal_of_stream(error: Exception) -> Response:

@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar
 from pydantic import ConfigDict, Field
 
 from truetoken.api.body import NOT_BOOLEAN, Body, Integer, Strings
-from truetoken.api.openai.logprobs import FLOOR
+from truetoken.api.logprobs import FLOOR
 from truetoken.errors import InvalidRequestError
 from truetoken.service import Call, Choice, Options, PromptInput, Service, checks, field_names
 from truetoken.text.token_texts import TokenTexts

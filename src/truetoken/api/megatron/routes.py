@@ -7,18 +7,16 @@ from fastapi import APIRouter, Request, Response
 
 from truetoken.api import errors
 from truetoken.api.body import BodyReader
+from truetoken.api.choices import chat, completions
 from truetoken.api.megatron import prompts_api
 from truetoken.api.megatron.openai_style import (
     MegatronChatRequest,
     MegatronCompletionRequest,
     MegatronCompletionWriter,
 )
-from truetoken.api.openai import chat
-from truetoken.api.openai.completions import OPENAI_DEFAULTS
-from truetoken.api.openai.envelope import respond
 from truetoken.api.openapi import takes
 from truetoken.api.replies import json_response, warnings_of, whole_choices
-from truetoken.service import ServedModels, can_chat, field_names
+from truetoken.service import ServedModels, can_chat
 
 
 def error_body(error: Exception) -> dict[str, Any]:
@@ -33,12 +31,8 @@ def router(models: ServedModels, reader: BodyReader) -> APIRouter:
     async def megatron_completion(request: Request) -> Response:
         """/v1/completions with Megatron's defaults: logprobs are always sent."""
         body = await reader.read(request, MegatronCompletionRequest)
-        service = models.resolve(None)  # Megatron's routes never read `model`
-        inputs, options = body.inputs(), body.options()
-        with field_names(body.field_names()):
-            call = await service.start(inputs, options, OPENAI_DEFAULTS)
-        shape = MegatronCompletionWriter(body, call.plan.options, service.completion_token_texts)
-        return await respond(request, service, body, call, shape)
+        service = models.resolve(None)
+        return await completions.reply(request, service, body, MegatronCompletionWriter)
 
     @routes.post("/chat/completions", openapi_extra=takes(MegatronChatRequest))
     async def megatron_chat(request: Request) -> Response:

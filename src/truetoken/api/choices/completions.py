@@ -1,21 +1,19 @@
-"""POST /v1/completions."""
+"""A completion's request and reply."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
-from fastapi import APIRouter, Request, Response
+from fastapi import Request, Response
 from pydantic import ConfigDict, SkipValidation
 
-from truetoken.api.body import BodyReader
-from truetoken.api.openai.envelope import finish_fields, respond
-from truetoken.api.openai.logprobs import completion_logprobs, prompt_logprobs
-from truetoken.api.openai.schema import GenerationFields
-from truetoken.api.openapi import takes
+from truetoken.api.choices.envelope import finish_fields, respond
+from truetoken.api.choices.fields import GenerationFields
+from truetoken.api.logprobs import completion_logprobs, prompt_logprobs
 from truetoken.errors import InvalidRequestError
-from truetoken.service import Choice, Options, PromptInput, ServedModels, field_names
+from truetoken.service import Choice, Options, PromptInput, Service, field_names
 from truetoken.text.token_texts import TokenTexts, spell_id
 
-OPENAI_DEFAULTS = Options(max_tokens=16)
+_DEFAULTS = Options(max_tokens=16)
 
 
 class CompletionRequest(GenerationFields):
@@ -77,18 +75,14 @@ class CompletionWriter:
         return {}
 
 
-def router(models: ServedModels, reader: BodyReader) -> APIRouter:
-    routes = APIRouter(tags=["OpenAI"])
-
-    @routes.post("/v1/completions", openapi_extra=takes(CompletionRequest))
-    async def create_completion(request: Request) -> Response:
-        """Continues or scores one prompt or many, given as text or as token ids."""
-        body = await reader.read(request, CompletionRequest)
-        service = models.resolve(body.model)
-        inputs, options = body.inputs(), body.options()
-        with field_names(body.field_names()):
-            call = await service.start(inputs, options, OPENAI_DEFAULTS)
-        shape = CompletionWriter(body, call.plan.options, service.completion_token_texts)
-        return await respond(request, service, body, call, shape)
-
-    return routes
+async def reply(
+    request: Request,
+    service: Service,
+    body: CompletionRequest,
+    writer_type: type[CompletionWriter] = CompletionWriter,
+) -> Response:
+    inputs, options = body.inputs(), body.options()
+    with field_names(body.field_names()):
+        call = await service.start(inputs, options, _DEFAULTS)
+    writer = writer_type(body, call.plan.options, service.completion_token_texts)
+    return await respond(request, service, body, call, writer)

@@ -1,7 +1,6 @@
 """What completions and chat share on the way out: the envelope, usage and the event stream."""
 
 import asyncio
-import logging
 import time
 from collections.abc import AsyncGenerator, Sequence
 from typing import Any, Protocol
@@ -10,13 +9,10 @@ import orjson
 from starlette.requests import Request
 from starlette.responses import Response
 
-from truetoken.api.errors import error_body
-from truetoken.api.openai.schema import GenerationFields, StreamOptions
+from truetoken.api.choices.fields import GenerationFields, StreamOptions
+from truetoken.api.errors import error_body, log_unexpected
 from truetoken.api.replies import EventStream, event, json_response, warnings_of, whole_choices
-from truetoken.errors import TruetokenError
 from truetoken.service import Call, Choice, Service, Usage
-
-logger = logging.getLogger(__name__)
 
 _INLINE_ENTRIES = 10_000  # more tokens and alternatives than this are rendered off the event loop
 
@@ -52,26 +48,26 @@ def finish_fields(choice: Choice) -> dict[str, Any]:
 
 
 async def respond(
-    request: Request, service: Service, body: GenerationFields, call: Call, shape: ChoiceWriter
+    request: Request, service: Service, body: GenerationFields, call: Call, writer: ChoiceWriter
 ) -> Response:
     head = {
-        "id": f"{shape.id_prefix}-{body.request_id or call.plan.requests[0].call_id}",
-        "object": shape.chunk_object if body.stream else shape.whole_object,
+        "id": f"{writer.id_prefix}-{body.request_id or call.plan.requests[0].call_id}",
+        "object": writer.chunk_object if body.stream else writer.whole_object,
         "created": int(time.time()),
         "model": service.model_names[0],
         "system_fingerprint": service.card.fingerprint,
     }
     warnings = warnings_of(body, call.plan)
     if body.stream:
-        return EventStream(call, _events(call, shape, head, warnings, body.stream_options))
+        return EventStream(call, _events(call, writer, head, warnings, body.stream_options))
     choices = await whole_choices(request, call)
 
     def render() -> Response:
         # Choice by choice, so that no single call holds the GIL, or all the dicts, for long.
-        items = [orjson.Fragment(orjson.dumps(shape.whole(choice))) for choice in choices]
-        usage = _usage(call.usage, shape)
+        items = [orjson.Fragment(orjson.dumps(writer.whole(choice))) for choice in choices]
+        usage = _usage(call.usage, writer)
         return json_response(
-            {**head, "choices": items, "usage": usage, **shape.top_level(choices[0]), **warnings}
+            {**head, "choices": items, "usage": usage, **writer.top_level(choices[0]), **warnings}
         )
 
     if _num_entries(call, choices) <= _INLINE_ENTRIES:
@@ -81,7 +77,7 @@ async def respond(
 
 async def _events(
     call: Call,
-    shape: ChoiceWriter,
+    writer: ChoiceWriter,
     head: dict[str, Any],
     warnings: dict[str, Any],
     options: StreamOptions | None,
@@ -93,11 +89,11 @@ async def _events(
 
     def render(part: Choice) -> bytes:
         nonlocal is_first_chunk
-        if (item := shape.chunk(part)) is None:
+        if (item := writer.chunk(part)) is None:
             return b""
         if always_has_usage:
-            tail["usage"] = _usage(call.usage, shape)
-        more = shape.top_level(part) | warnings if is_first_chunk else {}
+            tail["usage"] = _usage(call.usage, writer)
+        more = writer.top_level(part) | warnings if is_first_chunk else {}
         is_first_chunk = False
         return event({**head, "choices": [item], **tail, **more})
 
@@ -109,11 +105,9 @@ async def _events(
             elif data := b"".join(map(render, parts)):
                 yield data
         if ends_with_usage:
-            yield event({**head, "choices": [], "usage": _usage(call.usage, shape)})
-    except Exception as error:  # the status has gone out, so the fault travels as an event
-        if not isinstance(error, TruetokenError):
-            logger.exception("A stream failed")
-        yield event(error_body(error))
+            yield event({**head, "choices": [], "usage": _usage(call.usage, writer)})
+    except Exception as error:
+        yield event(error_body(log_unexpected(error)))
     yield b"data: [DONE]\n\n"
 
 
@@ -124,11 +118,11 @@ def _num_entries(call: Call, choices: Sequence[Choice]) -> int:
     return sum(len(c.tokens) * output_width + len(c.prompt_scores) * prompt_width for c in choices)
 
 
-def _usage(usage: Usage, shape: ChoiceWriter) -> dict[str, Any]:
+def _usage(usage: Usage, writer: ChoiceWriter) -> dict[str, Any]:
     return {
         "prompt_tokens": usage.prompt_tokens,
         "completion_tokens": usage.completion_tokens,
         "total_tokens": usage.prompt_tokens + usage.completion_tokens,
         "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
-        **shape.more_usage(),
+        **writer.more_usage(),
     }

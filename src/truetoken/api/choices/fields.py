@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, get_args
 from pydantic import BeforeValidator, Field, SkipValidation, create_model
 
 from truetoken.api.body import NOT_BOOLEAN, Body, Integer, Number, Objects, Strings
-from truetoken.api.openai.structured import StructuredFields
+from truetoken.api.choices.structured import StructuredFields
 from truetoken.errors import InvalidRequestError
 from truetoken.service import Chat, Options
 from truetoken.service.options import DECLARED

@@ -1,21 +1,20 @@
-"""POST /v1/chat/completions."""
+"""A chat completion's request and reply."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, ClassVar
 
-from fastapi import APIRouter, Request, Response
+from fastapi import Request, Response
 from pydantic import ConfigDict, Field
 
-from truetoken.api.body import BodyReader, Integer, Objects
-from truetoken.api.openai.envelope import finish_fields, respond
-from truetoken.api.openai.logprobs import chat_logprobs, prompt_logprobs
-from truetoken.api.openai.message import MessageWriter
-from truetoken.api.openai.schema import ChatFields, GenerationFields
-from truetoken.api.openapi import takes
+from truetoken.api.body import Integer, Objects
+from truetoken.api.choices.envelope import finish_fields, respond
+from truetoken.api.choices.fields import ChatFields, GenerationFields
+from truetoken.api.choices.message import MessageWriter
+from truetoken.api.logprobs import chat_logprobs, prompt_logprobs
 from truetoken.chat.messages import read_message
 from truetoken.errors import InvalidRequestError
-from truetoken.service import Chat, Choice, Options, ServedModels, Service, can_chat, field_names
+from truetoken.service import Chat, Choice, Options, Service, field_names
 from truetoken.text.token_texts import TokenTexts, spell_id
 
 
@@ -155,20 +154,8 @@ async def reply(request: Request, service: Service, body: ChatCompletionRequest)
     chat, options = body.chat(body.messages), body.options()
     with field_names(body.field_names()):
         plan = await service.plan([chat], options)
-        shape = ChatWriter(
+        writer = ChatWriter(
             body, plan.options, service.chat_token_texts, service.tokenizer.token_bytes
         )
         call = await service.submit(plan)
-    return await respond(request, service, body, call, shape)
-
-
-def router(models: ServedModels, reader: BodyReader) -> APIRouter:
-    routes = APIRouter(tags=["OpenAI"])
-
-    @routes.post("/v1/chat/completions", openapi_extra=takes(ChatCompletionRequest))
-    async def create_chat_completion(request: Request) -> Response:
-        """Replies to a history of messages."""
-        body = await reader.read(request, ChatCompletionRequest)
-        return await reply(request, models.resolve(body.model, can_chat), body)
-
-    return routes
+    return await respond(request, service, body, call, writer)

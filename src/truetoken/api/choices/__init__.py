@@ -1,0 +1,1 @@
+"""The format with `choices`, which OpenAI's routes and Megatron's share."""
