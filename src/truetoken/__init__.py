@@ -14,15 +14,16 @@ __all__ = [
     "LoadError",
     "Score",
     "Token",
+    "ToolCall",
     "TruetokenError",
 ]
 
 # Imported on first use: the command line must set NumPy's environment before NumPy loads.
-_LAZY = {"LLM": "llm", "Completion": "results", "Score": "results", "Token": "results"}
+_LAZY = {"LLM": "llm", **dict.fromkeys(("Completion", "Score", "Token", "ToolCall"), "results")}
 
 if TYPE_CHECKING:
     from truetoken.library.llm import LLM
-    from truetoken.library.results import Completion, Score, Token
+    from truetoken.library.results import Completion, Score, Token, ToolCall
 else:
 
     def __getattr__(name):

@@ -18,6 +18,8 @@ from truetoken import LLM, GenerationError, InvalidRequestError, LoadError
 from truetoken.library import progress
 from truetoken.service import Limits
 
+pytestmark = pytest.mark.slow
+
 ENDLESS = {"max_tokens": 10**6, "ignore_eos": True}
 HI = [{"role": "user", "content": "Hi"}]
 
@@ -68,6 +70,15 @@ def test_a_stream_adds_up_to_the_whole(tiny):
     assert [part.finish_reason for part in parts] == [None] * (len(parts) - 1) + ["length"]
 
 
+def test_reasoning_is_apart_from_the_text(tiny_folder):
+    template = "{{ messages[0].content.split('</think>')[-1] }}<think>"
+    options = {"seed": 1, "max_tokens": 9, "allowed_token_ids": range(70, 90)}
+    with LLM(tiny_folder, threads=1, chat_template=template) as llm:
+        reply, parts = llm.chat(HI, **options), list(llm.stream(HI, **options))
+    assert (reply.text, reply.reasoning) == ("", "".join(token.text for token in reply.tokens))
+    assert "".join(part.reasoning for part in parts) == reply.reasoning
+
+
 def test_results_print_briefly_and_stay_text_in_a_notebook(tiny):
     score = tiny.score("a", ['<b a="é">'], top_logprobs=1)[0]
     assert repr(score) == (
@@ -92,6 +103,7 @@ def test_results_print_briefly_and_stay_text_in_a_notebook(tiny):
         (lambda m: m.generate(None), InvalidRequestError, "prompt must"),
         (lambda m: m.generate(["a"] * 300 + [""]), InvalidRequestError, "item 300: .* empty"),
         (lambda m: m.generate(["a", float("nan")]), InvalidRequestError, "item 1: .* not float"),
+        (lambda m: m.generate("a", tools=[{}]), InvalidRequestError, "tools needs messages"),
         (lambda m: m.chat([1, 2]), InvalidRequestError, "messages must"),
         (lambda m: m.score("a", "b"), InvalidRequestError, "continuations must be a list"),
         (lambda m: m.score("a", ["b"] * 200 + [""]), InvalidRequestError, r"\[200\] is empty"),

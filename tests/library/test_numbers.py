@@ -11,7 +11,9 @@ import random_models
 import transformers
 from serving import CHAT, COMPLETIONS, MODEL
 
-from truetoken import LLM, InvalidRequestError
+from truetoken import LLM, InvalidRequestError, ToolCall
+
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
@@ -44,6 +46,22 @@ def test_seeded_results_are_the_server_s(llm, server):
     assert [(r.text, r.finish_reason) for r in llm.chat("Hi", **options)] == [
         (choice["message"]["content"], choice["finish_reason"]) for choice in reply["choices"]
     ]
+
+
+def test_a_tool_call_is_the_chat_route_s(llm, server):
+    city = {"type": "object", "properties": {"city": {"enum": ["Paris", "Oslo"]}}}
+    city |= {"required": ["city"], "additionalProperties": False}
+    tools = [{"type": "function", "function": {"name": "weather", "parameters": city}}]
+    options = {"tools": tools, "tool_choice": "required", "parallel_tool_calls": False, "seed": 1}
+    messages = [{"role": "user", "content": "What is the weather in Oslo?"}]
+    [served] = server.reply(CHAT, messages=messages, **options)["choices"]
+    [expected] = served["message"]["tool_calls"]
+    reply = llm.chat(messages, **options)
+    assert reply.tool_calls == (ToolCall(expected["id"], **expected["function"]),)
+    assert (reply.text, reply.finish_reason) == ("", served["finish_reason"]) == ("", "tool_calls")
+    pieces = [call for part in llm.stream(messages, **options) for call in part.tool_calls]
+    assert {(piece.id, piece.name) for piece in pieces} == {(expected["id"], "weather")}
+    assert "".join(piece.arguments for piece in pieces) == expected["function"]["arguments"]
 
 
 def test_structured_output(llm):

@@ -1,11 +1,13 @@
-"""From the library's arguments to the service's values. Ranges are the service's business."""
+"""From the library's arguments to the service's values. The service checks their ranges."""
 
 import difflib
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import fields
 from numbers import Integral
 from typing import Any, Literal, TypedDict
 
-from truetoken.errors import InvalidRequestError
+from truetoken.errors import InvalidRequestError, field_names
 from truetoken.service import Chat, Options, PromptInput, Structured
 
 Messages = Sequence[Mapping[str, Any]]
@@ -53,14 +55,27 @@ class GenerationOptions(ScoringOptions, total=False):
     skip_special_tokens: bool | None
     truncation_side: Literal["left", "right"] | None
 
+    tools: Sequence[Mapping[str, Any]] | None
+    tool_choice: str | Mapping[str, Any] | None
+    parallel_tool_calls: bool | None
 
-_CHAT_OPTIONS = ("continue_final_message", "chat_template_kwargs")
+
+# The options that are fields of a Chat, with those fields' names.
+_CHAT_OPTIONS = {field.name: field.name for field in fields(Chat)}
+_CHAT_OPTIONS["chat_template_kwargs"] = "template_kwargs"
 CONSTRAINTS = {"json_schema": "json", "regex": "regex", "choice": "choice", "grammar": "grammar"}
 _OTHER_NAMES = {
     "max_new_tokens": "max_tokens",
     "logprobs": "top_logprobs",
     "response_format": "json_schema",
 }
+
+
+def in_library_terms(options: Mapping[str, object] | None = None) -> AbstractContextManager[None]:
+    """Makes errors name options and settings as the library's arguments."""
+    given = (name for name in CONSTRAINTS if options and options.get(name) is not None)
+    names = {"logprobs": "top_logprobs", "structured": next(given, "structured")}
+    return field_names(names, flags=False)
 
 
 def service_options(given: Mapping[str, Any], n: int | None) -> Options:
@@ -124,11 +139,8 @@ def read_inputs(
 
 def _input(name: str, index: int, value: Any, options: Mapping[str, Any]) -> PromptInput:
     if isinstance(value, list | tuple) and value and isinstance(value[0], Mapping):
-        return Chat(
-            messages=list(value),
-            continue_final_message=bool(options.get("continue_final_message")),
-            template_kwargs=options.get("chat_template_kwargs"),
-        )
+        given = (name for name in _CHAT_OPTIONS if options.get(name) is not None)
+        return Chat(messages=list(value), **{_CHAT_OPTIONS[name]: options[name] for name in given})
     if not isinstance(value, str | list | tuple):
         kind = type(value).__name__
         message = f"item {index}: {name} must be a text, token ids or messages, not {kind}"

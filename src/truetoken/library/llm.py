@@ -13,6 +13,7 @@ from truetoken.library.arguments import (
     Messages,
     ScoringOptions,
     as_list,
+    in_library_terms,
     read_chats,
     read_inputs,
     scoring_options,
@@ -22,7 +23,6 @@ from truetoken.library.batches import generate_all, score_all
 from truetoken.library.progress import Progress
 from truetoken.library.results import Completion, Score, completion_of, score_of
 from truetoken.library.session import Session
-from truetoken.library.wording import in_library_terms
 from truetoken.service import Chat, Options, PromptInput, ServiceConfig, checks
 
 Prompt = str | Sequence[int]
@@ -137,7 +137,7 @@ class LLM:
             with closing(parts):
                 yield None  # type: ignore[misc]  # only a started generator can clean up
                 for part in parts:
-                    if part.tokens or part.text or part.finish:
+                    if part.tokens or part.parts or part.finish:
                         yield completion_of(part, self._tokenizer)
 
         started = completions()

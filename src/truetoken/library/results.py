@@ -29,11 +29,21 @@ class Token:
 
     @property
     def text(self) -> str:
-        r"""A piece of a character is spelled `\xNN`."""
+        r"""A piece of a character is written `\xNN`."""
         return spell(self.bytes)
 
     def __repr__(self) -> str:
         return f"Token({self.text!r}, id={self.id}, logprob={self.logprob:.4f}, rank={self.rank})"
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCall:
+    """In a stream, the parts with one `id` add up to one call."""
+
+    id: str
+    name: str
+    arguments: str
+    """A JSON object. A token limit may have cut it short."""
 
 
 @dataclass(frozen=True, slots=True, repr=False)
@@ -50,6 +60,8 @@ class Completion:
     prompt_tokens: int
     seed: int
     """Pass it again to repeat the result."""
+    reasoning: str = ""
+    tool_calls: tuple[ToolCall, ...] = ()
 
     @property
     def logprob(self) -> float:
@@ -95,7 +107,9 @@ class Score:
 
 def completion_of(choice: Choice, tokenizer: Tokenizer) -> Completion:
     return Completion(
-        text=choice.text,
+        text=choice.content,
+        reasoning=choice.reasoning,
+        tool_calls=tuple(ToolCall(call.id, call.name, call.text) for call in choice.tool_calls),
         tokens=tuple(_token(token.id, token.score, tokenizer) for token in choice.tokens),
         finish_reason=choice.finish_reason,
         stop_reason=choice.stop_reason,

@@ -18,7 +18,7 @@ from truetoken.service import Call, Choice, Limits, Options, PromptInput, Servic
 T = TypeVar("T")
 
 _THREAD_PREFIX = "truetoken-"
-_POLL_S = 0.1  # a wait with no timeout is deaf to a notebook's interrupt, and on Windows
+_POLL_S = 0.1  # a wait with no timeout misses a notebook's interrupt
 # A server's limits keep its clients from harming each other. Here there is one, who paces itself.
 _NO_LIMITS = Limits(
     max_prompts=sys.maxsize,
@@ -111,14 +111,14 @@ class Session:
             return aiter(calls[0])
 
         async def read(_: Service) -> list[Choice] | None:
-            return await anext(news, None)
+            return await anext(reader, None)
 
         def cancel() -> None:
             for call in calls:
                 call.cancel()
 
         try:
-            news = self.run(start)
+            reader = self.run(start)
             yield None
             while (parts := self.run(read)) is not None:
                 yield from parts
@@ -128,7 +128,9 @@ class Session:
 
     def _serve(self, close_model: Callable[[], None]) -> None:
         loop = self._loop
-        workers = concurrent.futures.ThreadPoolExecutor(thread_name_prefix=f"{_THREAD_PREFIX}plan")
+        workers = concurrent.futures.ThreadPoolExecutor(
+            thread_name_prefix=f"{_THREAD_PREFIX}prepare"
+        )
         loop.set_default_executor(workers)
         try:
             loop.run_forever()
