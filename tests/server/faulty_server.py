@@ -1,5 +1,6 @@
 """The `truetoken` command, with slow steps, and faults that a request's stop string sets off."""
 
+import asyncio
 import time
 
 from truetoken.cli import main
@@ -26,6 +27,12 @@ def plant_faults():
         return number
 
     async def faulty_start(self, inputs, options, *arguments):
+        if "wait in a route" in (options.stop or ()):
+            print("The route waits", flush=True)
+            await asyncio.to_thread(time.sleep, 3600)
+        if "hold the loop" in (options.stop or ()):
+            print("The loop is held", flush=True)
+            time.sleep(3600)
         if "fault in a route" in (options.stop or ()):
             raise KeyError(inputs)
         return await start(self, inputs, options, *arguments)

@@ -91,3 +91,25 @@ def test_sigterm_ends_what_outlives_the_deadline_over_http_and_grpc():
         assert "shut down" in caught.value.details()
         assert server.process.wait(30) == 0
         assert "Traceback" not in server.log()
+
+
+def raw_post(**body):
+    content = json.dumps(body)
+    return (
+        f"POST {COMPLETIONS} HTTP/1.1\r\nContent-Length: {len(content)}\r\n\r\n{content}".encode()
+    )
+
+
+def test_a_client_that_leaves_ends_its_route_and_no_thread_or_route_outlasts_a_signal(connect):
+    with start_tiny_server("--shutdown-timeout", "600") as server:
+        client = connect(server, raw_post(prompt="a", stop="wait in a route"))
+        server.wait_for_log("The route waits")
+        client.close()
+        server.wait_for_log(f"POST {COMPLETIONS} 499")
+        connect(server, raw_post(prompt="a", stop="hold the loop"))
+        server.wait_for_log("The loop is held")
+        server.process.send_signal(signal.SIGTERM)
+        server.process.send_signal(signal.SIGINT)  # it brings the deadline forward
+        assert server.process.wait(60) == 0
+        assert "did not stop in time" in server.log()
+        assert "Traceback" not in server.log()

@@ -269,6 +269,61 @@ def test_a_full_queue_a_large_message_and_a_broken_one_have_their_statuses(servi
     with_channel(service, test)
 
 
+def test_calls_that_send_nothing_are_counted_and_time_out(service):
+    async def test(channel):
+        silent = [channel.stream_stream(f"/{NLP_SERVICE}/{GENERATE}")() for _ in range(3)]
+        codes = sorted([(await call.code()).name for call in silent])
+        assert codes == ["DEADLINE_EXCEEDED", "DEADLINE_EXCEEDED", "RESOURCE_EXHAUSTED"]
+        assert await rpc(channel, GENERATE, NAME, **SHORT).code() == Code.OK
+
+    with_channel(service, test, max_connections=2, client_timeout_s=1.5)
+
+
+def test_a_stream_that_nobody_reads_loses_its_sequence(service, runner):
+    small_window = [*NO_PROXY, ("grpc.http2.bdp_probe", 0), ("grpc.http2.lookahead_bytes", 256)]
+
+    async def run():
+        async with (
+            serving(service, client_timeout_s=0.5) as (server, _),
+            grpc.aio.insecure_channel(f"{HOST}:{server.port}", small_window) as channel,
+        ):
+            call = rpc(channel, STREAM, NAME, **ENDLESS)
+            assert await runner.finishes.get() is Finish.CANCELLED
+            with pytest.raises(grpc.RpcError, match="has read no message"):
+                _ = [message async for message in call]
+
+    asyncio.run(run())
+
+
+def test_connections_are_limited_and_a_silent_one_is_dropped(service):
+    async def run():
+        async with serving(service, max_connections=2, client_timeout_s=2) as (server, _):
+            clients = [await asyncio.open_connection(HOST, server.port) for _ in range(3)]
+            received = [await reader.read() for reader, _ in clients]  # to the end
+            assert sorted(map(bool, received)) == [False, True, True]  # HTTP/2's settings
+            for _, writer in clients:
+                writer.close()
+
+    asyncio.run(run())
+
+
+def test_large_messages_share_a_budget(engine):
+    limits = Limits(max_body_bytes=200_000)
+    large = ENDLESS | {"text": "a" * 190_000, "truncate_input_tokens": 4}
+
+    async def test(channel):
+        for call in (held := [rpc(channel, STREAM, NAME, **large) for _ in range(8)]):
+            await call.read()
+        assert await rpc(channel, STREAM, NAME, **large).code() == Code.RESOURCE_EXHAUSTED
+        assert await rpc(channel, GENERATE, NAME, **SHORT).code() == Code.OK
+        for call in held:
+            call.cancel()
+
+    with closing(Runner(engine, max_queued_seqs=99)) as runner:
+        config = ServiceConfig(served_model_names=(NAME,), limits=limits)
+        with_channel(Service(engine.card, engine.tokenizer, runner, config), test)
+
+
 def test_health_follows_the_engine(service, runner):
     async def test(channel):
         health, ours = HealthStub(channel), HealthCheckRequest(service=NLP_SERVICE)

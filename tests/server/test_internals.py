@@ -31,6 +31,7 @@ RELIED_ON = {
         *(rf"self\.{name}\b" for name in ("parser", "url", "headers", "timeout_keep_alive")),
         *(rf"self\.cycle\.{name}\b" for name in ("disconnected", "message_event")),
         r"self\.cycle\.response_complete",
+        *(rf"def {name}\(self" for name in ("_unset_keepalive_if_required", "on_message_complete")),
     ],
 }
 

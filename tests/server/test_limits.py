@@ -90,6 +90,50 @@ def test_huge_headers_are_refused(strict, connect, end):
     assert status(connect(strict, b"GET /health HTTP/1.1\r\nA: " + b"a" * 66_000 + end)) == 400
 
 
+H2C = "Connection: Upgrade, HTTP2-Settings\r\nUpgrade: h2c\r\nHTTP2-Settings: AAMAAABk\r\n"
+SMALL = '{"prompt": "abc"}'
+
+
+@pytest.mark.parametrize("offer", [H2C, "Connection: upgrade\r\nUpgrade: websocket\r\n"])
+@pytest.mark.parametrize(
+    "rest",
+    [
+        f"Content-Length: {len(SMALL)}\r\n\r\n{SMALL}",
+        f"Transfer-Encoding: chunked\r\n\r\n{len(SMALL):x}\r\n{SMALL}\r\n0\r\n\r\n",
+    ],
+)
+def test_an_offer_to_upgrade_is_ignored(strict, connect, offer, rest):
+    start = f"POST /tokenize HTTP/1.1\r\n{offer}"
+    last = f"{start}Connection: close\r\n{rest}"
+    assert (
+        read_to_the_end(connect(strict, f"{start}{rest}{last}".encode())).count(b'"count":3') == 2
+    )
+
+    head, blank, body = last.partition("\r\n\r\n")
+    client = connect(strict, f"{head}\r\nExpect: 100-continue{blank}".encode())
+    assert status(client) == 100
+    client.sendall(body.encode())
+    assert b'"count":3' in read_to_the_end(client)
+
+
+def test_connect_is_refused(strict, connect):
+    assert status(connect(strict, b"CONNECT /health HTTP/1.1\r\n\r\n")) == 400
+
+
+@pytest.mark.parametrize(
+    ("path", "code", "words"),
+    [
+        ("/v1/v1/chat/completions", 404, "Did you mean /v1/chat/completions?"),
+        ("/v1/audio/speech", 404, "There is no route POST /v1/audio/speech. /docs"),
+        ("/version", 405, "POST /version. This path takes GET."),
+    ],
+)
+def test_an_unknown_route_is_named(strict, path, code, words):
+    response = strict.post(path)
+    assert response.status_code == code
+    assert words in response.json()["error"]["message"]
+
+
 def test_large_bodies_share_a_budget_that_small_ones_do_not_need(strict, connect):
     holders = [connect(strict, post(ENDLESS.ljust(MAX_BODY))) for _ in range(8)]
     assert [status(holder) for holder in holders] == [200] * 8

@@ -18,7 +18,8 @@ PINNED = {
         request_time_per_output_token_seconds request_decode_time_seconds
         e2e_request_latency_seconds request_queue_time_seconds request_prefill_time_seconds
         request_inference_time_seconds request_prompt_tokens request_generation_tokens
-        request_params_max_tokens request_params_n iteration_tokens_total""",
+        request_params_max_tokens request_params_n iteration_tokens_total
+        request_max_num_generation_tokens""",
 }
 
 
@@ -59,6 +60,7 @@ def test_metrics_agree_with_usage(server):
         "request_generation_tokens_sum": 6,
         "request_params_max_tokens_sum": 6,
         "request_params_n_sum": 2,
+        "request_max_num_generation_tokens_sum": 6,
         "kv_cache_usage_perc": 0,
     }
     assert {name: after[f"vllm:{name}"] - before[f"vllm:{name}"] for name in expected} == expected

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 
 _SWITCH_INTERVAL_S = 0.0005
+_RAY_CLEANUP_S = 25.0
 
 
 @flag_groups(engine=engine_flags, config=service_flags, server=server_flags, limits=limit_flags)
@@ -61,7 +62,9 @@ def serve(
             name = (*config.served_model_names, model.card.name)[0]
             client = MeteredClient(model.generator, ModelMetrics(metrics, name))
             service = Service(model.card, model.tokenizer, client, config)
-            run_server(ServedModels([service]), listener, server, metrics, stop_engines=model.close)
+            cleanup_s = _RAY_CLEANUP_S if replicas or ray_address else 0.0
+            models = ServedModels([service])
+            run_server(models, listener, server, metrics, model.close, cleanup_s=cleanup_s)
 
 
 def _load_while_importing(engine: EngineConfig) -> "LoadedModel":

@@ -37,7 +37,7 @@ def server_flags(
     ] = None,
     root_path: Annotated[str, Option(help="The prefix under which a proxy serves it.")] = "",
     max_connections: Annotated[
-        int, Option(help="The most open HTTP connections.", min=1)
+        int, Option(help="The most HTTP connections; also of gRPC's, and of its calls.", min=1)
     ] = ServerConfig.max_connections,
     client_timeout: Annotated[
         int, Option(help="Seconds that a client may stall a request or its reply.", min=1)

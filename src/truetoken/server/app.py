@@ -1,15 +1,19 @@
 """Assembles the HTTP application: the routes, and the layers that a request passes first."""
 
-from fastapi import FastAPI
+from difflib import get_close_matches
+
+from fastapi import FastAPI, Request, Response
+from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
 from truetoken import __version__
 from truetoken.api import errors, openapi
 from truetoken.api.body import BodyReader
-from truetoken.api.paths import UnderRootPath
+from truetoken.api.paths import UnderRootPath, route_path
 from truetoken.server.access import ApiKeys, RefuseForeignSites, RequireKey, is_open
 from truetoken.server.config import ServerConfig
+from truetoken.server.disconnects import CancelOnDisconnect
 from truetoken.server.monitoring import routes as monitoring
 from truetoken.server.monitoring.metrics import Metrics
 from truetoken.server.monitoring.request_log import REQUEST_ID_HEADER, LogRequests
@@ -33,12 +37,20 @@ def build_app(
         monitoring.router(models, metrics),
     ]
     replies = errors.ErrorReplies(routers)
+    paths = [getattr(route, "path", "") for router in routers for route in router.routes]
+
+    async def no_such_route(request: Request, error: HTTPException) -> Response:
+        return replies.to(request.scope, _naming_the_route(request, error, paths))
+
     api = FastAPI(
         title="truetoken",
         version=__version__,
         redoc_url=None,
         swagger_ui_oauth2_redirect_url=None,
-        exception_handlers=dict.fromkeys(errors.HANDLED, replies.handle),
+        exception_handlers={
+            **dict.fromkeys(errors.HANDLED, replies.handle),
+            **dict.fromkeys((404, 405), no_such_route),
+        },
     )
     for router in routers:
         api.include_router(router)
@@ -48,6 +60,7 @@ def build_app(
     app: ASGIApp = LimitUploads(
         api, max_body_bytes=models.limits.max_body_bytes, timeout_s=config.client_timeout_s
     )
+    app = CancelOnDisconnect(app, replies)
     if config.api_keys:
         app = RequireKey(app, ApiKeys(config.api_keys), replies)
     if config.allowed_origins:
@@ -63,3 +76,16 @@ def build_app(
     if config.root_path:
         app = UnderRootPath(app, config.root_path, routers)
     return LogRequests(app, metrics)
+
+
+def _naming_the_route(request: Request, error: HTTPException, paths: list[str]) -> HTTPException:
+    """Clients report a bare "Not Found" as a missing model."""
+    if error.detail != HTTPException(error.status_code).detail:
+        return error
+    path = route_path(request.scope)[:200]
+    message = f"There is no route {request.method} {path}."
+    if allowed := (error.headers or {}).get("Allow"):
+        message += f" This path takes {allowed}."
+    elif similar := get_close_matches(path, paths, 1, cutoff=0.75):
+        message += f" Did you mean {similar[0]}?"
+    return HTTPException(error.status_code, f"{message} /docs lists the routes.", error.headers)

@@ -7,6 +7,7 @@ from functools import partial
 from itertools import count
 from typing import Any, cast
 
+import httptools
 import orjson
 import uvicorn
 from starlette.types import ASGIApp
@@ -92,9 +93,31 @@ class Connection(HttpToolsProtocol):
 
     def data_received(self, data: bytes) -> None:
         self._head_bytes += len(data)
-        super().data_received(data)
+        self._unset_keepalive_if_required()
+        try:
+            while data:
+                data = self._parse(data)
+        except httptools.HttpParserError:
+            self.send_400_response("Invalid HTTP request received.")
         if self._head_bytes > _MAX_HEAD_BYTES and not self.transport.is_closing():
             self.send_400_response("The request's headers are too large.")
+
+    def _parse(self, data: bytes) -> bytes:
+        """Returns what must be parsed again.
+
+        At an offer to upgrade, the parser skips the body and stops. We ignore the offer, so a new
+        parser reads the same request without it.
+        """
+        try:
+            self.parser.feed_data(data)
+        except httptools.HttpParserUpgrade as offer:
+            version = self.parser.get_http_version().encode()
+            lines = [b"%s %s HTTP/%s" % (self.parser.get_method(), self.url, version)]
+            lines += [b"%s: %s" % header for header in self.headers if header[0] != b"upgrade"]
+            self.parser = httptools.HttpRequestParser(self)
+            self.parser.set_dangerous_leniencies(lenient_data_after_close=True)  # as uvicorn does
+            return b"\r\n".join([*lines, b"", data[offer.args[0] :]])
+        return b""
 
     def on_message_begin(self) -> None:
         super().on_message_begin()
@@ -104,6 +127,10 @@ class Connection(HttpToolsProtocol):
         size = len(self.url) + sum(len(name) + len(value) for name, value in self.headers)
         if size > _MAX_HEAD_BYTES or len(self._unanswered) >= _MAX_PIPELINED_REQUESTS:
             raise ValueError("too much at once")  # the parser's caller answers 400 and closes
+        if self.parser.get_method() == b"CONNECT":
+            raise ValueError("this is no proxy")
+        if self.parser.should_upgrade():
+            return
         super().on_headers_complete()
         self._unanswered.append(self.cycle)
         self._idle_until, self._head_bytes = math.inf, 0
@@ -111,6 +138,10 @@ class Connection(HttpToolsProtocol):
     def on_body(self, body: bytes) -> None:
         self._head_bytes = 0
         super().on_body(body)
+
+    def on_message_complete(self) -> None:
+        if not self.parser.should_upgrade():
+            super().on_message_complete()
 
     def on_response_complete(self) -> None:
         self._unanswered = [cycle for cycle in self._unanswered if not cycle.response_complete]

@@ -4,11 +4,11 @@ import asyncio
 import gc
 import logging
 import resource
-import signal
 import socket
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from signal import SIGTERM
 from time import monotonic
 from typing import Any
 
@@ -22,11 +22,13 @@ from truetoken.server.http_server import HttpServer
 from truetoken.server.listener import authority
 from truetoken.server.monitoring import request_log
 from truetoken.server.monitoring.metrics import Metrics
+from truetoken.server.watchdog import Watchdog, on_stop_signals
 from truetoken.service import ServedModels
 
 logger = logging.getLogger(__name__)
 
 _FLUSH_S = 2.0  # how long clients have to read their last bytes once the engines are stopped
+_EXIT_S = 2.0  # how long the process may then take to end by itself
 _UNHEALTHY_S = 3.0  # how long /health says 503 before the process exits
 _POLL_S = 0.1
 _SPARE_FILES = 256
@@ -38,9 +40,12 @@ def run_server(
     config: ServerConfig,
     metrics: Metrics,
     stop_engines: Callable[[], None],
+    *,
+    cleanup_s: float = 0.0,
 ) -> None:
     """Ctrl-C ends running requests at once, with an error; SIGTERM first lets them finish.
 
+    The process ends by force at its deadline; `cleanup_s` is extra time for `stop_engines`.
     Raises EngineDeadError if an engine stopped unasked.
     """
     on_loopback = is_loopback(listener.getsockname()[0])
@@ -51,11 +56,11 @@ def run_server(
     if not config.log_requests:
         request_log.logger.setLevel(logging.WARNING)
     hide_exception_text()
-    config = replace(config, max_connections=_make_room_for(config.max_connections))
+    num_ports = 1 if config.grpc_port is None else 2
+    fitting = _make_room_for(num_ports * config.max_connections) // num_ports
+    config = replace(config, max_connections=fitting)
     http = HttpServer(build_app(models, config, metrics, on_loopback=on_loopback), config)
-    lifecycle = _Lifecycle(http, models, config, stop_engines)
-    signal.signal(signal.SIGTERM, lambda *_: lifecycle.stop_within(config.shutdown_timeout_s))
-    signal.signal(signal.SIGINT, lambda *_: lifecycle.stop_within(0.0))
+    lifecycle = _Lifecycle(http, models, config, stop_engines, cleanup_s)
     gc.freeze()  # what start-up made lives for ever, and need not be walked by every collection
     with asyncio.Runner(loop_factory=http.loop_factory) as runner:
         runner.run(lifecycle.run(listener))
@@ -91,21 +96,25 @@ class _Lifecycle:
         models: ServedModels,
         config: ServerConfig,
         stop_engines: Callable[[], None],
+        cleanup_s: float,
     ) -> None:
         self.engine_died = False
         self._http, self._models, self._config = http, models, config
-        self._stop_engines = stop_engines
+        self._stop_engines, self._exit_s = stop_engines, _EXIT_S + cleanup_s
+        self._watchdog = Watchdog()
         self._grpc: GrpcServer | None = None
-        self._drain_until: float | None = None  # set once the server is to stop
+        self._drain_deadlines: list[float] = []  # one for each request to stop
 
-    def stop_within(self, drain_s: float) -> None:
-        """Safe in a signal handler. A later call may bring the deadline forward."""
-        until = monotonic() + drain_s
-        self._drain_until = min(until, self._drain_until or until)
+    def _stop_within(self, drain_s: float) -> None:
+        """Safe in a signal handler and in any thread. A later call may bring the deadline forward."""
+        self._drain_deadlines.append(monotonic() + drain_s)
+        self._watchdog.exit_within(drain_s + _FLUSH_S + self._exit_s)
 
     async def run(self, listener: socket.socket) -> None:
         asyncio.get_running_loop().set_exception_handler(_log_stray_error)
         config, (host, port) = self._config, listener.getsockname()[:2]
+        drain_s = config.shutdown_timeout_s
+        on_stop_signals(lambda number: self._stop_within(drain_s if number == SIGTERM else 0.0))
         if config.grpc_port is not None:
             self._grpc = await start_grpc(self._models, replace(config, host=host))
             logger.info("gRPC at %s", authority(host, self._grpc.port))
@@ -113,13 +122,13 @@ class _Lifecycle:
         url = f"{'https' if config.tls else 'http'}://{authority(host, port)}"
         logger.info("Serving %s at %s", ", ".join(s.model_names[0] for s in self._models), url)
         last_healthy = monotonic()
-        while self._drain_until is None:
+        while not self._drain_deadlines:
             await self._http.tick()
             await asyncio.sleep(_POLL_S)
             if self._models.healthy:
                 last_healthy = monotonic()
             elif monotonic() - last_healthy > _UNHEALTHY_S:
-                self.stop_within(0.0)
+                self._stop_within(0.0)
         await self._shut_down()
 
     async def _shut_down(self) -> None:
@@ -129,16 +138,18 @@ class _Lifecycle:
         while not drained.done() and self._drain_left_s():  # Ctrl-C may shorten it meanwhile
             await asyncio.wait([drained], timeout=_POLL_S)
         self.engine_died = not self._models.healthy
+        self._watchdog.exit_status = int(self.engine_died)
         if not drained.done():
-            await asyncio.to_thread(self._stop_engines)  # each running request gets an error
+            # Each running request then gets an error. The engine may first have a step to end.
+            asyncio.get_running_loop().run_in_executor(None, self._stop_engines)
             await asyncio.wait([drained], timeout=_FLUSH_S)
             self._http.abort_connections()
             await self._stop_grpc(0)
+        self._watchdog.exit_within(self._exit_s)
         await drained
 
     def _drain_left_s(self) -> float:
-        assert self._drain_until is not None
-        return max(self._drain_until - monotonic(), 0.0)
+        return max(min(self._drain_deadlines) - monotonic(), 0.0)
 
     async def _stop_grpc(self, grace_s: float) -> None:
         if self._grpc is not None:

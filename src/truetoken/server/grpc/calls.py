@@ -1,8 +1,8 @@
-"""Answers every gRPC call: its id and line in the log, the key, and an error's status."""
+"""Answers every gRPC call: its id and line in the log, the key, the limits and the status."""
 
 import asyncio
 import logging
-from collections.abc import Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from contextlib import aclosing
 from functools import partial
 from typing import Any
@@ -14,10 +14,11 @@ from starlette.exceptions import HTTPException
 from truetoken.api.caikit.descriptors import HEALTH_SERVICE, REFLECTION_SERVICES
 from truetoken.api.caikit.grpc_nlp import Method
 from truetoken.api.errors import message_of, status_of
-from truetoken.errors import TruetokenError
+from truetoken.errors import OverloadedError, TruetokenError
 from truetoken.server.access import ApiKeys
 from truetoken.server.config import ServerConfig
 from truetoken.server.monitoring.request_log import REQUEST_ID_HEADER, logged_request
+from truetoken.server.uploads import BodyBudget
 
 logger = logging.getLogger(__name__)
 
@@ -25,6 +26,7 @@ _CODES = {
     400: grpc.StatusCode.INVALID_ARGUMENT,
     401: grpc.StatusCode.UNAUTHENTICATED,
     404: grpc.StatusCode.NOT_FOUND,
+    408: grpc.StatusCode.DEADLINE_EXCEEDED,
     413: grpc.StatusCode.RESOURCE_EXHAUSTED,
     429: grpc.StatusCode.RESOURCE_EXHAUSTED,
     501: grpc.StatusCode.UNIMPLEMENTED,
@@ -39,8 +41,12 @@ class Calls(grpc.GenericRpcHandler):
     A deadline or a client that leaves cancels the handler, and so the call's work.
     """
 
-    def __init__(self, methods: Mapping[str, Method], config: ServerConfig) -> None:
-        self._methods = methods
+    def __init__(
+        self, methods: Mapping[str, Method], config: ServerConfig, max_body_bytes: int
+    ) -> None:
+        self._methods, self._config = methods, config
+        self._budget = BodyBudget(max_body_bytes)
+        self._num_calls = 0
         self._keys = ApiKeys(config.api_keys) if config.api_keys else None
 
     def service(self, handler_call_details: grpc.HandlerCallDetails) -> Any:
@@ -53,8 +59,11 @@ class Calls(grpc.GenericRpcHandler):
         client = unquote(context.peer()).partition(":")[2].rpartition(":")[0]  # of ipv4:HOST:PORT
         with logged_request("gRPC", path, client, metadata.get(REQUEST_ID_HEADER)) as entry:
             context.set_trailing_metadata(((REQUEST_ID_HEADER, entry.id),))
+            # A call counts until its status has left, which waits for a client that does not read.
+            self._num_calls += 1
             try:
-                await self._answer(path, metadata, context)
+                with self._budget.reservation() as reserve:
+                    await self._answer(path, metadata, context, reserve)
                 entry.status = "OK"
             except asyncio.CancelledError:
                 entry.status = "CANCELLED"
@@ -67,18 +76,34 @@ class Calls(grpc.GenericRpcHandler):
                 code = _CODES.get(status_of(error), grpc.StatusCode.INTERNAL)
                 entry.status = code.name
                 await context.abort(code, message_of(error))
+            finally:
+                self._num_calls -= 1
 
-    async def _answer(self, path: str, metadata: dict[str, str], context: Any) -> None:
+    async def _answer(
+        self, path: str, metadata: dict[str, str], context: Any, reserve: Callable[[int], None]
+    ) -> None:
         service = path.rpartition("/")[0].removeprefix("/")
         if self._keys and service != HEALTH_SERVICE and not self._keys.identify(metadata):
             raise HTTPException(401, _NO_KEY)
         if path not in self._methods:
             raise HTTPException(501, f"there is no method {path[:200]}")
-        while isinstance(request := await context.read(), bytes):
+        if self._num_calls > self._config.max_connections:
+            raise OverloadedError("the server has too many gRPC calls")
+        while isinstance(request := await self._in_time(context.read(), "sent"), bytes):
+            reserve(len(request))
             async with aclosing(self._methods[path](request, metadata)) as replies:
                 async for reply in replies:
-                    await context.write(reply)
+                    await self._in_time(context.write(reply), "read")
             if service not in REFLECTION_SERVICES:  # the others take one request
                 return
         if service not in REFLECTION_SERVICES:
             raise HTTPException(400, "the call has no request")
+
+    async def _in_time(self, transfer: Awaitable[object], verb: str) -> object:
+        try:
+            async with asyncio.timeout(seconds := self._config.client_timeout_s):
+                return await transfer
+        except TimeoutError:
+            raise HTTPException(
+                408, f"the client has {verb} no message for {seconds:g} s"
+            ) from None

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     import grpc
 
 _MAX_OPTION = 2**31 - 1
+_KEEPALIVE_MS = 300_000
 
 
 @dataclass(frozen=True)
@@ -46,13 +47,21 @@ async def start_grpc(models: ServedModels, config: ServerConfig) -> GrpcServer:
 
     address, tls = _free_address(config.host, config.grpc_port or 0), config.tls
     credentials = grpc.ssl_server_credentials([_key_and_certificate(*tls)]) if tls else None
+    max_body_bytes, timeout_ms = models.limits.max_body_bytes, int(config.client_timeout_s * 1000)
+    limits = {
+        "grpc.max_receive_message_length": max_body_bytes,
+        "grpc.max_allowed_incoming_connections": config.max_connections,
+        "grpc.server_handshake_timeout_ms": timeout_ms,
+        "grpc.max_connection_idle_ms": timeout_ms,
+        "grpc.keepalive_time_ms": _KEEPALIVE_MS,  # finds the peers that are gone
+    }
     pool, stopping = load_pool(), asyncio.Event()
     methods = nlp_methods(models, pool) | health_methods(models, stopping)
     server = grpc.aio.server(
-        handlers=[Calls(methods | reflection_methods(pool), config)],
+        handlers=[Calls(methods | reflection_methods(pool), config, max_body_bytes)],
         options=[
             ("grpc.so_reuseport", 0),  # or two servers would share a port and split its calls
-            ("grpc.max_receive_message_length", min(models.limits.max_body_bytes, _MAX_OPTION)),
+            *((name, min(value, _MAX_OPTION)) for name, value in limits.items()),
         ],
     )
     try:

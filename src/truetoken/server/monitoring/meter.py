@@ -9,16 +9,6 @@ from truetoken.server.monitoring.metrics import ModelMetrics
 from truetoken.server.monitoring.request_log import Entry, current_entry
 from truetoken.types import Delta, EngineClient, EngineStats, Finish, Generation, Request
 
-_REASONS = {
-    Finish.EOS_TOKEN: "stop",
-    Finish.STOP_SEQUENCE: "stop",
-    Finish.MAX_TOKENS: "length",
-    Finish.TOKEN_LIMIT: "length",
-    Finish.TIME_LIMIT: "length",
-    Finish.CANCELLED: "abort",
-    Finish.ERROR: "error",
-}
-
 
 class MeteredClient:
     def __init__(self, client: EngineClient, metrics: ModelMetrics) -> None:
@@ -64,6 +54,7 @@ class _MeteredGeneration:
     ) -> None:
         self._generation, self._submitted_at = generation, submitted_at
         self._metrics, self._entry = metrics, entry
+        self._longest = 0  # of the outputs that have ended
         self._unfinished = {index: _Progress(request) for index, request in enumerate(requests)}
 
     async def __aiter__(self) -> AsyncIterator[dict[int, Delta]]:
@@ -109,13 +100,16 @@ class _MeteredGeneration:
 
     def _finish(self, index: int, finish: Finish, now: float) -> None:
         metrics, progress = self._metrics, self._unfinished.pop(index)
-        metrics.finished[_REASONS[finish]].inc()
-        self._entry.finishes.add(_REASONS[finish])
+        metrics.finished[finish.reason].inc()
+        self._entry.finishes.add(finish.reason)
         if finish in (Finish.CANCELLED, Finish.ERROR):
             return
         metrics.total_s.observe(now - self._submitted_at)
         metrics.prompt_len.observe(len(progress.request.prompt_ids))
         metrics.output_len.observe(progress.num_tokens)
+        self._longest = max(self._longest, progress.num_tokens)
+        if not self._unfinished:
+            metrics.longest_output.observe(self._longest)
         if (max_tokens := progress.request.stopping.max_tokens) is not None:
             metrics.max_tokens.observe(max_tokens)
         decode_s = progress.last_token_at - progress.first_token_at

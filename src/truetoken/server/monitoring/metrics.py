@@ -108,6 +108,9 @@ class ModelMetrics:
         self.total_s = histogram("e2e_request_latency_seconds", "Admission to finish.")
         self.prompt_len = histogram("request_prompt_tokens", "Tokens of a prompt.", _TOKENS)
         self.output_len = histogram("request_generation_tokens", "Tokens of an output.", _TOKENS)
+        self.longest_output = histogram(
+            "request_max_num_generation_tokens", "Tokens of a call's longest output.", _TOKENS
+        )
         self.max_tokens = histogram("request_params_max_tokens", "The token limit.", _TOKENS)
         self.num_choices = histogram("request_params_n", "Choices of a prompt.", (1, 2, 5, 10, 20))
 
