@@ -3,12 +3,15 @@
 
 #include <cstdint>
 #include <optional>
+#include <span>
 #include <utility>
 #include <vector>
 
 namespace tt {
 
 using Ids = std::vector<int32_t>;
+
+enum Store { kBlocks, kWindowBlocks, kStates, kNumStores };
 
 struct Copy {
   int source, target, num_rows;
@@ -17,8 +20,10 @@ struct Copy {
 struct Span {
   Ids token_ids;
   int start;
-  Ids blocks, source_blocks;
+  Ids blocks, source_blocks, window_blocks;
   int source_len;
+  Ids hidden_layers;
+  std::span<float> hidden_out;  // Python's batch keeps it alive
 };
 
 struct SampleSpec {
@@ -36,14 +41,14 @@ struct SampleSpec {
 
 struct LogitsQuery {
   int slot;
-  int token;  // unless there is a draw
+  int token;  // unless there is a spec
   std::optional<SampleSpec> spec;
   std::optional<int> num_top;
   Ids listed;
 };
 
 struct Batch {
-  std::vector<Copy> copies;
+  std::vector<Copy> copies, window_copies;
   std::vector<Span> sources, spans;
   std::vector<LogitsQuery> queries;
 };

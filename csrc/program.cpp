@@ -8,49 +8,75 @@ namespace {
 // Logits exist for this many rows at a time, which is enough to hide reading the weights.
 constexpr int kRowsOfLogits = 48;
 
+void check_copies(const std::vector<Copy>& copies, const Pages& pages) {
+  for (const Copy& copy : copies) {
+    require(pages.has(copy.source) && pages.has(copy.target), "no such block");
+    require(copy.num_rows >= 0 && copy.num_rows <= kBlock, "a copy's length is out of range");
+  }
+}
+
 }  // namespace
 
-Program::Program(std::shared_ptr<Kernels> shared, Arithmetic arithmetic, int num_layers,
-                 int num_kv_heads, int head_size, int hidden_size)
+Program::Program(std::shared_ptr<Kernels> shared, Arithmetic arithmetic)
     : kernels(std::move(shared)),
-      cache(kernels->attention_input(arithmetic), num_layers, num_kv_heads, head_size, hidden_size),
       encoder(*kernels, cache),
       decoder(*kernels, cache),
+      attention_input_(kernels->attention_input(arithmetic)),
       samplers_(kernels->pool.size(), Sampler(kernels->set)) {}
 
+KvLayer Program::kv_layer(int num_heads, int head_size, int window) {
+  return kv_layers_.emplace_back(cache, attention_input_, num_heads, head_size, window);
+}
+
 void Program::output(BufferPtr hidden, MatrixPtr matrix, float scale, float softcap) {
+  require(!head, "the program already has an output");
   require(matrix->kernels() == kernels.get(), "a matrix was packed for other kernels");
   require(matrix->inputs() == hidden->width, "the output matrix does not fit the hidden states");
   require(softcap >= 0, "a soft cap must be positive");
-  decoder.keep_hidden(hidden, scale);
+  hidden_offset_ = cache[kBlocks].claim(size_t(kBlock) * hidden->width);
+  decoder.add_row_op({hidden}, [=, this](const Rows& rows, int r) {
+    std::transform(hidden->row(r), hidden->row(r) + hidden->width, final_hidden(rows.slot(r)),
+                   [scale](float value) { return value * scale; });
+  });
   head = matrix, softcap_ = softcap;
   hidden_.emplace(matrix->inputs());
   logits_.emplace(matrix->outputs());
 }
 
+float* Program::final_hidden(int slot) const {
+  return cache[kBlocks].at(slot / kBlock, hidden_offset_ + size_t(slot % kBlock) * hidden_->width);
+}
+
 void Program::check(const Batch& batch) const {
-  require(head != nullptr, "the program has no output");
-  for (const Copy& copy : batch.copies) {
-    require(std::min(copy.source, copy.target) >= 0 &&
-                std::max(copy.source, copy.target) < cache.num_blocks,
-            "no such block");
-    require(copy.num_rows >= 0 && copy.num_rows <= kBlock, "a copy's length is out of range");
-  }
+  require(head || batch.queries.empty(), "the program has no output");
+  check_copies(batch.copies, cache[kBlocks]);
+  check_copies(batch.window_copies, cache[kWindowBlocks]);
   for (const LogitsQuery& query : batch.queries) {
-    require(query.slot >= 0 && query.slot / kBlock < cache.num_blocks, "no such slot");
+    require(query.slot >= 0 && cache[kBlocks].has(query.slot / kBlock), "no such slot");
     check_query(query, head->outputs());
   }
+}
+
+// Threads divide the layers, so each layer sees the copies in order. Heads are copied whole, since
+// their rows are interleaved; rows past `num_rows` are written before they are seen.
+void Program::copy(const std::vector<Copy>& copies, const Pages& pages) const {
+  kernels->pool.for_each(copies.empty() ? 0 : kv_layers_.size() + 1, [&](size_t i, int) {
+    const KvLayer* layer = i < kv_layers_.size() ? &kv_layers_[i] : nullptr;
+    if (layer ? &layer->pages != &pages : !head || &cache[kBlocks] != &pages) return;
+    const size_t offset = layer ? layer->offset : hidden_offset_;
+    for (const auto& [source, target, num_rows] : copies) {
+      const size_t count =
+          layer ? layer->num_heads * layer->layout.stride : size_t(num_rows) * hidden_->width;
+      if (source != target) std::copy_n(pages.at(source, offset), count, pages.at(target, offset));
+    }
+  });
 }
 
 std::vector<LogitsResult> Program::run(const Batch& batch) {
   check(batch);
   const Rows sources = encoder.lay_out(batch.sources), rows = decoder.lay_out(batch.spans);
-  // Threads divide the layers, so each layer sees the copies in order.
-  kernels->pool.for_each(batch.copies.empty() ? 0 : cache.num_layers + 1, [&](int layer, int) {
-    for (const auto& [source, target, num_rows] : batch.copies) {
-      if (source != target) cache.copy(source, target, num_rows, layer);
-    }
-  });
+  copy(batch.copies, cache[kBlocks]);
+  copy(batch.window_copies, cache[kWindowBlocks]);
   encoder.run(sources);
   decoder.run(rows);
 
@@ -67,7 +93,7 @@ std::vector<LogitsResult> Program::run(const Batch& batch) {
 void Program::read(const LogitsQuery* queries, int count, LogitsResult* results) {
   hidden_->reserve(kRowsOfLogits), logits_->reserve(kRowsOfLogits);
   for (int i = 0; i < count; i++) {
-    std::copy_n(cache.hidden(queries[i].slot), cache.hidden_size, hidden_->row(i));
+    std::copy_n(final_hidden(queries[i].slot), hidden_->width, hidden_->row(i));
   }
   head->multiply(*hidden_, count, *logits_, {});
   kernels->pool.for_each(count, [&](int i, int thread) {

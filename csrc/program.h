@@ -8,9 +8,9 @@ namespace tt {
 
 class Program {
  public:
-  Program(std::shared_ptr<Kernels> shared, Arithmetic arithmetic, int num_layers, int num_kv_heads,
-          int head_size, int hidden_size);
+  Program(std::shared_ptr<Kernels> shared, Arithmetic arithmetic);
 
+  KvLayer kv_layer(int num_heads, int head_size, int window);
   void output(BufferPtr hidden, MatrixPtr matrix, float scale, float softcap);
   // A batch that fails a check changes nothing.
   std::vector<LogitsResult> run(const Batch& batch);
@@ -22,8 +22,13 @@ class Program {
 
  private:
   void check(const Batch& batch) const;
+  void copy(const std::vector<Copy>& copies, const Pages& pages) const;
+  float* final_hidden(int slot) const;
   void read(const LogitsQuery* queries, int count, LogitsResult* results);
 
+  const Input attention_input_;
+  std::vector<KvLayer> kv_layers_;
+  size_t hidden_offset_ = 0;  // in a block, of [kBlock] final hidden states
   float softcap_ = 0;
   std::optional<Buffer> hidden_, logits_;
   std::vector<Sampler> samplers_;  // one for each thread

@@ -168,7 +168,7 @@ SEEDS = {
         b'{"w": {"dtype": "BF16", "shape": [0, 4294967296, 429496729], "data_offsets": [2, 2]}}',
     ],
     "config": [
-        *(json.dumps({"model_type": kind, **_SIZES}).encode() for kind in (*FAMILIES, "t5")),
+        *(json.dumps({"model_type": kind, **_SIZES}).encode() for kind in FAMILIES),
         *(json.dumps({"model_type": "llama", "rope_scaling": rope}).encode() for rope in _ROPES),
     ],
     "stops": [b"abc~bc~cab\nxa~bab~cab"],

@@ -54,8 +54,22 @@ std::vector<Span> parse_spans(nb::handle items) {
     Span& span = spans.emplace_back();
     TT_READ(from, span, token_ids), TT_READ(from, span, start), TT_READ(from, span, blocks);
     TT_READ(from, span, source_blocks), TT_READ(from, span, source_len);
+    TT_READ(from, span, window_blocks), TT_READ(from, span, hidden_layers);
+    if (span.hidden_layers.empty()) continue;
+    nb::ndarray<float, nb::c_contig, nb::device::cpu> out;
+    require(nb::try_cast(from.attr("hidden_out"), out, false), "hidden_out has the wrong type");
+    span.hidden_out = {out.data(), out.size()};
   }
   return spans;
+}
+
+std::vector<Copy> parse_copies(nb::handle items) {
+  std::vector<Copy> copies;
+  for (nb::handle from : items) {
+    Copy& copy = copies.emplace_back();
+    TT_READ(from, copy, source), TT_READ(from, copy, target), TT_READ(from, copy, num_rows);
+  }
+  return copies;
 }
 
 nb::list to_python(const std::vector<Alternative>& alternatives) {
@@ -68,12 +82,8 @@ nb::list to_python(const std::vector<Alternative>& alternatives) {
 }  // namespace
 
 Batch parse_batch(nb::handle batch) {
-  std::vector<Copy> copies;
-  for (nb::handle from : nb::object(batch.attr("copies"))) {
-    Copy& copy = copies.emplace_back();
-    TT_READ(from, copy, source), TT_READ(from, copy, target), TT_READ(from, copy, num_rows);
-  }
-  return {std::move(copies), parse_spans(batch.attr("sources")), parse_spans(batch.attr("spans")),
+  return {parse_copies(batch.attr("copies")), parse_copies(batch.attr("window_copies")),
+          parse_spans(batch.attr("sources")), parse_spans(batch.attr("spans")),
           parse_queries(batch.attr("queries"))};
 }
 

@@ -1,6 +1,20 @@
 #include "program.h"
 
 #include "batch.h"
+#include "ops/ops.h"
+
+// Values are copied from a float32 array with one axis.
+template <>
+struct nb::detail::type_caster<tt::Values> {
+  NB_TYPE_CASTER(tt::Values, const_name("Floats"))
+
+  bool from_python(handle from, uint8_t, cleanup_list*) noexcept {
+    tt::Floats array;
+    if (!try_cast(from, array)) return false;
+    value.assign(array.data(), array.data() + array.size());
+    return true;
+  }
+};
 
 namespace tt {
 
@@ -16,37 +30,29 @@ void bind_stage(nb::module_& m) {
       .value("causal", Keys::kCausal)
       .value("all", Keys::kAll)
       .value("source", Keys::kSource);
+  nb::class_<Columns>(m, "Columns")
+      .def(nb::init_implicit<BufferPtr>())
+      .def(nb::init<const Columns&, int, int>())
+      .def_ro("width", &Columns::width);
+  nb::class_<KvLayer>(m, "KvLayer");
   nb::class_<Stage>(m, "Stage")
-      .def("embed", &Stage::embed)
+      .def_ro("window", &Stage::window)
+      .def_ro("num_hidden_states", &Stage::num_hidden_states)
       .def("matmul", &Stage::matmul)
-      .def("rotary_angles", [](Stage& self, BufferPtr out, const Floats& inv_freq,
-                               float scale) { self.rotary_angles(out, copied(inv_freq), scale); })
-      .def("norm",
-           [](Stage& self, BufferPtr out, BufferPtr x, const Floats& weight, const Floats& bias,
-              float eps, bool center, bool accumulate) {
-             self.norm(out, x, copied(weight), copied(bias), eps, center, accumulate);
-           })
-      .def(
-          "store_heads",
-          [](Stage& self, BufferPtr qkv, int layer, int num_heads, std::optional<BufferPtr> angles,
-             const Floats& query_norm, const Floats& key_norm, float eps) {
-            self.store_heads(qkv, layer, num_heads, angles.value_or(nullptr), copied(query_norm),
-                             copied(key_norm), eps);
-          },
-          nb::arg(), nb::arg(), nb::arg(), nb::arg().none(), nb::arg(), nb::arg(), nb::arg())
-      .def("attend", [](Stage& self, BufferPtr out, BufferPtr queries, int layer, int num_heads,
-                        float scale, Keys keys, int64_t window, const Floats& bias) {
-        self.attend(out, queries, layer, num_heads, scale, keys, window, copied(bias));
-      });
+      .def("embed", ops::embed)
+      .def("rotary_angles", ops::rotary_angles)
+      .def("rotate", ops::rotate)
+      .def("norm", ops::norm)
+      .def("hidden_states", ops::hidden_states)
+      .def("store_kv", ops::store_kv)
+      .def("attend", ops::attend);
 }
 
 void bind_program(nb::module_& m) {
   nb::class_<Program>(m, "Program")
-      .def(nb::init<std::shared_ptr<Kernels>, Arithmetic, int, int, int, int>())
+      .def(nb::init<std::shared_ptr<Kernels>, Arithmetic>())
       .def_prop_ro("encoder", [](Program& self) -> Stage& { return self.encoder; })
       .def_prop_ro("decoder", [](Program& self) -> Stage& { return self.decoder; })
-      .def_prop_ro("block_bytes",
-                   [](Program& self) { return self.cache.block_stride * sizeof(float); })
       .def_prop_ro("bytes_per_step",
                    [](Program& self) {
                      return self.decoder.weight_bytes + (self.head ? self.head->bytes() : 0);
@@ -59,10 +65,17 @@ void bind_program(nb::module_& m) {
                      return self.head ? size_t(self.head->inputs()) * self.head->outputs() : 0;
                    })
       .def("buffer", [](Program&, int width) { return std::make_shared<Buffer>(width); })
+      .def("kv_layer", &Program::kv_layer)
       .def("output", &Program::output)
+      .def("page_bytes", [](Program& self,
+                            size_t store) { return self.cache.at(store).stride() * sizeof(float); })
       .def("allocate",
-           [](Program& self, int num_blocks) {
-             exclusively(*self.kernels, [&] { self.cache.allocate(num_blocks); });
+           [](Program& self, size_t store, int num_pages) {
+             exclusively(*self.kernels, [&] { self.cache.at(store).allocate(num_pages); });
+           })
+      .def("discard",
+           [](Program& self, size_t store, const Ids& pages) {
+             exclusively(*self.kernels, [&] { self.cache.at(store).discard(pages); });
            })
       .def("run", [](Program& self, nb::handle from) {
         const Batch batch = parse_batch(from);

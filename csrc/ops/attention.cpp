@@ -1,10 +1,11 @@
-#include "ops/attention.h"
-
+// Stores keys and values, and cuts a batch's attention into tasks for the pool.
 #include <algorithm>
+#include <atomic>
+#include <deque>
 
-#include "runtime/checks.h"
+#include "ops/ops.h"
 
-namespace tt {
+namespace tt::ops {
 namespace {
 
 // The queries of one task share each segment while it is in the core's cache.
@@ -12,13 +13,35 @@ constexpr int kQueriesPerTask = 96;
 // With fewer tasks than this for each thread, some threads would sit idle.
 constexpr size_t kTasksPerThread = 8;
 
-}  // namespace
+class Attention {
+ public:
+  void run(Kernels& kernels, const AttentionJob& job, Keys keys, const KvLayer& layer,
+           const std::vector<Span>& spans);
 
-void Attention::run(Kernels& kernels, const AttentionJob& job, Keys keys, int num_kv_heads,
+ private:
+  // A task with few queries and many keys is split by segment. Whoever ends last merges the parts.
+  struct Split {
+    size_t first_state;
+    int num_parts;
+    std::atomic<int> parts_left;
+  };
+  struct Part {
+    AttentionTask task;
+    Split* split;  // null for a whole task
+    int index;
+  };
+
+  std::vector<AttentionTask> tasks_;
+  std::vector<Part> parts_;
+  std::deque<Split> splits_;
+  Scratch thread_scratch_, split_states_;
+};
+
+void Attention::run(Kernels& kernels, const AttentionJob& job, Keys keys, const KvLayer& layer,
                     const std::vector<Span>& spans) {
   const int tokens_per_task = std::max(1, kQueriesPerTask / job.group);
   tasks_.clear();
-  for (int head = 0; head < num_kv_heads; head++) {
+  for (int head = 0; head < layer.num_heads; head++) {
     int row = 0;
     for (const Span& span : spans) {
       const int length = span.token_ids.size();
@@ -28,7 +51,9 @@ void Attention::run(Kernels& kernels, const AttentionJob& job, Keys keys, int nu
                              : keys == Keys::kAll  ? span.start + length
                                                    : span.source_len;
         const int first_key = job.window ? std::max(0, position + 1 - job.window) : 0;
-        const Ids& blocks = keys == Keys::kSource ? span.source_blocks : span.blocks;
+        const Ids& blocks = keys == Keys::kSource    ? span.source_blocks
+                            : layer.store == kBlocks ? span.blocks
+                                                     : span.window_blocks;
         tasks_.push_back({row + first, count, position, head, blocks.data(), num_keys,
                           first_key / kSegment, divide_up(num_keys, kSegment)});
       }
@@ -75,4 +100,50 @@ void Attention::run(Kernels& kernels, const AttentionJob& job, Keys keys, int nu
   });
 }
 
-}  // namespace tt
+}  // namespace
+
+void store_kv(Stage& stage, const KvLayer& layer, Columns keys, Columns values) {
+  const int size = layer.layout.size;
+  require(keys.width == layer.num_heads * size && values.width == keys.width,
+          "the heads do not fit their buffer");
+  if (layer.store == kWindowBlocks) stage.window = std::max(stage.window, layer.window);
+  stage.add_row_op({keys, values}, [=, &set = stage.kernels.set](const Rows& rows, int r) {
+    const int slot = rows.slot(r, layer.store);
+    for (int h = 0; h < layer.num_heads; h++) {
+      layer.write(set, slot, h, keys.row(r) + h * size, values.row(r) + h * size);
+    }
+  });
+}
+
+void attend(Stage& stage, BufferPtr out, Columns queries, const KvLayer& layer, float scale,
+            Keys keys, Values relative_bias) {
+  const int num_heads = queries.width / layer.layout.size;
+  require(queries.width % (layer.num_heads * layer.layout.size) == 0, "heads do not form groups");
+  require(out != queries.buffer && out->width == queries.width, "heads do not fit their buffers");
+  require(!layer.window || keys == Keys::kCausal, "a window must look back");
+  const size_t per_head = relative_bias.size() / num_heads;
+  require(relative_bias.empty() ||
+              (per_head * num_heads == relative_bias.size() && per_head % 2 && per_head < kMaxSize),
+          "a relative bias does not fit the heads");
+  stage.products_per_key += 2 * out->width;
+  if (layer.store == kWindowBlocks) stage.window = std::max(stage.window, layer.window);
+  stage.reads_source |= keys == Keys::kSource;
+  stage.add({out, queries}, [=, &stage, &attention = stage.shared<Attention>()](const Rows& rows) {
+    const AttentionJob job = {.queries = queries.row(0),
+                              .query_stride = queries.buffer->stride,
+                              .out = out->row(0),
+                              .out_stride = out->stride,
+                              .cache = layer.pages.at(0, layer.offset),
+                              .block_stride = layer.pages.stride(),
+                              .head = layer.layout,
+                              .group = num_heads / layer.num_heads,
+                              .scale = scale,
+                              .causal = keys == Keys::kCausal,
+                              .window = layer.window,
+                              .relative_bias = relative_bias.or_null(),
+                              .reach = int(per_head / 2)};
+    attention.run(stage.kernels, job, keys, layer, rows.spans);
+  });
+}
+
+}  // namespace tt::ops

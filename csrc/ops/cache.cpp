@@ -1,5 +1,8 @@
 #include "ops/cache.h"
 
+#include <sys/mman.h>
+#include <unistd.h>
+
 #include <algorithm>
 #include <cstring>
 
@@ -23,29 +26,43 @@ void scatter(const T* from, int count, T* to, int stride) {
 
 }  // namespace
 
-Cache::Cache(Input input, int layers, int heads, int head_size, int hidden)
-    : num_layers(checked_size(layers, "the layer count is out of range")),
-      num_heads(checked_size(heads, "the head count is out of range")),
-      hidden_size(checked_size(hidden, "the hidden size is out of range")),
+size_t Pages::claim(size_t num_floats) {
+  require(count_ == 0, "the cache is already allocated");
+  require(num_floats < (size_t(1) << 40) - used_, "a page of the cache is too large");
+  return std::exchange(used_, used_ + round_up(num_floats, 16));
+}
+
+void Pages::allocate(int count) {
+  if (used_ == 0) return;
+  checked_size(count, "the page count is out of range");
+  require(stride() < (size_t(1) << 46) / count, "the cache is too large");
+  storage_.reserve(count * stride());
+  count_ = count;
+}
+
+void Pages::discard(const Ids& pages) const {
+  const uintptr_t unit = sysconf(_SC_PAGESIZE);
+  for (int page : pages) {
+    require(has(page), "no such page");
+    const uintptr_t first = round_up(uintptr_t(at(page, 0)), unit);
+    const uintptr_t end = uintptr_t(at(page + 1, 0)) / unit * unit;
+    if (first < end) madvise(reinterpret_cast<void*>(first), end - first, MADV_DONTNEED);
+  }
+}
+
+KvLayer::KvLayer(Cache& cache, Input input, int heads, int head_size, int window)
+    : num_heads(checked_size(heads, "the head count is out of range")),
+      window(std::clamp(window, 0, kMaxSize)),
       layout(lay_out_head(input, checked_size(head_size, "the head size is out of range"))),
-      hidden_offset(layout.stride * checked_size(int64_t(layers) * heads, "too many heads")),
-      // An odd number of pages spreads one head's blocks over all of the CPU's cache sets.
-      block_stride((round_up(hidden_offset + size_t(kBlock) * hidden_size, 1024) / 1024 | 1) *
-                   1024) {
+      store(kBlocks),
+      pages(cache[store]),
+      offset(pages.claim(heads * layout.stride)) {
   checked_size(int64_t(heads) * head_size, "the heads are too wide");
 }
 
-void Cache::allocate(int blocks) {
-  checked_size(blocks, "the block count is out of range");
-  require(block_stride < (size_t(1) << 46) / blocks, "the cache is too large");
-  storage.reserve(blocks * block_stride);
-  num_blocks = blocks;
-}
-
-void Cache::store(const KernelSet& set, int slot, int layer, int kv_head, float* key,
-                  float* value) const {
+void KvLayer::write(const KernelSet& set, int slot, int head, float* key, float* value) const {
   const int size = layout.size, row = slot % kBlock;
-  float* keys = head(slot / kBlock, layer, kv_head);
+  float* keys = pages.at(slot / kBlock, offset + head * layout.stride);
   float* values = keys + layout.key_lines * kBlock;
   if (layout.input == Input::kFloat) {
     float* to = values + row * 16;
@@ -62,14 +79,6 @@ void Cache::store(const KernelSet& set, int slot, int layer, int kv_head, float*
       scatter(from + d, std::min(16, size - d), to + d * kBlock, 2);
   }
   scatter(key, layout.key_lines, keys + row, kBlock);
-}
-
-void Cache::copy(int source, int target, int rows, int layer) const {
-  if (layer == num_layers) {
-    std::copy_n(hidden(source * kBlock), size_t(rows) * hidden_size, hidden(target * kBlock));
-  } else {
-    std::copy_n(head(source, layer, 0), num_heads * layout.stride, head(target, layer, 0));
-  }
 }
 
 }  // namespace tt

@@ -1,39 +1,49 @@
-// The paged store of keys, values and final hidden states.
+// What a model keeps between steps. truetoken/batch.py describes the stores.
 #pragma once
 
+#include <array>
+
+#include "batch.h"
 #include "isa/kernel_set.h"
 #include "runtime/memory.h"
 
 namespace tt {
 
-// A block is [layer][head] as kernel_set.h lays a head out, then [kBlock][hidden_size]. Blocks are
-// contiguous, so memory is committed one block at a time.
-struct Cache {
-  Cache(Input input, int layers, int heads, int head_size, int hidden);
+// An array of equal pages. Each layer claims its floats in a page before any page exists.
+class Pages {
+ public:
+  // Returns their offset in each page.
+  size_t claim(size_t num_floats);
+  void allocate(int count);
+  // Gives the pages' memory back to the system.
+  void discard(const Ids& pages) const;
 
-  void allocate(int blocks);
+  // An odd number of 4 KiB spreads one head's blocks over all of the CPU's cache sets.
+  size_t stride() const { return used_ ? ((used_ + 1023) / 1024 | 1) * 1024 : 0; }
+  float* at(size_t page, size_t offset) const { return storage_.data() + page * stride() + offset; }
+  bool has(int page) const { return page >= 0 && page < count_; }
 
-  float* block(size_t index) const { return storage.data() + index * block_stride; }
-  float* head(int index, int layer, int kv_head) const {
-    return block(index) + (size_t(layer) * num_heads + kv_head) * layout.stride;
-  }
-  float* hidden(int slot) const {
-    return block(slot / kBlock) + hidden_offset + size_t(slot % kBlock) * hidden_size;
-  }
+ private:
+  size_t used_ = 0;
+  int count_ = 0;
+  Scratch storage_;
+};
+
+using Cache = std::array<Pages, kNumStores>;
+
+// One attention layer's keys and values: in each block, its heads as kernel_set.h lays them out.
+struct KvLayer {
+  // A `window` of 0 sees every position.
+  KvLayer(Cache& cache, Input input, int num_heads, int head_size, int window);
 
   // May overwrite `key` and `value`.
-  void store(const KernelSet& set, int slot, int layer, int kv_head, float* key,
-             float* value) const;
+  void write(const KernelSet& set, int slot, int head, float* key, float* value) const;
 
-  // Part `layer` of the copy, where num_layers stands for the hidden states. Heads are copied
-  // whole, since their rows are interleaved; those past `rows` are written before they are seen.
-  void copy(int source, int target, int rows, int layer) const;
-
-  const int num_layers, num_heads, hidden_size;
+  const int num_heads, window;
   const HeadLayout layout;
-  const size_t hidden_offset, block_stride;
-  int num_blocks = 0;
-  Scratch storage;
+  const Store store;
+  Pages& pages;
+  const size_t offset;
 };
 
 }  // namespace tt

@@ -1,12 +1,12 @@
-// The operations of a forward pass. truetoken/kernels/program.py says what each one does.
+// A list of operations on a batch's rows. truetoken/kernels/program.py says what each one does.
 #pragma once
 
 #include <functional>
+#include <map>
 #include <memory>
+#include <typeindex>
 #include <vector>
 
-#include "batch.h"
-#include "ops/attention.h"
 #include "ops/cache.h"
 #include "weights/matrix.h"
 
@@ -14,53 +14,88 @@ namespace tt {
 
 using BufferPtr = std::shared_ptr<Buffer>;
 using MatrixPtr = std::shared_ptr<Matrix>;
+// A small tensor, copied from Python. Empty stands for none.
+struct Values : std::vector<float> {
+  const float* or_null() const { return empty() ? nullptr : data(); }
+};
+
+// Some neighbouring columns of a buffer, or all of them.
+struct Columns {
+  Columns(BufferPtr whole) : buffer(whole), start(0), width(whole->width) {}
+  Columns(const Columns& within, int first, int count)
+      : buffer(within.buffer), start(within.start + first), width(count) {
+    require(first >= 0 && count > 0 && count <= within.width - first, "no such columns");
+  }
+  float* row(size_t index) const { return buffer->row(index) + start; }
+
+  BufferPtr buffer;
+  int start, width;
+};
 
 // Spans laid end to end, one row for each token.
 struct Rows {
   const std::vector<Span>& spans;
-  Ids token_ids, positions, slots;
+  std::vector<const Span*> span_of = {};
+  Ids token_ids = {}, positions = {};
 
   int size() const { return token_ids.size(); }
+  int slot(int row, Store store = kBlocks) const {
+    const Ids& blocks = store == kBlocks ? span_of[row]->blocks : span_of[row]->window_blocks;
+    return blocks[positions[row] / kBlock] * kBlock + positions[row] % kBlock;
+  }
 };
 
 class Stage {
  public:
-  Stage(Kernels& kernels, const Cache& cache) : kernels_(kernels), cache_(cache) {}
+  using Op = std::function<void(const Rows&)>;
+  // Touches its own row only. Consecutive ones share one parallel loop.
+  using RowOp = std::function<void(const Rows&, int row)>;
+
+  Stage(Kernels& kernels, Cache& cache) : kernels(kernels), cache(cache) {}
   Stage(const Stage&) = delete;  // its operations point to it
 
-  void embed(BufferPtr out, MatrixPtr table, float scale, bool by_position);
-  void rotary_angles(BufferPtr out, std::vector<float> inv_freq, float scale);
-  void norm(BufferPtr out, BufferPtr x, std::vector<float> weight, std::vector<float> bias,
-            float eps, bool center, bool accumulate);
+  // Each of `used` gets room for the batch's rows.
+  void add(std::initializer_list<Columns> used, Op op);
+  void add_row_op(std::initializer_list<Columns> used, RowOp op);
   void matmul(BufferPtr out, BufferPtr x, MatrixPtr matrix, Activation activation, bool accumulate);
-  void store_heads(BufferPtr qkv, int layer, int num_heads, BufferPtr angles,
-                   std::vector<float> query_norm, std::vector<float> key_norm, float eps);
-  void attend(BufferPtr out, BufferPtr queries, int layer, int num_heads, float scale, Keys keys,
-              int64_t window, std::vector<float> relative_bias);
-  void keep_hidden(BufferPtr hidden, float scale);
+  template <class Body>
+  void for_each_row(const Rows& rows, const Body& body) {
+    // A block's worth, so that two threads seldom write the same cache lines of its keys.
+    const int step = rows.size() > 2 * kBlock ? kBlock : 4;
+    kernels.pool.for_each(divide_up(rows.size(), step), [&](int task, int) {
+      for (int r = task * step; r < std::min(rows.size(), (task + 1) * step); r++) body(r);
+    });
+  }
+
+  // The stage's one T: working memory that the operations of one kind share.
+  template <class T>
+  T& shared() {
+    std::shared_ptr<void>& held = shared_[typeid(T)];
+    if (!held) held = std::make_shared<T>();
+    return *static_cast<T*>(held.get());
+  }
 
   // Checks every id and length, and touches nothing.
   Rows lay_out(const std::vector<Span>& spans) const;
   void run(const Rows& rows);
 
+  Kernels& kernels;
+  Cache& cache;
+  // What the operations ask of a span.
+  int num_token_ids = kMaxSize, num_positions = kMaxSize, window = 0;
+  int num_hidden_states = 0, hidden_size = 0;
+  bool reads_source = false;
   // The work of one row: weights read, multiply-adds with them, and those for each key it sees.
   size_t weight_bytes = 0, products_per_row = 0, products_per_key = 0;
 
  private:
-  using Op = std::function<void(const Rows&)>;
+  void check(const Span& span) const;
 
-  void add(std::initializer_list<BufferPtr> buffers, Op op);
-  void add_for_each_row(std::initializer_list<BufferPtr> buffers,
-                        std::function<void(const Rows&, int)> op);
-
-  Kernels& kernels_;
-  const Cache& cache_;
   std::vector<Op> ops_;
-  std::vector<MatrixPtr> matrices_;  // of the matmuls, in order
+  std::shared_ptr<std::vector<RowOp>> open_loop_;  // null unless the last operation is a row's
+  std::vector<MatrixPtr> matrices_;                // of the matmuls, in order
   std::vector<BufferPtr> buffers_;
-  Attention attention_;
-  int num_token_ids_ = kMaxSize, num_positions_ = kMaxSize;
-  bool reads_source_ = false;
+  std::map<std::type_index, std::shared_ptr<void>> shared_;
 };
 
 }  // namespace tt

@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 from driving import INSTRUCTION_SETS
 
-from truetoken.batch import Batch, Copy, LogitsQuery, SampleSpec, Span
+from truetoken.batch import Batch, Copy, LogitsQuery, SampleSpec, Span, Store
 from truetoken.errors import LoadError
 from truetoken.kernels import selection
 from truetoken.kernels._native import Kernels
-from truetoken.kernels.program import Program
+from truetoken.kernels.program import Program, split
 from truetoken.kernels.weights import Weight
 from truetoken.types import Sampling
 
@@ -37,16 +37,14 @@ def log_softmax(x):
     return x - np.log(np.exp(x).sum(-1, keepdims=True))
 
 
-def build(kernels, x, width, record, arithmetic="float32", head_size=1):
+def build(kernels, x, width, record, arithmetic="float32"):
     """A program whose token i is row i of `x`, and whose logits are the result of `record`."""
-    program = Program(
-        kernels, arithmetic, num_layers=1, num_kv_heads=1, head_size=head_size, hidden_size=width
-    )
+    program = Program(kernels, arithmetic)
     rows, out = program.buffer(x.shape[1]), program.buffer(width)
     program.decoder.embed(rows, program.matrix(x))
     record(program, rows, out)
     program.output(out, program.matrix(np.eye(width, dtype=np.float32)))
-    program.native.allocate(len(x) // 16 + 1)
+    program.native.allocate(Store.BLOCKS, len(x) // 16 + 1)
     return program.native
 
 
@@ -142,13 +140,13 @@ def test_rotated_attention_over_several_segments(size, window, reach, arithmetic
     def record(program, rows, out):
         angles, stage = program.buffer(2 * half), program.decoder
         stage.rotary_angles(angles, inv_freq)
-        stage.store_heads(rows, layer=0, num_heads=heads, angles=angles)
-        options = {"window": window, "relative_bias": bias}
-        stage.attend(out, rows, layer=0, num_heads=heads, scale=0.3, **options)
+        queries, keys, values = split(rows, heads * size, size, size)
+        stage.rotate(queries, angles, head_size=size)
+        stage.rotate(keys, angles, head_size=size)
+        stage.store_kv(layer := program.kv_layer(1, size, window=window), keys, values)
+        stage.attend(out, queries, layer, scale=0.3, relative_bias=bias)
 
-    got = evaluate(
-        x, heads * size, record, [530, 1, 37, 255], head_size=size, arithmetic=arithmetic
-    )
+    got = evaluate(x, heads * size, record, [530, 1, 37, 255], arithmetic=arithmetic)
 
     parts = x.astype(np.float64).reshape(length, -1, size).transpose(1, 0, 2)
     turns = np.exp(1j * (np.arange(length, dtype=np.float32)[:, None] * inv_freq).astype(float))
@@ -164,14 +162,15 @@ def test_rotated_attention_over_several_segments(size, window, reach, arithmetic
 
 
 def attention_of_one_head(program, rows, out):
-    program.decoder.store_heads(rows, layer=0, num_heads=1)
-    program.decoder.attend(out, rows, layer=0, num_heads=1, scale=1.0)
+    queries, keys, values = split(rows, *[out.width] * 3)
+    program.decoder.store_kv(layer := program.kv_layer(1, out.width), keys, values)
+    program.decoder.attend(out, queries, layer)
 
 
 def test_integer_attention_holds_a_segment_of_equal_values():
     x = np.zeros((300, 3 * 4), np.float32)
     x[:, -1] = 3
-    got = evaluate(x, 4, attention_of_one_head, [300, 1], head_size=4, arithmetic="int8")
+    got = evaluate(x, 4, attention_of_one_head, [300, 1], arithmetic="int8")
     assert_close(got, x[:, -4:], 0.01)
 
 
@@ -183,8 +182,7 @@ def test_what_is_not_finite_is_a_fault_and_spoils_no_later_use_of_its_block(
 ):
     x = normal(4, 3 * 8)
     x[3, -1] = poison
-    options = {"arithmetic": arithmetic, "head_size": 8}
-    program = build(Kernels(name, 1, True), x, 8, attention_of_one_head, **options)
+    program = build(Kernels(name, 1, True), x, 8, attention_of_one_head, arithmetic)
 
     def read(tokens):
         queries = [LogitsQuery(len(tokens) - 1, 0, 8)]

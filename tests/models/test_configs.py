@@ -13,9 +13,6 @@ from truetoken.errors import LoadError, UnsupportedModelError
 from truetoken.models.families import FAMILIES
 from truetoken.models.native import check_supported
 from truetoken.models.settings import Settings
-from truetoken.models.t5 import read_t5
-
-READERS = {**FAMILIES, "t5": read_t5}
 
 
 def check(folder, model_type, config):
@@ -27,9 +24,9 @@ def saved_defaults(model_type):
     return json.loads(transformers.AutoConfig.for_model(model_type).to_json_string(use_diff=False))
 
 
-@pytest.mark.parametrize("model_type", READERS)
+@pytest.mark.parametrize("model_type", FAMILIES)
 def test_missing_keys_take_transformers_defaults(model_type):
-    read = READERS[model_type]
+    read = FAMILIES[model_type]
     assert read(Settings({})) == read(Settings(saved_defaults(model_type)))
 
 
@@ -100,7 +97,7 @@ ROPE = st.fixed_dictionaries(
 )
 
 
-@pytest.mark.parametrize("model_type", READERS)
+@pytest.mark.parametrize("model_type", FAMILIES)
 def test_no_config_gives_a_traceback(model_type):
     defaults = saved_defaults(model_type)
 
@@ -110,6 +107,6 @@ def test_no_config_gives_a_traceback(model_type):
     )
     def read(changes, rope):
         with suppress(LoadError):
-            READERS[model_type](Settings({**defaults, **changes, "rope_scaling": rope}))
+            FAMILIES[model_type](Settings({**defaults, **changes, "rope_scaling": rope}))
 
     read()

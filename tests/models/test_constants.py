@@ -7,9 +7,9 @@ from transformers import LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 from transformers.models.t5.modeling_t5 import T5Attention
 
-from truetoken.models.families import llama
+from truetoken.models.families.llama import llama
+from truetoken.models.families.t5 import relative_buckets
 from truetoken.models.settings import Settings
-from truetoken.models.t5 import relative_buckets
 
 ORIGINAL = {"original_max_position_embeddings": 8192}
 
@@ -38,7 +38,7 @@ def test_rotary_frequencies(head_size, scaling):
         "max_position_embeddings": 131072,
         "rope_parameters": {"rope_theta": 500000.0, **scaling},
     }
-    ours = llama(Settings(config)).layers[0].rotary
+    ours = llama(Settings(config)).layers[0].mixer.rotary
     theirs = LlamaRotaryEmbedding(LlamaConfig(**config))
     assert ours.scale == theirs.attention_scaling
     # torch's own pow may be off by one unit in the last place, depending on the CPU.

@@ -28,7 +28,12 @@ class NativeBackend:
             vocab_size=model.vocab_size,
             max_context=model.max_context,
             default_context=model.default_context,
-            block_bytes=self.program.block_bytes,
+            hidden_size=model.hidden_size,
+            num_layers=self.program.decoder.num_hidden_states - 1,
+            block_bytes=self.program.page_bytes(Store.BLOCKS),
+            window_block_bytes=self.program.page_bytes(Store.WINDOW_BLOCKS),
+            state_bytes=self.program.page_bytes(Store.STATES),
+            window=self.program.decoder.window,
             decoder_start_id=model.decoder_start_id,
             batch_invariant=True,
             step_cost=StepCost(self.program.bytes_per_step, 4, cheap_row=0.06, row=0.19),
@@ -40,13 +45,14 @@ class NativeBackend:
         return available_memory()
 
     def allocate(self, num_pages: Sequence[int], *, max_rows: int) -> None:
-        self.program.allocate(num_pages[Store.BLOCKS])
+        for store in Store:
+            self.program.allocate(store, num_pages[store])
 
     def run(self, batch: Batch) -> list[LogitsResult]:
         return typed_results(batch.queries, self.program.run(batch))
 
     def discard(self, store: Store, pages: Sequence[int]) -> None:
-        """A page keeps its memory, and is used again first."""
+        self.program.discard(store, pages)
 
     def forget(self, sequence: int) -> None:
-        """All state is in blocks."""
+        """All state is in the stores."""

@@ -54,7 +54,7 @@ def measure_limits(config: EngineConfig) -> MachineLimits | None:
         return None
     if backend.shape.decoder_start_id is not None:
         return None
-    program = backend.program
+    program, shape = backend.program, backend.shape
     # As large as the weights, so that the CPU's caches help the probe as much as they help a step.
     probe_bytes = max(
         1 << 20, min(program.bytes_per_step, _MAX_PROBE_BYTES, available_memory() // 2)
@@ -67,7 +67,7 @@ def measure_limits(config: EngineConfig) -> MachineLimits | None:
         matmul_products_per_s=matmul,
         attention_products_per_s=attention,
         weight_bytes=program.bytes_per_step,
-        cache_bytes_per_token=program.block_bytes // BLOCK_SIZE,
+        cache_bytes_per_token=(shape.block_bytes + shape.window_block_bytes) // BLOCK_SIZE,
         products_per_token=program.products_per_token,
         products_per_key=program.products_per_key,
         products_per_output=program.products_per_output,

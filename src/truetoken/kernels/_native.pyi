@@ -47,13 +47,25 @@ class Matrix:
     inputs: int
     outputs: int
 
+class Columns:
+    def __init__(self, within: _Columns, start: int, width: int, /) -> None: ...
+    width: int
+
+_Columns = Buffer | Columns
+
+class KvLayer: ...
+
 class Stage:
+    window: int  # the widest of the layers that use window blocks
+    num_hidden_states: int
     def embed(self, out: Buffer, table: Matrix, scale: float, by_position: bool, /) -> None: ...
     def rotary_angles(self, out: Buffer, inv_freq: _Floats, scale: float, /) -> None: ...
+    def rotate(self, heads: _Columns, angles: Buffer, head_size: int, /) -> None: ...
+    def hidden_states(self, x: Buffer, /) -> None: ...
     def norm(
         self,
-        out: Buffer,
-        x: Buffer,
+        out: _Columns,
+        x: _Columns,
         weight: _Floats,
         bias: _Floats,
         eps: float,
@@ -64,49 +76,23 @@ class Stage:
     def matmul(
         self, out: Buffer, x: Buffer, matrix: Matrix, activation: Activation, accumulate: bool, /
     ) -> None: ...
-    def store_heads(
-        self,
-        qkv: Buffer,
-        layer: int,
-        num_heads: int,
-        angles: Buffer | None,
-        query_norm: _Floats,
-        key_norm: _Floats,
-        eps: float,
-        /,
-    ) -> None: ...
+    def store_kv(self, layer: KvLayer, keys: _Columns, values: _Columns, /) -> None: ...
     def attend(
-        self,
-        out: Buffer,
-        queries: Buffer,
-        layer: int,
-        num_heads: int,
-        scale: float,
-        keys: Keys,
-        window: int,
-        relative_bias: _Floats,
-        /,
+        self, out: Buffer, x: _Columns, layer: KvLayer, scale: float, keys: Keys, bias: _Floats, /
     ) -> None: ...
 
 class Program:
-    def __init__(
-        self,
-        kernels: Kernels,
-        arithmetic: Arithmetic,
-        num_layers: int,
-        num_kv_heads: int,
-        head_size: int,
-        hidden: int,
-        /,
-    ) -> None: ...
+    def __init__(self, kernels: Kernels, arithmetic: Arithmetic, /) -> None: ...
     encoder: Stage
     decoder: Stage
-    block_bytes: int
     bytes_per_step: int  # of weights, read to generate one token
     products_per_token: int  # multiply-adds with the decoder's weights, without the output matrix
     products_per_key: int  # and those of attention, for each key that a token sees
     products_per_output: int  # and those for one row of logits
     def buffer(self, width: int, /) -> Buffer: ...
     def output(self, hidden: Buffer, matrix: Matrix, scale: float, softcap: float, /) -> None: ...
-    def allocate(self, num_blocks: int, /) -> None: ...
+    def kv_layer(self, num_heads: int, head_size: int, window: int, /) -> KvLayer: ...
+    def page_bytes(self, store: int, /) -> int: ...
+    def allocate(self, store: int, num_pages: int, /) -> None: ...
+    def discard(self, store: int, pages: Sequence[int], /) -> None: ...
     def run(self, batch: Batch, /) -> list[RawLogitsResult]: ...

@@ -1,32 +1,32 @@
 """A forward pass, recorded once as a list of operations that C++ then runs for every batch."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from itertools import accumulate
 from typing import Literal
 
 import numpy as np
+from numpy.typing import NDArray
 
 from truetoken.kernels import _native
-from truetoken.kernels._native import Buffer, Matrix
+from truetoken.kernels._native import Buffer, KvLayer, Matrix
 from truetoken.kernels.weights import Floats, Weight, as_weight
 
-__all__ = ["Activation", "Buffer", "HeadNorm", "Matrix", "Program", "Stage"]
+__all__ = ["Activation", "Buffer", "Columns", "Floats", "KvLayer", "Matrix", "Program", "Stage"]
 
 Activation = Literal["none", "relu", "silu", "gelu", "gelu_tanh", "clamped_swiglu"]
 Arithmetic = Literal["float32", "bfloat16", "int8"]
+Keys = Literal["causal", "all", "source"]
+Columns = Buffer | _native.Columns  # a whole buffer, or a part that `split` gave
 
 
 def _floats(values: Weight | Floats | None) -> Floats:
     return np.empty(0, np.float32) if values is None else as_weight(values).to_float32().ravel()
 
 
-@dataclass(frozen=True)
-class HeadNorm:
-    """An RMS norm over each query head and each key head, before they are rotated."""
-
-    query: Weight | Floats  # [head_size]
-    key: Weight | Floats  # [head_size]
-    eps: float
+def split(x: Columns, *widths: int) -> list[Columns]:
+    """Neighbouring parts of `x`, from its first column."""
+    ends = zip(accumulate(widths), widths, strict=True)
+    return [_native.Columns(x, end - width, width) for end, width in ends]
 
 
 class Stage:
@@ -47,10 +47,18 @@ class Stage:
         """out = [cos | sin](position * inv_freq) * scale, twice as wide as `inv_freq`."""
         self._native.rotary_angles(out, _floats(inv_freq), scale)
 
+    def rotate(self, heads: Columns, angles: Buffer, *, head_size: int) -> None:
+        """Rotates as much of each head as `angles` is wide, pairing the two halves of that."""
+        self._native.rotate(heads, angles, head_size)
+
+    def hidden_states(self, x: Buffer) -> None:
+        """Offers `x` to the spans that ask for it. The first call is their layer 0."""
+        self._native.hidden_states(x)
+
     def norm(
         self,
-        out: Buffer,
-        x: Buffer,
+        out: Columns,
+        x: Columns,
         weight: Weight | Floats,
         *,
         eps: float,
@@ -58,7 +66,7 @@ class Stage:
         center: bool = False,
         accumulate: bool = False,
     ) -> None:
-        """An RMS norm, or with `center` a layer norm. `accumulate` adds the result to `out`."""
+        """An RMS norm, or with `center` a layer norm, of each `len(weight)` columns."""
         self._native.norm(out, x, _floats(weight), _floats(bias), eps, center, accumulate)
 
     def matmul(
@@ -73,78 +81,49 @@ class Stage:
         """out = activation(x @ matrix.T + bias), times the `up` half if the matrix is gated."""
         self._native.matmul(out, x, matrix, _native.Activation[activation], accumulate)
 
-    def store_heads(
-        self,
-        qkv: Buffer,
-        *,
-        layer: int,
-        num_heads: int,
-        angles: Buffer | None = None,
-        norm: HeadNorm | None = None,
-    ) -> None:
-        """Norms and rotates [queries | keys | values] in place; the last two move to the cache.
-
-        `num_heads` counts the query heads, and may be 0. As many leading dimensions of a head are
-        rotated as `angles` is wide, the first half of them paired with the second.
-        """
-        query, key, eps = (norm.query, norm.key, norm.eps) if norm else (None, None, 0.0)
-        self._native.store_heads(qkv, layer, num_heads, angles, _floats(query), _floats(key), eps)
+    def store_kv(self, layer: KvLayer, keys: Columns, values: Columns) -> None:
+        """Moves each row's keys and values to the cache, and leaves those columns undefined."""
+        self._native.store_kv(layer, keys, values)
 
     def attend(
         self,
         out: Buffer,
-        queries: Buffer,
+        queries: Columns,
+        layer: KvLayer,
         *,
-        layer: int,
-        num_heads: int,
-        scale: float,
-        keys: Literal["causal", "all", "source"] = "causal",
-        window: int | None = None,
-        relative_bias: Weight | Floats | None = None,
+        scale: float = 1.0,
+        keys: Keys = "causal",
+        relative_bias: Floats | None = None,
     ) -> None:
-        """Attention of the first `num_heads` heads of `queries` over cached keys and values.
+        """Attention over the layer's cached keys and values.
 
-        A query sees its span's keys up to its own (the last `window` of them), all of its span's,
+        A query sees its span's keys up to its own (within the layer's window), all of its span's,
         or those of its span's source. `relative_bias` is [num_heads, 2 * reach + 1], and a score
         gains the item at reach + clip(key position - query position, -reach, reach).
         """
-        self._native.attend(
-            out,
-            queries,
-            layer,
-            num_heads,
-            scale,
-            _native.Keys[keys],
-            window or 0,
-            _floats(relative_bias),
-        )
+        self._native.attend(out, queries, layer, scale, _native.Keys[keys], _floats(relative_bias))
 
 
 class Program:
     """A model's packed weights and operations. Shapes that do not fit raise ValueError.
 
-    `encoder` runs on a batch's sources, and its cache is the source's blocks. Those have the same
-    layers as any block, so an encoder borrows layer 0 for its own attention, and at the end stores
-    each decoder layer's cross-attention keys and values. `decoder` then runs on the spans.
+    `encoder` runs on a batch's sources, and keeps keys and values in their blocks. `decoder` then
+    runs on the spans. Wherever an operation takes `accumulate`, that adds its result to `out`.
     """
 
-    def __init__(
-        self,
-        kernels: _native.Kernels,
-        arithmetic: Arithmetic,
-        *,
-        num_layers: int,
-        num_kv_heads: int,
-        head_size: int,
-        hidden_size: int,
-    ) -> None:
+    def __init__(self, kernels: _native.Kernels, arithmetic: Arithmetic) -> None:
         self._kernels = kernels
         self._arithmetic = _native.Arithmetic[arithmetic]
-        self.native = _native.Program(
-            kernels, self._arithmetic, num_layers, num_kv_heads, head_size, hidden_size
-        )
+        self.native = _native.Program(kernels, self._arithmetic)
         self.encoder = Stage(self.native.encoder)
         self.decoder = Stage(self.native.decoder)
+        # By a linear module's name, less the checkpoint's prefix: the matrix that holds it, and
+        # the row there of each of its outputs. A gated matrix has the gate's rows first.
+        self.modules: dict[str, tuple[Matrix, NDArray[np.intp]]] = {}
+
+    def kv_layer(self, num_heads: int, head_size: int, *, window: int | None = None) -> KvLayer:
+        """Claims room in each block for one layer's keys and values."""
+        return self.native.kv_layer(num_heads, head_size, window or 0)
 
     def buffer(self, width: int) -> Buffer:
         return self.native.buffer(width)

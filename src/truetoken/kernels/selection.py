@@ -5,10 +5,10 @@ import os
 
 import numpy as np
 
-from truetoken.batch import Batch, LogitsQuery, Span
+from truetoken.batch import Batch, LogitsQuery, Span, Store
 from truetoken.errors import LoadError
 from truetoken.kernels._native import Kernels, supported_sets
-from truetoken.kernels.program import Arithmetic, Program
+from truetoken.kernels.program import Arithmetic, Program, split
 from truetoken.kernels.weights import Floats, Weight
 
 logger = logging.getLogger(__name__)
@@ -50,21 +50,21 @@ def _trial(kernels: Kernels, arithmetic: Arithmetic) -> Floats:
     def bfloat16(weight: Floats) -> Weight:
         return Weight("BF16", (weight.view(np.uint32) >> 16).astype(np.uint16))
 
-    program = Program(
-        kernels, arithmetic, num_layers=1, num_kv_heads=1, head_size=head_size, hidden_size=width
-    )
+    program = Program(kernels, arithmetic)
     x, y, qkv, angles = map(program.buffer, (width, width, 5 * head_size, head_size))
     table, stage = program.matrix(weights(vocab_size, width)), program.decoder
     stage.embed(x, table)
     stage.rotary_angles(angles, weights(head_size // 2))
     stage.norm(y, x, weights(width) + 1, eps=1e-5, center=True)
     stage.matmul(qkv, y, program.matrix(bfloat16(weights(5 * head_size, width))))
-    stage.store_heads(qkv, layer=0, num_heads=3, angles=angles)
-    stage.attend(y, qkv, layer=0, num_heads=3, scale=0.2)
+    stage.rotate(qkv, angles, head_size=head_size)
+    queries, keys, values = split(qkv, width, head_size, head_size)
+    stage.store_kv(layer := program.kv_layer(1, head_size), keys, values)
+    stage.attend(y, queries, layer, scale=0.2)
     half = Weight("F16", weights(width, width).astype(np.float16))
     stage.matmul(x, y, program.gated_matrix(half, half.T), activation="silu", accumulate=True)
     program.output(x, table, softcap=30)
-    program.native.allocate(2)
-    queries = [LogitsQuery(slot, slot, 0) for slot in range(length)]
-    batch = Batch(spans=[Span(0, list(range(length)), 0, [0, 1])], queries=queries)
+    program.native.allocate(Store.BLOCKS, 2)
+    asked = [LogitsQuery(slot, slot, 0) for slot in range(length)]
+    batch = Batch(spans=[Span(0, list(range(length)), 0, [0, 1])], queries=asked)
     return np.array([np.nan if raw[-1] else raw[1] for raw in program.native.run(batch)])

@@ -5,8 +5,9 @@ Each step is rounded to float32 where transformers rounds it. NumPy does only + 
 """
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -21,20 +22,34 @@ Floats = NDArray[np.float32]
 class Rotary:
     inv_freq: tuple[float, ...]
     scale: float = 1.0
-    # Set where the frequencies change with the length of the whole sequence, past this length.
-    fixed_up_to: int | None = None
-    # Set where the scaling reaches further than max_position_embeddings may say.
-    reach: int | None = None
+    settings: Mapping[str, Any] = field(default_factory=dict, compare=False)  # it was read from
 
 
-def rope_settings(config: Settings, *, theta: float, fraction: float) -> Settings:
-    """The rotary settings in either spelling. The arguments stand in for those left out."""
+def rope_settings(config: Settings) -> Settings:
+    """The rotary settings, under their older keys or their newer one."""
+    theta, fraction = config.number("rope_theta", 10000), config.number("partial_rotary_factor", 1)
     key = "rope_scaling" if config.values.get("rope_scaling") else "rope_parameters"
     rope = config.section(key).with_defaults(rope_theta=theta, partial_rotary_factor=fraction)
     if any(isinstance(value, dict) for value in rope.values.values()):
         config.unsupported(key)
     if config.has(original := "original_max_position_embeddings"):
         return rope.with_values(**{original: config.count(original)})
+    return rope
+
+
+def rope_of_layer_type(config: Settings, kind: str, theta: float) -> Settings:
+    """Where each type of layer has its own. Only the full layers take `rope_scaling`."""
+    by_kind = config.section("rope_parameters")
+    if by_kind.values.keys() - {"sliding_attention", "full_attention"}:
+        config.unsupported("rope_parameters")
+    scaling = config.section("rope_scaling") if kind == "full_attention" else Settings({})
+    rope = by_kind.section(kind) if by_kind.has(kind) else Settings({"rope_type": "default"})
+    rope = Settings({"rope_theta": theta, **rope.values, **scaling.values})
+    # transformers reads neither of these here, though it does where one set serves all layers.
+    if scaling.has("type") and scaling.text("type") != rope_type(rope):
+        scaling.unsupported("type")
+    if not rope.flag("truncate", True):
+        rope.unsupported("truncate")
     return rope
 
 
@@ -57,7 +72,8 @@ def read_rotary(rope: Settings, *, head_size: int, context: int, partial: bool =
         with np.errstate(all="raise", under="ignore"):
             theta = float(np.float32(rope.number("rope_theta")))
             powers = [math.pow(theta, np.float32(i / width)) for i in range(0, width, 2)]
-            return _SCALINGS[kind](rope, np.array(powers, np.float32), width, context)
+            rotary = _SCALINGS[kind](rope, np.array(powers, np.float32), width, context)
+            return replace(rotary, settings=rope.values)
     except (ArithmeticError, ValueError) as error:
         raise LoadError(f"config.json: the {kind} rotary settings are out of range") from error
 
@@ -72,10 +88,6 @@ def _unscaled(rope: Settings, powers: Floats, width: int, context: int) -> Rotar
 
 def _linear(rope: Settings, powers: Floats, width: int, context: int) -> Rotary:
     return Rotary(_floats(1 / powers / rope.number("factor")))
-
-
-def _dynamic(rope: Settings, powers: Floats, width: int, context: int) -> Rotary:
-    return Rotary(_floats(1 / powers), fixed_up_to=context)
 
 
 def _llama3(rope: Settings, powers: Floats, width: int, context: int) -> Rotary:
@@ -116,8 +128,7 @@ def _yarn(rope: Settings, powers: Floats, width: int, context: int) -> Rotary:
 
     weight, divisor = (rope.number(key, 0, zero=True) for key in ("mscale", "mscale_all_dim"))
     scale = magnitude(weight) / magnitude(divisor) if weight and divisor else magnitude(1)
-    reach = min(int(original * factor), 2**31 - 1)
-    return Rotary(_floats(inv_freq), rope.number("attention_factor", scale), reach=reach)
+    return Rotary(_floats(inv_freq), rope.number("attention_factor", scale))
 
 
 def _longrope(rope: Settings, powers: Floats, width: int, context: int) -> Rotary:
@@ -126,14 +137,14 @@ def _longrope(rope: Settings, powers: Floats, width: int, context: int) -> Rotar
     scale = math.sqrt(1 + math.log(factor) / math.log(original)) if factor > 1 else 1.0
     short = np.array(rope.numbers("short_factor", len(powers)), np.float32)
     inv_freq = _floats(1 / (short * powers))
-    return Rotary(inv_freq, rope.number("attention_factor", scale), fixed_up_to=original)
+    return Rotary(inv_freq, rope.number("attention_factor", scale))
 
 
 # Each gets theta ** (2 * i / width) for every rotated pair i, and max_position_embeddings.
 _SCALINGS: dict[str, Callable[[Settings, Floats, int, int], Rotary]] = {
     "default": _unscaled,
     "linear": _linear,
-    "dynamic": _dynamic,
+    "dynamic": _unscaled,  # up to the context's cap
     "llama3": _llama3,
     "yarn": _yarn,
     "longrope": _longrope,

@@ -10,28 +10,28 @@ from truetoken.kernels.program import Matrix, Program
 from truetoken.kernels.weights import Weight
 
 _ITEMS_COMPARED_AT_ONCE = 1 << 18
+# Which of these a name carries depends on the class that saved the model.
+_PREFIXES = (
+    *("model.", "", "transformer.", "gpt_neox."),
+    *("model.language_model.", "language_model.model.", "language_model."),
+)
 
 
 class Weights:
-    """A name may carry any of `prefixes`, since that depends on which class saved the model."""
-
-    def __init__(
-        self, tensors: Mapping[str, Tensor], program: Program, prefixes: Sequence[str] = ("",)
-    ) -> None:
+    def __init__(self, tensors: Mapping[str, Tensor], program: Program) -> None:
         self._tensors = tensors
         self._program = program
-        self._prefixes = prefixes
         self._tables: list[tuple[Tensor, Matrix]] = []
 
     def read(self, name: str, *shape: int) -> Weight:
         return self._find([name], shape).view()
 
-    def table(self, names: Sequence[str], *shape: int) -> Matrix:
-        """Packs the first of `names` that exists. Equal tables share one matrix.
+    def table(self, modules: Sequence[str], *shape: int) -> Matrix:
+        """Packs the weight of the first of `modules` that exists. Equal tables share one matrix.
 
         As in transformers, a tied table that the file also holds with other values keeps them.
         """
-        tensor = self._find(names, shape)
+        tensor = self._find([f"{module}.weight" for module in modules], shape)
         for other, matrix in self._tables:
             if tensor is other or _equal(tensor, other):
                 return matrix
@@ -40,8 +40,8 @@ class Weights:
         return matrix
 
     def _find(self, names: Sequence[str], shape: tuple[int, ...]) -> Tensor:
-        spellings = (prefix + name for name in names for prefix in self._prefixes)
-        tensor = next((self._tensors[name] for name in spellings if name in self._tensors), None)
+        full = (prefix + name for name in names for prefix in _PREFIXES)
+        tensor = next((self._tensors[name] for name in full if name in self._tensors), None)
         if tensor is None:
             raise LoadError(f"the checkpoint has no tensor {names[0]}, which config.json calls for")
         if tensor.shape != shape:

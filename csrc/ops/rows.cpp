@@ -1,0 +1,68 @@
+// Operations that treat each row alone.
+#include <algorithm>
+
+#include "ops/ops.h"
+#include "runtime/scalar_functions.h"
+
+namespace tt::ops {
+
+void embed(Stage& stage, BufferPtr out, MatrixPtr table, float scale, bool by_position) {
+  require(!table->gated() && table->inputs() == out->width, "an embedding does not fit its buffer");
+  int& limit = by_position ? stage.num_positions : stage.num_token_ids;
+  limit = std::min(limit, table->outputs());
+  stage.add_row_op({out}, [=](const Rows& rows, int r) {
+    table->read_row((by_position ? rows.positions : rows.token_ids)[r], out->row(r), scale,
+                    by_position);
+  });
+}
+
+void rotary_angles(Stage& stage, BufferPtr out, Values inv_freq, float scale) {
+  const size_t half = inv_freq.size();
+  require(size_t(out->width) == 2 * half, "rotary frequencies do not fit their buffer");
+  for (float value : inv_freq) require(std::abs(value) < 1e6f, "a rotary frequency is too large");
+  stage.add_row_op({out}, [=](const Rows& rows, int r) {
+    for (size_t i = 0; i < half; i++) {
+      // The angle is rounded to float32, as transformers rounds it.
+      const CosSin turn = cos_sin(float(rows.positions[r]) * inv_freq[i]);
+      out->row(r)[i] = float(turn.cos) * scale, out->row(r)[half + i] = float(turn.sin) * scale;
+    }
+  });
+}
+
+void rotate(Stage& stage, Columns heads, BufferPtr angles, int head_size) {
+  require(angles->width % 2 == 0 && angles->width <= head_size && heads.width % head_size == 0,
+          "the rotation does not fit a head");
+  stage.add_row_op({heads, angles}, [=, &set = stage.kernels.set](const Rows&, int r) {
+    for (int at = 0; at < heads.width; at += head_size) {
+      set.rotate(heads.row(r) + at, angles->row(r), angles->width / 2);
+    }
+  });
+}
+
+void norm(Stage& stage, Columns out, Columns x, Values weight, Values bias, float eps, bool center,
+          bool accumulate) {
+  const int n = checked_size(weight.size(), "a norm's size is out of range");
+  require(out.width == x.width && x.width % n == 0 && (bias.empty() || bias.size() == size_t(n)),
+          "a norm does not fit its buffers");
+  stage.add_row_op({out, x}, [=, &set = stage.kernels.set](const Rows&, int r) {
+    for (int at = 0; at < x.width; at += n) {
+      set.norm(out.row(r) + at, x.row(r) + at, n, weight.data(), bias.or_null(), eps, center,
+               accumulate);
+    }
+  });
+}
+
+void hidden_states(Stage& stage, BufferPtr x) {
+  require(!stage.hidden_size || stage.hidden_size == x->width, "hidden states differ in size");
+  stage.hidden_size = x->width;
+  stage.add_row_op({x}, [x, layer = stage.num_hidden_states++](const Rows& rows, int r) {
+    const Span& span = *rows.span_of[r];
+    for (size_t i = 0; i < span.hidden_layers.size(); i++) {
+      const size_t row = i * span.token_ids.size() + rows.positions[r] - span.start;
+      if (span.hidden_layers[i] != layer) continue;
+      std::copy_n(x->row(r), x->width, &span.hidden_out[row * x->width]);
+    }
+  });
+}
+
+}  // namespace tt::ops

@@ -1,0 +1,105 @@
+"""What every kind of layer is recorded with: named weights, norms and shared buffers."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Literal, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from truetoken.kernels.program import Buffer, Columns, Floats, Matrix, Program, Stage
+from truetoken.models.rotary import Rotary
+from truetoken.models.weights import Weights
+
+NormKind = Literal["rms", "rms_plus_one", "layer"]
+
+
+class Part(Protocol):
+    """A layer's mixer or its feed-forward part. It declares its state to `recorder.program`."""
+
+    def record(self, recorder: "Recorder", out: Buffer, x: Buffer, accumulate: bool) -> None:
+        """out = part(x), or with `accumulate`, out += part(x)."""
+
+
+@dataclass(frozen=True)
+class Recorder:
+    """Records one stack of layers. Names are relative to `scope`."""
+
+    program: Program
+    stage: Stage
+    weights: Weights
+    norm_eps: float
+    norm_kind: NormKind = "rms"
+    transposed: bool = False  # the checkpoint's matrices are [inputs, outputs]
+    scope: str = ""
+    _buffers: dict[object, Buffer] = field(default_factory=dict)
+
+    def within(self, module: str) -> "Recorder":
+        return replace(self, scope=f"{self.scope}{module}.")
+
+    def buffer(self, role: str, width: int) -> Buffer:
+        """All layers share the buffer of one role and width."""
+        return self._buffers.setdefault((role, width), self.program.buffer(width))
+
+    def floats(self, name: str, *shape: int) -> Floats:
+        return self.weights.read(self.scope + name, *shape).to_float32()
+
+    def matrix(
+        self,
+        modules: Mapping[str, int],
+        num_inputs: int,
+        *,
+        bias: bool = False,
+        gated: bool = False,
+        order: NDArray[np.intp] | None = None,
+    ) -> Matrix:
+        """Packs linear modules, each with so many outputs, as one matrix that knows their names.
+
+        With `gated`, the first half of the rows is the gate. `order` permutes the first module's.
+        """
+        parts, biases, rows, start = [], [], {}, 0
+        for name, size in modules.items():
+            shape = (num_inputs, size) if self.transposed else (size, num_inputs)
+            part = self.weights.read(f"{self.scope}{name}.weight", *shape)
+            taken = slice(None) if start or order is None else order
+            parts.append((part.T if self.transposed else part)[taken])
+            biases += [self.floats(f"{name}.bias", size)[taken]] if bias else []
+            rows[self.scope + name] = start + np.argsort(np.arange(size)[taken])
+            start += size
+        joined = np.concatenate(biases) if bias else None
+        if gated:
+            gate, up = parts if len(parts) == 2 else parts[0].split(2)
+            matrix = self.program.gated_matrix(gate, up, bias=joined)
+        else:
+            matrix = self.program.matrix(*parts, bias=joined)
+        self.program.modules.update({name: (matrix, at) for name, at in rows.items()})
+        return matrix
+
+    def linear(
+        self, out: Buffer, x: Buffer, name: str, *, bias: bool = False, accumulate: bool = False
+    ) -> None:
+        matrix = self.matrix({name: out.width}, x.width, bias=bias)
+        self.stage.matmul(out, x, matrix, accumulate=accumulate)
+
+    def norm(
+        self, out: Columns, x: Columns, name: str, size: int = 0, *, accumulate: bool = False
+    ) -> None:
+        """Norms each group of `size` columns, or by default the whole row."""
+        size, center = size or x.width, self.norm_kind == "layer"
+        weight = self.floats(f"{name}.weight", size)
+        self.stage.norm(
+            out,
+            x,
+            weight + 1 if self.norm_kind == "rms_plus_one" else weight,
+            eps=self.norm_eps,
+            bias=self.floats(f"{name}.bias", size) if center else None,
+            center=center,
+            accumulate=accumulate,
+        )
+
+    def angles(self, rotary: Rotary) -> Buffer:
+        """Computed once in a step, for all the layers that rotate alike."""
+        if rotary not in self._buffers:
+            out = self._buffers[rotary] = self.program.buffer(2 * len(rotary.inv_freq))
+            self.stage.rotary_angles(out, np.array(rotary.inv_freq, np.float32), scale=rotary.scale)
+        return self._buffers[rotary]
