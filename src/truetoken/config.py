@@ -43,6 +43,8 @@ class EngineConfig:
 
     model: str = _setting(DEFAULT_MODEL, "A Hugging Face name or a folder.")
     revision: str | None = _setting(None, "A branch, tag or commit of the model.")
+    tokenizer: str | None = _setting(None, "A model or folder whose tokenizer to use instead.")
+    download_dir: str | None = _setting(None, "Keep downloads here, not in Hugging Face's cache.")
     dtype: Literal["float32", "bfloat16"] = _setting(
         "float32", "The arithmetic; auto is float32.", auto="float32"
     )

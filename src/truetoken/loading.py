@@ -7,6 +7,7 @@ from truetoken import __version__
 from truetoken.backends.selection import open_backend, open_draft, open_tokenizer
 from truetoken.batch import BLOCK_SIZE, Backend
 from truetoken.checkpoints.checkpoint import Checkpoint, open_checkpoint
+from truetoken.checkpoints.files import short_digest
 from truetoken.config import EngineConfig
 from truetoken.engine.cache.block_table import blocks_for
 from truetoken.engine.cache.blocks import BlockPool
@@ -53,7 +54,7 @@ def load_engine(config: EngineConfig, *, memory_share: float = 1.0) -> Engine:
 
 
 def _assemble(config: EngineConfig, memory_share: float) -> Engine:
-    checkpoint = open_checkpoint(config.model, config.revision)
+    checkpoint = open_checkpoint(config.model, config.revision, config.download_dir)
     kernels = open_kernels(config.threads or usable_cores(), config.arithmetic)
     tokenizer = open_tokenizer(checkpoint, config)
     backend = open_backend(checkpoint, kernels, config)
@@ -84,7 +85,8 @@ def _assemble(config: EngineConfig, memory_share: float) -> Engine:
         context_len=context_len,
         eos_ids=_eos_ids(checkpoint, tokenizer, backend.shape.vocab_size),
         is_encoder_decoder=is_encoder_decoder,
-        fingerprint=f"truetoken-{__version__}-{backend.fingerprint}-{checkpoint.identity}",
+        fingerprint=f"truetoken-{__version__}-{backend.fingerprint}-"
+        + short_digest(checkpoint.identity, tokenizer.identity),
         generation_config=checkpoint.generation_config,
     )
     return Engine(

@@ -125,7 +125,7 @@ for folder in sys.argv[1:]:
 """
     folders = [build(tmp_path / "a"), without_weights(build(tmp_path / "b", "bloom"))]
     folders.append(build(tmp_path / "c"))
-    (folders[-1] / "tokenizer.json").unlink()
+    (folders[-1] / "tokenizer.json").rename(folders[-1] / "tokenizer.model")
     done = subprocess.run([sys.executable, "-c", script, *folders], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     native, unsupported, unconverted = done.stdout.splitlines()

@@ -6,21 +6,34 @@ import shutil
 
 import numpy as np
 import pytest
-import random_models
-import safetensors.torch
-import torch
+from safetensors.numpy import load_file, save_file
 
 from truetoken.checkpoints import files
 from truetoken.checkpoints.checkpoint import open_checkpoint
 from truetoken.errors import LoadError, UnsupportedModelError
 
+NAMES = ["model.embed_tokens.weight", "model.layers.0.mlp.up_proj.weight", "lm_head.weight"]
+
 
 @pytest.fixture(scope="module")
 def originals(tmp_path_factory):
-    root = tmp_path_factory.mktemp("originals")
-    random_models.build(root / "whole")
-    random_models.build(root / "sharded", sharded=True)
+    root, rng = tmp_path_factory.mktemp("originals"), np.random.default_rng(0)
+    tensors = {name: rng.standard_normal((277, 40), np.float32) for name in NAMES}
+    for folder in (root / "whole", root / "sharded"):
+        folder.mkdir()
+        (folder / "config.json").write_text('{"model_type": "llama", "eos_token_id": 1}')
+        (folder / "generation_config.json").write_text('{"eos_token_id": 1}')
+    save_file(tensors, root / "whole/model.safetensors")
+    shards = {name: f"model-0000{n}-of-00003.safetensors" for n, name in enumerate(NAMES, 1)}
+    for name, shard in shards.items():
+        save_file({name: tensors[name]}, root / "sharded" / shard)
+    (root / "sharded/model.safetensors.index.json").write_text(json.dumps({"weight_map": shards}))
     return root
+
+
+def edit_config(folder, **changes):
+    path = folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
 @pytest.fixture
@@ -46,19 +59,25 @@ def write_weights(folder, header, data=b""):
     (folder / "model.safetensors").write_bytes(len(text).to_bytes(8, "little") + text + data)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
-def test_tensors_are_views_of_what_was_saved(tmp_path, dtype):
-    random_models.build(tmp_path, dtype=dtype, sharded=True)
-    shards = list(tmp_path.glob("*.safetensors"))
-    saved = {k: v for shard in shards for k, v in safetensors.torch.load_file(shard).items()}
-    checkpoint = open_checkpoint(str(tmp_path), None)
-    assert len(shards) > 1
+def test_tensors_are_views_of_what_was_saved(sharded):
+    shards = list(sharded.glob("*.safetensors"))
+    saved = {k: v for shard in shards for k, v in load_file(shard).items()}
+    checkpoint = open_checkpoint(str(sharded), None)
     assert checkpoint.weight_bytes == sum(shard.stat().st_size for shard in shards)
     assert checkpoint.tensors.keys() == saved.keys()
     for name, tensor in checkpoint.tensors.items():
         view = tensor.view()
         assert not view.data.flags.owndata and not view.data.flags.writeable
-        np.testing.assert_array_equal(view.to_float32(), saved[name].float().numpy())
+        np.testing.assert_array_equal(view.to_float32(), saved[name])
+
+
+@pytest.mark.parametrize(
+    ("dtype", "bits"), [("F16", [0x3E00, 0xC000]), ("BF16", [0x3FC0, 0xC000])]
+)
+def test_sixteen_bit_tensors(folder, dtype, bits):
+    header = {"a": {"dtype": dtype, "shape": [2], "data_offsets": [0, 4]}}
+    write_weights(folder, header, np.array(bits, "<u2").tobytes())
+    assert open_checkpoint(str(folder)).tensors["a"].view().to_float32().tolist() == [1.5, -2]
 
 
 def test_identity_follows_the_content_and_not_the_place(folder, originals):
@@ -67,12 +86,14 @@ def test_identity_follows_the_content_and_not_the_place(folder, originals):
 
     seen = [identity()]
     assert seen[0] == open_checkpoint(str(originals / "whole"), None).identity
-    random_models.edit_config(folder, rms_norm_eps=0.5)
+    edit_config(folder, rms_norm_eps=0.5)
     seen.append(identity())
-    weights = bytearray((folder / "model.safetensors").read_bytes())
-    weights[len(weights) // 3] ^= 1
-    (folder / "model.safetensors").write_bytes(weights)
-    assert len({*seen, identity()}) == 3
+    (folder / "generation_config.json").write_text('{"eos_token_id": [1, 2]}')
+    seen.append(identity())
+    weights = load_file(folder / "model.safetensors")
+    weights[NAMES[1]][[0, 1]] = weights[NAMES[1]][[1, 0]]  # the sum of the bytes stays the same
+    save_file(weights, folder / "model.safetensors")
+    assert len({*seen, identity()}) == 4
 
 
 def test_a_large_files_checksum_covers_every_byte_and_is_remembered(tmp_path, monkeypatch):
@@ -90,13 +111,13 @@ def test_a_large_files_checksum_covers_every_byte_and_is_remembered(tmp_path, mo
 
 
 def test_generation_config_falls_back_to_the_config(folder):
-    random_models.edit_config(folder, temperature=0.5, top_k=None, text_config={"top_p": 0.25})
+    edit_config(folder, temperature=0.5, top_k=None, text_config={"top_p": 0.25})
     assert "temperature" not in open_checkpoint(str(folder), None).generation_config
     (folder / "generation_config.json").unlink()
     assert open_checkpoint(str(folder), None).generation_config == {
-        "bos_token_id": 2,
+        "model_type": "llama",
         "eos_token_id": 1,
-        "pad_token_id": 0,
+        "text_config": {"top_p": 0.25},
         "temperature": 0.5,
         "top_p": 0.25,
     }
@@ -216,3 +237,53 @@ def test_a_shard_must_be_inside_the_folder(sharded, shard):
 def test_an_index_without_shards(sharded):
     (sharded / "model.safetensors.index.json").write_text("{}")
     assert_fails(sharded, "has no weight_map")
+
+
+@pytest.mark.parametrize(
+    "rename",
+    [
+        lambda name: f"_orig_mod.{name}",
+        lambda name: f"module._orig_mod.{name}",
+        lambda name: f"base_model.model.{name}",
+        lambda name: f"model.{name}",
+        lambda name: name.replace(".0.", ".0._checkpoint_wrapped_module._orig_mod."),
+    ],
+)
+def test_a_training_wrappers_names_are_undone(folder, rename):
+    path = folder / "model.safetensors"
+    save_file({rename(name): tensor for name, tensor in load_file(path).items()}, path)
+    assert open_checkpoint(str(folder)).tensors.keys() == set(NAMES)
+
+
+def test_an_adapter_among_the_weights_is_refused(folder):
+    save_file({"model.q_proj.lora_A.default.weight": np.ones(2)}, folder / "model.safetensors")
+    assert_fails(folder, "holds a LoRA adapter among its weights")
+
+
+def test_an_adapter_beside_the_weights_is_refused(folder):
+    (folder / "adapter_config.json").write_text("{}")
+    assert_fails(folder, "has a PEFT adapter")
+
+
+def test_sentence_transformers_may_keep_the_model_in_a_subfolder(originals, tmp_path):
+    shutil.copytree(originals / "whole", tmp_path / "0_Transformer")
+    (tmp_path / "modules.json").write_text('[{"path": "0_Transformer"}, {"path": "1_Pooling"}]')
+    assert open_checkpoint(str(tmp_path)).tensors.keys() == set(NAMES)
+
+
+@pytest.mark.parametrize(
+    ("missing", "found", "words"),
+    [
+        ("config.json", "checkpoint-500/config.json", "trainer's checkpoints.*checkpoint-500$"),
+        ("config.json", "params.json", "Mistral's own format"),
+        ("model.safetensors", "zero_to_fp32.py", "DeepSpeed"),
+        ("model.safetensors", "pytorch_model_fsdp_0/__0_0.distcp", "FSDP"),
+        ("model.safetensors", "model-00001-of-00002.safetensors", "index.json must list it"),
+        ("model.safetensors", "last.ckpt", "last.ckpt is a training state"),
+    ],
+)
+def test_the_error_names_what_a_folder_holds_instead(folder, missing, found, words):
+    (folder / missing).unlink()
+    (folder / found).parent.mkdir(exist_ok=True)
+    (folder / found).write_text("{}")
+    assert_fails(folder, words)

@@ -132,7 +132,7 @@ def test_vocab_and_merges_load_without_tokenizer_json(load, tokenizer_folder, tm
     assert tokenizer.encode_with_offsets(text) == load("gpt2").encode_with_offsets(text)
     assert tokenizer.decode(tokenizer.encode(text), skip_special_tokens=True) == "".join(TEXTS)
     (tmp_path / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "Other"}))
-    with pytest.raises(LoadError, match="needs its tokenizer"):
+    with pytest.raises(LoadError, match="has no tokenizer.json; load the tokenizer with transformers"):
         Tokenizer.from_folder(tmp_path, {})
 
 
@@ -146,5 +146,5 @@ def test_a_broken_file_is_one_line(name, content, tokenizer_folder, tmp_path):
 
 
 def test_a_missing_tokenizer_is_one_line(tmp_path):
-    with pytest.raises(LoadError, match=r"\A.* has no tokenizer\.json.*\Z"):
+    with pytest.raises(LoadError, match=r"\A.* no other tokenizer files.* --tokenizer\Z"):
         Tokenizer.from_folder(tmp_path, {})

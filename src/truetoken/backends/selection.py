@@ -11,7 +11,6 @@ from truetoken.checkpoints.checkpoint import Checkpoint, open_checkpoint
 from truetoken.config import EngineConfig
 from truetoken.errors import LoadError, MissingExtraError, UnsupportedModelError, plain, setting
 from truetoken.kernels._native import Kernels
-from truetoken.text.files import read_config
 from truetoken.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -44,8 +43,15 @@ def open_backend(checkpoint: Checkpoint, kernels: Kernels, config: EngineConfig)
 
 def open_tokenizer(checkpoint: Checkpoint, config: EngineConfig) -> Tokenizer:
     """From the checkpoint's own files if we can read them, or else converted by transformers."""
-    if config.backend == "native" or _has_readable_tokenizer(checkpoint):
-        return Tokenizer.from_folder(checkpoint.folder, checkpoint.config)
+    if config.tokenizer is not None:
+        checkpoint = open_checkpoint(
+            config.tokenizer, None, config.download_dir, default_config=checkpoint.config
+        )
+    try:
+        return checkpoint.read_tokenizer()
+    except UnsupportedModelError:
+        if config.backend == "native":
+            raise
     with _needing_extra(f"{checkpoint.name} has no tokenizer.json, and transformers must make one"):
         from truetoken.backends.torch.tokenizer import convert_tokenizer
     return convert_tokenizer(checkpoint, trust_remote_code=config.trust_remote_code)
@@ -61,8 +67,8 @@ def open_draft(
         raise LoadError(f"{asked} and {setting('speculation', False)} contradict each other")
     if not served.shape.batch_invariant or served.shape.decoder_start_id is not None:
         raise LoadError(f"{asked} needs a decoder-only model on the native backend")
-    checkpoint = open_checkpoint(config.draft_model, None)
-    own = Tokenizer.from_folder(checkpoint.folder, checkpoint.config)
+    checkpoint = open_checkpoint(config.draft_model, None, config.download_dir)
+    own = checkpoint.read_tokenizer()
     draft = NativeBackend(checkpoint, kernels, config.arithmetic)
     if draft.shape.decoder_start_id is not None:
         raise LoadError(f"the draft model {checkpoint.name} is not decoder-only")
@@ -105,15 +111,6 @@ def _open_torch(
         backend.method,
     )
     return backend
-
-
-def _has_readable_tokenizer(checkpoint: Checkpoint) -> bool:
-    """Other families use GPT-2's pair of files too, with other rules for splitting and framing."""
-    if (checkpoint.folder / "tokenizer.json").is_file():
-        return True
-    if family := read_config(checkpoint.folder).get("tokenizer_class"):
-        return str(family).startswith("GPT2Tokenizer")
-    return checkpoint.config.get("model_type") == "gpt2"
 
 
 @contextmanager

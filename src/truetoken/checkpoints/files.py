@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
@@ -24,21 +25,34 @@ def reading(path: Path) -> Iterator[None]:
         raise LoadError(f"cannot read {path}: {error.strerror or error}") from error
 
 
+def expand_user(path: str) -> Path:
+    return Path(os.path.expanduser(path))  # noqa: PTH111 (pathlib raises on an unknown user)
+
+
 def is_file(path: Path) -> bool:
     with reading(path):
         return path.is_file()
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    if not isinstance(value := _parse_json(path), dict):
+        raise LoadError(f"{path} must hold a JSON object")
+    return value
+
+
+def read_json_list(path: Path) -> list[Any]:
+    if not isinstance(value := _parse_json(path), list):
+        raise LoadError(f"{path} must hold a JSON list")
+    return value
+
+
+def _parse_json(path: Path) -> object:
     with reading(path):
         text = path.read_bytes()
     try:
-        value = json.loads(text)
+        return json.loads(text)
     except (ValueError, RecursionError) as error:
         raise LoadError(f"{path} is not valid JSON: {error}") from error
-    if not isinstance(value, dict):
-        raise LoadError(f"{path} must hold a JSON object")
-    return value
 
 
 def stays_inside(name: object) -> bool:
@@ -57,6 +71,11 @@ def content_digest(path: Path) -> str:
             return _checksum(path)
         state = stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
         return remembered(("xxh3-128", str(path.resolve()), state), lambda: _checksum(path))
+
+
+def short_digest(*parts: object) -> str:
+    """Of values that JSON can hold."""
+    return xxhash.xxh3_64_hexdigest(json.dumps(parts, sort_keys=True).encode())[:12]
 
 
 def remembered(key: object, compute: Callable[[], _T]) -> _T:

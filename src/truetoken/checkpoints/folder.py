@@ -8,50 +8,57 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from truetoken.checkpoints import hub
-from truetoken.checkpoints.files import content_digest, is_file, read_json, reading, stays_inside
+from truetoken.checkpoints import hub, layouts
+from truetoken.checkpoints.files import content_digest, is_file, read_json, short_digest, stays_inside
 from truetoken.checkpoints.safetensors import Tensor, list_tensors
 from truetoken.errors import LoadError, UnsupportedModelError
+from truetoken.text.files import read_config
 from truetoken.text.tokenizer import Tokenizer
 
 # The file that holds the weights or names their shards, in transformers' order of preference.
 _SAFETENSORS = ("model.safetensors", "model.safetensors.index.json")
 _PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 
-# What an older checkpoint may say about generation in its config.json.
-_GENERATION_KEYS = (
-    *("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id"),
-    *("max_length", "max_new_tokens", "min_length", "min_new_tokens", "max_time", "stop_strings"),
-    *("do_sample", "temperature", "top_k", "top_p", "min_p", "typical_p"),
-    *("epsilon_cutoff", "eta_cutoff", "repetition_penalty", "encoder_repetition_penalty"),
-    *("num_beams", "num_beam_groups", "diversity_penalty", "length_penalty", "early_stopping"),
-    *("no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "num_return_sequences"),
-    *("bad_words_ids", "suppress_tokens", "begin_suppress_tokens", "sequence_bias"),
-    *("forced_bos_token_id", "forced_eos_token_id", "exponential_decay_length_penalty"),
-    "penalty_alpha",
-)
-
 
 class FolderCheckpoint:
-    def __init__(self, name: str, folder: Path, snapshot: hub.Snapshot | None = None) -> None:
+    def __init__(
+        self,
+        name: str,
+        folder: Path,
+        snapshot: hub.Snapshot | None = None,
+        default_config: dict[str, Any] | None = None,
+    ) -> None:
+        """`default_config` is for a folder that is opened for its tokenizer alone."""
         self.name = name
         self.folder = folder
         self._snapshot = snapshot
         self._takes_pickles = False
-        if not self._on_disk("config.json"):
-            raise LoadError(f"{name} is not a transformers checkpoint: it has no config.json")
-        self.config = read_json(folder / "config.json")
+        if default_config is None and self._on_disk("adapter_config.json"):
+            raise LoadError(
+                f"{name} has a PEFT adapter (adapter_config.json), which truetoken does not apply; "
+                "merge it with merge_and_unload, or move it away to serve the base model"
+            )
+        if self._on_disk("config.json"):
+            self.config = read_json(folder / "config.json")
+        elif default_config is not None:
+            self.config = default_config
+        else:
+            raise LoadError(
+                f"{name} is not a transformers checkpoint: it has no config.json"
+                + layouts.advice(folder, "config.json")
+            )
         if self._on_disk("generation_config.json"):
             self.generation_config = read_json(folder / "generation_config.json")
         else:
-            self.generation_config = _generation_keys(self.config)
+            self.generation_config = _flattened(self.config)
 
     @cached_property
     def tensors(self) -> Mapping[str, Tensor]:
         tensors: dict[str, Tensor] = {}
         for path in self._weight_files:
             tensors |= list_tensors(path)
-        return tensors
+        names = layouts.plain_names(self.name, tensors)
+        return {names[name]: tensor for name, tensor in tensors.items()}
 
     @cached_property
     def weight_bytes(self) -> int:
@@ -59,12 +66,12 @@ class FolderCheckpoint:
 
     @cached_property
     def identity(self) -> str:
-        digest = hashlib.sha256(json.dumps(self.config, sort_keys=True).encode())
-        for path in self._weight_files:
-            digest.update(content_digest(path).encode())
-        return digest.hexdigest()[:12]
+        weights = [content_digest(path) for path in self._weight_files]
+        return short_digest(self.config, self.generation_config, weights)
 
     def read_tokenizer(self) -> Tokenizer:
+        if self._snapshot and "added_tokens_decoder" not in read_config(self.folder):
+            self._snapshot.fetch_if_known(["added_tokens.json"])
         return Tokenizer.from_folder(self.folder, self.config)
 
     def fetch_for_transformers(self, *, trust_remote_code: bool) -> None:
@@ -109,7 +116,10 @@ class FolderCheckpoint:
             raise UnsupportedModelError(
                 f"{self.name} has only pickled weights, and the native backend reads safetensors"
             )
-        raise LoadError(f"{self.name} has no weights: model.safetensors is missing")
+        raise LoadError(
+            f"{self.name} has no weights: model.safetensors is missing"
+            + layouts.advice(self.folder, "model.safetensors")
+        )
 
     def _fetch(self, files: list[str]) -> None:
         if self._snapshot:
@@ -122,33 +132,6 @@ class FolderCheckpoint:
         return is_file(self.folder / file)
 
 
-def open_folder(name: str, folder: Path) -> FolderCheckpoint:
-    if is_file(folder / "config.yml") and (artifacts := _caikit_artifacts(folder)):
-        return FolderCheckpoint(Path(os.path.normpath(folder.absolute())).name, artifacts)
-    return FolderCheckpoint(name, folder)
-
-
-def _caikit_artifacts(folder: Path) -> Path | None:
-    """Where caikit put the checkpoint. None if the folder's config.yml is some other tool's."""
-    import yaml
-
-    path = folder / "config.yml"
-    with reading(path):
-        text = path.read_bytes()
-    try:
-        module = yaml.safe_load(text)
-    except (yaml.YAMLError, ValueError, RecursionError):
-        module = None
-    name = module.get("artifact_path") if isinstance(module, dict) else None
-    if name is None and (folder / "config.json").is_file():
-        return None
-    if not isinstance(module, dict):
-        raise LoadError(f"{path} is not a valid YAML mapping")
-    if name is not None and not stays_inside(name):
-        raise LoadError(f"{path}: artifact_path must name a folder inside {folder}")
-    return folder / str(name or "artifacts")
-
-
 def _shard_names(index: Path) -> list[str]:
     weight_map = read_json(index).get("weight_map")
     if not isinstance(weight_map, dict) or not weight_map:
@@ -159,12 +142,13 @@ def _shard_names(index: Path) -> list[str]:
     return sorted(set(weight_map.values()))
 
 
-def _generation_keys(config: dict[str, Any]) -> dict[str, Any]:
+def _flattened(config: dict[str, Any]) -> dict[str, Any]:
+    """An older checkpoint keeps its generation settings among the model's, at either depth."""
     nested = [config.get(key) for key in ("text_config", "generator", "decoder")]
-    return {
-        key: source[key]
+    return {"model_type": ""} | {
+        key: value
         for source in (*nested, config)  # the outer config has the last word
         if isinstance(source, dict)
-        for key in _GENERATION_KEYS
-        if source.get(key) is not None
+        for key, value in source.items()
+        if value is not None
     }

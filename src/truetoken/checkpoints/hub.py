@@ -8,24 +8,16 @@ from contextlib import contextmanager, suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
 
-from truetoken.checkpoints.files import is_file, remembered
+from truetoken.checkpoints.files import expand_user, is_file, remembered
 from truetoken.errors import LoadError
+from truetoken.text.files import FILES, OLDER_FILES
 
 logger = logging.getLogger(__name__)
 
 _NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _USUAL_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json")
-_SMALL_FILES = (
-    *_USUAL_FILES,
-    "generation_config.json",
-    "special_tokens_map.json",
-    "chat_template.jinja",
-    "chat_template.json",
-    "additional_chat_templates/*.jinja",
-)
-# What a tokenizer is built from where there is no tokenizer.json.
-_TOKENIZER_SOURCES = ("vocab.*", "merges.txt", "added_tokens.json", "*.model", "*.spm", "*tiktoken")
+_SMALL_FILES = ("config.json", "generation_config.json", "adapter_config.json", *FILES)
 
 
 def is_hub_name(model: str) -> bool:
@@ -35,10 +27,11 @@ def is_hub_name(model: str) -> bool:
 class Snapshot:
     """One commit of a repository: the cached one, if any. A file appears only once it is whole."""
 
-    def __init__(self, name: str, revision: str | None) -> None:
+    def __init__(self, name: str, revision: str | None, download_dir: str | None) -> None:
         self.name = name
+        self._cache = cache_folder(download_dir)
         self._revision = revision or "main"
-        self._folder = _cached_folder(name, self._revision)
+        self._folder = _cached_folder(self._cache, name, self._revision)
         self._sizes: dict[str, int] | None = None
 
     @property
@@ -66,7 +59,7 @@ class Snapshot:
 
                 logger.info("Downloading from %s", self.name)
                 self._folder = Path(
-                    snapshot_download(self.name, revision=self._commit, allow_patterns=missing)
+                    snapshot_download(self.name, revision=self._commit, allow_patterns=missing, cache_dir=self._cache)
                 )
 
     def fetch_if_listed(self, patterns: Sequence[str]) -> None:
@@ -74,6 +67,11 @@ class Snapshot:
         with suppress(LoadError):  # with no list and no network, what is on disk may be enough
             files = self.matching(patterns)
         self.fetch(files)
+
+    def fetch_if_known(self, patterns: Sequence[str]) -> None:
+        """Never asks the Hub for its list of files."""
+        if self._sizes is not None:
+            self.fetch(self.matching(patterns))
 
     def fetch_small_files(self) -> None:
         """Fetches the configuration and the tokenizer, unless they are here already."""
@@ -83,7 +81,7 @@ class Snapshot:
         elif not self._looks_whole():
             self.fetch_if_listed(_SMALL_FILES)
         if not self._has("tokenizer.json"):
-            self.fetch_if_listed(_TOKENIZER_SOURCES)
+            self.fetch_if_listed(OLDER_FILES)
 
     @property
     def _commit(self) -> str:
@@ -104,7 +102,7 @@ class Snapshot:
             from huggingface_hub import errors, get_cached_repo_tree
 
             try:
-                tree = get_cached_repo_tree(self.name, revision=self._commit)
+                tree = get_cached_repo_tree(self.name, revision=self._commit, cache_dir=self._cache)
             except (errors.CachedRepoTreeNotFoundError, errors.HFValidationError):
                 raise LookupError from None
             return {file.path: file.size for file in tree}
@@ -115,10 +113,14 @@ class Snapshot:
         return None
 
 
-def _cached_folder(name: str, revision: str) -> Path | None:
+def cache_folder(download_dir: str | None) -> Path:
     from huggingface_hub import constants
 
-    repository = Path(constants.HF_HUB_CACHE) / f"models--{name.replace('/', '--')}"
+    return expand_user(download_dir or constants.HF_HUB_CACHE)
+
+
+def _cached_folder(cache: Path, name: str, revision: str) -> Path | None:
+    repository = cache / f"models--{name.replace('/', '--')}"
     try:
         if not _COMMIT.fullmatch(revision):
             revision = (repository / "refs" / revision).read_text().strip()

@@ -42,6 +42,8 @@ class LLM:
         model: str | os.PathLike[str] = DEFAULT_MODEL,
         *,
         revision: str | None = None,
+        tokenizer: str | os.PathLike[str] | None = None,
+        download_dir: str | os.PathLike[str] | None = None,
         dtype: Literal["float32", "bfloat16"] = "float32",
         quantization: Literal["int8"] | None = None,
         backend: Literal["auto", "native", "torch"] = "auto",

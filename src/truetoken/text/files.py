@@ -6,10 +6,21 @@ from pathlib import Path
 from typing import Any, cast
 
 import tokenizers
+import xxhash
 
-from truetoken.errors import LoadError
+from truetoken.errors import LoadError, UnsupportedModelError, setting
+from truetoken.text.tokenizer_settings import add_listed_tokens, with_prefix_space
 
-_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+FILES = (
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+    "additional_chat_templates/*.jinja",
+)
+# What a tokenizer is built from where there is no tokenizer.json.
+OLDER_FILES = ("vocab.*", "merges.txt", "*.model", "*.spm", "*tiktoken")
 
 
 def read_config(folder: Path) -> dict[str, Any]:
@@ -19,21 +30,25 @@ def read_config(folder: Path) -> dict[str, Any]:
     return config | {name: token for name, token in older.items() if config.get(name) is None}
 
 
-def read_backend(folder: Path, config: Mapping[str, Any]) -> tokenizers.Tokenizer:
-    """The tokenizer itself, set to encode a text whole and always alike."""
-    path = folder / "tokenizer.json"
-    is_split = not path.is_file()
-    if is_split and not ((folder / "vocab.json").is_file() and (folder / "merges.txt").is_file()):
-        raise LoadError(
-            f"{folder} has no tokenizer.json; load the tokenizer with transformers "
-            "and call save_pretrained to write one."
-        )
+def read_backend(
+    folder: Path, config: Mapping[str, Any], model_type: object
+) -> tokenizers.Tokenizer:
+    """The tokenizer itself, set to encode a text whole and always alike.
+
+    Raises UnsupportedModelError for an older format that only transformers can convert.
+    """
+    file, build = _choose_reader(folder, config, model_type)
     try:
-        backend = (
-            _join_bpe(folder, config) if is_split else tokenizers.Tokenizer.from_file(str(path))
-        )
+        backend = build(folder, config)
     except Exception as error:  # tokenizers raises nothing narrower
-        raise _unreadable(folder / "vocab.json" if is_split else path, error) from None
+        raise _unreadable(folder / file, error) from None
+    older = _read_json(folder / "added_tokens.json")
+    try:
+        backend = with_prefix_space(backend, config, model_type)
+        add_listed_tokens(backend, config, older)
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        reason = f"its added or special tokens are not valid ({error!r})"
+        raise _unreadable(folder / "tokenizer_config.json", reason) from None
     backend.no_truncation()
     backend.no_padding()
     if getattr(backend.model, "dropout", None):
@@ -44,13 +59,16 @@ def read_backend(folder: Path, config: Mapping[str, Any]) -> tokenizers.Tokenize
     return backend
 
 
-def describe_steps(backend: tokenizers.Tokenizer) -> dict[str, Any]:
-    """The steps round the model as tokenizer.json has them, without writing out the vocabulary."""
-    empty = tokenizers.Tokenizer(tokenizers.models.BPE())
-    for step in ("normalizer", "pre_tokenizer", "decoder"):
-        setattr(empty, step, getattr(backend, step))
-    steps: dict[str, Any] = json.loads(empty.to_str())
-    return steps
+def digest(folder: Path) -> str:
+    """A hash of every file that a tokenizer or a chat template is read from."""
+    hashed = xxhash.xxh3_64()
+    for pattern in (*FILES, "added_tokens.json", "vocab.json", "merges.txt", "vocab.txt"):
+        for path in sorted(filter(Path.is_file, folder.glob(pattern))):
+            try:
+                hashed.update(path.name.encode() + xxhash.xxh3_64_digest(path.read_bytes()))
+            except OSError as error:
+                raise _unreadable(path, error) from None
+    return hashed.hexdigest()
 
 
 def name_special_tokens(
@@ -98,30 +116,67 @@ def _keep_spaces_in_offsets(processor: Any) -> None:
         processor.trim_offsets = False
 
 
+def _choose_reader(
+    folder: Path, config: Mapping[str, Any], model_type: object
+) -> tuple[str, Callable[[Path, Mapping[str, Any]], tokenizers.Tokenizer]]:
+    """The older files omit the rules for splitting and framing, so the family must be known."""
+    if (folder / "tokenizer.json").is_file():
+        return "tokenizer.json", _read_whole
+    family = str(config.get("tokenizer_class") or model_type or "gpt2")
+    family = family.removesuffix("Fast").removesuffix("Tokenizer").lower()
+    if family == "gpt2" and all((folder / f).is_file() for f in ("vocab.json", "merges.txt")):
+        return "vocab.json", _join_bpe
+    if family in ("bert", "distilbert") and (folder / "vocab.txt").is_file():
+        return "vocab.txt", _read_wordpiece
+    if "auto_map" in config or any(any(folder.glob(pattern)) for pattern in OLDER_FILES):
+        raise UnsupportedModelError(
+            f"{folder} has no tokenizer.json; load the tokenizer with transformers and call "
+            f"save_pretrained to write one, or name another with {setting('tokenizer')}"
+        )
+    raise LoadError(
+        f"{folder} has no tokenizer.json and no other tokenizer files; "
+        f"name the model that it was trained from with {setting('tokenizer')}"
+    )
+
+
+def _read_whole(folder: Path, config: Mapping[str, Any]) -> tokenizers.Tokenizer:
+    backend: tokenizers.Tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    return backend
+
+
 def _join_bpe(folder: Path, config: Mapping[str, Any]) -> tokenizers.Tokenizer:
-    """GPT-2's older pair of files. They omit the splitting rule, so other families are refused."""
-    family = str(config.get("tokenizer_class") or "GPT2Tokenizer")
-    if not family.startswith("GPT2Tokenizer"):
-        raise ValueError(f"a {family} needs its tokenizer.json")
     model = tokenizers.models.BPE.from_file(str(folder / "vocab.json"), str(folder / "merges.txt"))
     backend = tokenizers.Tokenizer(model)
-    prefix_space = bool(config.get("add_prefix_space"))
-    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=prefix_space)
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = tokenizers.decoders.ByteLevel()
-    added = config.get("added_tokens_decoder") or {}
-    for token_id in sorted(added, key=int):
-        flags = {flag: added[token_id][flag] for flag in _TOKEN_FLAGS if flag in added[token_id]}
-        backend.add_tokens([tokenizers.AddedToken(added[token_id]["content"], **flags)])
-    older = _read_json(folder / "added_tokens.json")
-    backend.add_tokens([t for t in sorted(older, key=older.__getitem__) if not added])
-    named = {"eos_token": "<|endoftext|>", **config}
-    specials = name_special_tokens(named, {}, backend.id_to_token)
-    backend.add_special_tokens([t for t in specials.values() if backend.token_to_id(t) is not None])
+    if backend.token_to_id(end := "<|endoftext|>") is not None:
+        backend.add_special_tokens([end])
     if config.get("add_bos_token"):
-        bos = specials.get("bos_token", "<|endoftext|>")
+        add_listed_tokens(backend, config, _read_json(folder / "added_tokens.json"))
+        bos = _token_text(config.get("bos_token")) or end
         backend.post_processor = tokenizers.processors.TemplateProcessing(
             single=[bos, "$A"], special_tokens=[(bos, backend.token_to_id(bos))]
         )
+    return backend
+
+
+def _read_wordpiece(folder: Path, config: Mapping[str, Any]) -> tokenizers.Tokenizer:
+    roles = {
+        role: _token_text(config.get(f"{role}_token")) or f"[{role.upper()}]"
+        for role in ("unk", "sep", "pad", "cls", "mask")
+    }
+    model = tokenizers.models.WordPiece.from_file(str(folder / "vocab.txt"), unk_token=roles["unk"])
+    backend = tokenizers.Tokenizer(model)
+    backend.normalizer = tokenizers.normalizers.BertNormalizer(
+        handle_chinese_chars=config.get("tokenize_chinese_chars", True),
+        strip_accents=config.get("strip_accents"),
+        lowercase=config.get("do_lower_case", True),
+    )
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.BertPreTokenizer()
+    backend.decoder = tokenizers.decoders.WordPiece()
+    backend.add_special_tokens(list(roles.values()))
+    ends = [(roles[role], backend.token_to_id(roles[role])) for role in ("sep", "cls")]
+    backend.post_processor = tokenizers.processors.BertProcessing(*ends)
     return backend
 
 

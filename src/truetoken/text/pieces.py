@@ -1,10 +1,13 @@
 """From a vocabulary's pieces to their bytes, by the decoder that tokenizer.json describes."""
 
+import json
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
+
+import tokenizers
 
 from truetoken.errors import LoadError
 
@@ -76,10 +79,20 @@ class PieceDecoder:
         return piece.encode()
 
 
-def steps_of(component: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
-    """The steps of a decoder or a pre-tokenizer, with sequences flattened."""
-    if component["type"] != "Sequence":
+def describe_steps(backend: tokenizers.Tokenizer) -> dict[str, Any]:
+    """The steps round the model as tokenizer.json has them, without writing out the vocabulary."""
+    empty = tokenizers.Tokenizer(tokenizers.models.BPE())
+    for step in ("normalizer", "pre_tokenizer", "decoder"):
+        setattr(empty, step, getattr(backend, step))
+    steps: dict[str, Any] = json.loads(empty.to_str())
+    return steps
+
+
+def steps_of(component: Mapping[str, Any] | None) -> Iterator[Mapping[str, Any]]:
+    """The steps of a normalizer, a pre-tokenizer or a decoder, with sequences flattened."""
+    if component is not None and component["type"] != "Sequence":
         yield component
-        return
-    for step in component.get("decoders") or component.get("pretokenizers") or ():
-        yield from steps_of(step)
+    elif component is not None:
+        for key in ("normalizers", "pretokenizers", "decoders"):
+            for step in component.get(key, ()):
+                yield from steps_of(step)

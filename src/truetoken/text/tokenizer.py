@@ -10,7 +10,7 @@ import tokenizers
 from truetoken.errors import InvalidRequestError
 from truetoken.text import files
 from truetoken.text.detokenizer import Detokenizer
-from truetoken.text.pieces import PieceDecoder, steps_of
+from truetoken.text.pieces import PieceDecoder, describe_steps, steps_of
 
 
 class Tokenizer:
@@ -22,7 +22,9 @@ class Tokenizer:
         config: Mapping[str, Any],
         special_tokens: Mapping[str, str],
         chat_templates: Mapping[str, str],
+        identity: str = "",
     ) -> None:
+        self.identity = identity  # a hash of the files that it was read from
         self.backend = backend
         self.config = config
         self.special_tokens = dict(special_tokens)
@@ -46,9 +48,10 @@ class Tokenizer:
     def from_folder(cls, folder: Path, model_config: Mapping[str, Any]) -> "Tokenizer":
         """Raises LoadError if a file is missing or broken."""
         config = files.read_config(folder)
-        backend = files.read_backend(folder, config)
+        backend = files.read_backend(folder, config, model_config.get("model_type"))
         special_tokens = files.name_special_tokens(config, model_config, backend.id_to_token)
-        return cls(backend, config, special_tokens, files.read_chat_templates(folder, config))
+        templates = files.read_chat_templates(folder, config)
+        return cls(backend, config, special_tokens, templates, files.digest(folder))
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """Control-token text becomes that token."""
@@ -160,7 +163,7 @@ def require_unicode(text: str, param: str) -> None:
 
 def _describe_decoder(backend: tokenizers.Tokenizer) -> Mapping[str, Any]:
     """The decoder's settings; without one, those that undo the pre-tokenizer."""
-    steps = files.describe_steps(backend)
-    splitting = steps_of(steps["pre_tokenizer"]) if steps["pre_tokenizer"] else ()
+    steps = describe_steps(backend)
+    splitting = steps_of(steps["pre_tokenizer"])
     reversible = (step for step in splitting if step["type"] in ("ByteLevel", "Metaspace"))
     return steps["decoder"] or next(reversible, {"type": "WordPiece", "prefix": "##"})

@@ -11,6 +11,7 @@ from transformers import PreTrainedConfig, PreTrainedModel
 
 from truetoken.backends.torch.devices import free_memory
 from truetoken.checkpoints.checkpoint import Checkpoint
+from truetoken.checkpoints.layouts import WRAPPERS
 from truetoken.errors import LoadError, setting
 
 logger = logging.getLogger(__name__)
@@ -35,6 +36,7 @@ def load_model(
             dtype=dtype,
             trust_remote_code=trust_remote_code,
             weights_only=True,
+            key_mapping=_unwrapping(checkpoint),
             output_loading_info=True,
             ignore_mismatched_sizes=True,  # so that the report names them
         )
@@ -46,6 +48,14 @@ def load_model(
     _check_report(checkpoint.name, report)
     placed: PreTrainedModel = model.to(device).eval()
     return placed
+
+
+def _unwrapping(checkpoint: Checkpoint) -> dict[str, str] | None:
+    """Renames the tensors that were saved under a training wrapper's names."""
+    if not any(checkpoint.folder.glob("model*.safetensors*")):
+        return dict.fromkeys(WRAPPERS, "")  # a pickle's names are not known yet
+    renamed = {tensor.name: name for name, tensor in checkpoint.tensors.items()}
+    return {f"^{saved}$": name for saved, name in renamed.items() if saved != name} or None
 
 
 def _read_config(checkpoint: Checkpoint, trust_remote_code: bool) -> PreTrainedConfig:
