@@ -71,9 +71,7 @@ def test_tensors_are_views_of_what_was_saved(sharded):
         np.testing.assert_array_equal(view.to_float32(), saved[name])
 
 
-@pytest.mark.parametrize(
-    ("dtype", "bits"), [("F16", [0x3E00, 0xC000]), ("BF16", [0x3FC0, 0xC000])]
-)
+@pytest.mark.parametrize(("dtype", "bits"), [("F16", [0x3E00, 0xC000]), ("BF16", [0x3FC0, 0xC000])])
 def test_sixteen_bit_tensors(folder, dtype, bits):
     header = {"a": {"dtype": dtype, "shape": [2], "data_offsets": [0, 4]}}
     write_weights(folder, header, np.array(bits, "<u2").tobytes())

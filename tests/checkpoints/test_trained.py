@@ -19,7 +19,7 @@ def original(tmp_path_factory):
 
 def reply(folder, **settings):
     with LLM(folder, threads=1, **settings) as llm:
-        return llm.score("The cat sat").logprob, llm.fingerprint
+        return llm.score("The", [" cat sat"])[0].logprob, llm.fingerprint
 
 
 @pytest.mark.parametrize("backend", ["native", "torch"])

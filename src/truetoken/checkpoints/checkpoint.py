@@ -1,6 +1,5 @@
 """What the rest of truetoken needs from a model's files, and how a name leads to them."""
 
-import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Protocol
@@ -8,7 +7,7 @@ from typing import Any, Protocol
 from truetoken.checkpoints import hub, layouts
 from truetoken.checkpoints.files import expand_user, reading
 from truetoken.checkpoints.folder import FolderCheckpoint
-from truetoken.checkpoints.safetensors import Tensor
+from truetoken.checkpoints.tensors import Tensor
 from truetoken.errors import LoadError, setting
 from truetoken.text.tokenizer import Tokenizer
 

@@ -1,16 +1,20 @@
 """A checkpoint as transformers saves it: config.json, weights and tokenizer in one folder."""
 
-import hashlib
-import json
-import os
 from collections.abc import Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from truetoken.checkpoints import hub, layouts
-from truetoken.checkpoints.files import content_digest, is_file, read_json, short_digest, stays_inside
-from truetoken.checkpoints.safetensors import Tensor, list_tensors
+from truetoken.checkpoints.files import (
+    content_digest,
+    is_file,
+    read_json,
+    short_digest,
+    stays_inside,
+)
+from truetoken.checkpoints.safetensors import list_tensors
+from truetoken.checkpoints.tensors import Tensor
 from truetoken.errors import LoadError, UnsupportedModelError
 from truetoken.text.files import read_config
 from truetoken.text.tokenizer import Tokenizer

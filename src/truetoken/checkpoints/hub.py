@@ -59,7 +59,12 @@ class Snapshot:
 
                 logger.info("Downloading from %s", self.name)
                 self._folder = Path(
-                    snapshot_download(self.name, revision=self._commit, allow_patterns=missing, cache_dir=self._cache)
+                    snapshot_download(
+                        self.name,
+                        revision=self._commit,
+                        allow_patterns=missing,
+                        cache_dir=self._cache,
+                    )
                 )
 
     def fetch_if_listed(self, patterns: Sequence[str]) -> None:

@@ -1,54 +1,18 @@
-"""The safetensors format, read as views of the file so that no weight is ever held twice."""
+"""The safetensors format: a JSON header that says where each tensor lies."""
 
 import json
 import math
-import mmap
-from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-
 from truetoken.checkpoints.files import reading
-from truetoken.errors import LoadError, UnsupportedModelError
-from truetoken.kernels.weights import SCALAR_ENCODINGS, Weight
+from truetoken.checkpoints.tensors import StoredTensor
+from truetoken.errors import LoadError
+from truetoken.kernels.weights import SCALAR_ENCODINGS
 
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 
 
-@dataclass(frozen=True)
-class Tensor:
-    """Where a tensor lies. Nothing is read until `view`."""
-
-    name: str
-    dtype: str
-    shape: tuple[int, ...]
-    path: Path
-    offset: int
-    num_bytes: int
-
-    def view(self) -> Weight:
-        """A read-only mapping that ends with its last reference."""
-        if self.dtype not in SCALAR_ENCODINGS:
-            raise UnsupportedModelError(
-                f"tensor {self.name} is stored as {self.dtype!r}, "
-                "and the native backend reads only BF16, F16 and F32"
-            )
-        if self.num_bytes == 0:
-            return Weight(self.dtype, np.empty(self.shape, SCALAR_ENCODINGS[self.dtype]))
-        lead = self.offset % mmap.ALLOCATIONGRANULARITY
-        with reading(self.path), self.path.open("rb") as file:
-            pages = mmap.mmap(
-                file.fileno(),
-                lead + self.num_bytes,
-                flags=mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0),
-                prot=mmap.PROT_READ,
-                offset=self.offset - lead,
-            )
-        data = np.frombuffer(pages, SCALAR_ENCODINGS[self.dtype], offset=lead)
-        return Weight(self.dtype, data.reshape(self.shape))
-
-
-def list_tensors(path: Path) -> dict[str, Tensor]:
+def list_tensors(path: Path) -> dict[str, StoredTensor]:
     """Reads a file's header, and checks that every tensor lies within the file."""
     with reading(path), path.open("rb") as file:
         file_bytes = path.stat().st_size
@@ -82,7 +46,7 @@ def _check_length(path: Path, file_bytes: int, needed_bytes: int) -> None:
         )
 
 
-def _locate(name: str, entry: object, path: Path, start: int) -> Tensor:
+def _locate(name: str, entry: object, path: Path, start: int) -> StoredTensor:
     match entry:
         case {"dtype": str(dtype), "shape": [*shape], "data_offsets": [begin, end]} if (
             len(shape) <= 32
@@ -94,5 +58,5 @@ def _locate(name: str, entry: object, path: Path, start: int) -> Tensor:
                 or math.prod(shape) * SCALAR_ENCODINGS[dtype].itemsize == end - begin
             )
         ):
-            return Tensor(name, dtype, tuple(shape), path, start + begin, end - begin)
+            return StoredTensor(name, tuple(shape), dtype, path, start + begin, end - begin)
     raise LoadError(f"{path} is damaged: its entry for tensor {name!r} is not valid")

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from truetoken.checkpoints.safetensors import Tensor
+from truetoken.checkpoints.tensors import Tensor
 from truetoken.errors import LoadError
 from truetoken.kernels.program import Matrix, Program
 from truetoken.kernels.weights import Weight

@@ -175,7 +175,7 @@ def _read_wordpiece(folder: Path, config: Mapping[str, Any]) -> tokenizers.Token
     backend.pre_tokenizer = tokenizers.pre_tokenizers.BertPreTokenizer()
     backend.decoder = tokenizers.decoders.WordPiece()
     backend.add_special_tokens(list(roles.values()))
-    ends = [(roles[role], backend.token_to_id(roles[role])) for role in ("sep", "cls")]
+    ends: Any = [(roles[role], backend.token_to_id(roles[role])) for role in ("sep", "cls")]
     backend.post_processor = tokenizers.processors.BertProcessing(*ends)
     return backend
 

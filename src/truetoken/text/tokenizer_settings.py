@@ -20,7 +20,7 @@ _PLAIN_MODEL_TYPES = ("mistral", "ministral", "ministral3", "phi3", "phimoe", "l
 def add_listed_tokens(
     backend: tokenizers.Tokenizer, config: Mapping[str, Any], older: Mapping[str, int]
 ) -> None:
-    """Adds the tokens that `config`, or else added_tokens.json, lists. New ones take the next ids."""
+    """Adds the tokens that `config`, or else added_tokens.json, lists, at the next ids."""
     known = backend.get_added_tokens_decoder()
     named = {token.content: token for token in _named_tokens(config)}
     if "added_tokens_decoder" in config:
@@ -58,7 +58,7 @@ def with_prefix_space(
         return backend
     current = "always" if prepends else splitting.get("Metaspace", {}).get("prepend_scheme")
     if wanted is False:
-        scheme = "never"
+        scheme: Any = "never"
     elif legacy is not None:
         scheme = "always" if legacy else "first"
     else:
@@ -106,7 +106,9 @@ def _named_tokens(config: Mapping[str, Any]) -> Iterator[AddedToken]:
     roles += [key for key in config if key.endswith("_token") and key not in roles]
     extra = config.get("extra_special_tokens")
     by_role = list(extra.values()) if isinstance(extra, Mapping) else []
-    unnamed = extra if extra and isinstance(extra, list) else config.get("additional_special_tokens")
+    unnamed = (
+        extra if extra and isinstance(extra, list) else config.get("additional_special_tokens")
+    )
     for token in (*map(config.get, roles), *by_role, *(unnamed or ())):
         if token and isinstance(token, str):
             yield AddedToken(token, special=True)
