@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <optional>
 #include <span>
 #include <utility>
@@ -26,12 +27,17 @@ struct Span {
   std::span<float> hidden_out;  // Python's batch keeps it alive
 };
 
+// These may name the whole vocabulary, so a call's sequences share one copy.
+struct TokenOptions {
+  std::vector<std::pair<int32_t, double>> logit_bias;
+  std::optional<Ids> allowed;
+};
+
 struct SampleSpec {
   double temperature, top_p, min_p, typical_p;
   int64_t top_k;  // 0 is off
   double repetition_penalty, presence_penalty, frequency_penalty, boost;
-  std::vector<std::pair<int32_t, double>> logit_bias;
-  std::optional<Ids> allowed;
+  std::shared_ptr<const TokenOptions> tokens;
   Ids history, banned, boosted;
   std::optional<std::vector<uint32_t>> mask;
   uint64_t seed, choice;
@@ -41,10 +47,13 @@ struct SampleSpec {
 
 struct LogitsQuery {
   int slot;
-  int token;  // unless there is a spec
+  int token;  // unless it is to be sampled
   std::optional<SampleSpec> spec;
   std::optional<int> num_top;
   Ids listed;
+  bool entropy = false;
+  double temperature = 1;
+  std::span<float> distribution_out;
 };
 
 struct Batch {
@@ -62,6 +71,7 @@ struct Alternative {
 struct LogitsResult {
   Alternative token = {};
   std::vector<Alternative> top, listed;
+  double entropy = 0;
   const char* fault = nullptr;
 };
 

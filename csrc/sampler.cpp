@@ -1,8 +1,9 @@
 #include "sampler.h"
 
 #include <algorithm>
-#include <cfloat>
 #include <cmath>
+#include <limits>
+#include <utility>
 
 #include "runtime/checks.h"
 #include "runtime/scalar_functions.h"
@@ -10,6 +11,9 @@
 namespace tt {
 namespace {
 
+constexpr float kLargest = std::numeric_limits<float>::max();
+constexpr float kSmallest = std::numeric_limits<float>::min();
+constexpr float kMasked = -std::numeric_limits<float>::infinity();
 constexpr double kGreedyBelow = 1e-5;
 constexpr int kChunk = 512;  // weights are summed in float32 within a chunk, and in double across
 constexpr double kUnitMass = 0x1p39;  // the likeliest token's; kMaxSize of them fit 64 bits
@@ -29,10 +33,14 @@ double uniform_for(const SampleSpec& spec) {
 // Applies `change` to a logit that is not masked, and keeps it finite.
 template <class Change>
 void update(float& logit, Change change) {
-  if (logit != -INFINITY) logit = std::clamp<double>(change(double(logit)), -FLT_MAX, FLT_MAX);
+  if (logit != kMasked) logit = std::clamp<double>(change(double(logit)), -kLargest, kLargest);
 }
 
-float just_above(float x) { return std::nextafter(x, INFINITY); }
+float just_above(float x) { return std::nextafter(x, -kMasked); }
+
+float scale_of(double temperature) {
+  return std::clamp<double>(1 / temperature, kSmallest, kLargest);
+}
 
 }  // namespace
 
@@ -40,13 +48,16 @@ void check_query(const LogitsQuery& query, int vocab_size) {
   auto check = [&](int id) { require(id >= 0 && id < vocab_size, "no such token"); };
   std::ranges::for_each(query.listed, check);
   require(query.num_top.value_or(0) >= 0, "the number of alternatives is negative");
+  require(query.temperature > 0, "the temperature of a score must be positive");
+  require(query.distribution_out.empty() || query.distribution_out.size() == size_t(vocab_size),
+          "a distribution must have room for every token");
   if (!query.spec) return check(query.token);
   const SampleSpec& spec = *query.spec;
   for (const Ids* ids : {&spec.history, &spec.banned, &spec.boosted})
     std::ranges::for_each(*ids, check);
-  if (spec.allowed) std::ranges::for_each(*spec.allowed, check);
+  if (spec.tokens->allowed) std::ranges::for_each(*spec.tokens->allowed, check);
   double all = spec.temperature + spec.presence_penalty + spec.frequency_penalty + spec.boost;
-  for (const auto& [id, bias] : spec.logit_bias) check(id), all += bias;
+  for (const auto& [id, bias] : spec.tokens->logit_bias) check(id), all += bias;
   for (double share : {spec.top_p, spec.min_p, spec.typical_p}) {
     require(share >= 0 && share <= 1, "a share of probability is out of range");
   }
@@ -67,35 +78,38 @@ LogitsResult Sampler::read(const float* logits, int size, const LogitsQuery& que
     const SampleSpec& spec = *query.spec;
     Row row = adjust(scored, spec);
     if (!std::isfinite(row.peak)) {
+      // NO_TOKEN_LEFT in batch.py.
       result.fault = "the request's options leave no token to choose";
       return result;
     }
     if (spec.temperature < kGreedyBelow) {
       result.token.id = set_->find_at_least(row.values, 0, size, row.peak);
     } else {
-      const float scale = std::max<double>(1 / spec.temperature, FLT_MIN);
+      const float scale = scale_of(spec.temperature);
       const bool filtered = (spec.top_k > 0 && spec.top_k < size) || spec.min_p > 0 ||
                             spec.top_p < 1 || spec.typical_p < 1;
       if (filtered) filter(row, scale, spec);
       const double uniform = uniform_for(spec);
-      result.token.id = filtered ? draw_from_kept(uniform) : draw_from_all(row, scale, uniform);
+      result.token.id = filtered ? sample_from_kept(uniform) : sample_from_all(row, scale, uniform);
       if (spec.processed && query.num_top) row = sampled_distribution(row, scale, filtered);
     }
     if (spec.processed) scored = row;
+  } else if (query.temperature != 1) {
+    scored = sampled_distribution(scored, scale_of(query.temperature), false);
   }
-  if (query.num_top) score(scored, query, result);
+  if (query.num_top || !query.distribution_out.empty()) score(scored, query, result);
   return result;
 }
 
 // Bias, masks and penalties, on a copy.
 Sampler::Row Sampler::adjust(Row raw, const SampleSpec& spec) {
-  if (spec.logit_bias.empty() && !spec.allowed && !spec.mask && spec.banned.empty() &&
-      spec.history.empty() && spec.boosted.empty()) {
+  if (spec.tokens->logit_bias.empty() && !spec.tokens->allowed && !spec.mask &&
+      spec.banned.empty() && spec.history.empty() && spec.boosted.empty()) {
     return raw;
   }
-  if (spec.allowed) {
-    adjusted_.assign(raw.size, -INFINITY);
-    for (int id : *spec.allowed) adjusted_[id] = raw.values[id];
+  if (spec.tokens->allowed) {
+    adjusted_.assign(raw.size, kMasked);
+    for (int id : *spec.tokens->allowed) adjusted_[id] = raw.values[id];
   } else {
     adjusted_.assign(raw.values, raw.values + raw.size);
   }
@@ -104,12 +118,12 @@ Sampler::Row Sampler::adjust(Row raw, const SampleSpec& spec) {
       const uint32_t word = size_t(first / 32) < spec.mask->size() ? (*spec.mask)[first / 32] : 0;
       if (word == UINT32_MAX) continue;
       for (int i = 0; i < std::min(32, raw.size - first); i++) {
-        adjusted_[first + i] = word >> i & 1 ? adjusted_[first + i] : -INFINITY;
+        adjusted_[first + i] = word >> i & 1 ? adjusted_[first + i] : kMasked;
       }
     }
   }
-  for (int id : spec.banned) adjusted_[id] = -INFINITY;
-  for (const auto& bias : spec.logit_bias) {
+  for (int id : spec.banned) adjusted_[id] = kMasked;
+  for (const auto& bias : spec.tokens->logit_bias) {
     update(adjusted_[bias.first], [&](double x) { return x + bias.second; });
   }
   penalize(spec);
@@ -148,7 +162,7 @@ double Sampler::weigh(Row row, float scale, float* weights) {
   return sum;
 }
 
-int Sampler::draw_from_all(Row row, float scale, double uniform) {
+int Sampler::sample_from_all(Row row, float scale, double uniform) {
   weights_.resize(row.size);
   const double total = weigh(row, scale, weights_.data());
   const double point = std::min(uniform * total, std::nextafter(total, 0));
@@ -166,7 +180,7 @@ int Sampler::draw_from_all(Row row, float scale, double uniform) {
 // rising bar are looked at, so the vocabulary is neither sorted nor walked one by one.
 void Sampler::find_best(Row row, int count) {
   kept_.clear();
-  float bar = -FLT_MAX;
+  float bar = -kLargest;
   auto trim = [&] {
     if (kept_.size() <= size_t(count)) return;
     std::nth_element(kept_.begin(), kept_.begin() + count - 1, kept_.end());
@@ -244,7 +258,7 @@ void Sampler::keep_mass(double mass) {
   std::erase_if(kept_, [&](const Candidate& candidate) { return *first < candidate; });
 }
 
-int Sampler::draw_from_kept(double uniform) const {
+int Sampler::sample_from_kept(double uniform) const {
   uint64_t point = uniform * kept_mass();
   for (const Candidate& candidate : kept_) {
     if (point < candidate.mass) return candidate.id;
@@ -255,7 +269,7 @@ int Sampler::draw_from_kept(double uniform) const {
 
 Sampler::Row Sampler::sampled_distribution(Row row, float scale, bool filtered) {
   auto scaled = [&](int id) { return (row.values[id] - row.peak) * scale; };
-  weights_.assign(row.size, -INFINITY);
+  weights_.assign(row.size, kMasked);
   if (filtered) {
     for (const Candidate& candidate : kept_) weights_[candidate.id] = scaled(candidate.id);
   } else {
@@ -264,9 +278,23 @@ Sampler::Row Sampler::sampled_distribution(Row row, float scale, bool filtered) 
   return {weights_.data(), row.size, set_->maximum(weights_.data(), row.size)};
 }
 
+// `terms_` holds exp(logit - peak) for each token, and `total` is their sum.
+double Sampler::entropy(Row row, double total) {
+  double sum = 0;
+  for (int id = 0; id < row.size; id++) {
+    if (terms_[id] > 0) sum += terms_[id] * (double(row.values[id]) - row.peak);
+  }
+  return logarithm(total) - sum / total;
+}
+
 void Sampler::score(Row row, const LogitsQuery& query, LogitsResult& result) {
-  const double log_total = logarithm(weigh(row, 1, nullptr));
+  if (query.entropy) terms_.resize(row.size);
+  const double total = weigh(row, 1, query.entropy ? terms_.data() : nullptr);
+  const double log_total = logarithm(total);
   auto logprob = [&](int id) { return double(row.values[id]) - row.peak - log_total; };
+  for (int id = 0; float& out : query.distribution_out) out = logprob(id++);
+  if (!query.num_top) return;
+  if (query.entropy) result.entropy = entropy(row, total);
   auto ranked = [&](int id) -> Alternative {
     const float logit = row.values[id];
     const int ahead = set_->count_at_least(row.values, id, logit) +
@@ -285,8 +313,7 @@ void Sampler::score(Row row, const LogitsQuery& query, LogitsResult& result) {
   }
   // Masked tokens fill the list up, so that its length is always the one asked for.
   for (int id = 0; int(result.top.size()) < count; id++) {
-    if (row.values[id] == -INFINITY)
-      result.top.push_back({id, -INFINITY, int(result.top.size()) + 1});
+    if (row.values[id] == kMasked) result.top.push_back({id, kMasked, int(result.top.size()) + 1});
   }
 }
 

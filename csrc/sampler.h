@@ -11,7 +11,7 @@ namespace tt {
 
 void check_query(const LogitsQuery& query, int vocab_size);
 
-// Scratch space for one thread. No reading depends on an earlier one.
+// Scratch space for one thread. No result depends on an earlier one.
 class Sampler {
  public:
   explicit Sampler(const KernelSet& set) : set_(&set) {}
@@ -36,21 +36,22 @@ class Sampler {
 
   Row adjust(Row raw, const SampleSpec& spec);
   void penalize(const SampleSpec& spec);
-  int draw_from_all(Row row, float scale, double uniform);
+  int sample_from_all(Row row, float scale, double uniform);
   void filter(Row row, float scale, const SampleSpec& spec);
   void keep_mass(double mass);
   uint64_t kept_mass() const;
-  int draw_from_kept(double uniform) const;
+  int sample_from_kept(double uniform) const;
   Row sampled_distribution(Row row, float scale, bool filtered);
 
   double weigh(Row row, float scale, float* weights);
   void find_best(Row row, int count);
+  double entropy(Row row, double total);
   void score(Row row, const LogitsQuery& query, LogitsResult& result);
 
   const KernelSet* set_;
-  std::vector<float> adjusted_, weights_;
+  std::vector<float> adjusted_, weights_, terms_;
   std::vector<double> running_sums_;
-  std::vector<int> counts_;  // all zero between readings
+  std::vector<int> counts_;  // all zero between queries
   std::vector<Candidate> kept_, shuffled_;
 };
 

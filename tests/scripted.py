@@ -2,15 +2,19 @@
 
 import functools
 
-from truetoken.batch import BLOCK_SIZE, LogitsResult, ModelShape, StepCost
+from truetoken.batch import BLOCK_SIZE, NO_BLOCK, LogitsResult, ModelShape, StepCost, Store
 from truetoken.checkpoints.checkpoint import open_checkpoint
+from truetoken.engine.cache.pages import MemoryBudget, PagePool
+from truetoken.engine.cache.sizing import sequence_bytes
 from truetoken.engine.engine import Engine
+from truetoken.engine.speculation.draft_model import DraftModel
 from truetoken.engine.speculation.speculator import Speculator
 from truetoken.text.tokenizer import Tokenizer
 from truetoken.types import Alternative, ModelCard, TokenScore
 
 START = 7
 STEP_COST = StepCost(weight_bytes=100, num_cheap_rows=4, cheap_row=0.06, row=0.19)
+STATE_BYTES = 3  # a block of either kind is 1
 
 
 def sampled(source, prefix, choice):
@@ -18,78 +22,144 @@ def sampled(source, prefix, choice):
     return 100 + hash((source, prefix[-2:], len(prefix) // 23, choice)) % 3
 
 
-def scored(source, prefix, token, num_top):
-    logprob = -(hash((source, prefix, token)) % 1000) / 100
-    return TokenScore(logprob, 1, tuple(Alternative(i, logprob - i, i + 1) for i in range(num_top)))
+def digest(source, prefix):
+    """Stands for a position's hidden states, and for its distribution."""
+    return hash((source, prefix)) % 10_000
+
+
+def scored(source, prefix, token, num_top, entropy=False, temperature=1.0):
+    logprob = -(hash((source, prefix, token)) % 1000) / 100 / temperature
+    top = tuple(Alternative(i, logprob - i, i + 1) for i in range(num_top))
+    return TokenScore(logprob, 1, top, (), digest(source, prefix) if entropy else None)
 
 
 class ScriptedBackend:
-    """Each slot holds the source and the tokens that led to it."""
+    """Each slot, and each recurrent state, holds the source and the tokens that led to it."""
 
     fingerprint = "scripted"
 
-    def __init__(self, num_blocks, context_len, *, encoder=False, paged=True):
+    def __init__(self, context_len, *, encoder=False, paged=True, window=0, recurrent=False):
         self.shape = ModelShape(
             vocab_size=1000,
             max_context=context_len,
             default_context=context_len,
+            hidden_size=1,
+            num_layers=2,
             block_bytes=1,
+            window_block_bytes=int(window > 0),
+            state_bytes=STATE_BYTES * recurrent,
+            window=window,
             decoder_start_id=START if encoder else None,
             paged=paged,
         )
-        self.slots = [None] * (num_blocks * BLOCK_SIZE)
+        self.stores = [{} for _ in Store]  # the pages that take memory
         self.batches = []
         self.lengths = {}
 
+    @property
+    def memory(self):
+        return sum(
+            len(s) * size for s, size in zip(self.stores, self.shape.page_bytes, strict=True)
+        )
+
+    def allocate(self, num_pages, *, max_rows):
+        self._num_pages, self._max_rows = num_pages, max_rows
+
     def run(self, batch):
         self.batches.append(batch)
-        for source, target, rows in batch.copies:
-            kept = self.slots[source * BLOCK_SIZE :][:rows]
-            self.slots[target * BLOCK_SIZE : (target + 1) * BLOCK_SIZE] = kept + [None] * (
-                BLOCK_SIZE - rows
-            )
-        written = []
+        assert sum(len(span.token_ids) for span in batch.spans) <= self._max_rows
+        for store, copies in enumerate([batch.copies, batch.window_copies]):
+            for source, target, rows in copies:
+                kept = self.stores[store][source][:rows]
+                self.stores[store][target] = kept + [None] * (BLOCK_SIZE - rows)
+        self._written = set()
         for span in batch.sources:
-            for position, slot in enumerate(slots_of(span.blocks, len(span.token_ids))):
-                self.slots[slot] = (tuple(span.token_ids), position)
-                written.append(slot)
+            for position in range(len(span.token_ids)):
+                self._put(Store.BLOCKS, span.blocks, position, (tuple(span.token_ids), position))
         for span in batch.spans:
-            written += self._write(span)
-        assert len(set(written)) == len(written), "two rows share a slot"
-        assert self.shape.paged or {query.slot for query in batch.queries} <= set(written)
+            self._compute(span)
+            others = {other.state for other in batch.spans if other is not span}
+            assert others.isdisjoint(page for _, page in span.saves), "a state in use is written"
+        assert all(0 <= page < self._num_pages[store] for store, page, _ in self._written)
         return [self._read(query) for query in batch.queries]
+
+    def discard(self, store, pages):
+        for page in pages:
+            self.stores[store].pop(page, None)
 
     def forget(self, sequence):
         self.lengths.pop(sequence, None)
 
-    def _write(self, span):
-        if not self.shape.paged:
-            assert span.start == self.lengths.get(span.sequence, 0)
-            self.lengths[span.sequence] = span.start + len(span.token_ids)
-        encoded = [self.slots[slot] for slot in slots_of(span.source_blocks, span.source_len)]
+    def _rows(self, store, blocks, start, end):
+        pages = self.stores[store]
+        return [pages[blocks[p // BLOCK_SIZE]][p % BLOCK_SIZE] for p in range(start, end)]
+
+    def _put(self, store, blocks, position, value):
+        page, row = blocks[position // BLOCK_SIZE], position % BLOCK_SIZE
+        self._note_write(store, page, row)
+        self.stores[store].setdefault(page, [None] * BLOCK_SIZE)[row] = value
+
+    def _note_write(self, *place):
+        assert place[1] != NO_BLOCK
+        assert place not in self._written, "two rows share a slot"
+        self._written.add(place)
+
+    def _compute(self, span):
+        shape, start = self.shape, span.start
+        if not shape.paged:
+            assert start == self.lengths.get(span.sequence, 0)
+            self.lengths[span.sequence] = start + len(span.token_ids)
+        encoded = self._rows(Store.BLOCKS, span.source_blocks, 0, span.source_len)
         source = encoded[0][0] if encoded else ()
         assert encoded == [(source, position) for position in range(len(source))]
-        slots = slots_of(span.blocks, span.start + len(span.token_ids))
-        prefix = self.slots[slots[span.start - 1]][1] if span.start else ()
-        assert [self.slots[slot] for slot in slots[: span.start]] == [
-            (source, prefix[: end + 1]) for end in range(span.start)
-        ]
-        for slot, token in zip(slots[span.start :], span.token_ids, strict=True):
+        before = self._rows(Store.BLOCKS, span.blocks, 0, start)
+        prefix = before[-1][1] if start else ()
+        assert before == [(source, prefix[: end + 1]) for end in range(start)]
+        if shape.window:
+            first = max(0, start - shape.window + 1)
+            seen = self._rows(Store.WINDOW_BLOCKS, span.window_blocks, first, start)
+            assert seen == before[first:]
+        if shape.state_bytes and start:
+            assert self.stores[Store.STATES][span.state] == (source, prefix)
+        assert (span.state is not None) == bool(shape.state_bytes and start)
+        assert span.state not in [page for _, page in span.saves[:-1]]
+
+        saves = list(span.saves)
+        for row, token in enumerate(span.token_ids):
             prefix += (token,)
-            self.slots[slot] = (source, prefix)
-        return slots[span.start :]
+            self._put(Store.BLOCKS, span.blocks, start + row, (source, prefix))
+            if shape.window:
+                self._put(Store.WINDOW_BLOCKS, span.window_blocks, start + row, (source, prefix))
+            if saves and saves[0][0] == row + 1:
+                self._note_write(Store.STATES, page := saves.pop(0)[1], 0)
+                self.stores[Store.STATES][page] = (source, prefix)
+            for index, layer in enumerate(span.hidden_layers):
+                span.hidden_out[index, row] = digest(source, prefix) + layer
+        assert not saves
 
     def _read(self, query):
-        source, prefix = self.slots[query.slot]
+        page, row = divmod(query.slot, BLOCK_SIZE)
+        assert self.shape.paged or (Store.BLOCKS, page, row) in self._written
+        source, prefix = self.stores[Store.BLOCKS][page][row]
         token = query.token
         if not isinstance(token, int):
             token = sampled(source, prefix, token.choice)
-        top = query.num_top
-        return LogitsResult(token, None if top is None else scored(source, prefix, token, top))
+        if query.distribution_out is not None:
+            query.distribution_out[:] = digest(source, prefix)
+        if query.num_top is None:
+            return LogitsResult(token, None)
+        options = (query.num_top, query.entropy, query.temperature)
+        return LogitsResult(token, scored(source, prefix, token, *options))
 
 
-def slots_of(blocks, length):
-    return [blocks[p // BLOCK_SIZE] * BLOCK_SIZE + p % BLOCK_SIZE for p in range(length)]
+class ScriptedDraft(ScriptedBackend):
+    """Agrees with the served model, except at every fifth position."""
+
+    def _read(self, query):
+        page, row = divmod(query.slot, BLOCK_SIZE)
+        source, prefix = self.stores[Store.BLOCKS][page][row]
+        token = sampled(source, prefix, query.token.choice) if len(prefix) % 5 else 99
+        return LogitsResult(token, TokenScore(-0.1, 1))
 
 
 @functools.cache
@@ -98,24 +168,44 @@ def shared_tokenizer():
     return Tokenizer.from_folder(checkpoint.folder, checkpoint.config)
 
 
+def scripted_pool(backend, memory, budget=64):
+    context_len = backend.shape.max_context
+    pool = PagePool(backend, memory, sequence_bytes(backend.shape, context_len, budget))
+    backend.allocate(pool.num_pages, max_rows=budget)
+    return pool
+
+
 def scripted_engine(
-    *, num_blocks=256, context_len=512, max_num_seqs=16, budget=64, speculation=False, **shape
+    *,
+    num_blocks=256,
+    memory=None,
+    context_len=512,
+    max_num_seqs=16,
+    budget=64,
+    speculation=False,
+    draft_cost=None,
+    **shape,
 ):
-    backend = ScriptedBackend(num_blocks, context_len, **shape)
+    """`memory` is a MemoryBudget to share, in place of one with room for `num_blocks`."""
+    memory = memory or MemoryBudget(num_blocks)
+    backend, draft_model = ScriptedBackend(context_len, **shape), None
+    if draft_cost:
+        pool = scripted_pool(ScriptedDraft(context_len, **shape), memory, budget)
+        draft_model = DraftModel(pool, max_rows=budget, cost=draft_cost, vocab_size=1000)
     card = ModelCard(
         name="scripted",
         vocab_size=1000,
         context_len=context_len,
         eos_ids=frozenset(),
         is_encoder_decoder=backend.shape.decoder_start_id is not None,
+        num_layers=2,
         fingerprint="scripted",
     )
     return Engine(
-        backend,
+        scripted_pool(backend, memory, budget),
         shared_tokenizer(),
         card,
-        num_blocks=num_blocks,
         max_num_seqs=max_num_seqs,
         max_num_batched_tokens=budget,
-        speculator=Speculator(STEP_COST) if speculation else None,
+        speculator=Speculator(STEP_COST, draft_model) if speculation or draft_model else None,
     )

@@ -1,5 +1,7 @@
 #include "batch.h"
 
+#include <map>
+
 #include "runtime/checks.h"
 #include "sampler.h"
 
@@ -15,14 +17,24 @@ void read(nb::handle from, const char* name, T& to) {
 }
 #define TT_READ(from, to, field) read(from, #field, to.field)
 
-SampleSpec parse_sample_spec(nb::handle from) {
+// By the Sampling that they came from, which its queries keep alive.
+using ParsedOptions = std::map<PyObject*, std::shared_ptr<TokenOptions>>;
+
+SampleSpec parse_sample_spec(nb::handle from, ParsedOptions& parsed) {
   SampleSpec spec;
   const nb::object sampling = from.attr("sampling");
-  TT_READ(sampling, spec, temperature), TT_READ(sampling, spec, logit_bias);
+  std::shared_ptr<TokenOptions>& tokens = parsed[sampling.ptr()];
+  if (!tokens) {
+    tokens = std::make_shared<TokenOptions>();
+    read(sampling, "logit_bias", tokens->logit_bias);
+    read(sampling, "allowed_token_ids", tokens->allowed);
+  }
+  spec.tokens = tokens;
+  TT_READ(sampling, spec, temperature);
   TT_READ(sampling, spec, top_p), TT_READ(sampling, spec, min_p),
       TT_READ(sampling, spec, typical_p);
   TT_READ(sampling, spec, repetition_penalty), TT_READ(sampling, spec, presence_penalty);
-  TT_READ(sampling, spec, frequency_penalty), read(sampling, "allowed_token_ids", spec.allowed);
+  TT_READ(sampling, spec, frequency_penalty);
   const nb::object top_k = sampling.attr("top_k");
   if (!nb::try_cast(top_k, spec.top_k)) spec.top_k = 0;  // None, or more than any vocabulary
   TT_READ(from, spec, seed), TT_READ(from, spec, choice), TT_READ(from, spec, position);
@@ -36,13 +48,21 @@ SampleSpec parse_sample_spec(nb::handle from) {
 
 std::vector<LogitsQuery> parse_queries(nb::handle items) {
   std::vector<LogitsQuery> queries;
+  ParsedOptions parsed;
   for (nb::handle from : items) {
     LogitsQuery& query = queries.emplace_back();
     TT_READ(from, query, slot), TT_READ(from, query, num_top), TT_READ(from, query, listed);
+    TT_READ(from, query, entropy), TT_READ(from, query, temperature);
+    if (const nb::object out = from.attr("distribution_out"); !out.is_none()) {
+      // Without conversion, which would fill a copy. The query keeps the array alive.
+      nb::ndarray<float, nb::ndim<1>, nb::c_contig, nb::device::cpu> row;
+      require(nb::try_cast(out, row, false), "distribution_out must be a writable float32 row");
+      query.distribution_out = {row.data(), row.size()};
+    }
     if (const nb::object token = from.attr("token"); nb::isinstance<nb::int_>(token)) {
       TT_READ(from, query, token);
     } else {
-      query.spec = parse_sample_spec(token);
+      query.spec = parse_sample_spec(token, parsed);
     }
   }
   return queries;
@@ -89,9 +109,9 @@ Batch parse_batch(nb::handle batch) {
 
 nb::list to_python(const std::vector<LogitsResult>& results) {
   nb::list items;
-  for (const auto& [token, top, listed, fault] : results) {
+  for (const auto& [token, top, listed, entropy, fault] : results) {
     items.append(nb::make_tuple(token.id, token.logprob, token.rank, to_python(top),
-                                to_python(listed),
+                                to_python(listed), entropy,
                                 fault ? nb::object(nb::str(fault)) : nb::none()));
   }
   return items;

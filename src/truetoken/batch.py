@@ -14,6 +14,7 @@ from truetoken.types import Sampling, TokenScore
 # blocks[p // BLOCK_SIZE] * BLOCK_SIZE + p % BLOCK_SIZE.
 BLOCK_SIZE = 16
 NO_BLOCK = -1  # in a block table, where the window has moved past a block
+NO_TOKEN_LEFT = "the request's options leave no token to choose"  # a fault of the sampler's
 
 
 class Store(IntEnum):
@@ -77,6 +78,9 @@ class LogitsQuery(NamedTuple):
     token: int | SampleSpec
     num_top: int | None = None  # None: no score is wanted
     listed: Sequence[int] = ()
+    entropy: bool = False
+    temperature: float = 1.0  # divides the logits, where `token` is a given one
+    distribution_out: NDArray[np.float32] | None = None  # to fill with every token's logprob
 
 
 class LogitsResult(NamedTuple):
@@ -96,6 +100,8 @@ class Batch:
     sources: list[Span] = field(default_factory=list)  # whole inputs for the encoder
     spans: list[Span] = field(default_factory=list)
     queries: list[LogitsQuery] = field(default_factory=list)
+    # The backend adds the sequences that it could not compute, with the reason for each.
+    failed: dict[int, str] = field(default_factory=dict)
 
 
 class StepCost(NamedTuple):
@@ -135,6 +141,12 @@ class ModelShape:
     # A row's bits do not depend on the other rows of its batch. Speculation needs both of these.
     batch_invariant: bool = False
     step_cost: StepCost | None = None
+    discards: bool = True  # `Backend.discard` frees memory, so other models may share its budget
+
+    @property
+    def page_bytes(self) -> tuple[int, int, int]:
+        """By Store."""
+        return self.block_bytes, self.window_block_bytes, self.state_bytes
 
 
 class Backend(Protocol):

@@ -1,32 +1,32 @@
 """From a configuration to a running engine."""
 
+import functools
 import logging
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
 from truetoken import __version__
 from truetoken.backends.selection import open_backend, open_draft, open_tokenizer
-from truetoken.batch import BLOCK_SIZE, Backend
+from truetoken.batch import Backend
 from truetoken.checkpoints.checkpoint import Checkpoint, open_checkpoint
 from truetoken.checkpoints.files import short_digest
 from truetoken.config import EngineConfig
-from truetoken.engine.cache.block_table import blocks_for
-from truetoken.engine.cache.blocks import BlockPool
+from truetoken.engine.cache.pages import MemoryBudget, PagePool
+from truetoken.engine.cache.sizing import Demand, sequence_bytes, size_cache
 from truetoken.engine.engine import Engine
 from truetoken.engine.runner import Runner
 from truetoken.engine.speculation.draft_model import DraftModel
 from truetoken.engine.speculation.speculator import Speculator
+from truetoken.engine.thread import EngineThread
 from truetoken.errors import LoadError, setting
 from truetoken.kernels._native import Kernels
+from truetoken.kernels.program import Arithmetic
 from truetoken.kernels.selection import open_kernels
-from truetoken.machine import usable_cores
+from truetoken.machine import size_text, usable_cores
 from truetoken.text.tokenizer import Tokenizer
 from truetoken.types import ModelCard
 
 logger = logging.getLogger(__name__)
-
-_CACHE_SHARE = 0.25  # of the free memory
-_MAX_CACHE_SHARE = 0.8  # where one full context needs more
-_MAX_BLOCKS = 1 << 24
 
 
 @dataclass(frozen=True)
@@ -39,63 +39,139 @@ class LoadedModel:
         self.generator.close()
 
 
+@dataclass(frozen=True)
+class _Opened:
+    """A model whose weights are in memory, and which has no cache yet."""
+
+    config: EngineConfig
+    checkpoint: Checkpoint
+    tokenizer: Tokenizer
+    backend: Backend
+    draft: Backend | None
+    max_rows: int
+
+
 def load(config: EngineConfig, *, memory_share: float = 1.0) -> LoadedModel:
     """Raises LoadError. The default cache is sized as if only this share of memory were free."""
-    engine = load_engine(config, memory_share=memory_share)
-    runner = Runner(engine, max_queued_seqs=config.max_queued_seqs)
-    return LoadedModel(engine.card, engine.tokenizer, runner)
+    return load_all([config], memory_share=memory_share)[0]
 
 
-def load_engine(config: EngineConfig, *, memory_share: float = 1.0) -> Engine:
+def load_all(configs: Sequence[EngineConfig], *, memory_share: float = 1.0) -> list[LoadedModel]:
+    """Models that share the threads and one cache budget, which the first configuration sets."""
+    thread, engines = EngineThread(), load_engines(configs, memory_share=memory_share)
+    return [
+        LoadedModel(
+            e.card, e.tokenizer, Runner(e, max_queued_seqs=c.max_queued_seqs, thread=thread)
+        )
+        for e, c in zip(engines, configs, strict=True)
+    ]
+
+
+def load_engine(config: EngineConfig) -> Engine:
+    return load_engines([config])[0]
+
+
+def load_engines(configs: Sequence[EngineConfig], *, memory_share: float = 1.0) -> list[Engine]:
+    """They must all be stepped by one thread."""
     try:
-        return _assemble(config, memory_share)
+        shared_kernels = functools.cache(open_kernels)
+        models = [_open(config, shared_kernels) for config in configs]
+        sizes = _size_caches(models, memory_share)
+        return [_assemble(model, *sizes[index]) for index, model in enumerate(models)]
     except MemoryError:
-        raise LoadError(f"too little memory for {config.model} and its cache") from None
+        names = ", ".join(config.model for config in configs)
+        raise LoadError(f"too little memory for {names} and the cache") from None
 
 
-def _assemble(config: EngineConfig, memory_share: float) -> Engine:
+def _open(config: EngineConfig, kernels_for: Callable[[int, Arithmetic], Kernels]) -> _Opened:
     checkpoint = open_checkpoint(config.model, config.revision, config.download_dir)
-    kernels = open_kernels(config.threads or usable_cores(), config.arithmetic)
+    kernels = kernels_for(config.threads or usable_cores(), config.arithmetic)
     tokenizer = open_tokenizer(checkpoint, config)
     backend = open_backend(checkpoint, kernels, config)
     draft = open_draft(config, kernels, backend, tokenizer)
+    max_rows = config.max_num_batched_tokens or _default_budget(config, kernels)
+    return _Opened(config, checkpoint, tokenizer, backend, draft, max_rows)
 
-    block_bytes = backend.shape.block_bytes + (draft.shape.block_bytes if draft else 0)
-    num_blocks, context_len = _size_cache(backend, block_bytes, config, memory_share)
-    budget = config.max_num_batched_tokens or _default_budget(config, kernels)
-    # An encoder takes its input whole.
-    is_encoder_decoder = backend.shape.decoder_start_id is not None
-    max_rows = budget + context_len if is_encoder_decoder else budget
-    backend.allocate((num_blocks, 0, 0), max_rows=max_rows)
 
-    speculator, step_cost = None, backend.shape.step_cost
+def _size_caches(models: list[_Opened], share: float) -> dict[int, tuple[MemoryBudget, int]]:
+    """Each model's budget and context. One that cannot give memory back gets a fixed part."""
+    config, longest = models[0].config, max(model.backend.shape.max_context for model in models)
+    if (config.max_model_len or 0) > longest:
+        raise LoadError(
+            f"{setting('max_model_len')} is {config.max_model_len}, "
+            f"but the model's limit is {longest}"
+        )
+    groups: dict[int | None, list[int]] = {}
+    for index, model in enumerate(models):
+        groups.setdefault(None if model.backend.shape.discards else index, []).append(index)
+    sizes: dict[int, tuple[MemoryBudget, int]] = {}
+    for group in groups.values():
+        memory = config.kv_cache_memory and config.kv_cache_memory * len(group) // len(models)
+        budget, contexts = size_cache(
+            [_demand(models[index]) for index in group],
+            replace(config, kv_cache_memory=memory),
+            models[group[0]].backend.free_memory(),
+            share * len(group) / len(models),
+        )
+        logger.info(
+            "Context: %s tokens. Cache: up to %s, committed as it is used",
+            ", ".join(map(str, contexts)),
+            size_text(budget.capacity),
+        )
+        sizes |= {index: (budget, context) for index, context in zip(group, contexts, strict=True)}
+    return sizes
+
+
+def _demand(model: _Opened) -> Demand:
+    shape, asked = model.backend.shape, model.config.max_model_len
+    return Demand(
+        model.checkpoint.name,
+        [shape, model.draft.shape] if model.draft else [shape],
+        min(asked, shape.max_context) if asked else shape.default_context,
+        is_exact=asked is not None,
+        max_rows=model.max_rows,
+    )
+
+
+def _assemble(model: _Opened, budget: MemoryBudget, context_len: int) -> Engine:
+    config, checkpoint, shape = model.config, model.checkpoint, model.backend.shape
+    is_encoder_decoder = shape.decoder_start_id is not None
+
+    def open_pool(backend: Backend) -> PagePool:
+        pool = PagePool(backend, budget, sequence_bytes(backend.shape, context_len, model.max_rows))
+        # An encoder takes its input whole.
+        backend.allocate(pool.num_pages, max_rows=model.max_rows + context_len * is_encoder_decoder)
+        return pool
+
+    speculator = None
     # Where rows change one another's bits, draft tokens would change replies.
-    if config.speculation and backend.shape.batch_invariant and step_cost:
+    if config.speculation and shape.batch_invariant and shape.step_cost:
         draft_model = None
-        if draft and draft.shape.step_cost:
-            draft.allocate((num_blocks, 0, 0), max_rows=budget)
-            cost = draft.shape.step_cost.weight_bytes / step_cost.weight_bytes
-            pool, vocab_size = BlockPool(num_blocks), backend.shape.vocab_size
-            draft_model = DraftModel(draft, pool, max_rows=budget, cost=cost, vocab_size=vocab_size)
-        speculator = Speculator(step_cost, draft_model)
+        if model.draft and model.draft.shape.step_cost:
+            cost = model.draft.shape.step_cost.weight_bytes / shape.step_cost.weight_bytes
+            pool, vocab_size = open_pool(model.draft), shape.vocab_size
+            draft_model = DraftModel(
+                pool, max_rows=model.max_rows, cost=cost, vocab_size=vocab_size
+            )
+        speculator = Speculator(shape.step_cost, draft_model)
 
     card = ModelCard(
         name=checkpoint.name,
-        vocab_size=backend.shape.vocab_size,
+        vocab_size=shape.vocab_size,
         context_len=context_len,
-        eos_ids=_eos_ids(checkpoint, tokenizer, backend.shape.vocab_size),
+        eos_ids=_eos_ids(checkpoint, model.tokenizer, shape.vocab_size),
         is_encoder_decoder=is_encoder_decoder,
-        fingerprint=f"truetoken-{__version__}-{backend.fingerprint}-"
-        + short_digest(checkpoint.identity, tokenizer.identity),
+        num_layers=shape.num_layers,
+        fingerprint=f"truetoken-{__version__}-{model.backend.fingerprint}-"
+        + short_digest(checkpoint.identity, model.tokenizer.identity),
         generation_config=checkpoint.generation_config,
     )
     return Engine(
-        backend,
-        tokenizer,
+        open_pool(model.backend),
+        model.tokenizer,
         card,
-        num_blocks=num_blocks,
         max_num_seqs=config.max_num_seqs,
-        max_num_batched_tokens=budget,
+        max_num_batched_tokens=model.max_rows,
         speculator=speculator,
     )
 
@@ -104,53 +180,6 @@ def _default_budget(config: EngineConfig, kernels: Kernels) -> int:
     """Enough rows to keep the cores busy, and few enough that running replies barely pause."""
     rows = 2048 if config.device != "cpu" else min(2048, max(288, 48 * kernels.num_threads))
     return max(rows, 2 * config.max_num_seqs)
-
-
-def _size_cache(
-    backend: Backend, block_bytes: int, config: EngineConfig, memory_share: float
-) -> tuple[int, int]:
-    """The number of blocks and the context. One sequence of any allowed length always fits."""
-    shape = backend.shape
-    context_len = config.max_model_len or shape.default_context
-    if context_len > shape.max_context:
-        raise LoadError(
-            f"{setting('max_model_len')} is {context_len}, "
-            f"but the model's limit is {shape.max_context}"
-        )
-    # An encoder's input and the decoder's tokens each end in a block of their own.
-    spare = 2 if shape.decoder_start_id is not None else 0
-    needed = (blocks_for(context_len) + spare) * block_bytes
-    free = backend.free_memory()
-    memory = config.kv_cache_memory
-    if memory is None:
-        ours = free * memory_share
-        wanted = ours * _CACHE_SHARE
-        if config.max_cache_tokens is not None:
-            wanted = min(wanted, blocks_for(config.max_cache_tokens) * block_bytes)
-        memory = int(min(max(wanted, needed), ours * _MAX_CACHE_SHARE))
-    elif memory > free:
-        raise LoadError(
-            f"too little memory: {setting('kv_cache_memory')} asks for {memory >> 20:,} MiB, "
-            f"and {free >> 20:,} MiB are available"
-        )
-    num_blocks = min(memory // block_bytes, _MAX_BLOCKS)
-    fitting = (num_blocks - spare) * BLOCK_SIZE
-    if fitting < context_len:
-        if config.max_model_len or fitting <= 0:
-            raise LoadError(
-                f"too little memory for the cache: a context of {context_len} tokens needs "
-                f"{-(-needed >> 20):,} MiB, and it has {memory >> 20:,} MiB; "
-                f"see {setting('max_model_len')} and {setting('kv_cache_memory')}"
-            )
-        logger.warning("The context is cut from %d tokens to the %d that fit", context_len, fitting)
-        context_len = fitting
-    logger.info(
-        "Context: %d tokens. Cache: up to %d tokens in %d MiB, committed as it is used",
-        context_len,
-        num_blocks * BLOCK_SIZE,
-        num_blocks * block_bytes >> 20,
-    )
-    return num_blocks, context_len
 
 
 def _eos_ids(checkpoint: Checkpoint, tokenizer: Tokenizer, vocab_size: int) -> frozenset[int]:

@@ -34,12 +34,24 @@ def usable_cores() -> int:
 def available_memory() -> int:
     available = int(psutil.virtual_memory().available)
     for group in _groups("memory"):
-        limit = _read(group / "memory.max") or _read(group / "memory.limit_in_bytes")
-        if limit.isdigit():
-            # The page cache is charged to the group too, but gives way on demand.
+        # Past memory.high a process is throttled, which is as bad as being out of memory.
+        texts = [_read(group / f"memory.{name}") for name in ("max", "high", "limit_in_bytes")]
+        if limits := [int(text) for text in texts if text.isdigit()]:
+            # Cached files are charged to the group too, but give way on demand. Shared memory does
+            # not. Version 1 counts the groups below this one only in its totals.
             stats = dict(line.split() for line in _read(group / "memory.stat").splitlines())
-            available = min(available, int(limit) - int(stats.get("anon", stats.get("rss", 0))))
+            kept = ("anon", "shmem") if "anon" in stats else ("total_rss", "total_shmem")
+            available = min(available, min(limits) - sum(int(stats.get(key, 0)) for key in kept))
     return max(0, available)
+
+
+def size_text(num_bytes: int) -> str:
+    """For a message, to three digits at the least, so that sizes which differ look different."""
+    for unit, shift in (("MiB", 20), ("KiB", 10)):
+        if num_bytes >= 1 << shift:
+            count = num_bytes / (1 << shift)
+            return f"{count:,.0f} {unit}" if count >= 100 else f"{count:.3g} {unit}"
+    return f"{num_bytes} bytes"
 
 
 def cpu_name() -> str:

@@ -5,7 +5,11 @@ from dataclasses import dataclass, field
 from enum import Enum
 from functools import cached_property
 from itertools import chain
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Protocol
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
 
 
 class Finish(Enum):
@@ -121,8 +125,13 @@ class Logprobs:
     output: int | None = None
     prompt: int | None = None
     prompt_start: int = 0  # earlier prompt tokens are not scored
-    token_ids: tuple[int, ...] = ()  # reported beside each output token, whatever their rank
+    token_ids: tuple[int, ...] = ()  # reported beside each scored token, whatever their rank
     processed: bool = False  # output scores come from the distribution that was sampled
+    entropy: bool = False  # each score has its distribution's entropy
+    temperature: float = 1.0  # divides the logits behind prompt scores and distributions
+    # From this prompt token on, every logprob of the token that follows. An encoder-decoder's
+    # tokens are its start token and `target_ids`.
+    distributions_from: int | None = None
 
 
 class GrammarPart(NamedTuple):
@@ -165,6 +174,9 @@ class Request:
     cache_salt: str | None = None
     # Encoder-decoder models only: tokens fed to the decoder, which `logprobs.prompt` then scores.
     target_ids: tuple[int, ...] = ()
+    # Rising layers whose hidden states are wanted for the prompt: 0 is the embeddings, and
+    # `ModelCard.num_layers` follows the final norm.
+    hidden_layers: tuple[int, ...] = ()
 
 
 class Alternative(NamedTuple):
@@ -180,6 +192,7 @@ class TokenScore(NamedTuple):
     rank: int
     top: tuple[Alternative, ...] = ()  # the likeliest, best first; may hold the token itself
     listed: tuple[Alternative, ...] = ()  # `Logprobs.token_ids`, in that order
+    entropy: float | None = None  # in nats
 
 
 class OutputToken(NamedTuple):
@@ -187,6 +200,15 @@ class OutputToken(NamedTuple):
     bytes: bytes
     offset: int  # in characters of the sequence's text
     score: TokenScore | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Times:
+    """How long a sequence took. They are no part of its reply, so any two compare equal."""
+
+    queued_s: float = field(compare=False)  # from submission to its first step
+    prefill_s: float = field(compare=False)  # from then until its prompt was prefilled
+    inference_s: float = field(compare=False)  # from its first step to its end
 
 
 class Delta(NamedTuple):
@@ -201,6 +223,11 @@ class Delta(NamedTuple):
     finish: Finish | None = None
     stop_reason: str | int | None = None
     error: str | None = None  # set with Finish.ERROR
+    is_callers_error: bool = False  # the request's own grammar or options left no token to choose
+    times: Times | None = None  # last delta only, and only if the prompt was prefilled
+    # First delta only, where asked for: [positions, vocabulary] and [layers, positions, hidden].
+    distributions: "NDArray[np.float32] | None" = None
+    hidden_states: "NDArray[np.float32] | None" = None
 
 
 def add_deltas(deltas: Sequence[Delta]) -> Delta:
@@ -212,6 +239,8 @@ def add_deltas(deltas: Sequence[Delta]) -> Delta:
         tokens=tuple(chain.from_iterable(delta.tokens for delta in deltas)),
         prompt_scores=deltas[0].prompt_scores,
         cached_tokens=deltas[0].cached_tokens,
+        distributions=deltas[0].distributions,
+        hidden_states=deltas[0].hidden_states,
     )
 
 
@@ -224,6 +253,7 @@ class ModelCard:
     context_len: int  # prompt and output together
     eos_ids: frozenset[int]
     is_encoder_decoder: bool
+    num_layers: int = 0  # 0 if it cannot give hidden states
     fingerprint: str  # names everything that may change the bits
     # generation_config.json or, without one, the model's own configuration with its `model_type`
     generation_config: Mapping[str, Any] = field(default_factory=dict)

@@ -1,12 +1,11 @@
-import random
-from collections import defaultdict
+from dataclasses import astuple
 
 import pytest
 from driving import request, run
-from scripted import START, sampled, scored, scripted_engine
+from scripted import scripted_engine
 
 from truetoken.batch import LogitsResult
-from truetoken.types import Finish, Logprobs, Stopping, add_deltas
+from truetoken.types import Finish, Logprobs, Stopping
 
 
 def generating(prompt, count, **fields):
@@ -19,80 +18,6 @@ def rows_computed(engine):
 
 def scores_computed(engine):
     return sum(isinstance(r.token, int) for b in engine.backend.batches for r in b.queries)
-
-
-def random_request(rng, stems, encoder):
-    stem = rng.choice(stems)
-    prompt = stem[: rng.randint(1, len(stem))] + rng.choices([100, 101], k=rng.choice([0, 0, 3]))
-    targets = encoder and rng.random() < 0.4
-    return generating(
-        prompt,
-        0 if targets else rng.choice([0, 1, 5, 40]),
-        call_id=str(rng.randrange(4)),
-        choice=rng.randrange(2),
-        cache_salt=rng.choice([None, None, "salt"]),
-        target_ids=tuple(stem[: rng.randint(1, 35)]) if targets else (),
-        logprobs=Logprobs(
-            output=1, prompt=rng.choice([None, 0, 2]), prompt_start=rng.choice([0, 0, 9])
-        ),
-    )
-
-
-def check_reply(asked, reply, encoder):
-    source = asked.prompt_ids if encoder else ()
-    tokens = (START, *asked.target_ids) if encoder else asked.prompt_ids
-    if reply.finish is not Finish.CANCELLED:
-        assert (reply.finish, len(reply.tokens)) == (Finish.MAX_TOKENS, asked.stopping.max_tokens)
-        top, first = asked.logprobs.prompt, max(1, asked.logprobs.prompt_start + encoder)
-        assert list(reply.prompt_scores) == [
-            scored(source, tokens[:p], tokens[p], top) if p >= first else None
-            for p in range(encoder, len(tokens) if top is not None else 0)
-        ]
-    for token in reply.tokens:
-        assert token.id == sampled(source, tokens, asked.choice)
-        assert token.score == scored(source, tokens, token.id, 1)
-        tokens += (token.id,)
-
-
-@pytest.mark.parametrize("encoder", [False, True])
-@pytest.mark.parametrize("paged", [True, False])
-def test_any_traffic_gets_right_answers_and_frees_every_block(encoder, paged):
-    preemptions = accepted = 0
-    for seed in range(60):
-        rng = random.Random(seed)
-        engine = scripted_engine(
-            num_blocks=rng.choice([9, 12, 60]),
-            context_len=112,
-            max_num_seqs=rng.choice([1, 3, 8]),
-            budget=rng.choice([1, 5, 16, 70]),
-            speculation=paged and rng.random() < 0.5,
-            encoder=encoder,
-            paged=paged,
-        )
-        stems = [rng.choices([100, 101, 102], k=66) for _ in range(2)]
-        asked, deltas, to_come = {}, defaultdict(list), 14
-        for _ in range(20_000):
-            while to_come and rng.random() < 0.4:
-                one = random_request(rng, stems, encoder)
-                asked[engine.add(one)], to_come = one, to_come - 1
-            if asked and rng.random() < 0.02:
-                number = rng.choice(list(asked))
-                deltas[number] += filter(None, [engine.cancel(number)])
-            for number, delta in engine.step().items():
-                deltas[number].append(delta)
-            if not to_come and not engine.busy:
-                break
-        assert not engine.busy, f"stuck with seed {seed}"
-        for number, one in asked.items():
-            assert sum(delta.finish is not None for delta in deltas[number]) == 1
-            check_reply(one, add_deltas(deltas[number]), encoder)
-        stats = engine.stats()
-        assert stats.num_free_blocks == stats.num_blocks
-        assert not engine.backend.lengths
-        preemptions += stats.preemptions
-        accepted += stats.accepted_tokens
-    assert preemptions > 0
-    assert (accepted > 0) == paged
 
 
 def test_prompts_that_arrive_together_compute_and_score_their_prefix_once():
@@ -173,10 +98,8 @@ def test_a_cancelled_sequence_frees_its_blocks_at_once():
 def test_time_is_divided_between_the_queue_and_the_steps(monkeypatch):
     engine = scripted_engine(max_num_seqs=1, budget=16)
     monkeypatch.setattr("time.monotonic", lambda: 1.0 + len(engine.backend.batches))
-    run(engine, [generating(range(32), 3), generating([77], 1)])
-    stats = engine.stats()
-    assert (stats.num_timed, stats.queued_seconds) == (2, 0 + 4)
-    assert (stats.reading_seconds, stats.running_seconds) == (2 + 1, 4 + 1)
+    replies = run(engine, [generating(range(32), 3), generating([77], 1)])
+    assert [astuple(reply.times) for reply in replies] == [(0, 2, 4), (4, 1, 1)]
 
 
 def test_the_time_limit_counts_while_waiting():

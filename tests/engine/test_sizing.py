@@ -48,8 +48,9 @@ def test_a_small_cache_cuts_the_context_and_says_so(caplog):
             {
                 "pod/cpu.max": "150000 100000",
                 "pod/box/cpu.max": "max 100000",
-                "pod/box/memory.max": "5000",
-                "pod/box/memory.stat": "anon 1000\nfile 3000",
+                "pod/box/memory.max": "9000",
+                "pod/box/memory.high": "5000",
+                "pod/box/memory.stat": "anon 700\nfile 3000\nshmem 300",
             },
         ),
         (
@@ -58,7 +59,7 @@ def test_a_small_cache_cuts_the_context_and_says_so(caplog):
                 "cpu/cpu.cfs_quota_us": "50000",
                 "cpu/cpu.cfs_period_us": "100000",
                 "memory/memory.limit_in_bytes": "5000",
-                "memory/memory.stat": "cache 3000\nrss 1000",
+                "memory/memory.stat": "rss 10\nshmem 0\ntotal_rss 700\ntotal_shmem 300",
             },
         ),
     ],

@@ -144,3 +144,39 @@ def test_extreme_options_still_draw_a_token(sampling):
 def test_nothing_to_choose_from_is_a_fault():
     assert "not finite" in read([0.0, np.nan], 0).fault
     assert "no token" in read([0.0, 1.0], SampleSpec(Sampling(), 0, 0, 0, banned=[0, 1])).fault
+
+
+@pytest.mark.parametrize("temperature", [1.0, 0.3, 2.5])
+def test_entropy_and_the_whole_distribution_at_a_temperature(temperature):
+    logits = np.random.default_rng(3).normal(0, 4, 1301).astype(np.float32)
+    logits[17] = -np.inf
+    scaled = logits.astype(np.float64) / temperature
+    expected = scaled - np.logaddexp.reduce(scaled)
+    possible = np.delete(expected, 17)
+    seen = set()
+    for kernels in KERNELS:
+        row = np.empty(len(logits), np.float32)
+        spec = SampleSpec(Sampling(temperature=temperature), 0, 0, 0, processed=temperature != 1)
+        queries = [
+            LogitsQuery(0, 5, len(logits), entropy=True, temperature=temperature),
+            LogitsQuery(0, 0, temperature=temperature, distribution_out=row),
+            LogitsQuery(0, spec, len(logits), entropy=True),
+        ]
+        given, _, generated = read_logits(kernels, np.tile(logits, (3, 1)), queries)
+        score = given.score
+        assert row == pytest.approx(expected, abs=1e-4)
+        assert score.entropy == pytest.approx(-np.exp(possible) @ possible, abs=1e-5)
+        assert all(row[a.id] == np.float32(a.logprob) for a in score.top)
+        assert (generated.score.top, generated.score.entropy) == (score.top, score.entropy)
+        seen.add((score.entropy, row.tobytes()))
+    assert len(seen) == 1
+
+
+@pytest.mark.parametrize(
+    "row", [np.empty(9, np.float32), np.empty(10), np.empty(20, np.float32)[::2]]
+)
+def test_a_distribution_is_written_only_where_it_fits(row):
+    with pytest.raises(ValueError, match="distribution"):
+        read_logits(
+            KERNELS[0], np.zeros((1, 10), np.float32), [LogitsQuery(0, 0, distribution_out=row)]
+        )

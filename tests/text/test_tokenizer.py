@@ -132,9 +132,7 @@ def test_vocab_and_merges_load_without_tokenizer_json(load, tokenizer_folder, tm
     assert tokenizer.encode_with_offsets(text) == load("gpt2").encode_with_offsets(text)
     assert tokenizer.decode(tokenizer.encode(text), skip_special_tokens=True) == "".join(TEXTS)
     (tmp_path / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "Other"}))
-    with pytest.raises(
-        LoadError, match="load the tokenizer with transformers"
-    ):
+    with pytest.raises(LoadError, match="load the tokenizer with transformers"):
         Tokenizer.from_folder(tmp_path, {})
 
 

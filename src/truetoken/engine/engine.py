@@ -5,42 +5,43 @@ import logging
 import time
 from dataclasses import replace
 
-from truetoken.batch import Backend, LogitsResult
+from truetoken.batch import NO_TOKEN_LEFT, LogitsResult
 from truetoken.engine.cache.cache import Cache
-from truetoken.engine.sampling import SamplingState
+from truetoken.engine.cache.pages import PagePool
+from truetoken.engine.intake import Intake
+from truetoken.engine.prompt_outputs import PromptOutputs
 from truetoken.engine.scheduler import Scheduler
 from truetoken.engine.sequence import SequenceState
 from truetoken.engine.speculation.speculator import Speculator
 from truetoken.engine.step_plan import Work
-from truetoken.grammar.compiler import CompiledGrammar, GrammarCompiler
-from truetoken.grammar.matcher import GrammarMatcher
+from truetoken.grammar.compiler import CompiledGrammars, GrammarCompiler
 from truetoken.text.tokenizer import Tokenizer
-from truetoken.text.transcript import Transcript
-from truetoken.types import Delta, EngineStats, Finish, ModelCard, Request, add_deltas
+from truetoken.types import Delta, EngineStats, Finish, ModelCard, Request, Times, add_deltas
 
 logger = logging.getLogger(__name__)
 
 
 class Engine:
-    """Sequences are known by the numbers that `add` returns."""
+    """Sequences are known by their numbers."""
 
     def __init__(
         self,
-        backend: Backend,
+        pool: PagePool,
         tokenizer: Tokenizer,
         card: ModelCard,
         *,
-        num_blocks: int,
         max_num_seqs: int,
         max_num_batched_tokens: int,
         speculator: Speculator | None = None,
     ) -> None:
-        self.backend = backend
+        self.backend = pool.backend
         self.tokenizer = tokenizer
         self.card = card
         self.grammars = GrammarCompiler(tokenizer, card)
-        self._cache = Cache(backend, num_blocks)
-        self._stats = EngineStats(num_blocks=num_blocks)
+        self.intake = Intake(self.backend.shape, tokenizer, card)
+        self.pool = pool
+        self._cache = Cache(pool, max_num_batched_tokens)
+        self._stats = EngineStats(num_blocks=pool.budget.capacity // self.backend.shape.block_bytes)
         self._scheduler = Scheduler(
             self._cache,
             self._stats,
@@ -48,11 +49,8 @@ class Engine:
             max_num_seqs=max_num_seqs,
             max_num_batched_tokens=max_num_batched_tokens,
         )
-        self._numbers = itertools.count()
         self._sequences: dict[int, SequenceState] = {}
         self._deadlines: dict[int, float] = {}
-        forced = card.generation_config.get("forced_bos_token_id")
-        self._forced_first_id = forced if card.is_encoder_decoder and type(forced) is int else None
 
     @property
     def busy(self) -> bool:
@@ -60,47 +58,39 @@ class Engine:
 
     def stats(self) -> EngineStats:
         num_running = len(self._scheduler.running)
+        num_held = -(-self.pool.held // self.backend.shape.block_bytes)
         return replace(
             self._stats,
             num_running=num_running,
             num_waiting=len(self._sequences) - num_running,
-            num_free_blocks=self._cache.pool.num_free,
+            num_free_blocks=max(0, self._stats.num_blocks - num_held),
         )
 
-    def add(
-        self,
-        request: Request,
-        submitted_at: float | None = None,
-        compiled: CompiledGrammar | None = None,
-    ) -> int:
-        """`submitted_at` is a time.monotonic() from which the request's time limit counts.
+    def add(self, request: Request) -> int:
+        """Prepares and queues a request on this thread, and returns its number."""
+        grammar, compiled = request.grammar, CompiledGrammars()
+        if grammar is not None:
+            compiled[grammar] = self.grammars.compile(grammar)
+        (sequence,) = self.intake.sequences([request], compiled, time.monotonic())
+        if isinstance(sequence, Exception):
+            raise sequence
+        self.enqueue(sequence)
+        return sequence.number
 
-        `compiled` is the request's grammar. Compiling it here would hold up every other sequence.
-        """
-        card, number = self.card, next(self._numbers)
-        matcher, forced = None, self._forced_first_id
-        if request.grammar is not None:
-            compiled = compiled or self.grammars.compile(request.grammar)
-            matcher = GrammarMatcher(compiled, card.eos_ids, num_forced=int(forced is not None))
-        sequence = SequenceState(
-            number,
-            request,
-            Transcript(request, self.tokenizer, eos_ids=card.eos_ids, context_len=card.context_len),
-            SamplingState(request, eos_ids=card.eos_ids, forced_first_id=forced, matcher=matcher),
-            self.backend.shape.decoder_start_id,
-            submitted_at or time.monotonic(),
-        )
-        self._check(request, sequence.sampling_state)
-        self._sequences[number] = sequence
+    def enqueue(self, sequence: SequenceState) -> None:
+        self._sequences[sequence.number] = sequence
         self._scheduler.add(sequence)
-        if (seconds := request.stopping.max_time_s) is not None:
-            self._deadlines[number] = sequence.submitted_at + seconds
-        return number
+        if (seconds := sequence.request.stopping.max_time_s) is not None:
+            self._deadlines[sequence.number] = sequence.submitted_at + seconds
 
     def cancel(self, number: int) -> Delta | None:
         """Frees the sequence and returns its last delta, unless it has finished already."""
         sequence = self._sequences.get(number)
-        return self._end(sequence, Finish.CANCELLED) if sequence else None
+        if sequence is None:
+            return None
+        last = self._finish(sequence, sequence.transcript.end(Finish.CANCELLED))
+        self.pool.end_step()
+        return last
 
     def step(self) -> dict[int, Delta]:
         started = time.perf_counter()
@@ -111,18 +101,20 @@ class Engine:
 
         deltas, first = {}, 0
         for work in plan.work:
-            sequence, end = work.sequence, first + len(work.scored) + work.num_samples
+            sequence, end = work.sequence, first + work.num_queries
             try:
-                delta = self._apply(work, results[first:end])
+                if fault := plan.batch.failed.get(sequence.number):
+                    delta: Delta | None = sequence.transcript.end(Finish.ERROR, fault)
+                else:
+                    delta = self._apply(work, results[first:end])
             except Exception as error:
                 logger.exception("Request %s failed", sequence.request.call_id)
                 delta = Delta(finish=Finish.ERROR, error=f"internal error: {type(error).__name__}")
             if delta is not None:
-                deltas[sequence.number] = delta
-                if delta.finish is not None:
-                    self._drop(sequence)
+                deltas[sequence.number] = self._finish(sequence, delta) if delta.finish else delta
             first = end
         self._expire(deltas)
+        self.pool.end_step()
 
         stats, seconds = self._stats, time.perf_counter() - started
         decode_share = plan.num_decode_rows / max(1, plan.num_decode_rows + plan.num_prefill_rows)
@@ -132,49 +124,52 @@ class Engine:
         stats.prefill_seconds += seconds * (1 - decode_share)
         return deltas
 
-    def _check(self, request: Request, sampling: SamplingState) -> None:
-        """The service has checked all this. What slipped past it must not fail a whole batch."""
-        ids = [*request.prompt_ids, *request.target_ids, *request.logprobs.token_ids]
-        ids += [sampling.min_id, sampling.max_id]
-        if not 0 < len(request.prompt_ids) <= self.card.context_len - len(request.target_ids):
-            raise ValueError("the prompt is empty or longer than the context")
-        if min(ids) < 0 or max(ids) >= self.card.vocab_size:
-            raise ValueError("a token id is outside the vocabulary")
-
     def _apply(self, work: Work, results: list[LogitsResult]) -> Delta | None:
-        sequence = work.sequence
-        self._cache.commit(sequence, work.num_computed)
-        for position, result in zip(work.scored, results, strict=False):
-            if result.score is None:
+        sequence, num_about_prompt = work.sequence, work.num_queries - work.num_samples
+        for result in results[:num_about_prompt]:
+            if result.fault is not None:
                 return sequence.transcript.end(Finish.ERROR, result.fault)
-            sequence.scores[position] = result.score
-            sequence.table.remember(position - 1, result.token_id, result.score)
-
-        deltas = []
-        if not sequence.opened:
-            if sequence.num_scored < sequence.prompt_len or work.num_computed < sequence.num_needed:
-                return None
-            scores = tuple(sequence.scores[bool(sequence.source) :])
-            deltas.append(sequence.transcript.open(scores, sequence.cached_tokens or 0))
-            sequence.opened, sequence.opened_at, sequence.scores = True, time.monotonic(), []
+        outputs, deltas = sequence.outputs, []
+        if outputs is not None:
+            deltas += self._record(work, outputs, results)
+        num_computed = work.num_computed
         if work.num_samples:
-            deltas += self._accept(work, results[len(work.scored) :])
+            sampled = self._accept(work, results[num_about_prompt:])
+            deltas += sampled
+            num_computed += len(sampled) - 1
+        self._cache.commit(sequence, num_computed)
+        # After the commit, which may have swapped a block for its twin in the cache.
+        if outputs is not None and outputs.shares_scores:
+            for at in work.scored:
+                sequence.table.remember(at - 1, sequence.tokens[at], outputs.scores[at])
         return add_deltas(deltas) if deltas else None
 
+    def _record(
+        self, work: Work, outputs: PromptOutputs, results: list[LogitsResult]
+    ) -> list[Delta]:
+        """Keeps the step's outputs for the prompt. Once they are all in, the first delta comes."""
+        sequence = work.sequence
+        for position, result in zip(work.scored, results, strict=False):
+            assert result.score is not None
+            outputs.scores[position] = result.score
+        if work.span is not None and work.span.hidden_out is not None:
+            outputs.keep_hidden(work.span.start, work.span.hidden_out)
+        if outputs.num_needed or work.num_computed < sequence.num_needed:
+            return []
+        sequence.outputs, sequence.opened_at = None, time.monotonic()
+        return [outputs.add_to(sequence.transcript.open((), sequence.cached_tokens or 0))]
+
     def _accept(self, work: Work, results: list[LogitsResult]) -> list[Delta]:
-        """Takes the sampled tokens, up to the first that differs from its draft."""
-        sequence, deltas = work.sequence, []
+        """A delta for each sampled token, up to the first that differs from its draft."""
+        sequence = work.sequence
+        deltas: list[Delta] = []
         for result, draft in itertools.zip_longest(results, work.drafts):
             if result.fault is not None:
-                matcher = sequence.sampling_state.matcher
-                fault = (matcher and matcher.fault_after(sequence.output)) or result.fault
-                deltas.append(sequence.transcript.end(Finish.ERROR, fault))
-                return deltas
+                return [*deltas, _failure(sequence, result)]
             sequence.tokens.append(result.token_id)
             deltas.append(sequence.transcript.push(result.token_id, result.score))
             if deltas[-1].finish is not None or result.token_id != draft:
                 break
-        self._cache.commit(sequence, len(sequence.tokens) - 1)
         self._stats.generated_tokens += len(deltas)
         self._stats.drafted_tokens += len(work.drafts)
         self._stats.accepted_tokens += len(deltas) - 1
@@ -183,19 +178,32 @@ class Engine:
     def _expire(self, deltas: dict[int, Delta]) -> None:
         now = time.monotonic()
         for number in [number for number, deadline in self._deadlines.items() if deadline <= now]:
-            last = self._end(self._sequences[number], Finish.TIME_LIMIT)
+            sequence = self._sequences[number]
+            last = self._finish(sequence, sequence.transcript.end(Finish.TIME_LIMIT))
             deltas[number] = add_deltas([deltas[number], last]) if number in deltas else last
 
-    def _end(self, sequence: SequenceState, finish: Finish) -> Delta:
-        self._drop(sequence)
-        return sequence.transcript.end(finish)
-
-    def _drop(self, sequence: SequenceState) -> None:
+    def _finish(self, sequence: SequenceState, last: Delta) -> Delta:
+        """Frees the sequence, and adds its times to its last delta."""
         del self._sequences[sequence.number]
         self._deadlines.pop(sequence.number, None)
         self._scheduler.remove(sequence)
-        if sequence.opened:
-            self._stats.num_timed += 1
-            self._stats.queued_seconds += sequence.admitted_at - sequence.submitted_at
-            self._stats.reading_seconds += sequence.opened_at - sequence.admitted_at
-            self._stats.running_seconds += time.monotonic() - sequence.admitted_at
+        if not sequence.opened:
+            return last
+        times = Times(
+            queued_s=sequence.admitted_at - sequence.submitted_at,
+            prefill_s=sequence.opened_at - sequence.admitted_at,
+            inference_s=time.monotonic() - sequence.admitted_at,
+        )
+        self._stats.num_timed += 1
+        self._stats.queued_seconds += times.queued_s
+        self._stats.reading_seconds += times.prefill_s
+        self._stats.running_seconds += times.inference_s
+        return last._replace(times=times)
+
+
+def _failure(sequence: SequenceState, result: LogitsResult) -> Delta:
+    """The last delta of a sequence for which no token could be sampled."""
+    matcher = sequence.sampling_state.matcher
+    is_callers = result.fault == NO_TOKEN_LEFT
+    fault = (is_callers and matcher and matcher.fault_after(sequence.output)) or result.fault
+    return sequence.transcript.end(Finish.ERROR, fault)._replace(is_callers_error=is_callers)

@@ -1,20 +1,22 @@
-"""The thread that steps the engine, and the mailboxes through which event loops hear from it."""
+"""Carries calls to an engine on its thread, and their deltas back to the event loops."""
 
 import asyncio
 import contextlib
 import logging
-import threading
 import time
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from functools import partial
 
 from truetoken.engine.engine import Engine
+from truetoken.engine.sequence import SequenceState
+from truetoken.engine.thread import EngineThread
 from truetoken.errors import EngineDeadError, OverloadedError
-from truetoken.grammar.compiler import CompiledGrammars
 from truetoken.types import Delta, EngineStats, Finish, Request, add_deltas
 
 logger = logging.getLogger(__name__)
+
+_FEW_REQUESTS = 4  # are prepared faster than another thread wakes
 
 
 class Mailbox:
@@ -73,20 +75,22 @@ def require_room(num_sequences: int, *, queued: int, most: int) -> None:
 class Runner:
     """An `EngineClient` over an engine in this process."""
 
-    def __init__(self, engine: Engine, *, max_queued_seqs: int) -> None:
+    def __init__(
+        self, engine: Engine, *, max_queued_seqs: int, thread: EngineThread | None = None
+    ) -> None:
         self._engine = engine
         self._max_queued_seqs = max_queued_seqs
         self._stats = engine.stats()
         self._addresses: dict[int, tuple[Mailbox, int]] = {}
         self._outbox: dict[asyncio.AbstractEventLoop, list[tuple[Mailbox, int, Delta]]] = {}
-        # The condition guards these four, which other threads touch.
-        self._changed = threading.Condition()
+        self._thread = thread or EngineThread()
+        # The condition guards the next four, which other threads touch.
+        self._changed = self._thread.changed
         self._commands: deque[Callable[[], None]] = deque()
         self._open: dict[Mailbox, int] = {}  # how many sequences each has left
         self._num_sequences = 0
         self._stopped_because: str | None = None
-        self._thread = threading.Thread(target=self._run, name="truetoken-engine", daemon=True)
-        self._thread.start()
+        self._thread.add(self)
 
     @property
     def healthy(self) -> bool:
@@ -98,6 +102,10 @@ class Runner:
     async def submit(self, requests: Sequence[Request]) -> Mailbox:
         submitted_at = time.monotonic()
         compiled = await self._engine.grammars.compile_all(requests)
+        prepare = partial(self._engine.intake.sequences, requests, compiled, submitted_at)
+        sequences = (
+            prepare() if len(requests) <= _FEW_REQUESTS else await asyncio.to_thread(prepare)
+        )
         mailbox = Mailbox(len(requests), self._ask_to_cancel)
         with self._changed:
             if self._stopped_because is not None:
@@ -106,65 +114,61 @@ class Runner:
             if requests:
                 self._num_sequences += len(requests)
                 self._open[mailbox] = len(requests)
-                self._commands.append(partial(self._add, mailbox, requests, submitted_at, compiled))
-                self._changed.notify()
+                self._commands.append(partial(self._add, mailbox, sequences))
+                self._changed.notify_all()
         return mailbox
 
     def close(self) -> None:
-        """Returns once the thread has ended. Whoever still waits gets an EngineDeadError."""
+        """Returns once the engine is at rest. Whoever still waits gets an EngineDeadError."""
         self._stop("the engine was shut down")
-        if threading.current_thread() is not self._thread:
-            self._thread.join()
+        self._thread.wait_for_exit(self)
 
     def _stop(self, reason: str) -> None:
         with self._changed:
             self._stopped_because = self._stopped_because or reason
-            self._changed.notify()
+            self._changed.notify_all()
 
     def _ask_to_cancel(self, mailbox: Mailbox) -> None:
         with self._changed:
             self._commands.append(partial(self._cancel, mailbox))
-            self._changed.notify()
+            self._changed.notify_all()
 
-    def _run(self) -> None:
-        try:
-            while self._wait_for_work():
-                if self._commands:
-                    for _ in range(len(self._commands)):
-                        self._commands.popleft()()
-                    self._send()
-                if self._engine.busy:
-                    for number, delta in self._engine.step().items():
-                        self._route(number, delta)
-                    self._send()
-        except BaseException as error:
-            logger.exception("The engine has failed")
-            self._stop(f"the engine has failed with {type(error).__name__}")
-            self._send()
+    # The rest is for the engine thread.
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._commands) or self._engine.busy or not self.healthy
+
+    def run_commands(self) -> bool:
+        """False once it has stopped for good."""
+        if self._commands and self.healthy:
+            with self._sending():
+                for _ in range(len(self._commands)):
+                    self._commands.popleft()()
+        if self.healthy:
+            return True
         for mailbox in self._open:
             _call_in(mailbox.loop, partial(mailbox.fail, str(self._stopped_because)))
+        return False
 
-    def _wait_for_work(self) -> bool:
-        with self._changed:
-            self._changed.wait_for(lambda: self._commands or self._engine.busy or not self.healthy)
-        return self.healthy
+    def step(self) -> bool:
+        """False if there was nothing to do."""
+        if not self._engine.busy:
+            return False
+        with self._sending():
+            for number, delta in self._engine.step().items():
+                self._route(number, delta)
+        return True
 
-    def _add(
-        self,
-        mailbox: Mailbox,
-        requests: Sequence[Request],
-        submitted_at: float,
-        compiled: CompiledGrammars,
-    ) -> None:
-        for index, request in enumerate(requests):
-            try:
-                number = self._engine.add(request, submitted_at, compiled.get(request.grammar))
-            except Exception as error:
-                logger.exception("Request %s could not start", request.call_id)
-                self._post(mailbox, index, Delta(finish=Finish.ERROR, error=str(error)))
+    def _add(self, mailbox: Mailbox, sequences: list[SequenceState | Exception]) -> None:
+        for index, sequence in enumerate(sequences):
+            if isinstance(sequence, Exception):
+                logger.error("A request could not start", exc_info=sequence)
+                self._post(mailbox, index, Delta(finish=Finish.ERROR, error=str(sequence)))
             else:
-                mailbox.numbers.append(number)
-                self._addresses[number] = (mailbox, index)
+                self._engine.enqueue(sequence)
+                mailbox.numbers.append(sequence.number)
+                self._addresses[sequence.number] = (mailbox, index)
 
     def _cancel(self, mailbox: Mailbox) -> None:
         while mailbox.numbers:
@@ -186,8 +190,14 @@ class Runner:
                 if not self._open[mailbox]:
                     del self._open[mailbox]
 
-    def _send(self) -> None:
-        """Wakes each event loop once for all of its deltas."""
+    @contextlib.contextmanager
+    def _sending(self) -> Iterator[None]:
+        """Afterwards, wakes each event loop once for all of its deltas."""
+        try:
+            yield
+        except BaseException as error:
+            logger.exception("The engine has failed")
+            self._stop(f"the engine has failed with {type(error).__name__}")
         self._stats = self._engine.stats()
         while self._outbox:
             loop, deltas = self._outbox.popitem()

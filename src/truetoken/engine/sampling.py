@@ -24,8 +24,7 @@ class SamplingState:
         self.matcher = matcher
         self._forced_first_id = forced_first_id
         self._eos_ids = tuple(eos_ids)
-        named = [*eos_ids, *stopping.id_range, *sampling.id_range]
-        self.min_id, self.max_id = min(named), max(named)
+        self.max_id = max(*eos_ids, *stopping.id_range, *sampling.id_range)  # that it may name
         repeats = sampling.repetition_penalty != 1
         self._counts_prompt = repeats and sampling.repetition_penalty_scope == "all"
         self._counts_output = repeats or any(

@@ -40,6 +40,7 @@ class Scheduler:
 
     def add(self, sequence: SequenceState) -> None:
         self._calls.setdefault(sequence.request.call_id, _Call()).waiting[sequence] = None
+        self._cache.expect(sequence)
 
     def remove(self, sequence: SequenceState) -> None:
         if call := self._calls.get(sequence.request.call_id):
@@ -57,7 +58,7 @@ class Scheduler:
         if self._shut_out in self._calls:
             self._displace()
         decoding = self._reserve()
-        plan = StepPlan(self._budget)
+        plan = StepPlan(self._cache, self._budget)
         drafts = {}
         if self._speculator and not self._calls:
             drafts = self._speculator.propose(decoding, self._budget - len(decoding))

@@ -1,9 +1,13 @@
 """A request while it runs."""
 
+from functools import cached_property
+
+from truetoken.batch import ModelShape
 from truetoken.engine.cache.block_table import BlockTable
+from truetoken.engine.prompt_outputs import PromptOutputs
 from truetoken.engine.sampling import SamplingState
 from truetoken.text.transcript import Transcript
-from truetoken.types import Request, TokenScore
+from truetoken.types import Request
 
 
 class SequenceState:
@@ -18,34 +22,39 @@ class SequenceState:
         request: Request,
         transcript: Transcript,
         sampling_state: SamplingState,
-        decoder_start_id: int | None,
+        shape: ModelShape,
         submitted_at: float,
     ) -> None:
         self.number = number
         self.request = request
         self.transcript = transcript
         self.sampling_state = sampling_state
-        self.source: list[int] = []  # the encoder's input
-        self.tokens = list(request.prompt_ids)  # the decoder's, then the output so far
-        if decoder_start_id is not None:
-            self.source, self.tokens = self.tokens, [decoder_start_id, *request.target_ids]
-        self.prompt_len = len(self.tokens)
-        self.cache_key = (request.cache_salt, tuple(self.source))
-
-        self.scores: list[TokenScore | None] = []  # of the prompt's tokens
-        self.num_scored = self.prompt_len  # positions below it need no score, or have one coming
-        if request.logprobs.prompt is not None:
-            self.scores = [None] * self.prompt_len
-            start = request.logprobs.prompt_start + bool(self.source)
-            self.num_scored = min(max(1, start), self.prompt_len)
+        self._source: tuple[int, ...] = ()
+        self._prompt = request.prompt_ids
+        if shape.decoder_start_id is not None:
+            self._source, self._prompt = self._prompt, (shape.decoder_start_id, *request.target_ids)
+        self.prompt_len = len(self._prompt)
+        self.cache_key = (request.cache_salt, self._source)
+        # None once the prompt has been prefilled and reported.
+        self.outputs: PromptOutputs | None = PromptOutputs(request, shape, self.prompt_len)
 
         self.block_table: BlockTable | None = None  # set while it runs
         self.source_table: BlockTable | None = None
         self.cached_tokens: int | None = None  # set when it is first admitted
-        self.opened = False  # its prompt has been prefilled and reported
         self.submitted_at = self.admitted_at = self.opened_at = submitted_at  # time.monotonic()
         # While it waits: who is computing a prefix that it shares, and that prefix's length.
         self.leader: tuple[SequenceState, int] | None = None
+
+    # These two are copied late, since thousands of waiting sequences may share one prompt.
+    @cached_property
+    def tokens(self) -> list[int]:
+        """The decoder's prompt, then the output so far."""
+        return list(self._prompt)
+
+    @cached_property
+    def source(self) -> list[int]:
+        """The encoder's input."""
+        return list(self._source)
 
     @property
     def table(self) -> BlockTable:
@@ -57,13 +66,22 @@ class SequenceState:
         return self.tokens[self.prompt_len :]
 
     @property
+    def opened(self) -> bool:
+        return self.outputs is None
+
+    @property
     def num_needed(self) -> int:
-        """The positions that must be computed. Nothing follows a prompt that is only scored."""
-        if self.transcript.limit:
+        """The positions that must be computed before the next token, or the end."""
+        if self.transcript.limit or self.outputs is None:
             return len(self.tokens)
-        return self.prompt_len - 1 if self.num_scored < self.prompt_len else 0
+        return self.outputs.num_needed
+
+    @property
+    def num_reusable(self) -> int:
+        """The positions that may come from the cache, which keeps no layer's hidden states."""
+        return min(self.num_needed, self.outputs.next_hidden) if self.outputs else self.num_needed
 
     @property
     def decoding(self) -> bool:
         """It needs one row, for the token that it sampled last."""
-        return self.opened and self.table.num_computed == len(self.tokens) - 1
+        return self.outputs is None and self.table.num_computed == len(self.tokens) - 1

@@ -3,55 +3,49 @@
 from dataclasses import dataclass, field
 
 from truetoken.batch import Batch, LogitsQuery, Span
+from truetoken.engine.cache.cache import Cache
+from truetoken.engine.prompt_outputs import PromptOutputs
 from truetoken.engine.sequence import SequenceState
 
 
 @dataclass(slots=True)
 class Work:
-    """A sequence's share of a step. Its queries are consecutive: first scores, then samples."""
+    """A sequence's share of a step. Its queries are consecutive, in the order of these fields."""
 
     sequence: SequenceState
     num_computed: int  # after the step, not counting drafts
+    span: Span | None = None
     scored: list[int] = field(default_factory=list)  # positions
+    num_distributions: int = 0
     num_samples: int = 0
     drafts: list[int] = field(default_factory=list)
 
+    @property
+    def num_queries(self) -> int:
+        return len(self.scored) + self.num_distributions + self.num_samples
+
 
 class StepPlan:
-    def __init__(self, budget: int) -> None:
+    def __init__(self, cache: Cache, budget: int) -> None:
         self.batch = Batch()
         self.work: list[Work] = []
         self.budget = budget  # rows left
         self.num_decode_rows = 0
         self.num_prefill_rows = 0
+        self._cache = cache
         self._asked: set[LogitsQuery] = set()
 
     def decode(self, sequence: SequenceState, drafts: list[int]) -> None:
         """The latest token and the drafts after it, with a sample after each."""
         if drafts and (matcher := sequence.sampling_state.matcher):
             drafts = drafts[: matcher.num_allowed(sequence.output, drafts)]
-        self._add_span(sequence, [sequence.tokens[-1], *drafts])
         work = Work(sequence, len(sequence.tokens), drafts=drafts)
+        self._add_span(
+            work, self._cache.span(sequence, [sequence.tokens[-1], *drafts], len(drafts))
+        )
         self._add_samples(work)
         self.work.append(work)
         self.num_decode_rows += 1 + len(drafts)
-
-    def prefill(self, sequence: SequenceState) -> None:
-        """As much of the prompt and its scores as the budget allows, and then the first sample."""
-        start, needed = sequence.table.num_computed, sequence.num_needed
-        end = max(start, min(needed, start + self.budget))
-        if end > start:
-            self._add_span(sequence, sequence.tokens[start:end])
-        work = Work(sequence, end)
-        self._add_scores(work)
-        if (
-            sequence.transcript.limit
-            and end == needed
-            and sequence.num_scored == sequence.prompt_len
-        ):
-            self._add_samples(work)
-        self.work.append(work)
-        self.num_prefill_rows += end - start
 
     def can_start(self, sequence: SequenceState) -> bool:
         """An encoder takes its input whole, so only a step's first prefill may pass the budget."""
@@ -66,35 +60,58 @@ class StepPlan:
             self.num_prefill_rows += len(sequence.source)
         self.prefill(sequence)
 
-    def _add_span(self, sequence: SequenceState, tokens: list[int]) -> None:
-        table, source = sequence.table, sequence.source_table
-        encoded = (source.ids if source else (), len(sequence.source))
-        self.batch.spans.append(
-            Span(sequence.number, tokens, table.num_computed, table.ids, *encoded)
+    def prefill(self, sequence: SequenceState) -> None:
+        """As much of the prompt and its outputs as the budget allows, and then the first sample."""
+        start, needed, outputs = sequence.table.num_computed, sequence.num_needed, sequence.outputs
+        end = max(start, min(needed, start + self.budget))
+        work = Work(sequence, end)
+        if end > start:
+            span = self._cache.span(sequence, sequence.tokens[start:end])
+            self._add_span(work, outputs.with_hidden_out(span) if outputs else span)
+        has_outputs = outputs is None or (
+            self._add_scores(work, outputs) & self._add_distributions(work, outputs)
         )
-        self.budget -= len(tokens)
+        if sequence.transcript.limit and end == needed and has_outputs:
+            self._add_samples(work)
+        self.work.append(work)
+        self.num_prefill_rows += end - start
 
-    def _add_scores(self, work: Work) -> None:
+    def _add_span(self, work: Work, span: Span) -> None:
+        work.span = span
+        self.batch.spans.append(span)
+        self.budget -= len(span.token_ids)
+
+    def _add_scores(self, work: Work, outputs: PromptOutputs) -> bool:
+        """True if the prompt will have all of its scores after this step."""
         sequence, table = work.sequence, work.sequence.table
-        num_top = sequence.request.logprobs.prompt
-        if num_top is None:
-            return
-        for position in range(sequence.num_scored, min(sequence.prompt_len, work.num_computed + 1)):
+        for position in range(outputs.next_score, min(sequence.prompt_len, work.num_computed + 1)):
             before, token = position - 1, sequence.tokens[position]
-            if known := table.recall(before, token, num_top):
-                sequence.scores[position] = known
+            if known := outputs.from_cached(table.recall(before, token)):
+                outputs.scores[position] = known
             else:
-                query = LogitsQuery(table.slot(before), token, num_top)
+                query = outputs.score_query(table.slot(before), token)
                 # A cached row's score costs budget. If another sequence asks the same in this
                 # step, the answer will be in the cache by the next.
                 if before < table.num_computed:
-                    if self.budget <= 0 or query in self._asked:
-                        return
+                    if self.budget <= 0 or (outputs.shares_scores and query in self._asked):
+                        break
                     self._asked.add(query)
                     self.budget -= 1
                 self.batch.queries.append(query)
                 work.scored.append(position)
-            sequence.num_scored = position + 1
+            outputs.next_score = position + 1
+        return outputs.next_score == sequence.prompt_len
+
+    def _add_distributions(self, work: Work, outputs: PromptOutputs) -> bool:
+        table = work.sequence.table
+        for position in range(outputs.next_distribution, work.num_computed):
+            if position < table.num_computed:
+                if self.budget <= 0:
+                    break
+                self.budget -= 1
+            self.batch.queries.append(outputs.distribution_query(table.slot(position)))
+            work.num_distributions += 1
+        return outputs.next_distribution == work.sequence.prompt_len
 
     def _add_samples(self, work: Work) -> None:
         sequence, logprobs = work.sequence, work.sequence.request.logprobs
@@ -103,4 +120,5 @@ class StepPlan:
         for ahead in range(work.num_samples):
             slot = sequence.table.slot(len(sequence.tokens) - 1 + ahead)
             spec = sequence.sampling_state.after(output + work.drafts[:ahead] if ahead else output)
-            self.batch.queries.append(LogitsQuery(slot, spec, logprobs.output, logprobs.token_ids))
+            query = LogitsQuery(slot, spec, logprobs.output, logprobs.token_ids, logprobs.entropy)
+            self.batch.queries.append(query)

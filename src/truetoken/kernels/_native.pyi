@@ -10,7 +10,7 @@ from truetoken.batch import Batch, LogitsQuery
 _Floats = NDArray[np.float32]
 _Ranked = tuple[int, float, int]  # id, logprob, rank
 # id, logprob, rank, top, listed, fault
-RawLogitsResult = tuple[int, float, int, list[_Ranked], list[_Ranked], str | None]
+RawLogitsResult = tuple[int, float, int, list[_Ranked], list[_Ranked], float, str | None]
 
 def supported_sets() -> list[str]: ...
 

@@ -26,9 +26,12 @@ def typed_results(
 ) -> list[LogitsResult]:
     make = Alternative._make
     results = []
-    for query, (token_id, logprob, rank, top, listed, fault) in zip(queries, raw, strict=True):
+    for query, (token_id, logprob, rank, top, listed, entropy, fault) in zip(
+        queries, raw, strict=True
+    ):
         score = None
         if query.num_top is not None and fault is None:
-            score = TokenScore(logprob, rank, tuple(map(make, top)), tuple(map(make, listed)))
+            top_and_listed = tuple(map(make, top)), tuple(map(make, listed))
+            score = TokenScore(logprob, rank, *top_and_listed, entropy if query.entropy else None)
         results.append(LogitsResult(token_id, score, fault))
     return results

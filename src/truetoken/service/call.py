@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 
 from truetoken.chat.parts import CallPart, Part, Reasoning, Text
 from truetoken.chat.reply import ReplyReader
-from truetoken.errors import GenerationError
+from truetoken.errors import GenerationError, InvalidRequestError
 from truetoken.service.preparation import PreparedCall
 from truetoken.service.prompts import Prompt
 from truetoken.types import Delta, Finish, Generation, OutputToken, TokenScore, add_deltas
@@ -127,6 +127,9 @@ class Call:
 
     def _count(self, news: dict[int, Delta]) -> None:
         for index, delta in news.items():
+            if delta.is_callers_error:
+                grammar = self.plan.requests[index].grammar
+                raise InvalidRequestError(str(delta.error), grammar.param if grammar else None)
             if delta.finish is Finish.ERROR:
                 raise GenerationError(delta.error or "generation failed")
             self._cached_tokens.setdefault(index, delta.cached_tokens)

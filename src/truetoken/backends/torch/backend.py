@@ -38,6 +38,7 @@ class TorchBackend:
                 block_bytes=choice.executor.measure_block(),
                 decoder_start_id=limits.decoder_start_id(model),
                 paged=choice.executor.paged,
+                discards=False,
             )
         self.network, self._executor = choice.network, choice.executor
         self.method = self._executor.description

@@ -1,1 +1,1 @@
-"""The paged cache: which blocks hold which tokens."""
+"""The paged cache: which pages hold which tokens."""

@@ -1,103 +1,178 @@
-"""One sequence's blocks."""
+"""One sequence's pages, in every store that its model uses."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
+from itertools import accumulate
 
-from truetoken.batch import BLOCK_SIZE, Copy
-from truetoken.engine.cache.blocks import Block, BlockPool, Node
+from truetoken.batch import BLOCK_SIZE, Batch, Copy, Span, Store
+from truetoken.engine.cache.blocks import Block, Node, PrefixTree, blocks_for
+from truetoken.engine.cache.recurrent import Home, RecurrentState
+from truetoken.engine.cache.window import WINDOW, WindowTable, first_seen
 from truetoken.types import TokenScore
-
-
-def blocks_for(num_tokens: int) -> int:
-    return -(-num_tokens // BLOCK_SIZE)
 
 
 class BlockTable:
     """Starts with the longest prefix of `tokens` that is cached under `key`. Must be released.
 
-    With no key, it shares nothing.
+    With no key, it shares nothing. `reply_start` is the prompt's length if a reply will follow it.
+    `num_needed` counts the positions to compute, where that is more than may be reused.
     """
 
-    def __init__(self, pool: BlockPool, key: Hashable, tokens: list[int]) -> None:
-        self._pool = pool
-        self._root = pool.hold_root(key)
-        self._blocks: list[Block] = []
-        self.ids: list[int] = []
-        self.num_computed = 0
-        parent: Node = self._root
-        for start in range(0, len(tokens), BLOCK_SIZE):
-            block, length = parent.closest_child(tuple(tokens[start : start + BLOCK_SIZE]))
-            if block is None:
-                break
-            pool.hold(block)
-            self._append(block)
-            self.num_computed += length
-            if length < BLOCK_SIZE:
-                break
-            parent = block
+    def __init__(
+        self,
+        tree: PrefixTree,
+        key: Hashable,
+        tokens: list[int],
+        reply_start: int | None = None,
+        num_needed: int = 0,
+    ) -> None:
+        self._tree, self._pool, self._shape = tree, tree.pool, tree.pool.backend.shape
+        self._root = tree.hold_root(key)
+        self._tokens = tokens
+        self._blocks, matched = self._root.match(tokens)
+        # Scoring a cached prefix needs only its hidden states. Going on from it needs the rest.
+        goes_on = reply_start is not None or matched < max(len(tokens), num_needed)
+        self.num_computed = self._resume_point(matched) if goes_on else matched
+        del self._blocks[blocks_for(self.num_computed) :]
+        for block in self._blocks:
+            block.hold()
+        self.ids = [block.id for block in self._blocks]
 
-    def make_writable(self) -> list[Copy] | None:
-        """Swaps a borrowed, partly matching last block for a copy. None if no block is free.
+        # The positions from which later sequences are likely to go on. A chat's next turn repeats
+        # this prompt, though perhaps not the few tokens that opened the reply, such as `<think>`.
+        self.resume_points = {self.num_computed, matched}
+        if reply_start is not None:
+            self.resume_points |= {reply_start - (BLOCK_SIZE - 1), reply_start}
+        self._window = self._state = None
+        if goes_on and self._shape.window:
+            self._window = WindowTable(self._pool, self._blocks, self.num_computed)
+        if goes_on and self._shape.state_bytes:
+            self._state = RecurrentState(self._pool, self._home_of, self.num_computed, reply_start)
 
-        Call it once, before reserving. The copy must run before any other block is written.
+    def make_writable(self) -> Batch | None:
+        """Swaps a borrowed, partly matching last block for a copy. None if there is no room.
+
+        Call it once, before reserving. The copies must run before any other page is written.
         """
-        num_rows = self.num_computed % BLOCK_SIZE
+        batch, num_rows = Batch(), self.num_computed % BLOCK_SIZE
         if not num_rows:
-            return []
-        borrowed = self._blocks[-1]
-        if not self._pool.num_free and borrowed.holders > 1:
+            return batch
+        borrowed, scores = self._blocks[-1], self._tree.scores
+        pages = [borrowed, self._window.last] if self._window else [borrowed]
+        if sum(self._pool.page_bytes[p.store] for p in pages if p.holders > 1) > self._pool.room:
             return None
+        if self._window:
+            batch.window_copies.append(self._window.copy_last(num_rows))
+        known = scores.first_rows(borrowed, num_rows)
         # Released first, so that the last free block will do: it is then its own copy.
-        self._pool.release(borrowed)
-        own = self._blocks[-1] = self._pool.take()
+        self._pool.keep_readable(borrowed)
+        borrowed.release()
+        own = self._blocks[-1] = Block(self._tree)
         self.ids[-1] = own.id
-        own.scores = {row: score for row, score in borrowed.scores.items() if row < num_rows}
-        return [Copy(borrowed.id, own.id, num_rows)]
+        for row, token, score in known:
+            scores.put(own, row, token, score)
+        batch.copies.append(Copy(borrowed.id, own.id, num_rows))
+        return batch
 
-    def reserve(self, num_tokens: int) -> bool:
-        """Makes room for that many positions in all, or changes nothing."""
-        missing = blocks_for(num_tokens) - len(self._blocks)
-        if missing > self._pool.num_free:
-            return False
-        for _ in range(missing):
-            self._append(self._pool.take())
+    def reserve(self, num_tokens: int, max_rows: int, num_drafts: int = 0) -> bool:
+        """Makes room for that many positions in all, and for a next span of up to `max_rows`."""
+        if num_tokens <= self.num_computed:
+            return True
+        end = min(num_tokens, self.num_computed + max_rows)
+        num_blocks = max(0, blocks_for(num_tokens) - len(self._blocks))
+        missing = num_blocks * self._pool.page_bytes[Store.BLOCKS]
+        if self._window:
+            missing += self._window.bytes_missing(end)
+        if self._state:
+            if not num_drafts and missing + self._state.bytes_missing(0) > self._pool.room:
+                self._state.take_over()
+            missing += self._state.bytes_missing(num_drafts)
+        if not missing or missing > self._pool.room:
+            return not missing
+        for _ in range(num_blocks):
+            self._blocks.append(Block(self._tree))
+            self.ids.append(self._blocks[-1].id)
+        if self._window:
+            self._window.reserve(end)
+        if self._state:
+            self._state.reserve(num_drafts)
         return True
+
+    def span(self, number: int, token_ids: Sequence[int], start: int, num_drafts: int = 0) -> Span:
+        """For reserved positions. The last `num_drafts` of them need not be committed."""
+        span = Span(number, token_ids, start, self.ids)
+        if self._window:
+            span = span._replace(window_blocks=self._window.ids)
+        if self._state:
+            end = start + len(token_ids)
+            state, saves = self._state.plan(start, end, num_drafts, self.resume_points)
+            span = span._replace(state=state, saves=saves)
+        return span
 
     def commit(self, tokens: list[int], num_computed: int) -> None:
         """Records that the positions below `num_computed` now hold those of `tokens`."""
-        first, self.num_computed = self.num_computed, num_computed
+        first, self.num_computed, self._tokens = self.num_computed, num_computed, tokens
         if self._root.key is None or first == num_computed:
             return
         for index in range(first // BLOCK_SIZE, blocks_for(num_computed)):
             rows = tuple(tokens[index * BLOCK_SIZE : min(num_computed, (index + 1) * BLOCK_SIZE)])
-            own, parent = self._blocks[index], self._blocks[index - 1] if index else self._root
+            own, parent = self._blocks[index], self._node_before(index)
             twin, length = parent.closest_child(rows) if len(rows) == BLOCK_SIZE else (None, 0)
             if twin is not None and length == BLOCK_SIZE:
                 # One path for each prefix, so that a lookup finds all that follows it.
-                self._pool.hold(twin)
-                self._pool.release(own)
+                twin.hold()
+                own.release()
                 self._blocks[index], self.ids[index] = twin, twin.id
             else:
-                self._pool.publish(own, parent, rows)
+                own.publish(parent, rows)
+            if self._window:
+                self._window.publish(index, self._blocks[index])
+        if self._window:
+            self._window.advance(num_computed, self.resume_points)
+        if self._state:
+            self._state.commit(num_computed, self.resume_points)
 
     def slot(self, position: int) -> int:
         return self.ids[position // BLOCK_SIZE] * BLOCK_SIZE + position % BLOCK_SIZE
 
-    def recall(self, position: int, next_token: int, num_top: int) -> TokenScore | None:
+    def recall(self, position: int, next_token: int) -> TokenScore | None:
         """That token's score after `position`, if someone has worked it out already."""
-        known = self._blocks[position // BLOCK_SIZE].scores.get(position % BLOCK_SIZE)
-        if known is None or known[0] != next_token or len(known[1].top) < num_top:
-            return None
-        score = known[1]
-        return score if len(score.top) == num_top else score._replace(top=score.top[:num_top])
+        index, row = divmod(position, BLOCK_SIZE)
+        return self._tree.scores.get(self._blocks[index], row, next_token)
 
     def remember(self, position: int, next_token: int, score: TokenScore) -> None:
-        self._blocks[position // BLOCK_SIZE].scores[position % BLOCK_SIZE] = (next_token, score)
+        index, row = divmod(position, BLOCK_SIZE)
+        self._tree.scores.put(self._blocks[index], row, next_token, score)
 
     def release(self) -> None:
+        if self._window:
+            self._window.release()
+        if self._state:
+            self._state.release()
         while self._blocks:
-            self._pool.release(self._blocks.pop())
-        self._pool.release_root(self._root)
+            self._blocks.pop().release()
+        self._root.release()
 
-    def _append(self, block: Block) -> None:
-        self._blocks.append(block)
-        self.ids.append(block.id)
+    def _node_before(self, index: int) -> Node:
+        return self._blocks[index - 1] if index else self._root
+
+    def _home_of(self, position: int) -> Home:
+        """A snapshot is attached to the last whole block before it, by the tokens that follow."""
+        index = position // BLOCK_SIZE
+        return self._node_before(index).attached, tuple(self._tokens[index * BLOCK_SIZE : position])
+
+    def _resume_point(self, matched: int) -> int:
+        """The last position, up to `matched`, for which every store has what the next one needs."""
+        window, is_recurrent = self._shape.window, self._shape.state_bytes > 0
+        # For each block, the latest one up to it that has lost its window block.
+        lost = (-1 if WINDOW in block.attached else i for i, block in enumerate(self._blocks))
+        last_lost = list(accumulate(lost, max)) if window else []
+        position = matched
+        while position > 0:
+            if is_recurrent and not self._node_before(position // BLOCK_SIZE).attached:
+                position -= position % BLOCK_SIZE
+            elif not window or last_lost[blocks_for(position) - 1] < first_seen(position, window):
+                home, key = self._home_of(position)
+                if not is_recurrent or key in home:
+                    return position
+            position -= 1
+        return 0

@@ -1,24 +1,50 @@
-"""The cache's blocks: who holds them, what they contain, and which to give up next.
+"""The cached blocks, as a tree in which a path is a sequence of tokens.
 
-Blocks with contents form a tree in which a path is a token sequence. Tokens are compared
-exactly, so no two prefixes can be mistaken for each other.
+Tokens are compared exactly, so no two prefixes can be mistaken for each other.
 """
 
 from bisect import bisect_left, insort
-from collections import OrderedDict
-from collections.abc import Hashable
-from dataclasses import dataclass, field
+from collections.abc import Hashable, Sequence
 from operator import attrgetter
 
-from truetoken.types import TokenScore
+from truetoken.batch import BLOCK_SIZE, Store
+from truetoken.engine.cache.pages import Page, PagePool
+from truetoken.engine.cache.scores import ScoreCache
 
 _by_tokens = attrgetter("tokens")
 
 
-@dataclass(eq=False, slots=True)
+def blocks_for(num_tokens: int) -> int:
+    return -(-num_tokens // BLOCK_SIZE)
+
+
+def common_length(a: Sequence[int], b: Sequence[int]) -> int:
+    for length, (x, y) in enumerate(zip(a, b, strict=False)):
+        if x != y:
+            return length
+    return min(len(a), len(b))
+
+
+class PrefixTree:
+    """One backend's cached prefixes. Sequences share them only under the same key."""
+
+    def __init__(self, pool: PagePool) -> None:
+        self.pool = pool
+        self.scores = ScoreCache(pool.budget.idle_limit)
+        self.roots: dict[Hashable, Root] = {}
+
+    def hold_root(self, key: Hashable) -> "Root":
+        root = self.roots.setdefault(key, Root(self, key))
+        root.holders += 1
+        return root
+
+
 class Node:
-    children: "list[Block]" = field(default_factory=list)  # sorted by their tokens
-    holders: int = 0
+    def __init__(self, tree: PrefixTree) -> None:
+        self.tree = tree
+        self.children: list[Block] = []  # sorted by their tokens
+        # Pages of the other stores, which are of use only while this node is cached.
+        self.attached: dict[Hashable, Page] = {}
 
     def closest_child(self, tokens: tuple[int, ...]) -> "tuple[Block | None, int]":
         """The child that shares the longest start with `tokens`, and that length."""
@@ -31,107 +57,88 @@ class Node:
                 best, longest = child, length
         return best, longest
 
+    def match(self, tokens: list[int]) -> "tuple[list[Block], int]":
+        """The path to the longest cached prefix of `tokens`, and that prefix's length."""
+        path: list[Block] = []
+        node, matched = self, 0
+        while matched == len(path) * BLOCK_SIZE < len(tokens):
+            block, length = node.closest_child(tuple(tokens[matched : matched + BLOCK_SIZE]))
+            if block is None:
+                break
+            path.append(block)
+            node, matched = block, matched + length
+        return path, matched
 
-@dataclass(eq=False, slots=True)
+    def evict_attached(self) -> None:
+        for page in list(self.attached.values()):
+            page.evict()
+
+
 class Root(Node):
-    """Sequences share blocks only under the same key."""
+    def __init__(self, tree: PrefixTree, key: Hashable) -> None:
+        super().__init__(tree)
+        self.key = key
+        self.holders = 0
 
-    key: Hashable = None
+    def release(self) -> None:
+        self.holders -= 1
+        self.prune()
 
-
-@dataclass(eq=False, slots=True)
-class Block(Node):
-    """Whoever holds a block holds its ancestors too."""
-
-    id: int = 0
-    parent: Node | None = None  # None until it has contents
-    tokens: tuple[int, ...] = ()
-    # By row: the token that was last scored after it, and that score.
-    scores: dict[int, tuple[int, TokenScore]] = field(default_factory=dict)
-
-
-def common_length(a: tuple[int, ...] | list[int], b: tuple[int, ...] | list[int]) -> int:
-    for length, (x, y) in enumerate(zip(a, b, strict=False)):
-        if x != y:
-            return length
-    return min(len(a), len(b))
+    def prune(self) -> None:
+        if not self.holders and not self.children:
+            self.evict_attached()
+            del self.tree.roots[self.key]
 
 
-class BlockPool:
-    def __init__(self, num_blocks: int) -> None:
-        self.num_blocks = num_blocks
-        self._num_touched = 0  # later ids have never been used, so their memory is not committed
-        self._empty: list[int] = []
-        # Least recently held first. A block table is released from its end, so leaves come first.
-        self._idle: OrderedDict[Block, None] = OrderedDict()
-        self._roots: dict[Hashable, Root] = {}
+class Block(Node, Page):
+    """Whoever holds a block holds its ancestors too, and releases it before them.
+
+    So the least recently held block is always a leaf.
+    """
+
+    def __init__(self, tree: PrefixTree) -> None:
+        Node.__init__(self, tree)
+        Page.__init__(self, tree.pool, Store.BLOCKS)
+        self.parent: Node | None = None  # None until it is published
+        self.tokens: tuple[int, ...] = ()
 
     @property
-    def num_free(self) -> int:
-        """Blocks that nobody holds, with or without contents."""
-        return self.num_blocks - self._num_touched + len(self._empty) + len(self._idle)
+    def is_cached(self) -> bool:
+        return self.parent is not None
 
-    def hold_root(self, key: Hashable) -> Root:
-        root = self._roots.setdefault(key, Root(key=key))
-        root.holders += 1
-        return root
+    def publish(self, parent: Node, tokens: tuple[int, ...]) -> None:
+        """Offers its first rows to others. `tokens` extend those it had."""
+        self._unlink()
+        self.parent, self.tokens = parent, tokens
+        insort(parent.children, self, key=_by_tokens)
 
-    def release_root(self, root: Root) -> None:
-        root.holders -= 1
-        self._prune(root)
+    def release(self) -> None:
+        super().release()
+        if not self.holders and not self.children and (twin := self._covering_sibling()):
+            for known in self.tree.scores.first_rows(self, BLOCK_SIZE):
+                self.tree.scores.put(twin, *known)
+            self.evict()
 
-    def take(self) -> Block:
-        """An empty block, held. There must be a free one."""
-        if not self._empty:
-            if self._num_touched < self.num_blocks:
-                self._empty.append(self._num_touched)
-                self._num_touched += 1
-            else:
-                self._discard(self._idle.popitem(last=False)[0])
-        return Block(id=self._empty.pop(), holders=1)
+    def detach(self) -> None:
+        assert not self.children and not self.holders
+        self._unlink()
+        self.evict_attached()
+        self.tree.scores.drop(self)
+        parent, self.parent = self.parent, None
+        if isinstance(parent, Root):
+            parent.prune()
 
-    def hold(self, block: Block) -> None:
-        self._idle.pop(block, None)
-        block.holders += 1
-
-    def release(self, block: Block) -> None:
-        block.holders -= 1
-        if block.holders:
-            return
-        if block.parent is None:
-            self._discard(block)
-        elif not block.children and (twin := self._covering_sibling(block, block.parent)):
-            twin.scores |= block.scores
-            self._discard(block)
-        else:
-            self._idle[block] = None
-
-    def publish(self, block: Block, parent: Node, tokens: tuple[int, ...]) -> None:
-        """Offers the block's first rows to others. `tokens` extend those it had."""
-        self._unlink(block)
-        block.parent, block.tokens = parent, tokens
-        insort(parent.children, block, key=_by_tokens)
-
-    def _covering_sibling(self, block: Block, parent: Node) -> Block | None:
-        """Another block that has all of this one's rows."""
-        at = bisect_left(parent.children, block.tokens, key=_by_tokens)
-        for other in parent.children[at : at + 2]:
-            if other is not block and other.tokens[: len(block.tokens)] == block.tokens:
+    def _covering_sibling(self) -> "Block | None":
+        """Another block that has all of this one's rows, in every store."""
+        siblings = self.parent.children if self.parent else []
+        at = bisect_left(siblings, self.tokens, key=_by_tokens)
+        for other in siblings[at : at + 2]:
+            covers = other.tokens[: len(self.tokens)] == self.tokens
+            if other is not self and covers and self.attached.keys() <= other.attached.keys():
                 return other
         return None
 
-    def _discard(self, block: Block) -> None:
-        assert not block.children and not block.holders
-        self._unlink(block)
-        self._empty.append(block.id)
-        if isinstance(block.parent, Root):
-            self._prune(block.parent)
-
-    def _unlink(self, block: Block) -> None:
-        if block.parent is not None:
-            siblings = block.parent.children
-            del siblings[siblings.index(block, bisect_left(siblings, block.tokens, key=_by_tokens))]
-
-    def _prune(self, root: Root) -> None:
-        if not root.holders and not root.children:
-            del self._roots[root.key]
+    def _unlink(self) -> None:
+        if self.parent is not None:
+            siblings = self.parent.children
+            del siblings[siblings.index(self, bisect_left(siblings, self.tokens, key=_by_tokens))]

@@ -2,9 +2,11 @@
 
 from enum import Enum, auto
 
-from truetoken.batch import Backend, Batch, Span
+from truetoken.batch import Batch, Span
 from truetoken.engine.cache.block_table import BlockTable
-from truetoken.engine.cache.blocks import BlockPool, common_length
+from truetoken.engine.cache.blocks import PrefixTree, common_length
+from truetoken.engine.cache.forks import WaitingPrompts
+from truetoken.engine.cache.pages import PagePool
 from truetoken.engine.sequence import SequenceState
 
 
@@ -17,10 +19,17 @@ class Admission(Enum):
 class Cache:
     """An admitted sequence has a `block_table` until it is released."""
 
-    def __init__(self, backend: Backend, num_blocks: int) -> None:
-        self.pool = BlockPool(num_blocks)
-        self._backend = backend
+    def __init__(self, pool: PagePool, max_rows: int) -> None:
+        self.tree = PrefixTree(pool)
+        self._backend = pool.backend
+        self._max_rows = max_rows
         self._admitted: dict[SequenceState, BlockTable] = {}
+        self._waiting = WaitingPrompts()
+
+    def expect(self, sequence: SequenceState) -> None:
+        """Sequences that run before it then keep what it needs in order to share their work."""
+        if self._backend.shape.window or self._backend.shape.state_bytes:
+            self._waiting.add(sequence.number, sequence.cache_key, sequence.request.prompt_ids)
 
     def admit(self, sequence: SequenceState, batch: Batch) -> Admission:
         """Adds to `batch` whatever must be copied or encoded before the sequence's first span."""
@@ -28,51 +37,76 @@ class Cache:
             leader, length = sequence.leader
             if leader in self._admitted and leader.table.num_computed < length:
                 return Admission.WAIT
-        key, needed = sequence.cache_key if self._backend.shape.paged else None, sequence.num_needed
-        table = sequence.block_table = BlockTable(self.pool, key, sequence.tokens[:needed])
+        key = sequence.cache_key if self._backend.shape.paged else None
+        reusable = sequence.tokens[: sequence.num_reusable]
+        reply_start = sequence.prompt_len if sequence.transcript.limit else None
+        table = sequence.block_table = BlockTable(
+            self.tree, key, reusable, reply_start, sequence.num_needed
+        )
         cached = table.num_computed
-        sequence.leader = self._find_leader(sequence) if key and cached < needed else None
+        sequence.leader = self._find_leader(sequence) if key else None
         if sequence.source:
-            source_key = key and (key, "source")
-            sequence.source_table = BlockTable(self.pool, source_key, sequence.source)
+            sequence.source_table = BlockTable(self.tree, key and (key, "source"), sequence.source)
         if sequence.leader or not self._make_room(sequence, batch):
-            self.release(sequence)
+            self._release_tables(sequence)
             return Admission.WAIT if sequence.leader else Admission.FULL
         if source := sequence.source_table:
             cached = source.num_computed if source.num_computed == len(sequence.source) else 0
             if not cached:
                 # The encoder runs first in a step, so others may share its result in this one.
-                batch.sources.append(Span(sequence.number, sequence.source, 0, source.ids))
+                batch.sources.append(source.span(sequence.number, sequence.source, 0))
                 source.commit(sequence.source, len(sequence.source))
         if sequence.cached_tokens is None:
             sequence.cached_tokens = cached
         self._admitted[sequence] = table
+        self._waiting.remove(sequence.number)
         return Admission.ADMITTED
 
     def reserve(self, sequence: SequenceState, num_drafts: int = 0) -> bool:
-        """Makes room for its next span, or changes nothing."""
-        return sequence.table.reserve(sequence.num_needed + num_drafts)
+        """Makes room for its next span. False if there is none."""
+        return sequence.table.reserve(sequence.num_needed + num_drafts, self._max_rows, num_drafts)
+
+    def span(self, sequence: SequenceState, token_ids: list[int], num_drafts: int = 0) -> Span:
+        """For the tokens that follow those which it has committed."""
+        table, start = sequence.table, sequence.table.num_computed
+        if not sequence.opened:
+            end = start + len(token_ids)
+            forks = self._waiting.forks(sequence.cache_key, sequence.tokens, start, end)
+            table.resume_points.update(forks)
+        span = table.span(sequence.number, token_ids, start, num_drafts)
+        if source := sequence.source_table:
+            return span._replace(source_blocks=source.ids, source_len=len(sequence.source))
+        return span
 
     def commit(self, sequence: SequenceState, num_computed: int) -> None:
-        """Offers its first positions to other sequences."""
+        """Once after each span: offers the sequence's first positions to others."""
         sequence.table.commit(sequence.tokens, num_computed)
 
     def release(self, sequence: SequenceState) -> None:
         """What it committed stays cached until the room is needed."""
         if self._admitted.pop(sequence, None):
             self._backend.forget(sequence.number)
+        self._waiting.remove(sequence.number)
+        self._release_tables(sequence)
+
+    def _release_tables(self, sequence: SequenceState) -> None:
         for table in filter(None, (sequence.block_table, sequence.source_table)):
             table.release()
         sequence.block_table = sequence.source_table = None
 
     def _make_room(self, sequence: SequenceState, batch: Batch) -> bool:
         table, source = sequence.table, sequence.source_table
+        if self.tree.pool.room < 0:  # the idle pages that it now holds are another model's share
+            return False
+        if source and not source.reserve(len(sequence.source), len(sequence.source)):
+            return False
         if sequence.transcript.limit or table.num_computed < sequence.num_needed:
-            copies = table.make_writable()
-            batch.copies += copies or []
-            if copies is None or not self.reserve(sequence):
+            copying = table.make_writable()
+            if copying is None or not self.reserve(sequence):
                 return False
-        return source is None or source.reserve(len(sequence.source))
+            batch.copies += copying.copies
+            batch.window_copies += copying.window_copies
+        return True
 
     def _find_leader(self, sequence: SequenceState) -> tuple[SequenceState, int] | None:
         """A sequence that is about to compute more of these tokens, and where the two part."""
@@ -80,7 +114,7 @@ class Cache:
         for other, table in self._admitted.items():
             at = max(sequence.table.num_computed, table.num_computed)
             if (
-                at < min(other.num_needed, sequence.num_needed)
+                at < min(other.num_needed, sequence.num_reusable)
                 and other.tokens[at] == tokens[at]
                 and not other.decoding
                 and other.cache_key == sequence.cache_key

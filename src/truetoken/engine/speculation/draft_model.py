@@ -3,22 +3,21 @@
 import math
 from collections.abc import Iterator
 
-from truetoken.batch import Backend, Batch, LogitsQuery, Span
+from truetoken.batch import Batch, LogitsQuery
 from truetoken.engine.cache.block_table import BlockTable
-from truetoken.engine.cache.blocks import BlockPool
+from truetoken.engine.cache.blocks import PrefixTree
+from truetoken.engine.cache.pages import PagePool
 from truetoken.engine.sequence import SequenceState
 
 
 class DraftModel:
-    def __init__(
-        self, backend: Backend, pool: BlockPool, *, max_rows: int, cost: float, vocab_size: int
-    ) -> None:
+    def __init__(self, pool: PagePool, *, max_rows: int, cost: float, vocab_size: int) -> None:
         self.cost = cost  # of one of its steps, in steps of the served model
-        self._backend = backend
-        self._pool = pool
+        self._backend = pool.backend
+        self._tree = PrefixTree(pool)
         self._max_rows = max_rows
         # Two models may pad one vocabulary to different widths.
-        self._vocab_size = min(vocab_size, backend.shape.vocab_size)
+        self._vocab_size = min(vocab_size, pool.backend.shape.vocab_size)
         self._tables: dict[SequenceState, BlockTable] = {}
 
     def backlog(self, sequence: SequenceState) -> int:
@@ -37,9 +36,10 @@ class DraftModel:
         # Drafts are written past the committed rows, and are written over the next time.
         new = tokens[table.num_computed :]
         for end in range(len(tokens), max_context + 1):
-            if not table.reserve(end):
+            num_drafts = int(end > len(tokens))
+            if not table.reserve(end, end, num_drafts):
                 return
-            span = Span(sequence.number, new, end - len(new), table.ids)
+            span = table.span(sequence.number, new, end - len(new), num_drafts)
             query = LogitsQuery(table.slot(end - 1), sampling.likeliest_after(output), 0)
             (result,) = self._backend.run(Batch(spans=[span], queries=[query]))
             table.commit(tokens, len(tokens))
@@ -57,16 +57,16 @@ class DraftModel:
         """Prefills the sequence until one batch of it is left. None if there is no room for it."""
         tokens, table = sequence.tokens, self._tables.get(sequence)
         if table is None:
-            table = BlockTable(self._pool, sequence.cache_key, tokens[:-1])
-            if (copies := table.make_writable()) is None:
+            table = BlockTable(self._tree, sequence.cache_key, tokens[:-1], sequence.prompt_len)
+            if self._tree.pool.room < 0 or (copying := table.make_writable()) is None:
                 table.release()
                 return None
-            self._backend.run(Batch(copies=copies))
+            self._backend.run(copying)
+            self._tree.pool.end_step()
             self._tables[sequence] = table
-        if not table.reserve(len(tokens)):
-            return None
         while (end := (start := table.num_computed) + self._max_rows) < len(tokens):
-            span = Span(sequence.number, tokens[start:end], start, table.ids)
-            self._backend.run(Batch(spans=[span]))
+            if not table.reserve(len(tokens), self._max_rows):
+                return None
+            self._backend.run(Batch(spans=[table.span(sequence.number, tokens[start:end], start)]))
             table.commit(tokens, end)
         return table

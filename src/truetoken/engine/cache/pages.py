@@ -1,0 +1,157 @@
+"""The cache's memory: who holds each page, and which to evict next.
+
+A page is held by sequences, or idle (cached for later ones), or empty. All three take memory, and
+count against the budget until the backend has discarded the page.
+"""
+
+from collections import OrderedDict
+from collections.abc import Hashable
+
+from truetoken.batch import Backend, Store
+
+
+class MemoryBudget:
+    """Bytes that the pools of several models may share. They must all run on one thread."""
+
+    def __init__(self, capacity: int, idle_limit: int | None = None) -> None:
+        self.capacity = capacity
+        self.idle_limit = capacity if idle_limit is None else idle_limit
+        self.pools: list[PagePool] = []
+        self.in_use = 0
+        # Least recently held first. Pages that are unlikely to be reused are evicted before others.
+        self.unlikely: OrderedDict[Page, None] = OrderedDict()
+        self.likely: OrderedDict[Page, None] = OrderedDict()
+
+    def trim(self) -> None:
+        """Gives back what passes the idle limit."""
+        held = sum(pool.held for pool in self.pools)
+        while self.in_use - held > self.idle_limit:
+            self.free_a_page()
+
+    def free_a_page(self) -> None:
+        """Discards an empty page or, if there is none, makes one."""
+        if not any(pool.discard_a_page() for pool in self.pools):
+            next(iter(self.unlikely or self.likely)).evict()
+
+
+class PagePool:
+    """One backend's pages. No other pool of the budget may take its `reserved` bytes."""
+
+    def __init__(self, backend: Backend, budget: MemoryBudget, reserved: int = 0) -> None:
+        self.backend, self.budget, self.reserved = backend, budget, reserved
+        self.page_bytes = backend.shape.page_bytes
+        self.held = 0  # bytes
+        self.empty: list[list[int]] = [[] for _ in Store]
+        self._discarded: list[list[int]] = [[] for _ in Store]
+        self._num_touched = [0 for _ in Store]  # later ids have never been used
+        # Pages that the next batch copies from, and whether each is to be discarded after it.
+        self._copied: dict[tuple[Store, int], bool] = {}
+        budget.pools.append(self)
+
+    @property
+    def num_pages(self) -> list[int]:
+        """The most that each store may come to use."""
+        return [self.budget.capacity // size if size else 0 for size in self.page_bytes]
+
+    @property
+    def room(self) -> int:
+        """The bytes that it may still hold."""
+        taken = sum(max(p.held, p.reserved) for p in self.budget.pools if p is not self)
+        return self.budget.capacity - taken - self.held
+
+    def take(self, store: Store) -> int:
+        """There must be room."""
+        size, empty, budget = self.page_bytes[store], self.empty[store], self.budget
+        while not empty and budget.in_use + size > budget.capacity:
+            budget.free_a_page()
+        self.held += size
+        if empty:
+            return empty.pop()
+        budget.in_use += size
+        if not self._discarded[store]:
+            self._discarded[store].append(self._num_touched[store])
+            self._num_touched[store] += 1
+        page = self._discarded[store].pop()
+        if (store, page) in self._copied:
+            self._copied[store, page] = False
+        return page
+
+    def discard_a_page(self) -> bool:
+        """False if none is empty."""
+        store = next((store for store in Store if self.empty[store]), None)
+        if store is None:
+            return False
+        page = self.empty[store].pop()
+        self._discarded[store].append(page)
+        self.budget.in_use -= self.page_bytes[store]
+        if (store, page) in self._copied:
+            self._copied[store, page] = True
+        else:
+            self.backend.discard(store, [page])
+        return True
+
+    def keep_readable(self, page: "Page") -> None:
+        """The next batch copies from it, which comes before anything is written."""
+        self._copied.setdefault((page.store, page.id), False)
+
+    def end_step(self) -> None:
+        while self._copied:
+            (store, page), is_due = self._copied.popitem()
+            if is_due:
+                self.backend.discard(store, [page])
+        self.budget.trim()
+
+
+class Page:
+    """Takes a page from the pool, and holds it."""
+
+    def __init__(self, pool: PagePool, store: Store, *, likely: bool = True) -> None:
+        self.pool, self.store, self.id = pool, store, pool.take(store)
+        self.likely = likely  # to be reused; it may change only while the page is held
+        self.holders = 1
+        self._home: tuple[dict[Hashable, Page], Hashable] | None = None
+
+    @property
+    def is_cached(self) -> bool:
+        """Whether a lookup can find it."""
+        return self._home is not None
+
+    def attach(self, home: "dict[Hashable, Page]", key: Hashable) -> None:
+        self.detach()
+        home[key], self._home = self, (home, key)
+
+    def detach(self) -> None:
+        if self._home is not None:
+            home, key = self._home
+            del home[key]
+            self._home = None
+
+    def hold(self) -> None:
+        if not self.holders:
+            del self._queue[self]
+            self.pool.held += self.pool.page_bytes[self.store]
+        self.holders += 1
+
+    def release(self) -> None:
+        self.holders -= 1
+        if not self.holders:
+            self.pool.held -= self.pool.page_bytes[self.store]
+            self._queue[self] = None
+            if not self.is_cached:
+                self.evict()
+
+    def refresh(self) -> None:
+        """If it is idle, it counts as just released."""
+        if self in self._queue:
+            self._queue.move_to_end(self)
+
+    def evict(self) -> None:
+        """Takes it out of the cache. It is empty once nobody holds it."""
+        self.detach()
+        if self in self._queue:
+            del self._queue[self]
+            self.pool.empty[self.store].append(self.id)
+
+    @property
+    def _queue(self) -> "OrderedDict[Page, None]":
+        return self.pool.budget.likely if self.likely else self.pool.budget.unlikely

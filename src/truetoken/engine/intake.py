@@ -1,0 +1,69 @@
+"""From a call's requests to sequences. Any thread may do this, so that the engine's need not."""
+
+import itertools
+import math
+from collections.abc import Sequence
+
+from truetoken.batch import ModelShape
+from truetoken.engine.sampling import SamplingState
+from truetoken.engine.sequence import SequenceState
+from truetoken.grammar.compiler import CompiledGrammars
+from truetoken.grammar.matcher import GrammarMatcher
+from truetoken.text.tokenizer import Tokenizer
+from truetoken.text.transcript import Transcript
+from truetoken.types import ModelCard, Request
+
+
+class Intake:
+    def __init__(self, shape: ModelShape, tokenizer: Tokenizer, card: ModelCard) -> None:
+        self._shape, self._tokenizer, self._card = shape, tokenizer, card
+        self._numbers = itertools.count()
+        forced = card.generation_config.get("forced_bos_token_id")
+        self._forced_first_id = forced if card.is_encoder_decoder and type(forced) is int else None
+
+    def sequences(
+        self, requests: Sequence[Request], compiled: CompiledGrammars, submitted_at: float
+    ) -> list[SequenceState | Exception]:
+        """`submitted_at` is a time.monotonic() from which the requests' time limits count."""
+        made: list[SequenceState | Exception] = []
+        for request in requests:
+            try:
+                made.append(self._sequence(request, compiled, submitted_at))
+            except Exception as error:  # a fault of the service's must not fail the whole call
+                made.append(error)
+        return made
+
+    def _sequence(self, request: Request, compiled: CompiledGrammars, at: float) -> SequenceState:
+        card, forced, matcher = self._card, self._forced_first_id, None
+        self._check(request)
+        if request.grammar is not None:
+            grammar = compiled[request.grammar]
+            matcher = GrammarMatcher(grammar, card.eos_ids, num_forced=int(forced is not None))
+        eos_ids = card.eos_ids
+        return SequenceState(
+            next(self._numbers),
+            request,
+            Transcript(request, self._tokenizer, eos_ids=eos_ids, context_len=card.context_len),
+            SamplingState(request, eos_ids=eos_ids, forced_first_id=forced, matcher=matcher),
+            self._shape,
+            at,
+        )
+
+    def _check(self, request: Request) -> None:
+        """The service has checked all this. What slipped past it must not fail a whole batch."""
+        num_prompt, num_target = len(request.prompt_ids), len(request.target_ids)
+        if not 0 < num_prompt <= self._card.context_len - num_target:
+            raise ValueError("the prompt is empty or longer than the context")
+        ids = [*request.prompt_ids, *request.target_ids, *request.logprobs.token_ids]
+        ids += (*request.sampling.id_range, *request.stopping.id_range)
+        if min(ids) < 0 or max(ids) >= self._card.vocab_size:
+            raise ValueError("a token id is outside the vocabulary")
+        length = 1 + num_target if self._card.is_encoder_decoder else num_prompt
+        if not 0 <= (request.logprobs.distributions_from or 0) < length:
+            raise ValueError("the first distribution is outside the prompt")
+        if not 0 < request.logprobs.temperature < math.inf:
+            raise ValueError("the temperature of scores must be positive")
+        if layers := request.hidden_layers:
+            known = range(self._shape.num_layers + 1 if self._shape.num_layers else 0)
+            if list(layers) != [layer for layer in known if layer in layers]:
+                raise ValueError("the hidden layers must be rising layers of the model")

@@ -1,0 +1,60 @@
+"""The one thread that steps a process's engines, which share the kernels' threads and the cache."""
+
+import threading
+import time
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from truetoken.engine.runner import Runner
+
+
+class EngineThread:
+    """Each busy engine gets an equal share of the time, however long its steps are.
+
+    The thread starts with the first engine, and ends after the last.
+    """
+
+    def __init__(self) -> None:
+        self.changed = threading.Condition()  # notified when an engine gets work
+        self._seconds: dict[Runner, float] = {}  # that each engine has had
+        self._thread: threading.Thread | None = None
+
+    def add(self, engine: "Runner") -> None:
+        with self.changed:
+            self._seconds[engine] = 0.0
+            if self._thread is None:
+                self._thread = threading.Thread(target=self._run, name="truetoken-engine")
+                self._thread.daemon = True
+                self._thread.start()
+
+    def wait_for_exit(self, engine: "Runner") -> None:
+        """Returns once an engine that was told to stop is no longer in use."""
+        thread = self._thread
+        if thread is not None and thread is not threading.current_thread():
+            with self.changed:
+                self.changed.wait_for(lambda: engine not in self._seconds)
+                has_ended = self._thread is not thread
+            if has_ended:
+                thread.join()
+
+    def _run(self) -> None:
+        seconds, floor = self._seconds, 0.0
+        while True:
+            with self.changed:
+                ready = self.changed.wait_for(lambda: [e for e in seconds if e.has_work])
+            stopped = [engine for engine in ready if not engine.run_commands()]
+            with self.changed:
+                for engine in stopped:
+                    del seconds[engine]
+                    self.changed.notify_all()
+                if not seconds:
+                    self._thread = None
+                    return
+            # An engine saves up no time while it is idle.
+            turns = {e: max(seconds[e], floor) for e in ready if e not in stopped}
+            for engine in sorted(turns, key=turns.__getitem__):
+                started = time.perf_counter()
+                if engine.step():
+                    floor = turns[engine]
+                    seconds[engine] = floor + time.perf_counter() - started
+                    break
