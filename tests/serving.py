@@ -25,7 +25,7 @@ _START_TIMEOUT_S = 600  # the first run downloads the model
 @dataclass(frozen=True)
 class Server:
     url: str
-    model: str  # the name that replies carry
+    model: str  # the name that the first model's replies carry
     process: subprocess.Popen
     log_path: Path
     client: openai.OpenAI
@@ -100,7 +100,7 @@ def wait_until(condition, timeout_s=60):
 
 def _wait_until_serving(process, log_path):
     deadline = time.monotonic() + _START_TIMEOUT_S
-    while not (match := re.search(r"Serving (.+) at (http\S+)\n", log_path.read_text())):
+    while not (match := re.search(r"Serving (.+?)(?:, .+)? at (http\S+)\n", log_path.read_text())):
         if process.poll() is not None or time.monotonic() > deadline:
             raise RuntimeError(f"the server did not start:\n{log_path.read_text()}")
         time.sleep(0.02)

@@ -19,7 +19,7 @@ _TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %
 
 
 @functools.cache
-def tiny_model(name="tiny"):
+def tiny_model(name="tiny", *, chats=True):
     """Its folder. Each byte is a token, the context is 8,192, and the name seeds the weights."""
     folder = Path(tempfile.mkdtemp(), name)
     folder.mkdir()
@@ -53,7 +53,7 @@ def tiny_model(name="tiny"):
     tokenizer.decoder = tokenizers.decoders.ByteLevel()
     tokenizer.add_special_tokens(pieces[:1])
     tokenizer.save(str(folder / "tokenizer.json"))
-    settings = {"eos_token": "</s>", "chat_template": _TEMPLATE}
+    settings = {"eos_token": "</s>"} | ({"chat_template": _TEMPLATE} if chats else {})
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     return folder
 

@@ -275,11 +275,6 @@ class EngineStats:
     generated_tokens: int = 0
     drafted_tokens: int = 0
     accepted_tokens: int = 0
-    # Of the sequences that ended after their prompt was read, and the sums of their own times.
-    num_timed: int = 0
-    queued_seconds: float = 0.0  # from submission to the first step
-    reading_seconds: float = 0.0  # from then until the prompt was read
-    running_seconds: float = 0.0  # from the first step to the end
     # A step's time is divided between these two by its rows.
     prefill_seconds: float = 0.0
     decode_seconds: float = 0.0

@@ -35,7 +35,7 @@ def is_alive(process):
 
 @pytest.fixture(scope="module")
 def replicated():
-    with start_server(MODEL, "--replicas", "2") as running:
+    with start_server(MODEL, str(tiny_model()), "--replicas", "2") as running:
         yield running
         processes = psutil.Process(running.process.pid).children(recursive=True)
         assert "Traceback" not in running.log(), running.log()
@@ -80,6 +80,14 @@ def test_a_grammar_is_enforced_or_refused_by_the_ingress(replicated):
     assert reply["choices"][0]["text"] in ("red", "blue")
 
 
+def test_every_replica_holds_each_model(replicated):
+    first, second = (model.id for model in replicated.client.models.list())
+    assert (first, second) == (MODEL, str(tiny_model()))
+    reply = replicated.reply(COMPLETIONS, model=second, prompt=["four", "three"], max_tokens=1)
+    assert (reply["model"], reply["usage"]["prompt_tokens"]) == (second, 9)  # a token is a byte
+    assert len(set(replica_pids(replicated))) == 2
+
+
 def test_a_replica_killed_in_mid_stream_changes_no_bit(replicated, server):
     # Unrelated prompts go to different replicas, so whichever is killed has one of them.
     body = BODY | {"prompt": [BODY["prompt"], "Why is the sky blue? Because"]}
@@ -99,7 +107,7 @@ def test_a_replica_killed_in_mid_stream_changes_no_bit(replicated, server):
     assert [summed(parts) for parts in choices] == [summed([c]) for c in expected["choices"]]
     assert "is lost: its process has ended" in replicated.log()
 
-    wait_until(lambda: replicated.log().count(" is up") == 3, 120)
+    wait_until(lambda: replicated.log().count(" is up") == 2 * 3, 120)
     assert replicated.reply(COMPLETIONS, **body)["choices"] == expected["choices"]
 
 

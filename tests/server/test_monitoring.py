@@ -64,6 +64,10 @@ def test_metrics_agree_with_usage(server):
         "kv_cache_usage_perc": 0,
     }
     assert {name: after[f"vllm:{name}"] - before[f"vllm:{name}"] for name in expected} == expected
+    for phase in ("queue", "prefill", "inference"):
+        name = f"vllm:request_{phase}_time_seconds"
+        assert after[f"{name}_count"] - before[f"{name}_count"] == 2
+        assert after[f"{name}_bucket"] > after[f"{name}_count"]  # it has several
     text, labels = server.http.get("/metrics").text, f'model_name="{server.model}"'
     assert f'vllm:request_success_total{{engine="0",finished_reason="length",{labels}}}' in text
     assert f'http_requests_total{{handler="{COMPLETIONS}",method="POST",status="2xx"}}' in text
@@ -87,7 +91,8 @@ def test_a_request_has_one_line_with_its_callers_id(server):
     assert response.headers["x-request-id"] == "trace-41"
     server.wait_for_log(
         rf"POST {COMPLETIONS} 200 id=trace-41 client=127.0.0.1 ms=\d+ "
-        r"prompt_tokens=3 generated_tokens=4 finish=length call=\w+\n"
+        r"prompt_tokens=3 generated_tokens=4 finish=length call=\w+ "
+        rf"model={server.model}\n"
     )
     assert server.log().count("trace-41") == 1
 

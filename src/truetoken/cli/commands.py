@@ -20,6 +20,7 @@ def run(arguments: Sequence[str]) -> None:
     app = typer.Typer(
         add_completion=False,
         no_args_is_help=True,
+        context_settings={"help_option_names": ["-h", "--help"]},
         pretty_exceptions_enable=False,
         rich_markup_mode=None,  # its tables cut long flag names short
     )

@@ -6,16 +6,18 @@ import os
 import signal
 import sys
 import threading
+from collections.abc import Sequence
 from concurrent.futures import Future
-from contextlib import closing
 from dataclasses import replace
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
 from truetoken.cli import INTERRUPTED
-from truetoken.cli.flags import engine_flags, flag_groups, service_flags
+from truetoken.cli.flags import flag_groups, service_flags
+from truetoken.cli.model_flags import ModelFlags, model_flags, other_engine_flags
 from truetoken.cli.server_flags import limit_flags, server_flags
+from truetoken.cli.vllm_flags import vllm_flags
 from truetoken.config import EngineConfig, Limits, ServiceConfig
 from truetoken.server.config import ServerConfig
 from truetoken.server.listener import listen
@@ -29,53 +31,72 @@ _SWITCH_INTERVAL_S = 0.0005
 _RAY_CLEANUP_S = 25.0
 
 
-@flag_groups(engine=engine_flags, config=service_flags, server=server_flags, limits=limit_flags)
+@flag_groups(
+    chosen=model_flags,
+    engine=other_engine_flags,
+    config=service_flags,
+    server=server_flags,
+    limits=limit_flags,
+    _vllm=vllm_flags,
+)
 def serve(
+    chosen: ModelFlags,
     engine: EngineConfig,
     config: ServiceConfig,
     server: ServerConfig,
     limits: Limits,
     replicas: Annotated[int | None, Option(help="Run this many engines on Ray.", min=1)] = None,
     ray_address: Annotated[str | None, Option(help="The Ray cluster for the replicas.")] = None,
+    _vllm: None = None,
 ) -> None:
-    """Serve a model over the OpenAI API."""
+    """Serve one or more models over the OpenAI API. The first is the default."""
     config = replace(config, limits=replace(limits, max_logprobs=config.limits.max_logprobs))
+    engines, configs = chosen.configs(engine, config)
     # A thread that returns from the kernels waits this long for the GIL, if another is busy.
     sys.setswitchinterval(_SWITCH_INTERVAL_S)
     # Until the server takes over. As a container's first process, we would not hear it otherwise.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with listen(server.host, server.port) as listener:
-        model: LoadedModel | LoadedReplicas
+        loaded: Sequence[LoadedModel | LoadedReplicas]
         if replicas is None and ray_address is None:
-            model = _load_while_importing(engine)
+            loaded, cleanup_s = _load_while_importing(engines), 0.0
         else:
             from truetoken.cluster import load_replicas
 
-            model = load_replicas(engine, replicas=replicas or 1, ray_address=ray_address)
-        with closing(model):
+            loaded = load_replicas(engines, replicas=replicas or 1, ray_address=ray_address)
+            cleanup_s = _RAY_CLEANUP_S
+
+        def close_all() -> None:
+            for model in loaded:
+                model.close()
+
+        try:
             from truetoken.server.lifecycle import run_server
             from truetoken.server.monitoring.meter import MeteredClient
-            from truetoken.server.monitoring.metrics import Metrics, ModelMetrics
+            from truetoken.server.monitoring.metrics import Metrics
             from truetoken.service import ServedModels, Service
 
-            metrics = Metrics()
-            name = (*config.served_model_names, model.card.name)[0]
-            client = MeteredClient(model.generator, ModelMetrics(metrics, name))
-            service = Service(model.card, model.tokenizer, client, config)
-            cleanup_s = _RAY_CLEANUP_S if replicas or ray_address else 0.0
-            models = ServedModels([service])
-            run_server(models, listener, server, metrics, model.close, cleanup_s=cleanup_s)
+            metrics, services = Metrics(), []
+            for position, own in enumerate(configs):
+                model = loaded[position]
+                name = (*own.served_model_names, model.card.name)[0]
+                client = MeteredClient(model.generator, metrics, name)
+                services.append(Service(model.card, model.tokenizer, client, own))
+            models = ServedModels(services)
+            run_server(models, listener, server, metrics, close_all, cleanup_s=cleanup_s)
+        finally:
+            close_all()
 
 
-def _load_while_importing(engine: EngineConfig) -> "LoadedModel":
+def _load_while_importing(engines: list[EngineConfig]) -> "list[LoadedModel]":
     """Reading and packing weights releases the GIL, so it overlaps with the server's imports."""
-    result: Future[LoadedModel] = Future()
+    result: Future[list[LoadedModel]] = Future()
 
     def work() -> None:
         try:
-            from truetoken.loading import load
+            from truetoken.loading import load_all
 
-            result.set_result(load(engine))
+            result.set_result(load_all(engines))
         except BaseException as error:
             result.set_exception(error)
 

@@ -28,7 +28,7 @@ from truetoken.cluster.runtime import one_line
 from truetoken.cluster.sizing import cpus_per_replica, with_share_of_cores
 from truetoken.config import EngineConfig
 from truetoken.errors import EngineDeadError, LoadError, TruetokenError
-from truetoken.loading import load
+from truetoken.loading import load_all
 from truetoken.machine import usable_cores
 
 logger = logging.getLogger(__name__)
@@ -41,42 +41,44 @@ _QUIET = {"log_level": "ERROR", "enable_access_log": False}
 class Replica:
     """Runs in a Ray worker. A failure to load is kept for the ingress, which can show it."""
 
-    def __init__(self, config: EngineConfig, cpus: int) -> None:
+    def __init__(self, configs: Sequence[EngineConfig], cpus: int) -> None:
         ray_internals.keep_serve_on_the_node_address()
         logs = LogBuffer()
         logging.getLogger("truetoken").addHandler(logs)
         logging.getLogger("truetoken").setLevel(logging.INFO)
         logger.info("Process %d on %s", os.getpid(), socket.gethostname())
         share = cpus / _cpus_of_this_node()
-        config = with_share_of_cores(config, share, usable_cores())
-        self._server: ReplicaServer | LoadError
+        configs = [with_share_of_cores(config, share, usable_cores()) for config in configs]
+        self._servers: list[ReplicaServer] = []  # one for each model
+        self._failure: str | None = None
         try:
-            model = load(
-                replace(config, max_queued_seqs=sys.maxsize),
-                memory_share=1.0 if config.device == "cuda" else share,
+            models = load_all(
+                [replace(config, max_queued_seqs=sys.maxsize) for config in configs],
+                memory_share=1.0 if configs[0].device == "cuda" else share,
             )
-            self._server = ReplicaServer(model.card, model.generator, logs)
+            self._servers = [ReplicaServer(model.card, model.generator, logs) for model in models]
         except LoadError as error:
-            self._server = LoadError(str(error))
+            self._failure = str(error)
         self._was_called = False
         self._lease_end = time.monotonic() + _FIRST_LEASE_S
 
-    async def call(self, method: str, *arguments: object) -> object:
+    async def call(self, model: int, method: str, *arguments: object) -> object:
         self._was_called, self._lease_end = True, time.monotonic() + _LEASE_S
-        if isinstance(self._server, LoadError):
-            raise LoadError(str(self._server))
-        return await getattr(self._server, method)(*arguments)
+        if self._failure is not None:
+            raise LoadError(self._failure)
+        return await getattr(self._servers[model], method)(*arguments)
 
     async def check_health(self) -> None:
         """Serve replaces a replica for which this raises."""
-        if self._was_called and isinstance(self._server, LoadError):
-            raise LoadError(str(self._server))
+        if self._was_called and self._failure is not None:
+            raise LoadError(self._failure)
         if time.monotonic() > self._lease_end:
             # Applications outlive whoever deployed them, and a killed server cannot clean up.
             name = serve.get_replica_context().app_name
             await asyncio.to_thread(ray_internals.start_deleting, name)
-        elif isinstance(self._server, ReplicaServer):
-            self._server.check_engine()
+        else:
+            for server in self._servers:
+                server.check_engine()
 
 
 def _cpus_of_this_node() -> float:
@@ -86,8 +88,8 @@ def _cpus_of_this_node() -> float:
 
 
 class ServeLink:
-    def __init__(self, handle: DeploymentHandle[Any]) -> None:
-        self._handle = handle
+    def __init__(self, handle: DeploymentHandle[Any], model: int) -> None:
+        self._handle, self._model = handle, model
 
     async def open(self) -> Hello:
         return cast(Hello, await self._call("open"))
@@ -102,7 +104,7 @@ class ServeLink:
         await self._call("watch", session)
 
     async def _call(self, method: str, *arguments: object) -> object:
-        response: Any = self._handle.call.remote(method, *arguments)
+        response: Any = self._handle.call.remote(self._model, method, *arguments)
         try:
             return await response
         except asyncio.CancelledError:
@@ -115,8 +117,14 @@ class ServeLink:
 
 
 @contextlib.contextmanager
-def deploy(config: EngineConfig, replicas: int, *, is_private: bool) -> Iterator[list[Link]]:
-    """A private Ray has one CPU for each replica, and takes the replicas with it when it ends."""
+def deploy(
+    configs: Sequence[EngineConfig], replicas: int, *, is_private: bool
+) -> Iterator[list[list[Link]]]:
+    """Gives each model its links to the replicas.
+
+    A private Ray has one CPU for each replica, and takes the replicas with it when it ends.
+    """
+    config = configs[0]
     nodes = ray_internals.free_resources_by_node()
     free_cpus = [node.get("CPU", 0) for node in nodes]
     cpus = 1 if is_private else cpus_per_replica(free_cpus, replicas, config.threads)
@@ -126,7 +134,7 @@ def deploy(config: EngineConfig, replicas: int, *, is_private: bool) -> Iterator
     deployment = serve.deployment(
         Replica,
         ray_actor_options={"num_cpus": cpus, "num_gpus": gpus},
-        max_ongoing_requests=64,  # messages, each of which may hold any number of sequences
+        max_ongoing_requests=64 * len(configs),  # messages, each with any number of sequences
         health_check_period_s=1,
         graceful_shutdown_wait_loop_s=0.1,
         graceful_shutdown_timeout_s=0.5,  # the ingress drains, and replays what is cut off
@@ -134,12 +142,13 @@ def deploy(config: EngineConfig, replicas: int, *, is_private: bool) -> Iterator
     )
     prefix = f"truetoken-{secrets.token_hex(4)}"
     targets = [
-        serve.RunTarget(deployment.bind(config, cpus), f"{prefix}-{number}", None)
+        serve.RunTarget(deployment.bind(configs, cpus), f"{prefix}-{number}", None)
         for number in range(replicas)
     ]
     logger.info("Starting %d replicas as the Ray Serve applications %s-*", replicas, prefix)
     try:
-        yield [ServeLink(handle) for handle in _run(targets)]
+        handles = _run(targets)
+        yield [[ServeLink(handle, model) for handle in handles] for model in range(len(configs))]
     finally:
         if not is_private:
             _delete([target.name for target in targets])

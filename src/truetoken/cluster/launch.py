@@ -1,8 +1,9 @@
 """From a configuration to running replicas."""
 
 import threading
-from contextlib import ExitStack
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from truetoken.backends.selection import open_tokenizer
@@ -22,7 +23,7 @@ class LoadedReplicas:
     tokenizer: Tokenizer
     generator: ClusterClient
     _resources: ExitStack
-    _closing: threading.Lock = field(default_factory=threading.Lock)
+    _closing: threading.Lock
 
     def close(self) -> None:
         """Ends a Ray that we started, and on any other removes our applications alone."""
@@ -31,27 +32,34 @@ class LoadedReplicas:
 
 
 def load_replicas(
-    config: EngineConfig, *, replicas: int, ray_address: str | None
-) -> LoadedReplicas:
-    """Starts Ray on this machine, or joins it at `ray_address`. Raises LoadError."""
+    configs: Sequence[EngineConfig], *, replicas: int, ray_address: str | None
+) -> list[LoadedReplicas]:
+    """Starts Ray on this machine, or joins it at `ray_address`. Raises LoadError.
+
+    Every replica holds all the models, so closing one of them closes all.
+    """
     require_ray()
-    _check(config, replicas, is_local=ray_address is None)
-    checkpoint = open_checkpoint(config.model, config.revision)
-    tokenizer = open_tokenizer(checkpoint, config)
-    draft = config.draft_model and _anchored(config.draft_model)
-    config = replace(config, model=_anchored(config.model), draft_model=draft)
+    _check(configs[0], replicas, is_local=ray_address is None)
+    checkpoints = [open_checkpoint(c.model, c.revision, c.download_dir) for c in configs]
+    tokenizers = list(map(open_tokenizer, checkpoints, configs))
+    configs = list(map(_anchored, configs))
     with ExitStack() as stack:
         if ray_address is None:
-            stack.enter_context(local_ray(replicas, use_gpus=config.device == "cuda"))
+            stack.enter_context(local_ray(replicas, use_gpus=configs[0].device == "cuda"))
         else:
             stack.enter_context(joined_ray(ray_address))
         from truetoken.cluster.deployment import deploy  # imports Ray, which is now configured
 
-        links = stack.enter_context(deploy(config, replicas, is_private=ray_address is None))
-        cluster = ClusterClient(links, config, tokenizer)
-        stack.callback(cluster.close)
-        card = replace(cluster.card, name=checkpoint.name)
-        return LoadedReplicas(card, tokenizer, cluster, stack.pop_all())
+        links = stack.enter_context(deploy(configs, replicas, is_private=ray_address is None))
+        clients = [
+            stack.enter_context(closing(ClusterClient(*parts)))
+            for parts in zip(links, configs, tokenizers, strict=True)
+        ]
+        resources, lock = stack.pop_all(), threading.Lock()
+    return [
+        LoadedReplicas(replace(client.card, name=source.name), tokenizer, client, resources, lock)
+        for client, source, tokenizer in zip(clients, checkpoints, tokenizers, strict=True)
+    ]
 
 
 def _check(config: EngineConfig, replicas: int, *, is_local: bool) -> None:
@@ -68,6 +76,18 @@ def _check(config: EngineConfig, replicas: int, *, is_local: bool) -> None:
             )
 
 
-def _anchored(model: str) -> str:
-    """A replica has a working directory of its own."""
-    return str(Path(model).absolute()) if Path(model).is_dir() else model
+def _anchored(config: EngineConfig) -> EngineConfig:
+    """With absolute paths, since a replica has a working directory of its own."""
+
+    def absolute(name: str) -> str:
+        folder = name.rpartition(":")[0]  # of FOLDER:Q4_K_M
+        is_local = Path(name).exists() or (folder and Path(folder).exists())
+        return str(Path(name).absolute()) if is_local else name
+
+    return replace(
+        config,
+        model=absolute(config.model),
+        tokenizer=config.tokenizer and absolute(config.tokenizer),
+        draft_model=config.draft_model and absolute(config.draft_model),
+        download_dir=config.download_dir and str(Path(config.download_dir).expanduser().absolute()),
+    )

@@ -83,5 +83,5 @@ class Delivered:
             return rest
         if delta.finish in (Finish.TIME_LIMIT, Finish.CANCELLED, Finish.ERROR):
             # Cut off from outside before it caught up. What was delivered stands.
-            return Delta(finish=delta.finish, error=delta.error)
+            return rest._replace(text="", tokens=())
         return Delta(finish=Finish.ERROR, error=_DIVERGED)

@@ -194,10 +194,6 @@ class Engine:
             prefill_s=sequence.opened_at - sequence.admitted_at,
             inference_s=time.monotonic() - sequence.admitted_at,
         )
-        self._stats.num_timed += 1
-        self._stats.queued_seconds += times.queued_s
-        self._stats.reading_seconds += times.prefill_s
-        self._stats.running_seconds += times.inference_s
         return last._replace(times=times)
 
 

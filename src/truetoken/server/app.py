@@ -34,7 +34,7 @@ def build_app(
     reader = BodyReader(models.limits)
     routers = [
         *(router(models, reader) for router in ROUTERS),
-        monitoring.router(models, metrics),
+        monitoring.router(metrics),
     ]
     replies = errors.ErrorReplies(routers)
     paths = [getattr(route, "path", "") for router in routers for route in router.routes]

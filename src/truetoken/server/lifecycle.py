@@ -106,7 +106,7 @@ class _Lifecycle:
         self._drain_deadlines: list[float] = []  # one for each request to stop
 
     def _stop_within(self, drain_s: float) -> None:
-        """Safe in a signal handler and in any thread. A later call may bring the deadline forward."""
+        """Safe in a signal handler and in any thread. The earliest deadline holds."""
         self._drain_deadlines.append(monotonic() + drain_s)
         self._watchdog.exit_within(drain_s + _FLUSH_S + self._exit_s)
 

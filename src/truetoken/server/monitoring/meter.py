@@ -5,14 +5,16 @@ from dataclasses import dataclass
 from time import monotonic
 
 from truetoken.errors import GenerationError
-from truetoken.server.monitoring.metrics import ModelMetrics
+from truetoken.server.monitoring.metrics import Metrics, ModelMetrics
 from truetoken.server.monitoring.request_log import Entry, current_entry
-from truetoken.types import Delta, EngineClient, EngineStats, Finish, Generation, Request
+from truetoken.types import Delta, EngineClient, EngineStats, Finish, Generation, Request, Times
 
 
 class MeteredClient:
-    def __init__(self, client: EngineClient, metrics: ModelMetrics) -> None:
-        self._client, self._metrics = client, metrics
+    def __init__(self, client: EngineClient, metrics: Metrics, model_name: str) -> None:
+        self._client, self._model_name = client, model_name
+        self._metrics = ModelMetrics(metrics, model_name)
+        metrics.engines[model_name] = client
 
     @property
     def healthy(self) -> bool:
@@ -26,7 +28,7 @@ class MeteredClient:
         generation = await self._client.submit(requests)
         entry = current_entry()
         if requests:
-            entry.call_id = requests[0].call_id
+            entry.call_id, entry.model = requests[0].call_id, self._model_name
             entry.prompt_tokens += sum(len(r.prompt_ids) for r in requests if r.choice == 0)
             self._metrics.num_choices.observe(requests[-1].choice + 1)
         return _MeteredGeneration(generation, requests, submitted_at, self._metrics, entry)
@@ -92,13 +94,13 @@ class _MeteredGeneration:
             metrics.generated_tokens.inc(num_new)
             self._entry.generated_tokens += num_new
         if delta.finish is not None:
-            self._finish(index, delta.finish, now)
+            self._finish(index, delta.finish, now, delta.times)
 
     def _finish_all(self, finish: Finish) -> None:
         for index in list(self._unfinished):
             self._finish(index, finish, monotonic())
 
-    def _finish(self, index: int, finish: Finish, now: float) -> None:
+    def _finish(self, index: int, finish: Finish, now: float, times: Times | None = None) -> None:
         metrics, progress = self._metrics, self._unfinished.pop(index)
         metrics.finished[finish.reason].inc()
         self._entry.finishes.add(finish.reason)
@@ -112,6 +114,10 @@ class _MeteredGeneration:
             metrics.longest_output.observe(self._longest)
         if (max_tokens := progress.request.stopping.max_tokens) is not None:
             metrics.max_tokens.observe(max_tokens)
+        if times is not None:
+            metrics.queued_s.observe(times.queued_s)
+            metrics.prefill_s.observe(times.prefill_s)
+            metrics.inference_s.observe(times.inference_s)
         decode_s = progress.last_token_at - progress.first_token_at
         metrics.decode_s.observe(decode_s)
         if progress.num_tokens > 1:

@@ -18,7 +18,7 @@ from prometheus_client.core import (
 )
 
 from truetoken.batch import BLOCK_SIZE
-from truetoken.types import EngineStats
+from truetoken.types import EngineClient, EngineStats
 
 M = TypeVar("M", Counter, Histogram)
 
@@ -45,7 +45,8 @@ class Metrics:
 
     def __init__(self) -> None:
         disable_created_metrics()  # type: ignore[no-untyped-call]
-        self.engine_stats: dict[str, EngineStats] = {}  # by model; set before each scrape
+        self.engines: dict[str, EngineClient] = {}  # by model
+        self.engine_stats: dict[str, EngineStats] = {}  # set before each scrape
         self.registry = CollectorRegistry()
         self.registry.register(self)
         ProcessCollector(registry=self.registry)
@@ -104,6 +105,9 @@ class ModelMetrics:
         self.mean_token_gap_s = histogram(
             "request_time_per_output_token_seconds", "Mean token gap.", _TOKEN_GAP_S
         )
+        self.queued_s = histogram("request_queue_time_seconds", "Admission to first step.")
+        self.prefill_s = histogram("request_prefill_time_seconds", "First step to prefill's end.")
+        self.inference_s = histogram("request_inference_time_seconds", "First step to last.")
         self.decode_s = histogram("request_decode_time_seconds", "First token to last.")
         self.total_s = histogram("e2e_request_latency_seconds", "Admission to finish.")
         self.prompt_len = histogram("request_prompt_tokens", "Tokens of a prompt.", _TOKENS)
@@ -131,11 +135,5 @@ def _engine_metrics(model_name: str, stats: EngineStats) -> Iterator[Metric]:
     yield one(counter, "num_preemptions", "Sequences preempted.", stats.preemptions)
     yield one(counter, "spec_decode_num_draft_tokens", "Draft tokens.", stats.drafted_tokens)
     yield one(counter, "spec_decode_num_accepted_tokens", "Those kept.", stats.accepted_tokens)
-    rows, timed = stats.prefill_tokens + stats.generated_tokens, stats.num_timed
-    for name, about, count, total in (
-        ("iteration_tokens_total", "Tokens computed in a step.", stats.steps, rows),
-        ("request_queue_time_seconds", "Before the first step.", timed, stats.queued_seconds),
-        ("request_prefill_time_seconds", "Reading the prompt.", timed, stats.reading_seconds),
-        ("request_inference_time_seconds", "First step to last.", timed, stats.running_seconds),
-    ):
-        yield one(HistogramMetricFamily, name, about, [("+Inf", count)], total)
+    rows, steps = stats.prefill_tokens + stats.generated_tokens, [("+Inf", stats.steps)]
+    yield one(HistogramMetricFamily, "iteration_tokens_total", "Tokens in a step.", steps, rows)

@@ -28,6 +28,7 @@ class Entry:
     id: str = ""
     status: str = "-"
     call_id: str | None = None  # by which the engine's own lines name it
+    model: str = ""
     prompt_tokens: int = 0
     generated_tokens: int = 0
     finishes: set[str] = field(default_factory=set)
@@ -69,6 +70,7 @@ def _describe_work(entry: Entry) -> str:
     return (
         f" prompt_tokens={entry.prompt_tokens} generated_tokens={entry.generated_tokens}"
         f" finish={','.join(sorted(entry.finishes)) or '-'} call={entry.call_id}"
+        f" model={_one_word(entry.model)}"
     )
 
 

@@ -8,23 +8,21 @@ from prometheus_client import generate_latest
 
 from truetoken.errors import TruetokenError
 from truetoken.server.monitoring.metrics import Metrics
-from truetoken.service import ServedModels
 
 _MEDIA_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _STATS_TIMEOUT_S = 5.0
 
 
-def router(models: ServedModels, metrics: Metrics) -> APIRouter:
+def router(metrics: Metrics) -> APIRouter:
     routes = APIRouter(tags=["Server"])
 
     @routes.get("/metrics", response_class=Response)
     async def scrape() -> Response:
         """Prometheus metrics, under vLLM's names."""
         stats = {}
-        for service in list(models):
+        for name, engine in metrics.engines.items():
             with suppress(TruetokenError, TimeoutError):  # the other series matter most then
-                name = service.model_names[0]
-                stats[name] = await asyncio.wait_for(service.stats(), _STATS_TIMEOUT_S)
+                stats[name] = await asyncio.wait_for(engine.stats(), _STATS_TIMEOUT_S)
         metrics.engine_stats = stats
         return Response(generate_latest(metrics.registry), media_type=_MEDIA_TYPE)
 
