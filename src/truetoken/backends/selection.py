@@ -98,6 +98,10 @@ def _open_torch(
     for name in ("quantization", "draft_model"):
         if getattr(config, name) is not None:
             raise LoadError(f"{setting(name)} needs the native backend, but {reason}")
+    try:  # before the import, which takes seconds
+        checkpoint.fetch_for_transformers(trust_remote_code=False)
+    except UnsupportedModelError as error:
+        raise LoadError(f"{reason}, but {error.marked}") from None
     with _needing_extra(f"{reason}, so the torch backend is needed"):
         from truetoken.backends.torch.backend import TorchBackend
     backend = TorchBackend(checkpoint, kernels, config)
