@@ -137,10 +137,20 @@ class Logprobs:
 class GrammarPart(NamedTuple):
     """What a caller wrote, unchecked."""
 
-    kind: Literal["schema", "regex", "grammar"]  # a grammar is Lark or GBNF
+    kind: Literal["schema", "regex", "grammar", "lark"]  # a grammar is Lark or GBNF
     text: str
     name: str  # what an error calls it
     param: str
+    warnings: tuple[str, ...] = ()  # what it leaves out
+    fallback: "GrammarPart | None" = None  # a laxer one, in case this one cannot be compiled
+
+
+class ReasoningBudget(NamedTuple):
+    """After so many tokens, an output that began with `opener` must go on with its `closer`."""
+
+    num_tokens: int
+    opener: str
+    closer: str
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -151,7 +161,12 @@ class Grammar:
     parts: tuple[GrammarPart, ...] = ()
     characters: str = ""  # the vocabulary must be able to write each of these
     marker_ids: frozenset[int] = frozenset()  # special tokens that count as their text
+    prefill: str = ""  # the start of the text, which the prompt already holds
+    budget: ReasoningBudget | None = None
     param: str  # the field that asked for it
+    # Once the sandbox has passed the grammar, these take the place of `lark` and `parts`.
+    source: str = ""
+    warnings: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -59,7 +59,7 @@ class GrammarCompiler:
         except SandboxError as error:
             name = param = grammar.param
             if error.part is not None:
-                _, _, name, param = grammar.parts[error.part]
+                name, param = grammar.parts[error.part][2:4]
             raise InvalidRequestError(f"{name} cannot be enforced: {error}", param) from None
         compiled = CompiledGrammar(matcher)
         with self._cache_lock:
