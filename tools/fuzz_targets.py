@@ -16,6 +16,8 @@ from truetoken.api.caikit.bodies import GenerationBody, TaskReader
 from truetoken.api.choices.chat import ChatCompletionRequest
 from truetoken.api.choices.completions import CompletionRequest
 from truetoken.api.json_text import parse_object
+from truetoken.api.decisions.openai import DecisionRequest
+from truetoken.api.decisions.systemone import SystemOneRequest
 from truetoken.api.loglikelihood import LoglikelihoodRequest
 from truetoken.api.megatron.prompts_api import MegatronApiRequest
 from truetoken.chat.format import call_formats, reasoning_formats
@@ -39,7 +41,7 @@ from truetoken.types import Finish
 
 LIMITS = Limits(max_json_depth=6, max_json_containers=40)
 READER = BodyReader(LIMITS)
-BODIES = (CompletionRequest, ChatCompletionRequest, LoglikelihoodRequest, MegatronApiRequest)
+BODIES = (CompletionRequest, ChatCompletionRequest, LoglikelihoodRequest, MegatronApiRequest, DecisionRequest, SystemOneRequest)
 CUT = "~"  # where an input's text is cut into pieces
 
 
@@ -160,6 +162,8 @@ SEEDS = {
     "body": [
         b'{"prompt": [[1, 2]], "logit_bias": {"5": 1.5}, "stop": ["\\"]"], "logprobs": true}',
         b'{"messages": [{"role": "user", "content": "\\u00e9"}], "tools": [{}], "seed": 4.0}',
+        b'{"state": ["a"], "questions": {"q": {"type": "score", "criteria": ["a", {}], "x": 1}}}',
+        b'{"input": [{"role": "user", "content": "a"}], "questions": [{"type": "predicate"}]}',
         b'{"model_id": "m", "inputs": "a", "parameters": {"max_new_tokens": 2}}',
         '{"prompts": ["a"], "context": "a", "continuations": ["b"]}'.encode("utf-16"),
     ],

@@ -27,6 +27,16 @@ CAIKIT = {
     "inputs": "a b",
     "parameters": {"max_new_tokens": 1, "generated_tokens": True, "input_tokens": True},
 }
+QUESTIONS = {
+    "N": {"type": "noul"},
+    "C": {"type": "choice", "criteria": {"A": None, "B": None}},
+    "S": {"type": "score", "criteria": ["a", "b"]},
+}
+DECISIONS = [
+    {"type": "predicate", "instructions": "?"},
+    {"type": "choice", "instructions": "?", "choices": [{"value": "a"}, {"value": "b"}]},
+    {"type": "score", "instructions": "?", "levels": [{"label": "a"}, {"label": "b"}]},
+]
 REQUESTS = [
     *(("POST /v1/completions", TEXT | more) for more in ({}, STREAM, {"top_p": 7})),
     *(("POST /v1/chat/completions", HI | more) for more in (DETAILS, DETAILS | STREAM)),
@@ -34,6 +44,8 @@ REQUESTS = [
     *(("POST /completions", TEXT | more) for more in ({}, {"top_p": 7})),
     ("PUT /api", {"prompts": ["a"], "tokens_to_generate": 1, "logprobs": True}),
     ("POST /v1/loglikelihood", {"context": "a", "continuations": [" b"], "top_logprobs": 1}),
+    ("POST /v1/systemone", {"state": "a", "questions": QUESTIONS}),
+    ("POST /v1/decisions", {"input": "a", "questions": DECISIONS}),
     ("POST /tokenize", {"prompt": "a"}),
     ("POST /detokenize", {"tokens": [5]}),
     *(("POST /api/v1/task/text-generation", CAIKIT | more) for more in ({}, {"colour": 1})),

@@ -120,7 +120,7 @@ def test_the_first_stop_wins_and_no_text_before_it_is_lost(server):
         {"presence_penalty": 2.9},
         {"frequency_penalty": -2.9},
         {"repetition_penalty": 0},
-        {"max_gen_len": -1},
+        {"max_gen_len": -2},
         {"mean_gen_len": -1},
         {"mean_gen_len": SHORT_CONTEXT},
         {"top_p": "high"},

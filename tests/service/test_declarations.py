@@ -48,7 +48,8 @@ def prepared(service, **options):
     return call.prompts, [replace(request, call_id="") for request in call.requests]
 
 
-@pytest.mark.parametrize("name", sorted(DECLARED.keys() - {"add_special_tokens"}))
+# Two need another tokenizer, and are in test_preparation.py.
+@pytest.mark.parametrize("name", sorted(DECLARED.keys() - {"add_special_tokens", "suffix"}))
 def test_every_option_changes_the_prepared_call_and_refuses_nonsense(service, name):
     by_type = {int: 2, float: 0.5, bool: True}.get(get_args(DECLARED[name].type)[0], [5])
     assert prepared(service, **{name: SAMPLES.get(name, by_type)}) != prepared(service)

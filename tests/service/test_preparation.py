@@ -114,9 +114,12 @@ def test_max_tokens_minus_one_lifts_every_default(make_service):
 
 def test_processed_logprobs_are_never_silently_raw(make_service, prepare):
     asked = {"logprobs_mode": "processed_logprobs", "temperature": 0.5, "prompt_logprobs": 0}
-    assert "prompt's logprobs are raw" in prepare(make_service(), TEXT, **asked).warnings[0]
-    with pytest.raises(InvalidRequestError, match=r"^logprobs_mode"):
-        prepare(make_service(), TEXT, **asked, max_tokens=0)
+    call = prepare(make_service(), TEXT, **asked, max_tokens=0)
+    assert (call.requests[0].logprobs.temperature, call.warnings) == (0.5, ())
+    for other in ({"top_k": 3}, {"temperature": 0}):
+        assert "Only a temperature" in prepare(make_service(), TEXT, **asked | other).warnings[0]
+        with pytest.raises(InvalidRequestError, match=r"^logprobs_mode"):
+            prepare(make_service(), TEXT, **asked | other, max_tokens=0)
 
 
 def test_a_servers_seed_and_generation_config(make_service, prepare):
@@ -141,3 +144,47 @@ def test_the_table_of_bans_agrees_with_its_definition():
         output = rng.choices(range(3), k=rng.randint(0, 5))
         wanted = {ids[-1] for ids in banned if (*output, ids[-1])[-len(ids) :] == ids}
         assert set(Sampling(banned_sequences=banned).banned_after(output)) == wanted
+
+
+def test_settings_that_can_change_a_reply_are_in_the_fingerprint(make_service):
+    def fingerprint(**settings):
+        return make_service(config=ServiceConfig(**settings), fingerprint="base").card.fingerprint
+
+    assert fingerprint(served_model_names=("a",), limits=Limits(max_prompts=1)) == "base"
+    changed = [{"chat_template": "{{ 1 }}"}, {"chat_template": "{{ 2 }}"}, {"seed": 0}]
+    changed += [{"trust_special_tokens": True}, {"override_generation_config": {"top_k": 1}}]
+    assert len({"base", *(fingerprint(**settings) for settings in changed)}) == 6
+
+
+def with_tokens(*tokens):
+    backend = tokenizers.Tokenizer.from_str(shared_tokenizer().to_json())
+    backend.add_special_tokens(list(tokens))
+    return Tokenizer(backend, {}, {}, {})
+
+
+QWEN = ("<|fim_prefix|>", "<|fim_middle|>", "<|fim_suffix|>", "<|fim_pad|>")
+
+
+@pytest.mark.parametrize(
+    ("tokens", "text"),
+    [
+        (QWEN, "<|fim_prefix|>a = <|fim_suffix|>\nb<|fim_middle|>"),
+        (("[PREFIX]", "[MIDDLE]", "[SUFFIX]"), "[SUFFIX]\nb[PREFIX]a = "),
+    ],
+)
+def test_a_suffix_makes_the_models_own_prompt(make_service, prepare, tokens, text):
+    tokenizer = with_tokens(*tokens)
+    service = make_service(tokenizer, generation_config={"mean_gen_len": 63})
+    (request,) = prepare(service, "a = ", suffix="\nb", stop_token_ids=[9]).requests
+    assert list(request.prompt_ids) == tokenizer.encode(text)
+    ends = {9, *map(tokenizer.backend.token_to_id, [*tokens, "<|endoftext|>", "<file_sep>"])}
+    assert set(request.stopping.token_ids) == ends
+
+
+def test_a_suffix_that_cannot_take_effect_is_refused(make_service, prepare):
+    able = make_service(with_tokens(*QWEN))
+    cases = [(make_service(), "a", {}), (able, [5], {}), (able, "a", {"echo": True})]
+    for service, source, more in [*cases, (able, "a", {"truncate_prompt_tokens": 9})]:
+        with pytest.raises(InvalidRequestError, match=r"^suffix "):
+            prepare(service, source, suffix="b", **more)
+    assert prepare(make_service(), [5], suffix="").prompts[0].ids == (5,)

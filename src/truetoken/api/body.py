@@ -111,6 +111,9 @@ def _unknown_fields(parsed: object, given: Any, place: str = "") -> Iterator[str
     if isinstance(parsed, list) and parsed and isinstance(parsed[0], Body):
         for index, (item, its_fields) in enumerate(zip(parsed, given, strict=False)):
             yield from _unknown_fields(item, its_fields, f"{place[:-1]}[{index}].")
+    if isinstance(parsed, dict) and isinstance(next(iter(parsed.values()), None), Body):
+        for key, item in parsed.items():
+            yield from _unknown_fields(item, given.get(key), f"{place}{key[:64]}.")
     if not (isinstance(parsed, Body) and isinstance(given, dict)):
         return
     known = type(parsed).model_fields

@@ -52,6 +52,7 @@ class GenerationOptions(ScoringOptions, total=False):
     choice: Sequence[str] | None
     grammar: str | None
 
+    suffix: str | None
     skip_special_tokens: bool | None
     truncation_side: Literal["left", "right"] | None
 

@@ -2,6 +2,8 @@
 
 from truetoken.api import health, loglikelihood, mlc, playground, tokens
 from truetoken.api.caikit import http as caikit
+from truetoken.api.decisions import openai as decisions
+from truetoken.api.decisions import systemone
 from truetoken.api.megatron import routes as megatron
 from truetoken.api.openai import models
 from truetoken.api.openai import routes as openai
@@ -9,6 +11,8 @@ from truetoken.api.openai import routes as openai
 ROUTERS = (
     openai.router,
     loglikelihood.router,
+    decisions.router,
+    systemone.router,
     models.router,
     tokens.router,
     health.router,

@@ -187,6 +187,11 @@ class Check:
             raise refusal(name, f"text of 1 to {self.limits.max_string_chars} characters", value)
         return unicode_text(name, value)
 
+    def long_text(self, name: str, value: Any) -> str:
+        if not (isinstance(value, str) and len(value) <= self.limits.max_prompt_chars):
+            raise refusal(name, f"text of at most {self.limits.max_prompt_chars} characters", value)
+        return unicode_text(name, value)
+
     def stops(self, name: str, value: Any) -> tuple[str, ...]:
         return self._texts(name, value, self.limits.max_stop_strings)
 

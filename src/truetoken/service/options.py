@@ -97,6 +97,7 @@ class Options:
         _word, "The model's own logprobs, or those that were sampled from."
     )
 
+    suffix: str | None = _option(Check.long_text, None)  # the output is to stand in front of it
     echo: bool | None = _option(Check.flag, "Puts the prompt in front of the output.")
     skip_special_tokens: bool | None = _defaultable(Check.flag, "Leaves them out of the text.")
     add_special_tokens: bool | None = _option(Check.flag, "By default for a text, not for a chat.")

@@ -4,7 +4,7 @@ import random
 import sys
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, fields, replace
-from functools import cache
+from functools import cache, cached_property
 from typing import Any
 
 from truetoken.chat.reply import ReplyFormat
@@ -17,6 +17,7 @@ from truetoken.service.options import Options
 from truetoken.service.prompts import Prompt, PromptInput, PromptReader
 from truetoken.service.reply_size import room_for_output
 from truetoken.service.workers import stop_if_abandoned
+from truetoken.text.infill import Infill
 from truetoken.text.tokenizer import Tokenizer
 from truetoken.types import Grammar, Logprobs, ModelCard, Request, Sampling, Stopping
 
@@ -58,13 +59,19 @@ class CallPreparer:
         given, options = options, self._settle(options, fallback)
         n, best_of = self._fan_out(len(inputs), options)
         logprobs = self._logprobs(options, ranks_candidates=best_of > n)
-        prompts = tuple(self.reader.read(source, options) for source in inputs)
+        prompts = tuple(
+            self.reader.read(self._with_suffix(source, options), options) for source in inputs
+        )
         grammars = self._grammars(prompts, options)
         if grammar := next(filter(None, grammars), None):
             options = _fit_for_grammar(options, given, grammar.param)
+        if options.suffix and self._infill and not options.ignore_eos:
+            ends = (i for i in self._infill.end_ids if i < self._card.vocab_size)
+            options = replace(options, stop_token_ids=(*(options.stop_token_ids or ()), *ends))
         sampling, stopping = self._sampling(options), _stopping(options)
         self._check_something_is_allowed(sampling, stopping)
         sampling.build_tables()
+        logprobs, unapplied = _processed_prompt(logprobs, sampling, given)
         seeds = [self._seed(options.seed) for _ in prompts]
         requests = tuple(
             Request(
@@ -94,16 +101,17 @@ class CallPreparer:
             output_room=room_for_output(
                 self._card, prompts, requests, self._limits.max_reply_entries
             ),
-            warnings=warnings + _raw_prompt_scores(given, logprobs),
+            warnings=warnings + unapplied,
         )
 
     def _settle(self, options: Options, fallback: Options) -> Options:
         """The caller's values over the server's defaults over the front end's."""
         given = options.checked(self._check)
         values = fallback.checked(self._check) | self._defaults | given
-        is_scored = values.get("echo") or "prompt_logprobs" in values
-        if is_scored and "mean_gen_len" not in given:
-            values.pop("mean_gen_len", None)  # scores are read by position in the caller's prompt
+        # Scores are read by position in the caller's prompt, and a cut could lose a suffix's token.
+        stays_whole = values.get("echo") or "prompt_logprobs" in values or values.get("suffix")
+        if stays_whole and "mean_gen_len" not in given:
+            values.pop("mean_gen_len", None)
         if values.get("max_tokens") == -1:
             del values["max_tokens"]
         fewest, most = values.get("min_tokens", 0), values.get("max_tokens")
@@ -118,6 +126,24 @@ class CallPreparer:
         if values.get("logprob_token_ids"):
             values.setdefault("logprobs", 0)
         return Options(**values)
+
+    @cached_property
+    def _infill(self) -> Infill | None:
+        return Infill.of(self._tokenizer)
+
+    def _with_suffix(self, source: PromptInput, options: Options) -> PromptInput:
+        if not options.suffix:
+            return source
+        if self._infill is None:
+            message = "suffix needs a model with fill-in-the-middle tokens, and this one has none"
+            raise InvalidRequestError(message, "suffix", "unsupported_parameter")
+        if not isinstance(source, str):
+            raise InvalidRequestError("suffix needs a prompt that is text", "suffix")
+        for name in ("echo", "truncate_prompt_tokens", "mean_gen_len"):
+            if getattr(options, name):
+                message = f"suffix cannot be combined with {option(name)}"
+                raise InvalidRequestError(message, "suffix")
+        return self._infill.prompt(source, options.suffix)
 
     def _starts_text(self, prompt: Prompt) -> bool:
         return prompt.awaits_reply or self._card.is_encoder_decoder
@@ -223,14 +249,23 @@ def _fit_for_grammar(settled: Options, given: Options, param: str) -> Options:
     return replace(settled, **dropped)
 
 
-def _raw_prompt_scores(given: Options, logprobs: Logprobs) -> tuple[str, ...]:
-    """A prompt's tokens were not sampled, so they have no processed logprobs."""
+def _processed_prompt(
+    logprobs: Logprobs, sampling: Sampling, given: Options
+) -> tuple[Logprobs, tuple[str, ...]]:
+    """Of all that shapes sampling, only a temperature above 0 applies to a prompt's scores."""
     if given.logprobs_mode != "processed_logprobs" or logprobs.prompt is None:
-        return ()
-    if given.max_tokens == 0:
-        message = "logprobs_mode 'processed_logprobs' is for sampled tokens, and none is sampled"
+        return logprobs, ()
+    logprobs = replace(logprobs, temperature=sampling.temperature or 1.0)
+    rest = replace(sampling, temperature=1.0) if sampling.temperature else sampling
+    unapplied = [
+        name for name in _SAMPLING_FIELDS if getattr(rest, name) != getattr(Sampling, name)
+    ]
+    if not unapplied:
+        return logprobs, ()
+    if given.max_tokens == 0 and not given.given().keys().isdisjoint(unapplied):
+        message = "logprobs_mode applies only a temperature above 0 to a prompt's logprobs"
         raise InvalidRequestError(message, "logprobs_mode")
-    return ("logprobs_mode applies to the output alone: the prompt's logprobs are raw.",)
+    return logprobs, ("Only a temperature above 0 was applied to the prompt's logprobs.",)
 
 
 def _stopping(options: Options) -> Stopping:

@@ -1,7 +1,10 @@
 """The one way to generation, which every front end uses."""
 
+import hashlib
+import json
 import secrets
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from itertools import chain
 
 from truetoken.chat.messages import Chat
@@ -35,6 +38,7 @@ class Service:
         config: ServiceConfig | None = None,
     ) -> None:
         config = config or ServiceConfig()
+        card = replace(card, fingerprint=card.fingerprint + _fingerprint_of(config))
         self.card, self.tokenizer, self.limits = card, tokenizer, config.limits
         self.model_names = config.served_model_names or (card.name,)  # replies carry the first
         self.chat_token_texts = TokenTexts.as_text(tokenizer.token_bytes)
@@ -74,10 +78,8 @@ class Service:
 
     async def submit(self, plan: PreparedCall) -> Call:
         """Raises OverloadedError if the queue has no room for the whole call."""
-        generation, limit = (
-            await self._generator.submit(plan.requests),
-            self.limits.max_reply_entries,
-        )
+        generation = await self._generator.submit(plan.requests)
+        limit = self.limits.max_reply_entries
         return Call(plan, BoundedGeneration(generation, plan.output_room, limit))
 
     async def split(
@@ -130,10 +132,21 @@ class Service:
         return await self.workers.run(input_size(ids), decode)
 
 
+def _fingerprint_of(config: ServiceConfig) -> str:
+    """Names the settings that can change a reply. Empty if all have their defaults."""
+    usual = replace(
+        ServiceConfig(), served_model_names=config.served_model_names, limits=config.limits
+    )
+    changed = {name: v for name, v in vars(config).items() if v != getattr(usual, name)}
+    text = json.dumps(changed, sort_keys=True, default=repr)
+    return f"-{hashlib.sha256(text.encode()).hexdigest()[:8]}" if changed else ""
+
+
 def _size_of_call(inputs: Sequence[PromptInput], options: Options) -> int:
     """It runs on the event loop, and so counts only as far as the workers care."""
     copies = max((k for k in (options.n, options.best_of) if isinstance(k, int)), default=1)
     size = _SIZE_OF_A_SEQUENCE * len(inputs) * max(copies, 1)
+    size += input_size(options.suffix) * len(inputs)
     size += INLINE_SIZE if options.bad_words or options.structured else 0
     return _size_of(chain(inputs, (options.logit_bias, options.allowed_token_ids)), size)
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
 from fastapi import Request, Response
-from pydantic import ConfigDict, SkipValidation
+from pydantic import ConfigDict, Field, SkipValidation
 
 from truetoken.api.choices.envelope import finish_fields, respond
 from truetoken.api.choices.fields import GenerationFields
@@ -26,6 +26,7 @@ class CompletionRequest(GenerationFields):
     }
 
     prompt: SkipValidation[str | list[str] | list[int] | list[list[int]]]
+    suffix: str | None = Field(None, description="The text after the gap that is to be filled.")
 
     def inputs(self) -> Sequence[PromptInput]:
         prompt: Any = self.prompt

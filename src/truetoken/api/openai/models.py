@@ -29,7 +29,10 @@ def router(models: ServedModels, reader: BodyReader) -> APIRouter:
     async def list_models() -> Response:
         """Each served model, once under each of its names."""
         data = [describe(name, service) for service in models for name in service.model_names]
-        return json_response({"object": "list", "data": data})
+        day = time.strftime("%Y-%m-%d", time.gmtime(created))
+        # The same list, where and as the clients of /v1/systemone read it.
+        named = [{"name": m["id"], "description": m["root"], "release_date": day} for m in data]
+        return json_response({"object": "list", "data": data, "models": named})
 
     @routes.get("/v1/models/{model:path}")
     async def retrieve_model(model: str) -> Response:

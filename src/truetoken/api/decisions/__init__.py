@@ -1,0 +1,1 @@
+"""Closed questions about one text, answered with probabilities."""
