@@ -41,7 +41,9 @@ def setting_type(declared: Field[Any]) -> Any:
 class EngineConfig:
     """How a model is loaded and run. None leaves the choice to the loader."""
 
-    model: str = _setting(DEFAULT_MODEL, "A Hugging Face name, a folder, a GGUF file or REPO:Q4_K_M.")
+    model: str = _setting(
+        DEFAULT_MODEL, "A Hugging Face name, a folder, a GGUF file or REPO:Q4_K_M."
+    )
     revision: str | None = _setting(None, "A branch, tag or commit of the model.")
     tokenizer: str | None = _setting(None, "A model or folder whose tokenizer to use instead.")
     download_dir: str | None = _setting(None, "Keep downloads here, not in Hugging Face's cache.")

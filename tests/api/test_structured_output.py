@@ -16,8 +16,8 @@ SCHEMA = {
 }
 
 
-def as_format(schema):
-    return {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema}}
+def as_format(schema, **more):
+    return {"type": "json_schema", "json_schema": {"name": "reply", "schema": schema, **more}}
 
 
 class Pet(pydantic.BaseModel):
@@ -95,7 +95,7 @@ LENIENT = {"uniqueItems": True, "x-guidance": {"lenient": True}}
 @pytest.mark.parametrize(
     ("param", "value", "reason"),
     [
-        ("response_format", as_format(LENIENT), "uniqueItems"),
+        ("response_format", as_format(LENIENT, strict=True), "uniqueItems"),
         ("response_format", as_format({"type": "integer", "minimum": 2, "maximum": 1}), "minimum"),
         ("response_format", as_format({"$ref": "#"}), "no text"),
         ("response_format", as_format({"$ref": "#/$defs/0", "$defs": CHAINED}), "too costly"),

@@ -209,7 +209,7 @@ def test_llama_3s_format(tmp_path):
         assert (prompt.count(call), prompt.count("ipython\n12")) == (2, 1)
 
 
-UNIQUE = {"name": "f", "parameters": {"properties": {"a": {"uniqueItems": True}}}}
+UNIQUE = {"name": "f", "strict": True, "parameters": {"properties": {"a": {"uniqueItems": True}}}}
 
 
 @pytest.mark.parametrize(

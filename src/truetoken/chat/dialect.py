@@ -4,6 +4,7 @@ import json
 import reprlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from itertools import groupby, product
 from typing import Any
 
@@ -49,19 +50,45 @@ class Dialect:
         """The ways to write the same conversation, the usual one first. All of them are marked.
 
         Most templates want a call's arguments as an object, and some as text. Some cannot do
-        without a content, some refuse a system message, and Llama 3's takes one call to a message.
+        without a content, and Llama 3's takes one call to a message.
         """
         messages = [self._with_known_role(m, f"messages[{n}]") for n, m in enumerate(messages)]
         if not self._shows_calls:
             messages = _with_results_as_text(messages)
-        chats = _with_tools(messages, tools) if tools and not self.shows_tools else [messages]
-        if self._shows_calls and any(len(message.tool_calls) > 1 for message in messages):
-            chats += [[part for m in chat for part in _one_call_each(m)] for chat in chats]
+        if any(m.role in SYSTEM_ROLES for m in messages[1:]) and self._drops_later_systems:
+            messages = _with_systems_first(messages)
+        if tools and not self.shows_tools:
+            messages = _with_tools(messages, tools)
+        parsings = (True, False) if any(m.tool_calls for m in messages) else (True,)
+        fillings = (False, True) if any(m.content is None for m in messages) else (False,)
         seen = []
-        for chat, parses, fills in product(chats, (True, False), (False, True)):
-            if (variant := [self._fields(m, parses, fills) for m in chat]) not in seen:
-                seen.append(variant)
-                yield variant
+        for arranged in _arrangements(messages):
+            for chat in (arranged, _one_call_each(arranged)):
+                if chat not in seen:
+                    seen.append(chat)
+                    for parses, fills in product(parsings, fillings):
+                        yield [self._fields(message, parses, fills) for message in chat]
+
+    @cached_property
+    def _drops_later_systems(self) -> bool:
+        roles = ("system", "user", "assistant", "system", "user")
+        text = self.template.probe([{"role": r, "content": f"({n})"} for n, r in enumerate(roles)])
+        return text is not None and "(1)" in text and "(3)" not in text
+
+    @cached_property
+    def _needs_parts(self) -> bool:
+        """Some templates of vision models show a content only if it is a list."""
+        texts = (
+            self.template.probe([{"role": "user", "content": content}]) or ""
+            for content in ("(probe)", [{"type": "text", "text": "(probe)"}])
+        )
+        return ["(probe)" in text for text in texts] == [False, True]
+
+    def as_content(self, message: Fields) -> Fields:
+        """The message, with its text in the shape that the template reads."""
+        if "content" not in message or not self._needs_parts:
+            return message
+        return message | {"content": [{"type": "text", "text": message["content"]}]}
 
     def _with_known_role(self, message: Message, where: str) -> Message:
         # Templates paste the role between pieces of their own, which could form a control token.
@@ -99,16 +126,46 @@ def _call_fields(call: ToolCall, parses_arguments: bool) -> Fields:
     return ({"id": call.id} if call.id else {}) | {"type": "function", "function": function}
 
 
-def _with_tools(messages: list[Message], tools: Sequence[Mapping[str, Any]]) -> list[list[Message]]:
-    """The chats to try. The tools go in the system message, unless the template refuses one."""
+def _arrangements(messages: list[Message]) -> Iterator[list[Message]]:
+    """Then for templates that want roles to alternate, one system message, or none at all."""
+    yield messages
+    yield _merged(messages)
+    yield (messages := _merged(_with_systems_first(messages)))
+    if messages[0].role in SYSTEM_ROLES:
+        yield _merged([replace(messages[0], role="user"), *messages[1:]])
+
+
+def _merged(messages: list[Message]) -> list[Message]:
+    """Neighbours of one role become one message. Each tool's result keeps its own."""
+    merged: list[Message] = []
+    for role, group in groupby(messages, lambda message: message.role):
+        run = list(group)
+        merged += run if role == "tool" or len(run) == 1 else [_joined(run)]
+    return merged
+
+
+def _joined(messages: list[Message]) -> Message:
+    reasoning = "\n\n".join(str(m.reasoning) for m in messages if m.reasoning)
+    return replace(
+        messages[0],
+        content="\n\n".join(message.content for message in messages if message.content),
+        reasoning=reasoning or None,
+        tool_calls=tuple(call for message in messages for call in message.tool_calls),
+    )
+
+
+def _with_systems_first(messages: list[Message]) -> list[Message]:
+    systems = [message for message in messages if message.role in SYSTEM_ROLES]
+    others = [message for message in messages if message.role not in SYSTEM_ROLES]
+    return [replace(_joined(systems), role="system"), *others] if systems else others
+
+
+def _with_tools(messages: list[Message], tools: Sequence[Mapping[str, Any]]) -> list[Message]:
     text = _INSTRUCTIONS % "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
     first, *rest = messages
     if first.role in SYSTEM_ROLES:
-        return [[replace(first, content=f"{first.content}\n\n{text}"), *rest]]
-    return [
-        [Message(role="system", content=text), *messages],
-        [replace(first, content=f"{text}\n\n{first.content or ''}"), *rest],
-    ]
+        return [replace(first, content=f"{first.content}\n\n{text}"), *rest]
+    return [Message(role="system", content=text), *messages]
 
 
 def _with_results_as_text(messages: list[Message]) -> list[Message]:
@@ -123,6 +180,9 @@ def _with_results_as_text(messages: list[Message]) -> list[Message]:
     return written
 
 
-def _one_call_each(message: Message) -> list[Message]:
-    others = (Message(role=message.role, tool_calls=(call,)) for call in message.tool_calls[1:])
-    return [replace(message, tool_calls=message.tool_calls[:1]), *others]
+def _one_call_each(messages: list[Message]) -> list[Message]:
+    split = []
+    for message in messages:
+        split.append(replace(message, tool_calls=message.tool_calls[:1]))
+        split += (Message(role=message.role, tool_calls=(c,)) for c in message.tool_calls[1:])
+    return split

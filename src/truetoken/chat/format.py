@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING
 from truetoken.chat import formats
 from truetoken.chat.messages import ToolCall
 from truetoken.chat.scanner import Reading, Scanner, Sink
-from truetoken.grammar.writer import GrammarWriter, Schema
+from truetoken.grammar.schemas import Schema
+from truetoken.grammar.writer import GrammarWriter
 
 if TYPE_CHECKING:
     from truetoken.chat.reply import CallCollector
@@ -52,6 +53,7 @@ class ReasoningFormat:
     names: tuple[str, ...]  # vLLM's names for its parser
     opener: str
     closer: str
+    efforts: tuple[str, ...] = ()  # the only ones that the model knows, if its template takes any
     gap: str = ""  # the line breaks between the closer and the answer
     markers: tuple[str, ...] = ()  # its other tags that a tokenizer may have as special tokens
 

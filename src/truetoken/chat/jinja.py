@@ -46,6 +46,14 @@ class Template:
             message = f"The chat template cannot render these messages: {_one_line(error)}"
             raise InvalidRequestError(message, "messages") from None
 
+    def probe(self, messages: list[dict[str, Any]], **variables: object) -> str | None:
+        """What the template makes of a made-up chat. None if it refuses it."""
+        variables |= {"bos_token": "", "eos_token": "", "tools": None}
+        try:
+            return self.render({"messages": messages, "add_generation_prompt": True, **variables})
+        except InvalidRequestError:
+            return None
+
 
 class _Generation(Extension):
     """`{% generation %}` marks the assistant's text for training, and changes no output."""

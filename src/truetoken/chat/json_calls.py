@@ -7,7 +7,8 @@ from collections.abc import Mapping
 from truetoken.chat.messages import ToolCall
 from truetoken.chat.reply import CallCollector
 from truetoken.chat.scanner import MalformedError, Reading, Scanner, UnfinishedError
-from truetoken.grammar.writer import GrammarWriter, Schema
+from truetoken.grammar.schemas import Schema
+from truetoken.grammar.writer import GrammarWriter
 
 _HEAD = re.compile(r'\{\s*"name"\s*:\s*"([^"\\]*)"\s*,\s*"(?:arguments|parameters)"\s*:\s*(?=\{)')
 _KEYS = frozenset({"name", "arguments", "parameters", "type", "id"})

@@ -56,6 +56,7 @@ class Chat:
     add_generation_prompt: bool | None = None  # left out: yes, unless the last message goes on
     continue_final_message: bool = False
     template_kwargs: Mapping[str, Any] | None = None
+    reasoning_effort: str | None = None
 
 
 def read_messages(given: Sequence[object]) -> list[Message]:

@@ -7,6 +7,7 @@ import json
 import string
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from itertools import takewhile
 
 from truetoken.chat.format import CallFormat, ReasoningFormat
 from truetoken.chat.parts import CallPart, Part, Reasoning, Text, join_parts
@@ -34,6 +35,7 @@ class ReplyFormat:
     reasoning: ReasoningFormat | None = None
     is_reasoning_open: bool = False  # the prompt has written the opener
     calls: CallRules | None = None
+    prefill: str = ""  # the answer so far, in a message that the reply continues
     marker_ids: frozenset[int] = frozenset()  # special tokens that the parsers must see as text
 
 
@@ -106,6 +108,14 @@ class ReplyReader:
         self._reasoning_end: int | None = None  # an offset; unknown until the answer begins
         self._undecided: list[int] = []  # offsets of tokens that may yet turn out to be reasoning
         self.reasoning_tokens = 0  # so far, tags included
+        # A call may begin in the prefill. Its text, however, is the caller's and is not sent back.
+        self._answer_pieces.append(form.prefill)
+        self._prefill_text = ""
+        if form.prefill:
+            alone = ReplyReader(ReplyFormat(calls=rules), call_id).push(
+                form.prefill, (), Finish.EOS_TOKEN
+            )
+            self._prefill_text = "".join(part.text for part in alone if isinstance(part, Text))
 
     @property
     def has_whole_calls(self) -> bool:
@@ -190,5 +200,10 @@ class ReplyReader:
         return bool(calls.is_constrained or is_between_calls)
 
     def _add_text(self, text: str) -> None:
+        if self._prefill_text:
+            pairs = zip(text, self._prefill_text, strict=False)
+            known = len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
+            self._prefill_text = self._prefill_text[known:] if known == len(text) else ""
+            text = text[known:]
         if text:
             self._parts.append(Text(text))

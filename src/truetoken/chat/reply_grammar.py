@@ -1,10 +1,13 @@
 """Writes the grammar of a whole output: the reasoning, then tool calls or the answer."""
 
+from dataclasses import replace
+
 from truetoken.chat.reply import CallRules, ReplyFormat
 from truetoken.chat.tools import Tool
 from truetoken.errors import InvalidRequestError
+from truetoken.grammar.schemas import Schema
 from truetoken.grammar.structured import Structured
-from truetoken.grammar.writer import ANY_OBJECT, ANY_TEXT, STRUCTURED, GrammarWriter, Schema, escape
+from truetoken.grammar.writer import ANY_OBJECT, ANY_TEXT, STRUCTURED, GrammarWriter, escape
 from truetoken.types import Grammar
 
 _TOOL_STYLE = Structured(whitespace_pattern=" ", disable_additional_properties=True)
@@ -26,7 +29,8 @@ def write_grammar(
     if drops_first_space:
         # An answer that may itself begin with a space keeps it only behind the one that is dropped.
         start = ('" " ' if writer.may_start_with_space else '" "? ') + start
-    return writer.finish(start, STRUCTURED if structured else "tools", reply.marker_ids)
+    grammar = writer.finish(start, STRUCTURED if structured else "tools")
+    return replace(grammar, marker_ids=reply.marker_ids, prefill=reply.prefill)
 
 
 def _calls_or_answer(writer: GrammarWriter, rules: CallRules, structured: Structured | None) -> str:
@@ -50,10 +54,14 @@ def _calls_or_answer(writer: GrammarWriter, rules: CallRules, structured: Struct
 
 
 def _schema_of(tool: Tool, is_required: bool) -> Schema:
-    value = ANY_OBJECT
+    value: object = ANY_OBJECT
     if is_required or tool.is_strict:
-        if tool.parameters.get("type", "object") != "object":
+        # Arguments are an object, so a schema of another type is one that nothing fits.
+        kind = tool.parameters.get("type") or "object"
+        is_object = kind in ("object", "dict") or (isinstance(kind, list) and "object" in kind)
+        value = {**tool.parameters, **ANY_OBJECT, **({} if is_object else {"not": {}})}
+        if tool.is_strict and not is_object:
             message = f"the parameters of {tool.name!r} must have the type 'object'"
             raise InvalidRequestError(message, "tools")
-        value = {**tool.parameters, **ANY_OBJECT}
-    return Schema(value, _TOOL_STYLE, f"the schema of {tool.name!r}", "tools")
+    style = replace(_TOOL_STYLE, disable_relaxing=tool.is_strict)
+    return Schema(value, style, f"the schema of {tool.name!r}", "tools")

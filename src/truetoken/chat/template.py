@@ -7,6 +7,7 @@ from typing import Any
 
 from truetoken.chat.control_tokens import ControlTokens, secret_word
 from truetoken.chat.dialect import Dialect, Fields
+from truetoken.chat.effort import effort_variables
 from truetoken.chat.jinja import Template
 from truetoken.chat.messages import Chat, Message, read_messages
 from truetoken.chat.reply import CallRules, ReplyFormat
@@ -27,6 +28,7 @@ class RenderedChat:
     text: str
     ids: list[int]
     reply_format: ReplyFormat
+    warnings: tuple[str, ...] = ()
 
 
 class ChatTemplate:
@@ -62,9 +64,11 @@ class ChatTemplate:
                 f"The chat template has no place for documents; see {setting('chat_template')}."
             )
             raise InvalidRequestError(message, "documents")
+        effort, warnings = effort_variables(chat.reasoning_effort, dialect)
         try:
             marked_tools = self._check_objects(tools, "tools")
             variables = {
+                **effort,
                 **self._check_kwargs(template, chat.template_kwargs or {}),
                 **self._tokenizer.special_tokens,
                 "tools": marked_tools if dialect.shows_tools else None,
@@ -72,9 +76,14 @@ class ChatTemplate:
                 "add_generation_prompt": chat.add_generation_prompt is not False and not continues,
             }
             variants = dialect.message_variants(messages, tools)
-            text = self._render(template, variants, variables, continues)
+            text = self._render(dialect, variants, variables, continues)
         except RecursionError:
             raise InvalidRequestError("The request is nested too deeply.", "messages") from None
+        reasoning = dialect.reasoning
+        if chat.reasoning_effort == "none" and reasoning and not continues:
+            # A template that has no switch may still open the reasoning.
+            is_open = text.rstrip().endswith(reasoning.opener)
+            text += f"\n{reasoning.closer}{reasoning.gap}" if is_open else ""
         if self._trust_special_tokens:
             ids = self._tokenizer.encode(text, add_special_tokens=False)
         else:
@@ -83,21 +92,28 @@ class ChatTemplate:
         ids = self._add_special_tokens(ids) if add_special_tokens else ids
         calls = CallRules(dialect.calls, use, has_answer_form) if use else None
         unfinished = messages[-1] if continues else None
-        return RenderedChat(text, ids, self._reply_format(dialect, calls, text, unfinished))
+        return RenderedChat(
+            text, ids, self._reply_format(dialect, calls, text, unfinished), warnings
+        )
 
     def _reply_format(
         self, dialect: Dialect, calls: CallRules | None, prompt: str, unfinished: Message | None
     ) -> ReplyFormat:
-        reasoning, is_open = dialect.reasoning, False
-        if reasoning and unfinished:
-            begun = (unfinished.content or "").lstrip()
-            is_open = begun.startswith(reasoning.opener) and reasoning.closer not in begun
+        reasoning, is_open, prefill = dialect.reasoning, False, ""
+        if unfinished:
+            prefill = (unfinished.content or "") if unfinished.role == "assistant" else ""
+            if reasoning and prefill.lstrip().startswith(reasoning.opener):
+                _, closer, prefill = prefill.partition(reasoning.closer)
+                is_open, prefill = not closer, prefill.lstrip("\n")
             reasoning = reasoning if is_open else None
+            # The template may have trimmed it.
+            trimmed = (prefill, prefill.rstrip(), prefill.strip())
+            prefill = next(filter(prompt.endswith, trimmed), prefill)
         elif reasoning:
             is_open = prompt.rstrip().endswith(reasoning.opener)
             reasoning = None if prompt.rstrip().endswith(reasoning.closer) else reasoning
         if not (reasoning or calls):
-            return ReplyFormat()
+            return ReplyFormat(prefill=prefill)
         # The same ids for every reply, since a grammar's vocabulary is built once for each set.
         forms = (dialect.calls, dialect.reasoning or dialect.calls)
         tags = [tag for form in forms for tag in (form.opener, form.closer, *form.markers)]
@@ -105,12 +121,16 @@ class ChatTemplate:
             map(self._tokenizer.backend.token_to_id, tags)
         )
         return ReplyFormat(
-            reasoning=reasoning, is_reasoning_open=is_open, calls=calls, marker_ids=marker_ids
+            reasoning=reasoning,
+            is_reasoning_open=is_open,
+            calls=calls,
+            prefill=prefill,
+            marker_ids=marker_ids,
         )
 
     def _render(
         self,
-        template: Template,
+        dialect: Dialect,
         variants: Iterable[list[Fields]],
         variables: dict[str, Any],
         leave_open: bool,
@@ -125,7 +145,8 @@ class ChatTemplate:
                 content = f"{messages[-1]['content']}{self._end_word} "
                 messages = [*messages[:-1], messages[-1] | {"content": content}]
             try:
-                text = template.render({**variables, "messages": messages})
+                shaped = list(map(dialect.as_content, messages))
+                text = dialect.template.render({**variables, "messages": shaped})
             except InvalidRequestError as error:
                 errors.append(error)
             else:

@@ -4,6 +4,8 @@ import threading
 import time
 from typing import TYPE_CHECKING
 
+from truetoken.grammar.workers import large_stack
+
 if TYPE_CHECKING:
     from truetoken.engine.runner import Runner
 
@@ -25,7 +27,8 @@ class EngineThread:
             if self._thread is None:
                 self._thread = threading.Thread(target=self._run, name="truetoken-engine")
                 self._thread.daemon = True
-                self._thread.start()
+                with large_stack():  # it computes grammars' masks
+                    self._thread.start()
 
     def wait_for_exit(self, engine: "Runner") -> None:
         """Returns once an engine that was told to stop is no longer in use."""

@@ -1,30 +1,37 @@
 """Compiles grammars for one model's vocabulary, with llguidance."""
 
-import asyncio
 import threading
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from truetoken.errors import InvalidRequestError
-from truetoken.grammar.sandbox import SandboxError, open_matcher, tried_source
+from truetoken.grammar.sandbox import SandboxError, open_matcher, tried
+from truetoken.grammar.workers import GrammarWorkers
 from truetoken.text.tokenizer import Tokenizer
 from truetoken.types import Grammar, ModelCard, Request
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
 
-_MAX_CACHED = 64
-_NUM_THREADS = 2  # their own, so that costly grammars never hold up tokenising
-
 
 @dataclass(frozen=True)
 class CompiledGrammar:
-    matcher: "LLMatcher"  # at the start of the text; only its copies advance
+    matcher: "LLMatcher"  # at the start of the output; only its copies advance
 
 
 CompiledGrammars = dict[Grammar | None, CompiledGrammar]
+
+
+def try_grammar(grammar: Grammar) -> Grammar:
+    """The grammar as the sandbox passes it. It needs no vocabulary. Raises InvalidRequestError."""
+    try:
+        return grammar if grammar.source else tried(grammar)
+    except SandboxError as error:
+        name = param = grammar.param
+        if error.part is not None:
+            name, param = grammar.parts[error.part][2:4]
+        raise InvalidRequestError(f"{name} cannot be enforced: {error}", param) from None
 
 
 class GrammarCompiler:
@@ -32,47 +39,43 @@ class GrammarCompiler:
 
     def __init__(self, tokenizer: Tokenizer, card: ModelCard) -> None:
         self._tokenizer, self._card = tokenizer, card
-        self._threads = ThreadPoolExecutor(_NUM_THREADS, "truetoken-grammar")
+        self._workers = GrammarWorkers(self._compile)
         self._vocabularies: dict[frozenset[int], _Vocabulary] = {}  # by Grammar.marker_ids
         self._vocabulary_lock = threading.Lock()
-        self._cache: dict[Grammar, CompiledGrammar] = {}  # least recently used first
-        self._cache_lock = threading.Lock()
 
     async def compile_all(self, requests: Sequence[Request]) -> CompiledGrammars:
         """`compile` for each request's grammar, off the event loop."""
-        loop, compiled = asyncio.get_running_loop(), CompiledGrammars()
-        for grammar in {request.grammar for request in requests if request.grammar}:
-            compiled[grammar] = self._recall(grammar) or await loop.run_in_executor(
-                self._threads, self.compile, grammar
-            )
-        return compiled
+        grammars = {request.grammar for request in requests if request.grammar}
+        return {grammar: await self._workers.run(grammar) for grammar in grammars}
 
     def compile(self, grammar: Grammar) -> CompiledGrammar:
         """Raises InvalidRequestError if the grammar cannot be enforced."""
-        if compiled := self._recall(grammar):
-            return compiled
+        return self._workers.run_here(grammar)
+
+    def _compile(self, grammar: Grammar) -> CompiledGrammar:
+        if grammar.prefill:
+            return self._after_prefill(grammar)
         try:
-            source = tried_source(grammar.lark, [(part.kind, part.text) for part in grammar.parts])
+            source = try_grammar(grammar).source
             vocabulary = self._load_vocabulary(grammar.marker_ids)
             vocabulary.require(grammar.characters)
-            matcher = open_matcher(vocabulary.for_llguidance, source)
+            return CompiledGrammar(open_matcher(vocabulary.for_llguidance, source))
         except SandboxError as error:
-            name = param = grammar.param
-            if error.part is not None:
-                name, param = grammar.parts[error.part][2:4]
-            raise InvalidRequestError(f"{name} cannot be enforced: {error}", param) from None
-        compiled = CompiledGrammar(matcher)
-        with self._cache_lock:
-            self._cache[grammar] = compiled
-            if len(self._cache) > _MAX_CACHED:
-                del self._cache[next(iter(self._cache))]
-        return compiled
+            message = f"{grammar.param} cannot be enforced: {error}"
+            raise InvalidRequestError(message, grammar.param) from None
 
-    def _recall(self, grammar: Grammar) -> CompiledGrammar | None:
-        with self._cache_lock:
-            if compiled := self._cache.pop(grammar, None):
-                self._cache[grammar] = compiled
-            return compiled
+    def _after_prefill(self, grammar: Grammar) -> CompiledGrammar:
+        compiled = self.compile(replace(grammar, prefill=""))
+        vocabulary = self._load_vocabulary(grammar.marker_ids).for_llguidance
+        matcher, ids = compiled.matcher.deep_copy(), vocabulary.greedy_tokenize(grammar.prefill)
+        if (num_fitting := matcher.try_consume_tokens(ids)) < len(ids):
+            at = len(vocabulary.decode_str(ids[:num_fitting]))
+            raise InvalidRequestError(
+                f"{grammar.param} cannot continue the last message, which leaves that form near "
+                f"character {at}: {grammar.prefill[at : at + 20]!r}",
+                grammar.param,
+            )
+        return replace(compiled, matcher=matcher)
 
     def _load_vocabulary(self, marker_ids: frozenset[int]) -> "_Vocabulary":
         with self._vocabulary_lock:

@@ -10,17 +10,24 @@ import resource
 import subprocess
 import sys
 import threading
-from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher, LLTokenizer
 
+    from truetoken.types import Grammar
+
 MAX_CPU_SECONDS = 4
 _MAX_WAIT_S = 60
+_MAX_RUNS = 3  # for one grammar; in the last, every part is at its simplest
 _MAX_MEMORY_BYTES = 2 * 2**30
-_STACK_BYTES = 2 * 2**20  # well below that of the server's threads
+_STACK_BYTES = 2 * 2**20  # a quarter of what the server's own threads get
 _MAX_REASON_CHARS = 300
+_TOO_COSTLY = (
+    "it is too costly to compile: its rules are chained too deeply, or it needs more than "
+    f"{MAX_CPU_SECONDS} s or {_MAX_MEMORY_BYTES >> 30} GiB"
+)
 
 
 class SandboxError(Exception):
@@ -31,10 +38,37 @@ class SandboxError(Exception):
         self.part = part
 
 
-def tried_source(lark: str, parts: Sequence[tuple[str, str]]) -> str:
-    """The whole grammar in llguidance's format, safe to compile. Raises SandboxError."""
-    if not parts and len(lark) < 4096:  # a few literals, and no recursion
-        return _source(lark, [])
+def tried(grammar: "Grammar") -> "Grammar":
+    """The grammar with a `source` that is safe to compile. Raises SandboxError.
+
+    A part that fails gives way to its fallback, if it has one.
+    """
+    if not grammar.parts and len(grammar.lark) < 4096:  # a few literals, and no recursion
+        return replace(grammar, source=_source(grammar.lark, []))
+    chains = [[part] for part in grammar.parts]
+    for chain in chains:
+        while chain[-1].fallback:
+            chain.append(chain[-1].fallback)
+    for runs_left in reversed(range(_MAX_RUNS)):
+        verdict = _run(grammar.lark, [[part[:2] for part in chain] for chain in chains])
+        if "source" in verdict:
+            used = (chain[n] for chain, n in zip(chains, verdict["used"], strict=True))
+            warnings = tuple(text for part in used for text in part.warnings)
+            return replace(grammar, lark="", parts=(), source=verdict["source"], warnings=warnings)
+        number = verdict["part"]
+        if number is not None and verdict["version"] == len(chains[number]) - 1:
+            break
+        if number is not None and runs_left > 1:
+            del chains[number][: verdict["version"] + 1]
+        elif any(len(chain) > 1 for chain in chains):
+            chains = [chain[-1:] for chain in chains]
+        else:
+            break
+    raise SandboxError(verdict["reason"], number)
+
+
+def _run(lark: str, parts: list[list[tuple[str, str]]]) -> dict[str, Any]:
+    """The process's last report. Each step first reports what would be true if it died."""
     try:
         done = subprocess.run(
             [sys.executable, "-P", __file__],
@@ -46,17 +80,10 @@ def tried_source(lark: str, parts: Sequence[tuple[str, str]]) -> str:
         )
     except subprocess.TimeoutExpired:
         raise SandboxError("it is too costly to compile") from None
-    if done.returncode < 0:
-        raise SandboxError(
-            "it is too costly to compile: its rules are chained too deeply, or it needs more than "
-            f"{MAX_CPU_SECONDS} s or {_MAX_MEMORY_BYTES >> 30} GiB"
-        )
-    if not done.stdout:
+    if done.returncode > 0 or done.stderr.startswith("Exception") or "\n" not in done.stdout:
         raise RuntimeError(f"the grammar sandbox did not run: {done.stderr}")
-    verdict = json.loads(done.stdout)
-    if "source" not in verdict:
-        raise SandboxError(verdict["reason"], verdict["part"])
-    return str(verdict["source"])
+    verdict: dict[str, Any] = json.loads(done.stdout.split("\n")[-2])
+    return verdict
 
 
 def open_matcher(tokenizer: "LLTokenizer", source: str) -> "LLMatcher":
@@ -93,6 +120,8 @@ def _translate(kind: str, text: str, name: str) -> dict[str, Any]:
 
     if kind == "schema":
         return {"name": name, "json_schema": json.loads(text)}
+    if kind == "lark":
+        return {"name": name, "lark_grammar": text}
     if kind == "regex":
         return {"name": name, "lark_grammar": f"start: /{regex_to_lark(text, 'd')}/"}
     try:
@@ -102,23 +131,36 @@ def _translate(kind: str, text: str, name: str) -> dict[str, Any]:
         raise SandboxError(f"it has no Lark rule `start:`, and is not GBNF: {reason}") from None
 
 
-def _judge(lark: str, parts: list[list[str]]) -> dict[str, Any]:
+def _report(**verdict: object) -> None:
+    print(json.dumps(verdict), flush=True)
+
+
+def _judge(lark: str, parts: list[list[list[str]]]) -> None:
     from llguidance import LLTokenizer
 
     tokenizer = LLTokenizer("byte")
-    translated = []
-    for number, (kind, text) in enumerate(parts):
-        try:
-            translated.append(_translate(kind, text, f"part{number}"))
-            open_matcher(tokenizer, _source(f"start: @part{number}", translated[-1:]))
-        except SandboxError as error:
-            return {"reason": str(error), "part": number}
+    translated, used = [], []
+    for number, versions in enumerate(parts):
+        for version, (kind, text) in enumerate(versions):
+            _report(reason=_TOO_COSTLY, part=number, version=version)
+            try:
+                part = _translate(kind, text, f"part{number}")
+                open_matcher(tokenizer, _source(f"start: @part{number}", [part]))
+                break
+            except SandboxError as error:
+                _report(reason=str(error), part=number, version=version)
+        else:
+            return
+        translated.append(part)
+        used.append(version)
+    _report(reason=_TOO_COSTLY, part=None)
     source = _source(lark, translated)
     try:
         open_matcher(tokenizer, source)
     except SandboxError as error:
-        return {"reason": str(error), "part": None}
-    return {"source": source}
+        _report(reason=str(error), part=None)
+    else:
+        _report(source=source, used=used)
 
 
 def _main() -> None:
@@ -129,12 +171,11 @@ def _main() -> None:
     ):
         with contextlib.suppress(ValueError, OSError):  # a lower limit holds already
             resource.setrlimit(kind, (most, most))
+    _report(reason=_TOO_COSTLY, part=None)
     task = json.load(sys.stdin)
     sys.path[:] = task["path"]
     threading.stack_size(_STACK_BYTES)
-    threading.Thread(
-        target=lambda: json.dump(_judge(task["lark"], task["parts"]), sys.stdout)
-    ).start()
+    threading.Thread(target=_judge, args=(task["lark"], task["parts"])).start()
 
 
 if __name__ == "__main__":

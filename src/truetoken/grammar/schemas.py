@@ -1,40 +1,49 @@
-"""A caller's JSON schema, as the text that llguidance is to enforce."""
+"""A caller's JSON schema, as the schemas that llguidance is to enforce."""
 
 import json
 import re
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 from truetoken.errors import InvalidRequestError
+from truetoken.grammar.alternatives import Node, listed, named, required
+from truetoken.grammar.rewriting import Rewritten, rewrite
 from truetoken.grammar.structured import Structured
 
 # Between two of JSON's tokens. Denied the line break that it expects, a model writes worse JSON.
 _WHITESPACE = r" |\n {0,8}"
 _ONLY_WHITESPACE = re.compile(r"(\\[snrt]|\\x(20|0[9aAdD])|[ \t\n\r\[\]()|?*+]|\{\d+(,\d*)?\})*")
-_ONE_SUBSCHEMA = ("items", "additionalProperties")
-_LISTED_SUBSCHEMAS = ("prefixItems", "anyOf", "oneOf", "allOf")
-_NAMED_SUBSCHEMAS = ("properties", "patternProperties", "$defs", "definitions")
-_ADDS_PROPERTIES = frozenset({"$ref", "anyOf", "oneOf"})
 
 
-def schema_text(schema: object, style: Structured, param: str, max_chars: int) -> str:
-    """`style` gives the whitespace, and says whether objects are closed to other keys."""
+class Schema(NamedTuple):
+    """A caller's JSON schema, unchecked."""
+
+    value: object
+    style: Structured  # its whitespace, whether objects are closed, and whether it is strict
+    name: str  # what an error calls it
+    param: str
+
+
+def versions(schema: Schema, max_chars: int) -> list[Rewritten]:
+    """The schema rewritten and, unless it is strict, a simpler one in case that cannot compile."""
+    value, style, _, param = schema
     try:
-        text = schema if isinstance(schema, str) else json.dumps(schema, ensure_ascii=False)
+        text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
         check_size(len(text), param, max_chars)
-        copy = json.loads(text)
+        copy = json.loads(text, parse_constant=int)  # which refuses NaN and Infinity
         copy = {} if copy is True else copy
         if not isinstance(copy, dict):
             raise InvalidRequestError(f"{param} must hold a JSON schema, which is an object", param)
-        if style.disable_additional_properties:
-            _close_objects(copy)
-        # This also replaces a caller's own settings, one of which ignores unknown keywords.
-        copy["x-guidance"] = _whitespace(style)
-        return json.dumps(copy, allow_nan=False)
+        found = [rewrite(copy)]
+        if not style.disable_relaxing and (simpler := rewrite(copy, simplifies=True)) != found[0]:
+            found.append(simpler)
     except InvalidRequestError:
         raise
-    except (TypeError, ValueError, RecursionError) as error:
+    except (TypeError, ValueError, OverflowError, RecursionError) as error:
         raise InvalidRequestError(f"{param} holds no valid JSON schema: {error}", param) from None
+    for version in found if style.disable_additional_properties else ():
+        _close_objects(version.schema)
+    return found
 
 
 def check_size(num_chars: int, param: str, max_chars: int) -> None:
@@ -43,57 +52,55 @@ def check_size(num_chars: int, param: str, max_chars: int) -> None:
         raise InvalidRequestError(message, param)
 
 
-def needs_braces(schema: object) -> bool:
-    """Whether the schema describes an object. It has passed `schema_text`."""
-    root: Any = json.loads(schema) if isinstance(schema, str) else schema
-    return isinstance(root, Mapping) and any(
-        node.get("type") == "object" or "properties" in node for node in _subschemas(root)
-    )
-
-
-def _whitespace(style: Structured) -> dict[str, Any]:
+def text_for_llguidance(schema: Node, style: Structured) -> str:
     pattern = _WHITESPACE if style.whitespace_pattern is None else style.whitespace_pattern
+    settings: Node = {"whitespace_pattern": pattern.replace(r"\s", r"[ \t\n\r]")}
     if style.disable_any_whitespace or not pattern:
-        return {"whitespace_flexible": False}
-    if not _ONLY_WHITESPACE.fullmatch(pattern):
+        settings = {"whitespace_flexible": False}
+    elif not _ONLY_WHITESPACE.fullmatch(pattern):
         message = "whitespace_pattern must match nothing but spaces, tabs and line ends"
         raise InvalidRequestError(message, "whitespace_pattern")
-    return {"whitespace_pattern": pattern.replace(r"\s", r"[ \t\n\r]")}
+    return json.dumps(schema | {"x-guidance": settings})
 
 
-def _close_objects(schema: dict[str, Any]) -> None:
+def describes_objects(schema: Node) -> bool:
+    return any(node.get("type") == "object" or "properties" in node for node in subschemas(schema))
+
+
+def subschemas(schema: Node) -> Iterator[Node]:
+    """Of a rewritten schema, itself included."""
+    pending: list[Any] = [schema]
+    while pending:
+        if isinstance(node := pending.pop(), dict):
+            yield node
+            pending += map(node.get, ("items", "additionalProperties"))
+            for key in ("prefixItems", "anyOf", "allOf"):
+                pending += listed(node, key)
+            for key in ("properties", "patternProperties", "$defs"):
+                pending += named(node, key).values()
+
+
+def _close_objects(schema: Node) -> None:
     """Leaves each object that lists its properties with those alone."""
-    nodes = list(_subschemas(schema))
+    nodes = list(subschemas(schema))
     # Where several schemas describe one object, none of them lists all of its properties.
-    if any(
-        len(_listed(node, "allOf")) > 1
-        or ("properties" in node and not _ADDS_PROPERTIES.isdisjoint(node))
-        for node in nodes
-    ):
+    if any(_num_descriptions(node) > 1 for node in nodes):
         return
     for node in nodes:
-        listed = node.get("properties")
         if (
-            isinstance(listed, dict)
-            and (listed or node is schema)
+            (_lists_properties(node) or (node is schema and node.get("properties") == {}))
             and "minProperties" not in node
-            and all(isinstance(key, str) and key in listed for key in _listed(node, "required"))
+            and all(key in node["properties"] for key in required(node))
         ):
             node.setdefault("additionalProperties", False)
 
 
-def _subschemas(schema: Mapping[str, Any]) -> Iterator[Any]:
-    pending: list[Any] = [schema]
-    while pending:
-        if isinstance(node := pending.pop(), Mapping):
-            yield node
-            pending += map(node.get, _ONE_SUBSCHEMA)
-            for key in _LISTED_SUBSCHEMAS:
-                pending += _listed(node, key)
-            for key in _NAMED_SUBSCHEMAS:
-                pending += node[key].values() if isinstance(node.get(key), Mapping) else ()
+def _lists_properties(node: Node) -> bool:
+    return any(value is not False for value in named(node, "properties").values())
 
 
-def _listed(node: Mapping[str, Any], key: str) -> list[Any]:
-    value = node.get(key)
-    return value if isinstance(value, list) else []
+def _num_descriptions(node: Any) -> int:
+    if not isinstance(node, dict):
+        return 0
+    others = sum(map(_num_descriptions, listed(node, "allOf")))
+    return _lists_properties(node) + ("$ref" in node) + ("anyOf" in node) + others

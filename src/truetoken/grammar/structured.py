@@ -21,3 +21,4 @@ class Structured:
     disable_any_whitespace: bool | None = None
     whitespace_pattern: str | None = None
     disable_additional_properties: bool | None = None
+    disable_relaxing: bool | None = None  # what cannot be enforced is an error, not a warning

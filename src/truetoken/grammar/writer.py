@@ -2,24 +2,23 @@
 
 import json
 import re
-from typing import Literal, NamedTuple
+from collections.abc import Callable
+from typing import Literal
 
+from truetoken.errors import InvalidRequestError
 from truetoken.grammar import schemas
+from truetoken.grammar.rewriting import Rewritten
+from truetoken.grammar.schemas import Schema
 from truetoken.grammar.structured import Structured
 from truetoken.types import Grammar, GrammarPart
 
 ANY_TEXT = "/(?s:.*)/"
 ANY_OBJECT = {"type": "object"}
 STRUCTURED = "structured"  # the option that errors name
+_MAX_PLACE_CHARS = 100
 
-
-class Schema(NamedTuple):
-    """A caller's JSON schema, unchecked."""
-
-    value: object
-    style: Structured
-    name: str  # what an error calls it
-    param: str
+# Writes a rewritten schema as a whole Lark grammar, and adds to its `left_out`.
+Syntax = Callable[[Rewritten], str]
 
 
 class GrammarWriter:
@@ -61,36 +60,65 @@ class GrammarWriter:
         if structured.regex is not None or structured.grammar is not None:
             self.may_start_with_space = True
             if structured.regex is not None:
-                return self._part("regex", structured.regex, STRUCTURED, STRUCTURED)
-            return self._part("grammar", structured.grammar or "", STRUCTURED, STRUCTURED)
+                return self._add(GrammarPart("regex", structured.regex, STRUCTURED, STRUCTURED))
+            return self._add(
+                GrammarPart("grammar", structured.grammar or "", STRUCTURED, STRUCTURED)
+            )
         schema = ANY_OBJECT if structured.json is None else structured.json
         return self.json(Schema(schema, structured, STRUCTURED, STRUCTURED))
 
-    def json(self, schema: Schema) -> str:
-        text = schemas.schema_text(schema.value, schema.style, schema.param, self._max_chars)
-        if schemas.needs_braces(schema.value):
+    def json(self, schema: Schema, syntax: Syntax | None = None) -> str:
+        """A value that fits the schema: as JSON, or in another syntax."""
+        versions = schemas.versions(schema, self._max_chars)
+        if schemas.describes_objects(versions[0].schema):
             self._characters.update("{}")
-        return self._part("schema", text, schema.name, schema.param)
+        if (
+            schema.param == "tools"
+            and not schema.style.disable_relaxing
+            and schema.value != ANY_OBJECT
+        ):
+            # One tool must not fail the others, whatever is wrong with it.
+            versions.append(Rewritten(dict(ANY_OBJECT), {"every keyword": "#"}))
+        part = None
+        for version in reversed(versions):
+            kind: Literal["lark", "schema"] = "lark" if syntax else "schema"
+            text = (
+                syntax(version)
+                if syntax
+                else schemas.text_for_llguidance(version.schema, schema.style)
+            )
+            part = GrammarPart(
+                kind, text, schema.name, schema.param, _warnings(schema, version), part
+            )
+        assert part is not None
+        return self._add(part)
 
-    def finish(self, start: str, param: str, marker_ids: frozenset[int]) -> Grammar:
+    def finish(self, start: str, param: str) -> Grammar:
         return Grammar(
             lark="\n".join([f"start: {start}", *self._rules]),
             parts=tuple(self._parts),
             characters="".join(sorted(self._characters)),
-            marker_ids=marker_ids,
             param=param,
         )
 
-    def _part(
-        self, kind: Literal["schema", "regex", "grammar"], text: str, name: str, param: str
-    ) -> str:
-        self._count(len(text), param)
-        self._parts.append(GrammarPart(kind, text, name, param))
+    def _add(self, part: GrammarPart) -> str:
+        self._count(len(part.text), part.param)
+        self._parts.append(part)
         return f"@part{len(self._parts) - 1}"
 
     def _count(self, num_chars: int, param: str) -> None:
         self._num_chars += num_chars
         schemas.check_size(self._num_chars, param, self._max_chars)
+
+
+def _warnings(schema: Schema, version: Rewritten) -> tuple[str, ...]:
+    """One for each keyword that was left out. Under `strict` the first is an error."""
+    places = [f"{key} at {at[:_MAX_PLACE_CHARS]!a}" for key, at in version.left_out.items()]
+    if places and schema.style.disable_relaxing:
+        message = f"{schema.name} cannot be enforced: it has {places[0]}; drop that, or strict"
+        raise InvalidRequestError(message, schema.param)
+    name = "the schema" if schema.name == STRUCTURED else schema.name
+    return tuple(f"In {name}, {place} is not enforced." for place in places)
 
 
 def escape(text: str) -> str:

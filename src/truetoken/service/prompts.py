@@ -118,6 +118,7 @@ class PromptReader:
             ids=tuple(ids),
             awaits_reply=isinstance(source, Chat) and not source.continue_final_message,
             dropped_messages=num_dropped,
+            warnings=chat.warnings if chat else (),
             reply_format=chat.reply_format if chat else ReplyFormat(),
             text=text if is_echoed else "",
             offsets=offsets,

@@ -27,7 +27,6 @@ class ChatCompletionRequest(GenerationFields, ChatFields):
         **ChatFields.not_offered,
         "functions": ([],),
         "function_call": ("none", "auto"),
-        "reasoning_effort": (),
         "verbosity": ("medium",),
         "modalities": (["text"],),
         "audio": (),

@@ -152,6 +152,7 @@ class ChatFields(Body):
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] | None = None
     documents: Objects | None = None
+    reasoning_effort: str | None = Field(None, description="none turns reasoning off.")
 
     def chat(self, messages: Objects, tools: Objects | None = None) -> Chat:
         return Chat(
@@ -161,4 +162,5 @@ class ChatFields(Body):
             add_generation_prompt=self.add_generation_prompt,
             continue_final_message=self.continue_final_message,
             template_kwargs=self.chat_template_kwargs,
+            reasoning_effort=self.reasoning_effort,
         )

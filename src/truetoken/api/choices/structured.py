@@ -1,4 +1,4 @@
-"""The three ways to ask for structured output: OpenAI's, vLLM's and vLLM's older one."""
+"""The ways to ask for structured output: OpenAI's, vLLM's two, and llama.cpp's."""
 
 import reprlib
 from dataclasses import fields
@@ -11,6 +11,7 @@ from truetoken.errors import InvalidRequestError
 from truetoken.grammar.structured import FORMS, Structured
 
 _GUIDED = {f"guided_{kind}": kind for kind in ("json", "regex", "choice", "grammar")}
+_GUIDED |= {"json_schema": "json", "grammar": "grammar"}  # llama.cpp's names
 _KEYS = frozenset(field.name for field in fields(Structured))
 
 
@@ -28,6 +29,8 @@ class StructuredFields(Body):
     guided_choice: list[Any] | None = None
     guided_grammar: str | None = None
     guided_whitespace_pattern: str | None = None
+    json_schema: dict[str, Any] | str | None = Field(None, description="llama.cpp's guided_json.")
+    grammar: str | None = Field(None, description="llama.cpp's guided_grammar; empty is left out.")
 
     def structured(self) -> Structured | None:
         asked = self._asked()
@@ -48,6 +51,8 @@ class StructuredFields(Body):
         asked = {"response_format": _read_format(self.response_format or {})}
         for name, kind in _GUIDED.items():
             asked[name] = _without_nulls({kind: getattr(self, name)})
+        if not self.grammar:
+            del asked["grammar"]
         outputs = asked["structured_outputs"] = _without_nulls(self.structured_outputs or {})
         for key in sorted(outputs.keys() - _KEYS):
             message = f"structured_outputs does not support {reprlib.repr(key)}"
@@ -70,8 +75,12 @@ def _read_format(given: dict[str, Any]) -> dict[str, Any]:
         case {"type": "json_object"}:
             return {"json_object": True}
         case {"type": "json_schema", "json_schema": {"schema": schema}} if schema is not None:
-            is_strict = given["json_schema"].get("strict") is True
-            return {"json": schema, "disable_additional_properties": is_strict or None}
+            is_strict = given["json_schema"].get("strict") is True or None
+            return {
+                "json": schema,
+                "disable_relaxing": is_strict,
+                "disable_additional_properties": is_strict,
+            }
         case {"type": "json_schema"}:
             message = "response_format of type json_schema needs json_schema.schema"
         case other if not other:

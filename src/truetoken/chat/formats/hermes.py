@@ -7,7 +7,8 @@ from truetoken.chat.format import CallFormat
 from truetoken.chat.messages import ToolCall
 from truetoken.chat.reply import CallCollector
 from truetoken.chat.scanner import Reading, Scanner
-from truetoken.grammar.writer import GrammarWriter, Schema
+from truetoken.grammar.schemas import Schema
+from truetoken.grammar.writer import GrammarWriter
 
 RESULT, END_RESULT = "<tool_response>", "</tool_response>"
 

@@ -7,7 +7,8 @@ from truetoken.chat.format import CallFormat
 from truetoken.chat.messages import ToolCall
 from truetoken.chat.reply import CallCollector
 from truetoken.chat.scanner import Reading, Scanner
-from truetoken.grammar.writer import GrammarWriter, Schema
+from truetoken.grammar.schemas import Schema
+from truetoken.grammar.writer import GrammarWriter
 
 _PYTHON_TAG = "<|python_tag|>"  # it may come before a call, and means nothing
 

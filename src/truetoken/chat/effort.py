@@ -1,0 +1,38 @@
+"""Turns `reasoning_effort` into the variables that one template has for it."""
+
+import reprlib
+
+from truetoken.chat.dialect import Dialect
+from truetoken.errors import InvalidRequestError
+
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+
+
+def effort_variables(
+    effort: str | None, dialect: Dialect
+) -> tuple[dict[str, object], tuple[str, ...]]:
+    """The variables, and a warning if the model has no such effort."""
+    if effort is None:
+        return {}, ()
+    if effort not in EFFORTS:
+        message = (
+            f"reasoning_effort must be one of {', '.join(EFFORTS)}, not {reprlib.repr(effort)}"
+        )
+        raise InvalidRequestError(message, "reasoning_effort")
+    template, thinks = dialect.template, effort != "none"
+    switches: dict[str, object] = dict.fromkeys(("enable_thinking", "thinking"), thinks)
+    if "reasoning_effort" not in template.variables:
+        if thinks and not dialect.reasoning:
+            return switches, ("The reasoning effort has no effect: this model does not reason.",)
+        return switches, ()
+    known = (dialect.reasoning and dialect.reasoning.efforts) or EFFORTS
+    # Off stays off and on stays on, where the model can do both. A tie goes to the greater effort.
+    nearest_first = sorted(
+        known[::-1],
+        key=lambda e: ((e != "none") != thinks, abs(EFFORTS.index(e) - EFFORTS.index(effort))),
+    )
+    chat = [{"role": "user", "content": "Hello"}]
+    taken = (e for e in nearest_first if template.probe(chat, reasoning_effort=e, **switches))
+    used = next(taken, effort)
+    warning = f"This model has no reasoning effort {effort!r}, so {used!r} was used."
+    return switches | {"reasoning_effort": used}, (warning,) * (used != effort)
