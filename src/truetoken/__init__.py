@@ -3,11 +3,18 @@
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING
 
-from truetoken.errors import GenerationError, InvalidRequestError, LoadError, TruetokenError
+from truetoken.errors import (
+    GenerationError,
+    InvalidRequestError,
+    LoadError,
+    TruetokenError,
+    TruetokenWarning,
+)
 
 __version__ = "0.2.0"
 __all__ = [
     "LLM",
+    "Classification",
     "Completion",
     "GenerationError",
     "InvalidRequestError",
@@ -16,14 +23,24 @@ __all__ = [
     "Token",
     "ToolCall",
     "TruetokenError",
+    "TruetokenWarning",
+    "Word",
+    "WordScores",
 ]
 
 # Imported on first use: the command line must set NumPy's environment before NumPy loads.
-_LAZY = {"LLM": "llm", **dict.fromkeys(("Completion", "Score", "Token", "ToolCall"), "results")}
+_LAZY = {
+    "LLM": "llm",
+    "Classification": "classification",
+    **dict.fromkeys(("Completion", "Score", "Token", "ToolCall"), "results"),
+    **dict.fromkeys(("Word", "WordScores"), "words"),
+}
 
 if TYPE_CHECKING:
+    from truetoken.library.classification import Classification
     from truetoken.library.llm import LLM
     from truetoken.library.results import Completion, Score, Token, ToolCall
+    from truetoken.library.words import Word, WordScores
 else:
 
     def __getattr__(name):

@@ -46,6 +46,7 @@ REQUESTS = [
     ("POST /v1/loglikelihood", {"context": "a", "continuations": [" b"], "top_logprobs": 1}),
     ("POST /v1/systemone", {"state": "a", "questions": QUESTIONS}),
     ("POST /v1/decisions", {"input": "a", "questions": DECISIONS}),
+    ("POST /v1/loglikelihood", {"context": "The cabinet", "continuations": ["s are"]}),
     ("POST /tokenize", {"prompt": "a"}),
     ("POST /detokenize", {"tokens": [5]}),
     *(("POST /api/v1/task/text-generation", CAIKIT | more) for more in ({}, {"colour": 1})),

@@ -197,6 +197,7 @@ def test_parquet_gives_cells_that_json_can_hold():
 
 def test_an_encoding_can_be_named():
     assert texts("csv", SAMPLES["csv"].encode("cp1252"), "cp1252") == TEXTS
+    assert texts("txt", "a stray \0 byte") == ["a stray \0 byte"]
     assert texts("txt", "一二\n".encode("utf-16-le"), "utf-16-le") == ["一二"]
     assert texts("csv", SAMPLES["csv"].encode("utf-16"), "cp1252") == TEXTS
     with pytest.raises(FileError, match="not a known text encoding"):
@@ -215,8 +216,8 @@ def test_tidying_is_reported_and_can_be_turned_off(caplog):
 
 def test_cells_stay_text_in_a_spreadsheet_and_no_column_is_lost():
     cells = {"=h": "=1+1", "b": " @x", "c": "-3.5", "d": "-2+3", "e": "a\rb", "logprob": [1]}
-    writer = RowWriter(Format.csv, list(cells), ["logprob", "token_count", "perplexity"])
-    written = writer.header + writer.record(cells, [-0.0, 2, 1.0], None)
+    writer = RowWriter(Format.csv, list(cells), ["logprob", "token_count", "perplexity"], {})
+    written = writer.header + writer.record(cells, [-0.0, 2, 1.0])
     assert list(csv.reader(io.StringIO(written.decode(), newline=""))) == [
         ["'=h", "b", "c", "d", "e", "logprob", "logprob_2", "token_count", "perplexity"],
         ["'=1+1", "' @x", "-3.5", "'-2+3", "a\rb", "[1]", "-0.0", "2", "1.0"],

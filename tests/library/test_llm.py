@@ -94,7 +94,7 @@ def test_results_print_briefly_and_stay_text_in_a_notebook(tiny):
     ("call", "error", "words"),
     [
         (lambda m: m.generate("a", max_new_tokens=1), TypeError, "did you mean 'max_tokens'"),
-        (lambda m: m.score("a", ["b"], temperature=1), TypeError, "'temperature'"),
+        (lambda m: m.score("a", ["b"], top_p=1), TypeError, "'top_p'"),
         (lambda m: m.generate("a", top_logprobs=-2), InvalidRequestError, "top_logprobs must"),
         (lambda m: m.stream("a", top_p=2), InvalidRequestError, "top_p must"),
         (lambda m: m.stream(["a", "b"]), InvalidRequestError, "one prompt"),
@@ -224,6 +224,21 @@ def test_long_work_shows_a_bar_only_where_asked(tiny_folder, tiny, monkeypatch, 
     with LLM(tiny_folder, threads=1, progress=True) as llm:
         llm.generate(["a"] * 7, **options)
     assert "/7 " in capsys.readouterr().err
+
+
+def test_a_forked_child_can_load_a_model_of_its_own(tiny_folder):
+    script = f"""
+import os, signal, truetoken
+def work():
+    with truetoken.LLM({str(tiny_folder)!r}, threads=1) as llm:
+        return llm.score("a", list(map(str, range(600))))
+scores = work()
+if not os.fork():
+    signal.alarm(60)
+    os._exit(work() != scores)
+assert os.wait()[1] == 0
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=120)
 
 
 def test_the_import_is_light_and_the_exit_quiet(tiny_folder):

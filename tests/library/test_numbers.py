@@ -9,9 +9,10 @@ import pydantic
 import pytest
 import random_models
 import transformers
+from commands import run_here
 from serving import CHAT, COMPLETIONS, MODEL
 
-from truetoken import LLM, InvalidRequestError, ToolCall
+from truetoken import LLM, InvalidRequestError, ToolCall, TruetokenWarning
 
 pytestmark = pytest.mark.slow
 
@@ -35,6 +36,31 @@ def test_the_library_the_route_and_an_echo_give_one_number(llm, server):
         assert score.perplexity == exp(-summed / len(item["tokens"]))
     assert [(s.text, s.is_greedy) for s in scores] == [(labels[0], True), (labels[1], False)]
     assert llm.fingerprint == echo["system_fingerprint"]
+
+
+def test_text_that_is_left_unscored_is_named_and_can_be_scored(llm, server, tmp_path, caplog):
+    context, texts = "The key to the cabinet", ["s is rusty", " is rusty"]
+    with pytest.warns(TruetokenWarning, match=r"continuations\[0\]: .* 's' was not scored") as said:
+        scores = llm.score(context, texts)
+    assert (scores[0].logprob, [s.unscored for s in scores]) == (scores[1].logprob, ["s", ""])
+    apart = llm.score(context, texts, tokenize_apart=True)
+    assert [token.text for token in apart[0].tokens] == ["s", " is", " rusty"]
+    assert apart[1] == scores[1]
+
+    body = {"context": context, "continuations": texts}
+    reply = server.reply("/v1/loglikelihood", **body)
+    assert [item.get("unscored") for item in reply["data"]] == ["s", None]
+    assert reply["warnings"] == [str(warning.message) for warning in said]
+    reply = server.reply("/v1/loglikelihood", **body, tokenize_apart=True)
+    assert (reply["data"][0]["logprob"], "warnings" in reply) == (apart[0].logprob, False)
+
+    (tmp_path / "in.csv").write_text(f"q,text\n{context},{texts[0]}\n")
+    files = (tmp_path / "in.csv", "-o", tmp_path / "out.jsonl", "--context-column", "q")
+    for flags, expected in [((), scores[0]), (("--tokenize-apart",), apart[0])]:
+        run_here("score", *files, "-m", MODEL, *flags)
+        row = json.loads((tmp_path / "out.jsonl").read_text())
+        assert (row["logprob"], row.get("unscored", "")) == (expected.logprob, expected.unscored)
+    assert caplog.text.count("line 2: a token spans context and text") == 1
 
 
 def test_seeded_results_are_the_server_s(llm, server):

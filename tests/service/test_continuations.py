@@ -3,10 +3,12 @@
 from types import SimpleNamespace
 
 import pytest
+import tokenizers
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from lm_eval.api.model import TemplateLM
 from serving import MODEL
+from tokenizers import decoders, models, pre_tokenizers
 
 from truetoken.checkpoints.checkpoint import open_checkpoint
 from truetoken.service import Limits, ServiceConfig
@@ -23,8 +25,12 @@ texts = st.lists(st.sampled_from(PIECES), min_size=1, max_size=6).map("".join)
 def build(name, *, is_encoder_decoder):
     checkpoint = open_checkpoint(name, None)
     tokenizer = Tokenizer.from_folder(checkpoint.folder, checkpoint.config)
+    return parts_of(tokenizer, is_encoder_decoder=is_encoder_decoder)
+
+
+def parts_of(tokenizer, *, is_encoder_decoder):
     card = ModelCard(
-        name=name,
+        name="m",
         vocab_size=tokenizer.vocab_size,
         context_len=512,
         eos_ids=frozenset(),
@@ -80,3 +86,30 @@ def test_a_long_context_is_tokenised_once(monkeypatch):
     monkeypatch.setattr(splitter, "_encode", lambda ts: sizes.extend(map(len, ts)) or encode(ts))
     splitter.split("It was a long day. " * 200, [f"label {i}" for i in range(100)], None)
     assert max(sizes) < 250
+
+
+@settings(derandomize=True, deadline=None, max_examples=150, database=None)
+@given(texts, texts)
+@example("the Hel", "lo the")
+@example("the cata", "'s23")
+def test_a_warning_comes_exactly_when_the_tokens_are_not_the_text(parts, end, continuation):
+    splitter, tokenizer, harness = parts
+    if harness.backend == "seq2seq":
+        return
+    context = f"So {end}"
+    text = (context + continuation)[len(context.rstrip()) :].encode()
+    for apart in (False, True):
+        split = splitter.split(context, [continuation], None, apart=apart)
+        scored = b"".join(map(tokenizer.token_bytes, split.continuations[0]))
+        assert bool(split.warnings) == (scored != text)
+        assert not (apart and split.warnings)
+        assert not split.unscored[0] or split.unscored[0].encode() + scored == text
+
+
+def test_apart_adds_no_dummy_space_inside_a_word():
+    vocab = ["<unk>", "▁", "a", "s", "\n", "▁a", "▁as", "▁s"]
+    model = models.BPE(dict(map(reversed, enumerate(vocab))), [("▁", "a"), ("▁a", "s"), ("▁", "s")])
+    backend = tokenizers.Tokenizer(model)
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
+    splitter, _, _ = parts_of(Tokenizer(backend, {}, {}, {}), is_encoder_decoder=False)
+    assert splitter.split("a", ["s", " s"], None, apart=True).continuations == ((3,), (7,))

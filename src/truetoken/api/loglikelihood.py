@@ -56,6 +56,7 @@ class LoglikelihoodRequest(ChatFields):
     top_logprobs: Integer | None = Field(None, description="Alternatives for each token.")
     logprob_token_ids: TokenIds | None = Field(None, description="Reported at any rank.")
     add_special_tokens: bool | None = None
+    tokenize_apart: bool | None = Field(None, description="No token then spans the boundary.")
     truncate_prompt_tokens: Integer | None = Field(
         None, description="Keeps the context's last tokens; -1 keeps as many as fit."
     )
@@ -96,6 +97,7 @@ def router(models: ServedModels, reader: BodyReader) -> APIRouter:
             body.continuations,
             add_special_tokens=body.add_special_tokens,
             must_fit=body.truncate_prompt_tokens is None,
+            apart=bool(body.tokenize_apart),
         )
         with field_names({"logprobs": "top_logprobs"}):
             scoring = await service.score(split, body.options())
@@ -103,16 +105,17 @@ def router(models: ServedModels, reader: BodyReader) -> APIRouter:
         k, usage = scoring.call.plan.options.logprobs, scoring.usage
 
         def render() -> Response:
-            items = [
-                orjson.Fragment(orjson.dumps(_item(index, result, k, token_texts, token_bytes)))
+            items = (
+                _item(index, result, k, token_texts, token_bytes)
+                | ({"unscored": split.unscored[index]} if split.unscored[index] else {})
                 for index, result in enumerate(scoring.likelihoods(choices))
-            ]
+            )
             return json_response(
                 {
                     "object": "list",
                     "model": service.model_names[0],
                     "system_fingerprint": service.card.fingerprint,
-                    "data": items,
+                    "data": [orjson.Fragment(orjson.dumps(item)) for item in items],
                     "usage": {
                         "prompt_tokens": usage.prompt_tokens,
                         "completion_tokens": 0,

@@ -102,8 +102,11 @@ class Conversation:
     def _reply(self, message: str) -> None:
         start = self._first_turn_that_fits(message)
         pieces, finish = [], None
-        parts = self._session.stream(self._chat(message, start), self._options, Options())
+        warnings: list[str] = []
+        parts = self._session.stream(self._chat(message, start), self._options, Options(), warnings)
         try:
+            for warning in warnings:
+                _tell(f"warning: {warning}")
             if start:
                 _tell("The oldest turns were left out, to fit the model's context.")
             for part in parts:

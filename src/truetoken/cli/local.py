@@ -17,6 +17,9 @@ if TYPE_CHECKING:
     from truetoken.library.session import Session
 
 ModelOption = Annotated[str | None, Option("--model", "-m", help="Another way to give MODEL.")]
+StrideOption = Annotated[
+    int | None, Option(help="The tokens by which a window moves on; by default all but one.", min=1)
+]
 
 
 @contextmanager

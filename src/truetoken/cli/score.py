@@ -2,8 +2,7 @@
 
 import logging
 from contextlib import closing
-from dataclasses import replace
-from math import fsum
+from dataclasses import dataclass, replace
 from typing import Annotated
 
 from typer import Option
@@ -11,16 +10,17 @@ from typer import Option
 from truetoken.cli.flags import engine_flags, flag_groups
 from truetoken.cli.jobs.columns import FileFlags, open_rows
 from truetoken.cli.jobs.run import CACHE_TOKENS
-from truetoken.cli.local import ModelOption, open_session, unescape
+from truetoken.cli.local import ModelOption, StrideOption, open_session, unescape
 from truetoken.cli.rows.reader import Notes, Row
 from truetoken.config import EngineConfig
 from truetoken.errors import InvalidRequestError
+from truetoken.library.rolling import Rolling
 from truetoken.service import Service, ServiceConfig
 from truetoken.service.scoring import perplexity
 
 logger = logging.getLogger(__name__)
 
-_NO_SCORE = {"logprob": None, "token_count": 0, "perplexity": None}
+_NO_SCORE = {"logprob": None, "token_count": 0, "perplexity": None, "unscored": None}
 
 
 @flag_groups(files=FileFlags, engine=engine_flags)
@@ -32,6 +32,10 @@ def score(
     separator: Annotated[
         str | None, Option(help=r"Goes between context and text, as in ' ' or '\n'.")
     ] = None,
+    tokenize_apart: Annotated[
+        bool, Option("--tokenize-apart", help="Let no token span context and text.")
+    ] = False,
+    stride: StrideOption = None,
     model_option: ModelOption = None,
     *,
     engine: EngineConfig,
@@ -47,7 +51,9 @@ def score(
         card = session.service.card
         if card.is_encoder_decoder and context_column is None:
             logger.warning("This model scores targets; name their inputs with --context-column")
-        scorer = _RowScorer(session.service, file.notes, separator and unescape(separator))
+        rolling = Rolling.of(card, None, stride)
+        between = separator and unescape(separator)
+        scorer = _RowScorer(session.service, file.notes, between, tokenize_apart, rolling)
         file.add_columns(
             _NO_SCORE,
             scorer.score,
@@ -56,38 +62,45 @@ def score(
                 "the command": "score",
                 "--context-column": context_column,
                 "--separator": separator,
+                "--tokenize-apart": tokenize_apart,
+                "--stride": stride,
             },
-            expects_errors=card.is_encoder_decoder,
+            optional={"unscored": context_column is not None, "error": card.is_encoder_decoder},
         )
 
 
+@dataclass(frozen=True)
 class _RowScorer:
-    def __init__(self, service: Service, notes: Notes, separator: str | None) -> None:
-        self._service, self._notes, self._separator = service, notes, separator
+    service: Service
+    notes: Notes
+    separator: str | None
+    apart: bool
+    rolling: Rolling
 
-    async def score(self, row: Row) -> tuple[float, int, float]:
-        service, card = self._service, self._service.card
-        split = await service.split(row.context, [self._continuation(row)])
-        size = len(split.context) + len(split.continuations[0])
+    async def score(self, row: Row) -> tuple[float, int, float, str | None]:
+        service, size = self.service, self.rolling.size
+        split = await service.split(row.context, [self._continuation(row)], apart=self.apart)
         if not split.continuations[0]:
             raise InvalidRequestError("the text has no tokens")
-        if size > card.context_len:
-            if card.is_encoder_decoder:
-                raise InvalidRequestError(
-                    f"it is longer than the model's {card.context_len} tokens"
-                )
-            note = f"rows longer than the model's {card.context_len} tokens are scored in windows"
-            self._notes.add(row.line, note)
+        if len(split.context) + len(split.continuations[0]) > size:
+            if service.card.is_encoder_decoder:
+                raise InvalidRequestError(f"it is longer than the model's {size} tokens")
+            self.notes.add(row.line, f"rows longer than {size} tokens are scored in windows")
+        if split.warnings:
+            what = "the text's start was not scored (see `unscored`)"
+            what = what if split.unscored[0] else "the context's end was scored too"
+            note = f"a token spans context and text, so {what}; --tokenize-apart prevents it"
+            self.notes.add(row.line, note)
         # Under one id the rows run in order, so they can be written as they finish.
-        calls = [await service.score(w, call_id="file") for w in split.windows(card.context_len)]
-        logprobs = [score.logprob for call in calls for score in (await call.whole())[0].scores]
-        return fsum(logprobs), len(logprobs), perplexity(fsum(logprobs), len(logprobs))
+        result = await self.rolling.score(service, split.context, split.continuations[0], "file")
+        logprob, count = result.logprob, len(result.ids)
+        return logprob, count, perplexity(logprob, count), split.unscored[0] or None
 
     def _continuation(self, row: Row) -> str:
         if not row.context:
             return row.text
         touches = not row.context[-1].isspace() and row.text[0].isalnum()
-        if touches and self._separator is None and not self._service.card.is_encoder_decoder:
+        if touches and self.separator is None and not self.service.card.is_encoder_decoder:
             note = "context and text were joined with no space; --separator ' ' puts one in"
-            self._notes.add(row.line, note)
-        return (self._separator or "") + row.text
+            self.notes.add(row.line, note)
+        return (self.separator or "") + row.text

@@ -3,27 +3,47 @@
 import difflib
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import fields
+from dataclasses import dataclass, fields
 from numbers import Integral
 from typing import Any, Literal, TypedDict
 
 from truetoken.errors import InvalidRequestError, field_names
-from truetoken.service import Chat, Options, PromptInput, Structured
+from truetoken.service import Chat, Options, PromptInput, Service, Structured, checks
 
 Messages = Sequence[Mapping[str, Any]]
 
 
-class ScoringOptions(TypedDict, total=False):
-    """The keyword arguments of `score`. None means left out."""
-
+class _CommonOptions(TypedDict, total=False):
     top_logprobs: int | None
+    entropy: bool | None
+    temperature: float | None
     add_special_tokens: bool | None
     truncate_prompt_tokens: int | None
     continue_final_message: bool | None
     chat_template_kwargs: Mapping[str, Any] | None
 
 
-class GenerationOptions(ScoringOptions, total=False):
+class ScoringOptions(_CommonOptions, total=False):
+    """The keyword arguments of `score` and `score_choices`. None means left out."""
+
+    tokenize_apart: bool | None
+    start_token: str | int | None
+    window: int | None
+    stride: int | None
+
+
+class WordOptions(TypedDict, total=False):
+    """The keyword arguments that `score_words` shares with `score`."""
+
+    top_logprobs: int | None
+    entropy: bool | None
+    temperature: float | None
+    start_token: str | int | None
+    window: int | None
+    stride: int | None
+
+
+class GenerationOptions(_CommonOptions, total=False):
     """The keyword arguments of `generate`, `chat` and `stream`. None means left out."""
 
     max_tokens: int | None
@@ -35,7 +55,6 @@ class GenerationOptions(ScoringOptions, total=False):
     include_stop_str_in_output: bool | None
 
     seed: int | None
-    temperature: float | None
     top_k: int | None
     top_p: float | None
     min_p: float | None
@@ -85,8 +104,40 @@ def service_options(given: Mapping[str, Any], n: int | None) -> Options:
     return Options(**values, n=n, structured=_structured(constraints))
 
 
-def scoring_options(given: Mapping[str, Any]) -> Options:
-    return Options(**_option_values(given, ScoringOptions.__annotations__))
+@dataclass(frozen=True)
+class ScoringRules:
+    """The service's options, and those that decide which tokens it is given."""
+
+    options: Options
+    tokenize_apart: bool | None = None
+    start_token: str | int | None = None
+    window: int | None = None
+    stride: int | None = None
+
+
+def scoring_rules(given: Mapping[str, Any], known: type = ScoringOptions) -> ScoringRules:
+    values = _option_values(given, known.__annotations__)
+    own = {field.name: values.pop(field.name, None) for field in fields(ScoringRules)[1:]}
+    if own["tokenize_apart"] is not None:
+        checks.boolean("tokenize_apart", own["tokenize_apart"])
+    return ScoringRules(Options(**values), **own)
+
+
+async def start_ids(service: Service, token: str | int | None) -> tuple[int, ...]:
+    """The one token that a whole text is scored after, from its own text or its id."""
+    if token is None:
+        return (await service.split("", [])).context
+    name, tokenizer = "start_token", service.tokenizer
+    if service.card.is_encoder_decoder:
+        raise InvalidRequestError(f"{name} needs a decoder-only model", name)
+    ids: Sequence[Any] = [token]
+    if isinstance(token, str):
+        ids = tokenizer.encode(checks.unicode_text(name, token), add_special_tokens=False)
+        if len(ids) == 2 and tokenizer.has_dummy_space and tokenizer.decode(ids[1:]) == token:
+            ids = ids[1:]
+        if len(ids) != 1:
+            raise InvalidRequestError(f"{name} must be one token; {token!r} has {len(ids)}", name)
+    return checks.token_ids(name, ids, service.card.vocab_size)
 
 
 def _option_values(given: Mapping[str, Any], known: Mapping[str, object]) -> dict[str, Any]:
@@ -150,6 +201,28 @@ def _input(name: str, index: int, value: Any, options: Mapping[str, Any]) -> Pro
         if options.get(option):
             raise InvalidRequestError(f"{option} needs messages", option)
     return value
+
+
+def read_texts(name: str, value: Any) -> tuple[list[str], bool]:
+    """As `read_inputs`, for texts alone."""
+    texts = [value] if isinstance(value, str) else as_list(name, value)
+    for index, text in enumerate(texts):
+        if not isinstance(text, str):
+            message = f"item {index}: {name} must be a text, not {type(text).__name__}"
+            raise InvalidRequestError(message, name)
+    return texts, isinstance(value, str)
+
+
+def read_questions(value: Any, options: Mapping[str, Any]) -> list[tuple[PromptInput, list[Any]]]:
+    questions = []
+    for index, pair in enumerate(as_list("questions", value)):
+        if not (isinstance(pair, list | tuple) and len(pair) == 2):
+            message = f"item {index}: questions must be pairs of a context and its choices"
+            raise InvalidRequestError(message, "questions")
+        context = pair[0].tolist() if hasattr(pair[0], "tolist") else pair[0]
+        choices = as_list(f"item {index}: choices", pair[1])
+        questions.append((_input("context", index, context, options), choices))
+    return questions
 
 
 def read_chats(value: Any, options: Mapping[str, Any]) -> tuple[list[PromptInput], bool]:

@@ -9,15 +9,30 @@ from functools import partial
 from typing import TypeVar
 
 from truetoken.errors import InvalidRequestError
-from truetoken.service import Choice, Likelihood, Options, PreparedCall, PromptInput, Service, Split
-from truetoken.service.continuations import Continuation
+from truetoken.library.arguments import ScoringRules, start_ids
+from truetoken.library.progress import Progress
+from truetoken.library.results import Score, score_of
+from truetoken.library.rolling import Rolling
+from truetoken.service import (
+    Chat,
+    Choice,
+    Likelihood,
+    Options,
+    PreparedCall,
+    PromptInput,
+    Service,
+    Split,
+    checks,
+)
+from truetoken.service.continuations import Continuation, Ids
 
 T = TypeVar("T")
-Advance = Callable[[int], None]
+Question = tuple[PromptInput, Sequence[Continuation]]
 
-_PROMPTS_PER_PLAN = 256  # bounds the tokenising that Ctrl-C cannot cut short
+_PROMPTS_AT_ONCE = 256  # bounds the tokenising that Ctrl-C cannot cut short
 _CONTINUATIONS_PER_CALL = 128
 _SEQUENCES_IN_FLIGHT = 512
+_SEQUENCES_OF_A_LONG_TEXT = 16
 
 
 async def generate_all(
@@ -25,65 +40,134 @@ async def generate_all(
     inputs: Sequence[PromptInput],
     options: Options,
     fallback: Options,
-    advance: Advance,
+    progress: Progress,
+    warnings: list[str],
 ) -> list[Choice]:
     """Every choice of every prompt, in order."""
-    plans: list[PreparedCall] = []
-    for start in range(0, len(inputs), _PROMPTS_PER_PLAN):
-        part = inputs[start : start + _PROMPTS_PER_PLAN]
+    calls: list[PreparedCall] = []
+    for start in range(0, len(inputs), _PROMPTS_AT_ONCE):
+        part = inputs[start : start + _PROMPTS_AT_ONCE]
         try:
-            plans.append(await service.plan(part, options, fallback))
+            calls.append(await service.plan(part, options, fallback))
         except InvalidRequestError as error:
             if error.param in ("prompt", "messages"):
                 for index, source in enumerate(part, start):
-                    with _naming_item(index, len(inputs)):
+                    with naming_item(index, len(inputs)):
                         await service.plan([source], options, fallback)
             raise
         await asyncio.sleep(0)
 
-    async def generate(plan: PreparedCall, index: int) -> list[Choice]:
-        requests = plan.requests[index * plan.best_of : (index + 1) * plan.best_of]
+    async def generate(prepared: PreparedCall, index: int) -> list[Choice]:
+        requests = prepared.requests[index * prepared.best_of : (index + 1) * prepared.best_of]
         call = await service.submit(
-            replace(plan, prompts=(plan.prompts[index],), requests=requests)
+            replace(prepared, prompts=(prepared.prompts[index],), requests=requests)
         )
+        warnings.extend(call.plan.warnings)
         choices = await call.whole()
-        advance(1)
+        progress.advance(1)
         return choices
 
-    jobs = [partial(generate, plan, i) for plan in plans for i in range(len(plan.prompts))]
-    return await _run_in_order(jobs, plans[0].best_of) if jobs else []
+    jobs = [partial(generate, call, i) for call in calls for i in range(len(call.prompts))]
+    return await run_in_order(jobs, calls[0].best_of) if jobs else []
 
 
 async def score_all(
     service: Service,
-    contexts: Sequence[PromptInput],
-    continuations: Sequence[Continuation],
-    options: Options,
-    advance: Advance,
-) -> list[Likelihood]:
-    """Every continuation's likelihood after the first context, then after the second, and so on."""
-    call_id = secrets.token_hex(16)
+    questions: Sequence[Question],
+    rules: ScoringRules,
+    progress: Progress,
+    warnings: list[str],
+) -> list[list[Score]]:
+    """For each question, the score of each of its continuations."""
+    call_id, options = secrets.token_hex(16), rules.options
+    rolling = None
+    if (rules.window, rules.stride) != (None, None):
+        rolling = Rolling.of(service.card, rules.window, rules.stride)
 
     async def score(split: Split) -> list[Likelihood]:
         results = await (await service.score(split, options, call_id=call_id)).whole()
-        advance(len(results))
+        progress.advance(len(results))
         return results
 
-    jobs = []
-    for index, context in enumerate(contexts):
-        with _naming_item(index, len(contexts)):
-            split = await service.split(
-                context, continuations, add_special_tokens=options.add_special_tokens
-            )
-            service.check_scoring(split, options)
-        for start in range(0, len(continuations), _CONTINUATIONS_PER_CALL):
-            part = split.continuations[start : start + _CONTINUATIONS_PER_CALL]
-            jobs.append(partial(score, replace(split, continuations=part)))
+    async def score_long(rolling: Rolling, context: Ids, ids: Ids) -> list[Likelihood]:
+        result = await rolling.score(service, context, ids, call_id, options)
+        progress.advance(1)
+        return [result]
+
+    jobs: list[Callable[[], Awaitable[list[Likelihood]]]] = []
+    unscored: list[Sequence[str]] = []
+    for index, (context, continuations) in enumerate(questions):
+        if not continuations:
+            unscored.append(())
+            continue
+        with naming_item(index, len(questions)):
+            split = await _checked_split(service, context, continuations, rules, bool(rolling))
+        unscored.append(split.unscored)
+        warnings += (_item(index, len(questions)) + text for text in split.warnings)
+        if rolling:
+            jobs += (partial(score_long, rolling, split.context, x) for x in split.continuations)
+        else:
+            for start in range(0, len(continuations), _CONTINUATIONS_PER_CALL):
+                part = split.continuations[start : start + _CONTINUATIONS_PER_CALL]
+                jobs.append(partial(score, replace(split, continuations=part)))
         await asyncio.sleep(0)
-    return await _run_in_order(jobs, min(len(continuations), _CONTINUATIONS_PER_CALL))
+    mean_size = sum(len(continuations) for _, continuations in questions) // max(len(jobs), 1)
+    found = iter(await run_in_order(jobs, _SEQUENCES_OF_A_LONG_TEXT if rolling else mean_size))
+    return [
+        [
+            score_of(continuation, next(found), service.tokenizer, left_out)
+            for continuation, left_out in zip(continuations, texts, strict=True)
+        ]
+        for (_, continuations), texts in zip(questions, unscored, strict=True)
+    ]
 
 
-async def _run_in_order(
+async def _checked_split(
+    service: Service,
+    context: PromptInput,
+    continuations: Sequence[Continuation],
+    rules: ScoringRules,
+    is_rolling: bool,
+) -> Split:
+    split = await service.split(
+        context,
+        continuations,
+        add_special_tokens=rules.options.add_special_tokens,
+        apart=bool(rules.tokenize_apart),
+    )
+    if rules.start_token is not None:
+        if context:
+            raise InvalidRequestError("start_token needs an empty context", "start_token")
+        split = replace(split, context=await start_ids(service, rules.start_token))
+    checked = split
+    if is_rolling:  # any length will do
+        checked = Split(split.context[-1:], tuple(ids[:1] for ids in split.continuations))
+    try:
+        service.check_scoring(checked, rules.options)
+    except InvalidRequestError as error:
+        if error.code != "context_length_exceeded" or error.param != "continuations":
+            raise
+        message = f"{error.marked} With stride, a long text is scored in rolling windows."
+        raise InvalidRequestError(message, error.param, error.code) from None
+    return split
+
+
+async def ids_of(
+    service: Service, inputs: Sequence[PromptInput], add_special_tokens: bool | None
+) -> list[list[int]]:
+    if add_special_tokens is not None:
+        checks.boolean("add_special_tokens", add_special_tokens)
+    rows = []
+    for index, source in enumerate(inputs):
+        with naming_item(index, len(inputs)):
+            if isinstance(source, str | Chat):
+                source = await service.tokenize(source, add_special_tokens=add_special_tokens)
+            rows.append(list(checks.token_ids("prompt", source, service.card.vocab_size)))
+        await asyncio.sleep(0)
+    return rows
+
+
+async def run_in_order(
     jobs: Sequence[Callable[[], Awaitable[list[T]]]], sequences_per_job: int
 ) -> list[T]:
     results: list[list[T]] = [[] for _ in jobs]
@@ -104,10 +188,15 @@ async def _run_in_order(
 
 
 @contextmanager
-def _naming_item(index: int, count: int) -> Iterator[None]:
+def naming_item(index: int, count: int) -> Iterator[None]:
     try:
         yield
     except InvalidRequestError as error:
-        if count > 1 and error.param in ("prompt", "messages", "context"):
-            raise InvalidRequestError(f"item {index}: {error}", error.param, error.code) from None
+        if count > 1 and error.param in ("prompt", "messages", "context", "continuations", "text"):
+            message = _item(index, count) + error.marked
+            raise InvalidRequestError(message, error.param, error.code) from None
         raise
+
+
+def _item(index: int, count: int) -> str:
+    return f"item {index}: " if count > 1 else ""

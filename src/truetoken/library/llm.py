@@ -1,32 +1,46 @@
 """`truetoken.LLM`."""
 
 import os
+import sys
+import warnings
 import weakref
-from collections.abc import Generator, Iterable, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Generator, Iterable, Mapping, Sequence
 from contextlib import closing
-from typing import Any, Literal, NoReturn, Self, Unpack, overload
+from typing import Any, Literal, NoReturn, Self, TypeVar, Unpack, overload
+
+import numpy as np
+from numpy.typing import NDArray
 
 from truetoken.config import DEFAULT_MODEL, EngineConfig
-from truetoken.errors import InvalidRequestError
+from truetoken.errors import InvalidRequestError, TruetokenWarning, field_names
 from truetoken.library.arguments import (
     GenerationOptions,
     Messages,
     ScoringOptions,
+    ScoringRules,
+    WordOptions,
     as_list,
     in_library_terms,
     read_chats,
     read_inputs,
-    scoring_options,
+    read_questions,
+    read_texts,
+    scoring_rules,
     service_options,
 )
-from truetoken.library.batches import generate_all, score_all
+from truetoken.library.batches import Question, generate_all, ids_of, score_all
+from truetoken.library.classification import Classification, Classifier
 from truetoken.library.progress import Progress
-from truetoken.library.results import Completion, Score, completion_of, score_of
+from truetoken.library.results import Completion, Score, completion_of
 from truetoken.library.session import Session
-from truetoken.service import Chat, Options, PromptInput, ServiceConfig, checks
+from truetoken.library.words import WordScorer, WordScores
+from truetoken.service import Chat, Options, PromptInput, Service, ServiceConfig, arrays, checks
+from truetoken.service.continuations import Ids
 
+T = TypeVar("T")
 Prompt = str | Sequence[int]
 
+_MAX_WARNINGS = 5  # of one call
 _COMPLETION_TOKENS = 256  # a base model may never end its text
 
 
@@ -131,8 +145,10 @@ class LLM:
         if not is_single:
             raise InvalidRequestError("stream takes one prompt, not a list of them", "prompt")
         asked = service_options(options, None)
+        found: list[str] = []
         with in_library_terms(options):
-            parts = self._session.stream(inputs[0], asked, _fallback(inputs, asked))
+            parts = self._session.stream(inputs[0], asked, _fallback(inputs, asked), found)
+        _warn(found)
 
         def completions() -> Generator[Completion, None, None]:
             # It refers to `self`, so the model lives as long as the stream.
@@ -165,21 +181,150 @@ class LLM:
     ) -> list[Score] | list[list[Score]]:
         """How likely each continuation is after a text, token ids or messages.
 
-        The context is read once. A list of contexts gives a list of results for each.
+        The context is read once. A list of contexts gives a list of results for each. With
+        `stride` or `window`, a continuation of any length is scored in rolling windows.
         """
-        asked = scoring_options(options)
+        rules = scoring_rules(options)
         contexts, is_single = read_inputs("context", context, options)
         items = as_list("continuations", continuations)
-        with self._progress(len(contexts) * len(items), "score") as bar, in_library_terms():
-            found = self._session.run(
-                lambda service: score_all(
-                    service, contexts if items else [], items, asked, bar.advance
-                ),
-                bar.show,
-            )
-        results = iter(found)
-        rows = [[score_of(x, next(results), self._tokenizer) for x in items] for _ in contexts]
+        rows = self._score([(context, items) for context in contexts], rules)
         return rows[0] if is_single else rows
+
+    def score_choices(
+        self,
+        questions: Iterable[tuple[Prompt | Messages, Iterable[Prompt]]],
+        **options: Unpack[ScoringOptions],
+    ) -> list[list[Score]]:
+        """As `score`, for many pairs of a context and its own continuations, in one batch."""
+        return self._score(read_questions(questions, options), scoring_rules(options))
+
+    @overload
+    def score_words(  # type: ignore[overload-overlap]
+        self, text: str, *, correct_spaces: bool = False, **options: Unpack[WordOptions]
+    ) -> WordScores: ...
+    @overload
+    def score_words(
+        self, text: Iterable[str], *, correct_spaces: bool = False, **options: Unpack[WordOptions]
+    ) -> list[WordScores]: ...
+    def score_words(
+        self, text: object, *, correct_spaces: bool = False, **options: Unpack[WordOptions]
+    ) -> WordScores | list[WordScores]:
+        """Each word's logprob and span, in a text of any length. A list gives a list.
+
+        The first word follows `start_token`: by default BOS, or else EOS. `correct_spaces` gives
+        the probability of the space before a word to the word that this space ends.
+        """
+        rules = scoring_rules(options, WordOptions)
+        corrects = checks.boolean("correct_spaces", correct_spaces)
+        texts, is_single = read_texts("text", text)
+        results = self._run(
+            lambda service, bar, _: WordScorer(service).score_all(texts, rules, corrects, bar),
+            Progress(len(texts), "text", self._shows_progress),
+        )
+        return results[0] if is_single else results
+
+    @overload
+    def classify(  # type: ignore[overload-overlap]
+        self,
+        texts: str,
+        labels: Iterable[str],
+        *,
+        prompt: str | Messages | None = None,
+        normalize: Literal["tokens", "characters"] | None = None,
+        calibrate: bool | str = False,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> Classification: ...
+    @overload
+    def classify(
+        self,
+        texts: Iterable[str],
+        labels: Iterable[str],
+        *,
+        prompt: str | Messages | None = None,
+        normalize: Literal["tokens", "characters"] | None = None,
+        calibrate: bool | str = False,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[Classification]: ...
+    def classify(
+        self,
+        texts: object,
+        labels: object,
+        *,
+        prompt: str | Messages | None = None,
+        normalize: Literal["tokens", "characters"] | None = None,
+        calibrate: bool | str = False,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> Classification | list[Classification]:
+        """Each text's probabilities over the labels, which are scored after `prompt`.
+
+        The prompt is a text or messages, with `{text}` and optionally `{labels}` in it. `normalize`
+        divides a label's logprob by its length. `calibrate` divides out what the model says of a
+        content-free text: "N/A", or the one given.
+        """
+        classifier = Classifier(labels, prompt, normalize, calibrate, chat_template_kwargs)
+        items, is_single = read_texts("texts", texts)
+        _warn(classifier.warnings)
+        extra = [] if classifier.content_free is None else [classifier.content_free]
+        questions = [classifier.question(text, self._card) for text in (*items, *extra)]
+        with field_names({"truncate_prompt_tokens": None}):
+            rows = self._score(questions, ScoringRules(Options(), tokenize_apart=True))
+        if extra:
+            classifier.calibrate(rows.pop())
+        results = list(map(classifier.result, items, rows))
+        return results[0] if is_single else results
+
+    @overload
+    def tokenize(  # type: ignore[overload-overlap]
+        self, prompt: str | Messages, *, add_special_tokens: bool | None = None
+    ) -> list[int]: ...
+    @overload
+    def tokenize(
+        self, prompt: Iterable[str | Messages], *, add_special_tokens: bool | None = None
+    ) -> list[list[int]]: ...
+    def tokenize(
+        self, prompt: object, *, add_special_tokens: bool | None = None
+    ) -> list[int] | list[list[int]]:
+        """The ids that a text or messages have as a prompt. A list gives a list of them."""
+        inputs, is_single = read_inputs("prompt", prompt, {})
+        with in_library_terms():
+            rows = self._session.run(lambda service: ids_of(service, inputs, add_special_tokens))
+        return rows[0] if is_single else rows
+
+    def detokenize(self, ids: Iterable[int]) -> str:
+        """The text of token ids, with that of special tokens."""
+        with field_names({"tokens": "ids"}):
+            return self._session.run(lambda service: service.detokenize(as_list("ids", ids)))
+
+    def distributions(
+        self,
+        prompt: Prompt | Messages,
+        *,
+        temperature: float | None = None,
+        add_special_tokens: bool | None = None,
+    ) -> NDArray[np.float32]:
+        """[tokens, vocabulary] logprobs. Row i is what follows token i of `tokenize(prompt)`."""
+        ids = self._one_prompt("distributions", prompt, add_special_tokens)
+        with in_library_terms():
+            return self._session.run(lambda s: arrays.distributions(s, ids, 0, temperature))
+
+    def hidden_states(
+        self,
+        prompt: Prompt | Messages,
+        layers: int | Iterable[int] | None = None,
+        *,
+        add_special_tokens: bool | None = None,
+    ) -> NDArray[np.float32]:
+        """[layers, tokens, hidden], by default for all layers; [tokens, hidden] for one number.
+
+        As in transformers, layer 0 is the embeddings, and the last (-1) follows the final norm.
+        """
+        ids = self._one_prompt("hidden_states", prompt, add_special_tokens)
+        chosen = list(range(self._card.num_layers + 1))
+        if layers is not None:
+            chosen = as_list("layers", layers if isinstance(layers, Iterable) else [layers])
+        with in_library_terms():
+            states = self._session.run(lambda s: arrays.hidden_states(s, ids, chosen))
+        return states if isinstance(layers, Iterable | None) else np.squeeze(states, 0)
 
     def close(self) -> None:
         """Stops all work and frees the model. Calls that still wait raise GenerationError."""
@@ -202,16 +347,50 @@ class LLM:
     ) -> Completion | list[Completion]:
         asked = service_options(options, n)
         fallback = _fallback(inputs, asked)
-        with self._progress(len(inputs), "prompt") as bar, in_library_terms(options):
-            choices = self._session.run(
-                lambda service: generate_all(service, inputs, asked, fallback, bar.advance),
-                bar.show,
-            )
+        choices = self._run(
+            lambda service, *report: generate_all(service, inputs, asked, fallback, *report),
+            Progress(len(inputs), "prompt", self._shows_progress),
+            options,
+        )
         results = [completion_of(choice, self._tokenizer) for choice in choices]
         return results[0] if is_single and n is None else results
 
-    def _progress(self, total: int, unit: str) -> "closing[Progress]":
-        return closing(Progress(total, unit, self._shows_progress))
+    def _one_prompt(self, name: str, prompt: Any, add_special_tokens: bool | None) -> Ids:
+        if not read_inputs("prompt", prompt, {})[1]:
+            raise InvalidRequestError(f"{name} takes one prompt, not a list of them", "prompt")
+        return tuple(self.tokenize(prompt, add_special_tokens=add_special_tokens))
+
+    def _score(self, questions: Sequence[Question], rules: ScoringRules) -> list[list[Score]]:
+        total = sum(len(continuations) for _, continuations in questions)
+        return self._run(
+            lambda service, *report: score_all(service, questions, rules, *report),
+            Progress(total, "score", self._shows_progress),
+        )
+
+    def _run(
+        self,
+        work: Callable[[Service, Progress, list[str]], Coroutine[Any, Any, T]],
+        progress: Progress,
+        options: Mapping[str, Any] | None = None,
+    ) -> T:
+        """`work` advances the bar, and adds its warnings to the list."""
+        found: list[str] = []
+        with closing(progress), in_library_terms(options):
+            result = self._session.run(lambda s: work(s, progress, found), progress.show)
+        _warn(found)
+        return result
+
+
+def _warn(texts: Iterable[str]) -> None:
+    """Each points at the line that called the library."""
+    distinct = list(dict.fromkeys(texts))
+    if len(distinct) > _MAX_WARNINGS:
+        distinct[_MAX_WARNINGS:] = [f"there are {len(distinct) - _MAX_WARNINGS} more warnings"]
+    level = 1
+    while distinct and sys._getframe(level - 1).f_code.co_filename == __file__:
+        level += 1
+    for text in distinct:
+        warnings.warn(text, TruetokenWarning, stacklevel=level)
 
 
 def _fallback(inputs: Sequence[PromptInput], options: Options) -> Options:

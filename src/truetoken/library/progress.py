@@ -1,11 +1,14 @@
 """A progress bar on stderr, which appears only once the work turns out to be long."""
 
+import asyncio
 import shutil
 import sys
 import time
+from collections.abc import Awaitable
 from typing import Any
 
 _DELAY_S = 1.0
+_REDRAW_S = 0.2
 
 
 class Progress:
@@ -19,7 +22,7 @@ class Progress:
         self._bar: Any = None
 
     def advance(self, count: int) -> None:
-        self.done += count
+        self.done = min(self.done + count, self._total)
 
     def show(self) -> None:
         if self._bar is None and self._shown and time.monotonic() - self._started >= _DELAY_S:
@@ -39,6 +42,20 @@ class Progress:
             )
         if self._bar is not None:
             self._bar.update(self.done - self._bar.n)
+
+    async def during(self, work: Awaitable[None]) -> None:
+        """Redraws by the clock, since a single item may take minutes."""
+
+        async def redraw() -> None:
+            while True:
+                self.show()
+                await asyncio.sleep(_REDRAW_S)
+
+        redrawing = asyncio.create_task(redraw())
+        try:
+            await work
+        finally:
+            redrawing.cancel()
 
     def close(self) -> None:
         if self._bar is not None:

@@ -1,18 +1,18 @@
 """What the library returns."""
 
+import json
 import math
-from dataclasses import dataclass
-from html import escape
-from typing import Literal
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
 
 from truetoken import types
+from truetoken.library import notebook
 from truetoken.service import Choice, Likelihood
 from truetoken.service.scoring import perplexity
 from truetoken.text.token_texts import spell
 from truetoken.text.tokenizer import Tokenizer
 
 _CHARS_IN_REPR = 200
-_DARKEST_LOGPROB = -10.0
 
 
 @dataclass(frozen=True, slots=True, repr=False)
@@ -26,11 +26,24 @@ class Token:
     """1 is the likeliest."""
     top_logprobs: tuple["Token", ...] = ()
     """The likeliest tokens at this place, best first."""
+    entropy: float | None = None
+    """Of the distribution that it came from, in nats, if `entropy=True` asked for it."""
 
     @property
     def text(self) -> str:
         r"""A piece of a character is written `\xNN`."""
         return spell(self.bytes)
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "id": self.id,
+            "text": self.text,
+            "bytes": list(self.bytes),
+            "logprob": finite(self.logprob),
+            "rank": self.rank,
+            "entropy": self.entropy,
+            "top_logprobs": [token.to_dict() for token in self.top_logprobs],
+        }
 
     def __repr__(self) -> str:
         return f"Token({self.text!r}, id={self.id}, logprob={self.logprob:.4f}, rank={self.rank})"
@@ -67,17 +80,50 @@ class Completion:
     def logprob(self) -> float:
         return math.fsum(token.logprob for token in self.tokens)
 
+    @property
+    def message(self) -> dict[str, Any]:
+        """The reply as a message, to append to a chat's history."""
+        message: dict[str, Any] = {"role": "assistant", "content": self.text}
+        if self.reasoning:
+            message["reasoning"] = self.reasoning
+        for call in self.tool_calls:
+            function = {"name": call.name, "arguments": call.arguments}
+            entry = {"id": call.id, "type": "function", "function": function}
+            message.setdefault("tool_calls", []).append(entry)
+        return message
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "text": self.text,
+            "reasoning": self.reasoning,
+            "tool_calls": list(map(asdict, self.tool_calls)),
+            "finish_reason": self.finish_reason,
+            "stop_reason": self.stop_reason,
+            "prompt_tokens": self.prompt_tokens,
+            "seed": self.seed,
+            "logprob": finite(self.logprob),
+            "tokens": [token.to_dict() for token in self.tokens],
+        }
+
+    def to_json(self) -> str:
+        return json.dumps(self.to_dict(), ensure_ascii=False)
+
+    def to_rows(self) -> list[dict[str, Any]]:
+        """One for each token."""
+        return _token_rows(self.tokens)
+
     def __str__(self) -> str:
         return self.text
 
     def __repr__(self) -> str:
         return (
-            f"Completion({_short(self.text)}, finish_reason={self.finish_reason!r}, "
+            f"Completion({shortened(self.text)}, finish_reason={self.finish_reason!r}, "
             f"logprob={self.logprob:.4f}, tokens={len(self.tokens)})"
         )
 
     def _repr_html_(self) -> str:
-        return _html(self.tokens, f"logprob {self.logprob:.4f} · {self.finish_reason or 'partial'}")
+        caption = f"logprob {self.logprob:.4f} · {self.finish_reason or 'partial'}"
+        return notebook.tinted(notebook.token_pieces(self.tokens), caption)
 
 
 @dataclass(frozen=True, slots=True, repr=False)
@@ -90,19 +136,45 @@ class Score:
     is_greedy: bool
     """Greedy decoding would give exactly these tokens."""
     tokens: tuple[Token, ...]
+    unscored: str = ""
+    """The start of the text, if that went into the context's last token."""
 
     @property
     def perplexity(self) -> float:
         return perplexity(self.logprob, len(self.tokens))
 
+    @property
+    def bits_per_byte(self) -> float:
+        """Unlike perplexity, it can be compared between tokenizers."""
+        return bits_per_byte(self.logprob, len(self.text.removeprefix(self.unscored).encode()))
+
+    def to_dict(self) -> dict[str, Any]:
+        return {
+            "text": self.text,
+            "logprob": finite(self.logprob),
+            "is_greedy": self.is_greedy,
+            "perplexity": finite(self.perplexity),
+            "bits_per_byte": finite(self.bits_per_byte),
+            "unscored": self.unscored,
+            "tokens": [token.to_dict() for token in self.tokens],
+        }
+
+    def to_json(self) -> str:
+        return json.dumps(self.to_dict(), ensure_ascii=False)
+
+    def to_rows(self) -> list[dict[str, Any]]:
+        """One for each token."""
+        return _token_rows(self.tokens)
+
     def __repr__(self) -> str:
         return (
-            f"Score({_short(self.text)}, logprob={self.logprob:.4f}, "
+            f"Score({shortened(self.text)}, logprob={self.logprob:.4f}, "
             f"is_greedy={self.is_greedy}, tokens={len(self.tokens)})"
         )
 
     def _repr_html_(self) -> str:
-        return _html(self.tokens, f"logprob {self.logprob:.4f} · perplexity {self.perplexity:.4g}")
+        caption = f"logprob {self.logprob:.4f} · perplexity {self.perplexity:.4g}"
+        return notebook.tinted(notebook.token_pieces(self.tokens), caption)
 
 
 def completion_of(choice: Choice, tokenizer: Tokenizer) -> Completion:
@@ -118,35 +190,39 @@ def completion_of(choice: Choice, tokenizer: Tokenizer) -> Completion:
     )
 
 
-def score_of(continuation: object, result: Likelihood, tokenizer: Tokenizer) -> Score:
+def score_of(
+    continuation: object, result: Likelihood, tokenizer: Tokenizer, unscored: str = ""
+) -> Score:
     if not isinstance(continuation, str):
         continuation = tokenizer.decode(result.ids, starts_text=False)
     tokens = tuple(_token(i, score, tokenizer) for i, score in zip(*result, strict=True))
-    return Score(continuation, result.logprob, result.is_greedy, tokens)
+    return Score(continuation, result.logprob, result.is_greedy, tokens, unscored)
 
 
 def _token(token_id: int, score: types.TokenScore | None, tokenizer: Tokenizer) -> Token:
     assert score is not None
     top = tuple(Token(i, tokenizer.token_bytes(i), logprob, rank) for i, logprob, rank in score.top)
-    return Token(token_id, tokenizer.token_bytes(token_id), score.logprob, score.rank, top)
+    return Token(
+        token_id, tokenizer.token_bytes(token_id), score.logprob, score.rank, top, score.entropy
+    )
 
 
-def _short(text: str) -> str:
+def shortened(text: str) -> str:
     return repr(text if len(text) <= _CHARS_IN_REPR else text[:_CHARS_IN_REPR] + "…")
 
 
-def _html(tokens: tuple[Token, ...], caption: str) -> str:
-    """The less likely a token, the darker its tint. The pieces of one character share a span."""
-    spans, group = [], []
-    for index, token in enumerate(tokens, 1):
-        group.append(token)
-        text = b"".join(piece.bytes for piece in group).decode(errors="replace")
-        if text.endswith("\ufffd") and index < len(tokens):
-            continue
-        lowest = min(piece.logprob for piece in group)
-        tint = f"rgba(240,110,40,{0.7 * min(lowest / _DARKEST_LOGPROB, 1):.2f})"
-        tip = "\n".join(repr(t) for piece in group for t in (piece, *piece.top_logprobs))
-        spans.append(f'<span style="background:{tint}" title="{escape(tip)}">{escape(text)}</span>')
-        group = []
-    body = f'<pre style="white-space:pre-wrap;margin:0">{"".join(spans)}</pre>'
-    return f"<div>{body}<small>{caption}</small></div>"
+def finite(number: float) -> float | None:
+    """JSON has no infinity."""
+    return number if math.isfinite(number) else None
+
+
+def bits_per_byte(logprob: float, num_bytes: int) -> float:
+    return -logprob / math.log(2) / num_bytes if num_bytes else math.inf
+
+
+def _token_rows(tokens: tuple[Token, ...]) -> list[dict[str, Any]]:
+    return [
+        {"position": position, "token": t.text, "id": t.id, "logprob": t.logprob, "rank": t.rank}
+        | ({} if t.entropy is None else {"entropy": t.entropy})
+        for position, t in enumerate(tokens)
+    ]

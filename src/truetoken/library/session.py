@@ -81,10 +81,10 @@ class Session:
             del future  # it may hold the exception, whose traceback holds this frame
 
     def stream(
-        self, source: PromptInput, options: Options, fallback: Options
+        self, source: PromptInput, options: Options, fallback: Options, warnings: list[str]
     ) -> Generator[Choice, None, None]:
         """Starts at once. Closing the generator, or dropping it, frees the sequence."""
-        parts = self._parts(source, options, fallback)
+        parts = self._parts(source, options, fallback, warnings)
         next(parts)
         return cast("Generator[Choice, None, None]", parts)
 
@@ -101,13 +101,14 @@ class Session:
             self._thread.join()
 
     def _parts(
-        self, source: PromptInput, options: Options, fallback: Options
+        self, source: PromptInput, options: Options, fallback: Options, warnings: list[str]
     ) -> Generator[Choice | None, None, None]:
         """Yields None once the call has started: only a started generator runs its `finally`."""
         calls: list[Call] = []
 
         async def start(service: Service) -> AsyncIterator[list[Choice]]:
             calls.append(await service.start([source], options, fallback))
+            warnings.extend(calls[0].plan.warnings)
             return aiter(calls[0])
 
         async def read(_: Service) -> list[Choice] | None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import repeat
 from math import fsum
-from typing import Literal, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 from truetoken.chat.parts import CallPart, Part, Reasoning, Text
 from truetoken.chat.reply import ReplyReader
@@ -15,6 +15,10 @@ from truetoken.errors import GenerationError, InvalidRequestError
 from truetoken.service.preparation import PreparedCall
 from truetoken.service.prompts import Prompt
 from truetoken.types import Delta, Finish, Generation, OutputToken, TokenScore, add_deltas
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -41,6 +45,8 @@ class Choice(NamedTuple):
     stop_reason: str | int | None
     reasoning_tokens: int  # so far, tags included; they are the choice's first tokens
     has_whole_calls: bool  # so far the reply has a tool call, and none that is unfinished
+    distributions: "NDArray[np.float32] | None" = None  # these two as in Delta
+    hidden_states: "NDArray[np.float32] | None" = None
 
     @property
     def content(self) -> str:
@@ -167,6 +173,8 @@ class Call:
             parts=parts,
             tokens=tokens,
             prompt_scores=delta.prompt_scores,
+            distributions=delta.distributions,
+            hidden_states=delta.hidden_states,
             finish=delta.finish,
             stop_reason=delta.stop_reason,
             reasoning_tokens=reader.reasoning_tokens if reader else 0,

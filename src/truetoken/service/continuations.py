@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 
 from truetoken.chat.messages import Chat
 from truetoken.config import Limits
@@ -32,13 +33,18 @@ class Split:
     continuations: tuple[Ids, ...]
     warnings: tuple[str, ...] = ()
     frame: Frame = NO_FRAME  # of the context
+    unscored: tuple[str, ...] = ()  # of each continuation's text, the start that its ids lack
 
-    def windows(self, size: int) -> Iterator["Split"]:
-        """The first continuation in rolling windows: each token once, after as many as fit."""
-        ids, step = self.context + self.continuations[0], max(size - 1, 1)
-        for start in range(len(self.context), len(ids), step):
-            end = min(start + step, len(ids))
-            yield Split(ids[max(end - size, 0) : start], (ids[start:end],))
+
+def rolling_windows(
+    context: Ids, ids: Iterable[int], size: int, stride: int | None = None
+) -> Iterator[Split]:
+    """Each of `ids` once, after as many earlier tokens as fit. Windows move on by `stride`."""
+    rest, stride = iter(ids), stride or max(size - 1, 1)
+    while scored := tuple(islice(rest, max(size - len(context), stride))):
+        context = context[min(len(scored) - size, -1) :]
+        yield Split(context, (scored,))
+        context += scored
 
 
 class Splitter:
@@ -56,23 +62,30 @@ class Splitter:
         add_special_tokens: bool | None,
         *,
         must_fit: bool = False,
+        apart: bool = False,
     ) -> Split:
-        """With `must_fit`, a context that is too long is refused before any more work."""
+        """With `must_fit`, a context that is too long is refused before any more work.
+
+        With `apart`, no token spans the boundary, and so the whole continuation is scored.
+        """
         self._check(continuations)
         context, spaces = _without_trailing_spaces(context, continuations)
         self._check_repeats(len(spaces), len(continuations))
         texts = [spaces + item for item in continuations if isinstance(item, str)]
         ids = self._context_ids(context, add_special_tokens, must_fit)
         frame = self._reader.frame(context, ids, add_special_tokens)
+        shifts: dict[str, int] = {}
         if not ids:
             ids = (self._first_id(),)
             encoded = [row[1:] if row[:1] == ids else row for row in self._encode(texts)]
         elif self._card.is_encoder_decoder or _awaits_reply(context):
             encoded = self._encode(texts)
-        elif isinstance(context, str):
-            encoded = self._after_text(context, ids, texts)
+        elif isinstance(context, str) and not apart:
+            encoded, shifts = self._after_text(context, ids, texts)
         else:
-            encoded = self._after_ids(ids, texts)
+            encoded = self._after_ids(ids, texts, apart)
+        whole = [spaces + item if isinstance(item, str) else "" for item in continuations]
+        unscored = tuple(text[: max(shifts.get(text, 0), 0)] for text in whole)
         rows, vocab_size = iter(encoded), self._card.vocab_size
         for row in encoded:
             checks.embedded("continuations", row, self._card, self._tokenizer)
@@ -85,6 +98,8 @@ class Splitter:
                 for item in continuations
             ),
             frame=frame,
+            unscored=unscored,
+            warnings=_boundary_warnings(unscored, [shifts.get(text, 0) for text in whole]),
         )
 
     def _check(self, continuations: Sequence[Continuation]) -> None:
@@ -134,9 +149,15 @@ class Splitter:
         message = "context is empty, and this model has no BOS or EOS token to stand for it"
         raise InvalidRequestError(message, "context")
 
-    def _after_text(self, context: str, ids: Ids, texts: Sequence[str]) -> list[Ids]:
-        """For each text, the tokens of context + text that lie past the context's count."""
+    def _after_text(
+        self, context: str, ids: Ids, texts: Sequence[str]
+    ) -> tuple[list[Ids], dict[str, int]]:
+        """For each text, the tokens of context + text that lie past the context's count.
+
+        Where those do not start with the text, also by how many characters they start later.
+        """
         rows: dict[str, Ids] = {}
+        shifts: dict[str, int] = {}
         tail_chars = _TAIL_CHARS
         while pending := [text for text in dict.fromkeys(texts) if text not in rows]:
             tail, is_whole = context[-tail_chars:], len(context) <= tail_chars
@@ -151,18 +172,27 @@ class Splitter:
             for text, row in zip(pending, joined, strict=True):
                 if is_whole or row[:num_shared] == tail_ids[:num_shared]:
                     rows[text] = row[count:]
+                    if rows[text] and row[:count] != tail_ids:
+                        shifts[text] = self._offsets(tail + text)[count] - len(tail)
         # Nothing is left of a text that merges wholly into the context's last token.
-        return [rows[text] or self._encode([text])[0] for text in texts]
+        return [rows[text] or self._encode([text])[0] for text in texts], shifts
 
-    def _after_ids(self, ids: Ids, texts: Sequence[str]) -> list[Ids]:
+    def _after_ids(self, ids: Ids, texts: Sequence[str], apart: bool) -> list[Ids]:
         """The ids stay as they are. Their text only keeps a dummy space from being added."""
-        lead = self._tokenizer.decode(ids[-_TAIL_TOKENS:])
+        rows = self._behind(self._tokenizer.decode(ids[-_TAIL_TOKENS:]), texts)
+        if apart and self._tokenizer.has_dummy_space and not all(rows):
+            rows = [a or b for a, b in zip(rows, self._behind("\n", texts), strict=True)]
+        return [row or self._encode([text])[0] for row, text in zip(rows, texts, strict=True)]
+
+    def _behind(self, lead: str, texts: Sequence[str]) -> list[Ids]:
+        """Each text's ids after the lead's; none where a token spans the two."""
         (lead_ids,) = self._encode([lead])
-        count = len(lead_ids)
-        return [
-            (row[count:] if row[:count] == lead_ids else ()) or self._encode([text])[0]
-            for text, row in zip(texts, self._encode_each(lead + t for t in texts), strict=True)
-        ]
+        count, joined = len(lead_ids), self._encode_each(lead + text for text in texts)
+        return [row[count:] if row[:count] == lead_ids else () for row in joined]
+
+    def _offsets(self, text: str) -> list[int]:
+        stop_if_abandoned()
+        return self._tokenizer.encode_with_offsets(text, add_special_tokens=False)[1]
 
     def _encode_each(self, texts: Iterable[str]) -> Iterator[Ids]:
         """In batches, each of which releases the GIL once."""
@@ -178,6 +208,21 @@ class Splitter:
         stop_if_abandoned()
         batch = self._tokenizer.backend.encode_batch_fast(texts, add_special_tokens=False)
         return [tuple(encoding.ids) for encoding in batch]
+
+
+def _boundary_warnings(unscored: Sequence[str], shifts: Sequence[int]) -> tuple[str, ...]:
+    warnings = []
+    for is_late in (True, False):
+        if found := [i for i, shift in enumerate(shifts) if shift and (shift > 0) == is_late]:
+            which = f"continuations[{found[0]}]"
+            which += f" and {len(found) - 1} more" if len(found) > 1 else ""
+            what = f"{unscored[found[0]][:40]!r} was not scored"
+            what = what if is_late else "the context's end was scored too"
+            warnings.append(
+                f"{which}: a token spans the boundary with the context, so {what}; "
+                "split between words, or set tokenize_apart"
+            )
+    return tuple(warnings)
 
 
 def _awaits_reply(context: PromptInput) -> bool:

@@ -93,6 +93,7 @@ class Options:
     prompt_logprobs: int | None = _option(Check.alternatives, "The same for the prompt's tokens.")
     prompt_logprobs_start: int | None = _option(Check.count, None)  # earlier ones are not scored
     logprob_token_ids: Sequence[int] | None = _option(Check.few_ids, "Reported at any rank.")
+    entropy: bool | None = _option(Check.flag, None)  # of the distribution behind each score
     logprobs_mode: Literal["raw_logprobs", "processed_logprobs"] | None = _defaultable(
         _word, "The model's own logprobs, or those that were sampled from."
     )

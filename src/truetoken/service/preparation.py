@@ -216,6 +216,7 @@ class CallPreparer:
             prompt_start=options.prompt_logprobs_start or 0,
             token_ids=tuple(options.logprob_token_ids or ()),
             processed=options.logprobs_mode == "processed_logprobs",
+            entropy=bool(options.entropy),
         )
 
     def _check_something_is_allowed(self, sampling: Sampling, stopping: Stopping) -> None:

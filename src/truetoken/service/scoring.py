@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from truetoken.config import Limits
 from truetoken.errors import GenerationError, InvalidRequestError, option
+from truetoken.service import checks
 from truetoken.service.call import Call, Choice, Usage
 from truetoken.service.checks import Check
 from truetoken.service.continuations import Ids, Split
@@ -41,6 +42,11 @@ def perplexity(logprob: float, num_tokens: int) -> float:
         return inf
 
 
+def scoring_temperature(given: float | None) -> float:
+    """Unlike sampling's, it cannot be 0: every token but one would have no probability."""
+    return 1.0 if given is None else checks.number("temperature", given, 1e-3, 1e6)
+
+
 @dataclass(frozen=True)
 class Scoring:
     """A running call whose choices are the continuations of one context."""
@@ -69,7 +75,7 @@ class Scoring:
 
 
 class ScoringPreparer:
-    """Of the options it reads those of logprobs, `truncate_prompt_tokens` and `cache_salt`."""
+    """Of the options it reads those of logprobs, the temperature, truncation and the salt."""
 
     def __init__(self, card: ModelCard, limits: Limits) -> None:
         self._card, self._limits = card, limits
@@ -78,6 +84,7 @@ class ScoringPreparer:
     def check(self, split: Split, options: Options) -> Options:
         """Refuses what cannot be scored, and returns the options in their plain form."""
         options = Options(**options.checked(self._check))
+        scoring_temperature(options.temperature)
         if not split.continuations:
             raise InvalidRequestError("continuations must not be empty", "continuations")
         limit = self._card.context_len
@@ -143,6 +150,8 @@ class ScoringPreparer:
                 prompt=options.logprobs or 0,
                 prompt_start=0 if is_target else len(context),
                 token_ids=tuple(options.logprob_token_ids or ()),
+                entropy=bool(options.entropy),
+                temperature=scoring_temperature(options.temperature),
             ),
             cache_salt=options.cache_salt,
         )

@@ -89,6 +89,7 @@ class Service:
         *,
         add_special_tokens: bool | None = None,
         must_fit: bool = False,
+        apart: bool = False,
     ) -> Split:
         """Tokenises for `score`. With `must_fit`, a context that is too long is refused early."""
         size = _SIZE_OF_A_CONTINUATION * input_size(continuations)
@@ -97,7 +98,7 @@ class Service:
         return await self.workers.run(
             size,
             lambda: self._splitter.split(
-                context, continuations, add_special_tokens, must_fit=must_fit
+                context, continuations, add_special_tokens, must_fit=must_fit, apart=apart
             ),
         )
 

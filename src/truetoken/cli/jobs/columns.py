@@ -79,31 +79,34 @@ class RowFile:
         *,
         card: ModelCard,
         settings: Mapping[str, object],
-        expects_errors: bool,
+        optional: Mapping[str, bool],
         rows_in_flight: int = ROWS_IN_FLIGHT,
     ) -> None:
-        """`empty` has the new columns, with their values for a row that has no result."""
+        """`empty` has the new columns, with their values for a row that has no result.
+
+        Every row also has an `error`. `optional` is as RowWriter has it.
+        """
         flags = self._flags
         writer = RowWriter(
             self._format,
             self._survey.columns,
-            list(empty),
+            [*empty, "error"],
+            {**optional, "error": optional["error"] or self._survey.num_bad > 0},
             # Excel needs the mark, and a file that is not plain UTF-8 likely came from it.
             with_bom=flags.output != STANDARD and self._source.encoding != "utf-8",
-            with_errors=expects_errors or self._survey.num_bad > 0,
         )
 
         async def process(row: Row) -> bytes:
             error = row.error
             if row.text and error is None:
                 try:
-                    return writer.record(row.cells, await compute(row), None)
+                    return writer.record(row.cells, [*await compute(row), None])
                 except EngineDeadError:
                     raise
                 except (InvalidRequestError, GenerationError) as problem:
                     error = str(problem)
                     self.notes.add(row.line, error)
-            return writer.record(row.cells, list(empty.values()), error)
+            return writer.record(row.cells, [*empty.values(), error])
 
         job = Job(
             source=self._source,

@@ -4,7 +4,7 @@ import asyncio
 import hashlib
 import sys
 from collections import deque
-from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, Mapping
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Annotated, Any
@@ -27,7 +27,6 @@ CACHE_TOKENS = 4096  # enough for the prefixes that neighbouring rows share
 # Enough to fill every step, and all that is ever held in memory.
 ROWS_IN_FLIGHT = 512
 _CHARS_IN_FLIGHT = 131_072
-_REDRAW_S = 0.2
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -66,7 +65,7 @@ def run_job(job: Job, output_name: str, resume: bool) -> None:
             else:
                 output.start(settings)
                 output.write(job.header)
-            asyncio.run(_showing(progress, _write_rows(job, rows, output, progress)))
+            asyncio.run(progress.during(_write_rows(job, rows, output, progress)))
         except KeyboardInterrupt:
             progress.close()
             kept = f"{progress.done:,} of {job.num_rows:,} rows were written to {output.name}"
@@ -90,21 +89,6 @@ def _skip_finished(
     if count:
         output.keep(size)
     return count
-
-
-async def _showing(progress: Progress, work: Awaitable[None]) -> None:
-    """Redraws by the clock, since a single long row may take minutes."""
-
-    async def redraw() -> None:
-        while True:
-            progress.show()
-            await asyncio.sleep(_REDRAW_S)
-
-    redrawing = asyncio.create_task(redraw())
-    try:
-        await work
-    finally:
-        redrawing.cancel()
 
 
 async def _write_rows(job: Job, rows: Iterator[Row], output: Output, progress: Progress) -> None:

@@ -98,7 +98,7 @@ def open_source(name: str, file: BinaryIO, encoding: str | None, verbatim: bool 
         except (LookupError, ValueError):
             raise FileError(f"--encoding: {encoding!r} is not a known text encoding") from None
     found = json.detect_encoding(head)
-    if encoding is None and found == "utf-8" and 0 in head:
+    if encoding is None and found == "utf-8" and head.count(0) > max(len(head) // 20, 1):
         raise FileError(f"{name} holds zero bytes; name its encoding, as in --encoding utf-16-le")
     encoding = found if found in _MARKED else encoding or found
     return Source(name, file, encoding, keeps_line_ends=verbatim)

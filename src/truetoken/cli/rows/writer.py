@@ -16,33 +16,35 @@ _NUMBER = re.compile(r"\s*[+-]?[.,]?\d[\d.,]*(?:[eE][+-]?\d+)?%?\s*")
 
 
 class RowWriter:
-    """`results` names the new columns. A table has one for errors only if it is told to."""
+    """`results` names the new columns. JSONL has an `optional` one only where it has a value, and
+    a table only if it is marked True.
+    """
 
     def __init__(
         self,
         format: Format,
         columns: Sequence[str],
         results: Sequence[str],
+        optional: Mapping[str, bool],
         *,
         with_bom: bool = False,
-        with_errors: bool = False,
     ) -> None:
-        self._format, self._columns = format, columns
+        self._format, self._columns, self._optional = format, columns, optional
         self.is_table = format is not Format.jsonl
         # An earlier run's results are columns like any other.
-        self._results: list[str] = []
+        self._names: dict[str, str] = {}
         for name in results:
-            self._results.append(unused_name(name, [*columns, *self._results]))
-        self._error = unused_name("error", columns)
-        self._all = [*columns, *self._results, *[self._error] * with_errors]
+            self._names[name] = unused_name(name, [*columns, *self._names.values()])
+        self._all = [*columns, *(self._names[x] for x in results if optional.get(x, True))]
         header = "\ufeff" * with_bom + self._table_row(self._all) + "\n"
         self.header = _encode(header) if self.is_table else b""
 
-    def record(self, cells: Mapping[str, Any], results: Sequence[Any], error: str | None) -> bytes:
-        finite = (None if isinstance(x, float) and not math.isfinite(x) else x for x in results)
-        row = {**cells, **dict(zip(self._results, finite, strict=True))}
-        if error is not None:
-            row[self._error] = error
+    def record(self, cells: Mapping[str, Any], results: Sequence[Any]) -> bytes:
+        row = dict(cells)
+        for (name, column), value in zip(self._names.items(), results, strict=True):
+            if value is not None or name not in self._optional:
+                is_infinite = isinstance(value, float) and not math.isfinite(value)
+                row[column] = None if is_infinite else value
         if self.is_table:
             return _encode(self._table_row(map(row.get, self._all)) + "\n")
         return _encode(json.dumps(row, ensure_ascii=False) + "\n")
