@@ -1,0 +1,184 @@
+"""A model class for lm-evaluation-harness, which runs in the harness's own process.
+
+Importing this module registers the model `truetoken`. `python -m truetoken.harness` is the
+harness's command line with that done.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+from truetoken.chat.messages import Chat
+from truetoken.chat.template import ChatTemplate
+from truetoken.config import DEFAULT_MODEL
+from truetoken.errors import InvalidRequestError, MissingExtraError
+from truetoken.library.llm import LLM
+
+try:
+    import lm_eval.models  # noqa: F401  (it lists its own models only while none is registered)
+    from lm_eval.api.model import LM
+    from lm_eval.api.registry import register_model
+    from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
+except ImportError:
+    raise MissingExtraError.naming("eval", "this needs lm-evaluation-harness") from None
+
+__all__ = ["TruetokenLM"]
+
+_REQUESTS_AT_ONCE = 4096  # their results, tokens and all, are in memory together
+_DOCUMENTS_AT_ONCE = 64
+
+
+class TruetokenLM(LM):  # type: ignore[misc]
+    """`pretrained` is an `LLM`, or a model to load with the other keywords, which are `LLM`'s.
+
+    The named keywords mean what they do for the harness's `hf` model. The engine batches by
+    itself, so a batch size changes nothing.
+    """
+
+    def __init__(
+        self,
+        pretrained: str | LLM = DEFAULT_MODEL,
+        *,
+        max_length: int | None = None,
+        max_gen_toks: int = 256,
+        add_bos_token: bool | None = None,
+        prefix_token_id: int | None = None,
+        think_end_token: str | None = None,
+        chat_template_args: dict[str, Any] | None = None,
+        batch_size: object = None,
+        max_batch_size: object = None,
+        device: str | None = None,
+        **settings: Any,
+    ) -> None:
+        super().__init__()
+        if max_length is not None:
+            settings["max_model_len"] = max_length
+        if isinstance(pretrained, LLM):
+            if settings:
+                raise TypeError(f"{', '.join(settings)} cannot change an LLM that is loaded")
+            self.llm = pretrained
+        else:
+            # The harness's command line says cuda:0 whenever --device is left out.
+            device = "cpu" if device in (None, "cuda:0") else device
+            self.llm = LLM(settings.pop("model", pretrained), device=str(device), **settings)
+        self._service = self.llm._session.service
+        self._max_gen_toks, self._add_bos_token = max_gen_toks, add_bos_token
+        self._prefix_token_id, self._think_end_token = prefix_token_id, think_end_token
+        self._template_kwargs = chat_template_args
+
+    @property
+    def max_length(self) -> int:
+        return self.llm.max_model_len
+
+    @property
+    def tokenizer_name(self) -> str:
+        return self.llm.fingerprint
+
+    def get_model_info(self) -> dict[str, Any]:
+        """The harness records this with its results."""
+        return {"system_fingerprint": self.llm.fingerprint}
+
+    def chat_template(self, chat_template: bool | str = False) -> str | None:
+        if isinstance(chat_template, str):
+            message = "a template cannot be chosen by name; give its source as chat_template"
+            raise InvalidRequestError(message, "chat_template")
+        return self._service.chat_template if chat_template else None
+
+    def apply_chat_template(
+        self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
+    ) -> str:
+        chat = Chat(
+            messages=chat_history,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=not add_generation_prompt,
+            template_kwargs=self._template_kwargs,
+        )
+        return self._template.encode(chat).text
+
+    def loglikelihood(self, requests: Sequence[Any]) -> list[tuple[float, bool]]:
+        found: dict[tuple[str, str], tuple[float, bool]] = {}
+        for start in range(0, len(requests), _REQUESTS_AT_ONCE):
+            # By what differs between calls, and then by context.
+            calls = defaultdict[Any, dict[str, list[str]]](dict)
+            part = requests[start : start + _REQUESTS_AT_ONCE]
+            for context, text in dict.fromkeys(request.args for request in part):
+                if text:
+                    first = None if context else self._prefix_token_id
+                    calls[self._adds_special_tokens(context), first].setdefault(context, []).append(
+                        text
+                    )
+                else:
+                    found[context, text] = 0.0, True
+            for (adds, start_token), questions in calls.items():
+                rows = self.llm.score_choices(
+                    questions.items(),
+                    add_special_tokens=adds,
+                    start_token=start_token,
+                    truncate_prompt_tokens=-1,
+                )
+                for context, scores in zip(questions, rows, strict=True):
+                    for score in scores:
+                        found[context, score.text] = result = score.logprob, score.is_greedy
+                        self.cache_hook.add_partial("loglikelihood", (context, score.text), result)
+        return [found[request.args] for request in requests]
+
+    def loglikelihood_rolling(self, requests: Sequence[Any]) -> list[float]:
+        results = []
+        for start in range(0, len(requests), _DOCUMENTS_AT_ONCE):
+            texts = [request.args[0] for request in requests[start : start + _DOCUMENTS_AT_ONCE]]
+            scores = self.llm.score(
+                "", filter(None, texts), window=self.max_length, start_token=self._prefix_token_id
+            )
+            logprobs = {score.text: score.logprob for score in scores}
+            for text in texts:
+                results.append(logprobs.get(text, 0.0))
+                self.cache_hook.add_partial("loglikelihood_rolling", (text,), results[-1])
+        return results
+
+    def generate_until(self, requests: Sequence[Any]) -> list[str]:
+        groups = defaultdict[tuple[str, bool | None], list[int]](list)
+        for index, request in enumerate(requests):
+            context, settings = request.args
+            groups[repr(settings), self._adds_special_tokens(context)].append(index)
+        results = [""] * len(requests)
+        for (_, adds), indices in groups.items():
+            options = dict(normalize_gen_kwargs(requests[indices[0]].args[1], self._max_gen_toks))
+            stops = [stop for stop in options.pop("until") if stop]
+            most = options.pop("max_gen_toks")
+            if not options.pop("do_sample"):
+                options["temperature"] = 0
+            options.setdefault("temperature", 1)
+            is_shared = not self._service.card.is_encoder_decoder
+            completions = self.llm.generate(
+                [requests[index].args[0] for index in indices],
+                max_tokens=most,
+                stop=None if self._think_end_token else stops,  # they may occur in the thinking
+                add_special_tokens=adds,
+                truncate_prompt_tokens=max(self.max_length - most * is_shared, 1),
+                **options,
+            )
+            for index, completion in zip(indices, completions, strict=True):
+                text = postprocess_generated_text(completion.text, stops, self._think_end_token)
+                results[index] = text
+                self.cache_hook.add_partial("generate_until", requests[index].args, text)
+        return results
+
+    @cached_property
+    def _template(self) -> ChatTemplate:
+        if (source := self._service.chat_template) is None:
+            raise InvalidRequestError("this model has no chat template; give it a chat_template")
+        return ChatTemplate(self._service.tokenizer, source, trust_special_tokens=True)
+
+    def _adds_special_tokens(self, context: str) -> bool | None:
+        """A rendered chat has its BOS already."""
+        bos = self._service.tokenizer.special_tokens.get("bos_token")
+        return False if bos and context.startswith(bos) else self._add_bos_token
+
+
+register_model("truetoken")(TruetokenLM)
+
+if __name__ == "__main__":
+    from lm_eval.__main__ import cli_evaluate
+
+    cli_evaluate()
