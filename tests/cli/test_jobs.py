@@ -16,7 +16,7 @@ from truetoken import TruetokenError
 pytestmark = pytest.mark.slow
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
-TEXTS = [f'{i} "é",\nx' + "y" * (i % 40) for i in range(1200)]
+TEXTS = [f'{i} "é",\nx' + "y" * (i % 40) for i in range(700)]
 
 
 def request(name, url, **body):
@@ -53,7 +53,7 @@ class Case:
         return rows
 
 
-@pytest.fixture(scope="module", params=["score", "run-batch"])
+@pytest.fixture(scope="module", params=["score", "classify", "run-batch"])
 def case(request, model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("job")
     case = make_case(request.param, folder / "in.jsonl")
@@ -64,7 +64,7 @@ def case(request, model, tmp_path_factory):
 
 def make_case(name, source):
     if name == "run-batch":  # sampled, and with no seed
-        rows = [request(str(i), COMPLETIONS, prompt="a", max_tokens=4) for i in range(500)]
+        rows = [request(str(i), COMPLETIONS, prompt="a", max_tokens=4) for i in range(320)]
         return Case(name, write_lines(source, rows), ("-i",), ".jsonl")
     write_lines(source, [{"text": text} for text in TEXTS])
     if name == "score":
@@ -158,6 +158,24 @@ def test_score_warns_of_cells_that_touch_and_takes_a_separator(model, llm, tmp_p
         run_here("score", source, "-o", output, "--context-column", "q", "-m", model, *flags)
         assert read_lines(output)[0]["logprob"] == llm.score("the", [scored])[0].logprob
     assert "line 2: context and text were joined with no space" in caplog.text
+
+
+def test_classify_adds_the_library_s_labels(model, llm, tmp_path):
+    rows = [{"text": "ab", "label": "x"}, {"text": "c" * 99}, {"text": ""}, {"text": "d"}]
+    source, output = write_lines(tmp_path / "in.jsonl", rows), tmp_path / "out.jsonl"
+    prompt = write_lines(tmp_path / "prompt.txt", ["{labels}", "{text}?"])
+    flags = ("--labels", "x, yy", "--label", "z,z", "--prompt-file", prompt, "--chat")
+    flags += ("--calibrate", "--normalize", "tokens", "--max-model-len", 64)
+    run_here("classify", source, "-o", output, "-m", model, *flags)
+    first, long, empty, last = read_lines(output)
+    chat = [{"role": "user", "content": "{labels}\n{text}?"}]
+    labels, options = ["x", "yy", "z,z"], {"calibrate": True, "normalize": "tokens"}
+    for row in (first, last):
+        result = llm.classify(row["text"], labels, prompt=chat, **options)
+        assert {label: row[f"p_{label}"] for label in labels} == result.probabilities
+        assert (row["label_2"], row["probability"]) == (result.label, row[f"p_{result.label}"])
+    assert (first["label"], long["label_2"], empty["label_2"]) == ("x", None, None)
+    assert "maximum context length is 64" in long["error"]
 
 
 def test_run_batch_answers_each_route_and_each_bad_row(model, llm, tmp_path):

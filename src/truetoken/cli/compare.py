@@ -1,0 +1,169 @@
+"""`truetoken compare`."""
+
+import asyncio
+import json
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option
+
+from truetoken.cli.comparison.page import as_html
+from truetoken.cli.comparison.summary import as_text
+from truetoken.cli.comparison.text import Text, token_ids
+from truetoken.cli.flags import flag_groups, flags_of
+from truetoken.cli.jobs.columns import EncodingOption
+from truetoken.cli.local import StrideOption, open_session, unescape
+from truetoken.cli.rows.lines import FileError
+from truetoken.cli.rows.opening import STANDARD, naming_failure, open_input
+from truetoken.config import EngineConfig, ServiceConfig
+from truetoken.errors import InvalidRequestError, field_names
+from truetoken.library.arguments import start_ids
+from truetoken.library.progress import Progress
+from truetoken.library.rolling import Rolling
+from truetoken.service import Split, checks
+
+if TYPE_CHECKING:
+    from truetoken.library.session import Session
+
+_WINDOW = 2048
+_SHARED = ("revision", "dtype", "quantization", "backend", "device", "trust_remote_code", "threads")
+_FLAGS = {"window": "--window", "stride": "--stride", "start_token": "--start-token"}
+
+
+@flag_groups(engine=flags_of(*_SHARED))
+def compare(
+    a: Annotated[str, Argument(help="The reference: a model, named as for `serve`.")],
+    b: Annotated[str, Argument(help="The model that is measured against it.")],
+    file: Annotated[str, Argument(help="A text, or a file of rows; - is standard input.")],
+    json_output: Annotated[
+        str | None, Option("--json", help="A file for the figures; - is standard output.")
+    ] = None,
+    html_output: Annotated[
+        str | None, Option("--html", help="A file for a page with plots.")
+    ] = None,
+    b_dtype: Annotated[str | None, Option(help="--dtype, for B alone.")] = None,
+    b_quantization: Annotated[str | None, Option(help="--quantization, for B alone.")] = None,
+    b_revision: Annotated[str | None, Option(help="--revision, for B alone.")] = None,
+    b_backend: Annotated[str | None, Option(help="--backend, for B alone.")] = None,
+    window: Annotated[
+        int | None, Option(help=f"Tokens read at once; by default {_WINDOW}, if they fit.", min=2)
+    ] = None,
+    stride: StrideOption = None,
+    start_token: Annotated[
+        str | None, Option(help="The token before the text; by default BOS, or else EOS.")
+    ] = None,
+    differences: Annotated[
+        int, Option(help="How many of the largest to show.", min=0, max=1000)
+    ] = 10,
+    column: Annotated[str | None, Option(help="In a file of rows, the texts' column.")] = None,
+    encoding: EncodingOption = None,
+    *,
+    engine: EngineConfig,
+) -> None:
+    """Measure how two models differ on a text: perplexity, KL divergence and agreement."""
+    own = {"dtype": b_dtype, "quantization": b_quantization, "revision": b_revision}
+    own = {name: value for name, value in (own | {"backend": b_backend}).items() if value}
+    with field_names({name: f"--b-{name}" for name in own}):
+        checked = checks.engine_config(own)
+    first = replace(engine, model=a, speculation=False, max_cache_tokens=window or _WINDOW)
+    second = replace(first, model=b, **{name: getattr(checked, name) for name in own})
+    outputs = {
+        name: write for name, write in ((json_output, _as_json), (html_output, as_html)) if name
+    }
+    if json_output and json_output == html_output:
+        raise FileError("--json and --html name one file")
+    for name in outputs:
+        _check_writable(name)
+
+    with ExitStack() as stack:
+        source = stack.enter_context(open_input(file, *outputs, encoding=encoding))
+        text = Text(source, column)
+        if not (num_bytes := sum(len(piece.encode()) for piece in text)):
+            raise FileError(f"{source.name} holds no text")
+        sessions = [
+            stack.enter_context(closing(open_session(config, None, ServiceConfig())))
+            for config in (first, second)
+        ]
+        with field_names(_FLAGS):
+            start = start_token and unescape(start_token)
+            figures = _measure(sessions, text, num_bytes, window, stride, start, differences)
+    report = {"version": 1, "file": source.name, "bytes": num_bytes, **figures}
+    report["a"]["name"], report["b"]["name"] = _name(first), _name(second)
+
+    print(as_text(report), file=sys.stderr if STANDARD in outputs else sys.stdout)
+    for name, write in outputs.items():
+        data = write(report).encode(errors="backslashreplace")
+        with naming_failure(f"cannot write {name}"):
+            (sys.stdout.buffer.write if name == STANDARD else Path(name).write_bytes)(data)
+
+
+def _measure(
+    sessions: list["Session"],
+    text: Text,
+    num_bytes: int,
+    window: int | None,
+    stride: int | None,
+    start_token: str | None,
+    num_differences: int,
+) -> dict[str, Any]:
+    from truetoken.cli.comparison.measure import Divergence, Fit, share_tokens
+
+    cards = [session.service.card for session in sessions]
+    for card in cards:
+        if card.is_encoder_decoder:
+            raise InvalidRequestError(f"compare needs decoder-only models, and {card.name} is not")
+    shorter = min(cards, key=lambda card: card.context_len)
+    rolling = Rolling.of(shorter, window or min(_WINDOW, shorter.context_len), stride)
+
+    def windows(session: "Session") -> Iterator[Split]:
+        start = session.run(lambda service: start_ids(service, start_token))
+        return rolling.windows(start, token_ids(session, text))
+
+    a, b = (Fit(session.service, num_bytes) for session in sessions)
+    is_shared = share_tokens(a.service, b.service)
+    with closing(Progress(num_bytes * (1 if is_shared else 2), "B")) as progress:
+        if is_shared:
+            divergence = Divergence(a, b, num_bytes, num_differences)
+            asyncio.run(progress.during(divergence.measure(windows(sessions[0]), progress)))
+        else:
+            for fit, session in zip((a, b), sessions, strict=True):
+                asyncio.run(progress.during(fit.score(windows(session), progress)))
+    if not (a.offset and b.offset):
+        raise FileError(f"{text.source.name} holds no text")
+    return {
+        "window": rolling.size,
+        "stride": rolling.stride,
+        "same_tokenizer": is_shared,
+        **(divergence.report() if is_shared else dict.fromkeys(("kl_mean", "top1_agreement"))),
+        "a": a.report(),
+        "b": b.report(),
+    }
+
+
+def _check_writable(name: str) -> None:
+    """Before the work, which may take hours."""
+    path = Path(name)
+    if name != STANDARD and (
+        path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK)
+    ):
+        raise FileError(f"cannot write {name}")
+
+
+def _name(config: EngineConfig) -> str:
+    """With the settings that tell two runs of one checkpoint apart."""
+    settings = ("revision", "dtype", "quantization", "backend")
+    changed = [
+        f"{x} {getattr(config, x)}"
+        for x in settings
+        if getattr(config, x) != getattr(EngineConfig, x)
+    ]
+    return f"{config.model} ({', '.join(changed)})" if changed else config.model
+
+
+def _as_json(report: Any) -> str:
+    return json.dumps(report, ensure_ascii=False, indent=1) + "\n"

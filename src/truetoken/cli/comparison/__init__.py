@@ -1,0 +1,1 @@
+"""The parts of `truetoken compare`. Each holds a fixed amount, however long the text is."""
