@@ -23,6 +23,8 @@ struct Span {
   int start;
   Ids blocks, source_blocks, window_blocks;
   int source_len;
+  std::optional<int> state;
+  std::vector<std::pair<int, int>> saves;
   Ids hidden_layers;
   std::span<float> hidden_out;  // Python's batch keeps it alive
 };

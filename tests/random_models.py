@@ -25,6 +25,18 @@ _DECODER = {
     "max_position_embeddings": 256,
 }
 _GROUPED = {**_DECODER, "num_key_value_heads": 2}
+_EXPERTS = {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 19}
+_LOCAL_EXPERTS = {"num_local_experts": 7, "num_experts_per_tok": 3}
+_DELTA_NET = {
+    **_GROUPED,
+    "head_dim": 16,
+    "full_attention_interval": 2,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 11,
+    "linear_value_head_dim": 13,
+}
+_GEMMA4 = {**_GROUPED, "head_dim": 12, "global_head_dim": 20}
 
 # The sizes that `build` starts from, by model_type. Any other type starts from _GROUPED.
 SMALL = {
@@ -32,7 +44,26 @@ SMALL = {
     "gpt_neox": _DECODER,
     "qwen3": {**_GROUPED, "head_dim": 12},
     "gemma3_text": {**_GROUPED, "head_dim": 12, "query_pre_attn_scalar": 12},
-    "gemma3": {},
+    "gemma4_text": {
+        **_GEMMA4,
+        "vocab_size_per_layer_input": VOCAB_SIZE,
+        "hidden_size_per_layer_input": 9,
+    },
+    "gemma4_unified_text": _GEMMA4,
+    "gpt_oss": {**_GROUPED, **_LOCAL_EXPERTS, "head_dim": 14, "sliding_window": 17},
+    "granitemoe": {**_GROUPED, **_LOCAL_EXPERTS},
+    "lfm2": {**_GROUPED, "full_attn_idxs": [1], "block_multiple_of": 5},
+    "lfm2_moe": {
+        **_GROUPED,
+        **_EXPERTS,
+        "layer_types": ["full_attention", "conv"],
+        "num_dense_layers": 1,
+    },
+    "lfm3": {**_GROUPED, "num_hidden_layers": 5, "head_dim": 12, "sliding_window": 19},
+    "ministral3": {**_GROUPED, "head_dim": 12},
+    "qwen3_5_text": _DELTA_NET,
+    "qwen3_5_moe_text": {**_DELTA_NET, **_EXPERTS, "shared_expert_intermediate_size": 23},
+    "qwen3_moe": {**_GROUPED, **_EXPERTS},
     "t5": {
         "d_model": 40,
         "d_kv": 12,
@@ -63,7 +94,8 @@ def build(
     ids = {"eos_token_id": EOS_ID, "pad_token_id": PAD_ID}
     if model_type != "t5":
         ids["bos_token_id"] = BOS_ID
-    config = {"vocab_size": VOCAB_SIZE, **ids, **SMALL.get(model_type, _GROUPED), **config}
+    sizes = {} if "text_config" in config else SMALL.get(model_type, _GROUPED)
+    config = {"vocab_size": VOCAB_SIZE, **ids, **sizes, **config}
     parsed = transformers.AutoConfig.for_model(model_type, **copy.deepcopy(config))
     model = _auto_class(parsed).from_config(parsed)
     if model_type == "t5" and config.get("tie_word_embeddings") is False:
@@ -109,7 +141,9 @@ def load_reference(model):
     """transformers' model in float32, by name or folder."""
     transformers.logging.disable_progress_bar()
     config = transformers.AutoConfig.from_pretrained(model)
-    return _auto_class(config).from_pretrained(model, dtype=torch.float32).eval()
+    # torch's grouped matmul refuses experts of odd sizes.
+    options = {"dtype": torch.float32, "experts_implementation": "eager"}
+    return _auto_class(config).from_pretrained(model, **options).eval()
 
 
 @torch.no_grad()
@@ -125,6 +159,8 @@ def reference_logprobs(reference, prompt_ids, target_ids=()):
 def _auto_class(config):
     if config.is_encoder_decoder:
         return transformers.AutoModelForSeq2SeqLM
+    if hasattr(config, "text_config"):
+        return transformers.AutoModelForImageTextToText
     return transformers.AutoModelForCausalLM
 
 
@@ -135,10 +171,16 @@ def _randomize(model, seed):
     config = model.config.get_text_config()
     is_t5 = config.model_type == "t5"
     tables = model.get_input_embeddings().weight, model.get_output_embeddings().weight
-    for name, parameter in model.named_parameters():
+    learned = [item for item in model.named_buffers() if item[0].endswith(("_scalar", "_bias"))]
+    for name, parameter in (*model.named_parameters(), *learned):
         noise = torch.randn(parameter.shape, generator=generator)
-        if parameter.ndim == 1:
-            centered_on_zero = name.endswith("bias") or config.model_type.startswith("gemma")
+        if name.endswith("A_log"):  # some heads forget at once, and some hardly at all
+            parameter.copy_(3 * noise - 2)
+        elif parameter.ndim == 1:
+            less_one = (
+                config.model_type.startswith(("gemma3", "qwen3_5")) and "attn.norm" not in name
+            )
+            centered_on_zero = name.endswith("bias") or less_one
             parameter.copy_(0.3 * noise + (0 if centered_on_zero else 1))
         elif "relative_attention_bias" in name:
             parameter.copy_(2 * noise)

@@ -74,6 +74,7 @@ std::vector<Span> parse_spans(nb::handle items) {
     Span& span = spans.emplace_back();
     TT_READ(from, span, token_ids), TT_READ(from, span, start), TT_READ(from, span, blocks);
     TT_READ(from, span, source_blocks), TT_READ(from, span, source_len);
+    TT_READ(from, span, state), TT_READ(from, span, saves);
     TT_READ(from, span, window_blocks), TT_READ(from, span, hidden_layers);
     if (span.hidden_layers.empty()) continue;
     nb::ndarray<float, nb::c_contig, nb::device::cpu> out;

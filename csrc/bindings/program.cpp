@@ -30,6 +30,11 @@ void bind_stage(nb::module_& m) {
       .value("causal", Keys::kCausal)
       .value("all", Keys::kAll)
       .value("source", Keys::kSource);
+  nb::enum_<Gate>(m, "Gate")
+      .value("none", Gate::kNone)
+      .value("sigmoid", Gate::kSigmoid)
+      .value("silu", Gate::kSilu);
+  nb::class_<ops::Router>(m, "Router").def(nb::init<int, bool, bool, Values, Values>());
   nb::class_<Columns>(m, "Columns")
       .def(nb::init_implicit<BufferPtr>())
       .def(nb::init<const Columns&, int, int>())
@@ -38,11 +43,18 @@ void bind_stage(nb::module_& m) {
   nb::class_<Stage>(m, "Stage")
       .def_ro("window", &Stage::window)
       .def_ro("num_hidden_states", &Stage::num_hidden_states)
+      .def_ro("expert_bytes", &Stage::expert_bytes)
       .def("matmul", &Stage::matmul)
       .def("embed", ops::embed)
       .def("rotary_angles", ops::rotary_angles)
       .def("rotate", ops::rotate)
       .def("norm", ops::norm)
+      .def("add", ops::add)
+      .def("multiply", ops::multiply)
+      .def("scale_by_position", ops::scale_by_position)
+      .def("convolve", ops::convolve)
+      .def("delta_rule", ops::delta_rule)
+      .def("experts", ops::experts)
       .def("hidden_states", ops::hidden_states)
       .def("store_kv", ops::store_kv)
       .def("attend", ops::attend);

@@ -272,7 +272,9 @@ void write_attention(const AttentionJob& job, const AttentionTask& task, const f
     float* out =
         job.out + (task.row + t) * job.out_stride + task.kv_head * job.group * job.head.size;
     for (int g = 0; g < job.group; g++, out += job.head.size) {
-      const float inverse = 1 / states[job.head.padded_size + 1];
+      float tail[] = {states[job.head.padded_size], states[job.head.padded_size + 1]}, kept = 1;
+      if (job.sinks) kept = merge_totals(tail, job.sinks[task.kv_head * job.group + g], 1).kept[0];
+      const float inverse = kept / tail[1];
       for (int i = 0; i < job.head.size; i += kLanes) {
         store_some(out + i, load(states + i) * inverse, job.head.size - i);
       }

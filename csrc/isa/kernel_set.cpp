@@ -2,6 +2,7 @@
 #include "attention.h"
 #include "narrowing.h"
 #include "probes.h"
+#include "recurrent.h"
 #include "rows.h"
 
 #define TT_QUOTE(name) #name
@@ -21,6 +22,12 @@ const KernelSet TT_SET = {
     .norm = norm,
     .rotate = rotate,
     .softcap = softcap,
+    .add = add,
+    .multiply = multiply,
+    .activate_gate = activate_gate,
+    .convolve = convolve,
+    .delta_gates = delta_gates,
+    .delta_rule = delta_rule,
     .maximum = maximum,
     .exp_sum = exp_sum,
     .count_at_least = count_at_least,

@@ -14,6 +14,8 @@ static_assert(kWeightLength * 16 * kValueLength < 0.96 * INT32_MAX);
 static_assert(kSegment == 16 * 16);
 
 enum class Keys { kCausal, kAll, kSource };
+// What a gate passes through before it multiplies.
+enum class Gate { kNone, kSigmoid, kSilu };
 
 // One head in a block of the cache, as lines of 16 words. A word is a float, or two int16: two
 // dimensions of a key, or one dimension of two values.
@@ -41,6 +43,7 @@ struct AttentionJob {
   int window;                  // 0 is off
   const float* relative_bias;  // [heads][2 * reach + 1], or null
   int reach;
+  const float* sinks;  // [heads], or null
 };
 
 // Consecutive tokens of one sequence against one key head. Its queries are [token][group].
@@ -54,6 +57,40 @@ struct AttentionTask {
 // A query's running softmax is padded_size weighted values, then kStateTail floats that begin with
 // the greatest score and the sum of the weights.
 constexpr int kStateTail = 16;
+
+// Consecutive tokens of one sequence, and some columns of a recurrent layer's state.
+struct RecurrentTask {
+  int row, num_tokens, column;
+  const float* from;  // the layer's state before those tokens, or null for zeros
+  float* to;          // where it goes after them, or null. It may be `from`.
+};
+constexpr int kConvolutionColumns = 256, kDeltaRuleColumns = 32;  // of one task
+
+// The state is the last taps - 1 rows of `x`, oldest first.
+struct ConvolutionJob {
+  const float* x;
+  size_t x_stride;
+  float* out;
+  size_t out_stride;
+  int width, taps;
+  const float* weight;  // [taps][width]
+  const float* bias;    // or null
+  Activation activation;
+  size_t state_stride;
+};
+
+// A head's state is [key_size][value_size], stored as strips of columns.
+struct DeltaRuleJob {
+  const float* qkv;
+  size_t qkv_stride;
+  const float *beta, *decay;  // [row][head]
+  size_t gate_stride;
+  float* out;
+  size_t out_stride;
+  int num_heads, num_key_heads, key_size, value_size;
+  bool tiled_heads;
+  size_t head_stride;
+};
 
 struct MatmulSet;
 
@@ -73,6 +110,15 @@ struct KernelSet {
                bool center, bool accumulate);
   void (*rotate)(float* head, const float* cos_sin, int half);
   void (*softcap)(float* x, int n, float cap);
+  void (*add)(float* out, const float* x, int n, float scale, bool accumulate);
+  void (*multiply)(float* x, const float* by, int n);
+  void (*activate_gate)(float* x, int n, Gate gate);
+
+  void (*convolve)(const ConvolutionJob& job, const RecurrentTask& task);
+  // In place: decay = exp(-rate * softplus(decay + bias)), and beta = sigmoid(beta).
+  void (*delta_gates)(float* decay, float* beta, const float* rate, const float* bias, int n);
+  // `scratch` has room for the task's columns of the state.
+  void (*delta_rule)(const DeltaRuleJob& job, const RecurrentTask& task, int head, float* scratch);
 
   float (*maximum)(const float* x, int n);  // NaN if any is
   // The sum of exp((x - shift) * scale), whose terms go to `out` unless that is null.

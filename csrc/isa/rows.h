@@ -1,4 +1,4 @@
-// Operations on one row: norms, rotation, and the statistics of logits.
+// Operations on one row: norms, rotation, gates, and the statistics of logits.
 #pragma once
 
 #include "functions.h"
@@ -35,6 +35,26 @@ void rotate(float* head, const float* cos_sin, int half) {
 void softcap(float* x, int n, float cap) {
   for (int i = 0; i < n; i += kLanes) {
     store_some(x + i, softcapped(load_some(x + i, n - i), cap), n - i);
+  }
+}
+
+void add(float* out, const float* x, int n, float scale, bool accumulate) {
+  for (int i = 0; i < n; i += kLanes) {
+    const Floats value = load_some(x + i, n - i) * scale;
+    store_some(out + i, accumulate ? value + load_some(out + i, n - i) : value, n - i);
+  }
+}
+
+void multiply(float* x, const float* by, int n) {
+  for (int i = 0; i < n; i += kLanes) {
+    store_some(x + i, load_some(x + i, n - i) * load_some(by + i, n - i), n - i);
+  }
+}
+
+void activate_gate(float* x, int n, Gate gate) {
+  for (int i = 0; i < n && gate != Gate::kNone; i += kLanes) {
+    const Floats value = load_some(x + i, n - i);
+    store_some(x + i, gated_by(gate == Gate::kSilu ? value : splat(1), value), n - i);
   }
 }
 

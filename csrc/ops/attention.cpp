@@ -116,7 +116,7 @@ void store_kv(Stage& stage, const KvLayer& layer, Columns keys, Columns values) 
 }
 
 void attend(Stage& stage, BufferPtr out, Columns queries, const KvLayer& layer, float scale,
-            Keys keys, Values relative_bias) {
+            Keys keys, Values relative_bias, Values sinks) {
   const int num_heads = queries.width / layer.layout.size;
   require(queries.width % (layer.num_heads * layer.layout.size) == 0, "heads do not form groups");
   require(out != queries.buffer && out->width == queries.width, "heads do not fit their buffers");
@@ -125,6 +125,7 @@ void attend(Stage& stage, BufferPtr out, Columns queries, const KvLayer& layer, 
   require(relative_bias.empty() ||
               (per_head * num_heads == relative_bias.size() && per_head % 2 && per_head < kMaxSize),
           "a relative bias does not fit the heads");
+  require(sinks.empty() || sinks.size() == size_t(num_heads), "sinks do not fit the heads");
   stage.products_per_key += 2 * out->width;
   if (layer.store == kWindowBlocks) stage.window = std::max(stage.window, layer.window);
   stage.reads_source |= keys == Keys::kSource;
@@ -141,7 +142,8 @@ void attend(Stage& stage, BufferPtr out, Columns queries, const KvLayer& layer, 
                               .causal = keys == Keys::kCausal,
                               .window = layer.window,
                               .relative_bias = relative_bias.or_null(),
-                              .reach = int(per_head / 2)};
+                              .reach = int(per_head / 2),
+                              .sinks = sinks.or_null()};
     attention.run(stage.kernels, job, keys, layer, rows.spans);
   });
 }

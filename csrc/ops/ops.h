@@ -11,11 +11,30 @@ void rotary_angles(Stage& stage, BufferPtr out, Values inv_freq, float scale);
 void rotate(Stage& stage, Columns heads, BufferPtr angles, int head_size);
 void norm(Stage& stage, Columns out, Columns x, Values weight, Values bias, float eps, bool center,
           bool accumulate);
+void add(Stage& stage, Columns out, Columns x, float scale, bool accumulate);
+void multiply(Stage& stage, Columns x, Columns by, Gate gate);
+void scale_by_position(Stage& stage, Columns x, float beta, int period);
 void hidden_states(Stage& stage, BufferPtr x);
 
 // attention.cpp
 void store_kv(Stage& stage, const KvLayer& layer, Columns keys, Columns values);
 void attend(Stage& stage, BufferPtr out, Columns queries, const KvLayer& layer, float scale,
-            Keys keys, Values relative_bias);
+            Keys keys, Values relative_bias, Values sinks);
+
+// recurrent.cpp
+void convolve(Stage& stage, Columns out, Columns x, Values weight, Values bias,
+              Activation activation);
+void delta_rule(Stage& stage, BufferPtr out, BufferPtr qkv, Columns gates, Values rate, Values bias,
+                int num_key_heads, bool tiled_heads);
+
+// experts.cpp
+struct Router {
+  int top_k;
+  bool sigmoid, normalize;
+  Values bias, scales;
+};
+void experts(Stage& stage, BufferPtr out, BufferPtr x, BufferPtr scores, Router router,
+             std::vector<MatrixPtr> up, std::vector<MatrixPtr> down, Activation activation,
+             float limit, bool accumulate);
 
 }  // namespace tt::ops

@@ -52,6 +52,33 @@ void norm(Stage& stage, Columns out, Columns x, Values weight, Values bias, floa
   });
 }
 
+void add(Stage& stage, Columns out, Columns x, float scale, bool accumulate) {
+  require(out.width == x.width, "a sum does not fit its buffers");
+  stage.add_row_op({out, x}, [=, &set = stage.kernels.set](const Rows&, int r) {
+    set.add(out.row(r), x.row(r), x.width, scale, accumulate);
+  });
+}
+
+void multiply(Stage& stage, Columns x, Columns by, Gate gate) {
+  require(x.width % by.width == 0, "a gate does not fit its buffer");
+  const int group = x.width / by.width;
+  stage.add_row_op({x, by}, [=, &set = stage.kernels.set](const Rows&, int r) {
+    set.activate_gate(by.row(r), by.width, gate);
+    if (group == 1) return set.multiply(x.row(r), by.row(r), x.width);
+    for (int i = 0; i < by.width; i++) {
+      set.add(x.row(r) + i * group, x.row(r) + i * group, group, by.row(r)[i], false);
+    }
+  });
+}
+
+void scale_by_position(Stage& stage, Columns x, float beta, int period) {
+  require(period > 0, "a period must be positive");
+  stage.add_row_op({x}, [=, &set = stage.kernels.set](const Rows& rows, int r) {
+    const float scale = 1 + beta * float(logarithm(1 + rows.positions[r] / period));
+    set.add(x.row(r), x.row(r), x.width, scale, false);
+  });
+}
+
 void hidden_states(Stage& stage, BufferPtr x) {
   require(!stage.hidden_size || stage.hidden_size == x->width, "hidden states differ in size");
   stage.hidden_size = x->width;

@@ -59,6 +59,14 @@ void Stage::check(const Span& span) const {
     checked_size(span.source_len, "a span lacks its source");
     check_blocks(span.source_blocks, 0, span.source_len, cache[kBlocks]);
   }
+  if (recurrent) {
+    require(span.state ? cache[kStates].has(*span.state) : span.start == 0, "no such state");
+    for (int previous = 0; const auto& [num_tokens, page] : span.saves) {
+      require(std::exchange(previous, num_tokens) < num_tokens && num_tokens <= length,
+              "a save is out of range");
+      require(cache[kStates].has(page), "no such state");
+    }
+  }
   for (int layer : span.hidden_layers) {
     require(layer >= 0 && layer < num_hidden_states, "no such layer");
   }

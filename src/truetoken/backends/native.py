@@ -24,6 +24,9 @@ class NativeBackend:
             )
         model = record(checkpoint, kernels, arithmetic)
         self.program = model.program.native
+        # Each further row brings experts of its own to read.
+        weight_bytes = self.program.bytes_per_step
+        experts = self.program.decoder.expert_bytes / weight_bytes
         self.shape = ModelShape(
             vocab_size=model.vocab_size,
             max_context=model.max_context,
@@ -36,7 +39,7 @@ class NativeBackend:
             window=self.program.decoder.window,
             decoder_start_id=model.decoder_start_id,
             batch_invariant=True,
-            step_cost=StepCost(self.program.bytes_per_step, 4, cheap_row=0.06, row=0.19),
+            step_cost=StepCost(weight_bytes, 4, max(0.06, experts), row=max(0.19, experts)),
         )
         own_rounding = arithmetic == "bfloat16" and kernels.bf16_dot
         self.fingerprint = f"native-{arithmetic}" + ("-dot" if own_rounding else "")

@@ -31,6 +31,8 @@ Arithmetic = Enum("Arithmetic", "float32 bfloat16 int8")
 Activation = Enum("Activation", "none relu silu gelu gelu_tanh clamped_swiglu")
 Keys = Enum("Keys", "causal all source")
 
+Gate = Enum("Gate", "none sigmoid silu")
+
 class Buffer:
     width: int
 
@@ -55,9 +57,15 @@ _Columns = Buffer | Columns
 
 class KvLayer: ...
 
+class Router:
+    def __init__(
+        self, top_k: int, sigmoid: bool, normalize: bool, bias: _Floats, scales: _Floats, /
+    ) -> None: ...
+
 class Stage:
     window: int  # the widest of the layers that use window blocks
     num_hidden_states: int
+    expert_bytes: int  # the part of a step's weights that depends on the token
     def embed(self, out: Buffer, table: Matrix, scale: float, by_position: bool, /) -> None: ...
     def rotary_angles(self, out: Buffer, inv_freq: _Floats, scale: float, /) -> None: ...
     def rotate(self, heads: _Columns, angles: Buffer, head_size: int, /) -> None: ...
@@ -78,7 +86,45 @@ class Stage:
     ) -> None: ...
     def store_kv(self, layer: KvLayer, keys: _Columns, values: _Columns, /) -> None: ...
     def attend(
-        self, out: Buffer, x: _Columns, layer: KvLayer, scale: float, keys: Keys, bias: _Floats, /
+        self,
+        out: Buffer,
+        x: _Columns,
+        layer: KvLayer,
+        scale: float,
+        keys: Keys,
+        bias: _Floats,
+        sinks: _Floats,
+        /,
+    ) -> None: ...
+    def add(self, out: _Columns, x: _Columns, scale: float, accumulate: bool, /) -> None: ...
+    def multiply(self, x: _Columns, by: _Columns, gate: Gate, /) -> None: ...
+    def scale_by_position(self, x: _Columns, beta: float, period: int, /) -> None: ...
+    def convolve(
+        self, out: _Columns, x: _Columns, taps: _Floats, bias: _Floats, activation: Activation, /
+    ) -> None: ...
+    def delta_rule(
+        self,
+        out: Buffer,
+        qkv: Buffer,
+        gates: _Columns,
+        rates: _Floats,
+        bias: _Floats,
+        num_key_heads: int,
+        tiled_heads: bool,
+        /,
+    ) -> None: ...
+    def experts(
+        self,
+        out: Buffer,
+        x: Buffer,
+        scores: Buffer,
+        router: Router,
+        up: Sequence[Matrix],
+        down: Sequence[Matrix],
+        activation: Activation,
+        limit: float,
+        accumulate: bool,
+        /,
     ) -> None: ...
 
 class Program:

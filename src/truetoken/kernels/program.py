@@ -1,6 +1,7 @@
 """A forward pass, recorded once as a list of operations that C++ then runs for every batch."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from itertools import accumulate
 from typing import Literal
 
@@ -27,6 +28,17 @@ def split(x: Columns, *widths: int) -> list[Columns]:
     """Neighbouring parts of `x`, from its first column."""
     ends = zip(accumulate(widths), widths, strict=True)
     return [_native.Columns(x, end - width, width) for end, width in ends]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Router:
+    """How a row's scores choose its experts and weigh them. Ties go to the lower index."""
+
+    top_k: int
+    sigmoid: bool  # of each score, in place of a softmax over them all
+    normalize: bool  # the chosen weights then sum to 1
+    scales: Floats  # [num_experts], applied last
+    bias: Floats | None = None  # [num_experts], added to the sigmoids for choosing only
 
 
 class Stage:
@@ -81,6 +93,23 @@ class Stage:
         """out = activation(x @ matrix.T + bias), times the `up` half if the matrix is gated."""
         self._native.matmul(out, x, matrix, _native.Activation[activation], accumulate)
 
+    def add(self, out: Columns, x: Columns, *, scale: float = 1.0) -> None:
+        """out += x * scale"""
+        self._native.add(out, x, scale, True)
+
+    def scale(self, x: Columns, by: float) -> None:
+        self._native.add(x, x, by, False)
+
+    def scale_by_position(self, x: Columns, beta: float, period: int) -> None:
+        """x *= 1 + beta * log(1 + position // period)"""
+        self._native.scale_by_position(x, beta, period)
+
+    def multiply(
+        self, x: Columns, by: Columns, *, activation: Literal["none", "sigmoid", "silu"] = "none"
+    ) -> None:
+        """by = activation(by), then x *= by. A narrower `by` has one number for each head."""
+        self._native.multiply(x, by, _native.Gate[activation])
+
     def store_kv(self, layer: KvLayer, keys: Columns, values: Columns) -> None:
         """Moves each row's keys and values to the cache, and leaves those columns undefined."""
         self._native.store_kv(layer, keys, values)
@@ -94,14 +123,78 @@ class Stage:
         scale: float = 1.0,
         keys: Keys = "causal",
         relative_bias: Floats | None = None,
+        sinks: Floats | None = None,
     ) -> None:
         """Attention over the layer's cached keys and values.
 
         A query sees its span's keys up to its own (within the layer's window), all of its span's,
         or those of its span's source. `relative_bias` is [num_heads, 2 * reach + 1], and a score
-        gains the item at reach + clip(key position - query position, -reach, reach).
+        gains the item at reach + clip(key position - query position, -reach, reach). `sinks` has a
+        score for each head that joins its softmax and has no value.
         """
-        self._native.attend(out, queries, layer, scale, _native.Keys[keys], _floats(relative_bias))
+        extras = _floats(relative_bias), _floats(sinks)
+        self._native.attend(out, queries, layer, scale, _native.Keys[keys], *extras)
+
+    def convolve(
+        self,
+        out: Columns,
+        x: Columns,
+        taps: Floats,
+        *,
+        bias: Floats | None = None,
+        activation: Activation = "none",
+    ) -> None:
+        """A causal convolution of each column alone, with its last inputs as recurrent state.
+
+        `taps` is [width, num_taps], and the last tap weighs the row itself.
+        """
+        self._native.convolve(
+            out, x, _floats(taps.T), _floats(bias), _native.Activation[activation]
+        )
+
+    def delta_rule(
+        self,
+        out: Buffer,
+        qkv: Buffer,
+        gates: Buffer,
+        *,
+        rates: Floats,
+        bias: Floats,
+        num_key_heads: int,
+        tiled_heads: bool = False,
+    ) -> None:
+        """The gated delta rule. Each value head keeps a recurrent state S, [key size, value size].
+
+        `gates` is [b | a], with a number for each value head, and is left undefined. For a token:
+            S *= exp(-rate * softplus(a + bias))
+            S += outer(key, sigmoid(b) * (value - key @ S))
+            out = query @ S
+        Neighbouring value heads share a key head, or with `tiled_heads` they take turns.
+        """
+        self._native.delta_rule(
+            out, qkv, gates, _floats(rates), _floats(bias), num_key_heads, tiled_heads
+        )
+
+    def experts(
+        self,
+        out: Buffer,
+        x: Buffer,
+        scores: Buffer,
+        router: Router,
+        experts: Sequence[tuple[Matrix, Matrix]],
+        activation: Activation,
+        limit: float = 0.0,
+        accumulate: bool = False,
+    ) -> None:
+        """The weighted sum of a row's experts, each a gated matrix and then a plain one.
+
+        `scores` is left undefined. `limit` is that of clamped_swiglu.
+        """
+        values = _floats(router.bias), _floats(router.scales)
+        native = _native.Router(router.top_k, router.sigmoid, router.normalize, *values)
+        up, down = zip(*experts, strict=True)
+        kind = _native.Activation[activation]
+        self._native.experts(out, x, scores, native, up, down, kind, limit, accumulate)
 
 
 class Program:
@@ -117,20 +210,27 @@ class Program:
         self.native = _native.Program(kernels, self._arithmetic)
         self.encoder = Stage(self.native.encoder)
         self.decoder = Stage(self.native.decoder)
+        self.kv_layers: list[KvLayer] = []
         # By a linear module's name, less the checkpoint's prefix: the matrix that holds it, and
         # the row there of each of its outputs. A gated matrix has the gate's rows first.
         self.modules: dict[str, tuple[Matrix, NDArray[np.intp]]] = {}
 
     def kv_layer(self, num_heads: int, head_size: int, *, window: int | None = None) -> KvLayer:
         """Claims room in each block for one layer's keys and values."""
-        return self.native.kv_layer(num_heads, head_size, window or 0)
+        self.kv_layers.append(self.native.kv_layer(num_heads, head_size, window or 0))
+        return self.kv_layers[-1]
 
     def buffer(self, width: int) -> Buffer:
         return self.native.buffer(width)
 
-    def matrix(self, *parts: Weight | Floats, bias: Weight | Floats | None = None) -> Matrix:
-        """Packs a copy of [outputs, inputs] parts, stacked along their outputs."""
-        return self._pack(parts, bias, gated=False)
+    def matrix(
+        self, *parts: Weight | Floats, bias: Weight | Floats | None = None, exact: bool = False
+    ) -> Matrix:
+        """Packs a copy of [outputs, inputs] parts, stacked along their outputs.
+
+        An `exact` matrix multiplies in float32, whatever the program's arithmetic.
+        """
+        return self._pack(parts, bias, gated=False, exact=exact)
 
     def gated_matrix(
         self, gate: Weight | Floats, up: Weight | Floats, *, bias: Weight | Floats | None = None
@@ -145,10 +245,16 @@ class Program:
         self.native.output(hidden, matrix, scale, softcap or 0.0)
 
     def _pack(
-        self, parts: Sequence[Weight | Floats], bias: Weight | Floats | None, *, gated: bool
+        self,
+        parts: Sequence[Weight | Floats],
+        bias: Weight | Floats | None,
+        *,
+        gated: bool,
+        exact: bool = False,
     ) -> Matrix:
         weights = [as_weight(part) for part in parts]
         if len({weight.encoding for weight in weights}) > 1:
             weights = [as_weight(weight.to_float32()) for weight in weights]
         aligned = [np.require(weight.data, requirements="A") for weight in weights]
-        return Matrix(self._kernels, aligned, _floats(bias), gated, self._arithmetic)
+        arithmetic = _native.Arithmetic.float32 if exact else self._arithmetic
+        return Matrix(self._kernels, aligned, _floats(bias), gated, arithmetic)

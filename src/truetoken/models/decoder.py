@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from truetoken.kernels.program import Buffer, Program
 from truetoken.models.layers.attention import Attention
+from truetoken.models.layers.per_layer_inputs import PerLayerInputs
 from truetoken.models.limits import context_limits
 from truetoken.models.recorder import NormKind, Part, Recorder
 from truetoken.models.weights import Weights
@@ -42,6 +43,10 @@ class Decoder:
     norm: NormKind = "rms"
     parallel: bool = False  # both parts of a layer read its input
     embedding_scale: float = 1.0
+    residual_scale: float = 1.0  # of each part's output, where no norm follows it
+    layer_scalars: bool = False  # each layer ends by multiplying by a learned number
+    per_layer_inputs: PerLayerInputs | None = None
+    logit_scale: float = 1.0
     logit_softcap: float | None = None
 
     def context_limits(self) -> tuple[int, int]:
@@ -61,12 +66,18 @@ class Decoder:
         if layout.positions:
             stage.add_positions(residual, weights.table([layout.positions], self.context, size))
         layers = replace(recorder, transposed=layout.transposed).within(layout.layers)
+        extra = self.per_layer_inputs
+        extra_inputs = extra.embed(recorder, residual, len(self.layers)) if extra else []
         for index, layer in enumerate(self.layers):
             stage.hidden_states(residual)
-            self._record_layer(layers.within(str(index)), layer, residual)
+            self._record_layer(within := layers.within(str(index)), layer, residual)
+            if extra:
+                extra.add(within, residual, extra_inputs[index])
+            if self.layer_scalars:
+                stage.scale(residual, within.floats("layer_scalar", 1)[0])
         recorder.norm(normed, residual, layout.final_norm)
         stage.hidden_states(normed)
-        program.output(normed, output, softcap=self.logit_softcap)
+        program.output(normed, output, scale=self.logit_scale, softcap=self.logit_softcap)
 
     def _record_layer(self, recorder: Recorder, layer: Layer, residual: Buffer) -> None:
         def normed(name: str | None, role: str) -> Buffer:
@@ -76,10 +87,15 @@ class Decoder:
             return out
 
         def add(part: Part, x: Buffer, norm: str | None) -> None:
-            out = recorder.buffer("branch", residual.width) if norm else residual
-            part.record(recorder, out, x, out is residual)
+            # The part's last matmul adds to the residual, unless that is also what the part reads.
+            if not norm and self.residual_scale == 1 and x is not residual:
+                part.record(recorder, residual, x, True)
+                return
+            part.record(recorder, branch := recorder.buffer("branch", residual.width), x, False)
             if norm:
-                recorder.norm(residual, out, norm, accumulate=True)
+                recorder.norm(residual, branch, norm, accumulate=True)
+            else:
+                recorder.stage.add(residual, branch, scale=self.residual_scale)
 
         mixer_in, mixer_out = self.layout.mixer_norms
         feed_forward_in, feed_forward_out = self.layout.feed_forward_norms

@@ -65,7 +65,6 @@ def _describe(checkpoint: Checkpoint) -> Decoder | T5:
         section.unsupported_if_set(
             "quantization_config",
             "compression_config",
-            "per_layer_config",
             "pruned_heads",
             "transformers_weights",
         )

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from truetoken.kernels.program import Buffer, Columns, Floats, Matrix, Program, Stage
+from truetoken.kernels.weights import Weight
 from truetoken.models.rotary import Rotary
 from truetoken.models.weights import Weights
 
@@ -35,14 +36,24 @@ class Recorder:
     _buffers: dict[object, Buffer] = field(default_factory=dict)
 
     def within(self, module: str) -> "Recorder":
-        return replace(self, scope=f"{self.scope}{module}.")
+        return replace(self, scope=f"{self.scope}{module}.") if module else self
 
     def buffer(self, role: str, width: int) -> Buffer:
         """All layers share the buffer of one role and width."""
         return self._buffers.setdefault((role, width), self.program.buffer(width))
 
+    def has(self, name: str) -> bool:
+        return self.weights.has(self.scope + name)
+
+    def either(self, *names: str) -> str:
+        """Of the names that a tensor or a module may have, this checkpoint's; or else the first."""
+        return next((n for n in names if self.has(n) or self.has(f"{n}.weight")), names[0])
+
+    def read(self, name: str, *shape: int, transposed: bool = False) -> Weight:
+        return self.weights.read(self.scope + name, *shape, transposed=transposed)
+
     def floats(self, name: str, *shape: int) -> Floats:
-        return self.weights.read(self.scope + name, *shape).to_float32()
+        return self.read(name, *shape).to_float32()
 
     def matrix(
         self,
@@ -52,17 +63,19 @@ class Recorder:
         bias: bool = False,
         gated: bool = False,
         order: NDArray[np.intp] | None = None,
+        exact: bool = False,
+        named: bool = True,
     ) -> Matrix:
         """Packs linear modules, each with so many outputs, as one matrix that knows their names.
 
         With `gated`, the first half of the rows is the gate. `order` permutes the first module's.
+        Adapters can target only a `named` matrix, which must be given to Stage.matmul.
         """
         parts, biases, rows, start = [], [], {}, 0
         for name, size in modules.items():
-            shape = (num_inputs, size) if self.transposed else (size, num_inputs)
-            part = self.weights.read(f"{self.scope}{name}.weight", *shape)
+            part = self.read(f"{name}.weight", size, num_inputs, transposed=self.transposed)
             taken = slice(None) if start or order is None else order
-            parts.append((part.T if self.transposed else part)[taken])
+            parts.append(part[taken])
             biases += [self.floats(f"{name}.bias", size)[taken]] if bias else []
             rows[self.scope + name] = start + np.argsort(np.arange(size)[taken])
             start += size
@@ -71,8 +84,9 @@ class Recorder:
             gate, up = parts if len(parts) == 2 else parts[0].split(2)
             matrix = self.program.gated_matrix(gate, up, bias=joined)
         else:
-            matrix = self.program.matrix(*parts, bias=joined)
-        self.program.modules.update({name: (matrix, at) for name, at in rows.items()})
+            matrix = self.program.matrix(*parts, bias=joined, exact=exact)
+        if named:
+            self.program.modules.update({name: (matrix, at) for name, at in rows.items()})
         return matrix
 
     def linear(

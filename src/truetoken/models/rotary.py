@@ -63,6 +63,8 @@ def read_rotary(rope: Settings, *, head_size: int, context: int, partial: bool =
     if kind not in _SCALINGS:
         rope.with_values(rope_type=kind).unsupported("rope_type")
     fraction = rope.number("partial_rotary_factor", 1.0)
+    if kind == "proportional":
+        fraction = 1.0  # it rotates the whole head, some of it at frequency 0
     if fraction != 1 and not partial:
         rope.unsupported("partial_rotary_factor")
     width = int(head_size * fraction)
@@ -73,6 +75,10 @@ def read_rotary(rope: Settings, *, head_size: int, context: int, partial: bool =
             theta = float(np.float32(rope.number("rope_theta")))
             powers = [math.pow(theta, np.float32(i / width)) for i in range(0, width, 2)]
             rotary = _SCALINGS[kind](rope, np.array(powers, np.float32), width, context)
+            if rope.has("frequency_divisors"):  # a GGUF file has Llama 3's scaling in this form
+                divisors = np.array(rope.numbers("frequency_divisors", len(powers)), np.float32)
+                inv_freq = np.array(rotary.inv_freq, np.float32) / divisors
+                rotary = replace(rotary, inv_freq=_floats(inv_freq))
             return replace(rotary, settings=rope.values)
     except (ArithmeticError, ValueError) as error:
         raise LoadError(f"config.json: the {kind} rotary settings are out of range") from error
@@ -88,6 +94,14 @@ def _unscaled(rope: Settings, powers: Floats, width: int, context: int) -> Rotar
 
 def _linear(rope: Settings, powers: Floats, width: int, context: int) -> Rotary:
     return Rotary(_floats(1 / powers / rope.number("factor")))
+
+
+def _proportional(rope: Settings, powers: Floats, width: int, context: int) -> Rotary:
+    if (fraction := rope.number("partial_rotary_factor", 1)) > 1:
+        rope.invalid("partial_rotary_factor", "at most 1")
+    inv_freq = 1 / powers / rope.number("factor", 1)
+    inv_freq[int(fraction * width // 2) :] = 0
+    return Rotary(_floats(inv_freq))
 
 
 def _llama3(rope: Settings, powers: Floats, width: int, context: int) -> Rotary:
@@ -145,6 +159,7 @@ _SCALINGS: dict[str, Callable[[Settings, Floats, int, int], Rotary]] = {
     "default": _unscaled,
     "linear": _linear,
     "dynamic": _unscaled,  # up to the context's cap
+    "proportional": _proportional,
     "llama3": _llama3,
     "yarn": _yarn,
     "longrope": _longrope,

@@ -63,6 +63,12 @@ class Settings:
             self.invalid(key, f"a list of {length} positive numbers")
         return [float(item) for item in value]
 
+    def counts(self, key: str, default: list[int]) -> list[int]:
+        value = self._get(key, default)
+        if not isinstance(value, list) or not all(isinstance(item, int) for item in value):
+            self.invalid(key, "a list of whole numbers")
+        return value
+
     def flag(self, key: str, default: bool) -> bool:
         value = self._get(key, default)
         if not isinstance(value, bool):

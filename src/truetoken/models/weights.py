@@ -23,7 +23,13 @@ class Weights:
         self._program = program
         self._tables: list[tuple[Tensor, Matrix]] = []
 
-    def read(self, name: str, *shape: int) -> Weight:
+    def has(self, name: str) -> bool:
+        return any(prefix + name in self._tensors for prefix in _PREFIXES)
+
+    def read(self, name: str, *shape: int, transposed: bool = False) -> Weight:
+        """With `transposed`, the checkpoint has the last two axes of `shape` swapped."""
+        if transposed:
+            return self._find([name], (*shape[:-2], shape[-1], shape[-2])).transposed().view()
         return self._find([name], shape).view()
 
     def table(self, modules: Sequence[str], *shape: int) -> Matrix:

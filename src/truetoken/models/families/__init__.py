@@ -1,21 +1,82 @@
 """Each family turns its config.json into a description. Defaults are those of transformers."""
 
 from collections.abc import Callable
+from dataclasses import replace
 
 from truetoken.models.decoder import Decoder
-from truetoken.models.families import gemma3, gpt2, gpt_neox, llama, mistral, phi3, qwen, t5
+from truetoken.models.families import (
+    gemma3,
+    gemma4,
+    gpt2,
+    gpt_neox,
+    gpt_oss,
+    granite,
+    lfm,
+    llama,
+    ministral3,
+    mistral,
+    olmo,
+    phi3,
+    qwen,
+    qwen3_5,
+    qwen3_moe,
+    smollm3,
+    t5,
+)
 from truetoken.models.settings import Settings
 
 # By config.json's model_type.
-FAMILIES: dict[str, Callable[[Settings], Decoder | t5.T5]] = {
-    "gemma3": gemma3.gemma3,
+_DECODERS: dict[str, Callable[[Settings], Decoder]] = {
     "gemma3_text": gemma3.gemma3_text,
+    "gemma4_text": gemma4.gemma4_text,
+    "gemma4_unified_text": gemma4.gemma4_unified_text,
     "gpt2": gpt2.gpt2,
     "gpt_neox": gpt_neox.gpt_neox,
+    "gpt_oss": gpt_oss.gpt_oss,
+    "granite": granite.granite,
+    "granitemoe": granite.granitemoe,
+    "lfm2": lfm.lfm2,
+    "lfm2_moe": lfm.lfm2_moe,
+    "lfm3": lfm.lfm3,
     "llama": llama.llama,
+    "ministral3": ministral3.ministral3,
     "mistral": mistral.mistral,
+    "olmo2": olmo.olmo2,
+    "olmo3": olmo.olmo3,
     "phi3": phi3.phi3,
     "qwen2": qwen.qwen2,
     "qwen3": qwen.qwen3,
+    "qwen3_5_moe_text": qwen3_5.qwen3_5_moe_text,
+    "qwen3_5_text": qwen3_5.qwen3_5_text,
+    "qwen3_moe": qwen3_moe.qwen3_moe,
+    "smollm3": smollm3.smollm3,
+}
+
+
+def _text_part(usual_type: str, *, tied: bool = True) -> Callable[[Settings], Decoder]:
+    """Reads the text model of a checkpoint that also takes images or sound."""
+
+    def read(config: Settings) -> Decoder:
+        text = config.section("text_config")
+        if (model_type := text.text("model_type", usual_type)) not in _DECODERS:
+            text.unsupported("model_type")
+        key = "tie_word_embeddings"
+        return replace(
+            _DECODERS[model_type](text), tied=config.flag(key, tied) or text.flag(key, False)
+        )
+
+    return read
+
+
+FAMILIES: dict[str, Callable[[Settings], Decoder | t5.T5]] = {
+    **_DECODERS,
+    "gemma3": gemma3.gemma3,
+    "gemma4": _text_part("gemma4_text"),
+    "gemma4_unified": _text_part("gemma4_unified_text"),
+    "lfm2_vl": _text_part("lfm2"),
+    "lfm3_vl": _text_part("lfm3"),
+    "mistral3": _text_part("mistral"),
+    "qwen3_5": _text_part("qwen3_5_text", tied=False),
+    "qwen3_5_moe": _text_part("qwen3_5_moe_text", tied=False),
     "t5": t5.t5,
 }

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from truetoken.models.decoder import Decoder, Layer
 from truetoken.models.layers.attention import Attention
+from truetoken.models.layers.experts import Experts
 from truetoken.models.layers.mlp import Mlp
 from truetoken.models.recorder import Part
 from truetoken.models.rotary import read_rotary, rope_settings
@@ -13,6 +14,7 @@ from truetoken.models.settings import MAX_HEAD_SIZE, MAX_LAYERS, Settings
 
 FULL, SLIDING = "full_attention", "sliding_attention"
 QK_NORMS = ("q_norm", "k_norm")
+_MAX_EXPERTS = 1 << 16
 
 
 def layer_range(config: Settings) -> range:
@@ -47,10 +49,27 @@ def read_mlp(config: Settings, *, bias: bool = False) -> Mlp:
     return Mlp(size=size, activation=config.activation("hidden_act", "silu"), bias=bias)
 
 
+def read_experts(
+    config: Settings,
+    *count_keys: str,
+    size: str = "moe_intermediate_size",
+    top_k: str = "num_experts_per_tok",
+) -> Experts:
+    """The arguments are keys. The first of `count_keys` that is set gives the number."""
+    count = config.count(next(filter(config.has, count_keys), count_keys[-1]), most=_MAX_EXPERTS)
+    return Experts(
+        num_experts=count,
+        top_k=config.count(top_k, most=count),
+        size=config.count(size),
+        activation=config.activation("hidden_act", "silu"),
+    )
+
+
 def read_decoder(
     config: Settings, mixers: Iterable[Part], feed_forward: Part | Sequence[Part]
 ) -> Decoder:
     """`feed_forward` is one part for all layers, or one for each."""
+    config.unsupported_if_set("per_layer_config")
     parts = feed_forward if isinstance(feed_forward, Sequence) else [feed_forward] * MAX_LAYERS
     return Decoder(
         layers=tuple(map(Layer, mixers, parts)),

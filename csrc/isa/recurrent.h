@@ -1,0 +1,120 @@
+// The kernels of recurrent layers. Vectors run across independent columns and every sum goes in
+// index order, so the bits depend neither on the width of a vector nor on where a span is cut.
+#pragma once
+
+#include "functions.h"
+
+namespace tt {
+namespace {
+
+void convolve(const ConvolutionJob& job, const RecurrentTask& task) {
+  const int past = job.taps - 1, end = least(task.column + kConvolutionColumns, job.width);
+  const size_t state_stride = job.state_stride;
+  for (int t = 0; t < task.num_tokens; t++) {
+    const size_t row = task.row + t;
+    for (int c = task.column; c < end; c += kLanes) {
+      Floats sum = job.bias ? load_some(job.bias + c, end - c) : Floats{};
+      for (int tap = 0; tap <= past; tap++) {
+        const int at = t + tap - past;  // below 0, an input that the state holds
+        const Floats x = at >= 0 ? load_some(job.x + (task.row + at) * job.x_stride + c, end - c)
+                         : task.from ? load(task.from + (past + at) * state_stride + c)
+                                     : Floats{};
+        sum = fused(load_some(job.weight + size_t(tap) * job.width + c, end - c), x, sum);
+      }
+      store_some(job.out + row * job.out_stride + c, activate(job.activation, sum), end - c);
+    }
+  }
+  // Oldest first, so that `to` may be `from`.
+  for (int i = 0; task.to && i < past; i++) {
+    const int at = task.num_tokens + i - past;
+    for (int c = task.column; c < end; c += kLanes) {
+      store(task.to + i * state_stride + c,
+            at >= 0     ? load_some(job.x + (task.row + at) * job.x_stride + c, end - c)
+            : task.from ? load(task.from + (past + at) * state_stride + c)
+                        : Floats{});
+    }
+  }
+}
+
+// log(1 + e) is 2 artanh(e / (2 + e)), whose series is within 1e-8 here for e <= 1.
+TT_INLINE Floats softplus(Floats x) {
+  const Floats e = exponential(-magnitude(x)), z = e / (2.0f + e);
+  Floats series = {};
+  for (int n = 15; n > 0; n -= 2) series = fused(series, z * z, splat(1.0f / n));
+  return greater(Floats{}, x) + 2.0f * z * series;
+}
+
+void delta_gates(float* decay, float* beta, const float* rate, const float* bias, int n) {
+  for (int i = 0; i < n; i += kLanes) {
+    const Floats step = softplus(load_some(decay + i, n - i) + load_some(bias + i, n - i));
+    const Floats log_decay = -load_some(rate + i, n - i) * step;
+    // A smaller decay changes no sum, and would fill the state with slow subnormals.
+    store_some(decay + i, log_decay < -40.0f ? Floats{} : exponential(log_decay), n - i);
+    store_some(beta + i, gated_by(splat(1), load_some(beta + i, n - i)), n - i);
+  }
+}
+
+// A strip of the state, [key_size][kStrip], stays in the first-level cache for the whole task.
+constexpr int kStripVectors = 2, kStrip = kStripVectors * kLanes;
+
+// One pass for each token updates the strip, and sums both this token's output and what the next
+// token's key recalls.
+void delta_rule_strip(const DeltaRuleJob& job, const RecurrentTask& task, int head, int column,
+                      const float* from, float* to) {
+  const int key_head =
+      job.tiled_heads ? head % job.num_key_heads : head / (job.num_heads / job.num_key_heads);
+  const size_t stride = job.qkv_stride, first_value = head * job.value_size + column;
+  const float* query = job.qkv + task.row * stride + key_head * job.key_size;
+  const float* key = query + job.num_key_heads * job.key_size;
+  const float* value = job.qkv + task.row * stride + 2 * job.num_key_heads * job.key_size;
+  const int key_size = job.key_size, count = job.value_size - column;
+
+  Floats recalled[kStripVectors] = {};
+  for (int i = 0; i < key_size; i++) {
+    TT_UNROLL for (int v = 0; v < kStripVectors; v++) {
+      const int at = i * kStrip + v * kLanes;
+      if (v * kLanes % 16 == 0) prefetch(from + at + key_size * kStrip);  // the next strip
+      recalled[v] = fused(splat(key[i]), load(from + at), recalled[v]);
+    }
+  }
+  for (int t = 0; t < task.num_tokens; t++, from = to) {
+    const size_t row = task.row + t;
+    const Floats decay = splat(job.decay[row * job.gate_stride + head]);
+    const float beta = job.beta[row * job.gate_stride + head];
+    const float* next_key = t + 1 < task.num_tokens ? key + stride : key;
+    Floats delta[kStripVectors], out[kStripVectors] = {};
+    TT_UNROLL for (int v = 0; v < kStripVectors; v++) {
+      const Floats values = load_some(value + first_value + v * kLanes, count - v * kLanes);
+      delta[v] = (values - decay * recalled[v]) * beta;
+      recalled[v] = Floats{};
+    }
+    for (int i = 0; i < key_size; i++) {
+      const Floats k = splat(key[i]), q = splat(query[i]), next = splat(next_key[i]);
+      TT_UNROLL for (int v = 0; v < kStripVectors; v++) {
+        const Floats state = fused(k, delta[v], decay * load(from + i * kStrip + v * kLanes));
+        store(to + i * kStrip + v * kLanes, state);
+        out[v] = fused(q, state, out[v]);
+        recalled[v] = fused(next, state, recalled[v]);
+      }
+    }
+    TT_UNROLL for (int v = 0; v < kStripVectors; v++) {
+      store_some(job.out + row * job.out_stride + first_value + v * kLanes, out[v],
+                 count - v * kLanes);
+    }
+    query += stride, key += stride, value += stride;
+  }
+}
+
+void delta_rule(const DeltaRuleJob& job, const RecurrentTask& task, int head, float* scratch) {
+  const int end = least(task.column + kDeltaRuleColumns, job.value_size);
+  const size_t head_offset = head * job.head_stride;
+  for (int column = task.column; column < end; column += kStrip) {
+    const size_t offset = head_offset + size_t(column) * job.key_size;
+    float* to = task.to ? task.to + offset : scratch;
+    if (!task.from) __builtin_memset(to, 0, sizeof(float) * kStrip * job.key_size);
+    delta_rule_strip(job, task, head, column, task.from ? task.from + offset : to, to);
+  }
+}
+
+}  // namespace
+}  // namespace tt

@@ -1,0 +1,114 @@
+// A mixture of experts. Each expert multiplies the rows that chose it, gathered side by side, and
+// a row then adds its experts in the order in which it ranked them.
+#include <algorithm>
+#include <map>
+#include <numeric>
+
+#include "ops/ops.h"
+
+namespace tt::ops {
+namespace {
+
+// Chooses `top_k` of a row's experts, best first, with ties to the lower index. Spoils `scores`.
+void choose(const KernelSet& set, const Router& router, float* scores, int n, int* chosen,
+            float* weights) {
+  if (router.sigmoid) set.activate_gate(scores, n, Gate::kSigmoid);
+  const int k = router.top_k;
+  for (int expert = 0, count = 0; expert < n; expert++) {
+    const float rank = router.bias.empty() ? scores[expert] : scores[expert] + router.bias[expert];
+    if (count == k && !(rank > weights[k - 1])) continue;
+    int at = count < k ? count++ : k - 1;
+    for (; at > 0 && rank > weights[at - 1]; at--) {
+      weights[at] = weights[at - 1], chosen[at] = chosen[at - 1];
+    }
+    weights[at] = rank, chosen[at] = expert;
+  }
+  for (int i = 0; i < k; i++) weights[i] = scores[chosen[i]];
+
+  float total = 1;
+  if (!router.sigmoid) {
+    const float peak = set.maximum(scores, n);
+    total = set.exp_sum(weights, k, peak, 1, weights);
+    if (!router.normalize) total = set.exp_sum(scores, n, peak, 1, nullptr);
+  } else if (router.normalize) {
+    total = std::accumulate(weights, weights + k, 0.0f) + 1e-6f;
+  }
+  for (int i = 0; i < k; i++) weights[i] = weights[i] / total * router.scales[chosen[i]];
+}
+
+// Working memory. A choice is one of a row's experts: row * top_k + rank.
+struct Mixture {
+  std::vector<int> chosen, places;  // of each choice: its expert, and its gathered row
+  std::vector<float> weights;
+  std::vector<int> ends;  // of each expert's gathered rows
+  std::vector<Product> ups, downs;
+  std::map<int, Buffer> gathered, activated;  // by width
+
+  // A counting sort of the choices by expert.
+  void group(const std::vector<MatrixPtr>& up, const std::vector<MatrixPtr>& down) {
+    ends.assign(up.size(), 0), ups.clear(), downs.clear();
+    for (int expert : chosen) ends[expert]++;
+    for (int expert = 0, first = 0; expert < int(up.size()); expert++) {
+      const int count = std::exchange(ends[expert], first);
+      if (count == 0) continue;
+      ups.push_back({up[expert].get(), first, count});
+      downs.push_back({down[expert].get(), first, count});
+      first += count;
+    }
+    for (size_t i = 0; i < chosen.size(); i++) places[i] = ends[chosen[i]]++;
+  }
+};
+
+}  // namespace
+
+void experts(Stage& stage, BufferPtr out, BufferPtr x, BufferPtr scores, Router router,
+             std::vector<MatrixPtr> up, std::vector<MatrixPtr> down, Activation activation,
+             float limit, bool accumulate) {
+  const size_t n = scores->width;
+  const int k = router.top_k;
+  require(k > 0 && size_t(k) <= n && up.size() == n && down.size() == n &&
+              router.scales.size() == n && (router.bias.empty() || router.bias.size() == n),
+          "a router does not fit its experts");
+  for (size_t i = 0; i < n; i++) {
+    require(up[i]->kernels() == &stage.kernels && down[i]->kernels() == &stage.kernels,
+            "a matrix was packed for other kernels");
+    require(up[i]->gated() && up[i]->inputs() == x->width && up[i]->outputs() == up[0]->outputs() &&
+                !down[i]->gated() && down[i]->inputs() == up[0]->outputs() &&
+                down[i]->outputs() == x->width && out->width == x->width,
+            "an expert does not fit its buffers");
+  }
+  const int width = x->width, inner = up[0]->outputs();
+  const size_t chosen_bytes = k * (up[0]->bytes() + down[0]->bytes());
+  stage.weight_bytes += chosen_bytes, stage.expert_bytes += chosen_bytes;
+  stage.products_per_row += size_t(3) * k * width * inner;
+
+  Mixture& m = stage.shared<Mixture>();
+  // The gathered rows give way to the experts' results.
+  Buffer& gathered = m.gathered.try_emplace(width, width).first->second;
+  Buffer& activated = m.activated.try_emplace(inner, inner).first->second;
+  stage.add({out, x, scores}, [=, &stage, &m, &gathered, &activated](const Rows& rows) {
+    const KernelSet& set = stage.kernels.set;
+    const int num_choices = checked_size(int64_t(rows.size()) * k, "a batch has too many rows");
+    m.chosen.resize(num_choices), m.places.resize(num_choices), m.weights.resize(num_choices);
+    gathered.reserve(num_choices), activated.reserve(num_choices);
+    stage.for_each_row(rows, [&](int r) {
+      choose(set, router, scores->row(r), n, &m.chosen[r * k], &m.weights[r * k]);
+    });
+    m.group(up, down);
+    stage.for_each_row(rows, [&](int r) {
+      for (int i = r * k; i < (r + 1) * k; i++) {
+        std::copy_n(x->row(r), width, gathered.row(m.places[i]));
+      }
+    });
+    multiply_grouped(m.ups, gathered, activated, {.activation = activation, .limit = limit});
+    multiply_grouped(m.downs, activated, gathered, {});
+    stage.for_each_row(rows, [&](int r) {
+      for (int i = r * k; i < (r + 1) * k; i++) {
+        set.add(out->row(r), gathered.row(m.places[i]), width, m.weights[i],
+                accumulate || i > r * k);
+      }
+    });
+  });
+}
+
+}  // namespace tt::ops
