@@ -8,7 +8,7 @@ from unittest import mock
 from truetoken.config import EngineConfig
 from truetoken.kernels._native import supported_sets
 from truetoken.loading import load_engine
-from truetoken.types import Request, add_deltas
+from truetoken.types import Request, Stopping, add_deltas
 
 INSTRUCTION_SETS = supported_sets()
 _call_ids = itertools.count()
@@ -27,6 +27,10 @@ def open_engine(model, isa=None, **config):
 def request(prompt_ids, **fields):
     fields = {"call_id": f"call-{next(_call_ids)}", "seed": 0, **fields}
     return Request(prompt_ids=tuple(prompt_ids), **fields)
+
+
+def generating(prompt_ids, count, **fields):
+    return request(prompt_ids, stopping=Stopping(max_tokens=count), **fields)
 
 
 def run(engine, requests):

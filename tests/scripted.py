@@ -168,6 +168,10 @@ def shared_tokenizer():
     return Tokenizer.from_folder(checkpoint.folder, checkpoint.config)
 
 
+def rows_computed(engine):
+    return sum(len(s.token_ids) for b in engine.backend.batches for s in (*b.spans, *b.sources))
+
+
 def scripted_pool(backend, memory, budget=64):
     context_len = backend.shape.max_context
     pool = PagePool(backend, memory, sequence_bytes(backend.shape, context_len, budget))

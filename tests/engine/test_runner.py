@@ -1,10 +1,13 @@
 import asyncio
+import threading
 from contextlib import closing
+from types import SimpleNamespace
 
 import pytest
-from driving import request
+from driving import generating, request
 from scripted import scripted_engine
 
+from truetoken.engine import intake, thread
 from truetoken.engine.runner import Runner
 from truetoken.errors import EngineDeadError, OverloadedError
 from truetoken.types import Finish, Stopping
@@ -19,7 +22,7 @@ def play(engine, scenario):
 
 
 async def finishes(generation):
-    return {i: d.finish async for news in generation for i, d in news.items() if d.finish}
+    return {i: d.finish async for deltas in generation for i, d in deltas.items() if d.finish}
 
 
 def test_a_full_queue_refuses_and_a_cancel_makes_room():
@@ -57,3 +60,69 @@ def test_waiting_callers_hear_of_a_dead_engine(monkeypatch):
     engine = scripted_engine()
     monkeypatch.setattr(engine.backend, "run", lambda batch: 1 / 0)
     play(engine, scenario)
+
+
+def test_a_large_call_is_prepared_on_neither_the_engines_thread_nor_the_loops(monkeypatch):
+    threads, transcript = set(), intake.Transcript
+
+    def watched(*args, **kwargs):
+        threads.add(threading.current_thread().name)
+        return transcript(*args, **kwargs)
+
+    async def scenario(runner):
+        assert len(await finishes(await runner.submit([SHORT] * 20))) == 20
+
+    monkeypatch.setattr(intake, "Transcript", watched)
+    play(scripted_engine(), scenario)
+    (name,) = threads
+    assert name not in ("truetoken-engine", threading.current_thread().name)
+
+
+def two_runners(first, second):
+    shared = thread.EngineThread()
+    return [closing(Runner(e, max_queued_seqs=4, thread=shared)) for e in (first, second)]
+
+
+def test_a_model_with_long_steps_gets_no_more_time_than_one_with_short_steps(monkeypatch):
+    steps, both_submitted = [], threading.Event()
+    monkeypatch.setattr(thread, "time", SimpleNamespace(perf_counter=lambda: sum(steps)))
+
+    def engine_with_steps_of(seconds):
+        engine = scripted_engine()
+        run = engine.backend.run
+
+        def slow_run(batch):
+            both_submitted.wait()
+            steps.append(seconds)
+            return run(batch)
+
+        monkeypatch.setattr(engine.backend, "run", slow_run)
+        return engine
+
+    async def scenario(busy, chat):
+        endless = await busy.submit([ENDLESS])
+        reply = await chat.submit([generating([2], 100)])
+        both_submitted.set()
+        await finishes(reply)
+        endless.cancel()
+
+    first, second = two_runners(engine_with_steps_of(10), engine_with_steps_of(1))
+    with first as busy, second as chat:
+        asyncio.run(scenario(busy, chat))
+    last_of_chat = len(steps) - steps[::-1].index(1)
+    assert 9 <= steps[:last_of_chat].count(10) <= 11
+
+
+def test_a_model_that_fails_or_closes_leaves_the_other_running(monkeypatch):
+    async def scenario(broken, sound):
+        with pytest.raises(EngineDeadError):
+            await finishes(await broken.submit([SHORT]))
+        broken.close()
+        assert await finishes(await sound.submit([SHORT])) == {0: Finish.MAX_TOKENS}
+
+    engine, num_threads = scripted_engine(), threading.active_count()
+    monkeypatch.setattr(engine.backend, "run", lambda batch: 1 / 0)
+    first, second = two_runners(engine, scripted_engine())
+    with first as broken, second as sound:
+        asyncio.run(scenario(broken, sound))
+    assert threading.active_count() <= num_threads

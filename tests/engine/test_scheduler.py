@@ -1,19 +1,11 @@
 from dataclasses import astuple
 
 import pytest
-from driving import request, run
-from scripted import scripted_engine
+from driving import generating, request, run
+from scripted import rows_computed, scripted_engine
 
 from truetoken.batch import LogitsResult
 from truetoken.types import Finish, Logprobs, Stopping
-
-
-def generating(prompt, count, **fields):
-    return request(prompt, stopping=Stopping(max_tokens=count), **fields)
-
-
-def rows_computed(engine):
-    return sum(len(s.token_ids) for b in engine.backend.batches for s in (*b.spans, *b.sources))
 
 
 def scores_computed(engine):

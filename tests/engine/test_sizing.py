@@ -1,43 +1,111 @@
+from dataclasses import replace
+
 import pytest
 from driving import open_engine
 
 from truetoken import machine
 from truetoken.backends import native
+from truetoken.batch import ModelShape
+from truetoken.config import EngineConfig
+from truetoken.engine.cache.sizing import Demand, size_cache
 from truetoken.errors import LoadError
+from truetoken.loading import load_engines
 
-MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-
-
-@pytest.mark.parametrize(
-    ("config", "message"),
-    [
-        ({"max_model_len": 8193}, "limit is 8192"),
-        ({"max_model_len": 4096, "kv_cache_memory": 2**24}, "too little memory for the cache"),
-        ({"kv_cache_memory": 2**50}, "too little memory: --kv-cache-memory"),
-        ({"draft_model": "openai-community/gpt2"}, "another vocabulary"),
-    ],
-)
-def test_what_cannot_work_is_refused_at_load(config, message):
-    with pytest.raises(LoadError, match=message), open_engine(MODEL, **config):
-        pass
+MIB, GIB = 1 << 20, 1 << 30
+# Qwen3-0.6B's, and a model in which three layers of four have a window.
+PLAIN = ModelShape(vocab_size=1, max_context=40960, default_context=40960, block_bytes=3650 << 10)
+WINDOWED = replace(PLAIN, block_bytes=MIB, window_block_bytes=3 * MIB, window=512)
 
 
-def test_weights_that_do_not_fit_are_refused(monkeypatch):
-    monkeypatch.setattr(native, "available_memory", lambda: 100 << 20)
-    with pytest.raises(LoadError, match=r"too little memory .* 100 MiB"), open_engine(MODEL):
-        pass
+def size(*shapes, free=12 * GIB, exact=False, **config):
+    demands = [Demand("m", [shape], shape.default_context, exact, 288) for shape in shapes]
+    return size_cache(demands, EngineConfig(**config), free, 1.0)
+
+
+def test_only_running_sequences_take_more_than_a_quarter():
+    budget, contexts = size(PLAIN)
+    assert (contexts, budget.capacity) == ([40960], 2560 * PLAIN.block_bytes)
+    assert budget.idle_limit == 3 * GIB
+
+
+def test_a_size_that_the_operator_gives_may_all_be_idle():
+    budget, _ = size(PLAIN, kv_cache_memory=10 * GIB)
+    assert budget.capacity == budget.idle_limit == 10 * GIB
+
+
+def test_windows_let_a_longer_context_fit():
+    assert size(WINDOWED, kv_cache_memory=3 * GIB)[1] == [40960]
+    assert size(replace(PLAIN, block_bytes=4 * MIB), kv_cache_memory=3 * GIB)[1] == [12288]
+
+
+def test_a_state_counts_against_the_budget():
+    hybrid = replace(PLAIN, block_bytes=MIB, state_bytes=20 * MIB)
+    assert size(hybrid, kv_cache_memory=100 * MIB)[1] == [80 * 16]
+
+
+def test_the_longest_contexts_are_cut_first(caplog):
+    long, short = (
+        replace(PLAIN, block_bytes=MIB),
+        replace(PLAIN, block_bytes=MIB, default_context=500),
+    )
+    assert size(long, short, long, kv_cache_memory=232 * MIB)[1] == [1600, 500, 1600]
+    assert caplog.text.count("the context is cut from 40960 tokens to the 1600 that fit") == 2
 
 
 @pytest.mark.parametrize(("context", "num_blocks"), [(100, 20), (1600, 100)])
 def test_a_bounded_cache_still_holds_one_context(context, num_blocks):
-    with open_engine(MODEL, max_cache_tokens=320, max_model_len=context) as engine:
-        assert (engine.card.context_len, engine.stats().num_blocks) == (context, num_blocks)
+    budget, contexts = size(replace(PLAIN, default_context=context), max_cache_tokens=320)
+    assert (contexts, budget.capacity) == ([context], num_blocks * PLAIN.block_bytes)
 
 
-def test_a_small_cache_cuts_the_context_and_says_so(caplog):
-    with open_engine(MODEL, kv_cache_memory=2**24) as engine:
-        assert engine.card.context_len == engine.stats().num_blocks * 16 < 8192
-    assert "context is cut" in caplog.text
+def test_small_sizes_are_given_in_their_own_units():
+    tiny = replace(PLAIN, block_bytes=24 << 10, default_context=64)
+    with pytest.raises(LoadError, match="64 tokens needs 96 KiB, and it has 32 KiB"):
+        size(tiny, exact=True, kv_cache_memory=32 << 10)
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    from random_models import build
+
+    return build(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ({"max_model_len": 257}, "limit is 256"),
+        ({"max_model_len": 256, "kv_cache_memory": 2**15}, "too little memory for the cache"),
+        ({"kv_cache_memory": 2**50}, "too little memory: --kv-cache-memory"),
+        ({"draft_model": "HuggingFaceTB/SmolLM2-135M-Instruct"}, "another vocabulary"),
+    ],
+)
+def test_what_cannot_work_is_refused_at_load(folder, config, message):
+    with pytest.raises(LoadError, match=message), open_engine(folder, threads=1, **config):
+        pass
+
+
+@pytest.mark.slow
+def test_weights_that_do_not_fit_are_refused(folder, monkeypatch):
+    monkeypatch.setattr(native, "available_memory", lambda: 1000)
+    with pytest.raises(LoadError, match=r"too little memory .* weights"), open_engine(folder):
+        pass
+
+
+@pytest.mark.slow
+def test_a_small_cache_cuts_the_context(folder):
+    with open_engine(folder, threads=1, kv_cache_memory=2**16) as engine:
+        assert engine.card.context_len == engine.stats().num_blocks * 16 < 256
+
+
+@pytest.mark.slow
+def test_models_loaded_together_share_one_budget_unless_they_cannot_give_memory_back(folder):
+    native_config = EngineConfig(model=str(folder), threads=1, kv_cache_memory=3 * MIB)
+    engines = load_engines([native_config, replace(native_config, backend="torch"), native_config])
+    first, on_torch, last = (engine.pool.budget for engine in engines)
+    assert first is last
+    assert (first.capacity, on_torch.capacity) == (2 * MIB, MIB)
 
 
 @pytest.mark.parametrize(

@@ -154,7 +154,7 @@ class Engine:
             outputs.scores[position] = result.score
         if work.span is not None and work.span.hidden_out is not None:
             outputs.keep_hidden(work.span.start, work.span.hidden_out)
-        if outputs.num_needed or work.num_computed < sequence.num_needed:
+        if not outputs.is_complete or work.num_computed < sequence.num_needed:
             return []
         sequence.outputs, sequence.opened_at = None, time.monotonic()
         return [outputs.add_to(sequence.transcript.open((), sequence.cached_tokens or 0))]

@@ -27,13 +27,14 @@ class PromptOutputs:
             self.next_hidden = 0
             size = (len(self._layers), length, shape.hidden_size)
             self._hidden_states = np.empty(size, np.float32)
+        # The positions that must be computed. A score needs only those before its token.
+        self.num_needed = length - 1 if self.next_score < length else 0
+        if self._layers or first is not None:
+            self.num_needed = length
 
     @property
-    def num_needed(self) -> int:
-        """The positions that must be computed. A score needs only those before its token."""
-        if min(self.next_distribution, self.next_hidden) < self._length:
-            return self._length
-        return self._length - 1 if self.next_score < self._length else 0
+    def is_complete(self) -> bool:
+        return self.next_score == self.next_distribution == self.next_hidden == self._length
 
     def score_query(self, slot: int, token: int) -> LogitsQuery:
         wanted = self._logprobs
