@@ -2,11 +2,12 @@ PYTHON ?= python3
 VENV ?= .venv
 MODEL ?= HuggingFaceTB/SmolLM2-360M-Instruct
 ARGS ?=
+DEVICE ?= cuda
 
 BIN := $(VENV)/bin
 KERNELS := $(wildcard csrc/*.h csrc/*.cpp csrc/*/*)
 
-.PHONY: install serve test test-quick lint format sanitize fuzz soak
+.PHONY: install serve test test-quick lint format sanitize fuzz soak gpu-check
 
 # make serve MODEL=openai-community/gpt2 ARGS="--port 8001"
 serve: $(VENV)/.installed
@@ -45,6 +46,10 @@ fuzz: $(VENV)/.dev
 
 soak: $(VENV)/.dev
 	$(BIN)/python tools/soak.py
+
+# Needs no network once the environment has a torch that is built for the device.
+gpu-check: $(VENV)/.installed $(VENV)/.dev
+	$(BIN)/python tools/gpu_check.py $(DEVICE) $(ARGS)
 
 $(VENV)/.created:
 	$(PYTHON) -m venv $(VENV)

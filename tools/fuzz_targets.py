@@ -15,9 +15,9 @@ from truetoken.api.body import BodyReader
 from truetoken.api.caikit.bodies import GenerationBody, TaskReader
 from truetoken.api.choices.chat import ChatCompletionRequest
 from truetoken.api.choices.completions import CompletionRequest
-from truetoken.api.json_text import parse_object
 from truetoken.api.decisions.openai import DecisionRequest
 from truetoken.api.decisions.systemone import SystemOneRequest
+from truetoken.api.json_text import parse_object
 from truetoken.api.loglikelihood import LoglikelihoodRequest
 from truetoken.api.megatron.prompts_api import MegatronApiRequest
 from truetoken.chat.format import call_formats, reasoning_formats
@@ -41,7 +41,14 @@ from truetoken.types import Finish
 
 LIMITS = Limits(max_json_depth=6, max_json_containers=40)
 READER = BodyReader(LIMITS)
-BODIES = (CompletionRequest, ChatCompletionRequest, LoglikelihoodRequest, MegatronApiRequest, DecisionRequest, SystemOneRequest)
+BODIES = (
+    CompletionRequest,
+    ChatCompletionRequest,
+    LoglikelihoodRequest,
+    MegatronApiRequest,
+    DecisionRequest,
+    SystemOneRequest,
+)
 CUT = "~"  # where an input's text is cut into pieces
 
 

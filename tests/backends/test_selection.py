@@ -17,6 +17,8 @@ from safetensors.torch import load_file, save_file
 from truetoken.errors import LoadError, UnsupportedModelError
 from truetoken.types import Logprobs, Stopping
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def llama(tmp_path):
@@ -71,6 +73,12 @@ def test_auto_takes_torch_for_a_setting_that_native_refuses(llama, caplog):
     edit_config(llama, hidden_act="mish")
     assert "torch, because" in (line := backend_line(llama, caplog))
     assert "hidden_act" in line
+
+
+def test_the_torch_backend_says_what_it_is_doing_while_it_loads(bloom, caplog):
+    backend_line(bloom, caplog)
+    first_words = [message.split()[0] for message in caplog.messages]
+    assert first_words[:4] == ["Importing", "Loading", "Trying", "Backend:"]
 
 
 def test_the_backends_have_different_fingerprints(llama):

@@ -17,6 +17,8 @@ from truetoken.backends.torch.per_sequence import Feeding, PerSequenceExecutor
 from truetoken.batch import Batch, Copy, LogitsQuery, Span
 from truetoken.types import Finish, Logprobs, Sampling, Stopping
 
+pytestmark = pytest.mark.slow
+
 PAGED, CHUNKS, SINGLY, AFRESH = PagedExecutor.description, *(way.value for way in Feeding)
 WINDOW = {"sliding_window": 24}  # longer than the trial at load, and shorter than the prompts
 EXPERTS = {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 48}
@@ -160,7 +162,7 @@ def test_preempted_sequences_resume(checkpoint, model_type):
 
 
 def test_long_spans_are_attended_in_tiles(checkpoint, monkeypatch):
-    monkeypatch.setattr(attention, "_MAX_SCORES", 2000)
+    monkeypatch.setattr(attention, "_CPU_LIMITS", attention._CPU_LIMITS._replace(scores=2000))
     folder = checkpoint("gemma2")
     with open_engine(folder, backend="torch", threads=1) as engine:
         requests = [generation(engine, tokens(length)) for length in (150, 35, 33)]
@@ -250,24 +252,69 @@ def test_barts_greedy_text_starts_with_its_forced_token(tmp_path):
 
 
 @pytest.mark.parametrize("position", [3, 49], ids=["in an early chunk", "in the last chunk"])
-def test_one_sequences_fault_spares_the_others(checkpoint, caplog, position):
+@pytest.mark.parametrize("model_type", ["bloom", "llama"])
+def test_one_sequences_fault_spares_the_others(checkpoint, caplog, model_type, position):
     def fail_on_marked_token(module, args):
         if 270 in args[0]:
             raise IndexError("out of range")
 
-    folder, marked = checkpoint("bloom"), tokens(50)
+    folder, marked = checkpoint(model_type), tokens(50)
     marked[position] = 270
     with open_engine(folder, **SMALL_STEPS) as engine, caplog.at_level(logging.ERROR):
         model = engine.backend.network.model
         model.get_input_embeddings().register_forward_pre_hook(fail_on_marked_token)
         sound = [generation(engine, tokens(n)) for n in (9, 30)]
         first, failed, last = run(engine, [sound[0], request(marked), sound[1]])
-        assert not engine.backend._executor._states
+        assert engine.backend.shape.paged or not engine.backend._executor._states
+        # Nothing of the failed pass was cached.
+        (again,) = run(engine, [request(marked)])
+        assert again.finish is Finish.ERROR
     assert (failed.finish, failed.error) == (Finish.ERROR, "the model failed: IndexError")
-    assert caplog.text.count("IndexError: out of range") == 1
+    assert caplog.text.count("IndexError: out of range") == 2
     reference = load_reference(folder)
     assert worst_error(reference, sound[0], first) < 1e-3
     assert worst_error(reference, sound[1], last) < 1e-3
+
+
+def test_a_step_that_runs_out_of_memory_is_done_in_parts(checkpoint):
+    def overreach(module, args):
+        if args[0].shape[1] > 3:
+            torch.empty(1 << 50)
+
+    folder = checkpoint("llama")
+    with open_engine(folder, **SMALL_STEPS) as engine:
+        model = engine.backend.network.model
+        model.get_input_embeddings().register_forward_pre_hook(overreach)
+        model.get_output_embeddings().register_forward_pre_hook(overreach)
+        assert_true_numbers(folder, engine, [generation(engine, tokens(n)) for n in (9, 30)])
+
+
+@pytest.mark.parametrize("model_type", ["gemma2", "bloom", "mamba", "openai-gpt", "bart", "t5"])
+def test_hidden_states_and_distributions_match_transformers(checkpoint, model_type):
+    folder, prompt = checkpoint(model_type), tokens(40)
+    reference = load_reference(folder)
+    inputs, targets = {"input_ids": torch.tensor([prompt])}, ()
+    if reference.config.is_encoder_decoder:
+        targets = tuple(tokens(30))
+        start = reference.config.decoder_start_token_id
+        inputs["decoder_input_ids"] = torch.tensor([[start, *targets]])
+    with torch.no_grad():
+        output = reference(**inputs, output_hidden_states=True)
+    states = torch.cat(output.get("decoder_hidden_states") or output.hidden_states).numpy()
+    asked = request(
+        prompt,
+        target_ids=targets,
+        stopping=Stopping(max_tokens=0),
+        hidden_layers=(0, len(states) - 1),
+        logprobs=Logprobs(distributions_from=26),
+    )
+    with open_engine(folder, **SMALL_STEPS) as engine:
+        assert engine.card.num_layers == len(states) - 1
+        _, reply, again = run(engine, [generation(engine, tokens(7)), asked, asked])
+    expected = output.logits[0, 26:].log_softmax(-1).numpy()
+    for one in (reply, again):
+        assert one.hidden_states == pytest.approx(states[[0, -1]], abs=1e-3)
+        assert one.distributions == pytest.approx(expected, abs=1e-3)
 
 
 @pytest.mark.parametrize("model_type", ["llama", "bamba", "mamba"])
@@ -310,7 +357,7 @@ def test_every_tensor_is_on_the_models_device(checkpoint, model_type):
     with OneDevice():
         executor.allocate(3)
         executor.run(first)
-        hidden, faults = executor.run(second)
-        assert not faults
+        hidden, lost = executor.run(second)
+        assert not lost and not first.failed and not second.failed
         logits = network.logits(hidden)
     assert (logits.device.type, len(logits)) == ("meta", 2)

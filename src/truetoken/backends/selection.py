@@ -102,6 +102,7 @@ def _open_torch(
         checkpoint.fetch_for_transformers(trust_remote_code=False)
     except UnsupportedModelError as error:
         raise LoadError(f"{reason}, but {error.marked}") from None
+    logger.info("Importing torch and transformers for %s", checkpoint.name)
     with _needing_extra(f"{reason}, so the torch backend is needed"):
         from truetoken.backends.torch.backend import TorchBackend
     backend = TorchBackend(checkpoint, kernels, config)

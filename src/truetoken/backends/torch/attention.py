@@ -11,9 +11,17 @@ from torch import Tensor
 from truetoken.backends.torch.executor import slots_of
 from truetoken.batch import Span
 
-# These bound the memory of one call: its scores for each head, and the keys that it gathers.
-_MAX_SCORES = 1 << 20
-_MAX_KEYS = 1 << 14
+
+class _Limits(NamedTuple):
+    """These bound the memory of one call."""
+
+    scores: int  # for each head
+    keys: int  # that it gathers
+    height: int  # of a tile
+
+
+# A CPU does best with what fits its caches, and a GPU with few calls.
+_CPU_LIMITS, _GPU_LIMITS = _Limits(1 << 20, 1 << 14, 512), _Limits(1 << 23, 1 << 17, 2048)
 
 
 @dataclass(frozen=True)
@@ -42,9 +50,10 @@ class Group(NamedTuple):
 
 
 def plan_groups(spans: Sequence[Span], visibility: Visibility, device: torch.device) -> list[Group]:
+    limits = _CPU_LIMITS if device.type == "cpu" else _GPU_LIMITS
     members: list[list[_Tile]] = []
-    for tile in sorted(_tiles(spans), key=lambda tile: (tile.num_rows, tile.end)):
-        if members and _may_join(members[-1], tile):
+    for tile in sorted(_tiles(spans, limits), key=lambda tile: (tile.num_rows, tile.end)):
+        if members and _may_join(members[-1], tile, limits):
             members[-1].append(tile)
         else:
             members.append([tile])
@@ -74,23 +83,23 @@ def attend(
     return output
 
 
-def _tiles(spans: Sequence[Span]) -> Iterator[_Tile]:
+def _tiles(spans: Sequence[Span], limits: _Limits) -> Iterator[_Tile]:
     row = 0
     for span in spans:
         length = len(span.token_ids)
-        height = min(512, max(16, _MAX_SCORES // (span.start + length)))
+        height = min(limits.height, max(16, limits.scores // (span.start + length)))
         for first in range(0, length, height):
             end = min(length, first + height)
             yield _Tile(end - first, span.start + end, row + first, span.blocks)
         row += length
 
 
-def _may_join(tiles: list[_Tile], tile: _Tile) -> bool:
+def _may_join(tiles: list[_Tile], tile: _Tile, limits: _Limits) -> bool:
     num_keys = (len(tiles) + 1) * tile.end
     return (
         tile.num_rows == tiles[0].num_rows
         and tile.end <= tiles[0].end * 3 // 2 + 32  # little of the work is padding
-        and num_keys <= min(_MAX_KEYS, _MAX_SCORES // tile.num_rows)
+        and num_keys <= min(limits.keys, limits.scores // tile.num_rows)
     )
 
 

@@ -1,19 +1,23 @@
 """Runs a batch on a model of transformers. Its logits go through the native sampler."""
 
+import logging
 from collections.abc import Sequence
 
 import torch
 import transformers
 
 from truetoken.backends.torch import devices, limits, probe
-from truetoken.backends.torch.failures import loading
+from truetoken.backends.torch.failures import loading, report
 from truetoken.backends.torch.pretrained import load_model
-from truetoken.batch import Batch, LogitsResult, ModelShape, Store
+from truetoken.backends.torch.sampling import read_on_device
+from truetoken.batch import Batch, LogitsQuery, LogitsResult, ModelShape, Store
 from truetoken.checkpoints.checkpoint import Checkpoint
 from truetoken.config import EngineConfig
 from truetoken.errors import setting
 from truetoken.kernels._native import Kernels
 from truetoken.kernels.logits import read_logits
+
+logger = logging.getLogger(__name__)
 
 _LOGIT_ROWS = 64  # held at one time
 
@@ -28,6 +32,7 @@ class TorchBackend:
             self.device = devices.open_device(config.device)
             trusted = config.trust_remote_code
             model = load_model(checkpoint, self.device, dtype, trust_remote_code=trusted)
+        logger.info("Trying which way of running the model gives its own numbers")
         with loading(f"transformers cannot run {checkpoint.name}"), torch.inference_mode():
             default_context, max_context = limits.context_limits(model)
             choice = probe.choose(model, dtype, max_context)
@@ -35,8 +40,10 @@ class TorchBackend:
                 vocab_size=choice.vocab_size,
                 max_context=max_context,
                 default_context=default_context,
+                hidden_size=choice.hidden_size,
+                num_layers=choice.num_layers,
                 block_bytes=choice.executor.measure_block(),
-                decoder_start_id=limits.decoder_start_id(model),
+                decoder_start_id=limits.decoder_start_id(model, choice.vocab_size),
                 paged=choice.executor.paged,
                 discards=False,
             )
@@ -59,14 +66,13 @@ class TorchBackend:
         self._use_threads()
         results: list[LogitsResult] = []
         with torch.inference_mode():
-            hidden, faults = self._executor.run(batch)
-            sound = [query for index, query in enumerate(batch.queries) if index not in faults]
-            for first in range(0, len(sound), _LOGIT_ROWS):
+            hidden, lost = self._executor.run(batch)
+            queries = [query for index, query in enumerate(batch.queries) if index not in lost]
+            for first in range(0, len(queries), _LOGIT_ROWS):
                 rows = slice(first, first + _LOGIT_ROWS)
-                logits = self.network.logits(hidden[rows]).contiguous().cpu().numpy()
-                results += read_logits(self._kernels, logits, sound[rows])
-        for index in sorted(faults):
-            results.insert(index, LogitsResult(0, None, faults[index]))
+                results += self._read(hidden[rows], queries[rows])
+        for index in lost:
+            results.insert(index, LogitsResult(0, None))
         return results
 
     def discard(self, store: Store, pages: Sequence[int]) -> None:
@@ -74,6 +80,22 @@ class TorchBackend:
 
     def forget(self, sequence: int) -> None:
         self._executor.forget(sequence)
+
+    def _read(self, hidden: torch.Tensor, queries: list[LogitsQuery]) -> list[LogitsResult]:
+        """If it fails, as for lack of memory, it tries half of the rows at a time."""
+        try:
+            if self.device.type != "cpu":
+                return read_on_device(self._kernels, self.network.logits(hidden), queries)
+            return read_logits(
+                self._kernels, self.network.logits(hidden).contiguous().numpy(), queries
+            )
+        except Exception as error:
+            if len(queries) == 1:
+                return [LogitsResult(0, None, report(error))]
+        middle = len(queries) // 2
+        return self._read(hidden[:middle], queries[:middle]) + self._read(
+            hidden[middle:], queries[middle:]
+        )
 
     def _use_threads(self) -> None:
         """The setting belongs to the calling thread, and the engine's is not the one that loads."""

@@ -22,6 +22,8 @@ def open_device(name: str) -> torch.device:
         raise LoadError(f"{asked}: torch finds {count} {kind.upper()} device(s) here")
     if kind == "cuda":
         torch.backends.cudnn.allow_tf32 = False  # it would round float32 convolutions to 10 bits
+        # cuDNN builds a graph for each new length of keys, and every step has one.
+        torch.backends.cuda.enable_cudnn_sdp(False)
     return torch.device(kind, index)
 
 

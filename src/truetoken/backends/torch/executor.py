@@ -13,8 +13,8 @@ from truetoken.batch import BLOCK_SIZE, Batch, Span
 class Outcome(NamedTuple):
     """What a batch's queries are to be answered from."""
 
-    hidden: Tensor  # [queries without a fault, width], in their order
-    faults: dict[int, str]  # by index of query
+    hidden: Tensor  # [queries that are not lost, width], in their order
+    lost: list[int]  # the indices of queries whose sequence failed, rising
 
 
 class Executor(Protocol):

@@ -1,13 +1,16 @@
-"""What torch and transformers say when they fail, as one line."""
+"""When torch or transformers fails: at load, or in a step."""
 
 import logging
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import torch
 from transformers.utils import logging as their_logging
 
 from truetoken.errors import LoadError
+
+logger = logging.getLogger(__name__)
 
 _TERMINAL_STYLE = re.compile(r"\x1b\[[0-9;]*m")
 _MAX_CHARS = 400
@@ -18,6 +21,17 @@ def one_line(error: Exception) -> str:
     if len(text) > _MAX_CHARS:
         text = text[:_MAX_CHARS] + "..."
     return f"{type(error).__name__}: {text}" if text else type(error).__name__
+
+
+def report(error: Exception) -> str:
+    """Logs an error that ends one sequence, and returns what its caller is told.
+
+    Some errors leave CUDA unusable. Those are raised again here, and stop the engine.
+    """
+    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+        torch.cuda.synchronize()
+    logger.error("The model failed on a sequence", exc_info=error)
+    return f"the model failed: {type(error).__name__}"
 
 
 @contextmanager

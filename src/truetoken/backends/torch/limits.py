@@ -1,14 +1,11 @@
 """How long a model's sequences may be, and where its decoder starts."""
 
-import logging
 from typing import Any
 
 import torch
 from transformers import PreTrainedModel
 
-from truetoken.errors import LoadError
-
-logger = logging.getLogger(__name__)
+from truetoken.models import limits
 
 _LENGTH_KEYS = (
     "max_position_embeddings",
@@ -32,43 +29,24 @@ def context_limits(model: PreTrainedModel) -> tuple[int, int]:
     context = min((n for n in lengths if type(n) is int and n > 0), default=None)
     if context is None:
         return _OPEN_DEFAULT, _OPEN_MAX
-
-    caps, reach = [], context
-    for rope in _rotary_settings(text):
-        kind = str(rope.get("rope_type") or rope.get("type"))
-        original = rope.get("original_max_position_embeddings") or context
-        if "dynamic" in kind:
-            caps.append(context)
-        elif kind in ("longrope", "su"):
-            caps.append(getattr(text, "original_max_position_embeddings", None) or original)
-        elif kind == "yarn":
-            reach = max(reach, int(original * (rope.get("factor") or 1)))
-    if not caps:
-        return context, reach
-    context = min(context, *caps)
-    logger.warning(
-        "The context is capped at %d tokens: past that, this model's rotary scaling depends "
-        "on the total length, so a token's logprobs would depend on what follows it",
-        context,
-    )
-    return context, context
+    return limits.context_limits(context, _rotary_settings(text))
 
 
-def decoder_start_id(model: PreTrainedModel) -> int | None:
+def decoder_start_id(model: PreTrainedModel, vocab_size: int) -> int | None:
     """None for a decoder-only model."""
     if not model.config.is_encoder_decoder:
         return None
-    for key in ("decoder_start_token_id", "bos_token_id", "pad_token_id"):
-        for source in (getattr(model, "generation_config", None), model.config):
-            if type(token_id := getattr(source, key, None)) is int:
-                return token_id
-    raise LoadError("the checkpoint names no decoder_start_token_id")
+    generation = getattr(model, "generation_config", None)
+    named = generation.to_dict() if generation else {}
+    return limits.decoder_start_id(named, model.config.to_dict(), vocab_size)
 
 
 def _rotary_settings(config: Any) -> list[dict[str, Any]]:
     """There is one set for the model, or one for each type of layer."""
     settings = getattr(config, "rope_parameters", None) or {}
-    return [settings, *(value for value in settings.values() if isinstance(value, dict))]
+    sets = [settings, *(value for value in settings.values() if isinstance(value, dict))]
+    key = "original_max_position_embeddings"  # Phi-3 keeps it outside them
+    return [{**rope, key: getattr(config, key, None) or rope.get(key)} for rope in sets]
 
 
 def _table_lengths(model: PreTrainedModel) -> list[int]:

@@ -6,7 +6,8 @@ its logits (scales, soft caps, biases, further layers) is done by its own code.
 """
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -14,6 +15,8 @@ from torch import Tensor
 from transformers import PreTrainedModel
 from transformers.modeling_outputs import BaseModelOutput
 from transformers.utils.generic import ModelOutput
+
+from truetoken.batch import Span
 
 
 class Body(NamedTuple):
@@ -37,6 +40,7 @@ class Network:
         self.device = model.device
         self.is_encoder_decoder = bool(model.config.is_encoder_decoder)
         self.parameter_names = frozenset(inspect.signature(model.forward).parameters)
+        self._passes: list[Tensor] | None = None  # each one's hidden states, while they are wanted
 
     def row(self, values: Sequence[int]) -> Tensor:
         """[1, values]"""
@@ -60,15 +64,35 @@ class Network:
     def hidden_states(self, token_ids: Sequence[int], **inputs: Any) -> tuple[Tensor, ModelOutput]:
         """[tokens, width], and the output that holds the cache."""
         inputs[self.decoder_input("input_ids")] = self.row(token_ids)
-        if self.body is None:
-            output = self.model(**inputs)
-            return output.logits[0], output
-        with self.body.module.register_forward_hook(_stop):
-            try:
-                self.model(**inputs)
-            except _BodyReturned as returned:
-                return returned.output["last_hidden_state"][0], returned.output
-        raise RuntimeError("the model did not call its body")
+        if self._passes is None:
+            return self._run_body(inputs)
+        hidden, output = self._run_body({**inputs, "output_hidden_states": True})
+        states = dict(output).get("decoder_hidden_states") or output["hidden_states"]
+        self._passes.append(torch.stack([layer[0] for layer in states]))
+        return hidden, output
+
+    @contextmanager
+    def recording(self) -> Iterator[list[Tensor]]:
+        """Collects every layer's hidden states, as [layers, tokens, hidden size] for each pass."""
+        self._passes = []
+        try:
+            yield self._passes
+        finally:
+            self._passes = None
+
+    @contextmanager
+    def filling_hidden_out(self, spans: Sequence[Span]) -> Iterator[None]:
+        """The passes inside must end with the spans' tokens, in order."""
+        if all(span.hidden_out is None for span in spans):
+            yield
+            return
+        with self.recording() as passes:
+            yield
+        lengths = [len(span.token_ids) for span in spans]
+        parts = torch.split(torch.cat(passes, 1)[:, -sum(lengths) :], lengths, 1)
+        for span, part in zip(spans, parts, strict=True):
+            if span.hidden_out is not None:
+                span.hidden_out[:] = part[list(span.hidden_layers)].float().cpu().numpy()
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[rows, vocabulary] in float32, for rows of any sequences in any order."""
@@ -85,6 +109,17 @@ class Network:
         finally:
             module.forward = forward
         return logits[0].float()
+
+    def _run_body(self, inputs: dict[str, Any]) -> tuple[Tensor, ModelOutput]:
+        if self.body is None:
+            output = self.model(**inputs)
+            return output.logits[0], output
+        with self.body.module.register_forward_hook(_stop):
+            try:
+                self.model(**inputs)
+            except _BodyReturned as returned:
+                return returned.output["last_hidden_state"][0], returned.output
+        raise RuntimeError("the model did not call its body")
 
 
 def find_body(model: PreTrainedModel, inputs: dict[str, Any]) -> Body | None:

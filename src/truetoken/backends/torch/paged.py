@@ -11,6 +11,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from truetoken.backends.torch.attention import Group, Visibility, attend, plan_groups
 from truetoken.backends.torch.executor import Outcome, positions_of, slots_of
+from truetoken.backends.torch.failures import report
 from truetoken.backends.torch.network import Network
 from truetoken.batch import BLOCK_SIZE, Batch, Copy, Span
 
@@ -90,8 +91,9 @@ class PagedExecutor:
     paged = True
     description = "packed batches on paged KV"
 
-    def __init__(self, network: Network) -> None:
+    def __init__(self, network: Network, *, recovers: bool = True) -> None:
         self._network = network
+        self._recovers = recovers
         self._tables = _Tables()
         config = network.model.config
         parts = {"": config, **{name: getattr(config, name, None) for name in config.sub_configs}}
@@ -119,12 +121,30 @@ class PagedExecutor:
         for copy in batch.copies:
             self._tables.copy(copy)
         if batch.spans:
-            self._compute(batch.spans)
+            self._compute_in_parts(batch.spans, batch.failed)
         slots = self._network.row([query.slot for query in batch.queries])[0]
-        return Outcome(self._tables["hidden"].index_select(0, slots), {})
+        return Outcome(self._tables["hidden"].index_select(0, slots), [])
 
     def forget(self, sequence: int) -> None:
         """All state is in blocks."""
+
+    def _compute_in_parts(self, spans: Sequence[Span], failed: dict[int, str]) -> None:
+        """A pass that fails is halved, until it fits the memory or one token is to blame."""
+        if spans[0].sequence in failed:
+            return
+        try:
+            with self._network.filling_hidden_out(spans):
+                self._compute(spans)
+            return
+        except Exception as error:
+            if not self._recovers:
+                raise
+            if len(spans) == len(spans[0].token_ids) == 1:
+                failed[spans[0].sequence] = report(error)
+                return
+        # Outside the handler, whose traceback holds the failed pass's tensors.
+        for half in _halves(spans):
+            self._compute_in_parts(half, failed)
 
     def _compute(self, spans: Sequence[Span]) -> None:
         network = self._network
@@ -144,6 +164,22 @@ class PagedExecutor:
         if not step.num_calls:
             raise UnpageableError("its attention cannot be replaced")
         self._tables.write("hidden", step.slots, hidden)
+
+
+def _halves(spans: Sequence[Span]) -> list[Sequence[Span]]:
+    if len(spans) > 1:
+        return [spans[: len(spans) // 2], spans[len(spans) // 2 :]]
+    (span,), middle = spans, len(spans[0].token_ids) // 2
+    return [
+        [
+            span._replace(
+                token_ids=span.token_ids[rows],
+                start=span.start + rows.start,
+                hidden_out=None if span.hidden_out is None else span.hidden_out[:, rows],
+            )
+        ]
+        for rows in (slice(0, middle), slice(middle, None))
+    ]
 
 
 def obstacle_to_paging(network: Network) -> str | None:

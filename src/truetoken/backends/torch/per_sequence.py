@@ -1,7 +1,6 @@
 """A forward pass for each sequence, on a cache of the model's own kind."""
 
-import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import Any
@@ -11,10 +10,9 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from truetoken.backends.torch.executor import Outcome, positions_of, slots_of
+from truetoken.backends.torch.failures import report
 from truetoken.backends.torch.network import Network
 from truetoken.batch import BLOCK_SIZE, Batch, Span
-
-logger = logging.getLogger(__name__)
 
 # What `forward` may call its cache. Its output uses the same name.
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
@@ -35,17 +33,12 @@ class _State:
     tokens: list[int] = field(default_factory=list)
     num_cached: int = 0
     cache: object = None
-    fault: str | None = None  # kept until a query can carry it
-
-
-def _log(error: Exception) -> None:
-    logger.error("The model failed on a sequence", exc_info=error)
 
 
 class PerSequenceExecutor:
     """`prepared` is for models that rely on their caller for an empty cache, positions and a mask.
 
-    An error in one sequence's pass goes to `on_error`, and becomes that sequence's fault.
+    If it `recovers`, an error in one sequence's pass ends that sequence alone.
     """
 
     paged = False
@@ -56,13 +49,13 @@ class PerSequenceExecutor:
         feeding: Feeding,
         *,
         prepared: bool,
-        on_error: Callable[[Exception], None] = _log,
+        recovers: bool = True,
     ) -> None:
         self.description = feeding.value
         self._network = network
         self._feeding = feeding
         self._prepared = prepared
-        self._on_error = on_error
+        self._recovers = recovers
         names = (name for name in _CACHE_NAMES if name in network.parameter_names)
         self._cache_name = next(names, _CACHE_NAMES[0])
         self._states: dict[int, _State] = {}
@@ -89,32 +82,33 @@ class PerSequenceExecutor:
         for source in batch.sources:
             self._states[source.sequence] = _State(source.token_ids)
         wanted = {query.slot for query in batch.queries}
-        found: dict[int, Tensor | str] = {}
+        found: dict[int, Tensor] = {}
         for span in batch.spans:
-            found |= self._read(span, wanted)
-        answers = [found[query.slot] for query in batch.queries]
-        rows = [answer for answer in answers if isinstance(answer, Tensor)]
-        faults = {index: answer for index, answer in enumerate(answers) if isinstance(answer, str)}
-        return Outcome(torch.stack(rows) if rows else torch.empty(0), faults)
+            try:
+                found |= self._read(span, wanted)
+            except Exception as error:
+                if not self._recovers:
+                    raise
+                batch.failed[span.sequence] = report(error)
+        rows = [found[query.slot] for query in batch.queries if query.slot in found]
+        lost = [index for index, query in enumerate(batch.queries) if query.slot not in found]
+        return Outcome(torch.stack(rows) if rows else torch.empty(0), lost)
 
     def forget(self, sequence: int) -> None:
         self._states.pop(sequence, None)
 
-    def _read(self, span: Span, wanted: set[int]) -> dict[int, Tensor | str]:
-        """The hidden state, or the fault, for each wanted slot of the span."""
+    def _read(self, span: Span, wanted: set[int]) -> dict[int, Tensor]:
+        """The hidden state for each wanted slot of the span."""
         state = self._states.setdefault(span.sequence, _State())
         state.tokens += span.token_ids
         slots = slots_of(span.blocks, positions_of(span)).tolist()
         rows = {slot: row - len(slots) for row, slot in enumerate(slots) if slot in wanted}
         # Where only the first pass can take many tokens, it waits for as many as it can get.
-        if state.fault is None and (rows or self._feeding is Feeding.CHUNKS):
-            try:
-                hidden = self._advance(state)
-                return {slot: hidden[row].clone() for slot, row in rows.items()}
-            except Exception as error:
-                self._on_error(error)
-                state.fault, state.cache = f"the model failed: {type(error).__name__}", None
-        return dict.fromkeys(rows, state.fault or "")
+        if not rows and span.hidden_out is None and self._feeding is not Feeding.CHUNKS:
+            return {}
+        with self._network.filling_hidden_out([span]):
+            hidden = self._advance(state)
+        return {slot: hidden[row].clone() for slot, row in rows.items()}
 
     def _advance(self, state: _State) -> Tensor:
         """Catches up with the tokens. The result ends with the hidden states of the new ones."""

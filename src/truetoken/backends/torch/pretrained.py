@@ -13,6 +13,7 @@ from truetoken.backends.torch.devices import free_memory
 from truetoken.checkpoints.checkpoint import Checkpoint
 from truetoken.checkpoints.layouts import WRAPPERS
 from truetoken.errors import LoadError, setting
+from truetoken.machine import size_text
 
 logger = logging.getLogger(__name__)
 
@@ -29,11 +30,13 @@ def load_model(
     auto_class = _auto_class(checkpoint, config, trust_remote_code)
     checkpoint.fetch_weights()
     _check_memory(checkpoint, config, device, dtype)
+    logger.info("Loading %s of weights onto %s", size_text(checkpoint.weight_bytes), device)
     try:
         model, report = auto_class.from_pretrained(
             checkpoint.folder,
             config=config,
             dtype=dtype,
+            device_map=device,  # so that the host holds only a few tensors at a time
             trust_remote_code=trust_remote_code,
             weights_only=True,
             key_mapping=_unwrapping(checkpoint),
@@ -46,7 +49,7 @@ def load_model(
             "and pickles are loaded weights-only"
         ) from error
     _check_report(checkpoint.name, report)
-    placed: PreTrainedModel = model.to(device).eval()
+    placed: PreTrainedModel = model.eval()
     return placed
 
 
@@ -124,8 +127,8 @@ def _check_memory(
     if needed > (available := free_memory(device)):
         advice = f"; {setting('dtype', 'bfloat16')} halves that" if dtype == torch.float32 else ""
         raise LoadError(
-            f"too little memory for {checkpoint.name} on {device}: {available >> 20:,} MiB are "
-            f"available, and its weights need about {needed >> 20:,} MiB{advice}"
+            f"too little memory for {checkpoint.name} on {device}: {size_text(available)} are "
+            f"available, and its weights need about {size_text(needed)}{advice}"
         )
 
 

@@ -47,6 +47,8 @@ class Choice:
     network: Network
     executor: Executor
     vocab_size: int
+    num_layers: int
+    hidden_size: int
     why_not_paged: str | None
 
 
@@ -72,6 +74,7 @@ def choose(model: PreTrainedModel, dtype: torch.dtype, max_context: int) -> Choi
     if way is None:
         raise LoadError("this model's logits for a token depend on how many tokens follow it")
 
+    num_layers, hidden_size = trial.measure_layers(network)
     executor: Executor
     if way.feeding is None:
         executor = PagedExecutor(network)
@@ -79,7 +82,14 @@ def choose(model: PreTrainedModel, dtype: torch.dtype, max_context: int) -> Choi
         executor = PerSequenceExecutor(network, way.feeding, prepared=way.prepared)
         obstacle = obstacle or trial.failures.get(_Way(), "packed batches gave other logits")
     vocab_size = trial.expected[0].shape[-1]
-    return Choice(network=network, executor=executor, vocab_size=vocab_size, why_not_paged=obstacle)
+    return Choice(
+        network=network,
+        executor=executor,
+        vocab_size=vocab_size,
+        num_layers=num_layers,
+        hidden_size=hidden_size,
+        why_not_paged=obstacle,
+    )
 
 
 class _Trial:
@@ -117,6 +127,19 @@ class _Trial:
             return self._whole
         return network if error <= self._bounds.surely_rounding else self._whole
 
+    def measure_layers(self, network: Network) -> tuple[int, int]:
+        """Their number and hidden size, or zeros unless each gives one vector for each token."""
+        tokens = self._tokens[1]
+        encoded = network.encode(self._sources[1]) if network.is_encoder_decoder else {}
+        try:
+            with network.recording() as passes:
+                network.hidden_states(tokens, use_cache=False, **encoded)
+            num_states, num_tokens, size = passes[0].shape
+        except Exception:
+            logger.debug("The model gives no hidden states", exc_info=True)
+            return 0, 0
+        return (num_states - 1, size) if num_tokens == len(tokens) else (0, 0)
+
     def first_sound(self, network: Network, ways: list[_Way]) -> _Way | None:
         """Models differ in how much they amplify rounding, so the best way sets the standard."""
         errors: dict[_Way, float] = {}
@@ -138,10 +161,10 @@ class _Trial:
     def _error_of(self, network: Network, way: _Way) -> float:
         if way.feeding is not None:
             hidden = self._run(
-                PerSequenceExecutor(network, way.feeding, prepared=way.prepared, on_error=_raise)
+                PerSequenceExecutor(network, way.feeding, prepared=way.prepared, recovers=False)
             )
         else:
-            paged = PagedExecutor(network)
+            paged = PagedExecutor(network, recovers=False)
             try:
                 hidden = self._run(paged)
             finally:
@@ -187,7 +210,3 @@ def _error(logits: Tensor, expected: Tensor) -> float:
     logits, expected = logits[:, possible], expected[:, possible]
     spread = expected.var(-1).mean().clamp(min=1e-12)
     return float(((logits - expected).var(-1).mean() / spread).sqrt())
-
-
-def _raise(error: Exception) -> None:
-    raise error
