@@ -57,7 +57,7 @@ class Case:
 def case(request, model, tmp_path_factory):
     folder = tmp_path_factory.mktemp("job")
     case = make_case(request.param, folder / "in.jsonl")
-    run_here(*case.arguments(folder / f"out{case.suffix}", "-m", model))
+    run_here(*case.arguments(folder / f"out{case.suffix}", "--model", model))
     case.unbroken = (folder / f"out{case.suffix}").read_bytes()
     return case
 
@@ -77,14 +77,14 @@ def test_a_killed_run_ends_with_the_unbroken_results(case, model, tmp_path):
     size = random.Random(case.name).randrange(len(case.unbroken) // 4)
     with started(model, *case.arguments(output, "--resume")):
         wait_until(lambda: output.exists() and output.stat().st_size > size)
-    run_here(*case.arguments(output, "--resume", "-m", model))
+    run_here(*case.arguments(output, "--resume", "--model", model))
     assert case.results(output.read_bytes()) == case.results(case.unbroken)
 
     # A kill may fall inside any write, or after the last.
     whole = output.read_bytes()
     for cut in (len(whole) - 1, whole.rindex(b"\n", 0, -1) + 1, len(whole) - 300, len(whole)):
         output.write_bytes(whole[:cut])
-        run_here(*case.arguments(output, "--resume", "-m", model))
+        run_here(*case.arguments(output, "--resume", "--model", model))
         assert case.results(output.read_bytes()) == case.results(case.unbroken)
 
 
@@ -99,7 +99,7 @@ def test_a_full_disk_is_named_and_loses_no_row(case, model, tmp_path):
     kept = output.read_bytes()
     assert room - 1000 < len(kept) <= room
     assert kept.endswith(b"\n")
-    run_here(*case.arguments(output, "--resume", "-m", model))
+    run_here(*case.arguments(output, "--resume", "--model", model))
     assert output.read_bytes().startswith(kept)
     assert case.results(output.read_bytes()) == case.results(case.unbroken)
 
@@ -111,10 +111,10 @@ def test_another_run_is_not_resumed(model, tmp_path):
     def refuses(words, *flags):
         before = output.read_bytes()
         with pytest.raises(TruetokenError, match=words):
-            run_here("score", source, "-o", output, "--resume", "-m", model, *flags)
+            run_here("score", source, "-o", output, "--resume", "--model", model, *flags)
         assert output.read_bytes() == before
 
-    run_here("score", source, "-o", output, "-m", model)
+    run_here("score", source, "-o", output, "--model", model)
     stored, whole = json.loads(record.read_text()), output.read_text()
     assert (list(stored), stored["version"]) == (["version", "settings"], 1)
     assert stored["settings"]["its input"] == (
@@ -138,7 +138,7 @@ def test_another_run_is_not_resumed(model, tmp_path):
 
 def test_score_gives_a_bad_row_its_error_and_goes_on(model, llm, tmp_path, caplog):
     source = write_lines(tmp_path / "in.csv", ["id,text", "1,a", "2,b,c", "3,d"])
-    run_here("score", source, "-o", tmp_path / "out.csv", "-m", model)
+    run_here("score", source, "-o", tmp_path / "out.csv", "--model", model)
     first, bad, last = csv.DictReader((tmp_path / "out.csv").read_text().splitlines())
     assert [float(row["logprob"]) for row in (first, last)] == [
         score.logprob for score in llm.score("", ["a", "d"])
@@ -155,7 +155,7 @@ def test_score_warns_of_cells_that_touch_and_takes_a_separator(model, llm, tmp_p
         ([], "key"),
     ]:
         assert not caplog.text
-        run_here("score", source, "-o", output, "--context-column", "q", "-m", model, *flags)
+        run_here("score", source, "-o", output, "--context-column", "q", "--model", model, *flags)
         assert read_lines(output)[0]["logprob"] == llm.score("the", [scored])[0].logprob
     assert "line 2: context and text were joined with no space" in caplog.text
 
@@ -166,7 +166,7 @@ def test_classify_adds_the_library_s_labels(model, llm, tmp_path):
     prompt = write_lines(tmp_path / "prompt.txt", ["{labels}", "{text}?"])
     flags = ("--labels", "x, yy", "--label", "z,z", "--prompt-file", prompt, "--chat")
     flags += ("--calibrate", "--normalize", "tokens", "--max-model-len", 64)
-    run_here("classify", source, "-o", output, "-m", model, *flags)
+    run_here("classify", source, "-o", output, "--model", model, *flags)
     first, long, empty, last = read_lines(output)
     chat = [{"role": "user", "content": "{labels}\n{text}?"}]
     labels, options = ["x", "yy", "z,z"], {"calibrate": True, "normalize": "tokens"}

@@ -70,7 +70,7 @@ def compare(
     own = {name: value for name, value in (own | {"backend": b_backend}).items() if value}
     with field_names({name: f"--b-{name}" for name in own}):
         checked = checks.engine_config(own)
-    first = replace(engine, model=a, speculation=False, max_cache_tokens=window or _WINDOW)
+    first = replace(engine, model=a, speculation=False, max_cache_tokens=2 * (window or _WINDOW))
     second = replace(first, model=b, **{name: getattr(checked, name) for name in own})
     outputs = {
         name: write for name, write in ((json_output, _as_json), (html_output, as_html)) if name

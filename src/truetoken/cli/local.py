@@ -23,22 +23,22 @@ StrideOption = Annotated[
 
 
 @contextmanager
-def loading(engine: EngineConfig, model: str | None) -> Iterator[EngineConfig]:
-    """Gives the settings with --model applied, and lets Ctrl-C end a load."""
-    if model is not None and engine.model not in (model, DEFAULT_MODEL):
-        raise BadParameter(f"give MODEL or --model, not both {engine.model} and {model}")
+def loading() -> Iterator[None]:
+    """Keeps a load quiet, and lets Ctrl-C end it."""
     logging.getLogger("truetoken").setLevel(logging.WARNING)
     try:
-        yield replace(engine, model=model or engine.model)
+        yield
     except KeyboardInterrupt:
         os._exit(INTERRUPTED)  # the threads of a download would hold up a normal exit
 
 
 def open_session(engine: EngineConfig, model: str | None, config: ServiceConfig) -> "Session":
-    with loading(engine, model) as engine:
+    if model is not None and engine.model not in (model, DEFAULT_MODEL):
+        raise BadParameter(f"give MODEL or --model, not both {engine.model} and {model}")
+    with loading():
         from truetoken.library.session import Session
 
-        return Session(engine, config)
+        return Session(replace(engine, model=model or engine.model), config)
 
 
 def unescape(text: str) -> str:

@@ -3,26 +3,29 @@
 import asyncio
 import hashlib
 import json
+import random
 import re
-from collections.abc import Iterator, Sequence
-from contextlib import closing
-from contextvars import ContextVar
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Option
 
-from truetoken.cli.flags import engine_flags, flag_groups, service_flags
+from truetoken.cli.flags import flag_groups, service_flags
 from truetoken.cli.jobs.columns import EncodingOption
 from truetoken.cli.jobs.output import check_output
 from truetoken.cli.jobs.run import CACHE_TOKENS, Job, ResumeOption, run_job
-from truetoken.cli.local import ModelOption, loading
+from truetoken.cli.local import loading
+from truetoken.cli.model_flags import ModelFlags, model_flags, other_engine_flags
 from truetoken.cli.rows.formats import Format, Records
 from truetoken.cli.rows.opening import open_input
 from truetoken.cli.rows.reader import Notes, Row, survey
+from truetoken.cli.vllm_flags import vllm_flags
 from truetoken.config import EngineConfig, ServiceConfig
 from truetoken.errors import EngineDeadError
-from truetoken.service import Options, PreparedCall, PromptInput, ServedModels, Service
+from truetoken.service import ServedModels
+from truetoken.service.preparation import SEEDS_OF_TASK
 
 if TYPE_CHECKING:
     from starlette.types import ASGIApp
@@ -30,11 +33,9 @@ if TYPE_CHECKING:
 _PATH = re.compile(r"(?:/[\w.:-]+)+", re.ASCII)
 _ROWS_IN_FLIGHT = 256
 _RETRY_S = 0.1
-_NO_OPTIONS = Options()
-_row_seed: ContextVar[int] = ContextVar("row_seed")
 
 
-@flag_groups(engine=engine_flags, config=service_flags)
+@flag_groups(chosen=model_flags, engine=other_engine_flags, config=service_flags, _vllm=vllm_flags)
 def run_batch(
     input_file: Annotated[
         str, Option("--input-file", "-i", help="JSONL or Parquet; - is standard input.")
@@ -43,45 +44,47 @@ def run_batch(
         str, Option("--output-file", "-o", help="A JSONL file to write; - is standard output.")
     ],
     resume: ResumeOption = False,
-    seed: Annotated[int, Option(help="Each request with no seed gets one made from this.")] = 0,
     encoding: EncodingOption = None,
-    model_option: ModelOption = None,
     *,
+    chosen: ModelFlags,
     engine: EngineConfig,
     config: ServiceConfig,
+    _vllm: None = None,
 ) -> None:
     """Answer a file of requests in OpenAI's batch format, with no server."""
     check_output(output_file, resume)
-    with open_input(input_file, output_file, encoding=encoding) as source:
+    engines, configs = chosen.configs(replace(engine, max_cache_tokens=CACHE_TOKENS), config)
+    with open_input(input_file, output_file, encoding=encoding) as source, ExitStack() as stack:
         records = Records(source, Format.parquet if source.is_parquet else Format.jsonl, "body")
         rows = _Requests(records)
         num_rows = survey(rows, records).num_rows
-        with loading(engine, model_option) as engine:
-            from truetoken.loading import load
+        with loading():
+            from truetoken.cli.services import served_models
+            from truetoken.loading import load_all
             from truetoken.server.app import build_app
+            from truetoken.server.monitoring.metrics import Metrics
 
-            model = load(replace(engine, max_cache_tokens=CACHE_TOKENS))
-        with closing(model), closing(Notes(source)) as notes:
-            service = _SeededService(model.card, model.tokenizer, model.generator, config)
-            models = ServedModels([service])
-            batch = _Batch(build_app(models, on_loopback=False), models, seed, notes)
-            job = Job(
-                source=source,
-                rows=rows,
-                num_rows=num_rows,
-                card=model.card,
-                settings={
-                    "the command": "run-batch",
-                    "--seed": seed,
-                    "--encoding": source.encoding,
-                    "--served-model-name": service.model_names,
-                    "the flags for requests": hashlib.sha256(repr(config).encode()).hexdigest(),
-                },
-                process=batch.answer,
-                opening=lambda row: _line(batch.names(row)).removesuffix(b"}\n"),
-                rows_in_flight=_ROWS_IN_FLIGHT,
-            )
-            run_job(job, output_file, resume)
+            loaded = [stack.enter_context(closing(model)) for model in load_all(engines)]
+        models, seed = served_models(loaded, configs, Metrics()), configs[0].seed or 0
+        notes = stack.enter_context(closing(Notes(source)))
+        batch = _Batch(build_app(models, on_loopback=False), models, seed, notes)
+        job = Job(
+            source=source,
+            rows=rows,
+            num_rows=num_rows,
+            cards=[service.card for service in models],
+            settings={
+                "the command": "run-batch",
+                "--seed": seed,
+                "--encoding": source.encoding,
+                "--served-model-name": [service.model_names for service in models],
+                "--max-logprobs": config.limits.max_logprobs,
+            },
+            process=batch.answer,
+            opening=lambda row: _line(batch.names(row)).removesuffix(b"}\n"),
+            rows_in_flight=_ROWS_IN_FLIGHT,
+        )
+        run_job(job, output_file, resume)
 
 
 @dataclass(frozen=True)
@@ -115,17 +118,6 @@ def _fault_of(cells: dict[str, Any], body: object) -> str | None:
     return "a batch cannot stream; leave out stream" if body.get("stream") else None
 
 
-class _SeededService(Service):
-    """Seeds each request by its row, so that a resumed run samples what an unbroken one does."""
-
-    async def plan(
-        self, inputs: Sequence[PromptInput], options: Options, fallback: Options = _NO_OPTIONS
-    ) -> PreparedCall:
-        if options.seed in (None, -1):
-            options = replace(options, seed=_row_seed.get())
-        return await super().plan(inputs, options, fallback)
-
-
 class _Batch:
     def __init__(self, app: "ASGIApp", models: ServedModels, seed: int, notes: Notes) -> None:
         import httpx
@@ -146,7 +138,7 @@ class _Batch:
         if row.error:
             status, body = 400, {"message": row.error, "type": "invalid_request_error"}
         else:
-            _row_seed.set(int(digest[-15:], 16))
+            SEEDS_OF_TASK.set(random.Random(digest))  # a resumed run samples the same
             status, body = await self._post(row)
             if status != 200:
                 self._notes.add(row.line, f"the request failed with status {status}")

@@ -71,18 +71,12 @@ def serve(
                 model.close()
 
         try:
+            from truetoken.cli.services import served_models
             from truetoken.server.lifecycle import run_server
-            from truetoken.server.monitoring.meter import MeteredClient
             from truetoken.server.monitoring.metrics import Metrics
-            from truetoken.service import ServedModels, Service
 
-            metrics, services = Metrics(), []
-            for position, own in enumerate(configs):
-                model = loaded[position]
-                name = (*own.served_model_names, model.card.name)[0]
-                client = MeteredClient(model.generator, metrics, name)
-                services.append(Service(model.card, model.tokenizer, client, own))
-            models = ServedModels(services)
+            metrics = Metrics()
+            models = served_models(loaded, configs, metrics)
             run_server(models, listener, server, metrics, close_all, cleanup_s=cleanup_s)
         finally:
             close_all()

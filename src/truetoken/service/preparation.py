@@ -3,6 +3,7 @@
 import random
 import sys
 from collections.abc import Collection, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, fields, replace
 from functools import cache, cached_property
 from typing import Any
@@ -24,6 +25,8 @@ from truetoken.types import Grammar, Logprobs, ModelCard, Request, Sampling, Sto
 # Each could forbid the one token that a grammar allows next.
 _AGAINST_GRAMMARS = ("allowed_token_ids", "bad_words", "min_tokens", "ignore_eos")
 _SAMPLING_FIELDS = {field.name for field in fields(Sampling)}
+# Set by a task whose unseeded requests must repeat, whatever other tasks do.
+SEEDS_OF_TASK: ContextVar[random.Random] = ContextVar("seeds")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -236,7 +239,8 @@ class CallPreparer:
             raise InvalidRequestError(message, "min_tokens")
 
     def _seed(self, given: int | None) -> int:
-        return self._seeds.getrandbits(64) if given is None or given == -1 else given % 2**64
+        seeds = SEEDS_OF_TASK.get(self._seeds)
+        return seeds.getrandbits(64) if given is None or given == -1 else given % 2**64
 
 
 def _fit_for_grammar(settled: Options, given: Options, param: str) -> Options:

@@ -112,7 +112,7 @@ class RowFile:
             source=self._source,
             rows=self._rows,
             num_rows=self._survey.num_rows,
-            card=card,
+            cards=[card],
             settings={
                 "--column": self._rows.records.column,
                 "--input-format": self._rows.records.format,

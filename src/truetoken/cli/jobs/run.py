@@ -4,7 +4,7 @@ import asyncio
 import hashlib
 import sys
 from collections import deque
-from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from typing import Annotated, Any
@@ -34,7 +34,7 @@ class Job:
     source: Source
     rows: Iterable[Row]
     num_rows: int
-    card: ModelCard
+    cards: Sequence[ModelCard]
     settings: Mapping[str, object]  # whatever else decides the results, by the name a user knows
     process: Callable[[Row], Coroutine[Any, Any, bytes]]  # gives the row's record
     opening: Callable[[Row], bytes]  # what that record starts with
@@ -46,8 +46,8 @@ def run_job(job: Job, output_name: str, resume: bool) -> None:
     job.source.file.seek(0)
     settings = {
         "its input": hashlib.file_digest(job.source.file, "sha256").hexdigest(),  # type: ignore[call-overload]
-        "the model": job.card.fingerprint,
-        "--max-model-len": job.card.context_len,
+        "the model": [card.fingerprint for card in job.cards],
+        "--max-model-len": [card.context_len for card in job.cards],
         **job.settings,
     }
     # Rows on a terminal show the progress themselves, and a bar would garble them.

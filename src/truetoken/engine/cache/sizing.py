@@ -69,7 +69,7 @@ def size_cache(
                 + _MIN_STATES * shape.state_bytes
                 for shape in shapes
             )
-            wanted = min(wanted, sum(bounded))
+            wanted = idle_limit = min(wanted, sum(bounded))
         memory = min(max(wanted, needed(longest)), int(free * share * _MAX_CACHE_SHARE))
     elif memory > free:
         raise LoadError(
