@@ -98,6 +98,9 @@ class Limits:
 class ServiceConfig:
     served_model_names: tuple[str, ...] = ()  # empty: the model's own name
     chat_template: str | None = None  # Jinja source, in place of the checkpoint's
+    default_chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    tool_call_parser: str | None = None  # left out, the chat template decides
+    reasoning_parser: str | None = None
     trust_special_tokens: bool = False
     override_generation_config: Mapping[str, Any] = field(default_factory=dict)
     generation_config: Mapping[str, Any] | None = None  # in place of the checkpoint's

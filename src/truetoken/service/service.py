@@ -9,6 +9,8 @@ from itertools import chain
 
 from truetoken.chat.messages import Chat
 from truetoken.config import ServiceConfig
+from truetoken.grammar.compiler import try_grammar
+from truetoken.grammar.workers import GrammarWorkers
 from truetoken.service import checks
 from truetoken.service.call import Call
 from truetoken.service.continuations import Continuation, Split, Splitter
@@ -20,7 +22,7 @@ from truetoken.service.scoring import Scoring, ScoringPreparer
 from truetoken.service.workers import INLINE_SIZE, LARGE_SIZE, Workers
 from truetoken.text.token_texts import TokenTexts
 from truetoken.text.tokenizer import Tokenizer
-from truetoken.types import EngineClient, EngineStats, ModelCard
+from truetoken.types import EngineClient, EngineStats, Grammar, ModelCard
 
 _SIZE_OF_A_SEQUENCE = 16
 _SIZE_OF_A_CONTINUATION = 256  # it is tokenised behind the context's end
@@ -45,6 +47,7 @@ class Service:
         self.completion_token_texts = TokenTexts.as_text(tokenizer.token_bytes, "bytes:")
         self.workers = Workers()
         self._generator = generator
+        self._sandbox = GrammarWorkers(try_grammar)
         self._preparer = CallPreparer(card, tokenizer, config)
         self._splitter = Splitter(card, tokenizer, self._preparer.reader, config.limits)
         self._scoring = ScoringPreparer(card, config.limits)
@@ -72,9 +75,14 @@ class Service:
         """Checks and tokenises. `fallback` holds a front end's defaults, below the server's."""
         call_id = secrets.token_hex(16)
         size = _size_of_call(inputs, options)
-        return await self.workers.run(
+        plan = await self.workers.run(
             size, lambda: self._preparer.plan(inputs, options, fallback, call_id)
         )
+        tried = {}
+        for grammar in dict.fromkeys(filter(None, (request.grammar for request in plan.requests))):
+            passed = await self._sandbox.run(replace(grammar, prefill="", budget=None))
+            tried[grammar] = replace(passed, prefill=grammar.prefill, budget=grammar.budget)
+        return await self.workers.run(size, lambda: _with_grammars(plan, tried)) if tried else plan
 
     async def submit(self, plan: PreparedCall) -> Call:
         """Raises OverloadedError if the queue has no room for the whole call."""
@@ -141,6 +149,13 @@ def _fingerprint_of(config: ServiceConfig) -> str:
     changed = {name: v for name, v in vars(config).items() if v != getattr(usual, name)}
     text = json.dumps(changed, sort_keys=True, default=repr)
     return f"-{hashlib.sha256(text.encode()).hexdigest()[:8]}" if changed else ""
+
+
+def _with_grammars(plan: PreparedCall, tried: dict[Grammar, Grammar]) -> PreparedCall:
+    """With each grammar as the sandbox passed it, and warnings of what it leaves out."""
+    requests = (replace(r, grammar=tried[r.grammar]) if r.grammar else r for r in plan.requests)
+    warnings = dict.fromkeys(text for grammar in tried.values() for text in grammar.warnings)
+    return replace(plan, requests=tuple(requests), warnings=(*plan.warnings, *warnings))
 
 
 def _size_of_call(inputs: Sequence[PromptInput], options: Options) -> int:
