@@ -5,8 +5,9 @@ Targets that need files write them in the current folder.
 
 import io
 import json
+import struct
 from contextlib import suppress
-from itertools import pairwise, product
+from itertools import pairwise, product, starmap
 from pathlib import Path
 
 from typer import BadParameter
@@ -25,6 +26,7 @@ from truetoken.chat.parts import CallPart, join_parts
 from truetoken.chat.reply import CallRules, ReplyFormat, ReplyReader
 from truetoken.chat.tools import tool_use
 from truetoken.checkpoints.checkpoint import open_checkpoint
+from truetoken.checkpoints.gguf.architectures import ARCHITECTURES
 from truetoken.checkpoints.safetensors import list_tensors
 from truetoken.cli.flags import parse_size
 from truetoken.cli.rows.lines import FileError, open_source
@@ -78,6 +80,51 @@ def safetensors(data):
     with suppress(LoadError):
         for tensor in list_tensors(path).values():
             assert tensor.view().data.nbytes == tensor.num_bytes
+
+
+def gguf(data):
+    """The input is a header. Zeros follow it for the tensors of the seeds."""
+    path = Path("model.gguf")
+    path.write_bytes(data + bytes(-len(data) % 32 + 32 * data.count(b".weight")))
+    with suppress(LoadError):
+        open_checkpoint(str(path), default_config={}).read_tokenizer().encode("a b")
+    with suppress(LoadError):
+        checkpoint = open_checkpoint(str(path))
+        for tensor in checkpoint.tensors.values():
+            assert tensor.view().shape == tensor.shape
+        check_supported(checkpoint)
+
+
+def _gguf_header(architecture, tokenizer):
+    def text(value):
+        return struct.pack("<Q", len(value.encode())) + value.encode()
+
+    def entry(key, value):
+        if isinstance(value, list):
+            is_text = isinstance(value[0], str)
+            items = map(text, value) if is_text else (struct.pack("<i", item) for item in value)
+            return (
+                text(key)
+                + struct.pack("<IIQ", 9, 8 if is_text else 5, len(value))
+                + b"".join(items)
+            )
+        if isinstance(value, str):
+            return text(key) + struct.pack("<I", 8) + text(value)
+        return text(key) + struct.pack("<II", 4, value)
+
+    sizes = {"block_count": 1, "context_length": 8, "embedding_length": 2, "feed_forward_length": 4}
+    sizes |= {"attention.head_count": 1, "attention.layer_norm_rms_epsilon": 1}
+    vocabulary = {"model": tokenizer, "pre": "qwen2", "merges": ["a b"], "scores": [0, 1, 2, 3]}
+    vocabulary |= {"tokens": ["<s>", "a", "b", "ab"], "token_type": [3, 1, 1, 1]}
+    keys = {"general.architecture": architecture}
+    keys |= {f"{architecture}.{key}": value for key, value in sizes.items()}
+    keys |= {f"tokenizer.ggml.{key}": value for key, value in vocabulary.items()}
+    names = ["token_embd.weight", "blk.0.attn_q.weight", "blk.0.ffn_norm.weight"]
+    tensors = (
+        text(name) + struct.pack("<IQQIQ", 2, 2, 4, 0, 32 * n) for n, name in enumerate(names)
+    )
+    start = b"GGUF" + struct.pack("<IQQ", 3, len(names), len(keys))
+    return start + b"".join([*starmap(entry, keys.items()), *tensors])
 
 
 def config(data):
@@ -156,7 +203,7 @@ def rows(data):
 
 TARGETS = {
     target.__name__: target
-    for target in (body, safetensors, config, stops, detokenizer, flags, reply, rows)
+    for target in (body, safetensors, gguf, config, stops, detokenizer, flags, reply, rows)
 }
 
 _SIZES = {"hidden_size": 64, "num_attention_heads": 4, "num_hidden_layers": 2, "vocab_size": 99}
@@ -177,6 +224,10 @@ SEEDS = {
     "safetensors": [
         b'{"w": {"dtype": "F32", "shape": [2, 2], "data_offsets": [0, 16]}}',
         b'{"w": {"dtype": "BF16", "shape": [0, 4294967296, 429496729], "data_offsets": [2, 2]}}',
+    ],
+    "gguf": [
+        *(_gguf_header(architecture, "gpt2") for architecture in ARCHITECTURES),
+        *(_gguf_header("llama", tokenizer) for tokenizer in ("llama", "t5", "gemma4")),
     ],
     "config": [
         *(json.dumps({"model_type": kind, **_SIZES}).encode() for kind in FAMILIES),

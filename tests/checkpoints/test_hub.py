@@ -11,6 +11,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
 import pytest
+from gguf_files import write_llama
+
+pytestmark = pytest.mark.slow
 
 COMMIT = "c0ffee" + "0" * 34
 HEADER = json.dumps({"a": {"dtype": "F32", "shape": [1], "data_offsets": [0, 4]}}).encode()
@@ -49,8 +52,8 @@ class Handler(BaseHTTPRequestHandler):
                 self.reply(200, json.dumps(listing).encode())
             case ["api", "models", "org", "model", *_]:
                 self.reply(200, json.dumps({"id": "org/model", "sha": COMMIT}).encode())
-            case ["org", "model", "resolve", _, name]:
-                self.send_file(name)
+            case ["org", "model", "resolve", _, *name]:
+                self.send_file("/".join(name))
             case _:
                 self.reply(404, error="RepoNotFound")
 
@@ -94,7 +97,7 @@ class Hub(ThreadingHTTPServer):
         self.gated, self.broken = False, set()
         self.downloads, self.num_requests = [], 0
 
-    def open(self, then="", model="org/model", revision=None, **variables):
+    def open(self, then="", model="org/model", revision=None, download_dir=None, **variables):
         """Opens a checkpoint in a fresh process, runs `then`, and returns what that printed."""
         self.downloads, self.num_requests = [], 0
         script = f"""if True:
@@ -102,7 +105,7 @@ class Hub(ThreadingHTTPServer):
             from truetoken.errors import LoadError
             from truetoken.checkpoints.checkpoint import open_checkpoint
             try:
-                checkpoint = open_checkpoint({model!r}, {revision!r})
+                checkpoint = open_checkpoint({model!r}, {revision!r}, {download_dir!r})
                 {then}
             except LoadError as error:
                 print(type(error).__name__, error)
@@ -120,6 +123,7 @@ class Hub(ThreadingHTTPServer):
         )
         assert done.returncode == 0, done.stderr
         assert done.stdout.count("\n") <= 1
+        self.stderr = done.stderr
         return done.stdout.strip()
 
 
@@ -174,3 +178,37 @@ def test_a_model_that_cannot_be_had(hub):
     assert "has no revision 'absent'" in hub.open(revision="absent")
     hub.gated = True
     assert "org/model is gated" in hub.open()
+
+
+def test_an_adapter_beside_the_weights_is_noticed(hub):
+    hub.files |= {"adapter_config.json": b"{}"}
+    assert "PEFT adapter" in hub.open()
+
+
+def test_a_tag_downloads_one_gguf_model(hub, tmp_path):
+    whole = write_llama(tmp_path / "whole.gguf").read_bytes()
+    write_llama(tmp_path / "m-Q8_0.gguf", split_max_tensors=7)
+    parts = {f"Q8_0/{path.name}": path.read_bytes() for path in tmp_path.glob("m-*.gguf")}
+    hub.files = SMALL | parts | {"m-Q4_K_M.gguf": whole, "mmproj-F16.gguf": b"x"}
+    listing = hub.open()
+    assert "has several GGUF files; choose one, as in org/model:Q4_K_M, from" in listing
+    assert "Q8_0 (0 MiB)" in listing and "F16" not in listing
+    assert hub.downloads == []
+
+    report = "print(checkpoint.name, len(checkpoint.tensors))"
+    assert hub.open(report, "org/model:q4_k_m") == "org/model:q4_k_m 12"
+    assert hub.downloads == ["m-Q4_K_M.gguf"]
+    assert "100%" in hub.stderr
+    assert hub.open(report, "org/model:Q8_0") == "org/model:Q8_0 12"
+    assert sorted(hub.downloads) == sorted(parts)
+    assert (hub.open(report, "org/model:Q4_K_M"), hub.num_requests) == ("org/model:Q4_K_M 12", 0)
+
+
+def test_a_lone_gguf_file_needs_no_tag_and_goes_to_the_download_dir(hub, tmp_path):
+    hub.files = {"m.gguf": write_llama(tmp_path / "m.gguf").read_bytes()}
+    elsewhere = tmp_path / "elsewhere"
+    for requests_made in (True, False):
+        folder = hub.open("print(checkpoint.folder)", download_dir=str(elsewhere))
+        assert folder == str(elsewhere / "models--org--model/snapshots" / COMMIT)
+        assert bool(hub.num_requests) == requests_made
+    assert not (hub.home / "hub/models--org--model").exists()

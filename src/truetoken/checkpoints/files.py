@@ -55,6 +55,14 @@ def _parse_json(path: Path) -> object:
         raise LoadError(f"{path} is not valid JSON: {error}") from error
 
 
+def check_length(path: Path, file_bytes: int, needed_bytes: int) -> None:
+    if file_bytes < needed_bytes:
+        raise LoadError(
+            f"{path} is truncated: it has {file_bytes} bytes and needs {needed_bytes}; "
+            "delete it and download it again"
+        )
+
+
 def stays_inside(name: object) -> bool:
     """Whether `name` is a relative path that does not climb out of its folder."""
     if not isinstance(name, str) or not name.isprintable() or not 0 < len(name.encode()) < 256:

@@ -9,6 +9,8 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from truetoken.checkpoints.files import expand_user, is_file, remembered
+from truetoken.checkpoints.gguf import choice
+from truetoken.checkpoints.layouts import weight_files
 from truetoken.errors import LoadError
 from truetoken.text.files import FILES, OLDER_FILES
 
@@ -32,7 +34,7 @@ class Snapshot:
         self._cache = cache_folder(download_dir)
         self._revision = revision or "main"
         self._folder = _cached_folder(self._cache, name, self._revision)
-        self._sizes: dict[str, int] | None = None
+        self._sizes = self._cached_sizes()
 
     @property
     def folder(self) -> Path:
@@ -43,8 +45,6 @@ class Snapshot:
     def matching(self, patterns: Sequence[str]) -> dict[str, int]:
         """The sizes of the repository's files that match, on disk or not. May ask the Hub."""
         if self._sizes is None:
-            self._sizes = self._cached_sizes()
-        if self._sizes is None:
             with _explaining_failure(self.name, self._revision):
                 from huggingface_hub import RepoFile, list_repo_tree
 
@@ -53,7 +53,7 @@ class Snapshot:
         return {f: n for f, n in self._sizes.items() if any(fnmatchcase(f, p) for p in patterns)}
 
     def fetch(self, files: Iterable[str]) -> None:
-        if missing := [glob.escape(file) for file in files if not self._has(file)]:
+        if missing := [glob.escape(file) for file in files if not self.has(file)]:
             with _explaining_failure(self.name, self._revision):
                 from huggingface_hub import snapshot_download
 
@@ -78,27 +78,39 @@ class Snapshot:
         if self._sizes is not None:
             self.fetch(self.matching(patterns))
 
+    def choose_gguf(self, tag: str | None) -> list[str]:
+        """The parts of the GGUF model that is meant; none in a repository of another kind."""
+        if self._sizes is None and self._folder is not None:  # what is on disk may be enough
+            on_disk = weight_files(self._folder)
+            if tag is None and not choice.is_gguf_only(on_disk) and self.has("config.json"):
+                return []
+            with suppress(LoadError):
+                return choice.choose(self.name, on_disk, tag)
+        sizes = self.matching(["*"])
+        if tag is None and not choice.is_gguf_only(sizes):
+            return []
+        return choice.choose(self.name, sizes, tag)
+
     def fetch_small_files(self) -> None:
         """Fetches the configuration and the tokenizer, unless they are here already."""
-        self._sizes = self._cached_sizes()
-        if self._sizes is not None or not self._has("config.json"):
+        if self._sizes is not None or not self.has("config.json"):
             self.fetch(self.matching(_SMALL_FILES))
         elif not self._looks_whole():
             self.fetch_if_listed(_SMALL_FILES)
-        if not self._has("tokenizer.json"):
+        if not self.has("tokenizer.json"):
             self.fetch_if_listed(OLDER_FILES)
 
     @property
     def _commit(self) -> str:
         return self._folder.name if self._folder else self._revision
 
-    def _has(self, file: str) -> bool:
+    def has(self, file: str) -> bool:
         return self._folder is not None and is_file(self._folder / file)
 
     def _looks_whole(self) -> bool:
         """Weights are fetched last, so with them here no download of the rest was cut short."""
         has_weights = any(self.folder.glob("*.safetensors")) or any(self.folder.glob("*.bin"))
-        return has_weights and all(map(self._has, _USUAL_FILES))
+        return has_weights and all(map(self.has, _USUAL_FILES))
 
     def _cached_sizes(self) -> dict[str, int] | None:
         """None if a tool filled the cache that keeps no list of the commit's files."""

@@ -42,6 +42,14 @@ def find_model(name: str, folder: Path) -> tuple[str, Path]:
     return name, folder
 
 
+def weight_files(folder: Path) -> dict[str, int]:
+    """The sizes of the files in `folder` that may hold weights. GGUF files may be in subfolders."""
+    patterns = ("*.gguf", "*/*.gguf", "*.safetensors", "*.bin")
+    with reading(folder):
+        paths = [path for pattern in patterns for path in folder.glob(pattern) if path.is_file()]
+        return {path.relative_to(folder).as_posix(): path.stat().st_size for path in paths}
+
+
 def advice(folder: Path, missing: str) -> str:
     """The end of a message that config.json or the weights are missing. It may be empty."""
     for pattern, text in _ADVICE.items():

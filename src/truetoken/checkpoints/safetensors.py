@@ -4,7 +4,7 @@ import json
 import math
 from pathlib import Path
 
-from truetoken.checkpoints.files import reading
+from truetoken.checkpoints.files import check_length, reading
 from truetoken.checkpoints.tensors import StoredTensor
 from truetoken.errors import LoadError
 from truetoken.kernels.weights import SCALAR_ENCODINGS
@@ -23,7 +23,7 @@ def list_tensors(path: Path) -> dict[str, StoredTensor]:
         if header_bytes > _MAX_HEADER_BYTES:
             raise LoadError(f"{path} is not a safetensors file")
         start = 8 + header_bytes
-        _check_length(path, file_bytes, start)
+        check_length(path, file_bytes, start)
         text = file.read(header_bytes)
     try:
         header = json.loads(text)
@@ -34,16 +34,8 @@ def list_tensors(path: Path) -> dict[str, StoredTensor]:
     header.pop("__metadata__", None)
     tensors = {name: _locate(name, entry, path, start) for name, entry in header.items()}
     end = max((tensor.offset + tensor.num_bytes for tensor in tensors.values()), default=0)
-    _check_length(path, file_bytes, end)
+    check_length(path, file_bytes, end)
     return tensors
-
-
-def _check_length(path: Path, file_bytes: int, needed_bytes: int) -> None:
-    if file_bytes < needed_bytes:
-        raise LoadError(
-            f"{path} is truncated: it has {file_bytes} bytes and needs {needed_bytes}; "
-            "delete it and download it again"
-        )
 
 
 def _locate(name: str, entry: object, path: Path, start: int) -> StoredTensor:

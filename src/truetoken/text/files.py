@@ -33,10 +33,7 @@ def read_config(folder: Path) -> dict[str, Any]:
 def read_backend(
     folder: Path, config: Mapping[str, Any], model_type: object
 ) -> tokenizers.Tokenizer:
-    """The tokenizer itself, set to encode a text whole and always alike.
-
-    Raises UnsupportedModelError for an older format that only transformers can convert.
-    """
+    """Raises UnsupportedModelError for an older format that only transformers can convert."""
     file, build = _choose_reader(folder, config, model_type)
     try:
         backend = build(folder, config)
@@ -49,6 +46,11 @@ def read_backend(
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         reason = f"its added or special tokens are not valid ({error!r})"
         raise _unreadable(folder / "tokenizer_config.json", reason) from None
+    return set_to_encode_whole(backend)
+
+
+def set_to_encode_whole(backend: tokenizers.Tokenizer) -> tokenizers.Tokenizer:
+    """Turns off what would cut, pad or vary a text's tokens."""
     backend.no_truncation()
     backend.no_padding()
     if getattr(backend.model, "dropout", None):

@@ -1,0 +1,1 @@
+"""GGUF, llama.cpp's format, presented as the transformers checkpoint that it was made from."""

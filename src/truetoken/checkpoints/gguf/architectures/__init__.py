@@ -1,0 +1,31 @@
+"""Each function undoes what llama.cpp's converter does to one family, and returns its config."""
+
+from collections.abc import Callable
+
+from truetoken.checkpoints.gguf.architectures import gemma, gpt, lfm, llama, qwen, t5
+from truetoken.checkpoints.gguf.translation import Config, Translation
+
+# By general.architecture.
+ARCHITECTURES: dict[str, Callable[[Translation], Config]] = {
+    "gemma3": gemma.gemma3,
+    "gemma4": gemma.gemma4,
+    "gpt-oss": llama.gpt_oss,
+    "gpt2": gpt.gpt2,
+    "gptneox": gpt.gpt_neox,
+    "granite": llama.granite,
+    "granitemoe": llama.granite_moe,
+    "lfm2": lfm.lfm2,
+    "lfm2moe": lfm.lfm2_moe,
+    "lfm3": lfm.lfm3,
+    "llama": llama.llama,
+    "mistral3": llama.mistral3,
+    "olmo2": llama.olmo2,
+    "phi3": llama.phi3,
+    "qwen2": qwen.qwen2,
+    "qwen3": qwen.qwen3,
+    "qwen35": qwen.qwen3_5,
+    "qwen35moe": qwen.qwen3_5_moe,
+    "qwen3moe": qwen.qwen3_moe,
+    "smollm3": llama.smollm3,
+    "t5": t5.t5,
+}

@@ -1,0 +1,180 @@
+"""A model in a GGUF file, or in several parts of one."""
+
+import logging
+import math
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from truetoken.checkpoints.files import content_digest, is_file, short_digest
+from truetoken.checkpoints.gguf.architectures import ARCHITECTURES
+from truetoken.checkpoints.gguf.header import Header, read_header
+from truetoken.checkpoints.gguf.metadata import Metadata
+from truetoken.checkpoints.gguf.tensor_types import GgufTensor, check_readable
+from truetoken.checkpoints.gguf.translation import Translation
+from truetoken.checkpoints.gguf.vocabulary import Vocabulary
+from truetoken.checkpoints.tensors import Tensor
+from truetoken.errors import LoadError, UnsupportedModelError
+from truetoken.text.tokenizer import Tokenizer
+
+logger = logging.getLogger(__name__)
+
+_SAMPLING_NAMES = {"temp": "temperature", "penalty_repeat": "repetition_penalty"}
+# Keys that change the numbers, with the value that does not. One that its architecture did not
+# read is refused; any other unread key draws a warning.
+_NEUTRAL = {
+    "attention.causal": True,
+    "attention.clamp_kqv": 0,
+    "attention.max_alibi_bias": 0,
+    "attention.scale": 0,
+    "attention.sliding_window": 0,
+    "attn_logit_softcapping": 0,
+    "final_logit_softcapping": 0,
+    "embedding_scale": 1,
+    "expert_count": 0,
+    "expert_used_count": 0,
+    "expert_weights_scale": 1,
+    "logit_scale": 1,
+    "residual_scale": 1,
+    "rope.scaling.attn_factor": 1,
+    "rope.scaling.yarn_ext_factor": 1,
+    "rope.scaling.yarn_log_multiplier": 0,
+}
+_HARMLESS = {"vocab_size", "rope.scaling.finetuned", "tensor_data_layout"}
+
+
+class GgufCheckpoint:
+    def __init__(
+        self,
+        name: str,
+        parts: Sequence[Path],
+        default_config: dict[str, Any] | None = None,
+        read: Callable[[Path], Header] | None = None,
+    ) -> None:
+        """With `default_config`, only the tokenizer is wanted. `read` gives a part's header."""
+        self.name = name
+        self.folder = parts[0].parent
+        self._parts = parts
+        if read is None and (missing := [part for part in parts if not is_file(part)]):
+            raise LoadError(f"{name} is incomplete: {missing[0].name} is missing")
+        headers = list(map(read or read_header, parts))
+        self._stored = _join(headers)
+        self._vocabulary = Vocabulary(headers[0])
+        self._tensors: Mapping[str, Tensor] = {}
+        self.config = default_config or {}
+        if default_config is None:
+            self.config, self._tensors = _translate(headers[0], self._stored)
+        self.generation_config = self._vocabulary.token_ids() | _sampling(headers[0])
+        if "decoder_start_token_id" in self.config:
+            self.generation_config["decoder_start_token_id"] = self.config["decoder_start_token_id"]
+
+    @cached_property
+    def tensors(self) -> Mapping[str, Tensor]:
+        if widened := [tensor for tensor in self._stored.values() if tensor.is_widened]:
+            logger.warning(
+                "%d tensors of type %s have no kernel and are widened to float32, without loss: "
+                "they take %s MiB in place of %s MiB, and a token takes that much longer to read",
+                len(widened),
+                ", ".join(sorted({tensor.encoding for tensor in widened})),
+                f"{sum(map(_loaded_bytes, widened)) / 2**20:,.1f}",
+                f"{sum(tensor.num_bytes for tensor in widened) / 2**20:,.1f}",
+            )
+        return self._tensors
+
+    @cached_property
+    def weight_bytes(self) -> int:
+        return sum(map(_loaded_bytes, self._stored.values()))
+
+    @cached_property
+    def identity(self) -> str:
+        return short_digest([content_digest(part) for part in self._parts])
+
+    def read_tokenizer(self) -> Tokenizer:
+        return self._vocabulary.tokenizer(short_digest(content_digest(self._parts[0])))
+
+    def fetch_weights(self) -> None:
+        """They came with the configuration."""
+
+    def fetch_for_transformers(self, *, trust_remote_code: bool) -> None:
+        raise UnsupportedModelError(
+            f"{self.name} is a GGUF file, which only the native backend runs, on the CPU; "
+            "for torch, use the checkpoint that it was made from"
+        )
+
+
+def _loaded_bytes(tensor: GgufTensor) -> int:
+    return 4 * math.prod(tensor.shape) if tensor.is_widened else tensor.num_bytes
+
+
+def _join(headers: Sequence[Header]) -> dict[str, GgufTensor]:
+    tensors: dict[str, GgufTensor] = {}
+    for index, header in enumerate(headers):
+        split = Metadata(header.path, header.metadata, "split.")
+        number, count = split.count("no", 0), split.count("count", 0) or 1
+        if (number, count) != (index, len(headers)):
+            raise LoadError(
+                f"{header.path} is part {number + 1} of {count}, and its name does not say so: "
+                f"the name must end in -{number + 1:05}-of-{count:05}.gguf, beside the other parts"
+            )
+        if twice := tensors.keys() & header.tensors.keys():
+            raise LoadError(
+                f"{header.path} is damaged: an earlier part has tensor {min(twice)} too"
+            )
+        tensors |= header.tensors
+    first = Metadata(headers[0].path, headers[0].metadata, "split.")
+    if first.count("tensors.count", len(tensors)) != len(tensors):
+        first.invalid("tensors.count", f"the number of tensors in all the parts, {len(tensors)}")
+    return tensors
+
+
+def _translate(
+    header: Header, stored: Mapping[str, GgufTensor]
+) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    path, everything = header.path, Metadata(header.path, header.metadata, "")
+    architecture, kind = (
+        everything.text("general.architecture"),
+        everything.text("general.type", ""),
+    )
+    if kind in ("adapter", "mmproj", "imatrix") or architecture == "clip":
+        what = {"adapter": "a LoRA adapter", "imatrix": "an importance matrix"}
+        raise UnsupportedModelError(f"{path} is {what.get(kind, 'a vision tower')}, not a model")
+    if architecture not in ARCHITECTURES:
+        raise UnsupportedModelError(
+            f"{path} has the architecture {everything.show('general.architecture')}, "
+            f"and truetoken reads GGUF files of {', '.join(ARCHITECTURES)}"
+        )
+    if rotated := [key for key in header.metadata if ".hadamard." in key]:
+        everything.unsupported(rotated[0])
+    check_readable(stored.values())
+    keys = Metadata(path, header.metadata, f"{architecture}.")
+    translation = Translation(keys, stored)
+    config = ARCHITECTURES[architecture](translation)
+    _check_unread(keys)
+    if translation.unused:
+        raise UnsupportedModelError(
+            f"{path} has the tensor {min(translation.unused)}, "
+            f"which truetoken does not apply in a {architecture} model"
+        )
+    return config, translation.tensors
+
+
+def _check_unread(keys: Metadata) -> None:
+    unknown = []
+    for key in sorted(keys.unread - _HARMLESS):
+        value = keys.values[key]
+        if key in _NEUTRAL:
+            if not np.array_equal(value, _NEUTRAL[key]):
+                keys.unsupported(key)
+        elif not np.array_equal(value, 0):
+            unknown.append(f"{keys.prefix}{key} = {keys.show(key)}")
+    if unknown:
+        logger.warning("Not applied from %s: %s", keys.path, ", ".join(unknown))
+
+
+def _sampling(header: Header) -> dict[str, Any]:
+    """What the converter kept of generation_config.json. The service checks the values."""
+    kept = Metadata(header.path, header.metadata, "general.sampling.").values
+    return {_SAMPLING_NAMES.get(k, k): v for k, v in kept.items() if isinstance(v, int | float)}
