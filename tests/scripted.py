@@ -194,7 +194,8 @@ def scripted_engine(
     memory = memory or MemoryBudget(num_blocks)
     backend, draft_model = ScriptedBackend(context_len, **shape), None
     if draft_cost:
-        pool = scripted_pool(ScriptedDraft(context_len, **shape), memory, budget)
+        draft = ScriptedDraft(context_len, **shape)
+        pool = scripted_pool(draft, memory, budget)
         draft_model = DraftModel(pool, max_rows=budget, cost=draft_cost, vocab_size=1000)
     card = ModelCard(
         name="scripted",

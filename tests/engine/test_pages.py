@@ -12,9 +12,11 @@ from truetoken.engine.cache.pages import MemoryBudget, Page, PagePool
 from truetoken.engine.cache.scores import ScoreCache
 from truetoken.types import Alternative, TokenScore
 
+PLAIN, HYBRID = ScriptedBackend(512), ScriptedBackend(512, recurrent=True)
+
 
 def open_tree(capacity, idle_limit=None):
-    return PrefixTree(PagePool(ScriptedBackend(512), MemoryBudget(capacity, idle_limit)))
+    return PrefixTree(PagePool(PLAIN, MemoryBudget(capacity, idle_limit)))
 
 
 def compute(tree, tokens, key="key"):
@@ -76,9 +78,9 @@ def test_the_same_tokens_computed_twice_are_kept_once():
     assert len(tree.pool.budget.likely) == 3
 
 
-def test_idle_blocks_are_given_back_down_to_their_limit():
+def test_idle_blocks_are_given_back_down_to_their_limit(monkeypatch):
     tree, discarded = open_tree(20, idle_limit=4), []
-    tree.pool.backend.discard = lambda store, pages: discarded.extend(pages)
+    monkeypatch.setattr(PLAIN, "discard", lambda store, pages: discarded.extend(pages))
     table = compute(tree, text(1, 160))
     tree.pool.end_step()
     assert not discarded
@@ -87,9 +89,9 @@ def test_idle_blocks_are_given_back_down_to_their_limit():
     assert (sorted(discarded), num_cached(tree, text(1, 160))) == ([4, 5, 6, 7, 8, 9], 64)
 
 
-def test_one_store_takes_memory_that_another_gives_back():
-    pool, discarded = PagePool(ScriptedBackend(512, recurrent=True), MemoryBudget(5)), []
-    pool.backend.discard = lambda store, pages: discarded.append(store)
+def test_one_store_takes_memory_that_another_gives_back(monkeypatch):
+    pool, discarded = PagePool(HYBRID, MemoryBudget(5)), []
+    monkeypatch.setattr(HYBRID, "discard", lambda store, pages: discarded.append(store))
     for page in [Page(pool, Store.BLOCKS) for _ in range(5)]:
         page.release()
     Page(pool, Store.STATES)
@@ -98,7 +100,7 @@ def test_one_store_takes_memory_that_another_gives_back():
 
 def test_a_model_cannot_take_what_is_reserved_for_another():
     budget = MemoryBudget(10)
-    busy, quiet = (PagePool(ScriptedBackend(512), budget, reserved=3) for _ in range(2))
+    busy, quiet = (PagePool(PLAIN, budget, reserved=3) for _ in range(2))
     compute(PrefixTree(busy), text(1, 7 * 16))
     assert (busy.room, quiet.room) == (0, 3)
 

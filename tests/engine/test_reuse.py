@@ -91,6 +91,14 @@ def test_a_preempted_sequence_goes_on_from_where_it_was(kind):
     assert (engine.stats().preemptions, engine.stats().prefill_tokens) == (1, 50 + 50 + 1 + 1)
 
 
+def test_scoring_many_texts_does_not_evict_a_chats_snapshots():
+    engine = scripted_engine(num_blocks=80, recurrent=True)
+    run(engine, [generating(text(40), 5)])
+    for name in range(1, 41):
+        run(engine, [generating(text(10, name), 0, logprobs=Logprobs(prompt=0))])
+    assert rows_for(engine, [generating(text(40), 5)])[0] == 0
+
+
 def test_a_long_reply_leaves_few_snapshots():
     engine = scripted_engine(num_blocks=1000, recurrent=True)
     run(engine, [generating(text(40), 200)])

@@ -1,3 +1,4 @@
+import weakref
 from dataclasses import astuple
 
 import pytest
@@ -112,3 +113,19 @@ def test_a_fault_in_one_sequence_ends_it_alone(monkeypatch):
     good, bad = run(engine, [generating([5], 6, choice=choice) for choice in (0, 1)])
     assert (good.finish, len(good.tokens)) == (Finish.MAX_TOKENS, 6)
     assert (bad.finish, bad.error, len(bad.tokens)) == (Finish.ERROR, "bad logits", 2)
+
+
+def test_a_step_looks_at_few_of_the_sequences_that_wait_for_one_prefix():
+    engine = scripted_engine(max_num_seqs=4)
+    for choice in range(500):
+        engine.add(generating(range(40), 1, call_id="large", choice=choice))
+    engine.step()
+    assert sum(sequence.leader is not None for sequence in engine._sequences.values()) == 7
+
+
+def test_a_dropped_engine_frees_its_model_without_the_garbage_collector():
+    engine = scripted_engine(recurrent=True, window=20)
+    run(engine, [generating(range(40), 20)])
+    backend = weakref.ref(engine.backend)
+    del engine
+    assert backend() is None

@@ -9,7 +9,9 @@ from serving import MODEL
 
 from truetoken.types import Finish, Grammar, Logprobs, Sampling, Stopping
 
-# Repeats invite guesses, and the grammar forbids some of those that the prompt suggests.
+pytestmark = pytest.mark.slow
+
+# Repeats invite drafts, and the grammar forbids some of those that the prompt suggests.
 PROMPT = "red 12, blue 34, green 56, red 12, blue 34, green 56, red 12, blue 34, green 56,"
 LIST = Grammar(lark='start: (" " ("red" | "blue" | "grey") " " /[1-5]{2}/ ","){5}', param="test")
 
@@ -47,14 +49,14 @@ def plain():
         ({"max_model_len": 96, "kv_cache_memory": 4_700_000}, "preemptions"),
     ],
 )
-def test_guesses_and_preemption_change_no_bit(plain, config, counter):
+def test_drafts_and_preemption_change_no_bit(plain, config, counter):
     with open_engine(MODEL, threads=1, **config) as engine:
         assert replies(engine) == plain[1]
         assert getattr(engine.stats(), counter) > 0
     assert {finish for *_, finish in plain[1]} == {Finish.EOS_TOKEN}
 
 
-def test_a_draft_model_guesses_under_the_grammar(tmp_path):
+def test_a_draft_model_drafts_under_the_grammar(tmp_path):
     served = build(tmp_path / "served", hidden_size=256, intermediate_size=1024)
     grammar = Grammar(lark="start: /([a-c]xy[0-9]){12}/", param="test")
     asked = request([5, 6], grammar=grammar, logprobs=Logprobs(output=1))

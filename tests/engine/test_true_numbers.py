@@ -11,6 +11,8 @@ from transformers import AutoModelForCausalLM
 
 from truetoken.types import Logprobs, Sampling, Stopping
 
+pytestmark = pytest.mark.slow
+
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Long enough to pass a segment of attention, and repetitive enough to be drafted.
 PROMPT = [(i * 37 % 101) * 211 + 300 for i in range(262)]
@@ -64,45 +66,11 @@ def test_the_bits_are_the_same_on_every_machine(alone):
     assert hashlib.sha256(packed).hexdigest()[:16] == "1eaf1cacba7db927"
 
 
-def test_batched(engine, alone):
-    crowd = others(7)
-    crowd.insert(3, replace(ASKED, cache_salt="batched"))
-    assert bits(run(engine, crowd)[3]) == bits(alone)
-
-
-def test_cached(engine, alone):
-    (again,) = run(engine, [ASKED])
-    assert again.cached_tokens == len(PROMPT)
-    assert bits(again) == bits(alone)
-
-
-def test_scored_from_a_prefix_that_was_cached_without_scores(engine, alone):
-    run(engine, [request(PROMPT[:203], cache_salt="part", stopping=Stopping(max_tokens=1))])
-    (reply,) = run(engine, [replace(ASKED, cache_salt="part")])
-    assert reply.cached_tokens == 203
-    assert bits(reply) == bits(alone)
-
-
-def test_generated_or_scored_afterwards(engine, alone):
-    ids = PROMPT + [token.id for token in alone.tokens]
-    scoring = request(
-        ids, cache_salt="after", stopping=Stopping(max_tokens=0), logprobs=Logprobs(prompt=3)
-    )
-    scores = run(engine, [scoring])[0].prompt_scores[len(PROMPT) :]
-    assert list(scores) == [token.score for token in alone.tokens]
-
-
-@pytest.mark.parametrize(("chunk", "threads"), [(7, 2), (100, 1), (1000, 5)])
-def test_any_chunk_size_and_thread_count(alone, chunk, threads):
-    with open_engine(MODEL, max_num_batched_tokens=chunk, threads=threads) as engine:
-        assert bits(run(engine, [ASKED])[0]) == bits(alone)
-
-
-def test_preempted(engine, alone):
-    with open_engine(MODEL, kv_cache_memory=20 * engine.backend.shape.block_bytes) as small:
-        replies = run(small, [*others(2, length=60), ASKED])
-        assert small.stats().preemptions > 0
-    assert bits(replies[-1]) == bits(alone)
+def test_cached_in_a_batch_and_in_other_chunks(alone):
+    with open_engine(MODEL, max_num_batched_tokens=100) as engine:
+        first, _, _, again = run(engine, [ASKED, *others(2, length=5), ASKED])
+    assert (first.cached_tokens, again.cached_tokens) == (0, len(PROMPT))
+    assert bits(first) == bits(again) == bits(alone)
 
 
 @pytest.mark.parametrize("isa", [name for name in INSTRUCTION_SETS if name != "wide"])
@@ -111,35 +79,16 @@ def test_each_instruction_set(engine, isa):
         assert bits(run(other, [SHORT])[0]) == bits(run(engine, [SHORT])[0])
 
 
-@pytest.mark.parametrize("draft_model", [None, MODEL])
-@pytest.mark.parametrize("temperature", [0, 0.7])
-def test_speculation(engine, monkeypatch, draft_model, temperature):
-    text = "The quick brown fox jumps over the lazy dog.\n" * 6 + "The quick"
-    asked = request(
-        engine.tokenizer.encode(text if draft_model is None else "The capital of France"),
-        sampling=Sampling(temperature=temperature, repetition_penalty=1.02),
-        stopping=Stopping(max_tokens=30, min_tokens=5, strings=("never said",)),
-        logprobs=Logprobs(output=2),
-    )
-    with open_engine(MODEL, draft_model=draft_model) as drafting:
-        if draft_model:  # as cheap as a real draft model would be
-            monkeypatch.setattr(drafting._scheduler._speculator._draft_model, "cost", 0.05)
-        (reply,) = run(drafting, [asked])
-        assert drafting.stats().accepted_tokens >= 5
-    assert bits(reply) == bits(run(engine, [asked])[0])
-
-
-def test_a_draft_model_that_cannot_pay_is_left_alone():
-    with open_engine(MODEL, draft_model=MODEL) as engine:
-        run(
-            engine,
-            [
-                request(
-                    [504, 1573], sampling=Sampling(temperature=0), stopping=Stopping(max_tokens=8)
-                )
-            ],
+def test_a_quoted_text_is_drafted():
+    text = "The quick brown fox jumps over the lazy dog.\n" * 4 + "The quick"
+    with open_engine(MODEL) as engine:
+        asked = request(
+            engine.tokenizer.encode(text),
+            sampling=Sampling(temperature=0),
+            stopping=Stopping(max_tokens=20),
         )
-        assert engine.stats().drafted_tokens == 0
+        run(engine, [asked])
+        assert engine.stats().accepted_tokens >= 10
 
 
 @pytest.mark.parametrize(

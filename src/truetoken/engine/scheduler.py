@@ -3,6 +3,7 @@
 import time
 from collections import Counter
 from dataclasses import dataclass, field
+from itertools import islice
 
 from truetoken.engine.cache.cache import Admission, Cache
 from truetoken.engine.sequence import SequenceState
@@ -122,7 +123,8 @@ class Scheduler:
 
     def _admit_waiting(self, call: _Call, plan: StepPlan) -> bool:
         """False if one of them found no room."""
-        for sequence in list(call.waiting):
+        # Looking a prompt up takes time, and thousands may be waiting for one prefix.
+        for sequence in list(islice(call.waiting, 2 * self._max_num_seqs)):
             if not plan.can_start(sequence):
                 break
             if len(self.running) == self._max_num_seqs:

@@ -33,7 +33,8 @@ class EngineThread:
     def wait_for_exit(self, engine: "Runner") -> None:
         """Returns once an engine that was told to stop is no longer in use."""
         thread = self._thread
-        if thread is not None and thread is not threading.current_thread():
+        # After a fork, the thread exists only in the parent.
+        if thread is not None and thread.is_alive() and thread is not threading.current_thread():
             with self.changed:
                 self.changed.wait_for(lambda: engine not in self._seconds)
                 has_ended = self._thread is not thread

@@ -4,6 +4,7 @@ A page is held by sequences, or idle (cached for later ones), or empty. All thre
 count against the budget until the backend has discarded the page.
 """
 
+import weakref
 from collections import OrderedDict
 from collections.abc import Hashable
 
@@ -38,7 +39,9 @@ class PagePool:
     """One backend's pages. No other pool of the budget may take its `reserved` bytes."""
 
     def __init__(self, backend: Backend, budget: MemoryBudget, reserved: int = 0) -> None:
-        self.backend, self.budget, self.reserved = backend, budget, reserved
+        # Pages and budgets refer to each other, and must not keep a closed model's weights alive.
+        self._backend = weakref.ref(backend)
+        self.budget, self.reserved = budget, reserved
         self.page_bytes = backend.shape.page_bytes
         self.held = 0  # bytes
         self.empty: list[list[int]] = [[] for _ in Store]
@@ -47,6 +50,12 @@ class PagePool:
         # Pages that the next batch copies from, and whether each is to be discarded after it.
         self._copied: dict[tuple[Store, int], bool] = {}
         budget.pools.append(self)
+
+    @property
+    def backend(self) -> Backend:
+        backend = self._backend()
+        assert backend is not None
+        return backend
 
     @property
     def num_pages(self) -> list[int]:
@@ -86,8 +95,8 @@ class PagePool:
         self.budget.in_use -= self.page_bytes[store]
         if (store, page) in self._copied:
             self._copied[store, page] = True
-        else:
-            self.backend.discard(store, [page])
+        elif backend := self._backend():
+            backend.discard(store, [page])
         return True
 
     def keep_readable(self, page: "Page") -> None:

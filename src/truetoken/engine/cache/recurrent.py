@@ -99,7 +99,8 @@ class RecurrentState:
         for page in (*self._snapshots, *self._recent):
             page.refresh()
         if self._current is not None:
-            self._current.likely = True
+            # A text that was only scored is seldom continued, and thousands may come at once.
+            self._current.likely = self._reply_start is not None or self._current.is_cached
             self._publish(self._position, self._current).refresh()
             self._current.release()
 
