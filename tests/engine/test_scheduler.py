@@ -5,7 +5,7 @@ import pytest
 from driving import generating, request, run
 from scripted import rows_computed, scripted_engine
 
-from truetoken.batch import LogitsResult
+from truetoken.batch import NO_TOKEN_LEFT, LogitsResult
 from truetoken.types import Finish, Logprobs, Stopping
 
 
@@ -129,3 +129,11 @@ def test_a_dropped_engine_frees_its_model_without_the_garbage_collector():
     backend = weakref.ref(engine.backend)
     del engine
     assert backend() is None
+
+
+@pytest.mark.parametrize(("fault", "is_callers"), [(NO_TOKEN_LEFT, True), ("bad logits", False)])
+def test_options_that_leave_no_token_are_the_callers_error(monkeypatch, fault, is_callers):
+    engine = scripted_engine()
+    monkeypatch.setattr(engine.backend, "_read", lambda query: LogitsResult(0, None, fault))
+    (reply,) = run(engine, [generating([5], 6)])
+    assert (reply.finish, reply.is_callers_error) == (Finish.ERROR, is_callers)

@@ -1,7 +1,8 @@
 from dataclasses import replace
 
+import psutil
 import pytest
-from driving import open_engine
+from driving import generating, open_engine, run
 
 from truetoken import machine
 from truetoken.backends import native
@@ -139,3 +140,25 @@ def test_a_containers_limits_count(tmp_path, monkeypatch, membership, files):
     monkeypatch.setattr(machine, "_CGROUPS", tmp_path)
     monkeypatch.setattr(machine, "_MEMBERSHIP", tmp_path / "membership")
     assert (machine.usable_cores(), machine.available_memory()) == (1, 4000)
+
+
+@pytest.mark.slow
+def test_memory_that_running_sequences_took_goes_back_to_the_system(tmp_path, monkeypatch):
+    from random_models import build
+
+    # 64 KiB a token, so that one context takes 129 MiB, where a quarter is 48.
+    sizes = {"num_key_value_heads": 4, "head_dim": 1024, "max_position_embeddings": 2048}
+    build(tmp_path, **sizes)
+    monkeypatch.setattr(native.NativeBackend, "free_memory", lambda self: 192 * MIB)
+    with open_engine(tmp_path, threads=1, max_num_batched_tokens=32, max_num_seqs=32) as engine:
+        assert engine.card.context_len == 2048
+        run(engine, [generating(range(3, 60), 1)])
+        before = psutil.Process().memory_info().rss
+        for name in range(30):
+            engine.add(generating([3 + name] * 4, 60))
+        peak = 0
+        while engine.busy:
+            engine.step()
+            peak = max(peak, psutil.Process().memory_info().rss)
+        after = psutil.Process().memory_info().rss
+    assert after - before < 64 * MIB < 100 * MIB < peak - before

@@ -84,4 +84,5 @@ def test_a_failing_matcher_ends_its_own_request_alone(plain):
     failed, kept = run(engine, [replace(sound, grammar=endless), sound])
     assert (failed.finish, failed.text) == (Finish.ERROR, " red")
     assert "the grammar cannot go on" in failed.error
+    assert failed.is_callers_error
     assert kept.tokens == expected[0][1]

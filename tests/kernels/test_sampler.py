@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from driving import INSTRUCTION_SETS
 
-from truetoken.batch import LogitsQuery, SampleSpec
+from truetoken.batch import NO_TOKEN_LEFT, LogitsQuery, SampleSpec
 from truetoken.kernels._native import Kernels
 from truetoken.kernels.logits import read_logits
 from truetoken.types import Sampling
@@ -143,7 +143,7 @@ def test_extreme_options_still_draw_a_token(sampling):
 
 def test_nothing_to_choose_from_is_a_fault():
     assert "not finite" in read([0.0, np.nan], 0).fault
-    assert "no token" in read([0.0, 1.0], SampleSpec(Sampling(), 0, 0, 0, banned=[0, 1])).fault
+    assert read([0.0, 1.0], SampleSpec(Sampling(), 0, 0, 0, banned=[0, 1])).fault == NO_TOKEN_LEFT
 
 
 @pytest.mark.parametrize("temperature", [1.0, 0.3, 2.5])
