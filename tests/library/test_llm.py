@@ -104,6 +104,7 @@ def test_results_print_briefly_and_stay_text_in_a_notebook(tiny):
         (lambda m: m.generate(["a"] * 300 + [""]), InvalidRequestError, "item 300: .* empty"),
         (lambda m: m.generate(["a", float("nan")]), InvalidRequestError, "item 1: .* not float"),
         (lambda m: m.generate("a", tools=[{}]), InvalidRequestError, "tools needs messages"),
+        (lambda m: m.chat("a", reasoning_effort="x"), InvalidRequestError, "reasoning_effort"),
         (lambda m: m.chat([1, 2]), InvalidRequestError, "messages must"),
         (lambda m: m.score("a", "b"), InvalidRequestError, "continuations must be a list"),
         (lambda m: m.score("a", ["b"] * 200 + [""]), InvalidRequestError, r"\[200\] is empty"),

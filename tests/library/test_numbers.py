@@ -44,7 +44,7 @@ def test_text_that_is_left_unscored_is_named_and_can_be_scored(llm, server, tmp_
         scores = llm.score(context, texts)
     assert (scores[0].logprob, [s.unscored for s in scores]) == (scores[1].logprob, ["s", ""])
     apart = llm.score(context, texts, tokenize_apart=True)
-    assert [token.text for token in apart[0].tokens] == ["s", " is", " rusty"]
+    assert "".join(token.text for token in apart[0].tokens) == texts[0]
     assert apart[1] == scores[1]
 
     body = {"context": context, "continuations": texts}

@@ -110,7 +110,7 @@ class Conversation:
             if start:
                 _tell("The oldest turns were left out, to fit the model's context.")
             for part in parts:
-                pieces.append(part.text)
+                pieces.append(part.content)  # the history holds no reasoning
                 finish = part.finish
                 print(_CONTROLS.sub("", part.text), end="", flush=True)
         finally:  # a reply that Ctrl-C stopped stays in the history as far as it was seen

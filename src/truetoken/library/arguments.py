@@ -78,6 +78,7 @@ class GenerationOptions(_CommonOptions, total=False):
     tools: Sequence[Mapping[str, Any]] | None
     tool_choice: str | Mapping[str, Any] | None
     parallel_tool_calls: bool | None
+    reasoning_effort: str | None
 
 
 # The options that are fields of a Chat, with those fields' names.

@@ -355,10 +355,12 @@ class LLM:
         results = [completion_of(choice, self._tokenizer) for choice in choices]
         return results[0] if is_single and n is None else results
 
-    def _one_prompt(self, name: str, prompt: Any, add_special_tokens: bool | None) -> Ids:
-        if not read_inputs("prompt", prompt, {})[1]:
+    def _one_prompt(self, name: str, prompt: object, add_special_tokens: bool | None) -> Ids:
+        inputs, is_single = read_inputs("prompt", prompt, {})
+        if not is_single:
             raise InvalidRequestError(f"{name} takes one prompt, not a list of them", "prompt")
-        return tuple(self.tokenize(prompt, add_special_tokens=add_special_tokens))
+        with in_library_terms():
+            return tuple(self._session.run(lambda s: ids_of(s, inputs, add_special_tokens))[0])
 
     def _score(self, questions: Sequence[Question], rules: ScoringRules) -> list[list[Score]]:
         total = sum(len(continuations) for _, continuations in questions)
