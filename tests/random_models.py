@@ -83,12 +83,14 @@ def build(
     dtype=torch.float32,
     sharded=False,
     verbatim=False,
+    published=True,
     **config,
 ):
     """Saves a model and a byte tokenizer in `folder`, and returns the folder.
 
     `config` overrides the small sizes. With `verbatim`, config.json holds just the keys given, in
-    their spelling; otherwise it is what transformers writes today.
+    their spelling; otherwise it is what transformers writes today. Tensors have the names
+    that the family is `published` with, or else those of transformers' own modules.
     """
     folder = Path(folder)
     ids = {"eos_token_id": EOS_ID, "pad_token_id": PAD_ID}
@@ -103,7 +105,9 @@ def build(
         model.lm_head.weight = torch.nn.Parameter(torch.empty_like(model.shared.weight))
     _randomize(model, seed)
     transformers.logging.disable_progress_bar()
-    model.to(dtype).save_pretrained(folder, max_shard_size="40KB" if sharded else "1GB")
+    model.to(dtype).save_pretrained(
+        folder, max_shard_size="40KB" if sharded else "1GB", save_original_format=published
+    )
     if verbatim:
         (folder / "config.json").write_text(json.dumps({"model_type": model_type, **config}))
     save_tokenizer(folder, appends_eos=parsed.is_encoder_decoder)

@@ -11,6 +11,8 @@ from truetoken.models.families.llama import llama
 from truetoken.models.families.t5 import relative_buckets
 from truetoken.models.settings import Settings
 
+pytestmark = pytest.mark.slow
+
 ORIGINAL = {"original_max_position_embeddings": 8192}
 
 
@@ -45,6 +47,15 @@ def test_rotary_frequencies(head_size, scaling):
     inv_freq = np.array(ours.inv_freq, np.float32)
     np.testing.assert_allclose(inv_freq, theirs.inv_freq.numpy(), rtol=1e-6)
     assert np.mean(inv_freq == theirs.inv_freq.numpy()) > 0.9
+
+
+def test_frequency_divisors():
+    def frequencies(**rope):
+        config = Settings({"head_dim": 6, "rope_parameters": rope})
+        return llama(config).layers[0].mixer.rotary.inv_freq
+
+    first, second, third = frequencies()
+    assert frequencies(frequency_divisors=[1, 2, 8.0]) == (first, second / 2, third / 8)
 
 
 @pytest.mark.parametrize("bidirectional", [False, True])

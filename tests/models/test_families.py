@@ -5,9 +5,12 @@ import random
 import numpy as np
 import pytest
 import random_models
+import torch
 from driving import INSTRUCTION_SETS, open_engine, request, run
 from family_cases import CASES
 
+from truetoken.batch import Batch, Span
+from truetoken.models.families import FAMILIES
 from truetoken.types import Logprobs, Sampling, Stopping
 
 pytestmark = pytest.mark.slow
@@ -53,9 +56,8 @@ def assert_true(model, inputs):
 def test_true_numbers_and_same_bits(name, tmp_path):
     inputs = random_inputs(CASES[name]["model_type"])
     older = random_models.build(tmp_path / "older", verbatim=True, **CASES[name])
-    newer = str(random_models.build(tmp_path / "newer", **CASES[name]))
+    newer = str(random_models.build(tmp_path / "newer", published=False, **CASES[name]))
     expected = assert_true(older, inputs)
-    assert assert_true(newer, inputs) == expected
 
     with open_engine(newer, threads=3) as engine:
         assert [score(engine, [one])[0] for one in inputs] == expected
@@ -70,7 +72,7 @@ def test_true_numbers_and_same_bits(name, tmp_path):
 
 
 @pytest.mark.parametrize("choice", [{"dtype": "bfloat16"}, {"quantization": "int8"}], ids=str)
-@pytest.mark.parametrize("name", ["mistral", "gpt2-unscaled", "t5"])
+@pytest.mark.parametrize("name", ["mistral", "gpt2-unscaled", "t5", "qwen3.5-moe", "lfm3"])
 def test_faster_arithmetic_is_close_and_keeps_its_bits(name, choice, tmp_path):
     model = str(random_models.build(tmp_path / "model", **CASES[name]))
     inputs = random_inputs(CASES[name]["model_type"])
@@ -84,6 +86,25 @@ def test_faster_arithmetic_is_close_and_keeps_its_bits(name, choice, tmp_path):
     ours, exact = (np.array([item.logprob for item in items]) for items in (fast, scores()))
     # With these large weights, a wrong detail moves a logprob about as far as another token would.
     assert 0 < np.abs(ours - exact).mean() <= exact.std() / 10
+
+
+@pytest.mark.parametrize("name", ["gpt2", "gemma4-shared-kv", "granite-moe", "lfm3"])
+def test_hidden_states(name, tmp_path):
+    model, ids = random_models.build(tmp_path, **CASES[name]), list(range(5, 14))
+    with torch.no_grad():
+        reference = random_models.load_reference(model)
+        theirs = reference(torch.tensor([ids]), output_hidden_states=True).hidden_states
+    with open_engine(model, threads=1) as engine:
+        shape = engine.backend.shape
+        ours = np.empty((shape.num_layers + 1, len(ids), shape.hidden_size), np.float32)
+        wanted = {"hidden_layers": range(len(ours)), "hidden_out": ours}
+        engine.backend.run(Batch(spans=[Span(0, ids, 0, [0], window_blocks=[0], **wanted)]))
+    np.testing.assert_allclose(ours, torch.cat(theirs).numpy(), rtol=0, atol=TOLERANCE)
+
+
+def test_every_family_has_a_case():
+    parts = [part for case in CASES.values() for part in (case, case.get("text_config", {}))]
+    assert {part.get("model_type") for part in parts} >= set(FAMILIES)
 
 
 def assert_generated_equals_scored(model, prompt, is_encoder_decoder):

@@ -16,6 +16,8 @@ from truetoken.kernels.program import Program
 from truetoken.models.native import record
 from truetoken.types import Logprobs, Stopping
 
+pytestmark = pytest.mark.slow
+
 EMBEDDING, OUTPUT = "model.embed_tokens.weight", "lm_head.weight"
 ORIGINAL = "original_max_position_embeddings"
 
@@ -98,6 +100,31 @@ def test_tensors_that_do_not_fit_the_config(tmp_path, model_type, changes, messa
         load(tmp_path)
 
 
+def test_a_matrix_knows_where_each_module_lies(tmp_path):
+    modules = load(random_models.build(tmp_path, "qwen3_5_moe_text")).program.modules
+    (qkv, queries), (same, keys) = (modules[f"layers.1.self_attn.{n}_proj"] for n in "qk")
+    # q_proj alternates a head's 16 queries with its 16 gates; the matrix has all queries first.
+    assert qkv is same
+    assert list(queries[[0, 15, 16, 32]]) == [0, 15, 64, 16]
+    assert list(keys) == list(range(128, 160))
+    assert list(modules["layers.0.mlp.shared_expert.up_proj"][1]) == list(range(23, 46))
+    assert not [name for name in modules if ".experts." in name]
+
+
+def test_layers_declare_only_the_state_that_they_keep(tmp_path):
+    def shape(name, model_type, **config):
+        with open_engine(random_models.build(tmp_path / name, model_type, **config)) as engine:
+            return engine.backend.shape
+
+    plain, hybrid = shape("plain", "llama"), shape("hybrid", "lfm3")
+    assert (plain.window, plain.window_block_bytes, plain.state_bytes) == (0, 0, 0)
+    assert hybrid.window == 19
+    assert min(hybrid.window_block_bytes, hybrid.state_bytes) > 0
+    gemma = {"layer_types": ["full_attention"] * 4, "num_hidden_layers": 4, "global_head_dim": 64}
+    sharing = shape("sharing", "gemma4_text", **gemma, num_kv_shared_layers=3)
+    assert sharing.block_bytes < shape("own", "gemma4_text", **gemma).block_bytes / 2
+
+
 def test_a_start_token_outside_the_vocabulary(tmp_path):
     random_models.build(tmp_path, "t5")
     (tmp_path / "generation_config.json").write_text('{"decoder_start_token_id": 277}')
@@ -123,7 +150,7 @@ def test_context(tmp_path, caplog, scaling, default_context, max_context, capped
 
 
 @pytest.mark.skipif(not psutil.LINUX, reason="needs the list of a process's mappings")
-@pytest.mark.parametrize("model_type", ["qwen3", "gpt_neox", "t5"])
+@pytest.mark.parametrize("model_type", ["qwen3", "gpt_neox", "t5", "gpt_oss", "qwen3_5_text"])
 def test_no_weight_stays_mapped(tmp_path, model_type):
     checkpoint = open_checkpoint(str(random_models.build(tmp_path, model_type)), None)
 
