@@ -11,7 +11,7 @@ from typing import Any
 
 from truetoken.chat.messages import Chat
 from truetoken.chat.template import ChatTemplate
-from truetoken.config import DEFAULT_MODEL
+from truetoken.config import DEFAULT_MODEL, ServiceConfig
 from truetoken.errors import InvalidRequestError, MissingExtraError
 from truetoken.library.llm import LLM
 
@@ -168,7 +168,9 @@ class TruetokenLM(LM):  # type: ignore[misc]
     def _template(self) -> ChatTemplate:
         if (source := self._service.chat_template) is None:
             raise InvalidRequestError("this model has no chat template; give it a chat_template")
-        return ChatTemplate(self._service.tokenizer, source, trust_special_tokens=True)
+        return ChatTemplate(
+            self._service.tokenizer, source, ServiceConfig(trust_special_tokens=True)
+        )
 
     def _adds_special_tokens(self, context: str) -> bool | None:
         """A rendered chat has its BOS already."""

@@ -7,6 +7,7 @@ import pytest
 
 from truetoken.chat import template as templates
 from truetoken.chat.messages import Chat
+from truetoken.config import ServiceConfig
 from truetoken.errors import InvalidRequestError, LoadError
 from truetoken.text.tokenizer import Tokenizer
 
@@ -72,7 +73,7 @@ def transformers_tokenizer(load_reference, load):
 def same_as_transformers(load, transformers_tokenizer):
     def check(name, source, messages, *, trust=False, kwargs=None, **options):
         options = {"add_generation_prompt": True, **options}
-        template = ChatTemplate(load(name), source, trust_special_tokens=trust)
+        template = ChatTemplate(load(name), source, ServiceConfig(trust_special_tokens=trust))
         got = template.encode(messages, template_kwargs=kwargs, **options)
         apply = transformers_tokenizer(name).apply_chat_template
         options |= {"chat_template": source, **(kwargs or {})}
@@ -83,6 +84,7 @@ def same_as_transformers(load, transformers_tokenizer):
 
 
 @pytest.mark.parametrize("name", ["smollm2", "llama2", "mistral", "gemma", "phi3", "flan-t5"])
+@pytest.mark.slow
 def test_ordinary_chats_match_transformers(name, load, same_as_transformers):
     source = load(name).chat_template or TURNS
     for chat in CHATS:
@@ -94,6 +96,7 @@ def test_ordinary_chats_match_transformers(name, load, same_as_transformers):
         same_as_transformers(name, source, chat, **options)
 
 
+@pytest.mark.slow
 def test_the_whole_dialect_matches_transformers(same_as_transformers):
     call = {"type": "function", "function": {"name": "f", "arguments": {"z": "<é>", "a": 1}}}
     chat = [
@@ -140,7 +143,7 @@ def test_openai_shapes_fit_templates_that_want_others(load):
         assert text(source, user(parts("a", "b"))) == "a\nb"
         assert text(source, {"role": "assistant", "content": None}) == ""
     called = {"role": "assistant", "tool_calls": [{"function": {"arguments": '{"a":1}'}}]}
-    arguments = "messages[0].tool_calls[0].function.arguments"
+    arguments = "(tools or messages)[0].tool_calls[0].function.arguments"
     assert text("{{ " + arguments + " | tojson }}", called) == '{"a": 1}'
     assert text("{{ '' + " + arguments + " }}", called) == '{"a":1}'
 
@@ -258,3 +261,94 @@ def test_templates_are_found_in_every_place_that_checkpoints_keep_them(tokenizer
     (tmp_path / "additional_chat_templates").mkdir()
     (tmp_path / "additional_chat_templates/tool_use.jinja").write_text("{{ tools[0].a + 1 }}")
     assert texts() == ["file", "2"]
+
+
+def said(role, content):
+    return {"role": role, "content": content}
+
+
+EACH = "{{ m.role }}:{{ m.content }};{% endfor %}"
+# In the manner of Gemma 3's, which also shows only a system message's first part.
+ALTERNATING = (
+    "{% if messages[0].role == 'system' %}{% set c = messages[0].content %}"
+    "{{ c if c is string else c[0].text }};{% set messages = messages[1:] %}{% endif %}"
+    "{% for m in messages %}{% if (m.role == 'user') != (loop.index0 % 2 == 0) %}"
+    "{{ raise_exception('Roles must alternate') }}{% endif %}" + EACH
+)
+NO_SYSTEM = "{% for m in messages %}{{ raise_exception('No') if m.role == 'system' }}" + EACH
+FIRST_SYSTEM = "{% for m in messages if m.role != 'system' or m is sameas messages[0] %}" + EACH
+CALLED = {"role": "assistant", "tool_calls": [{"function": {"name": "f"}}]}
+
+
+@pytest.mark.parametrize(
+    ("source", "messages", "ending"),
+    [
+        (ALTERNATING, [said("system", parts("a", "b")), user(parts("c", "d"))], "a\nb;user:c\nd;"),
+        (ALTERNATING, [said("system", "a"), said("developer", "b"), user("c")], "a\n\nb;user:c;"),
+        (
+            ALTERNATING,
+            [user("a"), CALLED, said("tool", "b"), user("c")],
+            "b\n</tool_response>\n\nc;",
+        ),
+        (NO_SYSTEM, [said("system", "a"), user("b")], "user:a\n\nb;"),
+        (FIRST_SYSTEM, [said("system", "a"), user("b"), said("system", "c")], "a\n\nc;user:b;"),
+        ("{% for m in messages %}" + EACH, [user("a"), user("b")], "user:a;user:b;"),
+        ("{% for p in messages[0].content %}{{ p.text }}{% endfor %}", [user("a")], "a"),
+    ],
+)
+def test_no_text_is_lost_to_a_template_with_demands(source, messages, ending, load):
+    assert ChatTemplate(load("gemma"), source).encode(messages).text.endswith(ending)
+
+
+def test_a_tool_gets_the_description_that_a_template_needs(load):
+    template = ChatTemplate(load("gemma"), "{{ 'is:' + tools[0].function.description }}")
+    assert template.encode([user("a")], tools=[{"function": {"name": "f"}}]).text == "is:"
+
+
+def test_histories_fit_the_templates_of_harmony_and_mistral(load):
+    calls = [{"id": f"call_{name}", "function": {"name": name}} for name in "fg"]
+    results = [said("tool", name.upper()) | {"tool_call_id": f"call_{name}"} for name in "gf"]
+    chat = [said("assistant", "So.") | {"tool_calls": calls, "reasoning": "Hm."}, *results]
+
+    def text(signs, each):
+        source = (
+            f"{{# {signs} #}}{{{{ tools or '' }}}}{{% for m in messages %}}{each}{{% endfor %}}"
+        )
+        return ChatTemplate(load("gemma"), source).encode(chat).text
+
+    each = "{{ m.thinking }}{{ m.tool_calls[0].function.name if m.tool_calls }}{{ m.content }}"
+    assert text("<|start|><|channel|><|message|>", each) == "Hm.\n\nSo.gGfF"
+    each = "{% for call in m.tool_calls %}{{ call.id }} {% endfor %}{{ m.tool_call_id }} "
+    f, g, *answered = text("[TOOL_CALLS]", each).split()
+    assert (answered, len(f), f.isalnum(), f == g) == ([g, f], 9, True, False)
+
+
+PICKY = (
+    "{{ raise_exception('No') if reasoning_effort not in ['none', 'high'] }}{{ reasoning_effort }}"
+)
+SWITCH = "{# </think> #}{{ enable_thinking }}"
+
+
+@pytest.mark.parametrize(
+    ("source", "fields", "text", "num_warnings"),
+    [
+        ("plain", {"reasoning_effort": "none"}, "plain", 0),
+        ("plain", {"reasoning_effort": "high"}, "plain", 1),
+        (SWITCH, {}, "default", 0),
+        (SWITCH, {"reasoning_effort": "none"}, "False", 0),
+        (SWITCH, {"reasoning_effort": "low"}, "True", 0),
+        (SWITCH, {"reasoning_effort": "low", "template_kwargs": {"enable_thinking": 0}}, "0", 0),
+        (PICKY, {"reasoning_effort": "none"}, "none", 0),
+        (PICKY, {"reasoning_effort": "minimal"}, "high", 1),
+        ("<think>", {"reasoning_effort": "none"}, "<think>\n</think>\n\n", 0),
+    ],
+)
+def test_an_effort_becomes_what_the_template_has_for_it(source, fields, text, num_warnings, load):
+    config = ServiceConfig(default_chat_template_kwargs={"enable_thinking": "default"})
+    rendered = ChatTemplate(load("gemma"), source, config).encode([user("a")], **fields)
+    assert (rendered.text, len(rendered.warnings)) == (text, num_warnings)
+
+
+def test_a_default_variable_cannot_replace_the_messages(load):
+    with pytest.raises(LoadError, match="--default-chat-template-kwargs cannot set messages"):
+        ChatTemplate(load("gemma"), "", ServiceConfig(default_chat_template_kwargs={"messages": 1}))

@@ -8,41 +8,46 @@ from functools import cached_property
 from itertools import groupby, product
 from typing import Any
 
-from truetoken.chat.format import call_formats, reasoning_formats
+from truetoken.chat.format import CallFormat
 from truetoken.chat.formats.hermes import END_RESULT, HERMES, RESULT
 from truetoken.chat.jinja import Template
 from truetoken.chat.messages import SYSTEM_ROLES, Message, ToolCall
+from truetoken.chat.parsers import Parsers
 from truetoken.errors import InvalidRequestError
 
 Fields = dict[str, Any]  # a message as a template reads it
 Mark = Callable[[Any], Any]  # keeps control-token text in a caller's data from becoming the token
 
 _ROLES = (*SYSTEM_ROLES, "user", "assistant", "tool")
-# Signs of the call formats that we cannot read.
-_FOREIGN = ("[TOOL_CALLS]", "<function=", "<arg_key>", "<|channel|>", "tool▁call", "<|tool_call")
+# Signs of call formats that we cannot read, and whose templates would teach them to the model.
+_FOREIGN = ("<function=", "<arg_key>", "<|channel|>", "tool▁call", "<|tool_call")
 _INSTRUCTIONS = """\
 You can call functions. Each line between these tags describes one:
 <tools>
 %s
 </tools>
-To call a function, write its name and arguments as JSON between tags, once for each call:
+To call a function, %s"""
+_HOW_IN_HERMES = """\
+write its name and arguments as JSON between tags, once for each call:
 <tool_call>
 {"name": <function name>, "arguments": <arguments as a JSON object>}
 </tool_call>"""
+_EXAMPLE = ToolCall(name="function_name", arguments={"parameter_name": "value"})
 
 
 class Dialect:
     """Where the template would not show tools, calls or results, they are written as text."""
 
-    def __init__(self, template: Template, mark: Mark) -> None:
+    def __init__(self, template: Template, mark: Mark, parsers: Parsers) -> None:
         self.template, self._mark, source = template, mark, template.source
         has_tools = "tools" in template.variables
-        found = next((f for f in call_formats() if has_tools and f.detect(source)), None)
+        found = parsers.calls(source) if has_tools or parsers.tool_call_parser else None
         is_foreign = found is None and any(sign in source for sign in _FOREIGN)
-        self.calls = found or HERMES
-        self.reasoning = next((f for f in reasoning_formats() if f.detect(source)), None)
+        self.calls, self.reasoning = found or HERMES, parsers.reasoning(source)
         self.shows_tools = has_tools and not is_foreign
         self._shows_calls = "tool_calls" in source and not is_foreign
+        if self._shows_calls and not has_tools:  # it may name calls only to refuse them
+            self._shows_calls = any(map(self._shows_result_of, (True, False)))
 
     def message_variants(
         self, messages: list[Message], tools: Sequence[Mapping[str, Any]] | None
@@ -53,12 +58,13 @@ class Dialect:
         without a content, and Llama 3's takes one call to a message.
         """
         messages = [self._with_known_role(m, f"messages[{n}]") for n, m in enumerate(messages)]
-        if not self._shows_calls:
+        messages = self.calls.adapt(messages)
+        if any(m.role == "tool" for m in messages) and not self._shows_results:
             messages = _with_results_as_text(messages)
         if any(m.role in SYSTEM_ROLES for m in messages[1:]) and self._drops_later_systems:
             messages = _with_systems_first(messages)
         if tools and not self.shows_tools:
-            messages = _with_tools(messages, tools)
+            messages = _with_tools(messages, tools, self.calls)
         parsings = (True, False) if any(m.tool_calls for m in messages) else (True,)
         fillings = (False, True) if any(m.content is None for m in messages) else (False,)
         seen = []
@@ -70,10 +76,25 @@ class Dialect:
                         yield [self._fields(message, parses, fills) for message in chat]
 
     @cached_property
+    def _shows_results(self) -> bool:
+        """A template that shows tools and no calls, as Granite's and SmolLM3's do, usually does."""
+        if self._shows_calls or not self.shows_tools:
+            return self._shows_calls
+        return self._shows_result_of(parses_arguments=True)
+
+    def _shows_result_of(self, parses_arguments: bool) -> bool:
+        call = _call_fields(_EXAMPLE, parses_arguments)
+        chat: list[Fields] = [
+            {"role": role, "content": f"({role})"} for role in ("user", "assistant", "tool")
+        ]
+        chat[1]["tool_calls"] = [call]
+        return "(tool)" in (self.template.probe(chat) or "")
+
+    @cached_property
     def _drops_later_systems(self) -> bool:
         roles = ("system", "user", "assistant", "system", "user")
         text = self.template.probe([{"role": r, "content": f"({n})"} for n, r in enumerate(roles)])
-        return text is not None and "(1)" in text and "(3)" not in text
+        return text is None or "(0)" not in text or "(3)" not in text
 
     @cached_property
     def _needs_parts(self) -> bool:
@@ -121,6 +142,20 @@ class Dialect:
         return marked
 
 
+def tool_variants(tools: list[Fields] | None) -> list[list[Fields] | None]:
+    """Some templates cannot do without a description or parameters."""
+    usual = {"description": "", "parameters": {"type": "object", "properties": {}}}
+    filled = tools and [
+        tool
+        | {
+            "function": tool["function"]
+            | {k: tool["function"].get(k) or v for k, v in usual.items()}
+        }
+        for tool in tools
+    ]
+    return [tools] if filled == tools else [tools, filled]
+
+
 def _call_fields(call: ToolCall, parses_arguments: bool) -> Fields:
     function = {"name": call.name, "arguments": call.value if parses_arguments else call.text}
     return ({"id": call.id} if call.id else {}) | {"type": "function", "function": function}
@@ -160,8 +195,12 @@ def _with_systems_first(messages: list[Message]) -> list[Message]:
     return [replace(_joined(systems), role="system"), *others] if systems else others
 
 
-def _with_tools(messages: list[Message], tools: Sequence[Mapping[str, Any]]) -> list[Message]:
-    text = _INSTRUCTIONS % "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
+def _with_tools(
+    messages: list[Message], tools: Sequence[Mapping[str, Any]], form: CallFormat
+) -> list[Message]:
+    example = f"write it like this:\n{form.opener}{form.write([_EXAMPLE])[0]}{form.closer}"
+    lines = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
+    text = _INSTRUCTIONS % (lines, _HOW_IN_HERMES if form is HERMES else example)
     first, *rest = messages
     if first.role in SYSTEM_ROLES:
         return [replace(first, content=f"{first.content}\n\n{text}"), *rest]

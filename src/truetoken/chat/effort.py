@@ -1,4 +1,4 @@
-"""Turns `reasoning_effort` into the variables that one template has for it."""
+"""How much a model reasons: an effort for its template, and a budget of tokens."""
 
 import reprlib
 
@@ -6,6 +6,13 @@ from truetoken.chat.dialect import Dialect
 from truetoken.errors import InvalidRequestError
 
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+
+
+def checked_budget(budget: object) -> int | None:
+    if budget is not None and (type(budget) is not int or budget < -1):
+        message = f"thinking_token_budget must be -1 or a count, not {reprlib.repr(budget)}"
+        raise InvalidRequestError(message, "thinking_token_budget")
+    return None if budget == -1 else budget
 
 
 def effort_variables(
@@ -27,10 +34,8 @@ def effort_variables(
         return switches, ()
     known = (dialect.reasoning and dialect.reasoning.efforts) or EFFORTS
     # Off stays off and on stays on, where the model can do both. A tie goes to the greater effort.
-    nearest_first = sorted(
-        known[::-1],
-        key=lambda e: ((e != "none") != thinks, abs(EFFORTS.index(e) - EFFORTS.index(effort))),
-    )
+    steps = {each: EFFORTS.index(each) - EFFORTS.index(effort) for each in known}
+    nearest_first = sorted(known, key=lambda e: ((e != "none") != thinks, abs(steps[e]), -steps[e]))
     chat = [{"role": "user", "content": "Hello"}]
     taken = (e for e in nearest_first if template.probe(chat, reasoning_effort=e, **switches))
     used = next(taken, effort)

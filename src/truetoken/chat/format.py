@@ -9,7 +9,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from truetoken.chat import formats
-from truetoken.chat.messages import ToolCall
+from truetoken.chat.messages import Message, ToolCall
 from truetoken.chat.scanner import Reading, Scanner, Sink
 from truetoken.grammar.schemas import Schema
 from truetoken.grammar.writer import GrammarWriter
@@ -45,6 +45,10 @@ class CallFormat(ABC):
     def write(self, calls: Sequence[ToolCall]) -> list[str]:
         """What goes between each opener and its closer, if the template leaves calls out."""
 
+    def adapt(self, messages: list[Message]) -> list[Message]:
+        """The history as this format's templates need it."""
+        return messages
+
 
 @dataclass(frozen=True, kw_only=True)
 class ReasoningFormat:
@@ -55,6 +59,7 @@ class ReasoningFormat:
     closer: str
     efforts: tuple[str, ...] = ()  # the only ones that the model knows, if its template takes any
     gap: str = ""  # the line breaks between the closer and the answer
+    answer_opener: str = ""  # comes before an answer, and not before a call
     markers: tuple[str, ...] = ()  # its other tags that a tokenizer may have as special tokens
 
     def detect(self, template: str) -> bool:
@@ -63,7 +68,9 @@ class ReasoningFormat:
     def grammar(self, writer: GrammarWriter, is_open: bool) -> str:
         """All that comes before the calls or the answer. `is_open`: the prompt has the opener."""
         rest = writer.text_through(self.closer)
-        rest += f" {writer.literal(self.gap)}" if self.gap else ""
+        # Models differ in their gap. It is fixed only if the answer may itself begin with one.
+        for line_break in self.gap:
+            rest += f" {writer.literal(line_break)}{'' if writer.may_start_with_space else '?'}"
         # Lazy, so that free text cannot claim the opener as its own beginning.
         opener = writer.rule(writer.literal(self.opener), is_lazy=True)
         return rest if is_open else f"({opener} {rest})?"

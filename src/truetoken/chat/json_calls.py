@@ -21,6 +21,10 @@ def grammar(writer: GrammarWriter, tools: Mapping[str, Schema], key: str = "argu
     return " | ".join(f'{head} {schema} "}}"' for head, schema in zip(heads, schemas, strict=True))
 
 
+def list_grammar(writer: GrammarWriter, tools: Mapping[str, Schema], is_single: bool) -> str:
+    return f'"[" {writer.series(grammar(writer, tools), ", ", is_single=is_single)} "]"'
+
+
 def write(call: ToolCall, key: str = "arguments") -> str:
     return f'{{"name": {json.dumps(call.name, ensure_ascii=False)}, "{key}": {call.text}}}'
 
@@ -40,6 +44,14 @@ def parse(text: Scanner, calls: CallCollector) -> Reading[None]:
             return
 
 
+def parse_arguments(text: Scanner, calls: CallCollector, name: str) -> Reading[None]:
+    """A call whose name has been read, and whose arguments come next."""
+    calls.open(name)
+    yield from text.run()
+    yield from text.json_object(calls.add)
+    calls.close()
+
+
 def _parse_constrained(text: Scanner, calls: CallCollector) -> Reading[None]:
     """The grammar puts the name first, so the arguments can be passed on as they come."""
     head = [(yield from text.expect("{"))]
@@ -47,9 +59,7 @@ def _parse_constrained(text: Scanner, calls: CallCollector) -> Reading[None]:
         raise UnfinishedError
     if not (match := _HEAD.match("".join(head) + "{")):
         raise MalformedError
-    calls.open(match[1])
-    yield from text.json_object(calls.add)
-    calls.close()
+    yield from parse_arguments(text, calls, match[1])
     yield from text.expect("}")
     text.drain()
 

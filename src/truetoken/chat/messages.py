@@ -33,6 +33,10 @@ class ToolCall:
             return self.arguments
         return value if isinstance(value, Mapping) else self.arguments
 
+    @property
+    def items(self) -> list[tuple[str, Any]]:
+        return list(value.items()) if isinstance(value := self.value, Mapping) else []
+
 
 @dataclass(frozen=True, kw_only=True)
 class Message:
@@ -57,6 +61,7 @@ class Chat:
     continue_final_message: bool = False
     template_kwargs: Mapping[str, Any] | None = None
     reasoning_effort: str | None = None
+    thinking_token_budget: int | None = None  # -1 is no limit
 
 
 def read_messages(given: Sequence[object]) -> list[Message]:

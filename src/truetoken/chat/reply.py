@@ -34,9 +34,14 @@ class ReplyFormat:
 
     reasoning: ReasoningFormat | None = None
     is_reasoning_open: bool = False  # the prompt has written the opener
+    max_reasoning_tokens: int | None = None
     calls: CallRules | None = None
     prefill: str = ""  # the answer so far, in a message that the reply continues
     marker_ids: frozenset[int] = frozenset()  # special tokens that the parsers must see as text
+
+
+def _strict_json(pieces: list[str]) -> object:
+    return json.loads("".join(pieces), parse_constant=int)  # which refuses NaN and Infinity
 
 
 class CallCollector:
@@ -77,7 +82,7 @@ class CallCollector:
     def close(self) -> None:
         """The call is whole, and the text that was read so far belongs to it."""
         try:
-            if not (self.is_constrained or isinstance(json.loads("".join(self._held)), dict)):
+            if not (self.is_constrained or isinstance(_strict_json(self._held), dict)):
                 raise MalformedError
         except (ValueError, RecursionError):
             raise MalformedError from None
@@ -144,7 +149,7 @@ class ReplyReader:
         text, answer, end = self._reply, self._answer_pieces.append, 0
         if form.reasoning:
             end = yield from form.reasoning.parse(
-                text, form.is_reasoning_open, lambda new: self._parts.append(Reasoning(new)), answer
+                text, form.is_reasoning_open, self._add_reasoning, answer
             )
         self._reasoning_end = end
         for line_break in form.reasoning.gap if form.reasoning and end else "":
@@ -198,6 +203,10 @@ class ReplyReader:
         # Before a name, or after a whole call of a list, only the format's own words are left.
         is_between_calls = calls.num_calls and not calls.current and self._is_cut
         return bool(calls.is_constrained or is_between_calls)
+
+    def _add_reasoning(self, text: str) -> None:
+        if text:
+            self._parts.append(Reasoning(text))
 
     def _add_text(self, text: str) -> None:
         if self._prefill_text:

@@ -8,7 +8,7 @@ from truetoken.errors import InvalidRequestError
 from truetoken.grammar.schemas import Schema
 from truetoken.grammar.structured import Structured
 from truetoken.grammar.writer import ANY_OBJECT, ANY_TEXT, STRUCTURED, GrammarWriter, escape
-from truetoken.types import Grammar
+from truetoken.types import Grammar, ReasoningBudget
 
 _TOOL_STYLE = Structured(whitespace_pattern=" ", disable_additional_properties=True)
 
@@ -18,22 +18,31 @@ def write_grammar(
 ) -> Grammar | None:
     """None if the output is free."""
     writer = GrammarWriter(max_chars)
+    reasoning, budget, param = reply.reasoning, None, STRUCTURED if structured else "tools"
+    if reasoning and reply.max_reasoning_tokens is not None:
+        opener = "" if reply.is_reasoning_open else reasoning.opener
+        budget = ReasoningBudget(reply.max_reasoning_tokens, opener, reasoning.closer)
+    lead = writer.literal(reasoning.answer_opener) if reasoning and reasoning.answer_opener else ""
     if reply.calls and reply.calls.is_constrained:
-        start = _calls_or_answer(writer, reply.calls, structured)
+        start = _calls_or_answer(writer, reply.calls, structured, lead)
     elif structured:
-        start = writer.answer(structured)
+        start = f"{lead} {writer.answer(structured)}"
+    elif budget:
+        start, param = ANY_TEXT, "thinking_token_budget"
     else:
         return None
-    reasoning = reply.reasoning.grammar(writer, reply.is_reasoning_open) if reply.reasoning else ""
-    start = f"{reasoning} ({start})"
+    start = f"{reasoning.grammar(writer, reply.is_reasoning_open) if reasoning else ''} ({start})"
     if drops_first_space:
         # An answer that may itself begin with a space keeps it only behind the one that is dropped.
         start = ('" " ' if writer.may_start_with_space else '" "? ') + start
-    grammar = writer.finish(start, STRUCTURED if structured else "tools")
-    return replace(grammar, marker_ids=reply.marker_ids, prefill=reply.prefill)
+    grammar = writer.finish(start, param)
+    return replace(grammar, budget=budget, marker_ids=reply.marker_ids, prefill=reply.prefill)
 
 
-def _calls_or_answer(writer: GrammarWriter, rules: CallRules, structured: Structured | None) -> str:
+def _calls_or_answer(
+    writer: GrammarWriter, rules: CallRules, structured: Structured | None, lead: str
+) -> str:
+    """`lead` comes before an answer, and not before a call."""
     form, use = rules.format, rules.use
     schemas = {tool.name: _schema_of(tool, use.is_required) for tool in use.tools}
     calls = writer.rule(form.grammar(writer, schemas, use.is_single))
@@ -47,9 +56,10 @@ def _calls_or_answer(writer: GrammarWriter, rules: CallRules, structured: Struct
             STRUCTURED,
         )
     if structured:
-        return f"{opened} | {writer.answer(structured)}"
+        return f"{opened} | {lead} {writer.answer(structured)}"
     if form.opener:
-        return f"{writer.text_through(form.opener)} {calls} | {ANY_TEXT}"
+        text = f"{writer.text_through(form.opener)} {calls} | {ANY_TEXT}"
+        return f"{opened} | {lead} ({text})" if lead else text
     return rf"{calls} | /\s*([^\s{escape(form.starts[0])}](?s:.*))?/"
 
 

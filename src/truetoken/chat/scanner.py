@@ -48,7 +48,7 @@ class Scanner:
     def peek(self, *words: str) -> Reading[str]:
         """The first of `words` that comes next, or nothing."""
         for word in words:
-            while not self._is_last and self._ends_inside(word):
+            while not self._is_last and self.ends_inside(word):
                 yield
             if self._text.startswith(word, self._at):
                 return word
@@ -60,7 +60,7 @@ class Scanner:
     def expect(self, *words: str) -> Reading[str]:
         if word := (yield from self.accept(*words)):
             return word
-        if any(map(self._ends_inside, words)):
+        if self.ends_inside(*words):
             self._take(len(self._text))
             raise UnfinishedError
         raise MalformedError
@@ -115,8 +115,10 @@ class Scanner:
                 yield from self.at_end()
                 self._take(1, sink)
 
-    def _ends_inside(self, word: str) -> bool:
-        return len(self._text) - self._at < len(word) and word.startswith(self._text[self._at :])
+    def ends_inside(self, *words: str) -> bool:
+        """Whether all that is left so far is the beginning of one of `words`."""
+        num_left = len(self._text) - self._at
+        return any(num_left < len(w) and w.startswith(self._text[self._at :]) for w in words)
 
     def _take(self, length: int, sink: Sink | None = None) -> str:
         if text := self._text[self._at : self._at + length]:

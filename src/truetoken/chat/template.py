@@ -1,18 +1,20 @@
 """Chat messages to a prompt, as transformers renders them."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 from truetoken.chat.control_tokens import ControlTokens, secret_word
-from truetoken.chat.dialect import Dialect, Fields
-from truetoken.chat.effort import effort_variables
+from truetoken.chat.dialect import Dialect, Fields, tool_variants
+from truetoken.chat.effort import checked_budget, effort_variables
 from truetoken.chat.jinja import Template
 from truetoken.chat.messages import Chat, Message, read_messages
+from truetoken.chat.parsers import Parsers
 from truetoken.chat.reply import CallRules, ReplyFormat
 from truetoken.chat.tools import tool_use
-from truetoken.errors import InvalidRequestError, setting
+from truetoken.config import ServiceConfig
+from truetoken.errors import InvalidRequestError, LoadError, setting
 from truetoken.text.tokenizer import Tokenizer, require_unicode
 from truetoken.text.truncation import framing_ids
 
@@ -31,21 +33,31 @@ class RenderedChat:
     warnings: tuple[str, ...] = ()
 
 
+def tool_template(tokenizer: Tokenizer, source: str) -> str:
+    """A checkpoint may have a second template, for chats with tools."""
+    is_own = source == tokenizer.chat_template
+    return tokenizer.chat_templates.get("tool_use", source) if is_own else source
+
+
 class ChatTemplate:
     """A template with its tokenizer. Any thread may use it."""
 
     def __init__(
-        self, tokenizer: Tokenizer, source: str, *, trust_special_tokens: bool = False
+        self, tokenizer: Tokenizer, source: str, config: ServiceConfig | None = None
     ) -> None:
-        """Raises LoadError if the template is broken."""
-        self._tokenizer = tokenizer
+        """Raises LoadError if the template is broken, or a setting does not fit it."""
+        config = config or ServiceConfig()
+        self._tokenizer, self._default_kwargs = tokenizer, config.default_chat_template_kwargs
         mark = partial(self._mark, param="messages")
-        self._dialect = self._tool_dialect = Dialect(Template(source), mark)
-        if source == tokenizer.chat_template and "tool_use" in tokenizer.chat_templates:
-            self._tool_dialect = Dialect(Template(tokenizer.chat_templates["tool_use"]), mark)
-        self._trust_special_tokens = trust_special_tokens
+        parsers = Parsers(config.tool_call_parser, config.reasoning_parser)
+        self._dialect = self._tool_dialect = Dialect(Template(source), mark, parsers)
+        if (for_tools := tool_template(tokenizer, source)) != source:
+            self._tool_dialect = Dialect(Template(for_tools), mark, parsers)
+        self._trust_special_tokens = config.trust_special_tokens
         self._controls = ControlTokens(tokenizer)
         self._end_word = secret_word()
+        if taken := self._reserved_among(self._default_kwargs):
+            raise LoadError(f"{setting('default_chat_template_kwargs')} cannot set {taken}")
 
     def encode(
         self, chat: Chat, *, add_special_tokens: bool = False, has_answer_form: bool = False
@@ -68,14 +80,18 @@ class ChatTemplate:
         try:
             marked_tools = self._check_objects(tools, "tools")
             variables = {
+                **self._default_kwargs,
                 **effort,
-                **self._check_kwargs(template, chat.template_kwargs or {}),
+                **self._check_kwargs(chat.template_kwargs or {}),
                 **self._tokenizer.special_tokens,
-                "tools": marked_tools if dialect.shows_tools else None,
                 "documents": self._check_objects(chat.documents, "documents"),
                 "add_generation_prompt": chat.add_generation_prompt is not False and not continues,
             }
-            variants = dialect.message_variants(messages, tools)
+            variants = (
+                (variant, shown)
+                for variant in dialect.message_variants(messages, tools)
+                for shown in tool_variants(marked_tools if dialect.shows_tools else None)
+            )
             text = self._render(dialect, variants, variables, continues)
         except RecursionError:
             raise InvalidRequestError("The request is nested too deeply.", "messages") from None
@@ -92,9 +108,9 @@ class ChatTemplate:
         ids = self._add_special_tokens(ids) if add_special_tokens else ids
         calls = CallRules(dialect.calls, use, has_answer_form) if use else None
         unfinished = messages[-1] if continues else None
-        return RenderedChat(
-            text, ids, self._reply_format(dialect, calls, text, unfinished), warnings
-        )
+        form = self._reply_format(dialect, calls, text, unfinished)
+        budget = checked_budget(chat.thinking_token_budget)
+        return RenderedChat(text, ids, replace(form, max_reasoning_tokens=budget), warnings)
 
     def _reply_format(
         self, dialect: Dialect, calls: CallRules | None, prompt: str, unfinished: Message | None
@@ -131,13 +147,13 @@ class ChatTemplate:
     def _render(
         self,
         dialect: Dialect,
-        variants: Iterable[list[Fields]],
+        variants: Iterable[tuple[list[Fields], list[Fields] | None]],
         variables: dict[str, Any],
         leave_open: bool,
     ) -> str:
         """The marked text of the first variant that the template takes."""
         errors = []
-        for messages in variants:
+        for messages, tools in variants:
             if leave_open:
                 if "content" not in messages[-1]:
                     message = "continue_final_message needs a last message that has content."
@@ -146,7 +162,7 @@ class ChatTemplate:
                 messages = [*messages[:-1], messages[-1] | {"content": content}]
             try:
                 shaped = list(map(dialect.as_content, messages))
-                text = dialect.template.render({**variables, "messages": shaped})
+                text = dialect.template.render({**variables, "messages": shaped, "tools": tools})
             except InvalidRequestError as error:
                 errors.append(error)
             else:
@@ -163,13 +179,16 @@ class ChatTemplate:
         head = head.replace(self._end_word + " ", "").replace(self._end_word, "")
         return head if rest.startswith(" ") else head.rstrip()
 
-    def _check_kwargs(self, template: Template, kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    def _check_kwargs(self, kwargs: Mapping[str, Any]) -> dict[str, Any]:
         if not isinstance(kwargs, Mapping):
             raise InvalidRequestError(f"{_KWARGS} must be an object.", _KWARGS)
-        reserved = _RESERVED.union(template.functions, self._tokenizer.special_tokens)
-        if taken := sorted(reserved.intersection(kwargs)):
-            raise InvalidRequestError(f"{_KWARGS} cannot set {', '.join(taken)}.", _KWARGS)
+        if taken := self._reserved_among(kwargs):
+            raise InvalidRequestError(f"{_KWARGS} cannot set {taken}.", _KWARGS)
         return {name: self._mark(value, _KWARGS) for name, value in kwargs.items()}
+
+    def _reserved_among(self, names: Iterable[str]) -> str:
+        reserved = _RESERVED.union(self._dialect.template.functions, self._tokenizer.special_tokens)
+        return ", ".join(sorted(reserved.intersection(names)))
 
     def _check_objects(self, objects: object, param: str) -> Any:
         if not objects:

@@ -8,7 +8,7 @@ from typing import Any
 
 from truetoken.errors import InvalidRequestError
 
-_NAME = re.compile(r"[\w.:/-]{1,128}")
+NAME_CHARACTERS = re.compile(r"[\w.:/-]*")
 _MAX_TOOLS = 512
 
 
@@ -67,7 +67,7 @@ def _read_tool(item: object, where: str) -> Tool:
     if not isinstance(function, Mapping):
         raise InvalidRequestError(f"{where} must be an object with a function", "tools")
     name, parameters, strict = map(function.get, ("name", "parameters", "strict"))
-    if not (isinstance(name, str) and _NAME.fullmatch(name)):
+    if not (isinstance(name, str) and 0 < len(name) <= 128 and NAME_CHARACTERS.fullmatch(name)):
         fault = "name must be 1 to 128 letters, digits, or any of _-.:/"
     elif not isinstance(parameters, Mapping | None):
         fault = "parameters must be a JSON schema"

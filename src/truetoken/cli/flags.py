@@ -115,6 +115,15 @@ def service_flags(
     chat_template: Annotated[
         str | None, Option(help="A Jinja file, or the template itself.")
     ] = None,
+    default_chat_template_kwargs: Annotated[
+        str, Option(help='Variables for the template: {"enable_thinking": false}', metavar="JSON")
+    ] = "{}",
+    tool_call_parser: Annotated[
+        str | None, Option(help="The format of tool calls; by default the template's.")
+    ] = None,
+    reasoning_parser: Annotated[
+        str | None, Option(help="The format of reasoning; by default the template's.")
+    ] = None,
     trust_special_tokens: Annotated[
         bool, Option("--trust-special-tokens", help="Read control tokens in messages as such.")
     ] = False,
@@ -128,8 +137,17 @@ def service_flags(
     return ServiceConfig(
         served_model_names=tuple(dict.fromkeys(served_model_name or ())),
         chat_template=None if chat_template is None else _read_template(chat_template),
+        default_chat_template_kwargs=_read_object(
+            "--default-chat-template-kwargs",
+            default_chat_template_kwargs,
+            '{"enable_thinking": false}',
+        ),
+        tool_call_parser=tool_call_parser,
+        reasoning_parser=reasoning_parser,
         trust_special_tokens=trust_special_tokens,
-        override_generation_config=_read_overrides(override_generation_config),
+        override_generation_config=_read_object(
+            "--override-generation-config", override_generation_config, '{"temperature": 0.2}'
+        ),
         limits=Limits(max_logprobs=None if max_logprobs == -1 else max_logprobs),
     )
 
@@ -145,11 +163,11 @@ def _read_template(value: str) -> str:
         raise LoadError(f"--chat-template: {value} is not UTF-8 text") from None
 
 
-def _read_overrides(text: str) -> dict[str, Any]:
+def _read_object(flag: str, text: str, example: str) -> dict[str, Any]:
     try:
         settings = json.loads(text)
     except (ValueError, RecursionError) as error:
-        raise LoadError(f"--override-generation-config is not valid JSON: {error}") from None
+        raise LoadError(f"{flag} is not valid JSON: {error}") from None
     if not isinstance(settings, dict):
-        raise LoadError('--override-generation-config must be an object: {"temperature": 0.2}')
+        raise LoadError(f"{flag} must be an object: {example}")
     return settings

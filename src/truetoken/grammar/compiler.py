@@ -1,7 +1,7 @@
 """Compiles grammars for one model's vocabulary, with llguidance."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
@@ -9,7 +9,7 @@ from truetoken.errors import InvalidRequestError
 from truetoken.grammar.sandbox import SandboxError, open_matcher, tried
 from truetoken.grammar.workers import GrammarWorkers
 from truetoken.text.tokenizer import Tokenizer
-from truetoken.types import Grammar, ModelCard, Request
+from truetoken.types import Grammar, ModelCard, ReasoningBudget, Request
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
@@ -18,6 +18,16 @@ if TYPE_CHECKING:
 @dataclass(frozen=True)
 class CompiledGrammar:
     matcher: "LLMatcher"  # at the start of the output; only its copies advance
+    closing: "Closing | None" = None
+
+
+@dataclass(frozen=True)
+class Closing:
+    """A reasoning budget, in one vocabulary's tokens."""
+
+    budget: ReasoningBudget
+    ids: list[int]  # of its closer
+    token_bytes: Callable[[int], bytes]
 
 
 CompiledGrammars = dict[Grammar | None, CompiledGrammar]
@@ -53,6 +63,10 @@ class GrammarCompiler:
         return self._workers.run_here(grammar)
 
     def _compile(self, grammar: Grammar) -> CompiledGrammar:
+        if budget := grammar.budget:
+            ids = self._tokenizer.encode(budget.closer, add_special_tokens=False)
+            closing = Closing(budget, ids, self._tokenizer.token_bytes)
+            return replace(self.compile(replace(grammar, budget=None)), closing=closing)
         if grammar.prefill:
             return self._after_prefill(grammar)
         try:

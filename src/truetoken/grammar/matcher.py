@@ -27,6 +27,7 @@ class GrammarMatcher:
         self._num_forced = num_forced  # opening tokens that are no part of the text
         self._matcher: LLMatcher | None = None  # copied once the sequence runs
         self._consumed: list[int] = []
+        self._past_reasoning: list[int] = []  # an output known to be so, if there is one yet
 
     def mask_after(self, output: list[int]) -> NDArray[np.int32]:
         """The tokens that may follow. If the matcher fails there are none, and sampling fails."""
@@ -34,6 +35,12 @@ class GrammarMatcher:
         mask = np.frombuffer(matcher.compute_bitmask(), np.int32).copy()
         if matcher.is_error():
             mask[:] = 0
+        # Inside a character the grammar forbids the closer, which then waits for a token or two.
+        elif (token := self._closing_token(output)) is not None and matcher.validate_tokens(
+            [token]
+        ):
+            mask[:] = 0
+            mask.view(np.uint32)[token // 32] = 1 << token % 32
         return mask
 
     def num_allowed(self, output: list[int], drafts: list[int]) -> int:
@@ -48,6 +55,22 @@ class GrammarMatcher:
         if not matcher.is_error():
             return None
         return f"the grammar cannot go on after {len(output)} tokens: {reason_of(matcher)}"
+
+    def _closing_token(self, output: list[int]) -> int | None:
+        """The token that must come next, because the reasoning has used up its budget."""
+        closing, past = self._grammar.closing, self._past_reasoning
+        if closing is None or len(output) < closing.budget.num_tokens:
+            return None
+        if past and output[: len(past)] == past:
+            return None
+        _, opener, closer = closing.budget
+        text = b"".join(map(closing.token_bytes, output)).decode(errors="replace").lstrip()
+        if text.startswith(opener) and closer not in text:
+            ids = closing.ids
+            return ids[next((n for n in range(len(ids) - 1, 0, -1) if output[-n:] == ids[:n]), 0)]
+        if not opener.startswith(text):
+            self._past_reasoning = list(output)
+        return None
 
     def _move_to(self, output: list[int]) -> "LLMatcher":
         wanted, consumed, matcher = output[self._num_forced :], self._consumed, self._matcher

@@ -37,6 +37,22 @@ def translate(pattern: str) -> tuple[str | None, bool]:
     return "".join(kept), is_exact
 
 
+def whole_match(regex: str) -> str:
+    """A regex without anchors, for the whole texts in which `regex` finds a match."""
+    options: list[list[str]] = [[]]
+    depth = 0
+    for token in _TOKEN.findall(regex):
+        depth += (token[0] == "(" and token[-1] != ")") - (token == ")")
+        if token == "|" and not depth:
+            options.append([])
+        else:
+            options[-1].append(token)
+    for tokens in options:
+        tokens[:] = tokens[1:] if tokens[:1] == ["^"] else ["(?s:.*)", *tokens]
+        tokens[:] = tokens[:-1] if tokens[-1:] == ["$"] else [*tokens, "(?s:.*)"]
+    return "|".join(map("".join, options))
+
+
 def _escape_class(token: str) -> str:
     """Rust's classes nest and intersect, where JavaScript's take those characters as they are."""
     if not token.startswith("["):

@@ -34,7 +34,7 @@ class GrammarWriter:
 
     def literal(self, text: str) -> str:
         self._characters.update(text)
-        return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
+        return quote(text)
 
     def rule(self, expression: str, *, is_lazy: bool = False) -> str:
         """A lazy rule is one regex or literal, and ends at its first match."""
@@ -54,7 +54,9 @@ class GrammarWriter:
     def answer(self, structured: Structured) -> str:
         if structured.choice is not None:
             self._count(sum(len(choice) + 1 for choice in structured.choice), STRUCTURED)
-            self.may_start_with_space = any(choice[:1] == " " for choice in structured.choice)
+            self.may_start_with_space = any(
+                choice[:1] in (" ", "\n") for choice in structured.choice
+            )
             self._rules.append(f"CHOICE: {' | '.join(map(self.literal, structured.choice))}")
             return "CHOICE"
         if structured.regex is not None or structured.grammar is not None:
@@ -119,6 +121,11 @@ def _warnings(schema: Schema, version: Rewritten) -> tuple[str, ...]:
         raise InvalidRequestError(message, schema.param)
     name = "the schema" if schema.name == STRUCTURED else schema.name
     return tuple(f"In {name}, {place} is not enforced." for place in places)
+
+
+def quote(text: str) -> str:
+    """`text` as a Lark literal."""
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
 
 
 def escape(text: str) -> str:

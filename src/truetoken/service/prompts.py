@@ -15,8 +15,9 @@ from truetoken.chat.messages import (
     turn_starts,
     without_turns_before,
 )
+from truetoken.chat.parsers import Parsers, warn_of_unknown_calls
 from truetoken.chat.reply import ReplyFormat
-from truetoken.chat.template import ChatTemplate, RenderedChat
+from truetoken.chat.template import ChatTemplate, RenderedChat, tool_template
 from truetoken.config import ServiceConfig
 from truetoken.errors import InvalidRequestError, LoadError, option, setting
 from truetoken.service import checks
@@ -85,8 +86,11 @@ class PromptReader:
     def __init__(self, card: ModelCard, tokenizer: Tokenizer, config: ServiceConfig) -> None:
         self._card, self._tokenizer, self._config = card, tokenizer, config
         self.template_source = config.chat_template or tokenizer.chat_template
-        if config.chat_template is not None:
-            self._template  # noqa: B018  (the operator's own template must fail at start-up)
+        Parsers(config.tool_call_parser, config.reasoning_parser)
+        if config.chat_template or (config.default_chat_template_kwargs and self.template_source):
+            self._template  # noqa: B018  (the operator's own mistakes must fail at start-up)
+        if self.template_source and not config.tool_call_parser:
+            warn_of_unknown_calls(tool_template(tokenizer, self.template_source), card.name)
 
     def read(self, source: PromptInput, options: Options) -> Prompt:
         """The prompt, truncated if `options` say so, and sure to fit the context."""
@@ -217,8 +221,7 @@ class PromptReader:
         """Compiled on first use, so that a checkpoint's broken template spares completions."""
         if self.template_source is None:
             raise LoadError("this model has no chat template")
-        trust = self._config.trust_special_tokens
-        return ChatTemplate(self._tokenizer, self.template_source, trust_special_tokens=trust)
+        return ChatTemplate(self._tokenizer, self.template_source, self._config)
 
     def _refuse_hopeless(self, source: PromptInput) -> None:
         if isinstance(source, Chat):  # the template may never write its variables

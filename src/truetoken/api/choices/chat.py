@@ -45,6 +45,7 @@ class ChatCompletionRequest(GenerationFields, ChatFields):
         None, description="auto, none, required, or an object that names a function."
     )
     parallel_tool_calls: bool | None = Field(None, description="False allows one call at most.")
+    include_reasoning: bool = Field(True, description="False leaves it out of the reply.")
     top_logprobs: Integer | None = Field(None, description="Alternatives for each token.")
     metadata: dict[str, Any] | None = Field(None, description="Labels; they change nothing.")
     safety_identifier: str | None = Field(None, description="A label; it changes nothing.")
@@ -106,7 +107,7 @@ class ChatWriter:
             token_bytes,
         )
         self._token_texts = TokenTexts(spell_id) if body.return_tokens_as_token_ids else token_texts
-        self._echoed_text = body.echoed_text()
+        self._echoed_text, self._includes_reasoning = body.echoed_text(), body.include_reasoning
         self._writers: dict[int, MessageWriter] = {}
 
     def whole(self, choice: Choice) -> dict[str, Any]:
@@ -135,7 +136,9 @@ class ChatWriter:
 
     def _writer(self, part: Choice) -> MessageWriter:
         if part.is_first:
-            self._writers[part.number] = MessageWriter(part, self._echoed_text)
+            self._writers[part.number] = MessageWriter(
+                part, self._echoed_text, self._includes_reasoning
+            )
         return self._writers[part.number]
 
     def _details(self, choice: Choice) -> dict[str, Any]:

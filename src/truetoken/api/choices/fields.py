@@ -153,6 +153,7 @@ class ChatFields(Body):
     chat_template_kwargs: dict[str, Any] | None = None
     documents: Objects | None = None
     reasoning_effort: str | None = Field(None, description="none turns reasoning off.")
+    thinking_token_budget: Integer | None = Field(None, description="Ends the reasoning there.")
 
     def chat(self, messages: Objects, tools: Objects | None = None) -> Chat:
         return Chat(
@@ -163,4 +164,5 @@ class ChatFields(Body):
             continue_final_message=self.continue_final_message,
             template_kwargs=self.chat_template_kwargs,
             reasoning_effort=self.reasoning_effort,
+            thinking_token_budget=self.thinking_token_budget,
         )

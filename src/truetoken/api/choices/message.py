@@ -9,9 +9,9 @@ from truetoken.service import Choice
 class MessageWriter:
     """Writes one choice, from its first part on."""
 
-    def __init__(self, first: Choice, echoed_text: str) -> None:
+    def __init__(self, first: Choice, echoed_text: str, includes_reasoning: bool) -> None:
         self._first, self._format = first, first.prompt.reply_format
-        self._echoed_text = echoed_text
+        self._echoed_text, self._includes_reasoning = echoed_text, includes_reasoning
         self._has_content = self._format.calls is None
         self._has_calls = False
         self.reasoning_tokens = 0
@@ -35,7 +35,7 @@ class MessageWriter:
         self._has_calls |= bool(calls)
         self._has_content |= bool(content) or (part.finish is not None and not self._has_calls)
         delta["content"] = content if self._has_content else None
-        if reasoning := part.reasoning:
+        if self._includes_reasoning and (reasoning := part.reasoning):
             delta["reasoning"] = reasoning
         if calls:
             delta["tool_calls"] = list(map(_call, calls))

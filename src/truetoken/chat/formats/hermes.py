@@ -11,11 +11,13 @@ from truetoken.grammar.schemas import Schema
 from truetoken.grammar.writer import GrammarWriter
 
 RESULT, END_RESULT = "<tool_response>", "</tool_response>"
+_FENCE = "```json"
 
 
 class Hermes(CallFormat):
-    names = ("hermes",)
+    names = ("hermes", "granite4")
     opener, closer = "<tool_call>", "</tool_call>"
+    starts = ("{", _FENCE)  # as Qwen2.5-Coder writes its calls
 
     def detect(self, template: str) -> bool:
         return self.opener in template and not ("<function=" in template or "<arg_key>" in template)
@@ -28,8 +30,12 @@ class Hermes(CallFormat):
         return calls if is_single else f'{calls} ("\\n" {writer.literal(RESULT)}?)?'
 
     def parse(self, text: Scanner, calls: CallCollector) -> Reading[None]:
-        yield from text.expect(self.opener)
+        opener = yield from text.accept(self.opener, _FENCE)
         yield from json_calls.parse(text, calls)
+        if opener == _FENCE:
+            yield from text.run()
+            if (yield from text.accept("```")):
+                text.drain()
 
     def write(self, calls: Sequence[ToolCall]) -> list[str]:
         return [f"\n{json_calls.write(call)}\n" for call in calls]

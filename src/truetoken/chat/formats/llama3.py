@@ -18,8 +18,9 @@ class Llama3(CallFormat):
     starts = ("{", _PYTHON_TAG)
 
     def detect(self, template: str) -> bool:
-        signs = ("ipython", _PYTHON_TAG, '"parameters": ')
-        return "<tool_call>" not in template and any(sign in template for sign in signs)
+        signs = ("ipython'", 'ipython"', _PYTHON_TAG, '", "parameters": ', 'name, "parameters": ')
+        is_other = any(tag in template for tag in ("<tool_call>", "<|message|>"))
+        return not is_other and any(sign in template for sign in signs)
 
     def grammar(self, writer: GrammarWriter, tools: Mapping[str, Schema], is_single: bool) -> str:
         call = json_calls.grammar(writer, tools, "parameters")

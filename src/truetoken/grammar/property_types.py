@@ -1,0 +1,39 @@
+"""Which JSON types a schema lets each property of its object have."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from truetoken.grammar.alternatives import TYPES, Node, listed, named, types_of
+from truetoken.grammar.references import References
+
+_MAX_STEPS = 256  # for one property, since this runs on the event loop
+
+
+class PropertyTypes:
+    def __init__(self, schema: Mapping[str, Any]) -> None:
+        self._root = dict(schema)
+        self._references = References(self._root)
+        self._steps_left = 0
+
+    def of(self, key: str) -> set[str]:
+        """At least the types that are allowed. Integers count as numbers."""
+
+        def in_object(node: Node) -> set[str]:
+            own = named(node, "properties").get(key, node.get("additionalProperties"))
+            return self._combined(own, types_of)
+
+        self._steps_left = _MAX_STEPS
+        return self._combined(self._root, in_object) or set(TYPES)
+
+    def _combined(self, node: Any, own_types: Callable[[Node], set[str]]) -> set[str]:
+        self._steps_left -= 1
+        if not isinstance(node, dict) or self._steps_left < 0:
+            return set() if node is False else set(TYPES)
+        types = own_types(node)
+        target = [self._references.target(node)] if "$ref" in node else []
+        for part in (*target, *listed(node, "allOf")[:_MAX_STEPS]):
+            types &= self._combined(part, own_types)
+        for key in ("anyOf", "oneOf"):
+            if parts := listed(node, key)[:_MAX_STEPS]:
+                types &= set().union(*(self._combined(part, own_types) for part in parts))
+        return types
