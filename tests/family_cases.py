@@ -57,7 +57,7 @@ def text(model_type, **config):
     return {"model_type": model_type, "pad_token_id": random_models.PAD_ID, **sizes, **config}
 
 
-# In the older spellings. Each is also checked as transformers rewrites it.
+# With the older names of keys. Each is also checked as transformers rewrites it.
 CASES = {
     "llama": case("llama", head_dim=64, rope_theta=500.0, rms_norm_eps=0.02, dtype=BF16),
     "llama-tied-biased-odd": case(

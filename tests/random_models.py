@@ -88,8 +88,8 @@ def build(
 ):
     """Saves a model and a byte tokenizer in `folder`, and returns the folder.
 
-    `config` overrides the small sizes. With `verbatim`, config.json holds just the keys given, in
-    their spelling; otherwise it is what transformers writes today. Tensors have the names
+    `config` overrides the small sizes. With `verbatim`, config.json holds just the keys given, under
+    those names; otherwise it is what transformers writes today. Tensors have the names
     that the family is `published` with, or else those of transformers' own modules.
     """
     folder = Path(folder)

@@ -1,5 +1,7 @@
 """Experts, recurrent layers, windows and sinks against NumPy, on every instruction set."""
 
+import sys
+
 import numpy as np
 import pytest
 from driving import INSTRUCTION_SETS
@@ -141,6 +143,7 @@ def test_a_state_is_written_only_where_it_is_saved(case):
         np.testing.assert_array_equal(layer.run(start, 23, state=state), whole[start:])
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems may keep the contents")
 def test_a_discarded_page_gives_up_its_contents_and_no_other_does():
     record, inputs, expected = delta_rule(128, 32, False)
     layer = Layer(record, inputs, expected.shape[1])

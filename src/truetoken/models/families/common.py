@@ -1,4 +1,4 @@
-"""Reads the keys of config.json that most families spell as Llama does."""
+"""Reads the keys of config.json that most families share with Llama."""
 
 import math
 from collections.abc import Iterable, Sequence

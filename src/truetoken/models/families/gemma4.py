@@ -25,6 +25,8 @@ from truetoken.models.recorder import Part, Recorder
 from truetoken.models.rotary import rope_of_layer_type
 from truetoken.models.settings import MAX_HEAD_SIZE, Settings
 
+# With experts, the feed-forward part norms its own inputs.
+_EXPERTS_LAYOUT = replace(LAYOUT, feed_forward_norms=(None, "post_feedforward_layernorm"))
 _ROPE = {
     SLIDING: {"rope_type": "default", "rope_theta": 1e4},
     FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1e6},
@@ -54,6 +56,7 @@ def gemma4_text(config: Settings) -> Decoder:
     if set(last_storing) != set(kinds):
         config.invalid("num_kv_shared_layers", "small enough to leave a layer of each type")
     activation = config.activation("hidden_activation", "gelu_pytorch_tanh")
+    has_experts = config.flag("enable_moe_block", False)
     mixers: list[Attention] = []
     parts: list[Part] = []
     for index, (kind, overrides) in enumerate(zip(kinds, _overrides(config, kinds), strict=True)):
@@ -62,7 +65,7 @@ def gemma4_text(config: Settings) -> Decoder:
         mixers.append(replace(attention, kv_of=last_storing[kind] if shares else None))
         widening = 2 if shares and config.flag("use_double_wide_mlp", False) else 1
         mlp = Mlp(size=config.count("intermediate_size", 9216) * widening, activation=activation)
-        parts.append(_with_experts(config, mlp) if config.flag("enable_moe_block", False) else mlp)
+        parts.append(_with_experts(config, mlp) if has_experts else mlp)
 
     model = read_decoder(config.with_values(per_layer_config=None), mixers, parts)
     if size := config.count("hidden_size_per_layer_input", 256, least=0):
@@ -73,10 +76,7 @@ def gemma4_text(config: Settings) -> Decoder:
     cap = "final_logit_softcapping"
     return replace(
         model,
-        # With experts, the feed-forward part norms its own inputs.
-        layout=replace(LAYOUT, feed_forward_norms=(None, LAYOUT.feed_forward_norms[1]))
-        if config.flag("enable_moe_block", False)
-        else LAYOUT,
+        layout=_EXPERTS_LAYOUT if has_experts else LAYOUT,
         layer_scalars=True,
         embedding_scale=math.sqrt(model.hidden_size),
         logit_softcap=config.number(cap) if config.has(cap) else None,
