@@ -138,3 +138,14 @@ def test_options_that_contradict_a_grammar_are_named(server, name, value):
     error = response.json()["error"]
     assert (response.status_code, error["param"]) == (400, name)
     assert "response_format" in error["message"]
+
+
+def test_a_dead_end_in_the_middle_of_a_reply_is_the_callers_error(server):
+    too_hard = {"structured_outputs": {"regex": "(.*[aeiou ].{40}){3}!"}}
+    body = {"prompt": "Once upon a time", "max_tokens": 40, "temperature": 0, **too_hard}
+    reply = server.post(COMPLETIONS, **body)
+    assert reply.status_code == 400
+    assert "the grammar cannot go on" in reply.json()["error"]["message"]
+    events = server.post(COMPLETIONS, **body, stream=True).text
+    assert events.startswith("data:")
+    assert "invalid_request_error" in events

@@ -134,8 +134,7 @@ class Call:
     def _count(self, news: dict[int, Delta]) -> None:
         for index, delta in news.items():
             if delta.is_callers_error:
-                grammar = self.plan.requests[index].grammar
-                raise InvalidRequestError(str(delta.error), grammar.param if grammar else None)
+                raise InvalidRequestError(str(delta.error))
             if delta.finish is Finish.ERROR:
                 raise GenerationError(delta.error or "generation failed")
             self._cached_tokens.setdefault(index, delta.cached_tokens)
