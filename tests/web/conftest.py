@@ -10,6 +10,7 @@ from playwright.sync_api import expect, sync_playwright
 QUIET_FLAGS = (
     "--disable-background-networking",
     "--disable-component-update",
+    "--disable-gpu",
     "--disable-quic",
     "--disable-sync",
     "--no-proxy-server",
@@ -23,7 +24,7 @@ class Playground:
         self.page, self.url = page, url
         self.requests, self.faults = [], []
         self.panel = page.locator("[role=tabpanel]:visible")
-        self.tokens = self.panel.get_by_role("option")
+        self.tokens = self.panel.locator(".token")
         self.error = self.panel.locator(".error")
         self.popover = page.get_by_role("tooltip")
         page.on("request", lambda request: self.requests.append(request))
@@ -34,6 +35,10 @@ class Playground:
     def _note_breach(self, message):
         if "Content Security Policy" in message.text:
             self.faults.append(message.text)
+
+    @property
+    def posted(self):
+        return [r.post_data_json for r in self.requests if r.method == "POST"]
 
     def mode(self, name):
         self.page.get_by_role("tab", name=name).click()
@@ -99,7 +104,11 @@ def open_playground(browser):
     opened = []
 
     def open_at(url, **options):
-        context = browser.new_context(permissions=["clipboard-read", "clipboard-write"], **options)
+        context = browser.new_context(
+            permissions=["clipboard-read", "clipboard-write"],
+            reduced_motion="reduce",  # without a GPU, an animation takes a whole core
+            **options,
+        )
         opened.append(Playground(context.new_page(), url))
         return opened[-1]
 

@@ -1,4 +1,4 @@
-"""Copied code, API keys, path prefixes and other kinds of model."""
+"""Copied code, API keys, path prefixes and several models of several kinds."""
 
 import json
 import os
@@ -8,6 +8,9 @@ import sys
 import pytest
 from playwright.sync_api import expect
 from serving import CHAT, COMPLETIONS, start_server
+from tiny_model import tiny_model
+
+pytestmark = pytest.mark.slow
 
 KEY = "a-key-for-this-test"
 AWKWARD = 'It\'s "$HOME" `id` \\n \\ !! true 🦩\nand a second line'
@@ -21,25 +24,40 @@ def run_code(code, language, **variables):
     ).stdout
 
 
-def test_copied_code_sends_the_same_request(ui, server):
-    options = {"temperature": 1.5, "top_k": 40, "seed": 3, "max_tokens": 6}
-    ui.run(message=AWKWARD, **options)
-    expected = server.reply(
-        CHAT, messages=[{"role": "user", "content": AWKWARD}], logprobs=5, **options
-    )
-    assert json.loads(run_code(ui.copy_code("curl"), "curl"))["choices"] == expected["choices"]
-    text = expected["choices"][0]["message"]["content"]
-    assert run_code(ui.copy_code("Python"), "Python") == f"{text}\n"
+def test_copied_code_gives_the_pages_numbers(ui, server):
+    def printed(text, pairs):
+        return "".join([f"{text}\n", *(f"{token!r} {logprob}\n" for token, logprob in pairs)])
+
+    ui.run(message=AWKWARD, temperature=1.5, top_k=40)
+    options = {"temperature": 1.5, "top_k": 40, "seed": ui.posted[-1]["seed"], "max_tokens": 6}
+    ui.fill(temperature=0.1, max_tokens=2)  # they are for the next turn
+    messages = [{"role": "user", "content": AWKWARD}]
+    [choice] = server.reply(CHAT, messages=messages, logprobs=5, **options)["choices"]
+    assert json.loads(run_code(ui.copy_code("curl"), "curl"))["choices"] == [choice]
+    entries = choice["logprobs"]["content"]
+    shown = b"".join(bytes(entry["bytes"]) for entry in entries).decode(errors="replace")
+    assert "".join(ui.tokens.all_text_contents()) == shown
+    programs = [ui.copy_code("Python")]
+    expected = printed(choice["message"]["content"], [(e["token"], e["logprob"]) for e in entries])
 
     ui.mode("Completion")
-    ui.fill(prompt=AWKWARD, echo=True)
-    text = server.reply(COMPLETIONS, prompt=AWKWARD, echo=True, **options)["choices"][0]["text"]
-    assert run_code(ui.copy_code("Python"), "Python") == f"{text}\n"
+    ui.fill(prompt=AWKWARD, echo=True, **options)
+    programs.append(ui.copy_code("Python"))
+    [choice] = server.reply(COMPLETIONS, prompt=AWKWARD, echo=True, logprobs=5, **options)[
+        "choices"
+    ]
+    logprobs = choice["logprobs"]
+    expected += printed(
+        choice["text"], zip(logprobs["tokens"], logprobs["token_logprobs"], strict=True)
+    )
 
     ui.mode("Scoring")
     ui.fill(context=AWKWARD, continuations="it's")
+    programs.append(ui.copy_code("Python"))
     [score] = server.reply("/v1/loglikelihood", context=AWKWARD, continuations=[" it's"])["data"]
-    assert run_code(ui.copy_code("Python"), "Python") == f"0 {score['logprob']}\n"
+    expected += f"""" it's" {score["logprob"]}\n"""
+    assert all("pip install openai" in program for program in programs)
+    assert run_code("\n".join(programs), "Python") == expected
 
 
 def test_it_works_under_a_path_prefix(open_playground, server):
@@ -60,8 +78,19 @@ def test_it_works_under_a_path_prefix(open_playground, server):
 
 @pytest.fixture(scope="module")
 def guarded_t5():
-    """An encoder-decoder model with no chat template, behind a key."""
-    flags = ("--max-logprobs", "3", "--api-key", KEY)
+    """An encoder-decoder model with no chat template, and two more, behind a key."""
+    others = [str(tiny_model(name)) for name in ("b", "c")]
+    flags = (
+        *others,
+        "--served-model-name",
+        "t5",
+        "b",
+        "c",
+        "--max-logprobs",
+        "3",
+        "--api-key",
+        KEY,
+    )
     with start_server("google/flan-t5-small", *flags) as running:
         yield running
 
@@ -81,11 +110,13 @@ def test_the_key_is_asked_for_and_stays_out_of_the_code(open_playground, guarded
     enter_key(ui, KEY)
     ui.run(prompt="translate English to German: Thank you.", temperature=0, max_tokens=2)
     assert ui.tokens.count() == 2
-    assert ui.page.evaluate("localStorage.length + sessionStorage.length") == 0
+    ui.page.reload()
+    assert KEY not in ui.page.evaluate("JSON.stringify([localStorage, sessionStorage])")
+    enter_key(ui, KEY)
 
     ui.mode("Scoring")
     ui.fill(context="Is ice cold?", continuations="yes")
-    for language, expected in [("curl", '"is_greedy"'), ("Python", "0 -")]:
+    for language, expected in [("curl", '"is_greedy"'), ("Python", "'yes' -")]:
         code = ui.copy_code(language)
         assert KEY not in code
         assert expected in run_code(code, language, TRUETOKEN_API_KEY=KEY)
@@ -110,3 +141,48 @@ def test_an_encoder_decoder_model_gets_pages_that_suit_it(open_playground, guard
     ui.mode("Chat")
     expect(ui.panel.get_by_role("heading")).to_have_text("This model has no chat template")
     expect(ui.panel.get_by_role("textbox")).to_have_count(0)
+
+
+def test_two_models_are_chosen_and_compared_on_one_text(open_playground, guarded_t5):
+    ui, headers = open_playground(guarded_t5.url), {"x-api-key": KEY}
+    enter_key(ui, KEY)
+    ui.page.get_by_label("Model", exact=True).select_option("b")
+    ui.page.get_by_label("Compare with").select_option("c")
+    ui.run(prompt="One text", max_tokens=0)
+    columns = ui.panel.locator(".columns > *")
+    assert columns.locator("h2").all_text_contents() == ["b", "c"]
+    left, right = (column.bounding_box() for column in columns.all())
+    assert left["y"] == right["y"]
+    assert left["x"] + left["width"] < right["x"]
+    for name, column in zip("bc", columns.all(), strict=True):
+        body = {"model": name, "prompt": "One text", "echo": True, "max_tokens": 0, "logprobs": 0}
+        [choice] = guarded_t5.http.post(COMPLETIONS, json=body, headers=headers).json()["choices"]
+        total = sum(choice["logprobs"]["token_logprobs"][1:])
+        assert "".join(column.locator(".token").all_text_contents()) == "One text"
+        assert column.locator(".summary td").nth(1).text_content() == f"−{-total:.3f}"
+    assert ui.copy_code("curl").count("curl ") == 2
+
+    ui.mode("Scoring")
+    ui.run(context="A", continuations="x\ny")
+    assert sorted(body["model"] for body in ui.posted[-2:]) == ["b", "c"]
+    assert columns.locator("tbody tr").count() == 4
+
+    ui.mode("Chat")
+    ui.run(message="Hi", max_tokens=1)
+    assert (ui.posted[-1]["model"], ui.facts()[-1]) == ("b", "b")
+
+
+def test_the_page_follows_a_server_that_comes_back_with_other_models(ui, server, guarded_t5):
+    def from_the_other_server(route):
+        url = route.request.url.replace(server.url, guarded_t5.url)
+        reply = guarded_t5.http.request(
+            route.request.method, url, content=route.request.post_data, headers={"x-api-key": KEY}
+        )
+        route.fulfill(status=reply.status_code, body=reply.content)
+
+    ui.mode("Completion")
+    ui.page.route("**/v1/**", from_the_other_server)
+    ui.run(prompt="translate English to German: Thank you.", max_tokens=2)
+    expect(ui.error).to_be_empty()
+    assert (ui.posted[-1]["model"], ui.posted[-1]["logprobs"], ui.tokens.count()) == ("t5", 3, 2)
+    expect(ui.page.get_by_label("Model", exact=True)).to_have_value("t5")

@@ -8,6 +8,8 @@ import pytest
 from playwright.sync_api import expect
 from serving import CHAT, COMPLETIONS
 
+pytestmark = pytest.mark.slow
+
 GREEDY = {"temperature": 0, "max_tokens": 6}
 MARKUP = '<img src=x onerror="document.title=1"><b>bold</b> &amp; <script>1</script>'
 PHONE = {"viewport": {"width": 320, "height": 640}, "has_touch": True, "is_mobile": True}
@@ -22,7 +24,7 @@ def shown(text, logprob):
 
 
 def level_of(logprob):
-    return str(sum(math.exp(logprob) < floor for floor in (0.9, 0.5, 0.2, 0.05, 0.01)))
+    return str(sum(math.exp(logprob) < floor for floor in (0.9, 0.5, 0.1, 0.01, 0.001, 0.0001)))
 
 
 def levels(tokens):
@@ -51,13 +53,17 @@ def test_chat_shows_the_apis_tokens_and_keeps_the_history(ui, server):
         {"role": "assistant", "content": choice["message"]["content"]},
         {"role": "user", "content": "Go on."},
     ]
-    assert ui.requests[-1].post_data_json["messages"] == messages
+    assert ui.posted[-1]["messages"] == messages
     assert int(re.search(r"(\d+) cached", ui.facts()[1])[1]) > 0
 
     ui.panel.get_by_role("button", name="New chat").click()
     ui.run(message="Say only the word yes.", max_tokens=200)
-    assert len(ui.requests[-1].post_data_json["messages"]) == 2
+    assert len(ui.posted[-1]["messages"]) == 2
     assert ui.panel.locator(".token.end").all_text_contents() == ["<|im_end|>"]
+    ui.panel.locator(".tokens").last.select_text()
+    ui.page.keyboard.press("ControlOrMeta+c")
+    copied = ui.page.evaluate("navigator.clipboard.readText()")
+    assert copied.strip() == "".join(ui.tokens.all_text_contents()[:-1]).strip()
 
 
 def test_completion_follows_the_settings_and_marks_a_stop(ui, server):
@@ -65,7 +71,7 @@ def test_completion_follows_the_settings_and_marks_a_stop(ui, server):
     options |= {"repetition_penalty": 1.2, "max_tokens": 6, "prompt": "Once upon a time"}
     ui.mode("Completion")
     ui.run(**options, alternatives=3)
-    assert options.items() <= ui.requests[-1].post_data_json.items()
+    assert options.items() <= ui.posted[-1].items()
     logprobs = server.reply(COMPLETIONS, **options, logprobs=3)["choices"][0]["logprobs"]
     assert ui.tokens.all_text_contents() == logprobs["tokens"]
     assert levels(ui.tokens) == list(map(level_of, logprobs["token_logprobs"]))
@@ -76,6 +82,121 @@ def test_completion_follows_the_settings_and_marks_a_stop(ui, server):
     assert ui.tokens.all_text_contents() == [" five", ",", " six"]
     assert ui.panel.locator("del").all_text_contents() == ["ve", ",", " six"]
     assert ui.facts()[0] == 'Met "ve, s" (stop)'
+
+    ui.run(prompt="five, six, seven, eight,", stop="n", echo=True)
+    assert ui.tokens.last.text_content() == " nine"
+    assert ui.panel.locator("del").all_text_contents() == ["nine"]
+
+
+def test_a_completion_gives_the_perplexity_of_its_prompt_and_its_output(ui, server):
+    prompt = "The cat sat on the xylophone, and purred quantum marmalade."
+    ui.mode("Completion")
+    ui.run(prompt=prompt, echo=True)
+    reply = server.reply(COMPLETIONS, prompt=prompt, echo=True, logprobs=0, **GREEDY)
+    logprobs = reply["choices"][0]["logprobs"]
+    scores, count = logprobs["token_logprobs"], reply["usage"]["prompt_tokens"]
+    rows = ui.panel.locator(".summary tbody tr").all()
+    for row, part in zip(rows, (scores[1:count], scores[count:]), strict=True):
+        cells = [float(text.replace("−", "-")) for text in row.locator("td").all_text_contents()]
+        mean = sum(part) / len(part)
+        assert cells == pytest.approx([len(part), sum(part), mean, math.exp(-mean)], abs=0.0051)
+    rarest = sorted(sorted(range(1, len(scores)), key=scores.__getitem__)[:3])
+    marked_tokens = ui.panel.locator(".least-likely").all_text_contents()
+    assert marked_tokens == [logprobs["tokens"][index] for index in rarest]
+
+
+def test_the_card_lets_the_pointer_through_to_the_tokens_beneath(ui):
+    ui.mode("Completion")
+    ui.run(prompt="first\nsecond\nthird", echo=True, max_tokens=0)
+    ui.tokens.nth(2).hover()
+    card = ui.popover.bounding_box()
+    covered = [
+        (token, box)
+        for token in ui.tokens.all()
+        if card["y"]
+        < (box := token.bounding_box())["y"] + box["height"] / 2
+        < card["y"] + card["height"]
+    ]
+    token, box = covered[0]
+    ui.page.mouse.move(box["x"] + box["width"] / 2, box["y"] + box["height"] / 2)
+    expect(token).to_have_attribute("aria-describedby", "popover")
+
+
+def test_a_double_click_gives_one_reply_and_a_failure_wipes_nothing(ui):
+    for mode, field in (("Chat", "message"), ("Completion", "prompt")):
+        ui.mode(mode)
+        ui.fill(**{field: "Count to ten."})
+        ui.panel.locator("[name=run]").dblclick(delay=50)
+        ui.wait()
+        assert (ui.tokens.count(), ui.facts()[0]) == (6, "Reached max tokens (length)")
+    assert len(ui.posted) == 2
+    ui.run(repetition_penalty=0)
+    expect(ui.error).to_contain_text("repetition_penalty")
+    assert ui.tokens.count() == 6
+
+
+def test_a_reload_or_a_step_back_keeps_the_chat_the_results_and_the_settings(ui, server):
+    def everything():
+        return ui.page.locator(".output").evaluate_all("all => all.map(one => one.textContent)")
+
+    ui.run(system="Be brief.", message="Hello!")
+    ui.mode("Completion")
+    ui.run(prompt="Once", echo=True)
+    ui.mode("Scoring")
+    ui.run(context="Ice is", continuations="cold")
+    ui.mode("Chat")
+    ui.fill(message="A draft")
+    before = everything()
+    for leave_and_return in (
+        ui.page.reload,
+        lambda: (ui.page.goto(f"{server.url}/version"), ui.page.go_back()),
+    ):
+        leave_and_return()
+        expect(ui.page.get_by_label("Message", exact=True)).to_have_value("A draft")
+        assert everything() == before
+    ui.run()
+    roles = [message["role"] for message in ui.posted[-1]["messages"]]
+    assert (roles, ui.posted[-1]["max_tokens"]) == (["system", "user", "assistant", "user"], 6)
+
+
+def test_retry_replaces_the_last_reply_with_another_sample(ui):
+    ui.run(message="Hello!", temperature=1)
+    ui.panel.get_by_role("button", name="Retry").click()
+    ui.wait()
+    first, second = ui.posted
+    assert first["messages"] == second["messages"]
+    assert first["seed"] != second["seed"]
+    assert (ui.panel.locator(".turn").count(), ui.facts()[-1]) == (1, f"seed {second['seed']}")
+
+
+def test_a_full_context_gets_advice_that_the_page_can_take(ui):
+    ui.run(message="7" * 9000)
+    expect(ui.error).to_contain_text("Start a new chat, or shorten the message.")
+    assert "truncate" not in ui.error.text_content()
+
+
+def test_scoring_drops_stray_spaces_and_repeats_and_never_mixes_up_questions(ui):
+    ui.mode("Scoring")
+    ui.fill(context="This review is ")
+    expect(ui.panel.get_by_role("button", name="Knowledge")).to_be_disabled()
+    ui.run(continuations="positive \nnegative\n positive")
+    sent = ui.posted[-1]
+    assert (sent["context"], sent["continuations"]) == (
+        "This review is",
+        [" positive", " negative"],
+    )
+    expect(ui.panel).to_contain_text("Left out: 1 repeated line")
+
+    stale = ui.panel.get_by_text("These scores are for the earlier text")
+    expect(stale).to_be_hidden()
+    ui.fill(context="Another question")
+    expect(stale).to_be_visible()
+    expect(ui.panel.locator(".scored-context")).to_have_text("This review is")
+
+    ui.page.route("**/loglikelihood", lambda route: route.fulfill(body='{"data": ['))
+    ui.run()
+    expect(ui.error).to_contain_text("The connection broke")
+    expect(stale).to_be_visible()
 
 
 def test_scoring_ranks_by_the_apis_numbers(ui, server):
@@ -99,7 +220,7 @@ def test_scoring_ranks_by_the_apis_numbers(ui, server):
     assert ui.alternatives() == [shown(other["token"], other["logprob"]) for other in top]
 
     ui.run(as_chat=True, continuations="Paris")
-    sent = ui.requests[-1].post_data_json
+    sent = ui.posted[-1]
     assert (sent["messages"][0]["content"], sent["continuations"]) == (context, ["Paris"])
     assert ui.tokens.all_text_contents() == ["Paris"]
 
@@ -164,12 +285,16 @@ def test_keyboard_alone(ui):
     expect(ui.tokens.nth(4)).to_be_focused()
 
 
-def test_stop_keeps_what_was_streamed(ui):
+def test_stop_stays_in_reach_and_keeps_what_was_streamed(ui):
     ui.mode("Completion")
-    ui.fill(prompt="1, 2, 3, 4, 5,", max_tokens=4000)
+    ui.fill(prompt="\n".join(map(str, range(1, 30))), max_tokens=4000)
     ui.press_run()
     expect(ui.tokens.nth(2)).to_be_visible()
-    ui.panel.get_by_role("button", name="Stop").click()
+    ui.page.mouse.wheel(0, 10_000)
+    expect(ui.page.get_by_label("Prompt", exact=True)).not_to_be_in_viewport()
+    stop = ui.panel.get_by_role("button", name="Stop")
+    expect(stop).to_be_in_viewport(ratio=1)
+    stop.click()
     ui.wait()
     assert ui.facts()[0] == "Stopped by you"
     assert ui.facts()[2] == f"{ui.tokens.count()} new tokens"
@@ -190,7 +315,7 @@ def test_errors_are_shown_and_lose_no_message(ui):
     ui.page.context.set_offline(False)
     ui.run()
     expect(ui.error).to_be_empty()
-    assert ui.requests[-1].post_data_json["messages"] == [{"role": "user", "content": "Hello"}]
+    assert ui.posted[-1]["messages"] == [{"role": "user", "content": "Hello"}]
 
 
 def chunk(delta, token, **more):
@@ -211,6 +336,42 @@ def test_reasoning_stands_apart_from_the_answer(ui):
     ui.run(message="Which letter?")
     assert ui.panel.locator(".tokens").all_text_contents() == ["<think>Say k</think>", "k"]
     expect(ui.panel.locator(".reasoning")).to_be_visible()
+
+
+def test_a_tool_call_is_shown_as_one_and_its_result_goes_back(ui, server):
+    ui.page.get_by_role("button", name="Use an example").click()
+    ui.run(message="What is the weather in Oslo?", require_call=True, max_tokens=60)
+    unstreamed = ui.posted[-1] | {"stream": False, "stream_options": None}
+    [call] = server.reply(CHAT, **unstreamed)["choices"][0]["message"]["tool_calls"]
+    expect(ui.panel.locator(".call h3")).to_have_text("Tool call get_weather")
+    assert ui.panel.locator(".call pre").text_content() == call["function"]["arguments"]
+    assert ui.panel.locator(".calls .token").count() == ui.tokens.count()
+
+    expect(ui.page.get_by_placeholder("Write the result of get_weather")).to_be_visible()
+    ui.run(message="4 degrees", max_tokens=2)
+    _, called, result = ui.posted[-1]["messages"]
+    assert called["tool_calls"][0]["function"] == call["function"]
+    assert (result["role"], result["tool_call_id"]) == ("tool", called["tool_calls"][0]["id"])
+    expect(ui.error).to_be_empty()
+
+    ui.run(tools="{not JSON", message="Hello")
+    expect(ui.page.locator("[name=tools]")).to_be_focused()
+
+
+def test_each_of_several_calls_gets_its_result_before_the_model_goes_on(ui):
+    calls = [
+        {"index": index, "id": name, "function": {"name": name, "arguments": "{}"}}
+        for index, name in enumerate("fg")
+    ]
+    ending = chunk({"tool_calls": calls}, "<calls>", finish_reason="tool_calls")
+    answer_with(ui, [chunk({"reasoning": "Both"}, "Both"), chunk({}, "</think>"), ending, "[DONE]"])
+    ui.run(message="Go")
+    assert ui.panel.locator(".tokens").all_text_contents() == ["Both</think>", "", "<calls>"]
+    ui.run(message="one")
+    ui.run(message="two")
+    assert len(ui.posted) == 2
+    results = [(m["tool_call_id"], m["content"]) for m in ui.posted[-1]["messages"][2:]]
+    assert results == [("f", "one"), ("g", "two")]
 
 
 def test_a_failed_stream_says_so_and_keeps_its_tokens(ui):

@@ -7,7 +7,7 @@ from fastapi.responses import FileResponse
 
 from truetoken.api.body import BodyReader
 from truetoken.api.replies import json_response
-from truetoken.service import ServedModels
+from truetoken.service import ServedModels, can_generate
 
 _FOLDER = Path(__file__).parents[1] / "web"
 # Not left to `mimetypes`: it reads the system's tables, and browsers refuse a mistyped module.
@@ -48,9 +48,8 @@ def router(models: ServedModels, reader: BodyReader) -> APIRouter:
 
     # Outside /playground/, so that the API key guards it.
     @routes.get("/v1/playground")
-    async def describe_model() -> Response:
-        service = models.resolve(None)
-        return json_response(
+    async def describe_models() -> Response:
+        data = [
             {
                 "name": service.model_names[0],
                 "context_len": service.card.context_len,
@@ -58,6 +57,8 @@ def router(models: ServedModels, reader: BodyReader) -> APIRouter:
                 "is_encoder_decoder": service.card.is_encoder_decoder,
                 "max_logprobs": service.limits.max_logprobs,
             }
-        )
+            for service in filter(can_generate, models)
+        ]
+        return json_response({"data": data})
 
     return routes

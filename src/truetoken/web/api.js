@@ -2,6 +2,7 @@
 
 import { askForKey } from "./key-dialog.js";
 
+const BROKEN = "The connection broke before the reply was complete.";
 let key = null;
 
 export const usesKey = () => key !== null;
@@ -10,7 +11,8 @@ export const usesKey = () => key !== null;
 export const urlOf = (route) => new URL(route, document.baseURI).href;
 
 export async function fetchJson(route, body, signal) {
-  return (await send(route, body, signal)).json();
+  const response = await send(route, body, signal);
+  return response.json().catch(() => Promise.reject(new Error(BROKEN)));
 }
 
 /** Yields the chunks of a streamed reply, and throws if it fails or breaks off. */
@@ -21,7 +23,7 @@ export async function* fetchChunks(route, body, signal) {
   let unread = "";
   for (;;) {
     const { value, done } = await reader.read().catch(() => ({ done: true }));
-    if (done) throw new Error("The connection broke before the reply was complete.");
+    if (done) throw new Error(BROKEN);
     const lines = (unread + value).split("\n");
     unread = lines.pop();
     for (const line of lines.filter((text) => text.startsWith("data:"))) {
@@ -43,14 +45,15 @@ async function send(route, body, signal) {
       throw new Error("The server cannot be reached. Is it still running?");
     });
     if (response.ok) return response;
-    if (response.status !== 401) throw new Error(await messageOf(response));
+    if (response.status !== 401) throw await errorOf(response);
     key = await askForKey({ wasRefused: usesKey() });
     if (!usesKey()) throw new Error("This server needs an API key.");
   }
 }
 
 /** A proxy's error page is not JSON. */
-async function messageOf(response) {
+async function errorOf(response) {
   const body = await response.json().catch(() => null);
-  return body?.error?.message ?? `The server answered with status ${response.status}.`;
+  const message = body?.error?.message ?? `The server answered with status ${response.status}.`;
+  return Object.assign(new Error(message), { code: body?.error?.code });
 }

@@ -1,9 +1,8 @@
-// Starts the page: asks what the server runs, and sets up the modes to suit it.
+// Starts the page: asks what the server runs, and sets up the modes.
 
-import { fetchJson } from "./api.js";
 import { setUpChat } from "./chat.js";
 import { setUpCompletion } from "./completion.js";
-import { element } from "./dom.js";
+import { currentModel, refreshModels } from "./models.js";
 import { drawLegend } from "./scale.js";
 import { setUpScoring } from "./scoring.js";
 import { setUpSettings, showSettingsFor } from "./settings.js";
@@ -12,21 +11,22 @@ import { setUpTabs } from "./tabs.js";
 const byId = (id) => document.getElementById(id);
 const offline = byId("offline");
 
-function start(model) {
-  const context = `${model.context_len.toLocaleString("en")}-token context`;
-  byId("model").append(element("strong", {}, model.name), element("span", {}, context));
+function start() {
   drawLegend(byId("legend"));
-  setUpSettings(model);
-  setUpChat(byId("chat"), model);
-  setUpCompletion(byId("completion"), model);
-  setUpScoring(byId("scoring"), model);
-  setUpTabs(byId("tabs"), model.has_chat_template ? "chat" : "completion", showSettingsFor);
+  setUpSettings();
+  setUpChat(byId("chat"));
+  setUpCompletion(byId("completion"));
+  setUpScoring(byId("scoring"));
+  const firstMode = currentModel().has_chat_template ? "chat" : "completion";
+  setUpTabs(byId("tabs"), firstMode, showSettingsFor);
   byId("workspace").hidden = false;
+  // Each run asks too, and reports a failure.
+  addEventListener("focus", () => refreshModels().catch(() => {}));
 }
 
 function connect() {
   offline.hidden = true;
-  fetchJson("v1/playground").then(start, (failure) => {
+  refreshModels().then(start, (failure) => {
     offline.hidden = false;
     offline.querySelector("p").textContent = failure.message;
   });

@@ -1,75 +1,131 @@
-// The chat mode.
+// The chat mode. A turn is the message that was sent, the request that carried it, and its reply.
+// Where a reply calls several tools, the turns for all their results but the last have no reply.
 
 import { element } from "./dom.js";
 import { CHAT } from "./examples.js";
+import { currentModel, followModel } from "./models.js";
 import { setUpPanel } from "./panel.js";
 import { Reply } from "./reply.js";
 import { ReplyView } from "./reply-view.js";
-import { numAlternatives, sampling, systemMessage } from "./settings.js";
+import { numAlternatives, sampling, systemMessage, toolFields } from "./settings.js";
+import { keep } from "./store.js";
 
-export function setUpChat(panel, model) {
-  if (!model.has_chat_template) {
-    for (const child of panel.children) child.hidden = child.id !== "no-chat";
-    return;
-  }
+export function setUpChat(panel) {
   const thread = panel.querySelector(".output");
-  const { message: draft, "reset-chat": reset } = panel.querySelector("form").elements;
-  let history = [];
+  const form = panel.querySelector("form");
+  const { message: draft, "reset-chat": reset, retry } = form.elements;
+  let turns = (keep("chat", () => turns) ?? []).map((turn) => ({
+    ...turn,
+    reply: turn.reply && Reply.restore(turn.reply),
+  }));
 
-  /** With nothing typed, it is the request for the last reply. */
-  function request() {
-    const isNew = draft.value || !history.length;
-    const turns = isNew
-      ? [...history, { role: "user", content: draft.value }]
-      : history.slice(0, -1);
+  /** The calls of the last reply that have no result yet. */
+  function openCalls() {
+    const last = turns.findLastIndex((turn) => turn.reply);
+    return turns[last]?.reply.wholeCalls.slice(turns.length - 1 - last) ?? [];
+  }
+
+  function typedMessage() {
+    const [call] = openCalls();
+    const sender = call ? { role: "tool", tool_call_id: call.id } : { role: "user" };
+    return { ...sender, content: draft.value };
+  }
+
+  function requestFor(earlier, message) {
     const system = systemMessage() ? [{ role: "system", content: systemMessage() }] : [];
-    const logprobs = { logprobs: true, top_logprobs: numAlternatives() };
-    const body = { model: model.name, messages: [...system, ...turns], ...sampling(), ...logprobs };
+    const history = earlier.flatMap((turn) => [turn.message, turn.reply?.message ?? []].flat());
+    const body = {
+      model: currentModel().name,
+      messages: [...system, ...history, message],
+      ...toolFields({ mayRequire: message.role === "user" }),
+      ...sampling(),
+      logprobs: true,
+      top_logprobs: numAlternatives(),
+    };
     return { route: "v1/chat/completions", body };
   }
 
-  async function run(sent, signal) {
-    const asked = sent.body.messages.at(-1);
-    const reply = new Reply();
-    const view = new ReplyView(reply);
-    const turn = turnOf(asked.content, view);
-    thread.append(turn);
-    draft.value = "";
-    reset.hidden = true;
+  /** Adds a turn after `earlier`. If nothing comes, the chat is put back as it was. */
+  async function answer(earlier, request, signal) {
+    const [before, nodesBefore] = [turns, [...thread.children]];
+    const turn = { message: request.body.messages.at(-1), request, reply: new Reply() };
+    const view = new ReplyView(turn.reply);
+    turns = [...earlier, turn];
+    for (const node of nodesBefore.slice(earlier.length)) node.remove();
+    thread.append(nodeOf(turn, view));
     scrollTo(0, document.documentElement.scrollHeight);
     try {
-      await view.stream(sent, signal);
+      await view.stream(request, signal);
     } finally {
-      if (reply.pieces.length || reply.finishReason) {
-        history.push(asked, { role: "assistant", content: reply.text });
-      } else {
-        // Nothing came, so the message goes back to be mended or sent again.
-        turn.remove();
-        draft.value = [asked.content, draft.value].filter(Boolean).join("\n");
+      if (turn.reply.isEmpty) {
+        turns = before;
+        thread.replaceChildren(...nodesBefore);
       }
-      reset.hidden = !history.length;
+      showControls();
     }
   }
 
+  async function run([request], signal) {
+    const [message, count] = [request.body.messages.at(-1), turns.length];
+    draft.value = "";
+    if (openCalls().length > 1) {
+      turns.push({ message });
+      thread.append(nodeOf({ message }));
+      return showControls();
+    }
+    try {
+      await answer(turns, request, signal);
+    } finally {
+      // Nothing came, so the message goes back to be mended or sent again.
+      if (turns.length === count) draft.value = `${message.content}\n${draft.value}`.trimEnd();
+    }
+  }
+
+  function showControls() {
+    const [call] = openCalls();
+    draft.placeholder = call ? `Write the result of ${call.name}` : "Write a message";
+    reset.hidden = !turns.length;
+    retry.hidden = !turns.at(-1)?.reply;
+  }
+
+  const perform = setUpPanel(panel, {
+    requests: () => [requestFor(turns, typedMessage())],
+    shown: () => (!draft.value && turns.at(-1)?.request ? [turns.at(-1).request] : null),
+    run,
+    examples: () => CHAT,
+    ifTooLong: "Start a new chat, or shorten the message.",
+    // A touch keyboard has no Shift+Enter, so there Enter stays a line break.
+    sendsOnEnter: !matchMedia("(pointer: coarse)").matches,
+  });
+  retry.addEventListener("click", ({ detail }) => {
+    if (detail > 1) return;
+    const earlier = turns.slice(0, -1);
+    form.elements.run.focus();
+    perform((signal) => answer(earlier, requestFor(earlier, turns.at(-1).message), signal));
+  });
   reset.addEventListener("click", () => {
-    history = [];
+    turns = [];
     thread.replaceChildren();
     panel.querySelector(".error").textContent = "";
-    reset.hidden = true;
+    showControls();
     draft.focus();
   });
-  // A touch keyboard has no Shift+Enter, so there Enter stays a line break.
-  const sendsOnEnter = !matchMedia("(pointer: coarse)").matches;
-  setUpPanel(panel, { request, run, examples: CHAT, sendsOnEnter });
+  followModel(({ has_chat_template: canChat }) => {
+    for (const child of panel.children) child.hidden = (child.id === "no-chat") === canChat;
+  });
+  const restoredView = ({ reply, request }) => reply && new ReplyView(reply).showEnded(request);
+  thread.append(...turns.map((turn) => nodeOf(turn, restoredView(turn))));
+  showControls();
 }
 
-function turnOf(question, view) {
+function nodeOf({ message }, view) {
+  const isResult = message.role === "tool";
   return element(
     "article",
-    { class: "turn" },
-    element("h2", { class: "unseen" }, "You"),
-    element("p", { class: "question", dir: "auto" }, question),
-    element("h2", { class: "unseen" }, "The model"),
-    view.node,
+    { class: isResult ? "turn result" : "turn" },
+    element("h2", { class: isResult ? "label" : "unseen" }, isResult ? "Tool result" : "You"),
+    element("p", { class: "question", dir: "auto" }, message.content),
+    view && element("h2", { class: "unseen" }, "The model"),
+    view?.node,
   );
 }

@@ -8,15 +8,17 @@ const dialog = document.getElementById("code-dialog");
 const listing = dialog.querySelector("pre");
 const status = dialog.querySelector("[role=status]");
 const buttonFor = (name) => dialog.querySelector(`[name=${name}]`);
-let request = null;
+let requests = [];
 let lastLanguage = "curl";
 
 for (const name of Object.keys(WRITERS))
   buttonFor(name).addEventListener("click", () => copy(name));
 buttonFor("close").addEventListener("click", () => dialog.close());
 
-export function showCode(shown) {
-  request = shown;
+/** `isShown` says that the page shows their result. */
+export function showCode(chosen, { isShown }) {
+  requests = chosen;
+  dialog.querySelector("h2").textContent = `This ${isShown ? "result" : "request"} as code`;
   dialog.showModal();
   buttonFor(lastLanguage).focus();
   copy(lastLanguage);
@@ -24,7 +26,7 @@ export function showCode(shown) {
 
 async function copy(language) {
   lastLanguage = language;
-  listing.textContent = WRITERS[language](request, { rootUrl: urlOf("."), usesKey: usesKey() });
+  listing.textContent = WRITERS[language](requests, { rootUrl: urlOf("."), usesKey: usesKey() });
   for (const name of Object.keys(WRITERS))
     buttonFor(name).setAttribute("aria-current", name === language);
   status.textContent = "";

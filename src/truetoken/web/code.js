@@ -2,57 +2,69 @@
 
 const KEY_VARIABLE = "TRUETOKEN_API_KEY";
 const NOT_IN_OPENAI_SDK = ["top_k", "min_p", "repetition_penalty"];
-const SDK_CALLS = {
-  "v1/chat/completions": { method: "chat.completions", text: "message.content" },
-  "v1/completions": { method: "completions", text: "text" },
-};
 const INDENT = "    ";
+const SDK_CALLS = {
+  "v1/chat/completions": {
+    method: "chat.completions",
+    printing: [
+      "choice = reply.choices[0]",
+      "print(choice.message.tool_calls or choice.message.content)",
+      "for entry in choice.logprobs.content:",
+      `${INDENT}print(repr(entry.token), entry.logprob)`,
+    ],
+  },
+  "v1/completions": {
+    method: "completions",
+    printing: [
+      "choice = reply.choices[0]",
+      "print(choice.text)",
+      "for token, logprob in zip(choice.logprobs.tokens, choice.logprobs.token_logprobs):",
+      `${INDENT}print(repr(token), logprob)`,
+    ],
+  },
+};
 
-export function curl({ route, body }, { rootUrl, usesKey }) {
-  return [
+export function curl(requests, { rootUrl, usesKey }) {
+  const command = ({ route, body }) => [
     `curl ${shellWord(rootUrl + route)}`,
     "-H 'Content-Type: application/json'",
     ...(usesKey ? [`-H "Authorization: Bearer $${KEY_VARIABLE}"`] : []),
     `-d ${shellWord(JSON.stringify(body, null, 2))}`,
-  ].join(" \\\n  ");
+  ];
+  return requests.map((request) => command(request).join(" \\\n  ")).join("\n\n");
 }
 
-export function python(request, server) {
-  const lines = request.route in SDK_CALLS ? withSdk(request, server) : withHttpx(request, server);
-  return [...(server.usesKey ? ["import os", ""] : []), ...lines].join("\n");
+export function python(requests, { rootUrl, usesKey }) {
+  const key = usesKey ? `os.environ["${KEY_VARIABLE}"]` : '"unused"';
+  const call = (request) => (request.route in SDK_CALLS ? generating(request) : scoring(request));
+  return [
+    ...(usesKey ? ["import os", ""] : []),
+    "from openai import OpenAI  # pip install openai",
+    "",
+    `client = OpenAI(base_url=${literal(`${rootUrl}v1`)}, api_key=${key})`,
+    ...requests.flatMap((request) => ["", ...call(request)]),
+  ].join("\n");
 }
 
-function withSdk({ route, body }, { rootUrl, usesKey }) {
-  const { method, text } = SDK_CALLS[route];
+function generating({ route, body }) {
+  const { method, printing } = SDK_CALLS[route];
   const fields = Object.entries(body);
   const extra = fields.filter(([name]) => NOT_IN_OPENAI_SDK.includes(name));
   const named = fields.filter((field) => !extra.includes(field));
   if (extra.length) named.push(["extra_body", Object.fromEntries(extra)]);
-  const key = usesKey ? `os.environ["${KEY_VARIABLE}"]` : '"unused"';
   return [
-    "from openai import OpenAI",
-    "",
-    `client = OpenAI(base_url=${literal(`${rootUrl}v1`)}, api_key=${key})`,
     `reply = client.${method}.create(`,
     ...named.map(([name, value]) => `${INDENT}${name}=${literal(value, INDENT)},`),
     ")",
-    `print(reply.choices[0].${text})`,
+    ...printing,
   ];
 }
 
-function withHttpx({ route, body }, { rootUrl, usesKey }) {
-  const headers = `headers={"Authorization": "Bearer " + os.environ["${KEY_VARIABLE}"]},`;
+function scoring({ body }) {
   return [
-    "import httpx",
-    "",
-    "reply = httpx.post(",
-    `${INDENT}${literal(rootUrl + route)},`,
-    ...(usesKey ? [INDENT + headers] : []),
-    `${INDENT}json=${literal(body, INDENT)},`,
-    `${INDENT}timeout=None,`,
-    ")",
-    'for score in reply.raise_for_status().json()["data"]:',
-    `${INDENT}print(score["index"], score["logprob"])`,
+    `body = ${literal(body)}`,
+    'for score in client.post("/loglikelihood", body=body, cast_to=object)["data"]:',
+    `${INDENT}print(repr(body["continuations"][score["index"]]), score["logprob"])`,
   ];
 }
 
@@ -60,6 +72,7 @@ const shellWord = (text) => `'${text.replaceAll("'", "'\\''")}'`;
 
 /** A Python literal. JSON.stringify writes strings and numbers in a form that Python shares. */
 function literal(value, indent = "") {
+  if (value === null) return "None";
   if (typeof value === "boolean") return value ? "True" : "False";
   if (typeof value !== "object") return JSON.stringify(value);
   const inner = indent + INDENT;

@@ -10,6 +10,15 @@ export const CHAT = [
   example("Catch a guess", { message: "Who won the Tour de France in 1923?" }),
 ];
 
+export const TOOL = {
+  type: "function",
+  function: {
+    name: "get_weather",
+    description: "Gives the weather in a city.",
+    parameters: { type: "object", properties: { city: { type: "string" } }, required: ["city"] },
+  },
+};
+
 export const COMPLETION = [
   example("A fact", { prompt: "The three largest cities in Japan are" }),
   example("A story", { prompt: "The last train had already left when" }),

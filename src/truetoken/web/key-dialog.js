@@ -5,8 +5,15 @@ const form = dialog.querySelector("form");
 
 form.elements.cancel.addEventListener("click", () => dialog.close());
 
+let asking = null; // requests that are refused together share one question
+
 /** Resolves to the key, or to null if the user declines. */
-export async function askForKey({ wasRefused }) {
+export function askForKey(options) {
+  asking ??= ask(options).finally(() => (asking = null));
+  return asking;
+}
+
+async function ask({ wasRefused }) {
   form.reset();
   form.querySelector(".error").textContent = wasRefused ? "The server refused that key." : "";
   dialog.returnValue = "";

@@ -1,11 +1,12 @@
 // The card of alternatives that opens on a token at hover, focus or tap.
+// The pointer passes through it to the tokens beneath, unless a click or a tap has pinned it.
 
 import { element } from "./dom.js";
 import { bar, decimal, percent } from "./scale.js";
 import { visible } from "./tokens.js";
 
 const GAP_PX = 8;
-const LINGER_MS = 150; // long enough for the pointer to cross the gap onto the card
+const LINGER_MS = 150; // long enough for the pointer to cross the gap onto a pinned card
 const popover = document.getElementById("popover");
 let anchor = null;
 let closing = null;
@@ -17,7 +18,11 @@ export function attachPopover(list, pieceOf) {
     if (span) open(span, pieceOf(span));
   };
   list.addEventListener("focusin", openOnTarget);
-  list.addEventListener("click", openOnTarget);
+  list.addEventListener("click", (event) => {
+    if (!getSelection().isCollapsed) return;
+    openOnTarget(event);
+    popover.classList.add("pinned");
+  });
   list.addEventListener("pointermove", forMouse(openOnTarget));
   list.addEventListener("pointerleave", forMouse(closeSoon));
   list.addEventListener("focusout", closeSoon);
@@ -61,6 +66,7 @@ function close() {
   anchor?.removeAttribute("aria-describedby");
   anchor = null;
   popover.hidden = true;
+  popover.classList.remove("pinned");
 }
 
 function closeSoon() {

@@ -1,8 +1,9 @@
-// Shows one generated reply while it streams: its reasoning, its tokens and how it ended.
+// Shows one generated reply while it streams: its reasoning, its tokens, its calls and its end.
 
 import { fetchChunks } from "./api.js";
 import { announce, element } from "./dom.js";
-import { facts, usageFacts } from "./facts.js";
+import { facts, notices, summary, usageFacts } from "./facts.js";
+import { numModels } from "./models.js";
 import { TokenText } from "./token-text.js";
 
 const CAUSES = {
@@ -16,8 +17,13 @@ const FOLLOW_WITHIN_PX = 80;
 
 export class ReplyView {
   #reply;
+  #lead;
+  #isCompletion;
   #answer = new TokenText("Tokens of the reply");
   #thought = new TokenText("Tokens of the reasoning");
+  #callTokens = new TokenText("Tokens of the tool calls");
+  #callList = element("div");
+  #calls = element("div", { class: "calls", hidden: "" }, this.#callList);
   #reasoning = element(
     "details",
     { class: "reasoning", open: "", hidden: "" },
@@ -25,20 +31,20 @@ export class ReplyView {
     this.#thought.node,
   );
 
-  /** `lead` is plain text that the tokens continue. */
-  constructor(reply, lead = "") {
-    this.#reply = reply;
+  /** `lead` is plain text that the tokens continue. A completion ends with its perplexity. */
+  constructor(reply, { lead = "", isCompletion = false } = {}) {
+    [this.#reply, this.#lead, this.#isCompletion] = [reply, lead, isCompletion];
     this.#answer.setLead(lead);
-    this.node = element("div", { class: "reply" }, this.#reasoning, this.#answer.node);
+    this.node = element("div", { class: "reply" }, this.#reasoning, this.#answer.node, this.#calls);
   }
 
   /** Whatever has arrived stays on show when the stream fails or is stopped. */
-  async stream({ route, body }, signal) {
+  async stream(request, signal) {
     const reply = this.#reply;
     let frame = null;
     this.node.setAttribute("aria-busy", "true");
     try {
-      for await (const chunk of fetchChunks(route, body, signal)) {
+      for await (const chunk of fetchChunks(request.route, request.body, signal)) {
         reply.add(chunk);
         frame ??= requestAnimationFrame(() => {
           frame = null;
@@ -47,27 +53,58 @@ export class ReplyView {
       }
     } finally {
       cancelAnimationFrame(frame);
-      const ending = endingOf(reply, signal.aborted);
-      following(this.node, () => {
-        this.#draw();
-        this.node.append(facts([ending, ...usageFacts(reply.usage)]));
-      });
+      reply.wasStopped = signal.aborted;
       this.node.removeAttribute("aria-busy");
-      announce(`${reply.text} (${ending})`);
+      following(this.node, () => this.showEnded(request));
+      announce(`${reply.text} (${endingOf(reply)})`);
     }
   }
 
+  showEnded({ body }) {
+    const reply = this.#reply;
+    this.#draw();
+    if (this.#isCompletion) {
+      this.#answer.markLeastLikely();
+      this.node.append(summary(reply.pieces));
+    }
+    const origin = [
+      ...(body.temperature === 0 || body.max_tokens === 0 ? [] : [`seed ${body.seed}`]),
+      ...(numModels() > 1 && !this.#isCompletion ? [body.model] : []),
+    ];
+    const details = facts([endingOf(reply), ...usageFacts(reply.usage), ...origin]);
+    this.node.append(...notices(reply.warnings), details);
+    return this;
+  }
+
   #draw() {
-    const { pieces, reasoning, numThoughtPieces } = this.#reply;
+    const { pieces, text, reasoning, calls } = this.#reply;
+    const [thought, answer, called] = this.#reply.sections;
     this.#reasoning.hidden = !reasoning.trim();
-    this.#thought.setLead(numThoughtPieces ? "" : reasoning);
-    this.#thought.show(pieces.slice(0, numThoughtPieces));
-    this.#answer.show(pieces.slice(numThoughtPieces));
+    this.#thought.setLead(thought.length ? "" : reasoning);
+    this.#thought.show(thought);
+    this.#answer.setLead(this.#lead + (pieces.length ? "" : text));
+    this.#answer.show(answer);
+    this.#calls.hidden = !calls.length;
+    this.#callList.replaceChildren(...calls.map(callNode));
+    if (called.length && !this.#callTokens.node.parentNode)
+      this.#calls.append(this.#callTokens.node);
+    this.#callTokens.show(called);
   }
 }
 
-function endingOf({ finishReason, cause, stopReason }, wasStopped) {
+/** The arguments stay as the model wrote them: parsing would round their large numbers. */
+function callNode(call) {
+  return element(
+    "div",
+    { class: "call" },
+    element("h3", {}, element("span", { class: "label" }, "Tool call"), " ", call.name),
+    element("pre", {}, call.arguments),
+  );
+}
+
+function endingOf({ finishReason, cause, stopReason, wasStopped }) {
   if (!finishReason) return wasStopped ? "Stopped by you" : "Broke off";
+  if (finishReason === "tool_calls") return "Called a tool (tool_calls)";
   const why = typeof stopReason === "string" ? `Met ${JSON.stringify(stopReason)}` : CAUSES[cause];
   return `${why} (${finishReason})`;
 }

@@ -2,7 +2,7 @@
 
 import { element } from "./dom.js";
 
-const FLOORS_PERCENT = [90, 50, 20, 5, 1, 0]; // theme.css has a colour for each
+const FLOORS_PERCENT = [90, 50, 10, 1, 0.1, 0.01, 0]; // theme.css has a colour for each
 
 export function levelOf(logprob) {
   return FLOORS_PERCENT.findIndex((floor) => 100 * Math.exp(logprob) >= floor);
@@ -25,7 +25,7 @@ export function bar(logprob) {
 }
 
 export function drawLegend(list) {
-  const labelOf = (floor, level) => (floor ? `≥${floor}%` : `<${FLOORS_PERCENT[level - 1]}%`);
+  const labelOf = (floor, level) => (floor ? `≥${floor}` : `<${FLOORS_PERCENT[level - 1]}`);
   const steps = FLOORS_PERCENT.map((floor, level) =>
     element("li", { "data-level": level }, labelOf(floor, level)),
   );

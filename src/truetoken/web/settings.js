@@ -1,5 +1,9 @@
 // The settings form, read as request fields. An empty field is left to the server.
 
+import { TOOL } from "./examples.js";
+import { followModel, numModels } from "./models.js";
+import { keepFields } from "./store.js";
+
 const NUMBERS = [
   "max_tokens",
   "temperature",
@@ -12,24 +16,54 @@ const NUMBERS = [
 const ESCAPES = { n: "\n", t: "\t", "\\": "\\" };
 const form = document.getElementById("settings");
 const fields = form.elements;
+const unavailable = new Set(); // fields that the model has no use for
+let shownMode = null;
+let nextSeed = null;
 
-export function setUpSettings(model) {
+export function setUpSettings() {
   form.addEventListener("submit", (event) => event.preventDefault());
   form.closest("details").open = matchMedia("(min-width: 56rem)").matches;
+  keepFields("settings", form);
   for (const slider of form.querySelectorAll(".slider")) linkSlider(slider);
-  if (model.max_logprobs !== null) {
-    fields.alternatives.max = model.max_logprobs;
-    fields.alternatives.value = Math.min(fields.alternatives.valueAsNumber, model.max_logprobs);
-  }
-  if (!model.has_chat_template) withdraw(fields.as_chat);
-  if (model.is_encoder_decoder) [fields.echo, fields.space].forEach(withdraw);
-  fields.as_chat.addEventListener("change", () => (fields.space.disabled = fields.as_chat.checked));
+  fields.as_chat.addEventListener("change", () => showSettingsFor(shownMode));
+  // Two models are compared on one text, which is the prompt.
+  fields.compare.addEventListener("change", () => (fields.echo.checked ||= !!fields.compare.value));
+  fields.example_tool.addEventListener("click", () => {
+    fields.tools.value = JSON.stringify([TOOL]);
+    showSettingsFor(shownMode);
+  });
+  fields.tools.addEventListener("input", () => showSettingsFor(shownMode));
+  followModel(suit);
+  drawNextSeed();
+}
+
+function suit(model) {
+  const most = model.max_logprobs;
+  fields.alternatives.max = most ?? "";
+  if (most !== null && fields.alternatives.valueAsNumber > most) fields.alternatives.value = most;
+  unavailable.clear();
+  if (!model.has_chat_template) unavailable.add(fields.as_chat);
+  if (model.is_encoder_decoder) unavailable.add(fields.echo).add(fields.space);
+  if (numModels() < 2) unavailable.add(fields.compare);
+  showSettingsFor(shownMode);
 }
 
 export function showSettingsFor(mode) {
+  shownMode = mode;
   for (const row of form.querySelectorAll("[data-modes]")) {
-    row.hidden = !row.dataset.modes.split(" ").includes(mode);
+    const isUseless = [...unavailable].some((field) => row.contains(field));
+    row.hidden = isUseless || !row.dataset.modes.split(" ").includes(mode);
   }
+  fields.space.disabled = isOn("as_chat");
+  const hasTools = Boolean(fields.tools.value.trim());
+  fields.example_tool.hidden = hasTools;
+  fields.require_call.parentElement.hidden = !hasTools;
+  fields.tools.setCustomValidity(hasTools && !tools() ? "Write a JSON list of tools." : "");
+}
+
+/** The page draws the seed itself, so that it can show it and put it in copied code. */
+export function drawNextSeed() {
+  nextSeed = Math.floor(Math.random() * 1e9);
 }
 
 /** Points at the first bad setting of this mode, if there is one. */
@@ -45,6 +79,7 @@ export function checkSettings() {
 export function sampling() {
   const given = NUMBERS.filter((name) => fields[name].value !== "");
   const options = Object.fromEntries(given.map((name) => [name, fields[name].valueAsNumber]));
+  if ((options.seed ?? -1) === -1) options.seed = nextSeed;
   const lines = fields.stop.value.split("\n").filter(Boolean);
   const stop = lines.map((line) => line.replace(/\\([nt\\])/g, (_, letter) => ESCAPES[letter]));
   return stop.length ? { ...options, stop } : options;
@@ -52,11 +87,21 @@ export function sampling() {
 
 export const numAlternatives = () => fields.alternatives.valueAsNumber;
 export const systemMessage = () => fields.system.value;
-export const isOn = (name) => fields[name].checked && !fields[name].disabled;
+export const isOn = (name) => fields[name].checked && !unavailable.has(fields[name]);
 
-function withdraw(checkbox) {
-  checkbox.checked = false;
-  checkbox.closest("[data-modes]").dataset.modes = "";
+export function toolFields({ mayRequire }) {
+  if (!tools()?.length) return {};
+  const oneCall = { tool_choice: "required", parallel_tool_calls: false };
+  return { tools: tools(), ...(mayRequire && isOn("require_call") ? oneCall : {}) };
+}
+
+function tools() {
+  try {
+    const list = JSON.parse(fields.tools.value);
+    return Array.isArray(list) ? list : null;
+  } catch {
+    return null;
+  }
 }
 
 function linkSlider(row) {

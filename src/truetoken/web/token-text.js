@@ -5,6 +5,9 @@ import { attachPopover } from "./popover.js";
 import { levelOf, percent } from "./scale.js";
 import { visible } from "./tokens.js";
 
+const NUM_MARKED = 3;
+const MARKED_BELOW = Math.log(0.01);
+
 export class TokenText {
   #pieces = [];
   #spans = [];
@@ -40,6 +43,12 @@ export class TokenText {
     this.#list.hidden = !pieces.length;
     this.#prose.textContent = pieces.map(keptText).join("");
     if (pieces.length) this.#rove(Math.min(this.#current, pieces.length - 1));
+  }
+
+  markLeastLikely() {
+    const unlikely = this.#pieces.filter(({ logprob }) => (logprob ?? 0) < MARKED_BELOW);
+    for (const piece of unlikely.sort((a, b) => a.logprob - b.logprob).slice(0, NUM_MARKED))
+      this.#spans[this.#pieces.indexOf(piece)].classList.add("least-likely");
   }
 
   #rove(index) {

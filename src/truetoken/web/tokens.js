@@ -17,7 +17,10 @@ export function fromEntries(entries) {
     bytes,
     logprob,
     rank,
-    alternatives: (top ?? []).map((other) => ({ ...other, text: spelling(other.token) })),
+    alternatives: (top ?? []).map((other) => ({
+      text: spelling(other.token),
+      logprob: other.logprob,
+    })),
   }));
 }
 
