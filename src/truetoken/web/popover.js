@@ -77,8 +77,9 @@ function closeSoon() {
 /** On the side of the token that has room, and always within the main column. */
 function place() {
   if (!anchor) return;
-  const box = [...anchor.getClientRects()].find(({ width }) => width > 0);
-  if (!box) return close();
+  // A token that wraps may leave only its space on the line before.
+  const [box] = [...anchor.getClientRects()].sort((a, b) => b.width - a.width);
+  if (!box?.width) return close();
   const { style } = popover;
   const [above, below] = [box.top - 2 * GAP_PX, innerHeight - box.bottom - 2 * GAP_PX];
   const goesBelow = popover.scrollHeight <= below || below >= above;
