@@ -9,6 +9,7 @@ import time
 import openai
 import pytest
 import typer
+from guides import run_examples
 from serving import CHAT, COMMAND, COMPLETIONS
 from tiny_model import start_tiny_server
 
@@ -119,3 +120,8 @@ def test_sizes():
     for text in ("", "0", "-1", "lots", "9" * 400, "4\N{KELVIN SIGN}"):
         with pytest.raises(typer.BadParameter):
             parse_size(text)
+
+
+def test_the_first_pages_example_runs(server):
+    printed = run_examples("docs/serving.md", server)["__stdout__"]
+    assert any(line.startswith("' Paris' -") for line in printed.splitlines())
