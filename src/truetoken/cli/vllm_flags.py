@@ -66,6 +66,9 @@ def vllm_flags(
     gpu_memory_utilization: Annotated[float | None, Option(help=_NO_EFFECT, min=0, max=1)] = None,
     enable_prefix_caching: Annotated[bool | None, Option(help="vLLM's; it is always on.")] = None,
     enable_chunked_prefill: Annotated[bool | None, Option(help="vLLM's; it is always on.")] = None,
+    enable_auto_tool_choice: Annotated[
+        bool | None, Option("--enable-auto-tool-choice", help="vLLM's; it is always on.")
+    ] = None,
     enforce_eager: Annotated[bool | None, Option(help=_NO_EFFECT)] = None,
 ) -> None:
     """Each is refused with what to do, or accepted with a line that says why it has no effect."""
@@ -93,6 +96,7 @@ def vllm_flags(
     _note("--gpu-memory-utilization", gpu_memory_utilization, "--kv-cache-memory sizes the cache")
     _note("--enable-prefix-caching", enable_prefix_caching, "prefixes are always cached")
     _note("--enable-chunked-prefill", enable_chunked_prefill, "prompts are always read in chunks")
+    _note("--enable-auto-tool-choice", enable_auto_tool_choice or None, "tools always work")
     _note("--enforce-eager", enforce_eager, "no CUDA graph is ever captured")
 
 
