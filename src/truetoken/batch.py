@@ -54,6 +54,7 @@ class Span(NamedTuple):
     # states. As in transformers, 0 is the embeddings, and `num_layers` follows the final norm.
     hidden_layers: Sequence[int] = ()
     hidden_out: NDArray[np.float32] | None = None
+    adapter: object = None  # LoRA weights that this backend has packed
 
 
 class SampleSpec(NamedTuple):

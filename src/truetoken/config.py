@@ -7,6 +7,8 @@ from typing import Any, Literal, get_args, get_origin
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
+LoraDtype = Literal["auto", "float32", "float16", "bfloat16"]
+
 _SIZE_TEXT = r"(\d{1,18}(?:\.\d+)?) ?(?:([kmgt])(i?b|i)?|b)?"
 
 
@@ -68,6 +70,10 @@ class EngineConfig:
     max_cache_tokens: int | None = _setting(None, None)
     speculation: bool = _setting(True, "Do not draft tokens.")  # the help of --no-speculation
     draft_model: str | None = _setting(None, "A small model that drafts tokens.")
+    # cli/lora_flags.py has the flags of these three. An adapter is a name and a path.
+    lora_modules: tuple[tuple[str, str], ...] = _setting((), None)
+    max_lora_rank: int | None = _setting(None, None)
+    lora_dtype: LoraDtype = _setting("auto", None)  # noqa: RUF009 (it is a Literal)
 
     @property
     def arithmetic(self) -> Literal["float32", "bfloat16", "int8"]:

@@ -187,6 +187,7 @@ class Request:
     # so a SentencePiece dummy space in front of it is dropped.
     starts_text: bool = False
     cache_salt: str | None = None
+    adapter: str | None = None  # an AdapterCard's id
     # Encoder-decoder models only: tokens fed to the decoder, which `logprobs.prompt` then scores.
     target_ids: tuple[int, ...] = ()
     # Rising layers whose hidden states are wanted for the prompt: 0 is the embeddings, and
@@ -259,6 +260,19 @@ def add_deltas(deltas: Sequence[Delta]) -> Delta:
     )
 
 
+class AdapterCard(NamedTuple):
+    """A LoRA adapter that shares a model with the base and with other adapters."""
+
+    name: str
+    path: str
+    id: str  # a hash of its content
+
+
+class LoadedAdapter(NamedTuple):
+    card: AdapterCard
+    weights: object = None  # the backend's; this reference keeps them in memory
+
+
 @dataclass(frozen=True, kw_only=True)
 class ModelCard:
     """What the front ends know of the loaded model."""
@@ -272,6 +286,7 @@ class ModelCard:
     fingerprint: str  # names everything that may change the bits
     # generation_config.json or, without one, the model's own configuration with its `model_type`
     generation_config: Mapping[str, Any] = field(default_factory=dict)
+    adapters: tuple[AdapterCard, ...] = ()  # those that were loaded with it
 
 
 @dataclass(kw_only=True)

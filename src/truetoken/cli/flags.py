@@ -18,7 +18,13 @@ from truetoken.errors import LoadError, plain, setting
 Command = Callable[..., None]
 
 _KEYWORD = inspect.Parameter.KEYWORD_ONLY
-_SEVERAL_VALUES = ("--served-model-name", "--api-key", "--allowed-hosts", "--allowed-origins")
+_SEVERAL_VALUES = (
+    "--served-model-name",
+    "--api-key",
+    "--allowed-hosts",
+    "--allowed-origins",
+    "--lora-modules",
+)
 
 
 def flag_groups(**groups: Callable[..., object]) -> Callable[[Command], Command]:

@@ -89,5 +89,6 @@ def _anchored(config: EngineConfig) -> EngineConfig:
         model=absolute(config.model),
         tokenizer=config.tokenizer and absolute(config.tokenizer),
         draft_model=config.draft_model and absolute(config.draft_model),
+        lora_modules=tuple((name, absolute(path)) for name, path in config.lora_modules),
         download_dir=config.download_dir and str(Path(config.download_dir).expanduser().absolute()),
     )

@@ -53,7 +53,7 @@ class Router:
 
     def _hash_prefixes(self, request: Request, whole_prompt: bool) -> Iterator[tuple[int, int]]:
         """Lengths and hashes of prefixes: at every block at first, then ever further apart."""
-        ids, key, start = request.prompt_ids, hash(request.cache_salt), 0
+        ids, key, start = request.prompt_ids, hash((request.cache_salt, request.adapter)), 0
         while start < len(ids):
             stride = BLOCK_SIZE * max(1, start // (BLOCK_SIZE * _PREFIXES_PER_DOUBLING))
             end = len(ids) if whole_prompt else min(start + stride, len(ids))

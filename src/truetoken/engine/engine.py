@@ -3,6 +3,7 @@
 import itertools
 import logging
 import time
+from collections.abc import Mapping
 from dataclasses import replace
 
 from truetoken.batch import NO_TOKEN_LEFT, LogitsResult
@@ -33,12 +34,16 @@ class Engine:
         max_num_seqs: int,
         max_num_batched_tokens: int,
         speculator: Speculator | None = None,
+        adapters: Mapping[str, object] | None = None,
     ) -> None:
+        """`adapters` has the backend's LoRA weights by id, and may change while it runs."""
         self.backend = pool.backend
         self.tokenizer = tokenizer
         self.card = card
         self.grammars = GrammarCompiler(tokenizer, card)
-        self.intake = Intake(self.backend.shape, tokenizer, card)
+        self.intake = Intake(
+            self.backend.shape, tokenizer, card, {} if adapters is None else adapters
+        )
         self.pool = pool
         self._cache = Cache(pool, max_num_batched_tokens)
         self._stats = EngineStats(num_blocks=pool.budget.capacity // self.backend.shape.block_bytes)

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from truetoken.batch import ModelShape
 from truetoken.engine.sampling import SamplingState
@@ -15,7 +15,14 @@ from truetoken.types import ModelCard, Request
 
 
 class Intake:
-    def __init__(self, shape: ModelShape, tokenizer: Tokenizer, card: ModelCard) -> None:
+    def __init__(
+        self,
+        shape: ModelShape,
+        tokenizer: Tokenizer,
+        card: ModelCard,
+        adapters: Mapping[str, object],
+    ) -> None:
+        self._adapters = adapters
         self._shape, self._tokenizer, self._card = shape, tokenizer, card
         self._numbers = itertools.count()
         forced = card.generation_config.get("forced_bos_token_id")
@@ -47,6 +54,7 @@ class Intake:
             SamplingState(request, eos_ids=eos_ids, forced_first_id=forced, matcher=matcher),
             self._shape,
             at,
+            None if request.adapter is None else self._adapters[request.adapter],
         )
 
     def _check(self, request: Request) -> None:

@@ -24,9 +24,11 @@ class SequenceState:
         sampling_state: SamplingState,
         shape: ModelShape,
         submitted_at: float,
+        adapter: object = None,
     ) -> None:
         self.number = number
         self.request = request
+        self.adapter = adapter  # the backend's weights for `request.adapter`
         self.transcript = transcript
         self.sampling_state = sampling_state
         self._source: tuple[int, ...] = ()
@@ -34,7 +36,7 @@ class SequenceState:
         if shape.decoder_start_id is not None:
             self._source, self._prompt = self._prompt, (shape.decoder_start_id, *request.target_ids)
         self.prompt_len = len(self._prompt)
-        self.cache_key = (request.cache_salt, self._source)
+        self.cache_key = (request.cache_salt, request.adapter, self._source)
         # None once the prompt has been prefilled and reported.
         self.outputs: PromptOutputs | None = PromptOutputs(request, shape, self.prompt_len)
 

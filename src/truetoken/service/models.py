@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator
 
 from truetoken.errors import LoadError, ModelNotFoundError
 from truetoken.service.service import Service
+from truetoken.types import LoadedAdapter
 
 Task = Callable[[Service], bool]
 """Says whether a model can do a route's job."""
@@ -28,6 +29,11 @@ class ServedModels:
         self._by_name: dict[str, Service] = {}
         for service in services:
             self.add(service)
+        for base in self:
+            for adapter in base.card.adapters:
+                self.add(base.with_adapter(LoadedAdapter(adapter)))
+        # By base, what loads an adapter from a name and a path. Empty unless clients may do so.
+        self.adapter_loaders: dict[Service, Callable[[str, str], LoadedAdapter]] = {}
         self.default = next(iter(self))
         self.limits = self.default.limits
 
@@ -43,6 +49,9 @@ class ServedModels:
             if self._by_name.get(name, service) is not service:
                 raise LoadError(f"two models have the name {name!r}; see --served-model-name")
         self._by_name |= dict.fromkeys(service.model_names, service)
+
+    def remove(self, service: Service) -> None:
+        self._by_name = {name: one for name, one in self._by_name.items() if one is not service}
 
     def resolve(self, name: str | None, task: Task = can_generate) -> Service:
         """The named model, or else the first that can do the task.

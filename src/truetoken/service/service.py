@@ -1,5 +1,6 @@
 """The one way to generation, which every front end uses."""
 
+import copy
 import hashlib
 import json
 import secrets
@@ -12,6 +13,7 @@ from truetoken.config import ServiceConfig
 from truetoken.grammar.compiler import try_grammar
 from truetoken.grammar.workers import GrammarWorkers
 from truetoken.service import checks
+from truetoken.service.adapters import AdapterClient
 from truetoken.service.call import Call
 from truetoken.service.continuations import Continuation, Split, Splitter
 from truetoken.service.options import Options
@@ -22,7 +24,7 @@ from truetoken.service.scoring import Scoring, ScoringPreparer
 from truetoken.service.workers import INLINE_SIZE, LARGE_SIZE, Workers
 from truetoken.text.token_texts import TokenTexts
 from truetoken.text.tokenizer import Tokenizer
-from truetoken.types import EngineClient, EngineStats, Grammar, ModelCard
+from truetoken.types import EngineClient, EngineStats, Grammar, LoadedAdapter, ModelCard
 
 _SIZE_OF_A_SEQUENCE = 16
 _SIZE_OF_A_CONTINUATION = 256  # it is tokenised behind the context's end
@@ -43,6 +45,7 @@ class Service:
         card = replace(card, fingerprint=card.fingerprint + _fingerprint_of(config))
         self.card, self.tokenizer, self.limits = card, tokenizer, config.limits
         self.model_names = config.served_model_names or (card.name,)  # replies carry the first
+        self.parent: str | None = None  # of an adapter: its base's name
         self.chat_token_texts = TokenTexts.as_text(tokenizer.token_bytes)
         self.completion_token_texts = TokenTexts.as_text(tokenizer.token_bytes, "bytes:")
         self.workers = Workers()
@@ -59,6 +62,15 @@ class Service:
     @property
     def chat_template(self) -> str | None:
         return self._preparer.reader.template_source
+
+    def with_adapter(self, adapter: LoadedAdapter) -> "Service":
+        """It shares the engine, the tokenizer and the settings with this one."""
+        name, path, id_ = adapter.card
+        adapted, fingerprint = copy.copy(self), f"{self.card.fingerprint}-lora-{id_}"
+        adapted.card = replace(self.card, name=path, fingerprint=fingerprint, adapters=())
+        adapted.model_names, adapted.parent = (name,), self.model_names[0]
+        adapted._generator = AdapterClient(self._generator, adapter)
+        return adapted
 
     async def stats(self) -> EngineStats:
         return await self._generator.stats()

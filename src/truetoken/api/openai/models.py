@@ -21,7 +21,7 @@ def router(models: ServedModels, reader: BodyReader) -> APIRouter:
             "created": created,
             "owned_by": "truetoken",
             "root": service.card.name,
-            "parent": None,
+            "parent": service.parent,
             "max_model_len": service.card.context_len,
         }
 

@@ -54,7 +54,8 @@ class Cache:
             cached = source.num_computed if source.num_computed == len(sequence.source) else 0
             if not cached:
                 # The encoder runs first in a step, so others may share its result in this one.
-                batch.sources.append(source.span(sequence.number, sequence.source, 0))
+                span = source.span(sequence.number, sequence.source, 0)
+                batch.sources.append(span._replace(adapter=sequence.adapter))
                 source.commit(sequence.source, len(sequence.source))
         if sequence.cached_tokens is None:
             sequence.cached_tokens = cached
@@ -74,6 +75,8 @@ class Cache:
             forks = self._waiting.forks(sequence.cache_key, sequence.tokens, start, end)
             table.resume_points.update(forks)
         span = table.span(sequence.number, token_ids, start, num_drafts)
+        if sequence.adapter is not None:
+            span = span._replace(adapter=sequence.adapter)
         if source := sequence.source_table:
             return span._replace(source_blocks=source.ids, source_len=len(sequence.source))
         return span
