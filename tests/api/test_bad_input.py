@@ -5,6 +5,8 @@ import openai
 import pytest
 from serving import CHAT, COMPLETIONS
 
+pytestmark = pytest.mark.slow
+
 PROBE = {"prompt": "Hello there", "max_tokens": 2, "temperature": 0, "logprobs": 1}
 HELLO = {"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 1}
 

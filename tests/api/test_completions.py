@@ -3,7 +3,9 @@ import math
 import pytest
 from serving import COMPLETIONS
 
-PROMPT = "The old lighthouse keeper opened the door and"
+pytestmark = pytest.mark.slow
+
+PROMPT = "The old lighthouse keeper opened the route and"
 UNICODE = "naïve 日本語 🦀 and then"
 ARRAYS = ("tokens", "token_logprobs", "top_logprobs", "text_offset")
 
@@ -269,7 +271,7 @@ def test_truncation_keeps_one_end_and_echo_stays_whole(complete, plain):
     ids = plain["prompt_token_ids"]
     choice = complete(truncate_prompt_tokens=3, echo=True, logprobs=0, max_tokens=0)
     assert (choice["prompt_token_ids"], choice["text"]) == (ids[-3:], PROMPT)
-    assert PROMPT[choice["logprobs"]["text_offset"][0] :] == " the door and"
+    assert PROMPT[choice["logprobs"]["text_offset"][0] :] == " the route and"
     choice = complete(truncate_prompt_tokens=3, truncation_side="right", max_tokens=0)
     assert choice["prompt_token_ids"] == ids[:3]
 

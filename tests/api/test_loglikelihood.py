@@ -5,6 +5,8 @@ from math import fsum
 import pytest
 from serving import CHAT, COMPLETIONS
 
+pytestmark = pytest.mark.slow
+
 ROUTE = "/v1/loglikelihood"
 QUESTION = [{"role": "user", "content": "Name a colour."}]
 

@@ -3,6 +3,8 @@ import json
 import pytest
 from serving import CHAT, COMPLETIONS, MODEL, start_server
 
+pytestmark = pytest.mark.slow
+
 CONTEXT, ROOM = 128, 96
 DEFAULTS = {"mean_gen_len": CONTEXT - ROOM, "max_gen_len": 3, "min_tokens": 3, "stop": ["b"]}
 SYSTEM = {"role": "system", "content": "Be brief."}

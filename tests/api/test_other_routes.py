@@ -6,6 +6,8 @@ from serving import CHAT, COMPLETIONS
 
 from truetoken import __version__
 
+pytestmark = pytest.mark.slow
+
 
 def test_models(server):
     (model,) = server.client.models.list()

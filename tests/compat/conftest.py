@@ -1,5 +1,5 @@
 import pytest
-from compat.caikit_doors import CAIKIT_NAME, SHORT_CONTEXT, T5, Door
+from compat.caikit_callers import CAIKIT_NAME, SHORT_CONTEXT, T5, Caller
 from serving import MODEL, start_server
 
 from truetoken.checkpoints.checkpoint import open_checkpoint
@@ -37,9 +37,9 @@ def short_server():
 
 @pytest.fixture(params=["grpc", "http"])
 def t5(request, t5_server):
-    return Door(t5_server, request.param)
+    return Caller(t5_server, request.param)
 
 
 @pytest.fixture(params=["grpc", "http"])
 def decoder(request, short_server):
-    return Door(short_server, request.param)
+    return Caller(short_server, request.param)

@@ -4,7 +4,7 @@ import re
 
 import grpc
 import pytest
-from compat.caikit_doors import (
+from compat.caikit_callers import (
     ANSWER,
     CAIKIT_NAME,
     COUNTING,
@@ -15,12 +15,14 @@ from compat.caikit_doors import (
     SHORT_CONTEXT,
     STREAM,
     TOKENIZE,
-    Door,
+    Caller,
     Refused,
     rpc,
     whole_of,
 )
 from serving import COMPLETIONS
+
+pytestmark = pytest.mark.slow
 
 DETAILS = dict.fromkeys(["input_tokens", "generated_tokens", "token_logprobs", "token_ranks"], True)
 STORY = "Write a story about a dog."
@@ -76,15 +78,15 @@ def test_the_answer_and_why_it_ended(t5, parameters, expected):
         ("TIME_LIMIT", {"max_time": 1e-6}, {"max_time": 1e-6}),
     ],
 )
-def test_each_kind_of_model_names_the_cause_at_every_door(request, name, cause, parameters, fields):
+def test_each_kind_of_model_names_the_cause_over_grpc_and_http(request, name, cause, parameters, fields):
     server = request.getfixturevalue(name)
     text = QUESTION
     if name == "short_server":
         messages = [{"role": "user", "content": "What is the capital of France?"}]
         ids = server.reply("/tokenize", messages=messages)["tokens"]
         text = server.reply("/detokenize", tokens=ids)["prompt"]
-    for door in (Door(server, "grpc"), Door(server, "http")):
-        assert door.generate(text, **parameters)["finish_reason"] == cause
+    for caller in (Caller(server, "grpc"), Caller(server, "http")):
+        assert caller.generate(text, **parameters)["finish_reason"] == cause
     reply = server.reply(COMPLETIONS, prompt=text, temperature=0, **fields)
     assert reply["choices"][0]["finish_cause"] == cause
 
@@ -93,8 +95,8 @@ def test_each_kind_of_model_names_the_cause_at_every_door(request, name, cause, 
 def test_a_full_context_is_token_limit(request, name):
     server, text = request.getfixturevalue(name), "word " * 200
     limits = {"truncate_input_tokens": SHORT_CONTEXT - 2, "min_new_tokens": 9}
-    for door in (Door(server, "grpc"), Door(server, "http")):
-        result = door.generate(text, **limits)
+    for caller in (Caller(server, "grpc"), Caller(server, "http")):
+        result = caller.generate(text, **limits)
         assert outcome(result)[1:] == ("TOKEN_LIMIT", 2)
         assert result["input_token_count"] == SHORT_CONTEXT - 2
     fields = {"truncate_prompt_tokens": SHORT_CONTEXT - 2, "min_tokens": 9}
@@ -150,7 +152,7 @@ def test_a_stream_reports_the_seed_that_it_drew(t5):
         {"repetition_penalty": 0.3},
     ],
 )
-def test_each_sampling_field_does_what_it_does_at_openais_door(t5, option):
+def test_each_sampling_field_does_what_it_does_on_openais_route(t5, option):
     text = t5.generate(STORY, **SAMPLED, **option)["generated_text"]
     same = t5.server.reply(
         COMPLETIONS, prompt=STORY, seed=7, min_tokens=12, max_tokens=12, **option

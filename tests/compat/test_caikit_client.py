@@ -7,7 +7,9 @@ import sys
 from pathlib import Path
 
 import pytest
-from compat.caikit_doors import ANSWER, CAIKIT_NAME, QUESTION
+from compat.caikit_callers import ANSWER, CAIKIT_NAME, QUESTION
+
+pytestmark = pytest.mark.slow
 
 CLIENT = "caikit-nlp-client==0.0.8"
 HERE = Path(__file__).parent

@@ -1,8 +1,10 @@
 """Megatron-LM's routes, and the right behaviour wherever its own server has a bug."""
 
 import pytest
-from compat.caikit_doors import ANSWER, COUNTING, QUESTION
+from compat.caikit_callers import ANSWER, COUNTING, QUESTION
 from serving import CHAT, COMPLETIONS
+
+pytestmark = pytest.mark.slow
 
 ROUTE, CHAT_ROUTE = "/completions", "/chat/completions"
 MESSAGES = [{"role": "user", "content": "Hi"}]

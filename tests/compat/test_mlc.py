@@ -7,8 +7,10 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from compat.caikit_doors import COUNTING, SHORT_CONTEXT
+from compat.caikit_callers import COUNTING, SHORT_CONTEXT
 from serving import CHAT, COMMAND, COMPLETIONS, MODEL, start_server
+
+pytestmark = pytest.mark.slow
 
 SYSTEM = {"role": "system", "content": "Be brief."}
 ASK = {"role": "user", "content": "What is the capital of France?"}

@@ -11,7 +11,7 @@ from importlib.resources import files
 import grpc
 import httpx
 import pytest
-from compat.caikit_doors import (
+from compat.caikit_callers import (
     GENERATE,
     NO_PROXY,
     QUESTION,

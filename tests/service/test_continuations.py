@@ -17,6 +17,8 @@ from truetoken.service.prompts import PromptReader
 from truetoken.text.tokenizer import Tokenizer
 from truetoken.types import ModelCard
 
+pytestmark = pytest.mark.slow
+
 T5 = "google/flan-t5-small"
 PIECES = ["the", " cat", "Hel", "lo", " ", "  ", "\n", "1", "23", ".", "=", "'s", "é", "猫", "🙂"]
 texts = st.lists(st.sampled_from(PIECES), min_size=1, max_size=6).map("".join)

@@ -15,6 +15,8 @@ from truetoken.server.app import build_app
 from truetoken.service import Chat, Options, ServedModels, Service, ServiceConfig, field_names
 from truetoken.types import Finish
 
+pytestmark = pytest.mark.slow
+
 CONFIG = EngineConfig(model="google/flan-t5-small", threads=1)
 QUESTION = "At what temperature does liquid Nitrogen boil?"
 

@@ -1,4 +1,4 @@
-"""caikit's two doors behind one face, so that a test can go through either."""
+"""Calls caikit's tasks over gRPC or HTTP, so that one test covers both."""
 
 import json
 from dataclasses import dataclass
@@ -44,7 +44,7 @@ def rpc(channel, method, model, *, timeout=120, metadata=(), **fields):
 
 
 def as_dict(message):
-    """Every field, as the HTTP door writes it but with 0 for null."""
+    """Every field, as the HTTP route writes it but with 0 for null."""
     fields = {}
     for field in message.DESCRIPTOR.fields:
         value = getattr(message, field.name)
@@ -67,7 +67,7 @@ def whole_of(stream):
 
 
 @dataclass(frozen=True)
-class Door:
+class Caller:
     server: object
     protocol: str
 

@@ -1,8 +1,10 @@
 """One request has the same tokens and logprobs, to the bit, whichever way it comes in."""
 
 import pytest
-from compat.caikit_doors import Door, whole_of
+from compat.caikit_callers import Caller, whole_of
 from serving import CHAT, COMPLETIONS
+
+pytestmark = pytest.mark.slow
 
 MESSAGES = [{"role": "user", "content": "Name a river."}]
 COUNT = 8
@@ -34,10 +36,10 @@ def by_megatron_api(server, text, fields):
     yield pairs(reply["segments"][0], [None, *reply["logprobs"][0]])
 
 
-def by_caikit(door, text, fields):
+def by_caikit(caller, text, fields):
     details = dict.fromkeys(["input_tokens", "generated_tokens", "token_logprobs"], True)
     fields = {"max_new_tokens": COUNT, **details, **fields}
-    for result in (door.generate(text, **fields), whole_of(door.stream(text, **fields))):
+    for result in (caller.generate(text, **fields), whole_of(caller.stream(text, **fields))):
         tokens = result["input_tokens"] + result["tokens"]
         yield [(token["text"], token["logprob"]) for token in tokens[1:]]
 
@@ -45,7 +47,7 @@ def by_caikit(door, text, fields):
 @pytest.mark.parametrize(
     "sampling", [{"top_k": 1, "seed": 0}, {"temperature": 1.5, "top_k": 40, "seed": 11}]
 )
-def test_one_request_through_every_door(short_server, sampling):
+def test_one_request_through_every_protocol(short_server, sampling):
     server = short_server
     ids = server.reply("/tokenize", messages=MESSAGES)["tokens"]
     text = server.reply("/detokenize", tokens=ids)["prompt"]
@@ -56,8 +58,8 @@ def test_one_request_through_every_door(short_server, sampling):
         *by_chat(server, CHAT, sampling),
         *by_chat(server, "/chat/completions", sampling),
         *by_megatron_api(server, text, {"random_seed": sampling["seed"], **sampling}),
-        *by_caikit(Door(server, "grpc"), text, caikit),
-        *by_caikit(Door(server, "http"), text, caikit),
+        *by_caikit(Caller(server, "grpc"), text, caikit),
+        *by_caikit(Caller(server, "http"), text, caikit),
     ]
     assert len(first) > len(ids)
     assert others == [first] * 10
