@@ -78,7 +78,9 @@ def test_the_answer_and_why_it_ended(t5, parameters, expected):
         ("TIME_LIMIT", {"max_time": 1e-6}, {"max_time": 1e-6}),
     ],
 )
-def test_each_kind_of_model_names_the_cause_over_grpc_and_http(request, name, cause, parameters, fields):
+def test_each_kind_of_model_names_the_cause_over_grpc_and_http(
+    request, name, cause, parameters, fields
+):
     server = request.getfixturevalue(name)
     text = QUESTION
     if name == "short_server":

@@ -24,7 +24,7 @@ def _as_list(value: object) -> object:
 def _with_integer_keys(value: object) -> object:
     """Whatever is not an integer stays as it is, for the service to refuse."""
     if not isinstance(value, dict):
-        return value
+        return {} if value == [] else value  # PHP writes an empty map so
     return {int(k) if k.isdecimal() and len(k) < 20 else k: bias for k, bias in value.items()}
 
 
