@@ -88,9 +88,9 @@ def build(
 ):
     """Saves a model and a byte tokenizer in `folder`, and returns the folder.
 
-    `config` overrides the small sizes. With `verbatim`, config.json holds just the keys given, under
-    those names; otherwise it is what transformers writes today. Tensors have the names
-    that the family is `published` with, or else those of transformers' own modules.
+    `config` overrides the small sizes. With `verbatim`, config.json holds just the keys given;
+    otherwise it is what transformers writes today. Tensors have the names that the family is
+    `published` with, or else those of transformers' own modules.
     """
     folder = Path(folder)
     ids = {"eos_token_id": EOS_ID, "pad_token_id": PAD_ID}
