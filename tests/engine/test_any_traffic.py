@@ -7,6 +7,7 @@ import pytest
 from driving import request
 from scripted import START, ScriptedBackend, digest, sampled, scored, scripted_engine
 
+from truetoken.engine.cache import recurrent
 from truetoken.engine.cache.pages import MemoryBudget
 from truetoken.engine.cache.sizing import sequence_bytes
 from truetoken.types import Finish, Logprobs, Stopping, add_deltas
@@ -21,6 +22,12 @@ KINDS = {
     "unpaged": {"paged": False},
     "unpaged encoder": {"paged": False, "encoder": True},
 }
+
+
+@pytest.fixture(autouse=True)
+def _strides_within_the_context(monkeypatch):
+    monkeypatch.setattr(recurrent, "_SHORT_STRIDE", 48)
+    monkeypatch.setattr(recurrent, "_LONG_STRIDE", 96)
 
 
 def random_request(rng, stems, encoder):
