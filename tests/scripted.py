@@ -15,6 +15,12 @@ from truetoken.types import Alternative, ModelCard, TokenScore
 START = 7
 STEP_COST = StepCost(weight_bytes=100, num_cheap_rows=4, cheap_row=0.06, row=0.19)
 STATE_BYTES = 3  # a block of either kind is 1
+ADAPTERS = {"first": -1, "second": -2}  # their weights
+
+
+def with_adapter(source, weights):
+    """Everything computed depends on the adapter, as it does on an encoder's input."""
+    return tuple(source) if weights is None else (weights, *source)
 
 
 def sampled(source, prefix, choice):
@@ -74,8 +80,9 @@ class ScriptedBackend:
                 self.stores[store][target] = kept + [None] * (BLOCK_SIZE - rows)
         self._written = set()
         for span in batch.sources:
+            source = with_adapter(span.token_ids, span.adapter)
             for position in range(len(span.token_ids)):
-                self._put(Store.BLOCKS, span.blocks, position, (tuple(span.token_ids), position))
+                self._put(Store.BLOCKS, span.blocks, position, (source, position))
         for span in batch.spans:
             self._compute(span)
             others = {other.state for other in batch.spans if other is not span}
@@ -110,8 +117,8 @@ class ScriptedBackend:
             assert start == self.lengths.get(span.sequence, 0)
             self.lengths[span.sequence] = start + len(span.token_ids)
         encoded = self._rows(Store.BLOCKS, span.source_blocks, 0, span.source_len)
-        source = encoded[0][0] if encoded else ()
-        assert encoded == [(source, position) for position in range(len(source))]
+        source = with_adapter(encoded[0][0][-span.source_len :] if encoded else (), span.adapter)
+        assert encoded == [(source, position) for position in range(span.source_len)]
         before = self._rows(Store.BLOCKS, span.blocks, 0, start)
         prefix = before[-1][1] if start else ()
         assert before == [(source, prefix[: end + 1]) for end in range(start)]
@@ -212,5 +219,6 @@ def scripted_engine(
         card,
         max_num_seqs=max_num_seqs,
         max_num_batched_tokens=budget,
+        adapters=ADAPTERS,
         speculator=Speculator(STEP_COST, draft_model) if speculation or draft_model else None,
     )

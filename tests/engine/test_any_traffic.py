@@ -1,11 +1,20 @@
-"""Random requests, cancellations and sizes, on every kind of model."""
+"""Random requests, adapters, cancellations and sizes, on every kind of model."""
 
 import random
 from collections import Counter, defaultdict
 
 import pytest
 from driving import request
-from scripted import START, ScriptedBackend, digest, sampled, scored, scripted_engine
+from scripted import (
+    ADAPTERS,
+    START,
+    ScriptedBackend,
+    digest,
+    sampled,
+    scored,
+    scripted_engine,
+    with_adapter,
+)
 
 from truetoken.engine.cache import recurrent
 from truetoken.engine.cache.pages import MemoryBudget
@@ -40,7 +49,8 @@ def random_request(rng, stems, encoder):
         stopping=Stopping(max_tokens=0 if targets else rng.choice([0, 1, 5, 40])),
         call_id=str(rng.randrange(4)),
         choice=rng.randrange(2),
-        cache_salt=rng.choice([None, None, "salt"]),
+        cache_salt=rng.choice([None, None, None, "salt"]),
+        adapter=rng.choice([None, None, None, *ADAPTERS]),
         target_ids=targets,
         hidden_layers=(0, 2) if rng.random() < 0.1 else (),
         logprobs=Logprobs(
@@ -55,7 +65,8 @@ def random_request(rng, stems, encoder):
 
 
 def check_reply(asked, reply, encoder):
-    source, wanted = asked.prompt_ids if encoder else (), asked.logprobs
+    source = with_adapter(asked.prompt_ids if encoder else (), ADAPTERS.get(asked.adapter))
+    wanted = asked.logprobs
     tokens = (START, *asked.target_ids) if encoder else asked.prompt_ids
     if reply.finish is not Finish.CANCELLED:
         assert (reply.finish, len(reply.tokens)) == (Finish.MAX_TOKENS, asked.stopping.max_tokens)
