@@ -1,4 +1,5 @@
 #include "batch.h"
+#include "weights/block_types.h"
 #include "weights/matrix.h"
 
 namespace tt {
@@ -6,25 +7,50 @@ namespace {
 
 using Array = nb::ndarray<nb::ro, nb::ndim<2>, nb::device::cpu>;
 
-WeightView view_of(const Array& array) {
-  constexpr nb::dlpack::dtype kHalf = {uint8_t(nb::dlpack::dtype_code::Float), 16, 1};
-  const bool is_float = array.dtype() == nb::dtype<float>(), is_half = array.dtype() == kHalf;
-  require(is_float || is_half || array.dtype() == nb::dtype<uint16_t>(), "weights of unknown type");
-  const Format format = is_float ? Format::kF32 : is_half ? Format::kF16 : Format::kBf16;
-  return {array.data(),    format,         int64_t(array.shape(0)), int64_t(array.shape(1)),
-          array.stride(0), array.stride(1)};
+// An encoding's name, and the data of a Weight.
+using Part = std::pair<std::string, Array>;
+
+WeightView view_of(const Part& part) {
+  const auto& [encoding, array] = part;
+  const int64_t size = array.itemsize();
+  WeightView view = {static_cast<const char*>(array.data()),
+                     Scalar::kF32,
+                     nullptr,
+                     int64_t(array.shape(0)),
+                     int64_t(array.shape(1)),
+                     array.stride(0) * size,
+                     array.stride(1) * size};
+  for (const BlockType& type : block_types()) {
+    if (encoding != type.name) continue;
+    require(size == 1 && view.column_stride == 1 && view.columns % type.bytes == 0,
+            "quantised weights must be rows of whole blocks");
+    view.blocks = &type, view.columns = view.columns / type.bytes * type.size;
+    return view;
+  }
+  require(encoding == "F32" ? size == 4 : (encoding == "F16" || encoding == "BF16") && size == 2,
+          "weights of unknown type");
+  if (size == 2) view.scalar = encoding == "F16" ? Scalar::kF16 : Scalar::kBf16;
+  return view;
 }
 
 }  // namespace
 
 void bind_kernels(nb::module_& m) {
   m.def("supported_sets", supported_sets);
+  m.def("block_types", [] {
+    nb::dict sizes;
+    for (const BlockType& type : block_types())
+      sizes[type.name] = nb::make_tuple(type.size, type.bytes);
+    return sizes;
+  });
   nb::class_<Kernels>(m, "Kernels")
       .def(nb::init<const std::string&, int, bool>())
       .def_prop_ro("name", [](Kernels& self) { return self.set.name; })
       .def_prop_ro("num_threads", [](Kernels& self) { return self.pool.size(); })
       .def_ro("bf16_dot", &Kernels::bf16_dot)
       .def_ro("int_dot", &Kernels::int_dot)
+      .def_ro("byte_dot", &Kernels::byte_dot)
+      .def_rw("packs_weights", &Kernels::packs_weights)
       .def("read_logits", read_logits)
       .def("measure_products",
            [](Kernels& self, Arithmetic arithmetic) {
@@ -40,18 +66,28 @@ void bind_kernels(nb::module_& m) {
   nb::enum_<Arithmetic>(m, "Arithmetic")
       .value("float32", Arithmetic::kFloat32)
       .value("bfloat16", Arithmetic::kBfloat16)
-      .value("int8", Arithmetic::kInt8);
+      .value("int8", Arithmetic::kInt8)
+      .value("w8a16", Arithmetic::kW8A16)
+      .value("w8a8", Arithmetic::kW8A8);
   nb::class_<Buffer>(m, "Buffer").def_ro("width", &Buffer::width);
   nb::class_<Matrix>(m, "Matrix")
       .def("__init__",
-           [](Matrix* self, std::shared_ptr<Kernels> kernels, const std::vector<Array>& parts,
+           [](Matrix* self, std::shared_ptr<Kernels> kernels, const std::vector<Part>& parts,
               const Floats& bias, bool gated, Arithmetic arithmetic) {
              std::vector<WeightView> views;
-             for (const Array& part : parts) views.push_back(view_of(part));
+             for (const Part& part : parts) views.push_back(view_of(part));
              exclusively(*kernels, [&] {
                new (self) Matrix(kernels, views, copied(bias), gated, arithmetic);
              });
            })
+      .def("read_rows",
+           [](Matrix& self, nb::ndarray<float, nb::ndim<2>, nb::c_contig, nb::device::cpu> to) {
+             require(
+                 int64_t(to.shape(0)) == self.outputs() && int64_t(to.shape(1)) == self.inputs(),
+                 "an array does not fit its matrix");
+             exclusively(*self.kernels(), [&] { self.read_rows(to.data()); });
+           })
+      .def_prop_ro("num_bytes", &Matrix::bytes)
       .def_prop_ro("inputs", &Matrix::inputs)
       .def_prop_ro("outputs", &Matrix::outputs);
 }

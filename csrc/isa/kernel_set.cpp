@@ -1,7 +1,6 @@
 // Compiled once for each instruction set, with TT_SET as its name and TT_LANES floats to a vector.
 #include "attention.h"
 #include "narrowing.h"
-#include "probes.h"
 #include "recurrent.h"
 #include "rows.h"
 
@@ -32,8 +31,6 @@ const KernelSet TT_SET = {
     .exp_sum = exp_sum,
     .count_at_least = count_at_least,
     .find_at_least = find_at_least,
-    .spin_arithmetic = spin_arithmetic,
-    .read_memory = read_memory,
 };
 
 }  // namespace tt

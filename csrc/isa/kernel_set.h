@@ -125,10 +125,6 @@ struct KernelSet {
   float (*exp_sum)(const float* x, int n, float shift, float scale, float* out);
   int (*count_at_least)(const float* x, int n, float bound);
   int (*find_at_least)(const float* x, int from, int n, float bound);  // n if there is none
-
-  // Probes of the machine's limits. The first returns the multiply-adds that it did.
-  double (*spin_arithmetic)(Input input, int steps);
-  void (*read_memory)(const char* data, size_t bytes);
 };
 
 extern const KernelSet portable, wide, avx2, avx512;

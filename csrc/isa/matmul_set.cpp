@@ -1,13 +1,20 @@
 // Compiled once for each instruction set, as kernel_set.cpp is.
 #include "matmul.h"
-#include "narrowing.h"
+#include "probes.h"
 
 namespace tt {
 
 extern const MatmulSet TT_JOIN(TT_SET, _matmul) = {
-    .panel = kPanel,
+    .panel_width = kPanelWidth,
+    .scratch_floats = kScratchFloats,
+    .lay_out = lay_out,
+    .pack = pack,
+    .read_rows = read_rows,
     .to_bf16_pairs = to_bf16_pairs,
-    .matmul_panel = matmul_panel,
+    .to_input_groups = to_input_groups,
+    .multiply = multiply,
+    .spin_arithmetic = spin_arithmetic,
+    .read_memory = read_memory,
 };
 
 }  // namespace tt

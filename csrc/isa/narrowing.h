@@ -1,7 +1,8 @@
-// Rows of floats, rounded to 16 bits.
+// Rows of floats, rounded to 16 bits or to 8.
 #pragma once
 
 #include "functions.h"
+#include "quantized.h"
 
 namespace tt {
 namespace {
@@ -50,6 +51,29 @@ inline void to_bf16_pairs(const float* x, int n, float* out) {
   for (int i = 0; i < n / 2; i += kLanes) {
     Words pairs = load<Words>(out + i);
     store(out + i, pairs << 16 | pairs >> 16);
+  }
+}
+
+// The scale that fits a group of floats into signed bytes. It is not finite if one of them is not.
+TT_INLINE float byte_scale(const float* x) {
+  int32_t peak = __builtin_bit_cast(int32_t, 1e-30f);  // as integers, NaNs are the greatest
+  for (int i = 0; i < kQuantGroup; i++) peak = most(peak, load<int32_t>(x + i) & INT32_MAX);
+  return __builtin_bit_cast(float, peak) * (1.0f / 127);
+}
+
+// Writes a group's x / scale + zero_point as the nearest bytes. `totals` gets each half's sum of
+// the rounded x / scale.
+TT_INLINE void to_bytes(const float* x, float scale, int zero_point, void* out,
+                        float (&totals)[2]) {
+  typedef uint8_t SixteenBytes __attribute__((vector_size(kBlock)));
+  const float inverse = 1 / scale, rounder = kRounder + zero_point;
+  TT_UNROLL for (int half = 0; half < 2; half++, x += kBlock) {
+    Floats parts[kParts];
+    TT_UNROLL for (int p = 0; p < kParts; p++) parts[p] = load(x + p * kLanes) * inverse + rounder;
+    store(static_cast<char*>(out) + half * kBlock,
+          __builtin_convertvector(low_halves(parts), SixteenBytes));
+    TT_UNROLL for (Floats& part : parts) part -= rounder;
+    totals[half] = total(parts);
   }
 }
 

@@ -17,9 +17,11 @@ constexpr float kIntLength = 32000;
 // What a 32-bit word of a row holds, which also decides the instruction that multiplies it.
 enum class Input {
   kFloat,
-  kBf16Pairs,  // laid out like kBf16
-  kInt16,      // with one scale for each row
-  kInt16Fused  // the same, for a CPU that multiplies and adds in one instruction
+  kBf16Pairs,   // with the even input in the high half
+  kInt16,       // with one scale for each row
+  kInt16Fused,  // the same, for a CPU that multiplies and adds in one instruction
+  kInt8,        // with a scale for each group of inputs; only quantised weights take it
+  kInt8Fused
 };
 
 // kClampedSwiglu needs a gated matrix. With the gate g at most a limit, and `up` within it on both

@@ -21,9 +21,11 @@
 
 #if defined(TT_AVX512) || defined(TT_AVX2) || defined(TT_NEON)
 #define TT_INLINE [[gnu::always_inline]] inline
+#define TT_LAMBDA __attribute__((always_inline))
 #define TT_UNROLL _Pragma("GCC unroll 16")
 #else  // the plain twins are slow either way, and unrolled they take minutes to compile
 #define TT_INLINE inline
+#define TT_LAMBDA
 #define TT_UNROLL
 #endif
 
@@ -200,18 +202,6 @@ TT_INLINE Floats add_product(Floats a, Floats b, Floats sum) {
   return sum;
 #else
   return fused(a, b, sum);
-#endif
-}
-
-// Beside a whole tile, AVX2 has no register to spare for the mask.
-TT_INLINE Floats load_high_halves(const void* from) {
-#if defined(TT_AVX2)
-  static constexpr Words kMask = Words{} + 0xffff0000u;
-  Floats value = load(from);
-  asm volatile("vpand %1, %0, %0" : "+x"(value) : "m"(kMask));
-  return value;
-#else
-  return high_half(load<Words>(from));
 #endif
 }
 

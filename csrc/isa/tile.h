@@ -13,6 +13,10 @@ constexpr bool is_integer(Input input) {
   return input == Input::kInt16 || input == Input::kInt16Fused;
 }
 
+constexpr bool takes_bytes(Input input) {
+  return input == Input::kInt8 || input == Input::kInt8Fused;
+}
+
 template <Input I>
 TT_INLINE Floats multiply_add(Words a, Words b, Floats sum) {
   if constexpr (I == Input::kFloat) return add_product((Floats)a, (Floats)b, sum);
@@ -73,20 +77,21 @@ TT_INLINE void with_input(Input input, Body body) {
 
 // One word's share of a tile: sums[r] += x[r] * w. Every output owns a lane and takes its
 // inputs in order, so its bits depend on neither the tile's shape nor the width of a vector.
-template <Input I, int Rows>
-TT_INLINE void add_products(Floats (&sums)[Rows][kVectors], const Words (&w)[kVectors],
+template <Input I, int Rows, int Vectors>
+TT_INLINE void add_products(Floats (&sums)[Rows][Vectors], const Words (&w)[Vectors],
                             const RowCursor<Rows>& x) {
   TT_UNROLL for (int r = 0; r < Rows; r++) {
     const Words word = splat_word(x.row(r));
-    TT_UNROLL for (int v = 0; v < kVectors; v++) sums[r][v] =
-        multiply_add<I>(w[v], word, sums[r][v]);
+    TT_UNROLL for (int v = 0; v < Vectors; v++) {
+      sums[r][v] = multiply_add<I>(w[v], word, sums[r][v]);
+    }
   }
 }
 
-template <int Rows>
-TT_INLINE void store_tile(float* to, size_t stride, const Floats (&sums)[Rows][kVectors]) {
+template <int Rows, int Vectors>
+TT_INLINE void store_tile(float* to, size_t stride, const Floats (&sums)[Rows][Vectors]) {
   TT_UNROLL for (int r = 0; r < Rows; r++) {
-    TT_UNROLL for (int v = 0; v < kVectors; v++) store(to + r * stride + v * kLanes, sums[r][v]);
+    TT_UNROLL for (int v = 0; v < Vectors; v++) store(to + r * stride + v * kLanes, sums[r][v]);
   }
 }
 

@@ -4,7 +4,14 @@
 #include <chrono>
 #include <cstring>
 
+#include "isa/matmul_set.h"
 #include "runtime/checks.h"
+
+#if defined(__x86_64__)
+#include <cpuid.h>
+#elif defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
 
 namespace tt {
 namespace {
@@ -31,6 +38,21 @@ const KernelSet& find_set(const std::string& name) {
   throw std::invalid_argument("this CPU cannot run the kernel set " + name);
 }
 
+// Whether the CPU adds four products of bytes in one instruction, at this set's width.
+bool has_byte_dot(const KernelSet& set) {
+#if defined(__x86_64__)
+  if (&set == &avx512) return __builtin_cpu_supports("avx512vnni");
+  unsigned features, unused;  // older compilers have no name for AVX-VNNI
+  if (&set == &avx2)
+    return __get_cpuid_count(7, 1, &features, &unused, &unused, &unused) && features >> 4 & 1;
+#elif defined(__aarch64__) && defined(__linux__)
+  if (&set == &portable) return getauxval(AT_HWCAP) & HWCAP_ASIMDDP;
+#elif defined(__ARM_FEATURE_DOTPROD)
+  if (&set == &portable) return true;
+#endif
+  return &set == &wide;
+}
+
 template <class Work>
 double fastest_seconds(int runs, Work work) {
   std::chrono::duration<double> best = std::chrono::hours(1);
@@ -52,6 +74,7 @@ std::vector<std::string> supported_sets() {
 
 Kernels::Kernels(const std::string& name, int num_threads, bool extensions)
     : set(find_set(name)), pool(checked_size(num_threads, "the thread count is out of range")) {
+  byte_dot = extensions && has_byte_dot(set);
   bf16_dot = int_dot = extensions && &set == &wide;
 #ifdef __x86_64__
   if (extensions && &set == &avx512) {
@@ -62,6 +85,8 @@ Kernels::Kernels(const std::string& name, int num_threads, bool extensions)
 }
 
 Input Kernels::matmul_input(Arithmetic arithmetic) const {
+  if (arithmetic == Arithmetic::kInt8 || arithmetic == Arithmetic::kW8A8)
+    return byte_dot ? Input::kInt8Fused : Input::kInt8;
   if (arithmetic == Arithmetic::kBfloat16 && bf16_dot) return Input::kBf16Pairs;
   return attention_input(arithmetic);
 }
@@ -74,9 +99,10 @@ Input Kernels::attention_input(Arithmetic arithmetic) const {
 double Kernels::measure_products(Input input) {
   constexpr int kSteps = 200'000;
   const int num_tasks = 32 * pool.size();
-  const double seconds = fastest_seconds(
-      9, [&] { pool.for_each(num_tasks, [&](int, int) { set.spin_arithmetic(input, kSteps); }); });
-  return set.spin_arithmetic(input, kSteps) * num_tasks / seconds;
+  const double seconds = fastest_seconds(9, [&] {
+    pool.for_each(num_tasks, [&](int, int) { set.matmul->spin_arithmetic(input, kSteps); });
+  });
+  return set.matmul->spin_arithmetic(input, kSteps) * num_tasks / seconds;
 }
 
 double Kernels::measure_bandwidth(size_t bytes) {
@@ -86,7 +112,7 @@ double Kernels::measure_bandwidth(size_t bytes) {
   pool.for_each(num_tasks, [&](int i, int) { std::memset(pages.get() + i * kPiece, 1, kPiece); });
   const double seconds = fastest_seconds(15, [&] {
     pool.for_each(num_tasks,
-                  [&](int i, int) { set.read_memory(pages.get() + i * kPiece, kPiece); });
+                  [&](int i, int) { set.matmul->read_memory(pages.get() + i * kPiece, kPiece); });
   });
   return num_tasks * kPiece / seconds;
 }

@@ -11,7 +11,8 @@
 
 namespace tt {
 
-enum class Arithmetic { kFloat32, kBfloat16, kInt8 };
+// As truetoken/config.py describes them.
+enum class Arithmetic { kFloat32, kBfloat16, kInt8, kW8A16, kW8A8 };
 
 // The sets that this CPU can run, best first.
 std::vector<std::string> supported_sets();
@@ -21,7 +22,7 @@ struct Kernels {
   Kernels(const std::string& name, int num_threads, bool extensions);
 
   // Without the bfloat16 dot product, int16 stands in: it is faster than float32 almost anywhere,
-  // and about as exact as bfloat16. Attention takes it in both of the faster arithmetics.
+  // and about as exact as bfloat16. Attention takes it in all of the faster arithmetics.
   Input matmul_input(Arithmetic arithmetic) const;
   Input attention_input(Arithmetic arithmetic) const;
 
@@ -30,10 +31,11 @@ struct Kernels {
   double measure_bandwidth(size_t bytes);
 
   const KernelSet& set;
-  bool bf16_dot = false, int_dot = false;
+  bool bf16_dot = false, int_dot = false, byte_dot = false;
+  bool packs_weights = true;  // for matrices made from now on
   Pool pool;
   Arena weights;
-  Scratch prepared_rows, widened_panels;
+  Scratch narrowed_rows, matmul_scratch;
   std::mutex in_use;  // held for the whole of each call from Python
 };
 

@@ -1,4 +1,4 @@
-// Weights packed for one kernel set, and the parallel matmul over them.
+// Weights packed into panels for one kernel set, and the parallel matmul over them.
 #pragma once
 
 #include <memory>
@@ -11,15 +11,18 @@
 
 namespace tt {
 
-// A checkpoint's [rows, columns] tensor. Strides are in elements.
+// A checkpoint's [rows, columns] tensor. Strides are in bytes.
 struct WeightView {
-  const void* data;
-  Format format;
+  const char* data;
+  Scalar scalar;
+  const BlockType* blocks;  // null unless it is quantised
   int64_t rows, columns, row_stride, column_stride;
 };
 
 // What happens to a matmul's sums, after the bias, before they reach the output.
 struct Epilogue {
+  // Added first. Null, or for each row either null or a term for each row of the stacked parts.
+  const float* const* addends = nullptr;
   Activation activation = Activation::kNone;
   float limit = 0;  // of kClampedSwiglu
   bool accumulate = false;
@@ -47,33 +50,30 @@ class Matrix {
   int inputs() const { return inputs_; }
   int outputs() const { return outputs_; }
   bool gated() const { return gated_; }
-  const char* data() const { return weights_.get(); }
-  size_t bytes() const { return num_panels_ * panel_bytes_; }
-  const Kernels* kernels() const { return kernels_.get(); }
+  const char* data() const { return panels_[0].data; }
+  size_t bytes() const { return bytes_; }
+  Kernels* kernels() const { return kernels_.get(); }
 
-  void multiply(const Buffer& x, int rows, Buffer& out, const Epilogue& epilogue,
-                int first_row = 0) const;
+  void multiply(const Buffer& x, int rows, Buffer& out, const Epilogue& epilogue) const;
   // One output's weights, as an embedding table needs them.
   void read_row(int output, float* to, float scale, bool accumulate) const;
+  // All of them, as [outputs][inputs]. The matrix must not be gated.
+  void read_rows(float* to) const;
 
  private:
-  // The row of the stacked parts that a panel's lane holds, or -1 for padding.
-  int source_row(int panel, int lane) const;
-  void pack_floats(char* panel, int lane, const WeightView& part, int64_t row) const;
-  // Returns the row's scale. `values` is scratch, of the padded inputs' size.
-  float pack_integers(char* panel, int lane, const WeightView& part, int64_t row,
-                      float* values) const;
-  // The rows as the matmul's instruction takes them.
-  void narrow_rows(MatmulJob& job, int rows) const;
+  friend void multiply_grouped(std::span<const Product>, const Buffer&, Buffer&, const Epilogue&);
+
+  void pack(const std::vector<PanelSource>& sources, Arithmetic arithmetic);
 
   std::shared_ptr<Kernels> kernels_;
-  int inputs_, padded_inputs_, outputs_, width_, num_panels_;
+  int inputs_, outputs_;
   bool gated_;
-  Format format_;
-  Input input_;
-  size_t panel_bytes_;
-  std::shared_ptr<char> weights_;
-  std::vector<float> bias_, scales_;  // [panels][panel], or empty
+  std::vector<Panel> panels_;  // if gated, each of the gate's is followed by the up's
+  std::vector<int> columns_;   // the first output of each panel or pair, and then `outputs_`
+  unsigned input_kinds_ = 0;   // a bit for each Input that a panel takes
+  size_t bytes_ = 0;
+  std::vector<std::shared_ptr<char>> storage_;
+  std::vector<float> bias_;
 };
 
 }  // namespace tt

@@ -9,6 +9,10 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 
 LoraDtype = Literal["auto", "float32", "float16", "bfloat16"]
 
+# How matmuls are done: in a dtype, or with weights quantised to 8 bits at load and inputs of 16
+# bits or of 8.
+Arithmetic = Literal["float32", "bfloat16", "int8", "w8a16", "w8a8"]
+
 _SIZE_TEXT = r"(\d{1,18}(?:\.\d+)?) ?(?:([kmgt])(i?b|i)?|b)?"
 
 
@@ -49,10 +53,11 @@ class EngineConfig:
     revision: str | None = _setting(None, "A branch, tag or commit of the model.")
     tokenizer: str | None = _setting(None, "A model or folder whose tokenizer to use instead.")
     download_dir: str | None = _setting(None, "Keep downloads here, not in Hugging Face's cache.")
-    dtype: Literal["float32", "bfloat16"] = _setting(
+    dtype: Literal["float32", "bfloat16", "int8"] = _setting(
         "float32", "The arithmetic; auto is float32.", auto="float32"
     )
     quantization: Literal["int8"] | None = _setting(None, "Quantize weights at load.")
+    weight_packing: bool = _setting(True, "Do not pack bfloat16 weights into 12 bits.")
     backend: Literal["auto", "native", "torch"] = _setting("auto", "What runs the model.")
     device: str = _setting("cpu", "cpu, or a torch device such as cuda.")
     trust_remote_code: bool = _setting(False, "Let a checkpoint run its own Python code.")
@@ -76,8 +81,10 @@ class EngineConfig:
     lora_dtype: LoraDtype = _setting("auto", None)  # noqa: RUF009 (it is a Literal)
 
     @property
-    def arithmetic(self) -> Literal["float32", "bfloat16", "int8"]:
-        return self.quantization or self.dtype
+    def arithmetic(self) -> Arithmetic:
+        if self.quantization:
+            return "w8a8" if self.dtype == "int8" else "w8a16"
+        return self.dtype
 
 
 @dataclass(frozen=True, kw_only=True)

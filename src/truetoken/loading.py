@@ -20,7 +20,6 @@ from truetoken.engine.speculation.speculator import Speculator
 from truetoken.engine.thread import EngineThread
 from truetoken.errors import LoadError, setting
 from truetoken.kernels._native import Kernels
-from truetoken.kernels.program import Arithmetic
 from truetoken.kernels.selection import open_kernels
 from truetoken.machine import size_text, usable_cores
 from truetoken.text.tokenizer import Tokenizer
@@ -83,9 +82,11 @@ def load_engines(configs: Sequence[EngineConfig], *, memory_share: float = 1.0) 
         raise LoadError(f"too little memory for {names} and the cache") from None
 
 
-def _open(config: EngineConfig, kernels_for: Callable[[int, Arithmetic], Kernels]) -> _Opened:
+def _open(config: EngineConfig, kernels_for: Callable[..., Kernels]) -> _Opened:
     checkpoint = open_checkpoint(config.model, config.revision, config.download_dir)
-    kernels = kernels_for(config.threads or usable_cores(), config.arithmetic)
+    kernels = kernels_for(
+        config.threads or usable_cores(), config.arithmetic, packs_weights=config.weight_packing
+    )
     tokenizer = open_tokenizer(checkpoint, config)
     backend = open_backend(checkpoint, kernels, config)
     draft = open_draft(config, kernels, backend, tokenizer)

@@ -5,12 +5,13 @@ import math
 import numpy as np
 import pytest
 from driving import INSTRUCTION_SETS
+from one_operation import assert_close, build, evaluate, log_softmax, normal
 
-from truetoken.batch import Batch, Copy, LogitsQuery, SampleSpec, Span, Store
+from truetoken.batch import Batch, Copy, LogitsQuery, SampleSpec, Span
 from truetoken.errors import LoadError
 from truetoken.kernels import selection
 from truetoken.kernels._native import Kernels
-from truetoken.kernels.program import Program, split
+from truetoken.kernels.program import split
 from truetoken.kernels.weights import Weight
 from truetoken.types import Sampling
 
@@ -28,52 +29,10 @@ STORED_AS = {
 }
 
 
-def normal(*shape):
-    return np.random.default_rng(shape).normal(size=shape).astype(np.float32)
-
-
-def log_softmax(x):
-    x = x - x.max(-1, keepdims=True)
-    return x - np.log(np.exp(x).sum(-1, keepdims=True))
-
-
-def build(kernels, x, width, record, arithmetic="float32"):
-    """A program whose token i is row i of `x`, and whose logits are the result of `record`."""
-    program = Program(kernels, arithmetic)
-    rows, out = program.buffer(x.shape[1]), program.buffer(width)
-    program.decoder.embed(rows, program.matrix(x))
-    record(program, rows, out)
-    program.output(out, program.matrix(np.eye(width, dtype=np.float32)))
-    program.native.allocate(Store.BLOCKS, len(x) // 16 + 1)
-    return program.native
-
-
-def evaluate(x, width, record, chunks, **options):
-    """The result's log-softmax: one for each way of rounding, whose bits nothing else changes."""
-    results = {}
-    blocks = list(range(len(x) // 16 + 1))[::-1]
-    setups = [(name, True) for name in INSTRUCTION_SETS] + [("wide", False)]
-    for index, (name, extensions) in enumerate(setups):
-        kernels = Kernels(name, 1 + index % 3, extensions)
-        program, chunk = build(kernels, x, width, record, **options), chunks[index % len(chunks)]
-        for start in range(0, len(x), chunk):
-            tokens = list(range(start, min(start + chunk, len(x))))
-            program.run(Batch(spans=[Span(0, tokens, start, blocks)]))
-        slots = [blocks[p // 16] * 16 + p % 16 for p in range(len(x))]
-        raw = program.run(Batch(queries=[LogitsQuery(slot, 0, width) for slot in slots]))
-        rounding = name if kernels.bf16_dot and options.get("arithmetic") == "bfloat16" else "any"
-        result = [[logprob for _, logprob, _ in sorted(row[3])] for row in raw]
-        assert results.setdefault(rounding, result) == result
-    return np.array(list(results.values()))
-
-
-def assert_close(results, expected, tolerance):
-    assert np.abs(results - log_softmax(expected)).max() <= tolerance
-
-
 @pytest.mark.parametrize("stored_as", STORED_AS)
 @pytest.mark.parametrize(
-    ("arithmetic", "tolerance"), [("float32", 2e-5), ("bfloat16", 0.06), ("int8", 0.1)]
+    ("arithmetic", "tolerance"),
+    [("float32", 2e-5), ("bfloat16", 0.06), ("int8", 0.06), ("w8a16", 0.1), ("w8a8", 0.1)],
 )
 def test_matmul(stored_as, arithmetic, tolerance):
     x, bias = normal(101, 131), normal(77)
@@ -87,7 +46,7 @@ def test_matmul(stored_as, arithmetic, tolerance):
     assert_close(got, x @ weights.T + bias, tolerance)
 
 
-@pytest.mark.parametrize("arithmetic", ["bfloat16", "int8"])
+@pytest.mark.parametrize("arithmetic", ["bfloat16", "w8a16", "w8a8"])
 @pytest.mark.parametrize("size", [1e-9, 1.0, 1e9])
 def test_integer_sums_hold_the_largest_products(arithmetic, size):
     """Each row meets weights that point its own way, which gives the largest sum there can be."""
@@ -238,7 +197,7 @@ def test_the_best_set_is_chosen(monkeypatch, arithmetic):
     assert selection.open_kernels(1, arithmetic).name == INSTRUCTION_SETS[0]
 
 
-@pytest.mark.parametrize("arithmetic", ["bfloat16", "int8"])
+@pytest.mark.parametrize("arithmetic", ["bfloat16", "w8a16", "w8a8"])
 def test_sound_dot_products_pass_the_trial(monkeypatch, arithmetic):
     monkeypatch.setenv("TRUETOKEN_ISA", "wide")
     kernels = selection.open_kernels(1, arithmetic)

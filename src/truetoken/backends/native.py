@@ -15,8 +15,9 @@ from truetoken.models.native import check_supported, record
 class NativeBackend:
     def __init__(self, checkpoint: Checkpoint, kernels: Kernels, arithmetic: Arithmetic) -> None:
         check_supported(checkpoint)  # before any weights are fetched
-        # Packing shrinks a weight to a byte at the least.
-        needed = checkpoint.weight_bytes // {"float32": 1, "bfloat16": 2, "int8": 4}[arithmetic]
+        # At best, 16 bits are packed into 12, or 32 are rounded to 12 or to 8.
+        least = {"float32": 12 / 16, "w8a16": 8 / 32, "w8a8": 8 / 32}.get(arithmetic, 12 / 32)
+        needed = int(checkpoint.weight_bytes * least)
         if needed > (available := available_memory()):
             raise LoadError(
                 f"too little memory for {checkpoint.name}: its weights need at least "

@@ -79,8 +79,10 @@ def open_draft(
 
 def _open_native(checkpoint: Checkpoint, kernels: Kernels, config: EngineConfig) -> Backend:
     backend = NativeBackend(checkpoint, kernels, config.arithmetic)
-    if config.quantization and config.dtype != "float32":
+    if config.quantization and config.dtype == "bfloat16":
         logger.warning("--dtype sets the matmuls' arithmetic, and --quantization replaces it")
+    if config.arithmetic == "int8":
+        logger.info("Inputs take 8 bits where the weights are quantised, and 16 elsewhere")
     if config.arithmetic == "bfloat16" and not kernels.bf16_dot:
         logger.info("Without a bfloat16 dot product, 16-bit integers take its place")
     logger.info(
@@ -103,6 +105,8 @@ def _open_torch(
     except UnsupportedModelError as error:
         raise LoadError(f"{reason}, but {error.marked}") from None
     logger.info("Importing torch and transformers for %s", checkpoint.name)
+    if config.dtype == "int8":
+        raise LoadError(f"{setting('dtype', 'int8')} needs the native backend, but {reason}")
     with _needing_extra(f"{reason}, so the torch backend is needed"):
         from truetoken.backends.torch.backend import TorchBackend
     backend = TorchBackend(checkpoint, kernels, config)

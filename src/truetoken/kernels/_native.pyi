@@ -13,6 +13,7 @@ _Ranked = tuple[int, float, int]  # id, logprob, rank
 RawLogitsResult = tuple[int, float, int, list[_Ranked], list[_Ranked], float, str | None]
 
 def supported_sets() -> list[str]: ...
+def block_types() -> dict[str, tuple[int, int]]: ...
 
 class Kernels:
     def __init__(self, name: str, num_threads: int, extensions: bool, /) -> None: ...
@@ -20,6 +21,8 @@ class Kernels:
     num_threads: int
     bf16_dot: bool
     int_dot: bool
+    byte_dot: bool
+    packs_weights: bool
     def read_logits(
         self, logits: _Floats, queries: Sequence[LogitsQuery], /
     ) -> list[RawLogitsResult]: ...
@@ -27,7 +30,7 @@ class Kernels:
     def measure_products(self, arithmetic: Arithmetic, /) -> tuple[float, float]: ...
     def measure_bandwidth(self, num_bytes: int, /) -> float: ...
 
-Arithmetic = Enum("Arithmetic", "float32 bfloat16 int8")
+Arithmetic = Enum("Arithmetic", "float32 bfloat16 int8 w8a16 w8a8")
 Activation = Enum("Activation", "none relu silu gelu gelu_tanh clamped_swiglu")
 Keys = Enum("Keys", "causal all source")
 
@@ -40,7 +43,7 @@ class Matrix:
     def __init__(
         self,
         kernels: Kernels,
-        parts: Sequence[NDArray[Any]],
+        parts: Sequence[tuple[str, NDArray[Any]]],  # each Weight's encoding and data
         bias: _Floats,
         gated: bool,
         arithmetic: Arithmetic,
@@ -48,6 +51,8 @@ class Matrix:
     ) -> None: ...
     inputs: int
     outputs: int
+    num_bytes: int
+    def read_rows(self, to: _Floats, /) -> None: ...
 
 class Columns:
     def __init__(self, within: _Columns, start: int, width: int, /) -> None: ...

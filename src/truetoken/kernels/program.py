@@ -8,20 +8,26 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
+from truetoken.config import Arithmetic
 from truetoken.kernels import _native
 from truetoken.kernels._native import Buffer, KvLayer, Matrix
-from truetoken.kernels.weights import Floats, Weight, as_weight
+from truetoken.kernels.weights import Floats, Weight, flat_floats, pack_matrix
 
-__all__ = ["Activation", "Buffer", "Columns", "Floats", "KvLayer", "Matrix", "Program", "Stage"]
+__all__ = [
+    "Activation",
+    "Arithmetic",
+    "Buffer",
+    "Columns",
+    "Floats",
+    "KvLayer",
+    "Matrix",
+    "Program",
+    "Stage",
+]
 
 Activation = Literal["none", "relu", "silu", "gelu", "gelu_tanh", "clamped_swiglu"]
-Arithmetic = Literal["float32", "bfloat16", "int8"]
 Keys = Literal["causal", "all", "source"]
 Columns = Buffer | _native.Columns  # a whole buffer, or a part that `split` gave
-
-
-def _floats(values: Weight | Floats | None) -> Floats:
-    return np.empty(0, np.float32) if values is None else as_weight(values).to_float32().ravel()
 
 
 def split(x: Columns, *widths: int) -> list[Columns]:
@@ -57,7 +63,7 @@ class Stage:
 
     def rotary_angles(self, out: Buffer, inv_freq: Weight | Floats, *, scale: float = 1.0) -> None:
         """out = [cos | sin](position * inv_freq) * scale, twice as wide as `inv_freq`."""
-        self._native.rotary_angles(out, _floats(inv_freq), scale)
+        self._native.rotary_angles(out, flat_floats(inv_freq), scale)
 
     def rotate(self, heads: Columns, angles: Buffer, *, head_size: int) -> None:
         """Rotates as much of each head as `angles` is wide, pairing the two halves of that."""
@@ -79,7 +85,7 @@ class Stage:
         accumulate: bool = False,
     ) -> None:
         """An RMS norm, or with `center` a layer norm, of each `len(weight)` columns."""
-        self._native.norm(out, x, _floats(weight), _floats(bias), eps, center, accumulate)
+        self._native.norm(out, x, flat_floats(weight), flat_floats(bias), eps, center, accumulate)
 
     def matmul(
         self,
@@ -132,7 +138,7 @@ class Stage:
         gains the item at reach + clip(key position - query position, -reach, reach). `sinks` has a
         score for each head that joins its softmax and has no value.
         """
-        extras = _floats(relative_bias), _floats(sinks)
+        extras = flat_floats(relative_bias), flat_floats(sinks)
         self._native.attend(out, queries, layer, scale, _native.Keys[keys], *extras)
 
     def convolve(
@@ -149,7 +155,7 @@ class Stage:
         `taps` is [width, num_taps], and the last tap weighs the row itself.
         """
         self._native.convolve(
-            out, x, _floats(taps.T), _floats(bias), _native.Activation[activation]
+            out, x, flat_floats(taps.T), flat_floats(bias), _native.Activation[activation]
         )
 
     def delta_rule(
@@ -172,7 +178,7 @@ class Stage:
         Neighbouring value heads share a key head, or with `tiled_heads` they take turns.
         """
         self._native.delta_rule(
-            out, qkv, gates, _floats(rates), _floats(bias), num_key_heads, tiled_heads
+            out, qkv, gates, flat_floats(rates), flat_floats(bias), num_key_heads, tiled_heads
         )
 
     def experts(
@@ -190,7 +196,7 @@ class Stage:
 
         `scores` is left undefined. `limit` is that of clamped_swiglu.
         """
-        values = _floats(router.bias), _floats(router.scales)
+        values = flat_floats(router.bias), flat_floats(router.scales)
         native = _native.Router(router.top_k, router.sigmoid, router.normalize, *values)
         up, down = zip(*experts, strict=True)
         kind = _native.Activation[activation]
@@ -206,8 +212,8 @@ class Program:
 
     def __init__(self, kernels: _native.Kernels, arithmetic: Arithmetic) -> None:
         self._kernels = kernels
-        self._arithmetic = _native.Arithmetic[arithmetic]
-        self.native = _native.Program(kernels, self._arithmetic)
+        self._arithmetic: Arithmetic = arithmetic
+        self.native = _native.Program(kernels, _native.Arithmetic[arithmetic])
         self.encoder = Stage(self.native.encoder)
         self.decoder = Stage(self.native.decoder)
         self.kv_layers: list[KvLayer] = []
@@ -230,31 +236,18 @@ class Program:
 
         An `exact` matrix multiplies in float32, whatever the program's arithmetic.
         """
-        return self._pack(parts, bias, gated=False, exact=exact)
+        return pack_matrix(
+            self._kernels, parts, "float32" if exact else self._arithmetic, bias=bias
+        )
 
     def gated_matrix(
         self, gate: Weight | Floats, up: Weight | Floats, *, bias: Weight | Floats | None = None
     ) -> Matrix:
         """Packs both halves of a gated MLP's first layer. `bias` is the gate's, then the up's."""
-        return self._pack((gate, up), bias, gated=True)
+        return pack_matrix(self._kernels, (gate, up), self._arithmetic, bias=bias, gated=True)
 
     def output(
         self, hidden: Buffer, matrix: Matrix, *, scale: float = 1.0, softcap: float | None = None
     ) -> None:
         """Ends the decoder: logits = softcap((hidden * scale) @ matrix.T), for the slots read."""
         self.native.output(hidden, matrix, scale, softcap or 0.0)
-
-    def _pack(
-        self,
-        parts: Sequence[Weight | Floats],
-        bias: Weight | Floats | None,
-        *,
-        gated: bool,
-        exact: bool = False,
-    ) -> Matrix:
-        weights = [as_weight(part) for part in parts]
-        if len({weight.encoding for weight in weights}) > 1:
-            weights = [as_weight(weight.to_float32()) for weight in weights]
-        aligned = [np.require(weight.data, requirements="A") for weight in weights]
-        arithmetic = _native.Arithmetic.float32 if exact else self._arithmetic
-        return Matrix(self._kernels, aligned, _floats(bias), gated, arithmetic)

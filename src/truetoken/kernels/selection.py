@@ -6,16 +6,25 @@ import os
 import numpy as np
 
 from truetoken.batch import Batch, LogitsQuery, Span, Store
+from truetoken.config import Arithmetic
 from truetoken.errors import LoadError
 from truetoken.kernels._native import Kernels, supported_sets
-from truetoken.kernels.program import Arithmetic, Program, split
-from truetoken.kernels.weights import Floats, Weight
+from truetoken.kernels.program import Program, split
+from truetoken.kernels.weights import BLOCK_ENCODINGS, Floats, Weight
 
 logger = logging.getLogger(__name__)
 
 
-def open_kernels(num_threads: int, arithmetic: Arithmetic = "float32") -> Kernels:
+def open_kernels(
+    num_threads: int, arithmetic: Arithmetic = "float32", *, packs_weights: bool = True
+) -> Kernels:
     """The best sound set for this CPU, or the one that TRUETOKEN_ISA names."""
+    kernels = _first_sound(num_threads, arithmetic)
+    kernels.packs_weights = packs_weights
+    return kernels
+
+
+def _first_sound(num_threads: int, arithmetic: Arithmetic) -> Kernels:
     names = supported_sets()
     if forced := os.environ.get("TRUETOKEN_ISA"):
         if forced not in names:
@@ -35,6 +44,7 @@ def _is_sound(kernels: Kernels, arithmetic: Arithmetic) -> bool:
     # A CPU may round its bfloat16 dot products in its own way; nothing else may differ.
     dot = arithmetic == "bfloat16" and kernels.bf16_dot
     plain = Kernels("wide" if dot else "portable", 1, dot)
+    plain.packs_weights = False
     error = np.abs(_trial(kernels, arithmetic) - _trial(plain, arithmetic)).max()
     return bool(error <= (0.02 if dot else 0.0))
 
@@ -50,6 +60,12 @@ def _trial(kernels: Kernels, arithmetic: Arithmetic) -> Floats:
     def bfloat16(weight: Floats) -> Weight:
         return Weight("BF16", (weight.view(np.uint32) >> 16).astype(np.uint16))
 
+    def quantized(encoding: str, rows: int) -> Weight:
+        """One superblock to a row. Bytes below 32 make small float16 scales."""
+        size, num_bytes = BLOCK_ENCODINGS[encoding]
+        data = weights(rows, 256 // size * num_bytes) * 512 % 29
+        return Weight(encoding, data.astype(np.uint8))
+
     program = Program(kernels, arithmetic)
     x, y, qkv, angles = map(program.buffer, (width, width, 5 * head_size, head_size))
     table, stage = program.matrix(weights(vocab_size, width)), program.decoder
@@ -63,6 +79,11 @@ def _trial(kernels: Kernels, arithmetic: Arithmetic) -> Floats:
     stage.attend(y, queries, layer, scale=0.2)
     half = Weight("F16", weights(width, width).astype(np.float16))
     stage.matmul(x, y, program.gated_matrix(half, half.T), activation="silu", accumulate=True)
+    wide = program.buffer(256)
+    stage.matmul(wide, x, program.matrix(weights(256, width)))
+    stage.matmul(
+        x, wide, program.matrix(quantized("Q4_K", 64), quantized("Q8_0", 8)), accumulate=True
+    )
     program.output(x, table, softcap=30)
     program.native.allocate(Store.BLOCKS, 2)
     asked = [LogitsQuery(slot, slot, 0) for slot in range(length)]

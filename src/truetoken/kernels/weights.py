@@ -1,10 +1,14 @@
 """A tensor in the encoding in which its checkpoint stores it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+
+from truetoken.config import Arithmetic
+from truetoken.kernels import _native
 
 Floats = NDArray[np.float32]
 
@@ -14,22 +18,33 @@ SCALAR_ENCODINGS: dict[str, np.dtype[Any]] = {
     "F16": np.dtype("<f2"),
     "BF16": np.dtype("<u2"),
 }
+# The weights and the bytes in a block. These are GGUF's types and layouts, except for FP8, whose
+# block is a float32 scale and then 32 E4M3 numbers.
+BLOCK_ENCODINGS: dict[str, tuple[int, int]] = _native.block_types()
 
 
 @dataclass(frozen=True)
 class Weight:
-    """`data` may have any strides, and is usually a view of a mapped file."""
+    """`data` is usually a view of a mapped file.
+
+    Scalars may have any strides. In a block encoding, the last axis is a row's bytes.
+    """
 
     encoding: str
     data: NDArray[Any]
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.data.shape
+        if self.encoding not in BLOCK_ENCODINGS:
+            return self.data.shape
+        size, num_bytes = BLOCK_ENCODINGS[self.encoding]
+        return (*self.data.shape[:-1], self.data.shape[-1] // num_bytes * size)
 
     @property
     def T(self) -> "Weight":
-        """With the last two axes swapped."""
+        """With the last two axes swapped. Blocks lie along a row, so they are expanded first."""
+        if self.encoding in BLOCK_ENCODINGS:
+            return as_weight(self.to_float32()).T
         return Weight(self.encoding, self.data.swapaxes(-1, -2))
 
     def __getitem__(self, index: Any) -> "Weight":
@@ -43,8 +58,38 @@ class Weight:
     def to_float32(self) -> Floats:
         if self.encoding == "BF16":
             return (self.data.astype(np.uint32) << 16).view(np.float32)
-        return self.data.astype(np.float32)
+        if self.encoding not in BLOCK_ENCODINGS:
+            return self.data.astype(np.float32)
+        rows = Weight(self.encoding, self.data.reshape(-1, self.data.shape[-1]))
+        kernels = _native.Kernels(_native.supported_sets()[0], 1, False)
+        return read_matrix(pack_matrix(kernels, [rows], "float32")).reshape(self.shape)
 
 
 def as_weight(values: Weight | Floats) -> Weight:
     return values if isinstance(values, Weight) else Weight("F32", np.asarray(values, np.float32))
+
+
+def flat_floats(values: Weight | Floats | None) -> Floats:
+    """A norm's weight or a bias as the kernels take it, which is empty for none."""
+    return np.empty(0, np.float32) if values is None else as_weight(values).to_float32().ravel()
+
+
+def pack_matrix(
+    kernels: _native.Kernels,
+    parts: Sequence[Weight | Floats],
+    arithmetic: Arithmetic,
+    *,
+    bias: Weight | Floats | None = None,
+    gated: bool = False,
+) -> _native.Matrix:
+    """Copies [outputs, inputs] parts, of any encodings, into the kernels' own layout."""
+    weights = map(as_weight, parts)
+    views = [(weight.encoding, np.require(weight.data, requirements="A")) for weight in weights]
+    return _native.Matrix(kernels, views, flat_floats(bias), gated, _native.Arithmetic[arithmetic])
+
+
+def read_matrix(matrix: _native.Matrix) -> Floats:
+    """The values that the kernels multiply with."""
+    values = np.empty((matrix.outputs, matrix.inputs), np.float32)
+    matrix.read_rows(values)
+    return values

@@ -7,7 +7,7 @@ import numpy as np
 
 from truetoken.checkpoints.tensors import StoredTensor
 from truetoken.errors import UnsupportedModelError
-from truetoken.kernels.weights import SCALAR_ENCODINGS, Weight
+from truetoken.kernels.weights import BLOCK_ENCODINGS, SCALAR_ENCODINGS, Weight
 
 # By number: the name, and the weights and the bytes in a block. The `gguf` package has the same
 # table, but importing it would slow every start.
@@ -54,12 +54,14 @@ TYPES = {
 class GgufTensor(StoredTensor):
     @property
     def is_widened(self) -> bool:
-        return self.encoding not in SCALAR_ENCODINGS
+        return self.encoding not in SCALAR_ENCODINGS | BLOCK_ENCODINGS
 
     def view(self) -> Weight:
         if self.encoding in SCALAR_ENCODINGS:
             return super().view()
         blocks = self.bytes().reshape(*self.shape[:-1], -1)
+        if not self.is_widened:
+            return Weight(self.encoding, blocks)
         import gguf
 
         kind = gguf.GGMLQuantizationType[self.encoding]

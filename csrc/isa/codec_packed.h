@@ -1,0 +1,140 @@
+// bfloat16 weights in 12 bits, with no value changed.
+//
+// A weight's high byte holds its sign and most of its exponent, and nearly all of a panel's are one
+// of 16. So a weight is its low byte and a 4-bit code. The rare other high bytes are outliers,
+// which are listed in order after the last step.
+//
+// A step covers four inputs, as [output / 4][input / 2][output % 4] pairs: the order in which
+// `interleave` puts them together. It stores the codes, with those of its second half in the high
+// nibbles, and then the low bytes.
+#pragma once
+
+#include "codec_floats.h"
+
+namespace tt {
+namespace {
+
+struct PackedCodec {
+  static constexpr int kDirectRows = 3;
+  static constexpr int kStepWeights = 4 * kPanelWidth, kStepBytes = kStepWeights * 3 / 2;
+  static constexpr int kWeightsPerOutlier = 512;  // with more outliers, a panel is not packed
+  // An outlier is its weight's index in 24 bits, and then its high byte.
+  static constexpr int kMostInputs = (1 << 23) / kPanelWidth;
+  static constexpr uint32_t kNoMoreOutliers = ~0u;
+
+  const char *w, *outliers;
+  uint32_t step_end = 0;  // the index of the next step's first weight
+  Words table;
+
+  explicit PackedCodec(const Panel& panel)
+      : w(panel.data), outliers(w + steps_bytes(panel)), table(repeated(panel.high_bytes)) {}
+
+  static constexpr bool takes(Input input) { return Bf16Codec::takes(input); }
+
+  static size_t steps_bytes(const Panel& panel) { return size_t(panel.inputs / 4) * kStepBytes; }
+
+  // Chooses the high bytes from a sample: another quarter of the inputs for each output.
+  static bool lay_out(Panel& panel, const PanelSource& source) {
+    if (source.inputs > kMostInputs) return false;
+    int counts[4][256] = {}, num_sampled = 0;  // four tables, so that equal bytes do not queue up
+    for (int output = 0; output < kPanelWidth; output++) {
+      const int end = source.inputs * (output % 4 + 1) / 4;
+      for (int first = source.inputs * (output % 4) / 4; first < end; first += kSuperblock) {
+        float values[kSuperblock];
+        const int count = least(kSuperblock, end - first);
+        read_floats(source, output, first, count, values);
+        uint32_t seen = 0;
+        for (int i = 0; i < count; i++) {
+          const uint32_t bits = load<uint32_t>(values + i);
+          counts[i % 4][bits >> 24]++, seen |= bits;
+        }
+        if (seen & 0xffff && panel.input == Input::kFloat) return false;
+        num_sampled += count;
+      }
+    }
+    int* totals = counts[0];
+    for (int i = 0; i < 256; i++) totals[i] += counts[1][i] + counts[2][i] + counts[3][i];
+    int num_left = num_sampled;
+    for (uint8_t& chosen : panel.high_bytes) {
+      chosen = 0;
+      for (int i = 1; i < 256; i++) chosen = totals[i] > totals[chosen] ? i : chosen;
+      num_left -= most(0, totals[chosen]), totals[chosen] = -1;
+    }
+    panel.inputs = padded(source.inputs, kInputStep);
+    const int room = panel.inputs * kPanelWidth / kWeightsPerOutlier +
+                     (panel.inputs - source.inputs) * kPanelWidth + 1;
+    panel.bytes = steps_bytes(panel) + room * sizeof(uint32_t);
+    return num_left * kWeightsPerOutlier * 3 <= num_sampled * 2;
+  }
+
+  static bool pack(const Panel& panel, const PanelSource& source, float* scratch) {
+    const bool exact =
+        round_to_bf16_pairs(source, [&](int output, size_t first, const float* words, int count) {
+          float* to = scratch + first * kPanelWidth + output / 4 * 8 + output % 4;
+          for (int i = 0; i < count; i += 2, to += 2 * kPanelWidth) {
+            store(to, load<uint32_t>(words + i)), store(to + 4, load<uint32_t>(words + i + 1));
+          }
+        });
+    if (!exact && panel.input == Input::kFloat) return false;
+
+    const Words table = repeated(panel.high_bytes);
+    char *to = panel.data, *outlier = to + steps_bytes(panel);
+    const char* const last_outlier = panel.data + panel.bytes - sizeof(uint32_t);
+    for (int index = 0; index < panel.inputs * kPanelWidth; to += kStepBytes) {
+      Line codes = {};
+      for (int v = 0; v < kPanelVectors; v++, index += kVectorBytes) {
+        typedef uint16_t Weights __attribute__((vector_size(2 * kVectorBytes)));
+        Weights weights;
+        __builtin_memcpy(&weights, scratch + index / 2, sizeof weights);
+        store(to + (2 + v) * kVectorBytes, __builtin_convertvector(weights, Bytes));
+        const Bytes high = __builtin_convertvector(weights >> 8, Bytes);
+        Bytes code = {};
+        TT_UNROLL for (uint8_t i = 1; i < 16; i++) code = high == panel.high_bytes[i] ? i : code;
+        codes[v] = (Words)code;
+        const Words missed = (Words)((Bytes)look_up(table, codes[v]) != high);
+        if (!any_at_least(to_floats(missed >> 1), splat(1))) continue;
+        for (int i = 0; i < kVectorBytes; i++) {
+          if (!((Bytes)missed)[i]) continue;
+          if (outlier == last_outlier) return false;
+          store(outlier, uint32_t(index + i) << 8 | high[i]), outlier += sizeof(uint32_t);
+        }
+      }
+      store(to, codes[0] | codes[2] << 4), store(to + kVectorBytes, codes[1] | codes[3] << 4);
+    }
+    store(outlier, kNoMoreOutliers);
+    return true;
+  }
+
+  template <Input I, class Take>
+  TT_INLINE void feed(int words, Take take) {
+    for (; words > 0; words -= I == Input::kFloat ? 4 : 2, w += kStepBytes) {
+      fetch_ahead(w, kStepBytes);
+      Line high;
+      TT_UNROLL for (int v = 0; v < kPanelVectors; v++) {
+        high[v] = look_up(table, load<Words>(w + v % 2 * kVectorBytes) >> v / 2 * 4 & 0x0f0f0f0f);
+      }
+      step_end += kStepWeights;
+      if (__builtin_expect(load<uint32_t>(outliers) >> 8 < step_end, false)) add_outliers(high);
+      TT_UNROLL for (int second = 0; second < 2; second++) {
+        give_bf16_pairs<I>(take, [&](int v) TT_LAMBDA {
+          return interleave(load<Words>(w + (2 + v) * kVectorBytes), high[v], second);
+        });
+      }
+    }
+  }
+
+  TT_INLINE void add_outliers(Line& high) {
+    uint8_t bytes[kStepWeights];
+    TT_UNROLL for (int v = 0; v < kPanelVectors; v++) store(bytes + v * kVectorBytes, high[v]);
+    for (uint32_t next; (next = load<uint32_t>(outliers)) >> 8 < step_end;
+         outliers += sizeof next) {
+      bytes[(next >> 8) % kStepWeights] = uint8_t(next);
+    }
+    TT_UNROLL for (int v = 0; v < kPanelVectors; v++) {
+      high[v] = load<Words>(bytes + v * kVectorBytes);
+    }
+  }
+};
+
+}  // namespace
+}  // namespace tt

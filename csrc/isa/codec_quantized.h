@@ -1,0 +1,296 @@
+// Quantised weights of every type, in the form of quantized.h.
+//
+// A superblock is its scales, and then each group's codes. A word holds four inputs' codes, one in
+// each byte, which is what the integer dot products take. Codes of under 8 bits share those bytes:
+// a group has a line for each bit of a code, first those of the low bits and then of the high ones.
+#pragma once
+
+#include "codec.h"
+
+namespace tt {
+namespace {
+
+constexpr int kQuads = kQuantGroup / 4;  // a quad is four inputs
+
+struct CodeBits {
+  int low, high;  // as stored
+  int value;      // of the code, after any table
+  int group;      // inputs that share a scale
+
+  constexpr int group_bytes() const { return (low + high) * kLineBytes; }
+};
+
+constexpr CodeBits bits_of(Codes codes) {
+  switch (codes) {
+    case Codes::k2:
+      return {2, 0, 2, 16};
+    case Codes::k3:
+      return {2, 1, 3, 16};
+    case Codes::k4:
+      return {4, 0, 4, 32};
+    case Codes::k5:
+      return {4, 1, 5, 32};
+    case Codes::k6:
+      return {4, 2, 6, 16};
+    case Codes::kIq4Table:
+      return {4, 0, 8, 32};
+    case Codes::kFp4Table:
+      return {4, 0, 5, 32};
+    default:
+      return {8, 0, 8, 32};
+  }
+}
+
+// IQ4's values plus 128, and twice the E2M1 numbers plus 16.
+constexpr uint8_t kIq4Codes[16] = {1,   24,  45,  63,  79,  93,  106, 118,
+                                   129, 141, 153, 166, 181, 197, 217, 241};
+constexpr uint8_t kFp4Codes[16] = {16, 17, 18, 19, 20, 22, 24, 28, 16, 15, 14, 13, 12, 10, 8, 4};
+
+// A superblock's scales are [output] super scales and super offsets, where the layout has them, and
+// then for each group [output] scales and [output] offsets.
+struct ScaleSizes {
+  int supers, bytes, per_group;  // `per_group` numbers of `bytes` each
+
+  explicit ScaleSizes(const QuantLayout& layout) {
+    const Scales kind = layout.scales;
+    supers = kind == Scales::kByte || kind == Scales::kNibble ? 1 + layout.has_offsets : 0;
+    bytes = kind == Scales::kF32 ? 4 : kind == Scales::kF16 || kind == Scales::kBf16 ? 2 : 1;
+    per_group = 1 + (layout.has_offsets && kind != Scales::kNibble);
+  }
+
+  int start_of(int group) const { return (2 * supers + group * per_group * bytes) * kPanelWidth; }
+};
+
+size_t superblock_bytes(const QuantLayout& layout, int inputs) {
+  const CodeBits bits = bits_of(layout.codes);
+  return ScaleSizes(layout).start_of(inputs / bits.group) +
+         inputs / kQuantGroup * bits.group_bytes();
+}
+
+struct GroupScales {
+  Floats scales[kPanelVectors], offsets[kPanelVectors];
+};
+
+// Reads a superblock's scales as floats, and returns where its codes begin.
+[[gnu::noinline]] const char* read_scales(const QuantLayout& layout, const char* w, int num_groups,
+                                          GroupScales* to) {
+  const ScaleSizes sizes(layout);
+  const Floats zero_point = splat(-layout.zero_point);
+  const char* const end = w + sizes.start_of(num_groups);
+  for (const char* line = w; line < end; line += 64) fetch_ahead(line, 64);
+  // number(at, v, super, which) is a vector of scales or, with `which`, of offsets.
+  auto read = [&, has_offsets = layout.has_offsets](auto number) TT_LAMBDA {
+    const int stride = sizes.per_group * sizes.bytes * kPanelWidth;
+    for (int v = 0; v < kPanelVectors; v++) {
+      Floats supers[2] = {};
+      if (sizes.supers > 0) supers[0] = load_halves(w + 2 * v * kLanes);
+      if (sizes.supers > 1) supers[1] = load_halves(w + 2 * (kPanelWidth + v * kLanes));
+      const char* at = w + sizes.start_of(0) + v * kLanes * sizes.bytes;
+      for (int g = 0; g < num_groups; g++, at += stride) {
+        const Floats scales = to[g].scales[v] = number(at, supers[0], 0);
+        to[g].offsets[v] = has_offsets ? number(at, supers[1], 1) : scales * zero_point;
+      }
+    }
+  };
+  switch (layout.scales) {
+    case Scales::kF32:
+      read([](const char* at, Floats, int which) { return load(at + which * 4 * kPanelWidth); });
+      break;
+    case Scales::kF16:
+      read([](const char* at, Floats, int which) {
+        return load_halves(at + which * 2 * kPanelWidth);
+      });
+      break;
+    case Scales::kBf16:
+      read([](const char* at, Floats, int which) {
+        return (Floats)(load_shorts(at + which * 2 * kPanelWidth) << 16);
+      });
+      break;
+    case Scales::kExponent:
+      read([](const char* at, Floats, int which) {
+        const Words e = load_bytes(at + which * kPanelWidth);
+        return (Floats)(e < 2 ? (e + 1) << 21 : (e - 1) << 23);  // the first two are subnormal
+      });
+      break;
+    case Scales::kByte:
+      read([](const char* at, Floats super, int which) {
+        return super * to_floats(load_signed_bytes(at + which * kPanelWidth));
+      });
+      break;
+    case Scales::kNibble:
+      read([](const char* at, Floats super, int which) {
+        return super * to_floats(load_bytes(at) >> 4 * which & 15);
+      });
+  }
+  return end;
+}
+
+// What all kinds of code share: packing, which is not worth compiling once for each.
+struct QuantizedWeights {
+  // The layout of weights that are quantised at load.
+  static constexpr QuantLayout kOwnLayout = {Codes::k8, Scales::kBf16, false, 128};
+
+  static bool lay_out(Panel& panel, const PanelSource& source) {
+    panel.layout = source.blocks ? source.blocks->layout : kOwnLayout;
+    panel.inputs = padded(source.inputs, kQuantGroup);
+    panel.bytes =
+        panel.inputs / kSuperblock * superblock_bytes(panel.layout, kSuperblock) +
+        (panel.inputs % kSuperblock ? superblock_bytes(panel.layout, panel.inputs % kSuperblock)
+                                    : 0);
+    return true;
+  }
+
+  static bool pack(const Panel& panel, const PanelSource& source, float*) {
+    const CodeBits bits = bits_of(panel.layout.codes);
+    const ScaleSizes sizes(panel.layout);
+    const size_t stride = superblock_bytes(panel.layout, kSuperblock);
+    for_each_piece(source.inputs, [&](int output, int first, int count) {
+      Superblock block;
+      if (const BlockType* type = source.blocks) {
+        auto* from = reinterpret_cast<const uint8_t*>(source.rows[output].data) +
+                     size_t(first / type->size) * type->bytes;
+        for (int i = 0; i * type->size < count; i++) type->parse(from + i * type->bytes, i, block);
+      } else {
+        quantize(source, output, first, count, block);
+      }
+      count = padded(count, kQuantGroup);
+      char* to = panel.data + first / kSuperblock * stride;
+      if (sizes.supers > 0) store(to + 2 * output, block.super_scale);
+      if (sizes.supers > 1) store(to + 2 * (kPanelWidth + output), block.super_offset);
+      to += sizes.start_of(0);
+      for (int g = 0; g * bits.group < count; g++) {
+        for (int i = 0; i < sizes.per_group; i++, to += sizes.bytes * kPanelWidth) {
+          const uint32_t number = i ? block.offsets[g] : block.scales[g];
+          if (sizes.bytes == 1) store(to + output, uint8_t(number));
+          if (sizes.bytes == 2) store(to + 2 * output, uint16_t(number));
+          if (sizes.bytes == 4) store(to + 4 * output, number);
+        }
+      }
+      to += 4 * output;
+      for (const uint8_t* codes = block.codes; codes < block.codes + count; codes += kQuantGroup) {
+        to = bits.low == 4   ? pack_bits<4>(codes, 0, to)
+             : bits.low == 2 ? pack_bits<2>(codes, 0, to)
+                             : pack_bits<8>(codes, 0, to);
+        if (bits.high == 1) to = pack_bits<1>(codes, bits.low, to);
+        if (bits.high == 2) to = pack_bits<2>(codes, bits.low, to);
+      }
+    });
+    return true;
+  }
+
+ private:
+  // Writes `Bits` bits of a group's codes, from bit `first` up, and returns the next line.
+  template <int Bits>
+  TT_INLINE static char* pack_bits(const uint8_t* codes, int first, char* to) {
+    TT_UNROLL for (int line = 0; line < Bits; line++, to += kLineBytes) {
+      uint32_t word = 0;
+      TT_UNROLL for (int shift = 0; shift < 8; shift += Bits, codes += 4) {
+        word |= (load<uint32_t>(codes) >> first & 0x01010101u * ((1 << Bits) - 1)) << shift;
+      }
+      store(to, word);
+    }
+    return to;
+  }
+
+  static void quantize(const PanelSource& source, int output, int first, int count,
+                       Superblock& to) {
+    float values[kSuperblock], unused[2];
+    read_floats(source, output, first, count, values);
+    for (int g = 0; g * kQuantGroup < count; g++) {
+      // Rounded up to a bfloat16, so that no code overflows.
+      const float* group = values + g * kQuantGroup;
+      const uint32_t exact = __builtin_bit_cast(uint32_t, byte_scale(group));
+      to.scales[g] = least(0x7fc0, (exact + 0xffff) >> 16);
+      to_bytes(group, __builtin_bit_cast(float, to.scales[g] << 16), 128,
+               to.codes + g * kQuantGroup, unused);
+    }
+  }
+};
+
+template <Codes C>
+struct QuantizedCodec : QuantizedWeights {
+  static constexpr CodeBits kBits = bits_of(C);
+  static constexpr int kDirectRows = 1;
+  static constexpr int kScalesPerGroup = kQuantGroup / kBits.group;
+  static constexpr bool kHasTable = C == Codes::kIq4Table || C == Codes::kFp4Table;
+  static constexpr const uint8_t* kTable = C == Codes::kIq4Table ? kIq4Codes : kFp4Codes;
+
+  const char* w;  // the current group's codes
+
+  QuantizedCodec(const Panel& panel, GroupScales (&buffer)[16])
+      : w(panel.data), panel_(&panel), buffer_(buffer) {}
+
+  static constexpr bool takes(Input input) { return input == Input::kFloat; }
+
+  // Moves on to the next group, and returns its kScalesPerGroup scales. `w` must be past the last.
+  TT_INLINE const GroupScales* next_group() {
+    const int index = num_read_ % kSuperblock / kBits.group;
+    if (index == 0) {
+      const int count = least(kSuperblock, panel_->inputs - num_read_) / kBits.group;
+      w = read_scales(panel_->layout, w, count, buffer_);
+    }
+    num_read_ += kQuantGroup;
+    return buffer_ + index;
+  }
+
+  // Four inputs' codes for a vector of outputs.
+  TT_INLINE Words codes(int quad, int v) const {
+    Words low = bits<kBits.low>(w, quad, v, 0);
+    if constexpr (kBits.high > 0)
+      low |= bits<kBits.high>(w + kBits.low * kLineBytes, quad, v, kBits.low);
+    return kHasTable ? look_up(repeated(kTable), low) : low;
+  }
+
+  template <Input, class Take>
+  TT_INLINE void feed(int words, Take take) {
+    for (; words > 0; words -= kQuantGroup, w += kBits.group_bytes()) {
+      const GroupScales* groups = next_group();
+      TT_UNROLL for (int quad = 0; quad < kQuads; quad++) {
+        constexpr int kShare = padded(kBits.group_bytes() / kQuads, 64);
+        if (quad * kShare < kBits.group_bytes()) fetch_ahead(w + quad * kShare, kShare);
+        const GroupScales& group = groups[quad * 4 / kBits.group];
+        TT_UNROLL for (int i = 0; i < 4; i++) {
+          give(take, [&](int v) TT_LAMBDA {
+            return fused(number(quad, i, v), group.scales[v], group.offsets[v]);
+          });
+        }
+      }
+    }
+  }
+
+ private:
+  // One plane's bits of a quad, moved to bit `at` of each byte.
+  template <int Bits>
+  TT_INLINE static Words bits(const char* lines, int quad, int v, int at) {
+    const Words word = load<Words>(lines + quad * Bits / 8 * kLineBytes + v * kVectorBytes);
+    const int shift = quad * Bits % 8 - at;
+    return (shift >= 0 ? word >> shift : word << -shift) & 0x01010101u * (((1 << Bits) - 1) << at);
+  }
+
+  // What the code of a quad's input `i` stands for.
+  TT_INLINE Floats number(int quad, int i, int v) const {
+#if defined(TT_AVX512)
+    if constexpr (kBits.low == 4 && kBits.high == 0) {  // one permute masks, looks up and converts
+      Floats table;
+      TT_UNROLL for (int code = 0; code < 16; code++) table[code] = kHasTable ? kTable[code] : code;
+      const Words word = load<Words>(w + quad / 2 * kLineBytes + v * kVectorBytes);
+      return _mm512_maskz_permutexvar_ps(0xffff, (__m512i)(word >> (8 * i + quad % 2 * 4)), table);
+    }
+#endif
+    if constexpr (C == Codes::kFp8) {
+      const Words top = codes(quad, v) << (24 - 8 * i);
+      // Read as if it were normal, a subnormal number is halfway from its value to 2^-6.
+      const Floats normal = (Floats)((top >> 4 & 0x07f00000u) + (120u << 23));
+      const Floats subnormal = fused(normal, splat(2), splat(-0x1p-6f));
+      return (Floats)((Words)(subnormal < normal ? subnormal : normal) | (top & 0x80000000u));
+    }
+    return to_floats(byte_of(codes(quad, v), i));
+  }
+
+  const Panel* panel_;
+  GroupScales* buffer_;
+  int num_read_ = 0;
+};
+
+}  // namespace
+}  // namespace tt

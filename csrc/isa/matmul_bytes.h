@@ -1,0 +1,118 @@
+// Rows rounded to 8 bits, times one quantised panel. The sums are [row][kPanelWidth].
+//
+// A group's dot product is an exact integer, and groups are added in order. A group's codes stay in
+// registers while the rows pass by, so one row and many take the very same steps.
+#pragma once
+
+#include "codecs.h"
+
+namespace tt {
+namespace {
+
+void to_input_groups(const float* x, int n, InputGroup* out, size_t stride) {
+  for (int first = 0; first < n; first += kQuantGroup, out += stride) {
+    const float scale = out->scale = byte_scale(x + first);
+    float totals[2];
+    to_bytes(x + first, scale, 0, out->bytes, totals);
+    out->half_totals[0] = scale * totals[0], out->half_totals[1] = scale * totals[1];
+    out->total = scale * (totals[0] + totals[1]);
+  }
+}
+
+// A group's codes for some vectors of outputs. With `Fused`, the CPU has a dot product of bytes.
+template <Codes C, bool Fused>
+struct HeldCodes {
+  static constexpr CodeBits kBits = bits_of(C);
+  // Codes too wide for the instruction are held as two nibbles.
+  static constexpr int kPlanes = kBits.value > (Fused ? kFusedCodeBits : 7) ? 2 : 1;
+  static constexpr int kHeld = kPlanes == 1 && kVectors == kPanelVectors ? 2 : 1;
+  static constexpr int kScaleQuads = kBits.group / 4;
+  // So many quads' products fit a sum of 16 bits.
+  static constexpr int kShortQuads = kPlanes == 2 ? 8 : 128 >> kBits.value;
+  static constexpr int kRunQuads = Fused || kShortQuads > kScaleQuads ? kScaleQuads : kShortQuads;
+
+  Words planes[kQuads][kHeld][kPlanes];
+
+  TT_INLINE HeldCodes(const QuantizedCodec<C>& codec, int first_vector) {
+    TT_UNROLL for (int quad = 0; quad < kQuads; quad++) {
+      TT_UNROLL for (int v = 0; v < kHeld; v++) {
+        const Words codes = codec.codes(quad, first_vector + v);
+        TT_UNROLL for (int p = 0; p < kPlanes; p++) {
+          planes[quad][v][p] = kPlanes == 1 ? codes : codes >> 4 * p & 0x0f0f0f0f;
+        }
+      }
+    }
+  }
+
+  // Adds the dot products of kRunQuads quads.
+  TT_INLINE void add_run(const InputGroup& x, int first_quad, Words (&dots)[kHeld]) const {
+    Words wide[kHeld][kPlanes] = {};
+    UnsignedPairs narrow[kHeld][kPlanes] = {};
+    TT_UNROLL for (int quad = first_quad; quad < first_quad + kRunQuads; quad++) {
+      const Words bytes = splat_word(x.bytes + quad);
+      TT_UNROLL for (int v = 0; v < kHeld; v++) {
+        TT_UNROLL for (int p = 0; p < kPlanes; p++) {
+          if constexpr (Fused) {
+            wide[v][p] = fused_bytes(planes[quad][v][p], bytes, wide[v][p]);
+          } else {
+            narrow[v][p] += multiply_bytes(planes[quad][v][p], bytes), keep_order(narrow[v][p]);
+          }
+        }
+      }
+    }
+    TT_UNROLL for (int v = 0; v < kHeld; v++) {
+      TT_UNROLL for (int p = 0; p < kPlanes; p++) {
+        dots[v] += Fused ? wide[v][p] << 4 * p : add_halves(narrow[v][p], 4 * p);
+      }
+    }
+  }
+
+  TT_INLINE void add_products(const InputGroup& x, const GroupScales* groups, int first_vector,
+                              float* out) const {
+    Floats sums[kHeld];
+    TT_UNROLL for (int v = 0; v < kHeld; v++) sums[v] = load(out + v * kLanes);
+    TT_UNROLL for (int g = 0; g < kQuads / kScaleQuads; g++) {
+      Words dots[kHeld] = {};
+      TT_UNROLL for (int quad = 0; quad < kScaleQuads; quad += kRunQuads) {
+        add_run(x, g * kScaleQuads + quad, dots);
+      }
+      const Floats total = splat(kScaleQuads == kQuads ? x.total : x.half_totals[g]);
+      TT_UNROLL for (int v = 0; v < kHeld; v++) {
+        sums[v] = fused(groups[g].offsets[first_vector + v], total, sums[v]);
+        sums[v] = fused(to_floats(dots[v]), groups[g].scales[first_vector + v] * x.scale, sums[v]);
+      }
+    }
+    TT_UNROLL for (int v = 0; v < kHeld; v++) store(out + v * kLanes, sums[v]);
+  }
+};
+
+// `x` is the first row's first group, and `stride` leads to a row's next group.
+template <Codes C, bool Fused>
+[[gnu::noinline]] void multiply_groups(const Panel& panel, const InputGroup* x, size_t stride,
+                                       int num_rows, float* sums) {
+  using Held = HeldCodes<C, Fused>;
+  constexpr int kGroupBytes = Held::kBits.group_bytes();
+  constexpr int kPasses = kPanelVectors / Held::kHeld, kShare = padded(kGroupBytes / kPasses, 64);
+  __builtin_memset(sums, 0, num_rows * kLineBytes);
+  Cursor<QuantizedCodec<C>> cursor(panel);
+  QuantizedCodec<C> codec = cursor.codec;
+  for (int first = 0; first < panel.inputs; first += kQuantGroup) {
+    const GroupScales* groups = codec.next_group();
+    _Pragma("GCC unroll 1") for (int pass = 0; pass < kPasses; pass++) {
+      fetch_ahead(codec.w + pass * kShare, kShare);
+      const int v = pass * Held::kHeld;
+      const Held held(codec, v);
+      float* out = sums + v * kLanes;
+      const InputGroup* const end = x + num_rows;
+      _Pragma("GCC unroll 1") for (const InputGroup* row = x; row != end;
+                                   row++, out += kPanelWidth) {
+        __builtin_prefetch(row + stride);
+        held.add_products(*row, groups, v, out);
+      }
+    }
+    codec.w += kGroupBytes, x += stride;
+  }
+}
+
+}  // namespace
+}  // namespace tt

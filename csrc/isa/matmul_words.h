@@ -1,0 +1,117 @@
+// Rows of floats, or of 16-bit pairs, times one panel. The sums are [row][kPanelWidth].
+//
+// A few rows take the weights straight from the codec's registers. For more, a chunk of inputs is
+// decoded once into the nearest cache, and every tile passes over it. A sum goes on from chunk to
+// chunk, so both ways add the same products in the same order.
+#pragma once
+
+#include "codecs.h"
+
+namespace tt {
+namespace {
+
+#ifndef TT_CHUNK
+#define TT_CHUNK (16 << 10) / kLineBytes
+#endif
+constexpr int kChunkWords = TT_CHUNK;
+constexpr int kTileStep = 4;  // words
+constexpr int kFetchesPerStep = kPanel / 16 + 1;
+// AVX2 has registers for the sums of only two rows across a whole panel.
+constexpr int kMostDirectRows = kVectors == kPanelVectors ? kTileRows : 2;
+
+template <class Codec, Input I, int Rows>
+[[gnu::noinline]] void direct_tile(const Panel& panel, const float* x, size_t stride, int words,
+                                   float* out) {
+  Floats sums[Rows][kPanelVectors] = {};
+  RowCursor<Rows> rows(x, stride);
+  Cursor<Codec> cursor(panel);
+  Codec codec = cursor.codec;
+  codec.template feed<I>(words, [&](const Line& line) TT_LAMBDA {
+    add_products<I>(sums, line, rows);
+    rows.first++;
+  });
+  store_tile(out, kPanelWidth, sums);
+}
+
+// The stored weights that are decoded next. The tiles of a chunk fetch them a little at a time, so
+// that memory and arithmetic overlap.
+struct Lookahead {
+  const char* next;
+  size_t step;
+};
+
+template <Input I, int Rows>
+[[gnu::noinline]] void chunk_tile(const float* w, const float* x, size_t stride, int words,
+                                  bool is_first, Lookahead& lookahead, float* out) {
+  static constexpr float kZeros[kTileRows * kPanelWidth] = {};
+  const float* start = is_first ? kZeros : out;
+  Floats sums[Rows][kVectors];
+  TT_UNROLL for (int r = 0; r < Rows; r++) {
+    TT_UNROLL for (int v = 0; v < kVectors; v++) sums[r][v] =
+        load(start + r * kPanelWidth + v * kLanes);
+  }
+  auto [next, step] = lookahead;
+  RowCursor<Rows> rows(x, stride);
+  do {
+    TT_UNROLL for (int i = 0; i < kTileStep; i++, w += kPanel, rows.advance()) {
+      if (i < kFetchesPerStep) prefetch(next), next += step;
+      Words weights[kVectors];
+      TT_UNROLL for (int v = 0; v < kVectors; v++) weights[v] = load<Words>(w + v * kLanes);
+      add_products<I>(sums, weights, rows);
+    }
+  } while (rows.first < x + words);
+  store_tile(out, kPanelWidth, sums);
+  lookahead.next = next;
+}
+
+// Every tile against one decoded chunk, which took `stored_bytes` up to `stored_end`.
+template <Input I>
+[[gnu::noinline]] void multiply_chunk(const float* chunk, int words, const char* stored_end,
+                                      size_t stored_bytes, const float* x, size_t stride,
+                                      int num_rows, bool is_first, float* sums) {
+  constexpr int kAcross = kPanelWidth / kPanel;
+  const int num_tiles = (num_rows + kTileRows - 1) / kTileRows;
+  const int num_fetches =
+      num_tiles * kAcross * words / kTileStep * least(kFetchesPerStep, kTileStep);
+  Lookahead lookahead = {stored_end + kStreamAhead,
+                         size_t(least(64, stored_bytes / num_fetches + 1))};
+  for (int t = 0; t < num_tiles; t++) {
+    const int rows = (num_rows + t) / num_tiles;
+    const float* next_x =
+        t + 1 < num_tiles ? x + rows * stride : x + words - (num_rows - rows) * stride;
+#ifndef TT_NO_X_FETCH
+    for (int r = 0; r < rows; r++) {
+      for (int i = 0; i < words; i += 16) __builtin_prefetch(next_x + r * stride + i);
+    }
+#endif
+    with_rows(rows, [&]<int Rows>() {
+      for (int c = 0; c < kPanelWidth; c += kPanel) {
+        chunk_tile<I, Rows>(chunk + c * words, x, stride, words, is_first, lookahead, sums + c);
+      }
+    });
+    x += rows * stride, sums += rows * kPanelWidth;
+  }
+}
+
+template <class Codec, Input I>
+void multiply_words(const Panel& panel, const float* x, size_t stride, int num_rows, float* chunk,
+                    float* sums) {
+  constexpr int kDirectRows =
+      Codec::kDirectRows < kMostDirectRows ? Codec::kDirectRows : kMostDirectRows;
+  const int words = I == Input::kFloat ? panel.inputs : panel.inputs / 2;
+  if (num_rows <= kDirectRows) {
+    return with_rows<kDirectRows>(
+        num_rows, [&]<int Rows>() { direct_tile<Codec, I, Rows>(panel, x, stride, words, sums); });
+  }
+  Cursor<Codec> cursor(panel);
+  for (int first = 0; first < words; first += kChunkWords) {
+    const int count = least(kChunkWords, words - first);
+    const char* start = cursor.codec.w;
+    expand<I>(cursor.codec, count, chunk);
+    multiply_chunk<I>(chunk, count, cursor.codec.w, cursor.codec.w - start, x + first, stride,
+                      num_rows, first == 0, sums);
+  }
+}
+
+}  // namespace
+}  // namespace tt

@@ -1,0 +1,12 @@
+// The quantised types that checkpoints come in, under GGUF's names.
+#pragma once
+
+#include <span>
+
+#include "isa/quantized.h"
+
+namespace tt {
+
+std::span<const BlockType> block_types();
+
+}  // namespace tt
