@@ -5,7 +5,7 @@ Where a grammar forbids the script's next byte, the model goes on at random with
 
 import json
 import random
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from functools import cache
 
 import numpy as np
@@ -152,5 +152,5 @@ def parrot_server(template=TEMPLATE, *, api_keys=(), **settings):
     parrot, config = Parrot(), ServiceConfig(chat_template=template, **settings)
     models = ServedModels([Service(parrot.card, parrot.tokenizer, parrot, config)])
     app = build_app(models, ServerConfig(api_keys=api_keys))
-    with TestClient(app, "http://127.0.0.1") as http:
+    with closing(TestClient(app, "http://127.0.0.1")) as http:
         yield ParrotServer(http, parrot)

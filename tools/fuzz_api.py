@@ -25,6 +25,7 @@ def map_body(context, body):
         return body
     names = {key: "tiny" for key in ("model", "model_id") if key in body}
     sound = {"prompt": "Hello", "inputs": "Hello", "messages": [{"role": "user", "content": "Hi"}]}
+    sound["input"] = "Hello"
     keeps_input = len(repr(body)) % 5 == 1
     return body | names | {key: sound[key] for key in sound if key in body and not keeps_input}
 """

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from typer import BadParameter
 
+from truetoken.api.anthropic.request import MessagesRequest
 from truetoken.api.body import BodyReader
 from truetoken.api.caikit.bodies import GenerationBody, TaskReader
 from truetoken.api.choices.chat import ChatCompletionRequest
@@ -21,6 +22,10 @@ from truetoken.api.decisions.systemone import SystemOneRequest
 from truetoken.api.json_text import parse_object
 from truetoken.api.loglikelihood import LoglikelihoodRequest
 from truetoken.api.megatron.prompts_api import MegatronApiRequest
+from truetoken.api.responses.items import add_item
+from truetoken.api.responses.request import ResponsesRequest
+from truetoken.api.responses.tools import Tools
+from truetoken.api.turns import objects
 from truetoken.chat.format import call_formats, reasoning_formats
 from truetoken.chat.parts import CallPart, join_parts
 from truetoken.chat.reply import CallRules, ReplyFormat, ReplyReader
@@ -60,8 +65,22 @@ def depth_of(value):
     return 1 + max(map(depth_of, value.values() if isinstance(value, dict) else value), default=0)
 
 
+def translate_response(data):
+    request, messages = READER.parse(data, ResponsesRequest), []
+    for item, where in objects(request.input, "input"):
+        add_item(messages, item, where, request.warn)
+    tools = Tools(request.tools, request.warn)
+    return request.chat(messages, tools), request.options(64), request.echo(tools)
+
+
+def translate_message(data):
+    request = READER.parse(data, MessagesRequest)
+    return request.chat(request.conversation(None)), request.options()
+
+
 def body(data):
     readers = [lambda model=model: READER.parse(data, model) for model in BODIES]
+    readers += [lambda: translate_response(data), lambda: translate_message(data)]
     for read in (*readers, lambda: TaskReader(LIMITS).parse(data, GenerationBody)):
         try:
             read()
@@ -214,6 +233,11 @@ _ROPES = [
 ]
 SEEDS = {
     "body": [
+        b'{"input": [{"role": "user", "content": [{"type": "input_text", "text": "a"}]}, {"type": '
+        b'"custom_tool_call", "call_id": "c", "name": "f", "input": "b"}], "tools": [{"type": '
+        b'"namespace", "name": "n", "tools": [{"type": "custom", "name": "f"}]}]}',
+        b'{"max_tokens": 1, "system": "s", "tools": [{"name": "f"}], "messages": [{"role": '
+        b'"assistant", "content": [{"type": "tool_use", "id": "c", "name": "f", "input": {}}]}]}',
         b'{"prompt": [[1, 2]], "logit_bias": {"5": 1.5}, "stop": ["\\"]"], "logprobs": true}',
         b'{"messages": [{"role": "user", "content": "\\u00e9"}], "tools": [{}], "seed": 4.0}',
         b'{"state": ["a"], "questions": {"q": {"type": "score", "criteria": ["a", {}], "x": 1}}}',

@@ -37,7 +37,14 @@ DECISIONS = [
     {"type": "choice", "instructions": "?", "choices": [{"value": "a"}, {"value": "b"}]},
     {"type": "score", "instructions": "?", "levels": [{"label": "a"}, {"label": "b"}]},
 ]
+RESPONSE = {"input": "Hi", "max_output_tokens": 2, "temperature": 0, "top_logprobs": 1, "colour": 1}
+CALLED = {"tools": [{"type": "function", "name": "f"}], "max_output_tokens": 40}
+CALLED["tool_choice"] = CALLED["tools"][0]
+USED = {"tools": [{"name": "f"}], "tool_choice": {"type": "tool", "name": "f"}, "max_tokens": 40}
 REQUESTS = [
+    *(("POST /v1/responses", RESPONSE | more) for more in ({}, CALLED, {"stream": True})),
+    *(("POST /v1/messages", HI | more) for more in ({}, USED, {"stream": True}, {"top_p": 7})),
+    ("POST /v1/messages/count_tokens", {"messages": HI["messages"]}),
     *(("POST /v1/completions", TEXT | more) for more in ({}, STREAM, {"top_p": 7})),
     *(("POST /v1/chat/completions", HI | more) for more in (DETAILS, DETAILS | STREAM)),
     *(("POST /v1/chat/completions", HI | more) for more in (CALL, CALL | STREAM)),
@@ -74,7 +81,7 @@ def reply_fields(server):
         response = server.http.request(*route.split(), json=body)
         texts, kind = [response.text], "reply" if response.is_success else "error"
         if response.headers["content-type"].startswith("text/event-stream"):
-            events = (event.removeprefix("data: ") for event in response.text.split("\n\n"))
+            events = (line.removeprefix("data: ") for line in response.text.split("\n"))
             texts, kind = [event for event in events if event.startswith("{")], "event"
         yield from (f"{route} {kind} {name}" for name in fields(list(map(json.loads, texts))))
 

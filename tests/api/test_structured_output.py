@@ -5,8 +5,12 @@ from typing import Literal
 import jsonschema
 import pydantic
 import pytest
+from guides import run_examples
 from serving import CHAT, COMPLETIONS
 
+pytestmark = pytest.mark.slow
+
+DEAD_END = 'start: " red" loop\nloop: loop "a"'
 ASK = [{"role": "user", "content": "Ada is 36 and has a cat. Describe her as JSON."}]
 SCHEMA = {
     "type": "object",
@@ -79,6 +83,30 @@ def test_a_model_that_wants_whitespace_gets_little(server):
     assert max(map(len, re.findall(r"\s+", text()))) <= 9
     assert text(disable_any_whitespace=True) == "[1,2]"
     assert text(whitespace_pattern=r"\n?") == "[\n1\n,\n2\n]"
+
+
+def test_llama_cpps_names(server):
+    for field in ({"grammar": 'root ::= "1"'}, {"json_schema": {"const": 1}, "grammar": ""}):
+        assert server.reply(COMPLETIONS, prompt="a", **field)["choices"][0]["text"].strip() == "1"
+
+
+def test_a_grammar_that_fails_in_the_middle_is_the_callers_error(server):
+    body = {
+        "prompt": "a",
+        "guided_grammar": DEAD_END,
+        "max_tokens": 40,
+        "temperature": 0,
+    }
+    whole = server.post(COMPLETIONS, **body)
+    assert (whole.status_code, whole.json()["error"]["param"]) == (400, "guided_grammar")
+    assert server.chunks(COMPLETIONS, **body)[-1] == whole.json()
+
+
+def test_the_pages(server):
+    assert re.fullmatch(
+        r" \d{4}\n", run_examples("docs/structured-output.md", server)["__stdout__"]
+    )
+    assert run_examples("docs/chat.md", server)["reply"].choices[0].message.content
 
 
 def test_json_object_is_an_object(server):

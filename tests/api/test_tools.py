@@ -1,45 +1,22 @@
-"""Tools and thinking. The templates here are ours, in the manner of Qwen3's and Llama 3's.
-
-Each can show the model `parrot` as its answer three times, so that it gives that answer again.
-"""
+"""Tools and reasoning on the chat route, mostly on a scripted model."""
 
 import json
-from contextlib import contextmanager
 
 import jsonschema
 import pytest
 from guides import run_examples
-from serving import CHAT, MODEL, start_server
+from parrot import parrot_server
+from serving import CHAT
 
-PARROT = """\
-{% for _ in range(3 if parrot else 0) %}<|im_start|>user
-Go.<|im_end|>
-<|im_start|>assistant
-{{ parrot }}<|im_end|>
-{% endfor %}"""
-QWEN_LIKE = """\
-{% if tools and not parrot %}<|im_start|>system
-{{ tools | tojson }}<|im_end|>
-{% endif %}{% for m in messages %}<|im_start|>{{ m.role }}
-{{ m.content }}{% for c in m.tool_calls %}<tool_call>{{ c.function | tojson }}</tool_call>
-{% endfor %}<|im_end|>
-{% endfor %}<|im_start|>assistant
-{% if opens %}<think>
-{% elif enable_thinking is false %}<think>
-
-</think>
-
-{% endif %}"""
 LLAMA_LIKE = """\
-{% if tools and not parrot %}{{ tools | tojson }}{% endif %}
-{% for m in messages %}<|im_start|>{{ 'ipython' if m.role in ['tool', 'ipython'] else m.role }}
+{% if tools %}{{ tools | tojson }}{% endif %}
+{% for m in messages %}{{ 'ipython' if m.role in ['tool', 'ipython'] else m.role }}
 {% if 'tool_calls' in m %}
 {% if m.tool_calls | length != 1 %}{{ raise_exception('One call at a time.') }}{% endif %}
 {% set f = m.tool_calls[0].function %}
 {"name": "{{ f.name }}", "parameters": {{ f.arguments | tojson }}}
-{%- else %}{{ m.content }}{% endif %}<|im_end|>
-{% endfor %}<|im_start|>assistant
-{{ '' }}"""
+{%- else %}{{ m.content }}{% endif %}</s>
+{% endfor %}assistant"""
 
 CITY = {"type": "object", "properties": {"city": {"enum": ["Paris", "Oslo"]}}, "required": ["city"]}
 WEATHER = {"type": "function", "function": {"name": "weather", "parameters": CITY}}
@@ -58,26 +35,17 @@ def named(name):
     return {"type": "function", "function": {"name": name}}
 
 
-@contextmanager
-def serve(template, folder):
-    (folder / "template.jinja").write_text(PARROT + template)
-    with start_server(MODEL, "--chat-template", str(folder / "template.jinja")) as running:
-        yield running
-        assert "Traceback" not in running.log()
-
-
 @pytest.fixture(scope="module")
-def qwen_like(tmp_path_factory):
-    with serve(QWEN_LIKE, tmp_path_factory.mktemp("qwen")) as running:
+def qwen_like():
+    with parrot_server() as running:
         yield running
 
 
-def ask(server, parrot=None, kwargs=None, **body):
+def ask(server, script, kwargs=None, **body):
     """The whole choice, once a stream of the same request is seen to add up to it."""
-    body = {"messages": GO, "temperature": 0, "seed": 1, "max_tokens": 80} | body
-    body["chat_template_kwargs"] = {"parrot": parrot, **(kwargs or {})}
-    whole = server.reply(CHAT, **body)
-    *chunks, last = server.chunks(CHAT, **body, stream_options={"include_usage": True})
+    body = {"messages": GO, "seed": 1, "max_tokens": 300, "chat_template_kwargs": kwargs} | body
+    whole = server.reply(CHAT, script, **body)
+    *chunks, last = server.chunks(CHAT, script, **body, stream_options={"include_usage": True})
     parts = [chunk["choices"][0] for chunk in chunks]
     added = {}
     for delta in (part["delta"] for part in parts):
@@ -104,6 +72,7 @@ def shown(server, **body):
     return server.reply("/detokenize", tokens=reply["prompt_token_ids"])["prompt"]
 
 
+@pytest.mark.slow
 def test_a_round_trip_through_the_sdk(server):
     def create(**options):
         create = server.client.chat.completions.create
@@ -130,6 +99,7 @@ def test_a_round_trip_through_the_sdk(server):
     )
 
 
+@pytest.mark.slow
 def test_a_tool_cannot_bring_a_control_token(server):
     def count(text):
         tool = {"type": "function", "function": {"name": "f", "description": text}}
@@ -152,16 +122,15 @@ def test_options_hold_the_model_to_what_it_may_call(qwen_like):
         return ask(qwen_like, TWO_CALLS, tools=tools, **body)["calls"]
 
     assert calls(parallel_tool_calls=False) == [("weather", '{"city": "Rome"}')]
-    assert calls(tool_choice=named("clock")) == [("clock", "{}")]
+    assert [name for name, _ in calls(tool_choice=named("clock"))] == ["clock"]
     strict = {**WEATHER, "function": {**WEATHER["function"], "strict": True}}
-    for weather, clock in (calls(tool_choice="required"), calls([strict, CLOCK])):
+    for weather, *_ in (calls(tool_choice="required"), calls([strict, CLOCK])):
         jsonschema.validate(json.loads(weather[1]), CITY)
-        assert clock == ("clock", "{}")
 
 
 def test_a_cut_call_ends_with_length(qwen_like):
     for choice in ("auto", "required"):
-        reply = ask(qwen_like, TWO_CALLS, tools=TOOLS, tool_choice=choice, max_tokens=20)
+        reply = ask(qwen_like, TWO_CALLS, tools=TOOLS, tool_choice=choice, max_tokens=55)
         assert (reply["finish_reason"], reply["content"]) == ("length", None)
         ((name, arguments),) = reply["calls"]
         assert (name, arguments[:10], "}" in arguments) == ("weather", '{"city": "', False)
@@ -175,11 +144,12 @@ def test_a_call_of_an_unknown_tool_stays_text(qwen_like):
 
 @pytest.mark.parametrize("opens", [False, True])
 def test_a_grammar_starts_after_the_thinking(qwen_like, opens):
-    free = ask(qwen_like, THOUGHT + "Rome", {"opens": opens}, logprobs=True)
+    thought = THOUGHT.removeprefix("<think>\n" * opens)
+    free = ask(qwen_like, thought + "Rome", {"opens": opens}, logprobs=True)
     assert (free["reasoning"], free["content"]) == ("Easy.", "Rome")
     tokens = [entry["token"] for entry in free["logprobs"]["content"]]
     assert "".join(tokens[: free["reasoning_tokens"]]).endswith("</think>")
-    held = ask(qwen_like, THOUGHT + "Rome", {"opens": opens}, guided_choice=["Oslo"])
+    held = ask(qwen_like, thought + "Rome", {"opens": opens}, guided_choice=["Oslo"])
     assert (held["reasoning"], held["content"]) == ("Easy.", "Oslo")
 
 
@@ -195,14 +165,72 @@ def test_a_form_and_tools_leave_the_choice_to_the_model(qwen_like):
     assert ask(qwen_like, '{"city": "Oslo"}', **body)["content"] == '{"city": "Oslo"}'
 
 
-def test_llama_3s_format(tmp_path):
+@pytest.mark.parametrize("choice", ["auto", "required"])
+def test_a_call_that_ends_on_a_stop_is_a_call_only_if_it_is_whole(qwen_like, choice):
+    script = TWO_CALLS.replace("Rome", "Oslo")
+    for stop, reason in (("</tool_call>", "tool_calls"), ("slo", "stop")):
+        reply = ask(qwen_like, script, tools=TOOLS, tool_choice=choice, stop=stop)
+        assert (len(reply["calls"]), reply["finish_reason"]) == (1, reason)
+
+
+def continuing(prefill):
+    return {
+        "messages": [*GO, {"role": "assistant", "content": prefill}],
+        "continue_final_message": True,
+    }
+
+
+@pytest.mark.parametrize("lead", ["", THOUGHT])
+def test_a_form_goes_on_from_the_prefill(qwen_like, lead):
+    reply = ask(qwen_like, '{"city', **continuing(lead + '{"city": "O'), guided_json=CITY)
+    assert json.loads('{"city": "O' + reply["content"])["city"] == "Oslo"
+    refused = qwen_like.post(CHAT, **continuing(lead + '{"city": "Rome'), guided_json=CITY)
+    assert (refused.status_code, refused.json()["error"]["param"]) == (400, "guided_json")
+    assert "Rome" in refused.text
+
+
+@pytest.mark.parametrize("choice", ["auto", "required"])
+def test_a_call_goes_on_from_the_prefill(qwen_like, choice):
+    call = TWO_CALLS.replace("Rome", "Oslo").rpartition("\n<tool_call>")[0]
+    for cut in (5, 30, len(call) - 17):
+        reply = ask(
+            qwen_like, call[cut:], **continuing(call[:cut]), tools=TOOLS, tool_choice=choice
+        )
+        assert (reply["calls"], reply["content"]) == ([("weather", '{"city": "Oslo"}')], None)
+
+
+def test_a_prefill_is_not_sent_back_even_if_it_might_have_begun_a_call(qwen_like):
+    assert ask(qwen_like, "ls> b", **continuing("a <too"), tools=TOOLS)["content"] == "ls> b"
+
+
+def test_a_relaxed_tool_is_named_in_the_warnings(qwen_like):
+    tool = {"function": UNIQUE | {"strict": False}}
+    body = {"messages": GO, "tools": [CLOCK, tool], "tool_choice": "required", "max_tokens": 1}
+    (warning,) = qwen_like.reply(CHAT, **body)["warnings"]
+    assert "'f', uniqueItems at '#/properties/a'" in warning
+    assert qwen_like.chunks(CHAT, **body)[0]["warnings"] == [warning]
+
+
+def test_reasoning_can_be_left_out_cut_short_or_turned_off(qwen_like):
+    hidden = ask(qwen_like, THOUGHT + "Rome", include_reasoning=False)
+    assert (hidden["reasoning"], hidden["content"], hidden["reasoning_tokens"]) == (
+        None,
+        "Rome",
+        22,
+    )
+    assert ask(qwen_like, THOUGHT + "Rome", thinking_token_budget=10)["reasoning"] == "Ea"
+    assert ask(qwen_like, "Easy.", {"opens": True}, thinking_token_budget=0)["reasoning"] is None
+    ask(qwen_like, "Rome", reasoning_effort="none")
+    assert qwen_like.parrot.prompt.endswith("<think></think>")
+
+
+def test_llama_3s_format():
     call = '{"name": "weather", "parameters": {"city": "Rome"}}'
-    with serve(LLAMA_LIKE, tmp_path) as llama:
+    with parrot_server(LLAMA_LIKE) as llama:
         reply = ask(llama, call, tools=TOOLS)
         assert (reply["calls"], reply["content"]) == ([("weather", '{"city": "Rome"}')], None)
-        assert ask(llama, call, tools=TOOLS, tool_choice=named("clock"))["calls"] == [
-            ("clock", "{}")
-        ]
+        ((name, _),) = ask(llama, call, tools=TOOLS, tool_choice=named("clock"))["calls"]
+        assert name == "clock"
         assert ask(llama, '{"a": 1}', tools=TOOLS)["content"] == '{"a": 1}'
         called = {"role": "assistant", "tool_calls": reply["tool_calls"] * 2}
         prompt = shown(llama, messages=[*GO, called, {"role": "ipython", "content": "12"}])
@@ -224,15 +252,19 @@ UNIQUE = {"name": "f", "strict": True, "parameters": {"properties": {"a": {"uniq
         ({"tools": [{"function": UNIQUE}], "tool_choice": "required"}, "tools", "of 'f'"),
         ({"tools": TOOLS, "tool_choice": "required", "min_tokens": 9}, "min_tokens", "tool calls"),
         ({"messages": [{"role": "wizard", "content": "a"}]}, "messages", "'wizard'"),
+        ({"reasoning_effort": "heroic"}, "reasoning_effort", "none, minimal"),
+        ({"thinking_token_budget": -2}, "thinking_token_budget", "-1 or a count"),
+        ({"thinking_token_budget": 2, "ignore_eos": True}, "ignore_eos", "thinking_token_budget"),
     ],
 )
-def test_bad_tools_are_refused(server, body, param, reason):
-    response = server.post(CHAT, **{"messages": GO} | body)
+def test_bad_tools_are_refused(qwen_like, body, param, reason):
+    response = qwen_like.post(CHAT, **{"messages": GO} | body)
     error = response.json()["error"]
     assert (response.status_code, error["param"]) == (400, param)
     assert reason in error["message"]
 
 
+@pytest.mark.slow
 def test_the_guide(server):
     names = run_examples("docs/guides/json-and-tools.md", server)
     assert (names["person"].name, names["person"].age) == ("Ada", 36)

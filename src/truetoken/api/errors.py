@@ -40,6 +40,10 @@ class UnauthorizedError(InvalidRequestError):
         super().__init__(message, code="invalid_api_key")
 
 
+class NotStoredError(InvalidRequestError):
+    """The request names a response that is gone, or that another key made."""
+
+
 class ForbiddenError(InvalidRequestError):
     """The request comes from a site that the operator has not allowed."""
 
@@ -51,6 +55,7 @@ _STATUSES: tuple[tuple[type[Exception], int], ...] = (  # the first that fits
     (UnauthorizedError, 401),
     (ForbiddenError, 403),
     (ModelNotFoundError, 404),
+    (NotStoredError, 404),
     (UploadTimeoutError, 408),
     (BodyTooLargeError, 413),
     (InvalidRequestError, 400),

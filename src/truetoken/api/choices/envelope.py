@@ -9,10 +9,10 @@ import orjson
 from starlette.requests import Request
 from starlette.responses import Response
 
-from truetoken.api.choices.fields import GenerationFields, StreamOptions
+from truetoken.api.choices.fields import GenerationFields
 from truetoken.api.errors import error_body, log_unexpected
 from truetoken.api.replies import EventStream, event, json_response, warnings_of, whole_choices
-from truetoken.service import Call, Choice, Service, Usage
+from truetoken.service import Call, Choice, Service, Usage, field_names
 
 _INLINE_ENTRIES = 10_000  # more tokens and alternatives than this are rendered off the event loop
 
@@ -59,8 +59,9 @@ async def respond(
     }
     warnings = warnings_of(body, call.plan)
     if body.stream:
-        return EventStream(call, _events(call, writer, head, warnings, body.stream_options))
-    choices = await whole_choices(request, call)
+        return EventStream(call, _events(call, writer, head, warnings, body))
+    with field_names(body.field_names()):  # a grammar may fail in the middle of a reply
+        choices = await whole_choices(request, call)
 
     def render() -> Response:
         # Choice by choice, so that no single call holds the GIL, or all the dicts, for long.
@@ -80,8 +81,9 @@ async def _events(
     writer: ChoiceWriter,
     head: dict[str, Any],
     warnings: dict[str, Any],
-    options: StreamOptions | None,
+    body: GenerationFields,
 ) -> AsyncGenerator[bytes, None]:
+    options = body.stream_options
     ends_with_usage = options is not None and options.include_usage
     always_has_usage = options is not None and options.continuous_usage_stats
     tail: dict[str, Any] = {"usage": None} if ends_with_usage else {}
@@ -98,12 +100,13 @@ async def _events(
         return event({**head, "choices": [item], **tail, **more})
 
     try:
-        async for parts in call:
-            if _num_entries(call, parts) > _INLINE_ENTRIES:
-                for part in parts:
-                    yield await asyncio.to_thread(render, part)
-            elif data := b"".join(map(render, parts)):
-                yield data
+        with field_names(body.field_names()):
+            async for parts in call:
+                if _num_entries(call, parts) > _INLINE_ENTRIES:
+                    for part in parts:
+                        yield await asyncio.to_thread(render, part)
+                elif data := b"".join(map(render, parts)):
+                    yield data
         if ends_with_usage:
             yield event({**head, "choices": [], "usage": _usage(call.usage, writer)})
     except Exception as error:

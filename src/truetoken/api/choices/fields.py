@@ -37,7 +37,7 @@ def _described(option: str) -> Any:
     return Field(None, description=DECLARED[option].metadata["help"])
 
 
-def _option_fields() -> Iterator[tuple[str, Any]]:
+def option_fields() -> Iterator[tuple[str, Any]]:
     """A field for each option that declares its help."""
     wire = {int: Integer, float: Number, Sequence[int]: TokenIds, Sequence[str]: Strings}
     for name, declared in DECLARED.items():
@@ -52,7 +52,7 @@ if TYPE_CHECKING:
         def __getattr__(self, name: str) -> Any: ...
 
 else:
-    OptionFields = create_model("OptionFields", __base__=Body, **dict(_option_fields()))
+    OptionFields = create_model("OptionFields", __base__=Body, **dict(option_fields()))
 
 
 class GenerationFields(StructuredFields, OptionFields):
