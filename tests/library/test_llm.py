@@ -75,6 +75,8 @@ def test_reasoning_is_apart_from_the_text(tiny_folder):
     options = {"seed": 1, "max_tokens": 9, "allowed_token_ids": range(70, 90)}
     with LLM(tiny_folder, threads=1, chat_template=template) as llm:
         reply, parts = llm.chat(HI, **options), list(llm.stream(HI, **options))
+        brief = llm.chat(HI, thinking_token_budget=2, seed=1, max_tokens=30, regex="ok")
+    assert brief.text == "ok"
     assert (reply.text, reply.reasoning) == ("", "".join(token.text for token in reply.tokens))
     assert "".join(part.reasoning for part in parts) == reply.reasoning
 
@@ -123,6 +125,9 @@ def test_load_errors_name_arguments_and_leave_no_thread(tiny_folder):
     before = our_threads()
     with pytest.raises(LoadError, match=r"^max_model_len is"):
         LLM(tiny_folder, max_model_len=2**20)
+    for name in ("tool_call_parser", "reasoning_parser"):
+        with pytest.raises(LoadError, match=f"^{name}"):
+            LLM(tiny_folder, threads=1, **{name: "unknown"})
     with pytest.raises(LoadError):
         LLM(tiny_folder, threads=1, chat_template="{% if %}")
     assert our_threads() <= before

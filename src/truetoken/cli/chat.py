@@ -126,8 +126,8 @@ class Conversation:
         context_len = self._session.service.card.context_len
         room = min(self._options.max_tokens or context_len, context_len // 4)
         chat, options = self._chat(message, 0), Options(mean_gen_len=room)
-        plan = self._session.run(lambda service: service.plan([chat], options))
-        return plan.prompts[0].dropped_messages
+        prepared = self._session.run(lambda service: service.plan([chat], options))
+        return prepared.prompts[0].dropped_messages
 
     def _chat(self, message: str, start: int) -> Chat:
         latest = {"role": "user", "content": message}

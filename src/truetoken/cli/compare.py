@@ -31,11 +31,12 @@ if TYPE_CHECKING:
     from truetoken.library.session import Session
 
 _WINDOW = 2048
-_SHARED = ("revision", "dtype", "quantization", "backend", "device", "trust_remote_code", "threads")
+_PER_MODEL = ("revision", "dtype", "quantization", "backend")
+_SHARED = ("tokenizer", "download_dir", "device", "trust_remote_code", "threads")
 _FLAGS = {"window": "--window", "stride": "--stride", "start_token": "--start-token"}
 
 
-@flag_groups(engine=flags_of(*_SHARED))
+@flag_groups(engine=flags_of(*_PER_MODEL, *_SHARED))
 def compare(
     a: Annotated[str, Argument(help="The reference: a model, named as for `serve`.")],
     b: Annotated[str, Argument(help="The model that is measured against it.")],
@@ -156,10 +157,9 @@ def _check_writable(name: str) -> None:
 
 def _name(config: EngineConfig) -> str:
     """With the settings that tell two runs of one checkpoint apart."""
-    settings = ("revision", "dtype", "quantization", "backend")
     changed = [
         f"{x} {getattr(config, x)}"
-        for x in settings
+        for x in _PER_MODEL
         if getattr(config, x) != getattr(EngineConfig, x)
     ]
     return f"{config.model} ({', '.join(changed)})" if changed else config.model

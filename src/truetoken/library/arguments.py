@@ -79,6 +79,7 @@ class GenerationOptions(_CommonOptions, total=False):
     tool_choice: str | Mapping[str, Any] | None
     parallel_tool_calls: bool | None
     reasoning_effort: str | None
+    thinking_token_budget: int | None
 
 
 # The options that are fields of a Chat, with those fields' names.

@@ -71,6 +71,8 @@ class LLM:
         speculation: bool = True,
         draft_model: str | os.PathLike[str] | None = None,
         chat_template: str | None = None,
+        tool_call_parser: str | None = None,
+        reasoning_parser: str | None = None,
         trust_special_tokens: bool = False,
         progress: bool | None = None,
     ) -> None:
@@ -80,6 +82,8 @@ class LLM:
             raise InvalidRequestError(message, "chat_template")
         config = ServiceConfig(
             chat_template=chat_template,
+            tool_call_parser=tool_call_parser,
+            reasoning_parser=reasoning_parser,
             trust_special_tokens=checks.boolean("trust_special_tokens", trust_special_tokens),
         )
         with in_library_terms():
