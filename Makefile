@@ -7,7 +7,10 @@ DEVICE ?= cuda
 BIN := $(VENV)/bin
 KERNELS := $(wildcard csrc/*.h csrc/*.cpp csrc/*/*)
 
-.PHONY: install serve test test-quick lint format sanitize fuzz soak gpu-check
+# The dev packages are installed without bytecode, so Python must keep what it compiles.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: install serve wheel test test-quick lint format sanitize fuzz soak gpu-check
 
 # make serve MODEL=openai-community/gpt2 ARGS="--port 8001"
 serve: $(VENV)/.installed
@@ -50,6 +53,12 @@ soak: $(VENV)/.dev
 # Needs no network once the environment has a torch that is built for the device.
 gpu-check: $(VENV)/.installed $(VENV)/.dev
 	$(BIN)/python tools/gpu_check.py $(DEVICE) $(ARGS)
+
+# A wheel for this Python and this Linux, in dist/. cibuildwheel makes the others; see CONTRIBUTING.md.
+wheel: $(VENV)/.created
+	$(BIN)/pip install --quiet auditwheel patchelf
+	$(BIN)/pip wheel --quiet --no-deps --wheel-dir build/wheel .
+	PATH="$(abspath $(BIN)):$$PATH" auditwheel repair --strip --wheel-dir dist build/wheel/*.whl
 
 $(VENV)/.created:
 	$(PYTHON) -m venv $(VENV)

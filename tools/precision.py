@@ -1,4 +1,4 @@
-"""Measures what bfloat16 and int8 cost: each token's logprob against float32's.
+"""Measures what the faster arithmetics cost: each token's logprob against float32's.
 
 python tools/precision.py MODEL texts.txt    (one text to a line)
 """
@@ -19,13 +19,15 @@ def logprobs(llm: LLM, texts: list[str]) -> list[float]:
 def main(model: str, path: str) -> None:
     texts = Path(path).read_text(encoding="utf-8").splitlines()
     exact = np.array(logprobs(LLM(model), texts))
-    for name, llm in (
-        ("bfloat16", LLM(model, dtype="bfloat16")),
-        ("int8", LLM(model, quantization="int8")),
+    for choice in (
+        {"dtype": "bfloat16"},
+        {"dtype": "int8"},
+        {"quantization": "int8"},
+        {"dtype": "int8", "quantization": "int8"},
     ):
-        errors = np.abs(logprobs(llm, texts) - exact)
+        errors = np.abs(logprobs(LLM(model, **choice), texts) - exact)
         print(
-            f"{name}: mean {errors.mean():.4f}, 99th percentile {np.percentile(errors, 99):.3f}, "
+            f"{choice}: mean {errors.mean():.4f}, 99th percentile {np.percentile(errors, 99):.3f}, "
             f"max {errors.max():.3f} over {len(errors)} tokens"
         )
 

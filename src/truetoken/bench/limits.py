@@ -47,7 +47,9 @@ class MachineLimits:
 def measure_limits(config: EngineConfig) -> MachineLimits | None:
     """None for a model that is not a native decoder, whose work we do not count."""
     checkpoint = open_checkpoint(config.model, config.revision, config.download_dir)
-    kernels = open_kernels(config.threads or usable_cores(), config.arithmetic)
+    kernels = open_kernels(
+        config.threads or usable_cores(), config.arithmetic, packs_weights=config.weight_packing
+    )
     try:
         backend = NativeBackend(checkpoint, kernels, config.arithmetic)
     except UnsupportedModelError:

@@ -40,6 +40,7 @@ def local(name: str, config: EngineConfig) -> Iterator[Target]:
     command = [sys.executable, "-m", "truetoken", "serve", config.model, "--port", "0"]
     command += [f"{flag}={value}" for flag, value in flags.items() if value is not None]
     command += [] if config.speculation else ["--no-speculation"]
+    command += [] if config.weight_packing else ["--no-weight-packing"]
     with tempfile.NamedTemporaryFile() as log, subprocess.Popen(command, stderr=log) as server:
         try:
             yield Target(name, _wait_for_url(server, Path(log.name)), limits)

@@ -15,7 +15,11 @@ from truetoken.config import DEFAULT_MODEL, EngineConfig
 from truetoken.errors import LoadError
 
 
-@flag_groups(config=flags_of("dtype", "quantization", "threads", "draft_model", "speculation"))
+@flag_groups(
+    config=flags_of(
+        "dtype", "quantization", "weight_packing", "threads", "draft_model", "speculation"
+    )
+)
 def bench(
     targets: Annotated[
         list[str] | None,
