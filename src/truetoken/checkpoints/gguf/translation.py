@@ -1,6 +1,7 @@
 """The steps from a GGUF file's metadata and tensors back to transformers' config and names."""
 
 import math
+import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from itertools import product
 from typing import Any
@@ -49,11 +50,11 @@ class Translation:
             keys.invalid("block_count", f"from 1 to {_MAX_LAYERS}")
         draft_head = tuple(f"blk.{index}." for index in range(self.num_layers, num_blocks))
         self.unused = {n: t for n, t in self.unused.items() if not n.startswith(draft_head)}
+        self._names = {*self.unused, *(re.sub(r"^blk\.\d+\.", "", name) for name in self.unused)}
 
     def has(self, name: str) -> bool:
         """Whether the file has this tensor, by itself or in any layer."""
-        layers = (f"blk.{index}.{name}" for index in range(self.num_layers))
-        return any(full in self._stored for full in (name, *layers))
+        return name in self._names
 
     def has_attention_bias(self) -> bool:
         return self.has("attn_q.bias") or self.has("attn_qkv.bias")

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from enum import IntEnum
 from functools import cached_property
+from itertools import groupby
+from operator import itemgetter
 from typing import Any, NoReturn
 
 import tokenizers
@@ -200,19 +202,23 @@ class Vocabulary:
             # Made from tokenizer.json, which has no scores. SentencePiece numbers pieces best
             # first, but for runs of spaces, which come last.
             scores = [-i if piece.strip(_SPACE) else -1e9 for i, piece in enumerate(self._pieces)]
-        ranked = []
+        joinable = []
         for piece, i in ids.items():
             if normal[i]:
-                score = scores[i]
+                joinable.append((piece, scores[i]))
             elif self._kinds[i] == _Kind.USER_DEFINED and not piece.strip(_SPACE):
-                score = 0  # which the converter overwrote
-            else:
-                continue
-            for cut in range(1, len(piece)):
-                if (left := piece[:cut]) in ids and (right := piece[cut:]) in ids:
-                    ranked.append((-score, -cut, -len(right), left, right))
-        ranked.sort()
-        return [merge[3:] for merge in ranked]
+                joinable.append((piece, 0))  # the score that the converter overwrote
+        merges: list[tuple[str, str]] = []
+        joinable.sort(key=itemgetter(1), reverse=True)
+        for _, equals in groupby(joinable, itemgetter(1)):
+            cuts = [
+                (left, right)
+                for piece, _ in equals
+                for cut in range(len(piece) - 1, 0, -1)
+                if (right := piece[cut:]) in ids and (left := piece[:cut]) in ids
+            ]
+            merges += sorted(cuts, key=_longest_first) if len(cuts) > 1 else cuts
+        return merges
 
     def _added_tokens(self) -> list[AddedToken]:
         """Those that match whole, before any splitting."""
@@ -271,3 +277,7 @@ class Vocabulary:
             f"{self._keys.path}: {reason}; "
             f"name the model that it was made from with {setting('tokenizer')}"
         ) from None
+
+
+def _longest_first(merge: tuple[str, str]) -> tuple[int, int]:
+    return -len(merge[0]), -len(merge[1])
