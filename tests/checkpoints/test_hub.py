@@ -212,3 +212,13 @@ def test_a_lone_gguf_file_needs_no_tag_and_goes_to_the_download_dir(hub, tmp_pat
         assert folder == str(elsewhere / "models--org--model/snapshots" / COMMIT)
         assert bool(hub.num_requests) == requests_made
     assert not (hub.home / "hub/models--org--model").exists()
+
+
+def test_a_model_is_looked_at_without_its_weights(hub, tmp_path):
+    hub.files |= {"m-Q8_0.gguf": write_llama(tmp_path / "m.gguf").read_bytes()}
+    look = "from truetoken.checkpoints.catalog import look_up; e = look_up({!r}, None, None); "
+    look += "print(e.checkpoint.config['model_type'], e.missing_bytes)"
+    assert hub.open(look.format("org/model")) == f"llama {len(WEIGHTS)}"
+    assert "model.safetensors" not in hub.downloads
+    assert hub.open(look.format("org/model:Q8_0")) == f"llama {len(hub.files['m-Q8_0.gguf'])}"
+    assert not list(hub.home.glob("hub/**/*.gguf"))

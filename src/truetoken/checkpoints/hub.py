@@ -52,6 +52,22 @@ class Snapshot:
                 self._sizes = {file.path: file.size for file in tree if isinstance(file, RepoFile)}
         return {f: n for f, n in self._sizes.items() if any(fnmatchcase(f, p) for p in patterns)}
 
+    def listed_or(self, sizes: dict[str, int]) -> dict[str, int]:
+        """All the repository's files if they are known without asking the Hub, or else `sizes`."""
+        return sizes if self._sizes is None else self._sizes
+
+    def read_start(self, file: str, num_bytes: int) -> bytes:
+        """At most so many bytes of a file on the Hub. Nothing is kept."""
+        with _explaining_failure(self.name, self._revision):
+            from huggingface_hub import get_session, hf_hub_url, hf_raise_for_status
+            from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+
+            url = hf_hub_url(self.name, file, revision=self._commit)
+            headers = build_hf_headers() | {"Range": f"bytes=0-{num_bytes - 1}"}
+            with get_session().stream("GET", url, headers=headers, follow_redirects=True) as reply:
+                hf_raise_for_status(reply)
+                return next(reply.iter_bytes(num_bytes), b"")
+
     def fetch(self, files: Iterable[str]) -> None:
         if missing := [glob.escape(file) for file in files if not self.has(file)]:
             with _explaining_failure(self.name, self._revision):

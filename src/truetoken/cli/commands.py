@@ -11,7 +11,17 @@ from truetoken import __version__
 from truetoken.cli.flags import normalize_arguments
 
 # Each is a function of that name in a module of that name.
-COMMANDS = ("serve", "chat", "score", "classify", "run-batch", "compare", "audit", "bench")
+COMMANDS = (
+    "serve",
+    "chat",
+    "score",
+    "classify",
+    "run-batch",
+    "compare",
+    "audit",
+    "models",
+    "bench",
+)
 
 
 def run(arguments: Sequence[str]) -> None:

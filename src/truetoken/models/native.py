@@ -26,12 +26,12 @@ class NativeModel:
 
 def check_supported(checkpoint: Checkpoint) -> None:
     """Raises UnsupportedModelError, or LoadError for nonsense, without touching the weights."""
-    _describe(checkpoint)
+    describe(checkpoint)
 
 
 def record(checkpoint: Checkpoint, kernels: _native.Kernels, arithmetic: Arithmetic) -> NativeModel:
     """Packs the weights and records the forward pass. No mapping of the files outlives the call."""
-    model = _describe(checkpoint)
+    model = describe(checkpoint)
     start_id = None
     if isinstance(model, T5):
         start_id = decoder_start_id(
@@ -53,7 +53,7 @@ def record(checkpoint: Checkpoint, kernels: _native.Kernels, arithmetic: Arithme
     )
 
 
-def _describe(checkpoint: Checkpoint) -> Decoder | T5:
+def describe(checkpoint: Checkpoint) -> Decoder | T5:
     config = Settings(checkpoint.config)
     model_type = config.text("model_type")
     if model_type not in FAMILIES:

@@ -25,9 +25,7 @@ def load_model(
     checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, *, trust_remote_code: bool
 ) -> PreTrainedModel:
     """Whatever can be refused from the configuration is refused before weights are fetched."""
-    checkpoint.fetch_for_transformers(trust_remote_code=trust_remote_code)
-    config = _read_config(checkpoint, trust_remote_code)
-    auto_class = _auto_class(checkpoint, config, trust_remote_code)
+    config, auto_class = choose_class(checkpoint, trust_remote_code=trust_remote_code)
     checkpoint.fetch_weights()
     _check_memory(checkpoint, config, device, dtype)
     logger.info("Loading %s of weights onto %s", size_text(checkpoint.weight_bytes), device)
@@ -51,6 +49,15 @@ def load_model(
     _check_report(checkpoint.name, report)
     placed: PreTrainedModel = model.eval()
     return placed
+
+
+def choose_class(
+    checkpoint: Checkpoint, *, trust_remote_code: bool
+) -> tuple[PreTrainedConfig, Any]:
+    """transformers' configuration, and its class for the model. It needs no weights."""
+    checkpoint.fetch_for_transformers(trust_remote_code=trust_remote_code)
+    config = _read_config(checkpoint, trust_remote_code)
+    return config, _auto_class(checkpoint, config, trust_remote_code)
 
 
 def _unwrapping(checkpoint: Checkpoint) -> dict[str, str] | None:

@@ -1,0 +1,43 @@
+"""Whether a model would run, on which backend and in how much memory, from its configuration."""
+
+from dataclasses import dataclass
+
+from truetoken.backends.selection import _needing_extra
+from truetoken.checkpoints.catalog import Entry
+from truetoken.checkpoints.gguf.checkpoint import GgufCheckpoint
+from truetoken.config import EngineConfig
+from truetoken.errors import UnsupportedModelError
+from truetoken.models.footprint import Footprint, footprint
+from truetoken.models.native import describe
+
+
+@dataclass(frozen=True, kw_only=True)
+class Forecast:
+    weight_bytes: int  # at most: the files may hold a vision tower too
+    why_torch: str | None = None
+    cache: Footprint | None = None  # known for the native backend
+
+
+def forecast(entry: Entry, config: EngineConfig, *, asks_transformers: bool) -> Forecast:
+    """Raises LoadError if it would not run. Asking transformers takes seconds."""
+    checkpoint = entry.checkpoint
+    settings = checkpoint.config
+    stored = str(settings.get("dtype") or settings.get("torch_dtype") or "float32")
+    num_weights = entry.weight_bytes // (2 if stored.endswith("16") else 4)
+    try:
+        model = describe(checkpoint)
+        if entry.is_pickled:
+            raise UnsupportedModelError("it has only pickled weights")
+    except UnsupportedModelError as error:
+        if isinstance(checkpoint, GgufCheckpoint):
+            raise
+        reason = error.marked
+    else:
+        return Forecast(weight_bytes=entry.weight_bytes, cache=footprint(model))
+    if asks_transformers:
+        with _needing_extra(f"{reason}, so the torch backend is needed"):
+            from truetoken.backends.torch.failures import loading
+            from truetoken.backends.torch.pretrained import choose_class
+        with loading(f"transformers cannot load {checkpoint.name}"):
+            choose_class(checkpoint, trust_remote_code=config.trust_remote_code)
+    return Forecast(weight_bytes=4 * num_weights, why_torch=reason)

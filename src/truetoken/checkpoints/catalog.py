@@ -1,0 +1,93 @@
+"""What is downloaded, and what a model is like before its weights are."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from functools import partial
+from pathlib import Path
+
+from truetoken.checkpoints import hub, layouts
+from truetoken.checkpoints.checkpoint import Checkpoint, locate, open_checkpoint
+from truetoken.checkpoints.files import is_file
+from truetoken.checkpoints.gguf import choice
+from truetoken.checkpoints.gguf.checkpoint import GgufCheckpoint
+from truetoken.checkpoints.gguf.header import Header, parse_header
+
+
+@dataclass(frozen=True, kw_only=True)
+class Entry:
+    checkpoint: Checkpoint  # whose weights must not be asked for
+    weight_bytes: int
+    missing_bytes: int  # still to download
+    is_pickled: bool = False
+
+
+@dataclass(frozen=True)
+class Download:
+    name: str  # as `serve` takes it
+    path: Path  # opens the same model with no network
+    num_bytes: int
+
+
+def downloads(download_dir: str | None) -> Iterator[Download]:
+    """Each model in the cache that has weights there. A repository's GGUF models count apart."""
+    from huggingface_hub import scan_cache_dir
+
+    cache = hub.cache_folder(download_dir)
+    repositories = scan_cache_dir(cache).repos if cache.is_dir() else frozenset()
+    for repository in sorted(repositories, key=lambda repository: repository.repo_id.lower()):
+        if repository.repo_type != "model" or not repository.revisions:
+            continue
+        revision = max(repository.revisions, key=lambda r: ("main" in r.refs, r.last_modified))
+        name, folder = repository.repo_id, revision.snapshot_path
+        sizes = layouts.weight_files(folder)
+        for tag, parts in choice.models_among(sizes).items():
+            yield Download(f"{name}:{tag}", folder / parts[0], sum(sizes.get(p, 0) for p in parts))
+        if saved := {file: size for file, size in sizes.items() if not file.endswith(".gguf")}:
+            yield Download(name, folder, sum(saved.values()))
+
+
+def look_up(model: str, revision: str | None, download_dir: str | None) -> Entry:
+    """Downloads no weights: of a GGUF file on the Hub, it reads only the header."""
+    source, tag = locate(model, revision, download_dir)
+    if isinstance(source, hub.Snapshot):
+        parts = source.choose_gguf(tag)
+        if absent := [part for part in parts if not source.has(part)]:
+            read = partial(_remote_header, source)
+            remote = GgufCheckpoint(model, [Path(part) for part in parts], None, read)
+            missing = sum(source.matching(["*"])[part] for part in absent)
+            return Entry(checkpoint=remote, weight_bytes=remote.weight_bytes, missing_bytes=missing)
+    checkpoint = open_checkpoint(model, revision, download_dir)
+    if isinstance(checkpoint, GgufCheckpoint):
+        return Entry(checkpoint=checkpoint, weight_bytes=checkpoint.weight_bytes, missing_bytes=0)
+    sizes = layouts.weight_files(checkpoint.folder)
+    if isinstance(source, hub.Snapshot):
+        sizes = source.listed_or(sizes)
+    weights = _first_of(sizes, "model.safetensors", "*.safetensors", "pytorch_model*.bin")
+    missing = sum(size for file, size in weights.items() if not is_file(checkpoint.folder / file))
+    if not missing:  # the checkpoint knows its own shards, and says what it lacks
+        checkpoint.fetch_for_transformers(trust_remote_code=False)
+    return Entry(
+        checkpoint=checkpoint,
+        weight_bytes=sum(weights.values()) if missing else checkpoint.weight_bytes,
+        missing_bytes=missing,
+        is_pickled=not any(file.endswith(".safetensors") for file in sizes),
+    )
+
+
+def _first_of(sizes: Mapping[str, int], *patterns: str) -> dict[str, int]:
+    """The top-level files that match the first pattern that any does."""
+    own = {f: n for f, n in sizes.items() if "/" not in f and not f.startswith("consolidated")}
+    found = ({f: n for f, n in own.items() if fnmatchcase(f, pattern)} for pattern in patterns)
+    return next(filter(None, found), {})
+
+
+def _remote_header(snapshot: hub.Snapshot, path: Path) -> Header:
+    file, num_bytes = path.as_posix(), 8 << 20
+    while True:
+        try:
+            start = snapshot.read_start(file, num_bytes)
+            file_bytes = snapshot.matching(["*"])[file] if len(start) == num_bytes else len(start)
+            return parse_header(start, path, file_bytes)
+        except EOFError:  # parse_header refuses a header past its limit, so this ends
+            num_bytes *= 4

@@ -1,0 +1,73 @@
+"""`truetoken models`."""
+
+from collections.abc import Iterator
+from typing import Annotated
+
+from typer import Argument
+
+from truetoken.cli.flags import flag_groups, flags_of
+from truetoken.config import EngineConfig
+from truetoken.errors import LoadError, plain
+from truetoken.machine import available_memory, size_text
+
+_SHORT_CONTEXT = 2048  # what a model needs room for, to be said to fit
+
+
+@flag_groups(config=flags_of("revision", "download_dir", "trust_remote_code"))
+def models(
+    model: Annotated[str | None, Argument(help="A model to look at, named as for `serve`.")] = None,
+    *,
+    config: EngineConfig,
+) -> None:
+    """List the downloaded models, or say how one would run without downloading its weights."""
+    for line in _listing(config) if model is None else _report(model, config):
+        print("".join(char if char.isprintable() else "?" for char in line))
+
+
+def _listing(config: EngineConfig) -> Iterator[str]:
+    from truetoken.backends.forecast import forecast
+    from truetoken.checkpoints import catalog, hub
+
+    rows = []
+    for download in catalog.downloads(config.download_dir):
+        kind = "?"
+        try:
+            entry = catalog.look_up(str(download.path), None, None)
+            kind = str(entry.checkpoint.config.get("model_type"))
+            found = forecast(entry, config, asks_transformers=False)
+            backend = "torch" if found.why_torch else "native"
+        except LoadError as error:
+            backend = "none: " + str(error).replace(str(download.path), "it")
+        rows.append((download.name, size_text(download.num_bytes), kind, backend))
+    if not rows:
+        yield f"No models are downloaded in {hub.cache_folder(config.download_dir)}."
+        return
+    rows.insert(0, ("MODEL", "ON DISK", "TYPE", "BACKEND"))
+    name_width, size_width, kind_width = (max(len(row[i]) for row in rows) for i in range(3))
+    for name, size, kind, backend in rows:
+        yield f"{name:{name_width}}  {size:>{size_width}}  {kind:{kind_width}}  {backend}"
+
+
+def _report(model: str, config: EngineConfig) -> Iterator[str]:
+    """Raises LoadError for a model that would not run."""
+    from truetoken.backends.forecast import forecast
+    from truetoken.checkpoints import catalog
+
+    entry = catalog.look_up(model, config.revision, config.download_dir)
+    found = forecast(entry, config, asks_transformers=True)
+    needed, available = found.weight_bytes, available_memory()
+    yield f"Model:    {model} ({entry.checkpoint.config.get('model_type')})"
+    yield f"Backend:  {f'torch, because {plain(found.why_torch)}' if found.why_torch else 'native'}"
+    yield f"Download: {size_text(entry.missing_bytes) if entry.missing_bytes else 'nothing more'}"
+    yield f"Weights:  about {size_text(found.weight_bytes)} of memory"
+    if cache := found.cache:
+        whole = cache.fixed_bytes + cache.context * cache.token_bytes
+        needed += cache.fixed_bytes + min(cache.context, _SHORT_CONTEXT) * cache.token_bytes
+        yield (
+            f"Cache:    {size_text(cache.token_bytes)} a token; "
+            f"{size_text(whole)} for the whole context of {cache.context:,} tokens"
+        )
+    sizes = f"it needs about {size_text(needed)}, and {size_text(available)} are available"
+    if needed > available:
+        raise LoadError(f"{model} would not fit in this machine's memory: {sizes}")
+    yield f"It would run: {sizes}."
