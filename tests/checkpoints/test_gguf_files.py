@@ -127,6 +127,11 @@ def test_a_tag_chooses_one_model(tag, first):
     assert choice.choose("m", {f"{name}.gguf": 1 for name in files.split()}, tag)[0] == first
 
 
+def test_safetensors_of_any_name_come_before_a_gguf_file():
+    assert choice.is_gguf_only(["m.gguf", "config.json", "vision/model.safetensors"])
+    assert not choice.is_gguf_only(["m.gguf", "model.safetensors-00001-of-00001.safetensors"])
+
+
 def test_a_missing_or_misplaced_part(parts, tmp_path):
     shutil.copy(parts[0], tmp_path / "alone.gguf")
     assert_fails(tmp_path / "alone.gguf", r"is part 1 of 3.*-00001-of-00003\.gguf")

@@ -49,11 +49,11 @@ class Weights:
         full = (prefix + name for name in names for prefix in _PREFIXES)
         tensor = next((self._tensors[name] for name in full if name in self._tensors), None)
         if tensor is None:
-            raise LoadError(f"the checkpoint has no tensor {names[0]}, which config.json calls for")
+            raise LoadError(f"the checkpoint has no tensor {names[0]}, which its config calls for")
         if tensor.shape != shape:
             raise LoadError(
                 f"tensor {tensor.name} has shape {list(tensor.shape)}, "
-                f"but config.json calls for {list(shape)}"
+                f"but the model's config calls for {list(shape)}"
             )
         return tensor
 

@@ -93,7 +93,7 @@ class GgufCheckpoint:
         return short_digest([content_digest(part) for part in self._parts])
 
     def read_tokenizer(self) -> Tokenizer:
-        return self._vocabulary.tokenizer(short_digest(content_digest(self._parts[0])))
+        return self._vocabulary.tokenizer(self.identity)
 
     def fetch_weights(self) -> None:
         """They came with the configuration."""

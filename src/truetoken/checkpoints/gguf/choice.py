@@ -46,7 +46,7 @@ def models_among(files: Iterable[str]) -> dict[str, list[str]]:
 
 def is_gguf_only(files: Collection[str]) -> bool:
     """Whether these hold a GGUF model, and no weights for transformers that would come first."""
-    saved = re.compile(r"model(-.*)?\.safetensors|pytorch_model(-.*)?\.bin")
+    saved = re.compile(r"[^/]*\.safetensors|pytorch_model[^/]*\.bin")
     return bool(models_among(files)) and not any(map(saved.fullmatch, files))
 
 
