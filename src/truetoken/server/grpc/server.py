@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 _MAX_OPTION = 2**31 - 1
 _KEEPALIVE_MS = 300_000
+_MAX_PENDING_S = 600
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,10 @@ async def start_grpc(models: ServedModels, config: ServerConfig) -> GrpcServer:
     limits = {
         "grpc.max_receive_message_length": max_body_bytes,
         "grpc.max_allowed_incoming_connections": config.max_connections,
+        # By default gRPC cancels calls that wait for a busy loop: past 1,000 of them, or 30 s.
+        "grpc.server.max_pending_requests": config.max_connections + 1,
+        "grpc.server.max_pending_requests_hard_limit": 2 * config.max_connections + 1,
+        "grpc.server_max_unrequested_time_in_server": _MAX_PENDING_S,
         "grpc.server_handshake_timeout_ms": timeout_ms,
         "grpc.max_connection_idle_ms": timeout_ms,
         "grpc.keepalive_time_ms": _KEEPALIVE_MS,  # finds the peers that are gone
