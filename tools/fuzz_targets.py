@@ -34,9 +34,9 @@ from truetoken.checkpoints.checkpoint import open_checkpoint
 from truetoken.checkpoints.gguf.architectures import ARCHITECTURES
 from truetoken.checkpoints.safetensors import list_tensors
 from truetoken.cli.flags import parse_size
+from truetoken.cli.rows.formats import Format, Records, guess_format
 from truetoken.cli.rows.lines import FileError, open_source
-from truetoken.cli.rows.reader import RowReader
-from truetoken.cli.rows.records import Format, guess_format
+from truetoken.cli.rows.reader import TextRows, survey
 from truetoken.cli.server_flags import server_flags
 from truetoken.errors import InvalidRequestError, LoadError
 from truetoken.models.families import FAMILIES
@@ -210,14 +210,12 @@ def reply(data):
 
 
 def rows(data):
-    """The score command's file readers."""
+    """The commands' file readers."""
     for given in (None, *Format):
         with suppress(FileError):
             source = open_source("input", io.BytesIO(data), None)
-            found = given or guess_format(source, "text")
-            RowReader(
-                source=source, format=found, column="text", context_column=None, verbatim=False
-            ).survey()
+            records = Records(source, given or guess_format(source, "text"), "text")
+            survey(TextRows(records), records)
 
 
 TARGETS = {
