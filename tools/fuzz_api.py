@@ -1,5 +1,7 @@
 """Runs schemathesis against a server on a tiny model that this script starts. Fails on any 5xx.
 
+It sends to every route in /openapi.json.
+
 python tools/fuzz_api.py [--max-examples 200] [-- more options for `schemathesis run`]
 """
 
@@ -12,21 +14,31 @@ import tempfile
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-import random_models
 from serving import start_server
+from tiny_model import tiny_model
 
 # A made-up model's name or an empty prompt ends a request early, so most cases get sound ones.
 HOOKS = """
 import schemathesis
+
+SOUND = {
+    **dict.fromkeys(("prompt", "inputs", "input", "context", "state", "query"), "Hello"),
+    **dict.fromkeys(("prompts", "continuations"), [" a", " b"]),
+    "messages": [{"role": "user", "content": "Hi"}],
+}
+BY_ROUTE = {
+    "/v1/messages": {"max_tokens": 4},
+    "/v1/decisions": {"questions": [{"type": "predicate", "instructions": "Is it?"}]},
+    "/v1/systemone": {"questions": {"q": {"type": "noul", "instructions": "Is it?"}}},
+}
 
 @schemathesis.hook
 def map_body(context, body):
     if not isinstance(body, dict) or len(repr(body)) % 5 == 0:
         return body
     names = {key: "tiny" for key in ("model", "model_id") if key in body}
-    sound = {"prompt": "Hello", "inputs": "Hello", "messages": [{"role": "user", "content": "Hi"}]}
-    sound["input"] = "Hello"
     keeps_input = len(repr(body)) % 5 == 1
+    sound = SOUND | BY_ROUTE.get(context.operation.path, {})
     return body | names | {key: sound[key] for key in sound if key in body and not keeps_input}
 """
 
@@ -37,10 +49,9 @@ def main():
     parser.add_argument("options", nargs="*", help="more options for schemathesis, after --")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        model = random_models.build(Path(folder, "model"))
         Path(folder, "hooks.py").write_text(HOOKS)
         flags = ("--served-model-name", "tiny", "--kv-cache-memory", "64MiB")
-        with start_server(model, *flags) as server:
+        with start_server(tiny_model(), *flags, "--max-model-len", "512") as server:
             command = [
                 *(Path(sys.executable).with_name("schemathesis"), "run"),
                 *(f"{server.url}/openapi.json", "--checks", "not_a_server_error"),

@@ -9,19 +9,15 @@ import struct
 from contextlib import suppress
 from itertools import pairwise, product, starmap
 from pathlib import Path
+from types import SimpleNamespace
 
 from typer import BadParameter
 
 from truetoken.api.anthropic.request import MessagesRequest
 from truetoken.api.body import BodyReader
 from truetoken.api.caikit.bodies import GenerationBody, TaskReader
-from truetoken.api.choices.chat import ChatCompletionRequest
-from truetoken.api.choices.completions import CompletionRequest
-from truetoken.api.decisions.openai import DecisionRequest
-from truetoken.api.decisions.systemone import SystemOneRequest
 from truetoken.api.json_text import parse_object
-from truetoken.api.loglikelihood import LoglikelihoodRequest
-from truetoken.api.megatron.prompts_api import MegatronApiRequest
+from truetoken.api.openapi import takes
 from truetoken.api.responses.items import add_item
 from truetoken.api.responses.request import ResponsesRequest
 from truetoken.api.responses.tools import Tools
@@ -41,6 +37,7 @@ from truetoken.cli.server_flags import server_flags
 from truetoken.errors import InvalidRequestError, LoadError
 from truetoken.models.families import FAMILIES
 from truetoken.models.native import check_supported
+from truetoken.server.routes import ROUTERS
 from truetoken.service import Limits
 from truetoken.text.detokenizer import Detokenizer
 from truetoken.text.stops import StopMatcher
@@ -48,14 +45,10 @@ from truetoken.types import Finish
 
 LIMITS = Limits(max_json_depth=6, max_json_containers=40)
 READER = BodyReader(LIMITS)
-BODIES = (
-    CompletionRequest,
-    ChatCompletionRequest,
-    LoglikelihoodRequest,
-    MegatronApiRequest,
-    DecisionRequest,
-    SystemOneRequest,
-)
+# Every body that a route registers, so that a new route is fuzzed without a line here.
+_MODELS = SimpleNamespace(limits=LIMITS)
+_ROUTES = [route for router in ROUTERS for route in router(_MODELS, READER).routes]
+BODIES = [route.openapi_extra.model for route in _ROUTES if isinstance(route.openapi_extra, takes)]
 CUT = "~"  # where an input's text is cut into pieces
 
 
@@ -272,5 +265,5 @@ SEEDS = {
 WORDS = [
     *("null", "true", "1e999", "1e-300", "NaN", "9" * 19, "9" * 400, "\\ud800", "[]", "{}", "```"),
     *("<think>", "</think>", "<tool_call>", "</tool_call>", "<|python_tag|>", '"text"', "\ufeff"),
-    *(f'"{name}":' for model in BODIES[:2] for name in model.model_fields),
+    *sorted({f'"{name}":' for model in BODIES for name in model.model_fields}),
 ]
