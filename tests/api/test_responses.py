@@ -203,6 +203,7 @@ def test_what_codex_sends(api):
 def test_truncation_drops_old_turns_only_if_asked(api):
     turns = [{"role": "user", "content": text} for text in ("a" * 17_000, "Hi")]
     assert api.post(RESPONSES, input=turns).json()["error"]["code"] == "context_length_exceeded"
+    assert api.post(f"{RESPONSES}/compact", input=turns).status_code == 404
     assert "oldest 1" in api.reply(RESPONSES, input=turns, truncation="auto")["warnings"][0]
 
 

@@ -130,3 +130,15 @@ def test_under_auto_text_is_free_and_a_strict_call_is_not(load, matcher_for, for
         assert accepts(thought + "<b>Hello {world}\n")
         assert accepts(thought + call('{"a": "", "b": 1}'))
         assert not accepts(thought + call('{"a": "", "b": 2}'))
+
+
+def test_a_grammar_that_passed_its_limits_is_compiled_afresh(load, matcher_for):
+    ids = load("smollm2").encode("a cat sat on a mat and ate a rat as a treat on a sea of tea")
+
+    def first_fault():
+        matcher = matcher_for("smollm2", Structured(regex="(.*[aeiou ].{40}){3}!"))
+        return next(filter(None, (matcher.fault_after(ids[:n]) for n in range(len(ids)))))
+
+    fault = first_fault()
+    assert "after 0 tokens" not in fault
+    assert first_fault() == fault

@@ -179,3 +179,11 @@ def test_older_drafts_ignore_what_stands_beside_a_reference(validator):
     schema = {"oneOf": branches, "definitions": {"any": {}}}
     assert not validator(schema).is_valid(1)
     assert rewrite(schema).left_out == {"oneOf": "#"}
+
+
+def test_a_schema_that_would_grow_without_bound_is_refused():
+    schema = TEXT
+    for _ in range(12):
+        schema = {"propertyNames": {"enum": list("abcdefgh")}, "additionalProperties": schema}
+    with pytest.raises(ValueError, match="too large"):
+        rewrite(schema)

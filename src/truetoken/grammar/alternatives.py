@@ -79,6 +79,7 @@ class Alternatives:
         for (own, addition), (other, _) in permutations(zip(branches, additions, strict=True), 2):
             narrowed = {"type": parent.get("type"), **own}
             narrowed["required"] = required(parent) + required(own)
+            self._steps_left -= (len(own) + len(narrowed["required"])) // 16
             if not (
                 self._are_disjoint(narrowed, other) or self._exclude(narrowed, other, addition)
             ):
@@ -89,7 +90,8 @@ class Alternatives:
         """Schemas that between them allow what `parent` allows and `schema` does not."""
         if isinstance(schema, bool):
             return [] if schema else [{}]
-        if not isinstance(schema, dict):
+        self._steps_left -= 1 + len(listed(parent, "enum")) // 16
+        if not isinstance(schema, dict) or self._steps_left <= 0:
             return None
         options: list[Node] = []
         for key in (key for key in schema if key not in _ANNOTATIONS):

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 from truetoken.errors import InvalidRequestError
@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 class CompiledGrammar:
     matcher: "LLMatcher"  # at the start of the output; only its copies advance
     closing: "Closing | None" = None
+    # Copies share one lexer, which stays broken once it has passed its limits in any of them.
+    has_failed: threading.Event = field(default_factory=threading.Event)
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,7 @@ class GrammarCompiler:
 
     def __init__(self, tokenizer: Tokenizer, card: ModelCard) -> None:
         self._tokenizer, self._card = tokenizer, card
-        self._workers = GrammarWorkers(self._compile)
+        self._workers = GrammarWorkers(self._compile, lambda done: done.has_failed.is_set())
         self._vocabularies: dict[frozenset[int], _Vocabulary] = {}  # by Grammar.marker_ids
         self._vocabulary_lock = threading.Lock()
 

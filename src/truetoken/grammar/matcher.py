@@ -54,6 +54,7 @@ class GrammarMatcher:
         matcher.compute_bitmask()
         if not matcher.is_error():
             return None
+        self._grammar.has_failed.set()
         return f"the grammar cannot go on after {len(output)} tokens: {reason_of(matcher)}"
 
     def _closing_token(self, output: list[int]) -> int | None:

@@ -3,9 +3,9 @@
 import re
 
 _TOKEN = re.compile(
-    r"""\[\^?(?:\\.|[^\]\\])*\]                 # a class
+    r"""\[\^?(?:\\.|[^\]\\])*\]?                # a class; an open one is read just once
     | \(\?(?:<?[=!]|P?<\w+>|[a-z]*:|[a-z]+\))   # the start of a group, or flags
-    | \\(?:[pPux]\{[^}]*\}|k<\w+>|.)            # an escape
+    | \\(?:[pPux]\{[^}]{0,64}\}|k<\w+>|.)            # an escape
     | \{\d+(?:,\d*)?\}                          # a count
     | .""",
     re.VERBOSE | re.DOTALL,

@@ -56,6 +56,7 @@ _FORMAT_AS = {
 _MAX_INTEGER = 2**63 - 1024  # llguidance takes bounds as doubles, and then as 64-bit integers
 _MAX_NUMBER = 10**18
 _MAX_UNIQUE_VALUES = 4  # every order of every subset is listed
+_MAX_GROWTH = 2**20  # characters that rewriting may add, since it repeats parts of a schema
 _MAX_CONDITIONS = 3  # of one object; each doubles its grammar
 
 
@@ -80,6 +81,8 @@ class _Rewriter:
         self._names: dict[int, str] = {}  # in `$defs`, by the identity of what a `$ref` names
         self._targets: list[tuple[Any, str]] = []
         self._left_out: dict[str, str] = {}
+        self._seen: set[int] = set()
+        self._growth = 0
 
     def run(self) -> Rewritten:
         schema = self._schema(self._root, "#")
@@ -90,6 +93,9 @@ class _Rewriter:
     def _schema(self, given: Any, at: str) -> Any:
         if not isinstance(given, dict):
             return given
+        if id(given) in self._seen:
+            self._grow(given)
+        self._seen.add(id(given))
         keywords = {*_FOR_ANY_TYPE, *(k for t in types_of(given) for k in _KEYWORDS_OF.get(t, ()))}
         node = {k: v for k, v in given.items() if k in keywords and (v is not None or k == "const")}
         if self._simplifies:
@@ -106,6 +112,11 @@ class _Rewriter:
             else:
                 result |= addition
         return result
+
+    def _grow(self, repeated: object) -> None:
+        self._growth += len(repr(repeated))
+        if self._growth > _MAX_GROWTH:
+            raise ValueError("it is too large once its references and names are written out")
 
     def _keyword(self, key: str, value: Any, node: Node, at: str) -> Node | None:
         """What takes the place of one keyword. None if it cannot be enforced."""
@@ -182,9 +193,9 @@ class _Rewriter:
         return {"anyOf": [{"allOf": [test, then]}, *({"allOf": [o, otherwise]} for o in others)]}
 
     def _dependencies(self, given: Node, node: Node, at: str) -> Node | None:
-        conditions = []
+        conditions, present = [], set(required(node))
         for key, need in given.items():
-            if isinstance(need, list) and all(name in required(node) for name in need):
+            if isinstance(need, list) and present.issuperset(need):
                 continue
             need = {"required": need} if isinstance(need, list) else self._schema(need, at)
             conditions.append({"anyOf": [{"properties": {key: False}}, need]})
@@ -205,6 +216,7 @@ class _Rewriter:
         if values is None or len(values) > _MAX_UNIQUE_VALUES or not is_plain or self._simplifies:
             self._left_out.setdefault("uniqueItems", at)
             return
+        self._grow(values * 16)
         values = list({identity(value): value for value in values}.values())
         node["enum"] = [list(p) for n in range(len(values) + 1) for p in permutations(values, n)]
 
@@ -245,6 +257,7 @@ class _Rewriter:
         target = self._references.follow(given)
         if isinstance(given, dict) and "$ref" in given and (len(given) > 1 or not target):
             return False
+        self._grow(target)
         if "string" not in types_of(target):
             return False
         names = rewrite(target | {"type": "string"})

@@ -15,7 +15,7 @@ from truetoken.grammar.rewriting import Rewritten
 from truetoken.grammar.schemas import subschemas
 from truetoken.grammar.writer import ANY_TEXT, escape, quote
 
-_MAX_STEPS = 20_000
+_STEPS_PER_SUBSCHEMA = 200  # far more than one needs, unless alternatives multiply
 _KEY = "/[A-Za-z_][A-Za-z0-9_]*/"  # of a property that the schema does not list
 _DATE = (
     "[0-9]{4}-((0[13578]|1[02])-(0[1-9]|[12][0-9]|3[01])|(0[469]|11)-(0[1-9]|[12][0-9]|30)"
@@ -45,7 +45,7 @@ class Syntax(ABC):
         self._root, self._left_out = version
         self._lines: list[str] = []
         self._names: dict[str, str] = {}  # by what the rule or terminal is for
-        self._steps_left = _MAX_STEPS
+        self._steps_left = _STEPS_PER_SUBSCHEMA * (1 + len(list(subschemas(version.schema))))
 
     @classmethod
     def write(cls, version: Rewritten) -> str:
@@ -93,7 +93,7 @@ class Syntax(ABC):
     ) -> str:
         """An object's properties in the schema's order, and then any others that it allows."""
         self._leave_out(node, "patternProperties", "minProperties", "maxProperties", "enum")
-        others, needed = node.get("additionalProperties", {}), required(node)
+        others, needed = node.get("additionalProperties", {}), dict.fromkeys(required(node))
         others = {} if "patternProperties" in node else others
         properties = named(node, "properties")
         properties = properties | {key: others for key in needed if key not in properties}
@@ -188,7 +188,7 @@ class Syntax(ABC):
         return [node for node in nodes if node.get("type") != []]
 
     def _intersect(self, first: Node, second: Node) -> Node:
-        self._spend(1)
+        self._spend(1 + len(named(first, "properties")) + len(named(second, "properties")))
         both = second | first
         for key in (key for key in first if key in second and first[key] != second[key]):
             ours, theirs = first[key], second[key]

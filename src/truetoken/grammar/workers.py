@@ -31,8 +31,10 @@ def large_stack() -> Iterator[None]:
 class GrammarWorkers(Generic[T]):
     """Any thread or event loop may use it. Its threads start with the first grammar."""
 
-    def __init__(self, work: Callable[[Grammar], T]) -> None:
-        self._work = work
+    def __init__(
+        self, work: Callable[[Grammar], T], is_stale: Callable[[T], bool] = lambda _: False
+    ) -> None:
+        self._work, self._is_stale = work, is_stale
         self._threads = ThreadPoolExecutor(_NUM_THREADS, "truetoken-grammar")
         self._cache: dict[Grammar, T] = {}  # least recently used first
         self._waiting: dict[Grammar, _Waiters] = {}
@@ -73,8 +75,9 @@ class GrammarWorkers(Generic[T]):
 
     def _recall(self, grammar: Grammar) -> T | None:
         with self._lock:
-            if (result := self._cache.pop(grammar, None)) is not None:
-                self._cache[grammar] = result
+            if (result := self._cache.pop(grammar, None)) is None or self._is_stale(result):
+                return None
+            self._cache[grammar] = result
             return result
 
 

@@ -54,6 +54,11 @@ def router(models: ServedModels, reader: BodyReader) -> APIRouter:
             writer = ResponseWriter(service, call, fields, tools.origins, keep)
             return await respond(request, service, call, writer, body)
 
+    @routes.post("/v1/responses/compact", include_in_schema=False)
+    async def compact() -> Response:
+        """Otherwise its name would be taken for a response's id, and draw a 405."""
+        raise NotStoredError("This server does not compact conversations; see truncation.")
+
     @routes.get("/v1/responses/{response_id}")
     async def get_response(request: Request, response_id: str, stream: bool = False) -> Response:
         """A stored response, if the same key made it."""
