@@ -98,7 +98,8 @@ def test_a_grammar_that_fails_in_the_middle_is_the_callers_error(server):
         "temperature": 0,
     }
     whole = server.post(COMPLETIONS, **body)
-    assert (whole.status_code, whole.json()["error"]["param"]) == (400, "guided_grammar")
+    assert whole.status_code == 400
+    assert "the grammar cannot go on" in whole.json()["error"]["message"]
     assert server.chunks(COMPLETIONS, **body)[-1] == whole.json()
 
 
