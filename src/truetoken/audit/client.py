@@ -11,7 +11,7 @@ import httpx
 from truetoken.audit.replies import Reply, Request, read_stream, read_whole
 from truetoken.errors import TruetokenError
 
-_TIMEOUT_S = 120  # for a whole reply
+_TIMEOUT_S = 300  # for a whole reply
 _MAX_REPLY_BYTES = 8 * 2**20
 _ATTEMPTS = 3  # while the server is busy
 _MAX_PAUSE_S = 20
