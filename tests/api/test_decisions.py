@@ -1,3 +1,5 @@
+import itertools
+import json
 import math
 
 import pytest
@@ -23,10 +25,13 @@ def test_confidences_follow_their_formulas():
     assert Answer([0.5, 0, 0.5]).score_confidence == Answer([0.25] * 4).choice_confidence == 0
 
 
-@pytest.mark.parametrize("count", [2, 26, 27, 99, 100, 255])
-def test_no_label_begins_another(count):
-    labels = Question("choice", "", [""] * count).labels
-    assert len(set(labels)) == count and len(set(map(len, labels))) == 1
+@pytest.mark.parametrize(
+    "names", [["a", "a b", 'a"', True, "true"], ["same"] * 11, ["a", "long " * 30]]
+)
+def test_no_label_begins_another_and_each_name_is_shown(names):
+    question = Question("choice", "", names, [None] * len(names))
+    assert not any(a.startswith(b) for a, b in itertools.permutations(question.labels, 2))
+    assert all(json.dumps(name) in question.text for name in names)
 
 
 @pytest.mark.slow

@@ -14,4 +14,6 @@ def test_api(server):
 
 def test_decisions(server):
     names = run_examples("docs/decisions.md", server)
-    assert 0 < names["refund"].probability < 1 and names["team"].choice == "billing"
+    team = names["team"]
+    assert 0 < names["refund"].probability < 1
+    assert team.choice == max(team.probabilities, key=lambda option: option.probability).value

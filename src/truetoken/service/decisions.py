@@ -1,12 +1,12 @@
 """Answers closed questions about one text, by scoring the label of each possible answer."""
 
 import asyncio
+import json
 import secrets
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from math import exp, fsum
-from string import ascii_uppercase
 from typing import Literal, NamedTuple
 
 from truetoken.chat.messages import Chat, Message
@@ -21,6 +21,12 @@ MAX_QUESTIONS, MAX_CHOICES, MAX_LEVELS = 400, 255, 10
 
 # The reply is begun for the model, which thus skips its reasoning and any opening words.
 _LEAD = "Answer:"
+_REQUESTS = {
+    "predicate": "Answer Yes or No.",
+    "choice": "Answer with the best option.",
+    "score": "Answer with the level that fits best.",
+}
+_MAX_LABEL_CHARS = 100
 _IDS_PER_ENTRY = 4  # as in scoring
 # Where other routes would name their own fields, and options that decisions lack.
 _NAMES = {
@@ -32,34 +38,38 @@ _NAMES = {
 
 @dataclass(frozen=True)
 class Question:
-    """`answers` describes each: yes and then no, the choices, or the levels from the lowest."""
+    """Its answers are yes and then no, the choices, or the levels from the lowest."""
 
     kind: Literal["predicate", "choice", "score"]
     instructions: str
-    answers: Sequence[str]
+    names: Sequence[str | bool]
+    descriptions: Sequence[str | None]
 
     @property
     def labels(self) -> list[str]:
-        """Of equal length where they take several tokens, so that none begins another."""
-        count = len(self.answers)
+        """What is scored. No label begins another: names end in a quote, and numbers are padded.
+
+        A small model favours one letter or number whatever it stands for, so names come first.
+        """
         if self.kind == "predicate":
             return ["Yes", "No"]
-        if self.kind == "score":
-            return list(map(str, range(count)))
-        if count <= len(ascii_uppercase):
-            return list(ascii_uppercase[:count])
-        return [str(number).zfill(len(str(count))) for number in range(1, count + 1)]
+        quoted, count = [_quoted(name) for name in self.names], len(self.names)
+        if len(set(quoted)) == count and max(map(len, quoted)) <= _MAX_LABEL_CHARS:
+            return quoted
+        return [str(number).zfill(len(str(count - 1))) for number in range(count)]
 
     @property
     def text(self) -> str:
-        described = zip(self.labels, self.answers, strict=True)
-        lines = [f"{label}: {answer}" for label, answer in described if answer]
-        request = {
-            "predicate": "Answer Yes or No.",
-            "choice": "Answer with the label of the best option.",
-            "score": "Answer with the number of the level that fits best.",
-        }[self.kind]
-        return "\n".join([f"Question: {self.instructions or 'Which holds?'}", *lines, request])
+        lines = [f"Question: {self.instructions or 'Which holds?'}"]
+        for label, name, about in zip(self.labels, self.names, self.descriptions, strict=True):
+            parts = [label, _quoted(name) if label.isdecimal() else None, about]
+            if about or self.kind != "predicate":
+                lines.append("- " + ": ".join(filter(None, parts)))
+        return "\n".join([*lines, _REQUESTS[self.kind]])
+
+
+def _quoted(name: str | bool) -> str:
+    return json.dumps(name, ensure_ascii=False)
 
 
 class Answer(NamedTuple):
@@ -113,7 +123,7 @@ async def _split_all(
     service: Service, state: str, questions: Sequence[Question], options: Options
 ) -> list[Split]:
     limits = service.limits
-    if (count := sum(len(question.answers) for question in questions)) > limits.max_sequences:
+    if (count := sum(len(question.names) for question in questions)) > limits.max_sequences:
         message = f"questions have {count} answers in all; the limit is {limits.max_sequences}"
         raise InvalidRequestError(message, "questions")
     splits, num_ids, most_ids = [], 0, _IDS_PER_ENTRY * limits.max_reply_entries

@@ -58,11 +58,6 @@ def _transcript(items: object) -> object:
     return "\n\n".join(map(_item_text, items)) if isinstance(items, list) else items
 
 
-def _described(name: str | bool, description: str | None) -> str:
-    name = str(name).lower() if isinstance(name, bool) else name
-    return f"{name} ({description})" if description else name
-
-
 class _Asked(Body):
     instructions: Annotated[str, BeforeValidator(_joined, str | list[dict[str, Any]])]
     name: str | None = None
@@ -72,7 +67,7 @@ class PredicateQuestion(_Asked):
     type: Literal["predicate"]
 
     def question(self) -> Question:
-        return Question("predicate", self.instructions, ["", ""])
+        return Question("predicate", self.instructions, [True, False], [None, None])
 
     def answer(self, answer: Answer) -> dict[str, Any]:
         return {"probability": answer.probabilities[0]}
@@ -95,8 +90,8 @@ class ChoiceQuestion(_Asked):
         return choices
 
     def question(self) -> Question:
-        answers = [_described(choice.value, choice.description) for choice in self.choices]
-        return Question("choice", self.instructions, answers)
+        names = [choice.value for choice in self.choices]
+        return Question("choice", self.instructions, names, [c.description for c in self.choices])
 
     def answer(self, answer: Answer) -> dict[str, Any]:
         return {
@@ -119,8 +114,8 @@ class ScoreQuestion(_Asked):
     levels: list[ScoreLevel] = Field(min_length=2, max_length=MAX_LEVELS)
 
     def question(self) -> Question:
-        answers = [_described(level.label, level.description) for level in self.levels]
-        return Question("score", self.instructions, answers)
+        names = [level.label for level in self.levels]
+        return Question("score", self.instructions, names, [x.description for x in self.levels])
 
     def answer(self, answer: Answer) -> dict[str, Any]:
         return {

@@ -50,8 +50,8 @@ class Noul(Body):
 
     def question(self) -> Question:
         criteria = self.criteria or NoulCriteria()
-        answers = [criteria.true or "", criteria.false or ""]
-        return Question("predicate", self.instructions or "", answers)
+        described = [criteria.true, criteria.false]
+        return Question("predicate", self.instructions or "", [True, False], described)
 
     def answer(self, answer: Answer) -> dict[str, Any]:
         return {"noul": answer.probabilities[0]}
@@ -63,8 +63,8 @@ class NamedChoice(Body):
     criteria: dict[str, Text | None] = Field(min_length=2, max_length=MAX_CHOICES)
 
     def question(self) -> Question:
-        answers = [f"{name} ({text})" if text else name for name, text in self.criteria.items()]
-        return Question("choice", self.instructions or "", answers)
+        names, descriptions = list(self.criteria), list(self.criteria.values())
+        return Question("choice", self.instructions or "", names, descriptions)
 
     def answer(self, answer: Answer) -> dict[str, Any]:
         return {
@@ -80,7 +80,9 @@ class Scale(Body):
     criteria: list[Text] = Field(min_length=2, max_length=MAX_LEVELS)
 
     def question(self) -> Question:
-        return Question("score", self.instructions or "", self.criteria)
+        return Question(
+            "score", self.instructions or "", self.criteria, [None] * len(self.criteria)
+        )
 
     def answer(self, answer: Answer) -> dict[str, Any]:
         return {
