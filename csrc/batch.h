@@ -18,6 +18,8 @@ struct Copy {
   int source, target, num_rows;
 };
 
+class Adapter;
+
 struct Span {
   Ids token_ids;
   int start;
@@ -26,7 +28,9 @@ struct Span {
   std::optional<int> state;
   std::vector<std::pair<int, int>> saves;
   Ids hidden_layers;
-  std::span<float> hidden_out;  // Python's batch keeps it alive
+  // Python's batch keeps these two alive.
+  std::span<float> hidden_out;
+  const Adapter* adapter = nullptr;
 };
 
 // These may name the whole vocabulary, so a call's sequences share one copy.

@@ -2,6 +2,7 @@
 
 #include <map>
 
+#include "ops/adapters.h"
 #include "runtime/checks.h"
 #include "sampler.h"
 
@@ -76,6 +77,7 @@ std::vector<Span> parse_spans(nb::handle items) {
     TT_READ(from, span, source_blocks), TT_READ(from, span, source_len);
     TT_READ(from, span, state), TT_READ(from, span, saves);
     TT_READ(from, span, window_blocks), TT_READ(from, span, hidden_layers);
+    if (!from.attr("adapter").is_none()) TT_READ(from, span, adapter);
     if (span.hidden_layers.empty()) continue;
     nb::ndarray<float, nb::c_contig, nb::device::cpu> out;
     require(nb::try_cast(from.attr("hidden_out"), out, false), "hidden_out has the wrong type");

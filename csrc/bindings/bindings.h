@@ -33,5 +33,6 @@ inline std::vector<float> copied(const Floats& array) {
 void bind_kernels(nb::module_& m);
 void bind_stage(nb::module_& m);
 void bind_program(nb::module_& m);
+void bind_adapter(nb::module_& m);
 
 }  // namespace tt

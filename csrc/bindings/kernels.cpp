@@ -100,4 +100,5 @@ NB_MODULE(_native, m) {
   tt::bind_kernels(m);
   tt::bind_stage(m);
   tt::bind_program(m);
+  tt::bind_adapter(m);
 }

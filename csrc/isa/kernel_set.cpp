@@ -3,6 +3,7 @@
 #include "narrowing.h"
 #include "recurrent.h"
 #include "rows.h"
+#include "strips.h"
 
 #define TT_QUOTE(name) #name
 #define TT_NAME(name) TT_QUOTE(name)
@@ -14,6 +15,7 @@ extern const MatmulSet TT_JOIN(TT_SET, _matmul);
 const KernelSet TT_SET = {
     .name = TT_NAME(TT_SET),
     .matmul = &TT_JOIN(TT_SET, _matmul),
+    .multiply_strips = multiply_strips,
     .to_int16 = to_int16,
     .attend = attend,
     .merge_state = merge_state,

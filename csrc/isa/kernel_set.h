@@ -93,10 +93,12 @@ struct DeltaRuleJob {
 };
 
 struct MatmulSet;
+struct StripJob;
 
 struct KernelSet {
   const char* name;
   const MatmulSet* matmul;
+  void (*multiply_strips)(const StripJob& job);
 
   // Writes n values, rounded up to a pair, and returns their scale. `out` may be `x`.
   float (*to_int16)(const float* x, int n, float length, void* out);

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "ops/adapters.h"
+
 namespace tt {
 namespace {
 
@@ -43,8 +45,10 @@ void Stage::matmul(BufferPtr out, BufferPtr x, MatrixPtr matrix, Activation acti
   matrices_.push_back(matrix);
   add({out, x}, [=, this, following = matrices_.size()](const Rows& rows) {
     const Matrix& next = *matrices_[following % matrices_.size()];
+    const float* const* addends = adapter_terms(*this, rows, *matrix, *x);
     kernels.pool.expect(next.data(), next.bytes());
-    matrix->multiply(*x, rows.size(), *out, {.activation = activation, .accumulate = accumulate});
+    matrix->multiply(*x, rows.size(), *out,
+                     {.addends = addends, .activation = activation, .accumulate = accumulate});
   });
 }
 
@@ -80,6 +84,7 @@ Rows Stage::lay_out(const std::vector<Span>& spans) const {
     check(span);
     checked_size(rows.size() + span.token_ids.size(), "a batch has too many rows");
     for (int position = span.start; int token : span.token_ids) {
+      if (span.adapter) rows.by_adapter[span.adapter].push_back(rows.size());
       rows.span_of.push_back(&span), rows.token_ids.push_back(token);
       rows.positions.push_back(position++);
     }

@@ -37,6 +37,7 @@ struct Rows {
   const std::vector<Span>& spans;
   std::vector<const Span*> span_of = {};
   Ids token_ids = {}, positions = {};
+  std::map<const Adapter*, std::vector<int>> by_adapter = {};  // the rows that have one
 
   int size() const { return token_ids.size(); }
   int slot(int row, Store store = kBlocks) const {

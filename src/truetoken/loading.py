@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from truetoken import __version__
+from truetoken.backends.adapters import Adapters
 from truetoken.backends.selection import open_backend, open_draft, open_tokenizer
 from truetoken.batch import Backend
 from truetoken.checkpoints.checkpoint import Checkpoint, open_checkpoint
@@ -33,6 +34,7 @@ class LoadedModel:
     card: ModelCard
     tokenizer: Tokenizer
     generator: Runner
+    adapters: Adapters
 
     def close(self) -> None:
         self.generator.close()
@@ -48,6 +50,7 @@ class _Opened:
     backend: Backend
     draft: Backend | None
     max_rows: int
+    adapters: Adapters
 
 
 def load(config: EngineConfig, *, memory_share: float = 1.0) -> LoadedModel:
@@ -57,12 +60,15 @@ def load(config: EngineConfig, *, memory_share: float = 1.0) -> LoadedModel:
 
 def load_all(configs: Sequence[EngineConfig], *, memory_share: float = 1.0) -> list[LoadedModel]:
     """Models that share the threads and one cache budget, which the first configuration sets."""
-    thread, engines = EngineThread(), load_engines(configs, memory_share=memory_share)
+    thread, engines = EngineThread(), _load(configs, memory_share)
     return [
         LoadedModel(
-            e.card, e.tokenizer, Runner(e, max_queued_seqs=c.max_queued_seqs, thread=thread)
+            e.card,
+            e.tokenizer,
+            Runner(e, max_queued_seqs=c.max_queued_seqs, thread=thread),
+            adapters,
         )
-        for e, c in zip(engines, configs, strict=True)
+        for (e, adapters), c in zip(engines, configs, strict=True)
     ]
 
 
@@ -72,11 +78,15 @@ def load_engine(config: EngineConfig) -> Engine:
 
 def load_engines(configs: Sequence[EngineConfig], *, memory_share: float = 1.0) -> list[Engine]:
     """They must all be stepped by one thread."""
+    return [engine for engine, _ in _load(configs, memory_share)]
+
+
+def _load(configs: Sequence[EngineConfig], memory_share: float) -> list[tuple[Engine, Adapters]]:
     try:
         shared_kernels = functools.cache(open_kernels)
         models = [_open(config, shared_kernels) for config in configs]
         sizes = _size_caches(models, memory_share)
-        return [_assemble(model, *sizes[index]) for index, model in enumerate(models)]
+        return [(_assemble(model, *sizes[at]), model.adapters) for at, model in enumerate(models)]
     except MemoryError:
         names = ", ".join(config.model for config in configs)
         raise LoadError(f"too little memory for {names} and the cache") from None
@@ -91,7 +101,8 @@ def _open(config: EngineConfig, kernels_for: Callable[..., Kernels]) -> _Opened:
     backend = open_backend(checkpoint, kernels, config)
     draft = open_draft(config, kernels, backend, tokenizer)
     max_rows = config.max_num_batched_tokens or _default_budget(config, kernels)
-    return _Opened(config, checkpoint, tokenizer, backend, draft, max_rows)
+    adapters = Adapters(checkpoint, backend, tokenizer, config)
+    return _Opened(config, checkpoint, tokenizer, backend, draft, max_rows, adapters)
 
 
 def _size_caches(models: list[_Opened], share: float) -> dict[int, tuple[MemoryBudget, int]]:
@@ -166,6 +177,7 @@ def _assemble(model: _Opened, budget: MemoryBudget, context_len: int) -> Engine:
         fingerprint=f"truetoken-{__version__}-{model.backend.fingerprint}-"
         + short_digest(checkpoint.identity, model.tokenizer.identity),
         generation_config=checkpoint.generation_config,
+        adapters=tuple(adapter.card for adapter in model.adapters.configured),
     )
     return Engine(
         open_pool(model.backend),
@@ -174,6 +186,7 @@ def _assemble(model: _Opened, budget: MemoryBudget, context_len: int) -> Engine:
         max_num_seqs=config.max_num_seqs,
         max_num_batched_tokens=model.max_rows,
         speculator=speculator,
+        adapters=model.adapters,
     )
 
 

@@ -258,11 +258,6 @@ def test_an_adapter_among_the_weights_is_refused(folder):
     assert_fails(folder, "holds a LoRA adapter among its weights")
 
 
-def test_an_adapter_beside_the_weights_is_refused(folder):
-    (folder / "adapter_config.json").write_text("{}")
-    assert_fails(folder, "has a PEFT adapter")
-
-
 def test_sentence_transformers_may_keep_the_model_in_a_subfolder(originals, tmp_path):
     shutil.copytree(originals / "whole", tmp_path / "0_Transformer")
     (tmp_path / "modules.json").write_text('[{"path": "0_Transformer"}, {"path": "1_Pooling"}]')

@@ -8,9 +8,11 @@ import subprocess
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 import pytest
+from adapter_files import write_adapter
 from gguf_files import write_llama
 
 pytestmark = pytest.mark.slow
@@ -180,9 +182,13 @@ def test_a_model_that_cannot_be_had(hub):
     assert "org/model is gated" in hub.open()
 
 
-def test_an_adapter_beside_the_weights_is_noticed(hub):
-    hub.files |= {"adapter_config.json": b"{}"}
-    assert "PEFT adapter" in hub.open()
+def test_an_adapter_is_fetched_with_its_own_files_and_runs_on_the_base_that_it_names(hub, tmp_path):
+    folder = Path(write_adapter(tmp_path / "adapter"))
+    hub.files |= {path.name: path.read_bytes() for path in folder.iterdir()}
+    show = "print(len(checkpoint.adapter.modules), checkpoint.folder.name)"
+    assert hub.open(show) == "4 tiny"
+    assert set(hub.downloads) == {*SMALL, "adapter_config.json", "adapter_model.safetensors"}
+    assert (hub.open(show), hub.num_requests) == ("4 tiny", 0)
 
 
 def test_a_tag_downloads_one_gguf_model(hub, tmp_path):

@@ -9,8 +9,11 @@ import sys
 
 import psutil
 import pytest
+from adapter_files import write_adapter
 from serving import COMMAND, COMPLETIONS, MODEL, start_server, wait_until
 from tiny_model import tiny_model
+
+from truetoken import LLM
 
 pytestmark = pytest.mark.slow
 
@@ -34,8 +37,10 @@ def is_alive(process):
 
 
 @pytest.fixture(scope="module")
-def replicated():
-    with start_server(MODEL, str(tiny_model()), "--replicas", "2") as running:
+def replicated(tmp_path_factory):
+    adapter = {"name": "tuned", "path": write_adapter(tmp_path_factory.mktemp("adapter"))}
+    lora = "--lora-modules", json.dumps(adapter | {"base_model_name": str(tiny_model())})
+    with start_server(MODEL, str(tiny_model()), "--replicas", "2", *lora) as running:
         yield running
         processes = psutil.Process(running.process.pid).children(recursive=True)
         assert "Traceback" not in running.log(), running.log()
@@ -81,11 +86,21 @@ def test_a_grammar_is_enforced_or_refused_by_the_ingress(replicated):
 
 
 def test_every_replica_holds_each_model(replicated):
-    first, second = (model.id for model in replicated.client.models.list())
+    first, second, _ = (model.id for model in replicated.client.models.list())
     assert (first, second) == (MODEL, str(tiny_model()))
     reply = replicated.reply(COMPLETIONS, model=second, prompt=["four", "three"], max_tokens=1)
     assert (reply["model"], reply["usage"]["prompt_tokens"]) == (second, 9)  # a token is a byte
     assert len(set(replica_pids(replicated))) == 2
+
+
+def test_every_replica_holds_each_adapter(replicated):
+    *_, listed = replicated.client.models.list()
+    prompts = list("abcdefgh")
+    reply = replicated.reply(COMPLETIONS, model="tuned", prompt=prompts, temperature=0, logprobs=0)
+    with LLM(listed.root, threads=1) as llm:
+        expected = llm.generate(prompts, temperature=0, max_tokens=16)
+    for choice, own in zip(reply["choices"], expected, strict=True):
+        assert choice["logprobs"]["token_logprobs"] == [token.logprob for token in own.tokens]
 
 
 def test_a_replica_killed_in_mid_stream_changes_no_bit(replicated, server):

@@ -3,12 +3,16 @@
 from collections.abc import Sequence
 
 from truetoken.batch import Batch, LogitsResult, ModelShape, StepCost, Store
+from truetoken.checkpoints.adapter import PeftAdapter
+from truetoken.checkpoints.adapter_checkpoint import AdapterCheckpoint
 from truetoken.checkpoints.checkpoint import Checkpoint
+from truetoken.config import LoraDtype
 from truetoken.errors import LoadError
 from truetoken.kernels._native import Kernels
 from truetoken.kernels.logits import typed_results
 from truetoken.kernels.program import Arithmetic
 from truetoken.machine import available_memory
+from truetoken.models.adapters import pack_adapter
 from truetoken.models.native import check_supported, record
 
 
@@ -25,6 +29,10 @@ class NativeBackend:
             )
         model = record(checkpoint, kernels, arithmetic)
         self.program = model.program.native
+        self._recorded, self._config = model.program, checkpoint.config
+        self._own_adapter = None
+        if isinstance(checkpoint, AdapterCheckpoint):
+            self._own_adapter = self.pack_adapter(checkpoint.adapter, "auto")
         # Each further row brings experts of its own to read.
         weight_bytes = self.program.bytes_per_step
         experts = self.program.decoder.expert_bytes / weight_bytes
@@ -45,6 +53,10 @@ class NativeBackend:
         own_rounding = arithmetic == "bfloat16" and kernels.bf16_dot
         self.fingerprint = f"native-{arithmetic}" + ("-dot" if own_rounding else "")
 
+    def pack_adapter(self, adapter: PeftAdapter, dtype: LoraDtype) -> object:
+        """For `Span.adapter`."""
+        return pack_adapter(adapter, self._recorded, self._config, dtype)
+
     def free_memory(self) -> int:
         return available_memory()
 
@@ -53,6 +65,9 @@ class NativeBackend:
             self.program.allocate(store, num_pages[store])
 
     def run(self, batch: Batch) -> list[LogitsResult]:
+        if self._own_adapter:
+            for spans in (batch.sources, batch.spans):
+                spans[:] = [span._replace(adapter=self._own_adapter) for span in spans]
         return typed_results(batch.queries, self.program.run(batch))
 
     def discard(self, store: Store, pages: Sequence[int]) -> None:

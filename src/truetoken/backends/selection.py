@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 from truetoken.backends.native import NativeBackend
 from truetoken.batch import Backend
+from truetoken.checkpoints.adapter_checkpoint import AdapterCheckpoint
 from truetoken.checkpoints.checkpoint import Checkpoint, open_checkpoint
 from truetoken.config import EngineConfig
 from truetoken.errors import LoadError, MissingExtraError, UnsupportedModelError, plain, setting
@@ -100,6 +101,11 @@ def _open_torch(
     for name in ("quantization", "draft_model"):
         if getattr(config, name) is not None:
             raise LoadError(f"{setting(name)} needs the native backend, but {reason}")
+    if config.lora_modules or isinstance(checkpoint, AdapterCheckpoint):
+        raise LoadError(
+            f"LoRA adapters need the native backend, but {reason}; "
+            "for torch, merge the adapter with PEFT's merge_and_unload"
+        )
     try:  # before the import, which takes seconds
         checkpoint.fetch_for_transformers(trust_remote_code=False)
     except UnsupportedModelError as error:

@@ -4,7 +4,9 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
-from truetoken.checkpoints import hub, layouts
+from truetoken.checkpoints import adapter, hub, layouts
+from truetoken.checkpoints.adapter import PeftAdapter
+from truetoken.checkpoints.adapter_checkpoint import AdapterCheckpoint
 from truetoken.checkpoints.files import expand_user, is_file, reading
 from truetoken.checkpoints.folder import FolderCheckpoint
 from truetoken.checkpoints.gguf import choice
@@ -49,12 +51,52 @@ def open_checkpoint(
 
     With `default_config`, only the tokenizer is wanted, and config.json may be missing.
     """
+    found = _open(model, revision, download_dir, default_config)
+    if isinstance(found, PeftAdapter):
+        return AdapterCheckpoint(found, _open_base(found, download_dir))
+    return found
+
+
+def open_adapter(name: str, download_dir: str | None = None) -> PeftAdapter:
+    """`name` is a folder or a name on the Hub."""
+    source, tag = locate(name, None, download_dir)
+    if tag is not None or (isinstance(source, Path) and is_file(source)):
+        raise LoadError(f"{name} is no PEFT adapter: give the folder that holds {adapter.CONFIG}")
+    return PeftAdapter(name, source)
+
+
+def _open_base(lora: PeftAdapter, download_dir: str | None) -> Checkpoint:
+    """As in transformers, a model in the adapter's own folder comes before the one it names."""
+    weights = (*lora.folder.glob("model*.safetensors*"), *lora.folder.glob("pytorch_model*.bin*"))
+    if lora.is_local and weights and is_file(lora.folder / "config.json"):
+        return FolderCheckpoint(lora.name, lora.folder)
+    name, revision = lora.base_name()
+    try:
+        base = _open(name, revision, download_dir, None)
+    except LoadError as error:
+        lora.fail(f"its base cannot be opened ({error.marked}); {adapter.NAME_THE_BASE}")
+    if isinstance(base, PeftAdapter):
+        lora.fail(f"its base, {name}, is an adapter too")
+    return base
+
+
+def _open(
+    model: str,
+    revision: str | None,
+    download_dir: str | None,
+    default_config: dict[str, Any] | None,
+) -> Checkpoint | PeftAdapter:
     source, tag = locate(model, revision, download_dir)
+    takes_adapter = default_config is None and tag is None
     if isinstance(source, hub.Snapshot):
+        if takes_adapter and source.has(adapter.CONFIG):
+            return PeftAdapter(model, source)
         if parts := source.choose_gguf(tag):
             source.fetch(parts)
             return _open_gguf(model, [source.folder / part for part in parts], default_config)
         source.fetch_small_files()
+        if takes_adapter and source.has(adapter.CONFIG):
+            return PeftAdapter(model, source)
         return FolderCheckpoint(model, source.folder, source, default_config)
     if is_file(source):
         if default_config is not None and source.name == "tokenizer.json":
@@ -68,7 +110,10 @@ def open_checkpoint(
     if tag is not None or (choice.is_gguf_only(sizes) and not has_tokenizer):
         parts = choice.choose(str(source), sizes, tag)
         return _open_gguf(model, [source / part for part in parts], default_config)
-    return FolderCheckpoint(*layouts.find_model(model, source), None, default_config)
+    name, folder = layouts.find_model(model, source)
+    if takes_adapter and is_file(folder / adapter.CONFIG):
+        return PeftAdapter(name, folder)
+    return FolderCheckpoint(name, folder, None, default_config)
 
 
 def locate(

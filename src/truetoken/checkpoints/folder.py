@@ -37,11 +37,6 @@ class FolderCheckpoint:
         self.folder = folder
         self._snapshot = snapshot
         self._takes_pickles = False
-        if default_config is None and self._on_disk("adapter_config.json"):
-            raise LoadError(
-                f"{name} has a PEFT adapter (adapter_config.json), which truetoken does not apply; "
-                "merge it with merge_and_unload, or move it away to serve the base model"
-            )
         if self._on_disk("config.json"):
             self.config = read_json(folder / "config.json")
         elif default_config is not None:

@@ -17,6 +17,7 @@ from truetoken.cli.jobs.columns import EncodingOption
 from truetoken.cli.jobs.output import check_output
 from truetoken.cli.jobs.run import CACHE_TOKENS, Job, ResumeOption, run_job
 from truetoken.cli.local import loading
+from truetoken.cli.lora_flags import LoraFlags, lora_flags
 from truetoken.cli.model_flags import ModelFlags, model_flags, other_engine_flags
 from truetoken.cli.rows.formats import Format, Records
 from truetoken.cli.rows.opening import open_input
@@ -35,7 +36,13 @@ _ROWS_IN_FLIGHT = 256
 _RETRY_S = 0.1
 
 
-@flag_groups(chosen=model_flags, engine=other_engine_flags, config=service_flags, _vllm=vllm_flags)
+@flag_groups(
+    chosen=model_flags,
+    engine=other_engine_flags,
+    config=service_flags,
+    lora=lora_flags,
+    _vllm=vllm_flags,
+)
 def run_batch(
     input_file: Annotated[
         str, Option("--input-file", "-i", help="JSONL or Parquet; - is standard input.")
@@ -49,11 +56,13 @@ def run_batch(
     chosen: ModelFlags,
     engine: EngineConfig,
     config: ServiceConfig,
+    lora: LoraFlags,
     _vllm: None = None,
 ) -> None:
     """Answer a file of requests in OpenAI's batch format, with no server."""
     check_output(output_file, resume)
     engines, configs = chosen.configs(replace(engine, max_cache_tokens=CACHE_TOKENS), config)
+    engines = lora.added_to(engines, configs)
     with open_input(input_file, output_file, encoding=encoding) as source, ExitStack() as stack:
         records = Records(source, Format.parquet if source.is_parquet else Format.jsonl, "body")
         rows = _Requests(records)

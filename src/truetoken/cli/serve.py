@@ -15,6 +15,7 @@ from typer import Option
 
 from truetoken.cli import INTERRUPTED
 from truetoken.cli.flags import flag_groups, service_flags
+from truetoken.cli.lora_flags import LoraFlags, UpdatingOption, lora_flags
 from truetoken.cli.model_flags import ModelFlags, model_flags, other_engine_flags
 from truetoken.cli.server_flags import limit_flags, server_flags
 from truetoken.cli.vllm_flags import vllm_flags
@@ -35,6 +36,7 @@ _RAY_CLEANUP_S = 25.0
     chosen=model_flags,
     engine=other_engine_flags,
     config=service_flags,
+    lora=lora_flags,
     server=server_flags,
     limits=limit_flags,
     _vllm=vllm_flags,
@@ -43,23 +45,29 @@ def serve(
     chosen: ModelFlags,
     engine: EngineConfig,
     config: ServiceConfig,
+    lora: LoraFlags,
     server: ServerConfig,
     limits: Limits,
     replicas: Annotated[int | None, Option(help="Run this many engines on Ray.", min=1)] = None,
     ray_address: Annotated[str | None, Option(help="The Ray cluster for the replicas.")] = None,
+    allow_runtime_lora_updating: UpdatingOption = False,
     _vllm: None = None,
 ) -> None:
     """Serve one or more models over the OpenAI API. The first is the default."""
     config = replace(config, limits=replace(limits, max_logprobs=config.limits.max_logprobs))
     engines, configs = chosen.configs(engine, config)
+    engines, has_replicas = lora.added_to(engines, configs), (replicas, ray_address) != (None, None)
+    updates_adapters = lora.check_updating(allow_runtime_lora_updating, has_replicas=has_replicas)
     # A thread that returns from the kernels waits this long for the GIL, if another is busy.
     sys.setswitchinterval(_SWITCH_INTERVAL_S)
     # Until the server takes over. As a container's first process, we would not hear it otherwise.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with listen(server.host, server.port) as listener:
         loaded: Sequence[LoadedModel | LoadedReplicas]
-        if replicas is None and ray_address is None:
-            loaded, cleanup_s = _load_while_importing(engines), 0.0
+        local: list[LoadedModel] = []
+        if not has_replicas:
+            loaded = local = _load_while_importing(engines)
+            cleanup_s = 0.0
         else:
             from truetoken.cluster import load_replicas
 
@@ -77,6 +85,9 @@ def serve(
 
             metrics = Metrics()
             models = served_models(loaded, configs, metrics)
+            if updates_adapters:  # the base models are listed first
+                loaders = (model.adapters.load for model in local)
+                models.adapter_loaders.update(zip(models, loaders, strict=False))
             run_server(models, listener, server, metrics, close_all, cleanup_s=cleanup_s)
         finally:
             close_all()

@@ -54,6 +54,12 @@ class Matrix:
     num_bytes: int
     def read_rows(self, to: _Floats, /) -> None: ...
 
+# An encoding, [strips, inputs, 16] weights, the number of outputs, a bias and a scale.
+_Strips = tuple[str, NDArray[Any], int, _Floats, float]
+
+class Adapter:
+    def add(self, matrix: Matrix, a: _Strips, b: Sequence[_Strips], /) -> None: ...
+
 class Columns:
     def __init__(self, within: _Columns, start: int, width: int, /) -> None: ...
     width: int

@@ -91,6 +91,20 @@ class LLM:
         weakref.finalize(self, self._session.close)  # also runs when the interpreter exits
         self._card, self._tokenizer = self._session.service.card, self._session.service.tokenizer
         self._shows_progress = progress
+        self._base: LLM | None = None  # an adapter keeps its base from being collected
+
+    def with_adapter(self, adapter: str | os.PathLike[str]) -> "LLM":
+        """This model with a LoRA adapter: a folder or a Hugging Face name.
+
+        The two share the weights, the cache and each batch. Closing this one closes both.
+        """
+        if not isinstance(adapter, str | os.PathLike):
+            raise checks.refusal("adapter", "a folder or a name", adapter)
+        adapted = object.__new__(type(self))
+        with in_library_terms():
+            session = self._session.with_adapter(os.fspath(adapter))
+        vars(adapted).update(vars(self), _session=session, _card=session.service.card, _base=self)
+        return adapted
 
     @property
     def max_model_len(self) -> int:

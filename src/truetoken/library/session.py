@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures
 import contextlib
+import copy
 import os
 import sys
 import threading
@@ -10,8 +11,9 @@ from collections.abc import AsyncIterator, Callable, Coroutine, Generator
 from dataclasses import replace
 from typing import Any, TypeVar, cast
 
+from truetoken.backends.adapters import Adapters
 from truetoken.config import EngineConfig
-from truetoken.errors import EngineDeadError
+from truetoken.errors import EngineDeadError, LoadError
 from truetoken.loading import load
 from truetoken.service import Call, Choice, Limits, Options, PromptInput, Service, ServiceConfig
 
@@ -41,6 +43,8 @@ class Session:
             self._service: Service | None = Service(
                 model.card, model.tokenizer, model.generator, config
             )
+            self._adapters: Adapters | None = model.adapters
+            self._base: Session | None = None  # of an adapter's session
             self._pid = os.getpid()
             self._lock = threading.RLock()  # orders every submission before the loop's stop
             self._loop = asyncio.new_event_loop()
@@ -54,9 +58,19 @@ class Session:
     def service(self) -> Service:
         if os.getpid() != self._pid:
             raise EngineDeadError("a model does not survive a fork; load it in the new process")
-        if (service := self._service) is None:
+        if (service := self._service) is None or (self._base and not self._base._service):
             raise _closed()
         return service
+
+    def with_adapter(self, path: str) -> "Session":
+        """It runs on this session's loop and engine, and ends with it at the latest."""
+        service, adapters = self.service, self._adapters
+        if adapters is None:
+            raise LoadError(f"{service.card.name} is an adapter too; call its base's with_adapter")
+        adapted = copy.copy(self)
+        adapted._service = service.with_adapter(adapters.load(path, path))
+        adapted._base, adapted._adapters = self, None
+        return adapted
 
     def run(
         self,
@@ -92,9 +106,12 @@ class Session:
         """Whoever still waits gets an EngineDeadError. Safe to call again, from any thread."""
         if os.getpid() != self._pid:
             return
+        if self._base:
+            self._service = None
+            return
         with self._lock:
             if self._service is not None:
-                self._service = None  # lets go of the weights
+                self._service = self._adapters = None  # lets go of the weights
                 self._loop.call_soon_threadsafe(self._loop.stop)
         # The garbage collector may call this on one of the threads that the loop waits for.
         if not threading.current_thread().name.startswith(_THREAD_PREFIX):

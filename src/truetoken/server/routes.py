@@ -1,6 +1,6 @@
 """Every front end's routes. Each entry takes the served models and the body reader."""
 
-from truetoken.api import health, loglikelihood, mlc, playground, tokens
+from truetoken.api import health, loglikelihood, lora, mlc, playground, tokens
 from truetoken.api.anthropic import routes as anthropic
 from truetoken.api.caikit import http as caikit
 from truetoken.api.decisions import openai as decisions
@@ -18,6 +18,7 @@ ROUTERS = (
     decisions.router,
     systemone.router,
     models.router,
+    lora.router,
     tokens.router,
     health.router,
     caikit.router,

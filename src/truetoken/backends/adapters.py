@@ -1,0 +1,70 @@
+"""The LoRA adapters that share one model."""
+
+import logging
+from collections.abc import Iterator, Mapping
+from weakref import WeakValueDictionary
+
+from truetoken.backends.native import NativeBackend
+from truetoken.batch import Backend
+from truetoken.checkpoints.adapter import PeftAdapter
+from truetoken.checkpoints.adapter_checkpoint import AdapterCheckpoint
+from truetoken.checkpoints.adapter_merging import check_shareable
+from truetoken.checkpoints.checkpoint import Checkpoint, open_adapter
+from truetoken.checkpoints.files import short_digest
+from truetoken.config import EngineConfig
+from truetoken.errors import setting
+from truetoken.text import files
+from truetoken.text.tokenizer import Tokenizer
+from truetoken.types import AdapterCard, LoadedAdapter
+
+logger = logging.getLogger(__name__)
+
+
+class Adapters(Mapping[str, object]):
+    """Packed weights by id. Each stays while a LoadedAdapter or a running sequence refers to it."""
+
+    def __init__(
+        self, checkpoint: Checkpoint, backend: Backend, tokenizer: Tokenizer, config: EngineConfig
+    ) -> None:
+        """Loads those of `config`, for good."""
+        self._checkpoint, self._backend, self._config = checkpoint, backend, config
+        self._tokenizer = tokenizer
+        self._by_id: WeakValueDictionary[str, object] = WeakValueDictionary()
+        self.configured = [self.load(name, path) for name, path in config.lora_modules]
+
+    def __getitem__(self, id_: str) -> object:
+        return self._by_id[id_]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._by_id)
+
+    def __len__(self) -> int:
+        return len(self._by_id)
+
+    def load(self, name: str, path: str) -> LoadedAdapter:
+        """Raises LoadError. Any thread may call it, while the engine runs."""
+        base, config = self._checkpoint, self._config
+        adapter = open_adapter(path, config.download_dir)
+        if isinstance(base, AdapterCheckpoint):
+            adapter.fail(f"{base.name} is an adapter too; put both on their base model")
+        if not isinstance(self._backend, NativeBackend):
+            adapter.fail(f"{base.name} runs on the torch backend, and adapters need the native one")
+        check_shareable(adapter, base.tensors)
+        rank = max((module.rank for module in adapter.modules.values()), default=0)
+        if rank > (config.max_lora_rank or rank):
+            adapter.fail(f"its rank is {rank}, and {setting('max_lora_rank')} is lower")
+        self._warn_of_template(adapter)
+        is_rounded = config.lora_dtype in ("float16", "bfloat16")
+        id_ = short_digest(adapter.identity, config.lora_dtype) if is_rounded else adapter.identity
+        weights = self._by_id.get(id_) or self._backend.pack_adapter(adapter, config.lora_dtype)
+        logger.info("Adapter %s: %d modules, of rank up to %d", name, len(adapter.modules), rank)
+        return LoadedAdapter(AdapterCard(name, path, id_), self._by_id.setdefault(id_, weights))
+
+    def _warn_of_template(self, adapter: PeftAdapter) -> None:
+        templates = files.read_chat_templates(adapter.folder, files.read_config(adapter.folder))
+        if templates.get("default") not in (None, self._tokenizer.chat_template):
+            logger.warning(
+                "%s has a chat template of its own, and on a shared model the base's is used; "
+                "give it with --chat-template, or serve the adapter as the model itself",
+                adapter.name,
+            )

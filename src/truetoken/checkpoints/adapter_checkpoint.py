@@ -1,0 +1,50 @@
+"""An adapter that is served as the model itself."""
+
+from collections.abc import Mapping
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+from truetoken.checkpoints.adapter import PeftAdapter
+from truetoken.checkpoints.adapter_merging import merged_config, merged_tensors
+from truetoken.checkpoints.files import is_file, read_json, short_digest
+from truetoken.checkpoints.tensors import Tensor
+from truetoken.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from truetoken.checkpoints.checkpoint import Checkpoint
+
+
+class AdapterCheckpoint:
+    """`tensors` has what must be merged. The backend adds the rest of `adapter` to every row."""
+
+    def __init__(self, adapter: PeftAdapter, base: "Checkpoint") -> None:
+        self.adapter, self._base = adapter, base
+        self.name, self.folder = adapter.name, base.folder
+        self.config = merged_config(adapter, base.config)
+        self.generation_config = base.generation_config
+        if is_file(own := adapter.folder / "generation_config.json"):
+            self.generation_config = read_json(own)
+
+    @cached_property
+    def tensors(self) -> Mapping[str, Tensor]:
+        return merged_tensors(self.adapter, self.config, self._base.tensors)
+
+    @property
+    def weight_bytes(self) -> int:
+        return self._base.weight_bytes
+
+    @property
+    def identity(self) -> str:
+        return short_digest(self._base.identity, self.adapter.identity, self.generation_config)
+
+    def read_tokenizer(self) -> Tokenizer:
+        """Training may have added tokens or a chat template, so the adapter's own comes first."""
+        if any(is_file(self.adapter.folder / file) for file in ("tokenizer.json", "vocab.json")):
+            return Tokenizer.from_folder(self.adapter.folder, self.config)
+        return self._base.read_tokenizer()
+
+    def fetch_weights(self) -> None:
+        self._base.fetch_weights()
+
+    def fetch_for_transformers(self, *, trust_remote_code: bool) -> None:
+        self._base.fetch_for_transformers(trust_remote_code=trust_remote_code)
