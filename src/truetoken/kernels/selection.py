@@ -84,8 +84,15 @@ def _trial(kernels: Kernels, arithmetic: Arithmetic) -> Floats:
     stage.matmul(
         x, wide, program.matrix(quantized("Q4_K", 64), quantized("Q8_0", 8)), accumulate=True
     )
+    stage.convolve(y, x, weights(width, 4), activation="silu")
+    mixed, gates = program.buffer(head_size), program.buffer(2)
+    stage.norm(y, y, weights(head_size) / 2, eps=1e-5)  # long keys would make the state diverge
+    stage.matmul(gates, x, program.matrix(weights(2, width), exact=True))
+    stage.delta_rule(mixed, y, gates, rates=weights(1) + 1, bias=weights(1), num_key_heads=1)
+    stage.multiply(x, mixed, activation="sigmoid")
     program.output(x, table, softcap=30)
     program.native.allocate(Store.BLOCKS, 2)
+    program.native.allocate(Store.STATES, 1)
     asked = [LogitsQuery(slot, slot, 0) for slot in range(length)]
     batch = Batch(spans=[Span(0, list(range(length)), 0, [0, 1])], queries=asked)
     return np.array([np.nan if raw[-1] else raw[1] for raw in program.native.run(batch)])
