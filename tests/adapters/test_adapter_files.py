@@ -6,10 +6,12 @@ import shutil
 import numpy as np
 import pytest
 from adapter_files import LAYER, WIDTH, write_adapter
+from gguf_files import write_llama
 from safetensors.numpy import load_file
 from tiny_model import tiny_model
 
 from truetoken import LLM
+from truetoken.checkpoints.catalog import look_up
 from truetoken.errors import LoadError
 
 SMALL = {"threads": 1, "kv_cache_memory": 1 << 24, "max_model_len": 64}
@@ -121,6 +123,13 @@ def test_a_base_that_cannot_be_had(tmp_path, base, message):
     write_adapter(tmp_path, base_model_name_or_path=str(tmp_path) if base == "." else base)
     with pytest.raises(LoadError, match=message):
         LLM(tmp_path, **SMALL)
+
+
+def test_the_catalog_gives_the_size_of_the_base(tmp_path):
+    base = write_llama(tmp_path / "base.gguf")
+    entry = look_up(write_adapter(tmp_path, base_model_name_or_path=str(base)), None, None)
+    assert entry.weight_bytes == look_up(str(base), None, None).weight_bytes
+    assert entry.checkpoint.name == str(tmp_path)
 
 
 def test_the_torch_backend_refuses_an_adapter(tmp_path):

@@ -20,6 +20,7 @@ class AdapterCheckpoint:
     def __init__(self, adapter: PeftAdapter, base: "Checkpoint") -> None:
         self.adapter, self._base = adapter, base
         self.name, self.folder = adapter.name, base.folder
+        self.holds_base = base.name == adapter.name  # in the adapter's own folder
         self.config = merged_config(adapter, base.config)
         self.generation_config = base.generation_config
         if is_file(own := adapter.folder / "generation_config.json"):

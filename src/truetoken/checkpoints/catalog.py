@@ -1,12 +1,13 @@
 """What is downloaded, and what a model is like before its weights are."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
 
 from truetoken.checkpoints import hub, layouts
+from truetoken.checkpoints.adapter_checkpoint import AdapterCheckpoint
 from truetoken.checkpoints.checkpoint import Checkpoint, locate, open_checkpoint
 from truetoken.checkpoints.files import is_file
 from truetoken.checkpoints.gguf import choice
@@ -58,6 +59,9 @@ def look_up(model: str, revision: str | None, download_dir: str | None) -> Entry
             missing = sum(source.matching(["*"])[part] for part in absent)
             return Entry(checkpoint=remote, weight_bytes=remote.weight_bytes, missing_bytes=missing)
     checkpoint = open_checkpoint(model, revision, download_dir)
+    if isinstance(checkpoint, AdapterCheckpoint) and not checkpoint.holds_base:
+        base = look_up(*checkpoint.adapter.base_name(), download_dir)
+        return replace(base, checkpoint=checkpoint)
     if isinstance(checkpoint, GgufCheckpoint):
         return Entry(checkpoint=checkpoint, weight_bytes=checkpoint.weight_bytes, missing_bytes=0)
     sizes = layouts.weight_files(checkpoint.folder)
