@@ -5,7 +5,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from truetoken.checkpoints import hub, layouts
+from truetoken.checkpoints import hub, layouts, quantized
 from truetoken.checkpoints.files import (
     content_digest,
     is_file,
@@ -46,6 +46,7 @@ class FolderCheckpoint:
                 f"{name} is not a transformers checkpoint: it has no config.json"
                 + layouts.advice(folder, "config.json")
             )
+        self._scheme, self.config = quantized.read_scheme(self.config)
         if self._on_disk("generation_config.json"):
             self.generation_config = read_json(folder / "generation_config.json")
         else:
@@ -53,9 +54,8 @@ class FolderCheckpoint:
 
     @cached_property
     def tensors(self) -> Mapping[str, Tensor]:
-        tensors: dict[str, Tensor] = {}
-        for path in self._weight_files:
-            tensors |= list_tensors(path)
+        stored = {n: t for path in self._weight_files for n, t in list_tensors(path).items()}
+        tensors = quantized.join_scales(self._scheme, stored) if self._scheme else stored
         names = layouts.plain_names(self.name, tensors)
         return {names[name]: tensor for name, tensor in tensors.items()}
 
@@ -66,7 +66,7 @@ class FolderCheckpoint:
     @cached_property
     def identity(self) -> str:
         weights = [content_digest(path) for path in self._weight_files]
-        return short_digest(self.config, self.generation_config, weights)
+        return short_digest(self.config, repr(self._scheme), self.generation_config, weights)
 
     def read_tokenizer(self) -> Tokenizer:
         if self._snapshot and "added_tokens_decoder" not in read_config(self.folder):
