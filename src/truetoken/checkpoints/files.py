@@ -1,7 +1,7 @@
 """Reading the files of a checkpoint, which is untrusted input."""
 
-import hashlib
 import json
+import mmap
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -76,7 +76,7 @@ def content_digest(path: Path) -> str:
     with reading(path):
         stat = path.stat()
         if stat.st_size < _REMEMBER_FROM_BYTES:
-            return _checksum(path)
+            return xxhash.xxh3_128_hexdigest(path.read_bytes())
         state = stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
         return remembered(("xxh3-128", str(path.resolve()), state), lambda: _checksum(path))
 
@@ -103,5 +103,6 @@ def remembered(key: object, compute: Callable[[], _T]) -> _T:
 
 
 def _checksum(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
+    """Mapped, since copying a large file takes several times as long as hashing it."""
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as pages:
+        return xxhash.xxh3_128_hexdigest(pages)
