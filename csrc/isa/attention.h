@@ -9,8 +9,8 @@
 namespace tt {
 namespace {
 
-constexpr int kScoreStride = kSegment + kPanel + 16;  // a tile may reach past the last block
-constexpr int kBlocksPerTile = kPanel / kBlock;
+constexpr int kScoreStride = kSegment + kTileWidth + 16;  // a tile may reach past the last block
+constexpr int kBlocksPerTile = kTileWidth / kBlock;
 constexpr int kValueColumns = 64;  // weighted values are merged this many at a time
 
 // One head's blocks within a segment. Keys are counted from the segment's start.
@@ -212,7 +212,7 @@ void attend_tile(const AttentionJob& job, const AttentionTask& task, SegmentBloc
 
   for (int column = 0; column < job.head.padded_size; column += kValueColumns) {
     const int width = least(kValueColumns, job.head.padded_size - column);
-    for (int c = 0; c < width; c += kPanel) {
+    for (int c = 0; c < width; c += kTileWidth) {
       with_rows(rows, [&]<int Rows>() {
         weigh_values<I, Rows>(blocks, head, column + c, scores, scales, values + c);
       });

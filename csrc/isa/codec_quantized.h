@@ -248,8 +248,11 @@ struct QuantizedCodec : QuantizedWeights {
       TT_UNROLL for (int quad = 0; quad < kQuads; quad++) {
         constexpr int kShare = padded(kBits.group_bytes() / kQuads, 64);
         if (quad * kShare < kBits.group_bytes()) fetch_ahead(w + quad * kShare, kShare);
-        const GroupScales& group = groups[quad * 4 / kBits.group];
+        // AVX2 has too few registers to keep more than one quad's codes, or any scales.
+        if constexpr (kLanes == 8) launder(w);
         TT_UNROLL for (int i = 0; i < 4; i++) {
+          if constexpr (kLanes == 8) launder(groups);
+          const GroupScales& group = groups[quad * 4 / kBits.group];
           give(take, [&](int v) TT_LAMBDA {
             return fused(number(quad, i, v), group.scales[v], group.offsets[v]);
           });

@@ -10,12 +10,9 @@
 namespace tt {
 namespace {
 
-#ifndef TT_CHUNK
-#define TT_CHUNK (16 << 10) / kLineBytes
-#endif
-constexpr int kChunkWords = TT_CHUNK;
-constexpr int kTileStep = 4;  // words
-constexpr int kFetchesPerStep = kPanel / 16 + 1;
+constexpr int kChunkWords = (16 << 10) / kLineBytes;  // half of the nearest cache
+constexpr int kTileStep = 4;                          // words
+constexpr int kFetchesPerStep = kTileWidth / 16 + 1;
 // AVX2 has registers for the sums of only two rows across a whole panel.
 constexpr int kMostDirectRows = kVectors == kPanelVectors ? kTileRows : 2;
 
@@ -53,7 +50,7 @@ template <Input I, int Rows>
   auto [next, step] = lookahead;
   RowCursor<Rows> rows(x, stride);
   do {
-    TT_UNROLL for (int i = 0; i < kTileStep; i++, w += kPanel, rows.advance()) {
+    TT_UNROLL for (int i = 0; i < kTileStep; i++, w += kTileWidth, rows.advance()) {
       if (i < kFetchesPerStep) prefetch(next), next += step;
       Words weights[kVectors];
       TT_UNROLL for (int v = 0; v < kVectors; v++) weights[v] = load<Words>(w + v * kLanes);
@@ -69,7 +66,7 @@ template <Input I>
 [[gnu::noinline]] void multiply_chunk(const float* chunk, int words, const char* stored_end,
                                       size_t stored_bytes, const float* x, size_t stride,
                                       int num_rows, bool is_first, float* sums) {
-  constexpr int kAcross = kPanelWidth / kPanel;
+  constexpr int kAcross = kPanelWidth / kTileWidth;
   const int num_tiles = (num_rows + kTileRows - 1) / kTileRows;
   const int num_fetches =
       num_tiles * kAcross * words / kTileStep * least(kFetchesPerStep, kTileStep);
@@ -79,13 +76,11 @@ template <Input I>
     const int rows = (num_rows + t) / num_tiles;
     const float* next_x =
         t + 1 < num_tiles ? x + rows * stride : x + words - (num_rows - rows) * stride;
-#ifndef TT_NO_X_FETCH
     for (int r = 0; r < rows; r++) {
       for (int i = 0; i < words; i += 16) __builtin_prefetch(next_x + r * stride + i);
     }
-#endif
     with_rows(rows, [&]<int Rows>() {
-      for (int c = 0; c < kPanelWidth; c += kPanel) {
+      for (int c = 0; c < kPanelWidth; c += kTileWidth) {
         chunk_tile<I, Rows>(chunk + c * words, x, stride, words, is_first, lookahead, sums + c);
       }
     });

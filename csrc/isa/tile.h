@@ -7,7 +7,7 @@ namespace tt {
 namespace {
 
 constexpr int kVectors = kLanes == 8 ? 2 : 4;  // across a tile: AVX2 has half the registers
-constexpr int kPanel = kLanes * kVectors;
+constexpr int kTileWidth = kLanes * kVectors;
 
 constexpr bool is_integer(Input input) {
   return input == Input::kInt16 || input == Input::kInt16Fused;
