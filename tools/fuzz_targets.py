@@ -46,7 +46,7 @@ from truetoken.types import Finish
 LIMITS = Limits(max_json_depth=6, max_json_containers=40)
 READER = BodyReader(LIMITS)
 # Every body that a route registers, so that a new route is fuzzed without a line here.
-_MODELS = SimpleNamespace(limits=LIMITS)
+_MODELS = SimpleNamespace(limits=LIMITS, adapter_loaders=True)
 _ROUTES = [route for router in ROUTERS for route in router(_MODELS, READER).routes]
 BODIES = [route.openapi_extra.model for route in _ROUTES if isinstance(route.openapi_extra, takes)]
 CUT = "~"  # where an input's text is cut into pieces

@@ -103,7 +103,10 @@ class _Merge:
         self._weight, self._module = weight, module
 
     def __call__(self) -> Weight:
-        module, merged = self._module, np.require(self._weight.view().to_float32(), None, ("C", "W"))
+        module, merged = (
+            self._module,
+            np.require(self._weight.view().to_float32(), None, ("C", "W")),
+        )
         a = np.ascontiguousarray(module.a.view().to_float32())
         b = module.b.view().to_float32() * np.float32(module.scale)
         magnitude = module.magnitude.view().to_float32() if module.magnitude else None

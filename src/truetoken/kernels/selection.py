@@ -86,7 +86,7 @@ def _trial(kernels: Kernels, arithmetic: Arithmetic) -> Floats:
     )
     stage.convolve(y, x, weights(width, 4), activation="silu")
     mixed, gates = program.buffer(head_size), program.buffer(2)
-    stage.norm(y, y, weights(head_size) / 2, eps=1e-5)  # long keys would make the state diverge
+    stage.norm(y, y, weights(head_size) * 0.5, eps=1e-5)  # long keys would make the state diverge
     stage.matmul(gates, x, program.matrix(weights(2, width), exact=True))
     stage.delta_rule(mixed, y, gates, rates=weights(1) + 1, bias=weights(1), num_key_heads=1)
     stage.multiply(x, mixed, activation="sigmoid")
