@@ -1,4 +1,4 @@
-"""Runs schemathesis against a server on a tiny model that this script starts. Fails on any 5xx.
+"""Runs schemathesis against a server on tiny models that this script starts. Fails on any 5xx.
 
 It sends to every route in /openapi.json.
 
@@ -15,6 +15,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from serving import start_server
+from tiny_encoders import tiny_encoder
 from tiny_model import tiny_model
 
 # A made-up model's name or an empty prompt ends a request early, so most cases get sound ones.
@@ -37,8 +38,14 @@ def map_body(context, body):
     if not isinstance(body, dict) or len(repr(body)) % 5 == 0:
         return body
     names = {key: "tiny" for key in ("model", "model_id") if key in body}
-    keeps_input = len(repr(body)) % 5 == 1
-    sound = SOUND | BY_ROUTE.get(context.operation.path, {})
+    keeps_input, path = len(repr(body)) % 5 == 1, context.operation.path
+    if path.endswith(("/embeddings", "/classify", "/rerank", "/score")):
+        names = {"model": None}  # the first that can do the job
+    if path.endswith(("/rerank", "/score")) and not keeps_input:
+        others = ("texts", "items", "data_1", "data_2", "text_1", "text_2")
+        body = {key: body[key] for key in body if key not in others}
+        body |= {"query" if "rerank" in path else "queries": "a", "documents": ["a b", "c"]}
+    sound = SOUND | BY_ROUTE.get(path, {})
     return body | names | {key: sound[key] for key in sound if key in body and not keeps_input}
 """
 
@@ -50,8 +57,10 @@ def main():
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "hooks.py").write_text(HOOKS)
-        flags = ("--served-model-name", "tiny", "--kv-cache-memory", "64MiB")
-        with start_server(tiny_model(), *flags, "--max-model-len", "512") as server:
+        encoders = [str(tiny_encoder(num_labels)) for num_labels in (0, 1, 3)]
+        names = ("--served-model-name", "tiny", "embedder", "reranker", "classifier")
+        flags = ("--kv-cache-memory", "64MiB", "--max-model-len", "512")
+        with start_server(tiny_model(), *encoders, *names, *flags) as server:
             command = [
                 *(Path(sys.executable).with_name("schemathesis"), "run"),
                 *(f"{server.url}/openapi.json", "--checks", "not_a_server_error"),

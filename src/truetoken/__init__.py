@@ -19,6 +19,7 @@ __all__ = [
     "GenerationError",
     "InvalidRequestError",
     "LoadError",
+    "Ranked",
     "Score",
     "Token",
     "ToolCall",
@@ -32,12 +33,14 @@ __all__ = [
 _LAZY = {
     "LLM": "llm",
     "Classification": "classification",
+    "Ranked": "embeddings",
     **dict.fromkeys(("Completion", "Score", "Token", "ToolCall"), "results"),
     **dict.fromkeys(("Word", "WordScores"), "words"),
 }
 
 if TYPE_CHECKING:
     from truetoken.library.classification import Classification
+    from truetoken.library.embeddings import Ranked
     from truetoken.library.llm import LLM
     from truetoken.library.results import Completion, Score, Token, ToolCall
     from truetoken.library.words import Word, WordScores

@@ -8,7 +8,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from truetoken.types import Sampling, TokenScore
+from truetoken.types import PoolingCard, Sampling, TokenScore
 
 # Positions in a block of the cache. Position p of a sequence lives in the slot
 # blocks[p // BLOCK_SIZE] * BLOCK_SIZE + p % BLOCK_SIZE.
@@ -55,6 +55,7 @@ class Span(NamedTuple):
     hidden_layers: Sequence[int] = ()
     hidden_out: NDArray[np.float32] | None = None
     adapter: object = None  # LoRA weights that this backend has packed
+    second_text_at: int | None = None  # as in Pooled
 
 
 class SampleSpec(NamedTuple):
@@ -119,6 +120,19 @@ class StepCost(NamedTuple):
         return 1 + self.cheap_row * (num_cheap - 1) + self.row * (num_rows - num_cheap)
 
 
+class Pooler(Protocol):
+    """Makes one vector of a prompt's final hidden states."""
+
+    @property
+    def card(self) -> PoolingCard: ...
+
+    def first_position(self, length: int, num_skipped: int) -> int:
+        """The states before it are not needed, so the cache may stand in for those positions."""
+
+    def pool(self, states: NDArray[np.float32], first: int) -> NDArray[np.float32]:
+        """`states` is [positions from `first` on, hidden size]."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class ModelShape:
     """What the engine must know of a model in order to schedule it."""
@@ -139,6 +153,10 @@ class ModelShape:
     # False: the backend keeps state by `Span.sequence`. A sequence's spans then follow on from 0,
     # its source comes with its first span, and queries name slots of the same batch.
     paged: bool = True
+    # Its tokens attend both ways, so a prompt is one span. It is not paged.
+    is_encoder: bool = False
+    generates: bool = True  # it answers queries
+    pooler: Pooler | None = None
     # A row's bits do not depend on the other rows of its batch. Speculation needs both of these.
     batch_invariant: bool = False
     step_cost: StepCost | None = None

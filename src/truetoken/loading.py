@@ -152,7 +152,8 @@ def _assemble(model: _Opened, budget: MemoryBudget, context_len: int) -> Engine:
     def open_pool(backend: Backend) -> PagePool:
         pool = PagePool(backend, budget, sequence_bytes(backend.shape, context_len, model.max_rows))
         # An encoder takes its input whole.
-        backend.allocate(pool.num_pages, max_rows=model.max_rows + context_len * is_encoder_decoder)
+        num_encoded = context_len if is_encoder_decoder or shape.is_encoder else 0
+        backend.allocate(pool.num_pages, max_rows=model.max_rows + num_encoded)
         return pool
 
     speculator = None
@@ -177,6 +178,8 @@ def _assemble(model: _Opened, budget: MemoryBudget, context_len: int) -> Engine:
         fingerprint=f"truetoken-{__version__}-{model.backend.fingerprint}-"
         + short_digest(checkpoint.identity, model.tokenizer.identity),
         generation_config=checkpoint.generation_config,
+        generates=shape.generates,
+        pooling=shape.pooler.card if shape.pooler else None,
         adapters=tuple(adapter.card for adapter in model.adapters.configured),
     )
     return Engine(

@@ -169,6 +169,13 @@ class Grammar:
     warnings: tuple[str, ...] = ()
 
 
+class Pooled(NamedTuple):
+    """Asks for the prompt's one vector: its embedding, or a classifier's logits."""
+
+    num_skipped: int = 0  # the first tokens are read, but their states are not pooled
+    second_text_at: int | None = None  # from here on, tokens are of an encoder's second type
+
+
 @dataclass(frozen=True, kw_only=True)
 class Request:
     """One sequence, validated and complete. Its deltas are a function of these fields."""
@@ -193,6 +200,7 @@ class Request:
     # Rising layers whose hidden states are wanted for the prompt: 0 is the embeddings, and
     # `ModelCard.num_layers` follows the final norm.
     hidden_layers: tuple[int, ...] = ()
+    pooled: Pooled | None = None  # excludes `hidden_layers`
 
 
 class Alternative(NamedTuple):
@@ -244,6 +252,7 @@ class Delta(NamedTuple):
     # First delta only, where asked for: [positions, vocabulary] and [layers, positions, hidden].
     distributions: "NDArray[np.float32] | None" = None
     hidden_states: "NDArray[np.float32] | None" = None
+    pooled: "NDArray[np.float32] | None" = None  # first delta only, where asked for
 
 
 def add_deltas(deltas: Sequence[Delta]) -> Delta:
@@ -257,6 +266,7 @@ def add_deltas(deltas: Sequence[Delta]) -> Delta:
         cached_tokens=deltas[0].cached_tokens,
         distributions=deltas[0].distributions,
         hidden_states=deltas[0].hidden_states,
+        pooled=deltas[0].pooled,
     )
 
 
@@ -274,6 +284,27 @@ class LoadedAdapter(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
+class PoolingCard:
+    """What the front ends know of a model that embeds or, if it has labels, classifies."""
+
+    size: int  # of its vectors
+    labels: tuple[str, ...] = ()
+    activation: str = "none"  # from a classifier's logits to probabilities: softmax or sigmoid
+    normalizes: bool = False
+    prompts: Mapping[str, str] = field(default_factory=dict)  # by name; one goes before a text
+    default_prompt: str = ""
+    pools_prompt: bool = True
+    lowercases: bool = False
+
+    @property
+    def job(self) -> str:
+        """What it does, for a message."""
+        if not self.labels:
+            return f"makes embeddings of {self.size} dimensions"
+        return "reranks" if self.size == 1 else f"classifies with {self.size} labels"
+
+
+@dataclass(frozen=True, kw_only=True)
 class ModelCard:
     """What the front ends know of the loaded model."""
 
@@ -287,6 +318,8 @@ class ModelCard:
     # generation_config.json or, without one, the model's own configuration with its `model_type`
     generation_config: Mapping[str, Any] = field(default_factory=dict)
     adapters: tuple[AdapterCard, ...] = ()  # those that were loaded with it
+    generates: bool = True  # it has logits
+    pooling: PoolingCard | None = None
 
 
 @dataclass(kw_only=True)

@@ -129,7 +129,7 @@ def test_a_wrong_model_points_to_the_flag(server):
 
 
 def test_wrong_routes_get_openais_error_body(server):
-    error_of(server.post("/v1/embeddings"), 404)
+    error_of(server.post("/v1/images/generations"), 404)
     error_of(server.http.get(COMPLETIONS), 405)
 
 

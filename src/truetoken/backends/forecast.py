@@ -3,12 +3,15 @@
 from dataclasses import dataclass
 
 from truetoken.backends.selection import _needing_extra
+from truetoken.checkpoints.adapter_checkpoint import AdapterCheckpoint
 from truetoken.checkpoints.catalog import Entry
 from truetoken.checkpoints.gguf.checkpoint import GgufCheckpoint
 from truetoken.config import EngineConfig
 from truetoken.errors import UnsupportedModelError
 from truetoken.models.footprint import Footprint, footprint
-from truetoken.models.native import describe
+from truetoken.models.native import describe, is_encoder
+from truetoken.models.pooling import read_pooling
+from truetoken.types import PoolingCard
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -16,6 +19,7 @@ class Forecast:
     weight_bytes: int  # at most: the files may hold a vision tower too
     why_torch: str | None = None
     cache: Footprint | None = None  # known for the native backend
+    pooling: PoolingCard | None = None
 
 
 def forecast(entry: Entry, config: EngineConfig, *, asks_transformers: bool) -> Forecast:
@@ -26,14 +30,16 @@ def forecast(entry: Entry, config: EngineConfig, *, asks_transformers: bool) -> 
     num_weights = entry.weight_bytes // (2 if stored.endswith("16") else 4)
     try:
         model = describe(checkpoint)
+        pooling = read_pooling(checkpoint, model)
         if entry.is_pickled:
             raise UnsupportedModelError("it has only pickled weights")
     except UnsupportedModelError as error:
-        if isinstance(checkpoint, GgufCheckpoint):
+        if isinstance(checkpoint, GgufCheckpoint | AdapterCheckpoint) or is_encoder(checkpoint):
             raise
         reason = error.marked
     else:
-        return Forecast(weight_bytes=entry.weight_bytes, cache=footprint(model))
+        card = pooling.card if pooling else None
+        return Forecast(weight_bytes=entry.weight_bytes, cache=footprint(model), pooling=card)
     if asks_transformers:
         with _needing_extra(f"{reason}, so the torch backend is needed"):
             from truetoken.backends.torch.failures import loading

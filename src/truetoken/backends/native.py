@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from truetoken.batch import Batch, LogitsResult, ModelShape, StepCost, Store
+from truetoken.batch import Batch, LogitsResult, ModelShape, Span, StepCost, Store
 from truetoken.checkpoints.adapter import PeftAdapter
 from truetoken.checkpoints.adapter_checkpoint import AdapterCheckpoint
 from truetoken.checkpoints.checkpoint import Checkpoint
@@ -47,11 +47,18 @@ class NativeBackend:
             state_bytes=self.program.page_bytes(Store.STATES),
             window=self.program.decoder.window,
             decoder_start_id=model.decoder_start_id,
+            paged=model.encoder is None,
+            is_encoder=model.encoder is not None,
+            generates=model.generates,
+            pooler=model.pooler,
             batch_invariant=True,
             step_cost=StepCost(weight_bytes, 4, max(0.06, experts), row=max(0.19, experts)),
         )
         own_rounding = arithmetic == "bfloat16" and kernels.bf16_dot
         self.fingerprint = f"native-{arithmetic}" + ("-dot" if own_rounding else "")
+        if model.pooler:
+            self.fingerprint += f"-{model.pooler.identity}"
+        self._second_text_offset = model.encoder.second_text_offset if model.encoder else 0
 
     def pack_adapter(self, adapter: PeftAdapter, dtype: LoraDtype) -> object:
         """For `Span.adapter`."""
@@ -68,6 +75,8 @@ class NativeBackend:
         if self._own_adapter:
             for spans in (batch.sources, batch.spans):
                 spans[:] = [span._replace(adapter=self._own_adapter) for span in spans]
+        if self._second_text_offset:
+            batch.spans[:] = map(self._with_token_types, batch.spans)
         return typed_results(batch.queries, self.program.run(batch))
 
     def discard(self, store: Store, pages: Sequence[int]) -> None:
@@ -75,3 +84,9 @@ class NativeBackend:
 
     def forget(self, sequence: int) -> None:
         """All state is in the stores."""
+
+    def _with_token_types(self, span: Span) -> Span:
+        if (at := span.second_text_at) is None:
+            return span
+        second = (token_id + self._second_text_offset for token_id in span.token_ids[at:])
+        return span._replace(token_ids=[*span.token_ids[:at], *second])

@@ -12,6 +12,7 @@ from truetoken.checkpoints.checkpoint import Checkpoint, open_checkpoint
 from truetoken.config import EngineConfig
 from truetoken.errors import LoadError, MissingExtraError, UnsupportedModelError, plain, setting
 from truetoken.kernels._native import Kernels
+from truetoken.models.native import is_encoder
 from truetoken.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -66,12 +67,13 @@ def open_draft(
     asked = setting("draft_model")
     if not config.speculation:
         raise LoadError(f"{asked} and {setting('speculation', False)} contradict each other")
-    if not served.shape.batch_invariant or served.shape.decoder_start_id is not None:
+    shape = served.shape
+    if not (shape.batch_invariant and shape.generates) or shape.decoder_start_id is not None:
         raise LoadError(f"{asked} needs a decoder-only model on the native backend")
     checkpoint = open_checkpoint(config.draft_model, None, config.download_dir)
     own = checkpoint.read_tokenizer()
     draft = NativeBackend(checkpoint, kernels, config.arithmetic)
-    if draft.shape.decoder_start_id is not None:
+    if draft.shape.decoder_start_id is not None or not draft.shape.generates:
         raise LoadError(f"the draft model {checkpoint.name} is not decoder-only")
     if own.backend.get_vocab() != tokenizer.backend.get_vocab():
         raise LoadError(f"the draft model {checkpoint.name} has another vocabulary")
@@ -98,6 +100,10 @@ def _open_native(checkpoint: Checkpoint, kernels: Kernels, config: EngineConfig)
 def _open_torch(
     checkpoint: Checkpoint, kernels: Kernels, config: EngineConfig, reason: str
 ) -> Backend:
+    if is_encoder(checkpoint):
+        raise LoadError(
+            f"{checkpoint.name} is an encoder and needs the native backend, but {reason}"
+        )
     for name in ("quantization", "draft_model"):
         if getattr(config, name) is not None:
             raise LoadError(f"{setting(name)} needs the native backend, but {reason}")

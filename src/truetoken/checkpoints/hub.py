@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
 
+from truetoken.checkpoints import sentence_transformers
 from truetoken.checkpoints.files import expand_user, is_file, remembered
 from truetoken.checkpoints.gguf import choice
 from truetoken.checkpoints.layouts import weight_files
@@ -19,7 +20,11 @@ logger = logging.getLogger(__name__)
 _NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _USUAL_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json")
-_SMALL_FILES = ("config.json", "generation_config.json", "adapter_config.json", *FILES)
+_SMALL_FILES = (
+    *("config.json", "generation_config.json", "adapter_config.json"),
+    *FILES,
+    *sentence_transformers.FILES,
+)
 
 
 def is_hub_name(model: str) -> bool:

@@ -11,7 +11,9 @@ from truetoken.grammar.compiler import CompiledGrammars
 from truetoken.grammar.matcher import GrammarMatcher
 from truetoken.text.tokenizer import Tokenizer
 from truetoken.text.transcript import Transcript
-from truetoken.types import ModelCard, Request
+from truetoken.types import Logprobs, ModelCard, Request
+
+_NO_LOGPROBS = Logprobs()
 
 
 class Intake:
@@ -71,6 +73,11 @@ class Intake:
             raise ValueError("the first distribution is outside the prompt")
         if not 0 < request.logprobs.temperature < math.inf:
             raise ValueError("the temperature of scores must be positive")
+        if request.pooled is not None and (self._shape.pooler is None or request.hidden_layers):
+            raise ValueError("the model does not pool, or hidden states are wanted too")
+        needs_logits = request.stopping.max_tokens != 0 or request.logprobs != _NO_LOGPROBS
+        if needs_logits and not self._shape.generates:
+            raise ValueError("the model has no logits")
         if layers := request.hidden_layers:
             known = range(self._shape.num_layers + 1 if self._shape.num_layers else 0)
             if list(layers) != [layer for layer in known if layer in layers]:

@@ -13,20 +13,24 @@ class PromptOutputs:
     def __init__(self, request: Request, shape: ModelShape, length: int) -> None:
         self._logprobs, self._layers = request.logprobs, request.hidden_layers
         self._length = length
+        self._pooler, self._first_hidden = None, 0
+        if request.pooled is not None and shape.pooler is not None:
+            self._pooler, self._layers = shape.pooler, (shape.num_layers,)
+            self._first_hidden = shape.pooler.first_position(length, request.pooled.num_skipped)
         self._num_hidden_scores = int(shape.decoder_start_id is not None)  # the start token's
         self.scores: dict[int, TokenScore] = {}
         self.next_score = self.next_distribution = self.next_hidden = length
         if request.logprobs.prompt is not None:
             start = request.logprobs.prompt_start + self._num_hidden_scores
             self.next_score = min(max(1, start), length)
-        self._distributions = self._hidden_states = None
+        self._distributions: NDArray[np.float32] | None = None
+        self._hidden_size = shape.hidden_size
+        self._hidden_states: NDArray[np.float32] | None = None  # made late: thousands may wait
         if (first := request.logprobs.distributions_from) is not None:
             self.next_distribution = first
             self._distributions = np.empty((length - first, shape.vocab_size), np.float32)
         if self._layers:
-            self.next_hidden = 0
-            size = (len(self._layers), length, shape.hidden_size)
-            self._hidden_states = np.empty(size, np.float32)
+            self.next_hidden = self._first_hidden
         # The positions that must be computed. A score needs only those before its token.
         self.num_needed = length - 1 if self.next_score < length else 0
         if self._layers or first is not None:
@@ -65,22 +69,31 @@ class PromptOutputs:
         return TokenScore(known.logprob, known.rank, known.top[:num_top], listed, entropy)
 
     def with_hidden_out(self, span: Span) -> Span:
-        if self._hidden_states is None:
+        if not self._layers or span.start + len(span.token_ids) <= self._first_hidden:
             return span
-        size = (len(self._layers), len(span.token_ids), self._hidden_states.shape[2])
+        size = (len(self._layers), len(span.token_ids), self._hidden_size)
         return span._replace(hidden_layers=self._layers, hidden_out=np.empty(size, np.float32))
 
     def keep_hidden(self, start: int, states: NDArray[np.float32]) -> None:
-        assert self._hidden_states is not None
-        self.next_hidden = start + states.shape[1]
-        self._hidden_states[:, start : self.next_hidden] = states
+        first, end = self._first_hidden, start + states.shape[1]
+        if self._hidden_states is None:
+            size = (len(self._layers), self._length - first, self._hidden_size)
+            self._hidden_states = np.empty(size, np.float32)
+        kept = max(start, first)
+        self._hidden_states[:, kept - first : end - first] = states[:, kept - start :]
+        self.next_hidden = end
 
     def add_to(self, delta: Delta) -> Delta:
         positions = range(self._num_hidden_scores, self._length)
+        states, pooled = self._hidden_states, None
+        if self._pooler is not None and states is not None:
+            pooled = self._pooler.pool(states[0], self._first_hidden)
+            states = None
         return delta._replace(
             prompt_scores=()
             if self._logprobs.prompt is None
             else tuple(map(self.scores.get, positions)),
             distributions=self._distributions,
-            hidden_states=self._hidden_states,
+            hidden_states=states,
+            pooled=pooled,
         )

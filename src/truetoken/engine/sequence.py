@@ -36,6 +36,9 @@ class SequenceState:
         if shape.decoder_start_id is not None:
             self._source, self._prompt = self._prompt, (shape.decoder_start_id, *request.target_ids)
         self.prompt_len = len(self._prompt)
+        # How many rows its encoder takes in one step; 0 for a decoder-only model.
+        self.num_encoded = self.prompt_len if shape.is_encoder else len(self._source)
+        self.is_one_span = shape.is_encoder
         self.cache_key = (request.cache_salt, request.adapter, self._source)
         # None once the prompt has been prefilled and reported.
         self.outputs: PromptOutputs | None = PromptOutputs(request, shape, self.prompt_len)

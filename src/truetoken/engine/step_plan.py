@@ -50,7 +50,7 @@ class StepPlan:
     def can_start(self, sequence: SequenceState) -> bool:
         """An encoder takes its input whole, so only a step's first prefill may pass the budget."""
         return self.budget > 0 and (
-            len(sequence.source) <= self.budget or not self.num_prefill_rows
+            sequence.num_encoded <= self.budget or not self.num_prefill_rows
         )
 
     def start(self, sequence: SequenceState) -> None:
@@ -63,7 +63,7 @@ class StepPlan:
     def prefill(self, sequence: SequenceState) -> None:
         """As much of the prompt and its outputs as the budget allows, and then the first sample."""
         start, needed, outputs = sequence.table.num_computed, sequence.num_needed, sequence.outputs
-        end = max(start, min(needed, start + self.budget))
+        end = needed if sequence.is_one_span else max(start, min(needed, start + self.budget))
         work = Work(sequence, end)
         if end > start:
             span = self._cache.span(sequence, sequence.tokens[start:end])

@@ -30,12 +30,14 @@ from truetoken.library.arguments import (
 )
 from truetoken.library.batches import Question, generate_all, ids_of, score_all
 from truetoken.library.classification import Classification, Classifier
+from truetoken.library.embeddings import Ranked, embed_all, rerank_all
 from truetoken.library.progress import Progress
 from truetoken.library.results import Completion, Score, completion_of
 from truetoken.library.session import Session
 from truetoken.library.words import WordScorer, WordScores
 from truetoken.service import Chat, Options, PromptInput, Service, ServiceConfig, arrays, checks
 from truetoken.service.continuations import Ids
+from truetoken.service.pooling_inputs import PoolingOptions
 
 T = TypeVar("T")
 Prompt = str | Sequence[int]
@@ -291,6 +293,59 @@ class LLM:
             classifier.calibrate(rows.pop())
         results = list(map(classifier.result, items, rows))
         return results[0] if is_single else results
+
+    def embed(
+        self,
+        texts: str | Iterable[Prompt],
+        *,
+        prompt_name: str | None = None,
+        dimensions: int | None = None,
+        normalize: bool | None = None,
+        truncate_prompt_tokens: int | None = None,
+        truncation_side: Literal["left", "right"] | None = None,
+        add_special_tokens: bool | None = None,
+    ) -> NDArray[np.float32]:
+        """A text's vector, or [texts, dimensions] for a list of texts or of lists of token ids.
+
+        Pooling and normalising are the model's own. `prompt_name` picks one of its prompts.
+        """
+        options = PoolingOptions(
+            prompt_name=prompt_name,
+            dimensions=dimensions,
+            normalize=normalize,
+            truncate_prompt_tokens=truncate_prompt_tokens,
+            truncation_side=truncation_side,
+            add_special_tokens=add_special_tokens,
+        )
+        items = [texts] if isinstance(texts, str) else as_list("texts", texts)
+        rows = self._run(
+            lambda service, bar, _: embed_all(service, items, options, bar),
+            Progress(len(items), "text", self._shows_progress),
+        )
+        return np.squeeze(rows, 0) if isinstance(texts, str) else rows
+
+    def rerank(
+        self,
+        query: str,
+        documents: Iterable[str],
+        *,
+        top_n: int | None = None,
+        use_activation: bool = True,
+        truncate_prompt_tokens: int | None = None,
+    ) -> list[Ranked]:
+        """The documents by their relevance to the query, best first.
+
+        A cross-encoder's scores are from 0 to 1, or logits without `use_activation`. An embedding
+        model's are cosines.
+        """
+        options = PoolingOptions(
+            use_activation=use_activation, truncate_prompt_tokens=truncate_prompt_tokens
+        )
+        items = as_list("documents", documents)
+        return self._run(
+            lambda service, bar, _: rerank_all(service, query, items, top_n, options, bar),
+            Progress(len(items), "document", self._shows_progress),
+        )
 
     @overload
     def tokenize(  # type: ignore[overload-overlap]

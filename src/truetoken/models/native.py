@@ -1,6 +1,6 @@
 """From a checkpoint to a program for our own kernels."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from truetoken.checkpoints.checkpoint import Checkpoint
 from truetoken.errors import LoadError, UnsupportedModelError
@@ -8,8 +8,11 @@ from truetoken.kernels import _native
 from truetoken.kernels.program import Arithmetic, Program
 from truetoken.models.decoder import Decoder
 from truetoken.models.families import FAMILIES
+from truetoken.models.families.bert import ENCODERS, Encoder
 from truetoken.models.families.t5 import T5
 from truetoken.models.limits import decoder_start_id
+from truetoken.models.pooler import Pooler
+from truetoken.models.pooling import read_pooling
 from truetoken.models.settings import Settings
 from truetoken.models.weights import Weights
 
@@ -22,11 +25,20 @@ class NativeModel:
     max_context: int
     default_context: int
     decoder_start_id: int | None
+    encoder: Encoder | None  # set for a model that is only an encoder
+    generates: bool
+    pooler: Pooler | None
 
 
 def check_supported(checkpoint: Checkpoint) -> None:
     """Raises UnsupportedModelError, or LoadError for nonsense, without touching the weights."""
-    describe(checkpoint)
+    read_pooling(checkpoint, describe(checkpoint))
+
+
+def is_encoder(checkpoint: Checkpoint) -> bool:
+    """Only the native backend runs these."""
+    config = checkpoint.config
+    return str(config.get("model_type")) in ENCODERS and not config.get("is_decoder")
 
 
 def record(checkpoint: Checkpoint, kernels: _native.Kernels, arithmetic: Arithmetic) -> NativeModel:
@@ -38,11 +50,19 @@ def record(checkpoint: Checkpoint, kernels: _native.Kernels, arithmetic: Arithme
             checkpoint.generation_config, checkpoint.config, model.vocab_size
         )
     program = Program(kernels, arithmetic)
+    weights, pooling = Weights(checkpoint.tensors, program), read_pooling(checkpoint, model)
+    generates, pooler = not isinstance(model, Encoder), None
+    if pooling and isinstance(model, Decoder) and not model.tied:
+        generates = any(weights.has(f"{name}.weight") for name in model.layout.output)
+        model = replace(model, tied=not generates)  # the embedding stands in, and is never asked
     try:
-        model.record(program, Weights(checkpoint.tensors, program))
+        model.record(program, weights)
     except ValueError as error:
         raise LoadError(f"{checkpoint.name} has sizes that do not fit together: {error}") from error
     default_context, max_context = model.context_limits()
+    if pooling and not isinstance(model, T5):
+        pooler = pooling.load(model, weights, program)
+        default_context = min(default_context, pooling.max_length or default_context)
     return NativeModel(
         program=program,
         vocab_size=model.vocab_size,
@@ -50,16 +70,20 @@ def record(checkpoint: Checkpoint, kernels: _native.Kernels, arithmetic: Arithme
         max_context=max_context,
         default_context=default_context,
         decoder_start_id=start_id,
+        encoder=model if isinstance(model, Encoder) else None,
+        generates=generates,
+        pooler=pooler,
     )
 
 
-def describe(checkpoint: Checkpoint) -> Decoder | T5:
+def describe(checkpoint: Checkpoint) -> Decoder | T5 | Encoder:
     config = Settings(checkpoint.config)
     model_type = config.text("model_type")
-    if model_type not in FAMILIES:
+    read = FAMILIES.get(model_type) or ENCODERS.get(model_type)
+    if read is None:
         raise UnsupportedModelError(
             f"the native backend does not support model_type {model_type!r:.80} "
-            f"(it runs {', '.join(FAMILIES)})"
+            f"(it runs {', '.join((*FAMILIES, *ENCODERS))})"
         )
     for section in (config, config.section("text_config")):
         section.unsupported_if_set(
@@ -70,4 +94,4 @@ def describe(checkpoint: Checkpoint) -> Decoder | T5:
         )
         if not section.flag("is_causal", True):
             section.unsupported("is_causal")
-    return FAMILIES[model_type](config)
+    return read(config)

@@ -8,6 +8,7 @@ from truetoken.api.decisions import systemone
 from truetoken.api.megatron import routes as megatron
 from truetoken.api.openai import models
 from truetoken.api.openai import routes as openai
+from truetoken.api.pooling import routes as pooling
 from truetoken.api.responses import routes as responses
 
 ROUTERS = (
@@ -15,6 +16,7 @@ ROUTERS = (
     responses.router,
     anthropic.router,
     loglikelihood.router,
+    pooling.router,
     decisions.router,
     systemone.router,
     models.router,

@@ -24,6 +24,7 @@ async def distributions(
     service: Service, ids: Ids, start: int = 0, temperature: float | None = None
 ) -> "NDArray[np.float32]":
     """[len(ids) - start, vocabulary] logprobs. Row i is what follows token start + i."""
+    service.check_generates()
     logprobs = Logprobs(distributions_from=start, temperature=scoring_temperature(temperature))
     return _present((await _run(service, "distributions", ids, logprobs, ())).distributions)
 

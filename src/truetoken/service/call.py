@@ -45,8 +45,9 @@ class Choice(NamedTuple):
     stop_reason: str | int | None
     reasoning_tokens: int  # so far, tags included; they are the choice's first tokens
     has_whole_calls: bool  # so far the reply has a tool call, and none that is unfinished
-    distributions: "NDArray[np.float32] | None" = None  # these two as in Delta
+    distributions: "NDArray[np.float32] | None" = None  # these three as in Delta
     hidden_states: "NDArray[np.float32] | None" = None
+    pooled: "NDArray[np.float32] | None" = None
 
     @property
     def content(self) -> str:
@@ -174,6 +175,7 @@ class Call:
             prompt_scores=delta.prompt_scores,
             distributions=delta.distributions,
             hidden_states=delta.hidden_states,
+            pooled=delta.pooled,
             finish=delta.finish,
             stop_reason=delta.stop_reason,
             reasoning_tokens=reader.reasoning_tokens if reader else 0,

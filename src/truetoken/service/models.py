@@ -11,7 +11,8 @@ Task = Callable[[Service], bool]
 
 
 def can_generate(service: Service) -> bool:
-    return True
+    """A decoder that was trained to embed may generate too, but only if it is named."""
+    return service.card.pooling is None
 
 
 def can_chat(service: Service) -> bool:

@@ -10,6 +10,7 @@ from itertools import chain
 
 from truetoken.chat.messages import Chat
 from truetoken.config import ServiceConfig
+from truetoken.errors import InvalidRequestError
 from truetoken.grammar.compiler import try_grammar
 from truetoken.grammar.workers import GrammarWorkers
 from truetoken.service import checks
@@ -72,6 +73,16 @@ class Service:
         adapted._generator = AdapterClient(self._generator, adapter)
         return adapted
 
+    def unable_to(self, job: str) -> InvalidRequestError:
+        """The refusal of a job that the model was not made for."""
+        does = self.card.pooling.job if self.card.pooling else "generates text"
+        message = f"The model {self.model_names[0]!r} cannot {job}: it {does}."
+        return InvalidRequestError(message, "model")
+
+    def check_generates(self) -> None:
+        if not self.card.generates:
+            raise self.unable_to("generate text or give logprobs")
+
     async def stats(self) -> EngineStats:
         return await self._generator.stats()
 
@@ -85,6 +96,7 @@ class Service:
         self, inputs: Sequence[PromptInput], options: Options, fallback: Options = _NO_OPTIONS
     ) -> PreparedCall:
         """Checks and tokenises. `fallback` holds a front end's defaults, below the server's."""
+        self.check_generates()
         call_id = secrets.token_hex(16)
         size = _size_of_call(inputs, options)
         plan = await self.workers.run(
@@ -112,6 +124,7 @@ class Service:
         apart: bool = False,
     ) -> Split:
         """Tokenises for `score`. With `must_fit`, a context that is too long is refused early."""
+        self.check_generates()
         size = _SIZE_OF_A_CONTINUATION * input_size(continuations)
         if size:
             size = _size_of(chain([context], continuations), size)

@@ -77,6 +77,8 @@ class Cache:
         span = table.span(sequence.number, token_ids, start, num_drafts)
         if sequence.adapter is not None:
             span = span._replace(adapter=sequence.adapter)
+        if pooled := sequence.request.pooled:
+            span = span._replace(second_text_at=pooled.second_text_at)
         if source := sequence.source_table:
             return span._replace(source_blocks=source.ids, source_len=len(sequence.source))
         return span

@@ -1,0 +1,59 @@
+"""What sentence-transformers saves round a model: its modules, prompts and length."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from truetoken.checkpoints.files import is_file, read_json, read_json_list, stays_inside
+from truetoken.errors import LoadError
+
+# The weights of a dense module are small enough to be fetched with the settings.
+FILES = (
+    "modules.json",
+    "config_sentence_transformers.json",
+    "sentence_*_config.json",
+    "[0-9]_*/config.json",
+    "[0-9]_Dense/model.safetensors",
+)
+
+
+class Module(NamedTuple):
+    kind: str  # its class, such as Pooling
+    folder: Path
+
+    @property
+    def config(self) -> dict[str, Any]:
+        return read_json(self.folder / "config.json")
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    """Empty for a plain transformers folder."""
+
+    modules: tuple[Module, ...] = ()  # those that follow the transformer
+    settings: dict[str, Any] = field(default_factory=dict)  # of the whole, such as the prompts
+    transformer: dict[str, Any] = field(default_factory=dict)  # such as max_seq_length
+
+
+def read_pipeline(folder: Path) -> Pipeline:
+    """`folder` holds config.json. Older models keep that one level below modules.json."""
+    for root in (folder, folder.parent):
+        if not is_file(path := root / "modules.json"):
+            continue
+        modules = [_module(path, entry) for entry in read_json_list(path)]
+        if modules and modules[0] == ("Transformer", folder):
+            settings = root / "config_sentence_transformers.json"
+            own = min(folder.glob("sentence_*_config.json"), default=None)
+            return Pipeline(
+                tuple(modules[1:]),
+                read_json(settings) if is_file(settings) else {},
+                read_json(own) if own else {},
+            )
+    return Pipeline()
+
+
+def _module(path: Path, entry: object) -> Module:
+    place = entry.get("path") if isinstance(entry, dict) else None
+    if not isinstance(entry, dict) or not (place == "" or stays_inside(place)):
+        raise LoadError(f"{path} lists a module that has no path inside its folder")
+    return Module(str(entry.get("type")).rpartition(".")[2], path.parent / str(place))

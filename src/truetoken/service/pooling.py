@@ -1,0 +1,224 @@
+"""Embeddings, classes and relevance: calls that give one vector for each input."""
+
+import math
+import secrets
+from collections.abc import Awaitable, Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from truetoken.errors import GenerationError, InvalidRequestError
+from truetoken.service import checks
+from truetoken.service.options import Options
+from truetoken.service.pooling_inputs import Input, InputReader, PoolingOptions
+from truetoken.service.preparation import PreparedCall
+from truetoken.service.prompts import Prompt, input_size
+from truetoken.service.service import Service
+from truetoken.types import PoolingCard, Request, Stopping
+
+Floats = NDArray[np.float32]
+Runner = Callable[["PoolingCall", Sequence[Input]], Awaitable[list[Floats]]]
+
+_SIZE_OF_AN_INPUT = 64
+_NO_OUTPUT = Stopping(max_tokens=0)
+_PROMPTS_OF_DOCUMENTS = ("document", "passage", "corpus")
+
+
+class Result(NamedTuple):
+    rows: Floats  # one for each input; a pair's is one number
+    num_tokens: int
+
+
+def can_embed(service: Service) -> bool:
+    return service.card.pooling is not None and not service.card.pooling.labels
+
+
+def can_classify(service: Service) -> bool:
+    return service.card.pooling is not None and bool(service.card.pooling.labels)
+
+
+def is_cross_encoder(service: Service) -> bool:
+    return service.card.pooling is not None and len(service.card.pooling.labels) == 1
+
+
+async def _in_one_call(call: "PoolingCall", inputs: Sequence[Input]) -> list[Floats]:
+    return await call.run(inputs)
+
+
+@dataclass(frozen=True)
+class PoolingCall:
+    """Every input is checked before any runs. A `runner` may then submit them in parts."""
+
+    service: Service
+    options: PoolingOptions
+    runner: Runner = _in_one_call
+    call_id: str = ""
+
+    async def embed(self, sources: Sequence[Any]) -> Result:
+        """Of texts or of lists of token ids."""
+        call, card = self._checked(can_embed(self.service), "make embeddings")
+        vectors, num_tokens = await call._of_singles(sources)
+        options = call.options
+        normalizes = card.normalizes if options.normalize is None else options.normalize
+        rows = vectors[:, : options.dimensions]
+        return Result(_unit(rows).astype(np.float32) if normalizes else rows, num_tokens)
+
+    async def classify(self, sources: Sequence[Any]) -> Result:
+        """Each label's probability, or its logit."""
+        call, _ = self._checked(can_classify(self.service), "classify with labels of its own")
+        logits, num_tokens = await call._of_singles(sources)
+        return Result(
+            await self.service.workers.run(logits.size, lambda: call._activated(logits)), num_tokens
+        )
+
+    async def score(self, queries: Sequence[Any], documents: Sequence[Any]) -> Result:
+        """One query with each document, or each with its own.
+
+        A cross-encoder reads each pair. An embedding model gives the cosine of the two.
+        """
+        reads_pairs = is_cross_encoder(self.service)
+        call, card = self._checked(reads_pairs or can_embed(self.service), "score pairs of texts")
+        for name, texts in (("query", queries), ("documents", documents)):
+            self._check_count(name, texts)
+            for text in texts:
+                if not isinstance(text, str):
+                    raise checks.refusal(name, "text", text)
+        if len(queries) not in (1, len(documents)):
+            message = f"query must hold one text or {len(documents)}, not {len(queries)}"
+            raise InvalidRequestError(message, "query")
+        reader, options = call._reader(), call.options
+
+        def pairs() -> Iterable[Input]:
+            for index, text in enumerate(documents):
+                query = queries[index % len(queries)]
+                yield reader.pair("documents", f"[{index}]", query, text, card.default_prompt)
+
+        def apart() -> Iterable[Input]:
+            for name, texts, roles, most in (
+                ("query", queries, ("query",), options.max_tokens_per_query),
+                ("documents", documents, _PROMPTS_OF_DOCUMENTS, options.max_tokens_per_doc),
+            ):
+                prompt = next(filter(None, map(card.prompts.get, roles)), card.default_prompt)
+                for index, text in enumerate(texts):
+                    yield reader.text(name, _place(index, texts), text, prompt, most)
+
+        read = pairs() if reads_pairs else apart()
+        rows, num_tokens = await call._vectors([*queries, *documents], read)
+        if reads_pairs:
+            return Result(call._activated(rows)[:, 0], num_tokens)
+        units = _unit(rows)
+        cosines = (units[: len(queries)] * units[len(queries) :]).sum(1)
+        return Result(cosines.astype(np.float32), num_tokens)
+
+    async def run(self, inputs: Sequence[Input]) -> list[Floats]:
+        """Submits inputs that have been read, and waits for their vectors."""
+        requests = tuple(
+            Request(
+                call_id=self.call_id,
+                prompt_ids=ids,
+                seed=0,
+                stopping=_NO_OUTPUT,
+                pooled=pooled,
+                cache_salt=self.options.cache_salt,
+            )
+            for ids, pooled in inputs
+        )
+        prompts = tuple(Prompt(ids=ids) for ids, _ in inputs)
+        plan = PreparedCall(options=Options(), prompts=prompts, requests=requests, n=1, best_of=1)
+        choices = await (await self.service.submit(plan)).whole()
+        vectors = [choice.pooled for choice in choices if choice.pooled is not None]
+        if len(vectors) < len(inputs):
+            raise GenerationError("the request was cancelled")
+        return vectors
+
+    @property
+    def _card(self) -> PoolingCard:
+        assert self.service.card.pooling is not None
+        return self.service.card.pooling
+
+    def _checked(self, is_able: bool, job: str) -> tuple["PoolingCall", PoolingCard]:
+        """The same call, with an id and with its options in their plain form."""
+        if not is_able:
+            raise self.service.unable_to(job)
+        card, check = self._card, checks.Check(self.service.card, self.service.limits)
+        flags = ("add_special_tokens", "normalize", "use_activation")
+        rules: dict[str, Callable[[str, Any], Any]] = {
+            **dict.fromkeys(flags, check.flag),
+            "truncate_prompt_tokens": check.kept_tokens,
+            "truncation_side": lambda name, x: checks.one_of(name, x, ("left", "right")),
+            "prompt_name": self._prompt_name,
+            "cache_salt": check.text,
+            "dimensions": lambda name, x: checks.integer(name, x, 1, card.size),
+            "max_tokens_per_query": lambda name, x: check.count(name, x) or None,
+            "max_tokens_per_doc": lambda name, x: check.count(name, x) or None,
+        }
+        given = {name: value for name, value in vars(self.options).items() if value is not None}
+        plain = {name: rules[name](name, value) for name, value in given.items()}
+        return replace(self, options=PoolingOptions(**plain), call_id=secrets.token_hex(16)), card
+
+    def _prompt_name(self, name: str, value: Any) -> str:
+        if not self._card.prompts:
+            raise InvalidRequestError(f"{name} needs a model with prompts; this one has none", name)
+        return checks.one_of(name, value, tuple(self._card.prompts))
+
+    def _check_count(self, name: str, items: Sequence[Any]) -> None:
+        if not checks.items(name, items, self.service.limits.max_prompts):
+            raise InvalidRequestError(f"{name} must not be empty", name)
+
+    def _reader(self) -> InputReader:
+        service = self.service
+        return InputReader(
+            service.card, self._card, service.tokenizer, service.limits, self.options
+        )
+
+    async def _of_singles(self, sources: Sequence[Any]) -> Result:
+        self._check_count("input", sources)
+        reader, name = self._reader(), self.options.prompt_name
+        prompt = self._card.default_prompt if name is None else self._card.prompts[name]
+        inputs = (
+            reader.single("input", _place(i, sources), x, prompt) for i, x in enumerate(sources)
+        )
+        return await self._vectors(sources, inputs)
+
+    async def _vectors(self, sources: Sequence[Any], unread: Iterable[Input]) -> Result:
+        size = sum(_SIZE_OF_AN_INPUT + input_size(source) for source in sources)
+        inputs = await self.service.workers.run(size, lambda: list(unread))
+        rows = np.stack(await self.runner(self, inputs))
+        if not np.isfinite(rows).all():
+            raise GenerationError("the model's output is not finite")
+        return Result(rows, sum(len(ids) for ids, _ in inputs))
+
+    def _activated(self, logits: Floats) -> Floats:
+        kind = self._card.activation
+        if kind == "none" or self.options.use_activation is False:
+            return logits
+        activate = _softmax if kind == "softmax" else _sigmoids
+        return np.array(list(map(activate, logits.tolist())), np.float32)
+
+
+def best_first(scores: Floats, top_n: int | None) -> list[tuple[int, float]]:
+    """Indices with their scores. Ties keep their order, and 0 or None asks for all."""
+    return sorted(enumerate(scores.tolist()), key=lambda item: -item[1])[: top_n or None]
+
+
+def _place(index: int, items: Sequence[Any]) -> str:
+    return f"[{index}]" if len(items) > 1 else ""
+
+
+def _unit(rows: Floats) -> NDArray[np.float64]:
+    wide = rows.astype(np.float64)
+    return np.asarray(wide / np.maximum(np.sqrt((wide * wide).sum(1, keepdims=True)), 1e-12))
+
+
+# NumPy's exp differs between instruction sets, so these use `math`.
+def _softmax(logits: list[float]) -> list[float]:
+    highest = max(logits)
+    powers = [math.exp(logit - highest) for logit in logits]
+    total = math.fsum(powers)
+    return [power / total for power in powers]
+
+
+def _sigmoids(logits: list[float]) -> list[float]:
+    return [_softmax([logit, 0.0])[0] for logit in logits]
