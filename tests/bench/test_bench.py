@@ -15,6 +15,8 @@ from truetoken.bench.targets import Target
 from truetoken.bench.workloads import WORKLOADS
 from truetoken.config import EngineConfig
 
+pytestmark = pytest.mark.slow
+
 
 def bench(*arguments):
     return subprocess.run([*COMMAND, "bench", *map(str, arguments)], capture_output=True, text=True)
@@ -45,7 +47,7 @@ def test_a_local_model_and_a_url_take_turns(tmp_path, server):
 
 
 def test_a_models_work_is_counted_from_its_shapes(server):
-    limits = measure_limits(EngineConfig(model=server.model, threads=1))
+    limits = measure_limits(EngineConfig(model=server.model, threads=1, weight_packing=False))
     assert limits.products_per_token == 30 * 576 * (960 + 576 + 3 * 1536)
     assert limits.products_per_key == 30 * 2 * 576
     assert limits.weight_bytes == 2 * (limits.products_per_token + 49152 * 576)

@@ -69,8 +69,10 @@ class ReasoningFormat:
         """All that comes before the calls or the answer. `is_open`: the prompt has the opener."""
         rest = writer.text_through(self.closer)
         # Models differ in their gap. It is fixed only if the answer may itself begin with one.
-        for line_break in self.gap:
-            rest += f" {writer.literal(line_break)}{'' if writer.may_start_with_space else '?'}"
+        # It is one lexeme, since free text that begins with spaces would win over a shorter one.
+        if self.gap:
+            gap = writer.literal(self.gap)
+            rest += f" {gap}" if writer.may_start_with_space else rf" /\n{{1,{len(self.gap)}}}/?"
         # Lazy, so that free text cannot claim the opener as its own beginning.
         opener = writer.rule(writer.literal(self.opener), is_lazy=True)
         return rest if is_open else f"({opener} {rest})?"
