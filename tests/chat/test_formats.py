@@ -140,7 +140,7 @@ def ask(family, script="", options=None, settings=None, **chat):
     async def run():
         given = Options(**{"seed": 0, "max_tokens": 900} | (options or {}))
         call = await service.start([Chat(**{"messages": HELLO} | chat)], given)
-        assert not call.plan.warnings
+        assert not call.prepared.warnings
         return await call.whole()
 
     choices = asyncio.run(run())
@@ -322,15 +322,15 @@ def test_a_tool_that_cannot_be_compiled_does_not_fail_the_others(family):
         {"type": "array"},
     ]
 
-    def plan(strict):
+    def prepare(strict):
         tools = [{"name": f"f{n}", "parameters": s, "strict": strict} for n, s in enumerate(hard)]
         tools = [*TOOLS, *({"function": tool} for tool in tools[: 2 if strict else 3])]
         chat = Chat(messages=HELLO, tools=tools, tool_choice="required")
-        return asyncio.run(service.plan([chat], Options()))
+        return asyncio.run(service.prepare([chat], Options()))
 
-    first, second, third = plan(False).warnings
+    first, second, third = prepare(False).warnings
     assert "'f0', pattern at" in first
     assert "'f1', every keyword" in second
     assert "'f2'" in third
     with pytest.raises(InvalidRequestError, match="'f0' cannot be enforced"):
-        plan(True)
+        prepare(True)

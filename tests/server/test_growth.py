@@ -59,7 +59,7 @@ def planning(make_call):
     def prepare(model, scale):
         planner = CallPreparer(model.card, model.tokenizer, ServiceConfig())
         inputs, options = make_call(scale)
-        return lambda: planner.plan(inputs, options, Options(), "call")
+        return lambda: planner.prepare(inputs, options, Options(), "call")
 
     return prepare
 

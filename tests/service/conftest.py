@@ -30,5 +30,5 @@ def make_service():
 @pytest.fixture(scope="session")
 def prepare():
     return lambda service, source, **options: asyncio.run(
-        service.plan([source], Options(**options))
+        service.prepare([source], Options(**options))
     )

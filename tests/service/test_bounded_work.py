@@ -67,7 +67,7 @@ def test_work_stops_when_nobody_waits(make_service, monkeypatch):
         return read(*arguments)
 
     async def leave():
-        task = asyncio.create_task(service.plan(["a " * 50] * 2000, Options()))
+        task = asyncio.create_task(service.prepare(["a " * 50] * 2000, Options()))
         await asyncio.to_thread(begun.wait, 30)
         task.cancel()
         await asyncio.wait([task])

@@ -44,7 +44,7 @@ def service(make_service):
 
 def prepared(service, **options):
     options = Options(**{"seed": 0, "truncate_prompt_tokens": 3, **options})
-    call = asyncio.run(service.plan(["one two three four"], options))
+    call = asyncio.run(service.prepare(["one two three four"], options))
     return call.prompts, [replace(request, call_id="") for request in call.requests]
 
 

@@ -50,7 +50,7 @@ def test_every_other_cut_of_a_text_keeps_its_bos_and_ids_stay_as_given(make_serv
         split = await service.split(TEXT, [[9]])
         return await service.score(split, Options(truncate_prompt_tokens=3))
 
-    assert asyncio.run(scored()).call.plan.requests[0].prompt_ids == (1, *ids[-2:], 9)
+    assert asyncio.run(scored()).call.prepared.requests[0].prompt_ids == (1, *ids[-2:], 9)
 
 
 def test_a_token_that_the_embedding_lacks_is_the_callers_mistake(make_service, prepare):
@@ -108,7 +108,7 @@ def test_the_reply_limit_counts_what_is_produced(make_service, max_tokens):
 
 def test_max_tokens_minus_one_lifts_every_default(make_service):
     service = make_service(generation_config={"max_new_tokens": 9})
-    call = asyncio.run(service.plan(["a"], Options(max_tokens=-1), Options(max_tokens=16)))
+    call = asyncio.run(service.prepare(["a"], Options(max_tokens=-1), Options(max_tokens=16)))
     assert call.requests[0].stopping.max_tokens is None
 
 

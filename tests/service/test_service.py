@@ -32,8 +32,8 @@ def service(model):
     return Service(model.card, model.tokenizer, model.generator)
 
 
-def plan(service, source=QUESTION, **options):
-    return asyncio.run(service.plan([source], Options(**options)))
+def prepare(service, source=QUESTION, **options):
+    return asyncio.run(service.prepare([source], Options(**options)))
 
 
 def test_an_answer_starts_its_own_text_and_echo_shifts_its_offsets(service):
@@ -58,38 +58,38 @@ def test_cancelling_finishes_every_choice(service):
 
 def test_special_tokens_are_added_to_text_only(service):
     (eos_id,) = service.card.eos_ids
-    bare = plan(service, add_special_tokens=False).prompts[0].ids
-    assert plan(service).prompts[0].ids == (*bare, eos_id)
-    assert plan(service, bare).prompts[0].ids == bare
+    bare = prepare(service, add_special_tokens=False).prompts[0].ids
+    assert prepare(service).prompts[0].ids == (*bare, eos_id)
+    assert prepare(service, bare).prompts[0].ids == bare
 
 
 def test_numpy_values_become_plain_ones(service):
-    (request,) = plan(service, np.array([5, 6]), top_k=np.int64(3), seed=-2).requests
+    (request,) = prepare(service, np.array([5, 6]), top_k=np.int64(3), seed=-2).requests
     assert {type(value) for value in (*request.prompt_ids, request.sampling.top_k)} == {int}
     assert request.seed == 2**64 - 2
 
 
 def test_minus_one_truncates_to_the_context_less_one(service):
-    prompt = plan(service, "word " * 30_000, truncate_prompt_tokens=-1).prompts[0]
+    prompt = prepare(service, "word " * 30_000, truncate_prompt_tokens=-1).prompts[0]
     assert len(prompt.ids) == service.card.context_len - 1
 
 
 @pytest.mark.parametrize("options", [{"logprobs": 0, "echo": True}, {"prompt_logprobs": 0}])
 def test_an_encoders_input_has_no_logprobs(service, options):
     with pytest.raises(InvalidRequestError, match="encoder-decoder") as caught:
-        plan(service, **options)
+        prepare(service, **options)
     assert caught.value.param == list(options)[-1]
 
 
 def test_a_model_without_a_template_points_to_the_flag(service):
     with pytest.raises(InvalidRequestError, match="--chat-template"):
-        plan(service, Chat(messages=[{"role": "user", "content": "Hello"}]))
+        prepare(service, Chat(messages=[{"role": "user", "content": "Hello"}]))
 
 
 def test_errors_can_use_a_front_ends_names(service):
     names = {"min_tokens": "min_new_tokens", "max_tokens": "max_new_tokens"}
     with pytest.raises(InvalidRequestError) as caught, field_names(names):
-        plan(service, min_tokens=3, max_tokens=2)
+        prepare(service, min_tokens=3, max_tokens=2)
     assert str(caught.value) == "min_new_tokens (3) must not exceed max_new_tokens (2)"
     assert caught.value.param == "min_new_tokens"
 
@@ -99,7 +99,7 @@ def test_the_caller_beats_the_server_which_beats_the_front_end(model):
     config = ServiceConfig(override_generation_config={"stop": ["x"], "top_p": 0.5})
     service = Service(card, model.tokenizer, model.generator, config)
     given, fallback = Options(stop=[], max_tokens=2), Options(top_k=9, min_p=0.1)
-    (request,) = asyncio.run(service.plan([QUESTION], given, fallback)).requests
+    (request,) = asyncio.run(service.prepare([QUESTION], given, fallback)).requests
     assert (request.sampling.top_k, request.sampling.top_p, request.sampling.min_p) == (5, 0.5, 0.1)
     assert (request.stopping.strings, request.stopping.min_tokens) == ((), 2)
 

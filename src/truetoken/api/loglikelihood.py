@@ -102,7 +102,7 @@ def router(models: ServedModels, reader: BodyReader) -> APIRouter:
         with field_names({"logprobs": "top_logprobs"}):
             scoring = await service.score(split, body.options())
         choices = await whole_choices(request, scoring.call)
-        k, usage = scoring.call.plan.options.logprobs, scoring.usage
+        k, usage = scoring.call.prepared.options.logprobs, scoring.usage
 
         def render() -> Response:
             items = (
@@ -122,7 +122,7 @@ def router(models: ServedModels, reader: BodyReader) -> APIRouter:
                         "total_tokens": usage.prompt_tokens,
                         "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
                     },
-                    **warnings_of(body, scoring.call.plan),
+                    **warnings_of(body, scoring.call.prepared),
                 }
             )
 

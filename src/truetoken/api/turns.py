@@ -68,7 +68,7 @@ async def respond(
 ) -> Response:
     def size_at(part: Choice) -> int:
         """The last part has the whole reply written, and the conversation stored."""
-        usage, width = call.usage, 1 + (call.plan.requests[0].logprobs.output or 0)
+        usage, width = call.usage, 1 + (call.prepared.requests[0].logprobs.output or 0)
         return width * usage.completion_tokens + usage.prompt_tokens if part.finish else 0
 
     async def stream() -> AsyncGenerator[bytes, None]:

@@ -74,7 +74,7 @@ class Conversation:
     def check(self) -> None:
         """A model with no template, or a bad option, fails before anybody has typed."""
         with _in_command_terms():
-            self._session.run(lambda service: service.plan([self._chat("Hi", 0)], self._options))
+            self._session.run(lambda service: service.prepare([self._chat("Hi", 0)], self._options))
 
     def take(self, message: str) -> bool:
         """Acts on one message or command. False ends the conversation."""
@@ -126,7 +126,7 @@ class Conversation:
         context_len = self._session.service.card.context_len
         room = min(self._options.max_tokens or context_len, context_len // 4)
         chat, options = self._chat(message, 0), Options(mean_gen_len=room)
-        prepared = self._session.run(lambda service: service.plan([chat], options))
+        prepared = self._session.run(lambda service: service.prepare([chat], options))
         return prepared.prompts[0].dropped_messages
 
     def _chat(self, message: str, start: int) -> Chat:

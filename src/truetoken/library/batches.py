@@ -48,12 +48,12 @@ async def generate_all(
     for start in range(0, len(inputs), _PROMPTS_AT_ONCE):
         part = inputs[start : start + _PROMPTS_AT_ONCE]
         try:
-            calls.append(await service.plan(part, options, fallback))
+            calls.append(await service.prepare(part, options, fallback))
         except InvalidRequestError as error:
             if error.param in ("prompt", "messages"):
                 for index, source in enumerate(part, start):
                     with naming_item(index, len(inputs)):
-                        await service.plan([source], options, fallback)
+                        await service.prepare([source], options, fallback)
             raise
         await asyncio.sleep(0)
 
@@ -62,7 +62,7 @@ async def generate_all(
         call = await service.submit(
             replace(prepared, prompts=(prepared.prompts[index],), requests=requests)
         )
-        warnings.extend(call.plan.warnings)
+        warnings.extend(call.prepared.warnings)
         choices = await call.whole()
         progress.advance(1)
         return choices

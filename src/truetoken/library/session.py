@@ -125,7 +125,7 @@ class Session:
 
         async def start(service: Service) -> AsyncIterator[list[Choice]]:
             calls.append(await service.start([source], options, fallback))
-            warnings.extend(calls[0].plan.warnings)
+            warnings.extend(calls[0].prepared.warnings)
             return aiter(calls[0])
 
         async def read(_: Service) -> list[Choice] | None:

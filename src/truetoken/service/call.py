@@ -80,8 +80,8 @@ class Choice(NamedTuple):
 class Call:
     """Read it once, by `async for` or `whole`. A reader that stops early must call `cancel`."""
 
-    def __init__(self, plan: PreparedCall, generation: Generation) -> None:
-        self.plan = plan
+    def __init__(self, prepared: PreparedCall, generation: Generation) -> None:
+        self.prepared = prepared
         self._generation = generation
         self._num_generated = 0
         self._cached_tokens: dict[int, int] = {}  # by request, from its first delta
@@ -89,15 +89,15 @@ class Call:
 
     async def __aiter__(self) -> AsyncIterator[list[Choice]]:
         """Yields what is new since the last read. Raises GenerationError on a fault of ours."""
-        if self.plan.best_of > self.plan.n:
+        if self.prepared.best_of > self.prepared.n:
             yield await self.whole()
             return
         opened: set[int] = set()
         try:
-            async for news in self._generation:
-                self._count(news)
-                yield [self._choice(i, i, news[i], i not in opened) for i in sorted(news)]
-                opened.update(news)
+            async for changed in self._generation:
+                self._count(changed)
+                yield [self._choice(i, i, changed[i], i not in opened) for i in sorted(changed)]
+                opened.update(changed)
         finally:
             self.cancel()
 
@@ -105,13 +105,13 @@ class Call:
         """Every choice, in order. Under `best_of`, each prompt's best come first."""
         deltas: defaultdict[int, list[Delta]] = defaultdict(list)
         try:
-            async for news in self._generation:
-                self._count(news)
-                for index, delta in news.items():
+            async for changed in self._generation:
+                self._count(changed)
+                for index, delta in changed.items():
                     deltas[index].append(delta)
         finally:
             self.cancel()
-        sums = [add_deltas(deltas[index]) for index in range(len(self.plan.requests))]
+        sums = [add_deltas(deltas[index]) for index in range(len(self.prepared.requests))]
         return [self._choice(k, i, sums[i], True) for k, i in enumerate(self._winners(sums))]
 
     def cancel(self) -> None:
@@ -124,16 +124,16 @@ class Call:
         # A prompt's candidates share its work, so it was cached as far as it was for all of them.
         cached: dict[int, int] = {}
         for index, count in self._cached_tokens.items():
-            position = index // self.plan.best_of
+            position = index // self.prepared.best_of
             cached[position] = min(count, cached.get(position, count))
         return Usage(
-            prompt_tokens=sum(len(prompt.ids) for prompt in self.plan.prompts),
+            prompt_tokens=sum(len(prompt.ids) for prompt in self.prepared.prompts),
             completion_tokens=self._num_generated,
             cached_tokens=sum(cached.values()),
         )
 
-    def _count(self, news: dict[int, Delta]) -> None:
-        for index, delta in news.items():
+    def _count(self, changed: dict[int, Delta]) -> None:
+        for index, delta in changed.items():
             if delta.is_callers_error:
                 raise InvalidRequestError(str(delta.error))
             if delta.finish is Finish.ERROR:
@@ -142,7 +142,7 @@ class Call:
             self._num_generated += len(delta.tokens)
 
     def _winners(self, sums: Sequence[Delta]) -> Sequence[int]:
-        n, best_of = self.plan.n, self.plan.best_of
+        n, best_of = self.prepared.n, self.prepared.best_of
         if best_of == n:
             return range(len(sums))
         winners = []
@@ -152,13 +152,13 @@ class Call:
         return winners
 
     def _choice(self, number: int, index: int, delta: Delta, is_first: bool) -> Choice:
-        prompt = self.plan.prompts[index // self.plan.best_of]
+        prompt = self.prepared.prompts[index // self.prepared.best_of]
         text, tokens = delta.text, delta.tokens
-        if self.plan.options.echo:
+        if self.prepared.options.echo:
             shift = len(prompt.text)
             text = prompt.text + text if is_first else text
             tokens = tuple(OutputToken(t.id, t.bytes, t.offset + shift, t.score) for t in tokens)
-        seed, form = self.plan.requests[index].seed, prompt.reply_format
+        seed, form = self.prepared.requests[index].seed, prompt.reply_format
         if is_first and (form.reasoning or form.calls):
             self._readers[number] = ReplyReader(form, partial(_call_id, seed, number, prompt))
         parts: tuple[Part, ...] = (Text(text),) if text else ()

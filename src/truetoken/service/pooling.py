@@ -126,8 +126,10 @@ class PoolingCall:
             for ids, pooled in inputs
         )
         prompts = tuple(Prompt(ids=ids) for ids, _ in inputs)
-        plan = PreparedCall(options=Options(), prompts=prompts, requests=requests, n=1, best_of=1)
-        choices = await (await self.service.submit(plan)).whole()
+        prepared = PreparedCall(
+            options=Options(), prompts=prompts, requests=requests, n=1, best_of=1
+        )
+        choices = await (await self.service.submit(prepared)).whole()
         vectors = [choice.pooled for choice in choices if choice.pooled is not None]
         if len(vectors) < len(inputs):
             raise GenerationError("the request was cancelled")

@@ -56,7 +56,7 @@ class CallPreparer:
         )
         self.reader = PromptReader(card, tokenizer, config)
 
-    def plan(
+    def prepare(
         self, inputs: Sequence[PromptInput], options: Options, fallback: Options, call_id: str
     ) -> PreparedCall:
         given, options = options, self._settle(options, fallback)

@@ -102,7 +102,7 @@ class ScoringPreparer:
                 )
         return options
 
-    def plan(self, split: Split, options: Options, call_id: str) -> PreparedCall:
+    def prepare(self, split: Split, options: Options, call_id: str) -> PreparedCall:
         options = self.check(split, options)
         kept = [self._num_kept(split.context, ids, options) for ids in split.continuations]
         num_top = (options.logprobs or 0) + len(options.logprob_token_ids or ())

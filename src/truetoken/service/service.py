@@ -90,29 +90,35 @@ class Service:
         self, inputs: Sequence[PromptInput], options: Options, fallback: Options = _NO_OPTIONS
     ) -> Call:
         """Prepares and submits. Once this returns, the call is valid and admitted."""
-        return await self.submit(await self.plan(inputs, options, fallback))
+        return await self.submit(await self.prepare(inputs, options, fallback))
 
-    async def plan(
+    async def prepare(
         self, inputs: Sequence[PromptInput], options: Options, fallback: Options = _NO_OPTIONS
     ) -> PreparedCall:
         """Checks and tokenises. `fallback` holds a front end's defaults, below the server's."""
         self.check_generates()
         call_id = secrets.token_hex(16)
         size = _size_of_call(inputs, options)
-        plan = await self.workers.run(
-            size, lambda: self._preparer.plan(inputs, options, fallback, call_id)
+        prepared = await self.workers.run(
+            size, lambda: self._preparer.prepare(inputs, options, fallback, call_id)
         )
         tried = {}
-        for grammar in dict.fromkeys(filter(None, (request.grammar for request in plan.requests))):
+        for grammar in dict.fromkeys(
+            filter(None, (request.grammar for request in prepared.requests))
+        ):
             passed = await self._sandbox.run(replace(grammar, prefill="", budget=None))
             tried[grammar] = replace(passed, prefill=grammar.prefill, budget=grammar.budget)
-        return await self.workers.run(size, lambda: _with_grammars(plan, tried)) if tried else plan
+        return (
+            await self.workers.run(size, lambda: _with_grammars(prepared, tried))
+            if tried
+            else prepared
+        )
 
-    async def submit(self, plan: PreparedCall) -> Call:
+    async def submit(self, prepared: PreparedCall) -> Call:
         """Raises OverloadedError if the queue has no room for the whole call."""
-        generation = await self._generator.submit(plan.requests)
+        generation = await self._generator.submit(prepared.requests)
         limit = self.limits.max_reply_entries
-        return Call(plan, BoundedGeneration(generation, plan.output_room, limit))
+        return Call(prepared, BoundedGeneration(generation, prepared.output_room, limit))
 
     async def split(
         self,
@@ -145,8 +151,8 @@ class Service:
         """Prepares and submits. Calls that share an id run in order, and do not take turns."""
         name = call_id or secrets.token_hex(16)
         size = len(split.continuations) * (_SIZE_OF_A_SEQUENCE + len(split.context) // 64)
-        plan = await self.workers.run(size, lambda: self._scoring.plan(split, options, name))
-        return Scoring(await self.submit(plan), split.continuations)
+        prepared = await self.workers.run(size, lambda: self._scoring.prepare(split, options, name))
+        return Scoring(await self.submit(prepared), split.continuations)
 
     async def tokenize(
         self, source: str | Chat, *, add_special_tokens: bool | None = None
@@ -176,11 +182,11 @@ def _fingerprint_of(config: ServiceConfig) -> str:
     return f"-{hashlib.sha256(text.encode()).hexdigest()[:8]}" if changed else ""
 
 
-def _with_grammars(plan: PreparedCall, tried: dict[Grammar, Grammar]) -> PreparedCall:
+def _with_grammars(prepared: PreparedCall, tried: dict[Grammar, Grammar]) -> PreparedCall:
     """With each grammar as the sandbox passed it, and warnings of what it leaves out."""
-    requests = (replace(r, grammar=tried[r.grammar]) if r.grammar else r for r in plan.requests)
+    requests = (replace(r, grammar=tried[r.grammar]) if r.grammar else r for r in prepared.requests)
     warnings = dict.fromkeys(text for grammar in tried.values() for text in grammar.warnings)
-    return replace(plan, requests=tuple(requests), warnings=(*plan.warnings, *warnings))
+    return replace(prepared, requests=tuple(requests), warnings=(*prepared.warnings, *warnings))
 
 
 def _size_of_call(inputs: Sequence[PromptInput], options: Options) -> int:

@@ -47,7 +47,7 @@ def router(models: ServedModels, reader: BodyReader) -> APIRouter:
             chat = body.chat(conversation)
             call = await service.start([chat], body.options())
             shows = not (body.thinking and body.thinking.display == "omitted")
-            warnings = warnings_of(body, call.plan)
+            warnings = warnings_of(body, call.prepared)
             writer = MessageWriter(service, call, warnings, keep, shows_thinking=shows)
             return await respond(request, service, call, writer, body)
 

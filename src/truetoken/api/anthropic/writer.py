@@ -48,7 +48,7 @@ class MessageWriter:
         self._call, self._on_end, self._shows_thinking = call, on_end, shows_thinking
         self._content: list[Json] = []
         self._message: Json = {
-            "id": f"msg_{call.plan.requests[0].call_id}",
+            "id": f"msg_{call.prepared.requests[0].call_id}",
             "type": "message",
             "role": "assistant",
             "model": service.model_names[0],

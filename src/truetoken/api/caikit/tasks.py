@@ -38,7 +38,7 @@ class TextGeneration:
     async def stream(self) -> AsyncGenerator[Result, None]:
         """GeneratedTextStreamResults. The first does not wait for the model."""
         # A seed that we chose is the only way to repeat a sample, so a stream reports it.
-        used = self.call.plan.requests[0].seed
+        used = self.call.prepared.requests[0].seed
         seed = used if self.parameters.samples else self.parameters.seed
         opening: Result = {
             "generated_text": self._preserved_text(),

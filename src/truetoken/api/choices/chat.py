@@ -155,9 +155,9 @@ class ChatWriter:
 async def reply(request: Request, service: Service, body: ChatCompletionRequest) -> Response:
     chat, options = body.chat(body.messages), body.options()
     with field_names(body.field_names()):
-        plan = await service.plan([chat], options)
+        prepared = await service.prepare([chat], options)
         writer = ChatWriter(
-            body, plan.options, service.chat_token_texts, service.tokenizer.token_bytes
+            body, prepared.options, service.chat_token_texts, service.tokenizer.token_bytes
         )
-        call = await service.submit(plan)
+        call = await service.submit(prepared)
     return await respond(request, service, body, call, writer)

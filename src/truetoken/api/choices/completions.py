@@ -85,5 +85,5 @@ async def reply(
     inputs, options = body.inputs(), body.options()
     with field_names(body.field_names()):
         call = await service.start(inputs, options, _DEFAULTS)
-    writer = writer_type(body, call.plan.options, service.completion_token_texts)
+    writer = writer_type(body, call.prepared.options, service.completion_token_texts)
     return await respond(request, service, body, call, writer)

@@ -51,13 +51,13 @@ async def respond(
     request: Request, service: Service, body: GenerationFields, call: Call, writer: ChoiceWriter
 ) -> Response:
     head = {
-        "id": f"{writer.id_prefix}-{body.request_id or call.plan.requests[0].call_id}",
+        "id": f"{writer.id_prefix}-{body.request_id or call.prepared.requests[0].call_id}",
         "object": writer.chunk_object if body.stream else writer.whole_object,
         "created": int(time.time()),
         "model": service.model_names[0],
         "system_fingerprint": service.card.fingerprint,
     }
-    warnings = warnings_of(body, call.plan)
+    warnings = warnings_of(body, call.prepared)
     if body.stream:
         return EventStream(call, _events(call, writer, head, warnings, body))
     with field_names(body.field_names()):  # a grammar may fail in the middle of a reply
@@ -115,7 +115,7 @@ async def _events(
 
 
 def _num_entries(call: Call, choices: Sequence[Choice]) -> int:
-    asked = call.plan.requests[0].logprobs
+    asked = call.prepared.requests[0].logprobs
     output_width = 1 + (asked.output or 0) + len(asked.token_ids)
     prompt_width = 1 + (asked.prompt or 0)
     return sum(len(c.tokens) * output_width + len(c.prompt_scores) * prompt_width for c in choices)

@@ -47,7 +47,7 @@ def router(models: ServedModels, reader: BodyReader) -> APIRouter:
         service = models.resolve(None)
         call = await prompts_api.start(service, body)
         choices, texts = await whole_choices(request, call), service.completion_token_texts
-        warnings = warnings_of(body, call.plan)
+        warnings = warnings_of(body, call.prepared)
         return await asyncio.to_thread(
             lambda: json_response(prompts_api.reply(body, choices, texts) | warnings)
         )

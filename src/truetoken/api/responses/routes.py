@@ -46,11 +46,11 @@ def router(models: ServedModels, reader: BodyReader) -> APIRouter:
             size = INLINE_SIZE + size_of(body.input, body.tools, body.metadata, body.text.format)
             messages, tools, echo = await service.workers.run(size, translate)
             options = body.options(service.card.context_len)
-            plan = await service.plan([body.chat(messages, tools)], options)
-            if num_dropped := plan.prompts[0].dropped_messages:
+            prepared = await service.prepare([body.chat(messages, tools)], options)
+            if num_dropped := prepared.prompts[0].dropped_messages:
                 body.warn(f"The oldest {num_dropped} messages were left out, to fit the context.")
-            call = await service.submit(plan)
-            fields = echo | warnings_of(body, plan)
+            call = await service.submit(prepared)
+            fields = echo | warnings_of(body, prepared)
             writer = ResponseWriter(service, call, fields, tools.origins, keep)
             return await respond(request, service, call, writer, body)
 

@@ -39,8 +39,8 @@ class ResponseWriter:
         on_end: Callable[[str, list[Json], bytes], None],
     ) -> None:
         self._service, self._call, self._origins, self._on_end = service, call, origins, on_end
-        request = call.plan.requests[0]
-        self._name, self._num_alternatives = request.call_id, call.plan.options.logprobs
+        request = call.prepared.requests[0]
+        self._name, self._num_alternatives = request.call_id, call.prepared.options.logprobs
         self._output: list[Json] = []
         sampled = ("temperature", "top_p", "presence_penalty", "frequency_penalty")
         self._response: Json = {
