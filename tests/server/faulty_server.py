@@ -9,7 +9,7 @@ from truetoken.service import Service
 
 
 def plant_faults():
-    add, step, start = Engine.add, Engine.step, Service.start
+    enqueue, step, start = Engine.enqueue, Engine.step, Service.start
 
     def raise_with(text):
         def fail(*arguments):
@@ -17,14 +17,14 @@ def plant_faults():
 
         return fail
 
-    def faulty_add(self, request, *arguments):
-        number = add(self, request, *arguments)
+    def faulty_enqueue(self, sequence):
+        enqueue(self, sequence)
+        request = sequence.request
         fail = raise_with(self.tokenizer.decode(request.prompt_ids))
         if "fault in the engine" in request.stopping.strings:
             self.backend.run = fail
         if "fault in a sequence" in request.stopping.strings:
-            self._sequences[number].transcript.push = fail
-        return number
+            sequence.transcript.push = fail
 
     async def faulty_start(self, inputs, options, *arguments):
         if "wait in a route" in (options.stop or ()):
@@ -41,7 +41,7 @@ def plant_faults():
         time.sleep(0.01)
         return step(self)
 
-    Engine.add, Engine.step, Service.start = faulty_add, slow_step, faulty_start
+    Engine.enqueue, Engine.step, Service.start = faulty_enqueue, slow_step, faulty_start
 
 
 if __name__ == "__main__":

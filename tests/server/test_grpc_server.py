@@ -79,7 +79,9 @@ def engine(request, engines, monkeypatch):
     chosen = engines(getattr(request, "param", None) or str(tiny_model()))
     step = chosen.step
     monkeypatch.setattr(chosen, "step", lambda: time.sleep(0.005) or step())
-    return chosen
+    yield chosen
+    for number in list(chosen._sequences):  # a runner that is closed leaves its own behind
+        chosen.cancel(number)
 
 
 both_kinds = pytest.mark.parametrize(

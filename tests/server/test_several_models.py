@@ -111,7 +111,7 @@ def test_vllms_flags_take_effect(read, tmp_path):
 def test_a_flag_with_no_effect_says_why(read, caplog, flag):
     assert read("A", *flag.split()) == read("A")
     [line] = caplog.messages
-    assert re.match(rf"{flag.split()[0]}.* changes nothing here: \w", line)
+    assert re.match(rf"{flag.split()[0]}.* changes nothing here: [\w-]", line)
 
 
 @pytest.mark.parametrize(
