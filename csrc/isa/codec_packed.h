@@ -15,7 +15,7 @@ namespace tt {
 namespace {
 
 struct PackedCodec {
-  static constexpr int kDirectRows = 3;
+  static constexpr int kDirectRows = 4;
   static constexpr int kStepWeights = 4 * kPanelWidth, kStepBytes = kStepWeights * 3 / 2;
   static constexpr int kWeightsPerOutlier = 512;  // with more outliers, a panel is not packed
   // An outlier is its weight's index in 24 bits, and then its high byte.
@@ -116,9 +116,11 @@ struct PackedCodec {
       step_end += kStepWeights;
       if (__builtin_expect(load<uint32_t>(outliers) >> 8 < step_end, false)) add_outliers(high);
       TT_UNROLL for (int second = 0; second < 2; second++) {
-        give_bf16_pairs<I>(take, [&](int v) TT_LAMBDA {
-          return interleave(load<Words>(w + (2 + v) * kVectorBytes), high[v], second);
-        });
+        Line pairs;
+        TT_UNROLL for (int v = 0; v < kPanelVectors; v++) {
+          pairs[v] = interleave(load<Words>(w + (2 + v) * kVectorBytes), high[v], second);
+        }
+        give_bf16_pairs<I>(take, [&](int v) TT_LAMBDA { return pairs[v]; });
       }
     }
   }

@@ -210,7 +210,7 @@ struct QuantizedWeights {
 template <Codes C>
 struct QuantizedCodec : QuantizedWeights {
   static constexpr CodeBits kBits = bits_of(C);
-  static constexpr int kDirectRows = 1;
+  static constexpr int kDirectRows = kLanes == 16 ? 3 : 1;
   static constexpr int kScalesPerGroup = kQuantGroup / kBits.group;
   static constexpr bool kHasTable = C == Codes::kIq4Table || C == Codes::kFp4Table;
   static constexpr const uint8_t* kTable = C == Codes::kIq4Table ? kIq4Codes : kFp4Codes;

@@ -12,7 +12,7 @@ namespace {
 
 constexpr int kChunkWords = (16 << 10) / kLineBytes;  // half of the nearest cache
 constexpr int kTileStep = 4;                          // words
-constexpr int kFetchesPerStep = kTileWidth / 16 + 1;
+constexpr int kFetchesPerStep = 2;
 // AVX2 has registers for the sums of only two rows across a whole panel.
 constexpr int kMostDirectRows = kVectors == kPanelVectors ? kTileRows : 2;
 
@@ -68,17 +68,11 @@ template <Input I>
                                       int num_rows, bool is_first, float* sums) {
   constexpr int kAcross = kPanelWidth / kTileWidth;
   const int num_tiles = (num_rows + kTileRows - 1) / kTileRows;
-  const int num_fetches =
-      num_tiles * kAcross * words / kTileStep * least(kFetchesPerStep, kTileStep);
+  const int num_fetches = num_tiles * kAcross * words / kTileStep * kFetchesPerStep;
   Lookahead lookahead = {stored_end + kStreamAhead,
                          size_t(least(64, stored_bytes / num_fetches + 1))};
   for (int t = 0; t < num_tiles; t++) {
     const int rows = (num_rows + t) / num_tiles;
-    const float* next_x =
-        t + 1 < num_tiles ? x + rows * stride : x + words - (num_rows - rows) * stride;
-    for (int r = 0; r < rows; r++) {
-      for (int i = 0; i < words; i += 16) __builtin_prefetch(next_x + r * stride + i);
-    }
     with_rows(rows, [&]<int Rows>() {
       for (int c = 0; c < kPanelWidth; c += kTileWidth) {
         chunk_tile<I, Rows>(chunk + c * words, x, stride, words, is_first, lookahead, sums + c);

@@ -74,7 +74,7 @@ def test_ray_keeps_to_loopback_and_runs_no_web_server(replicated):
 
 
 def test_the_replicas_share_the_memory(replicated):
-    first, second, *_ = re.findall(r"tokens in (\d+) MiB", replicated.log())
+    first, second, *_ = re.findall(r"up to (\d+) MiB", replicated.log().replace(",", ""))
     assert int(first) + int(second) <= (psutil.virtual_memory().total >> 20) / 4
 
 
