@@ -167,8 +167,8 @@ def test_a_discarded_page_gives_up_its_contents_and_no_other_does():
         {"saves": [(1, NUM_PAGES)]},
         {"hidden_layers": [1]},
         {"hidden_out": None},
-        {"hidden_out": np.empty((1, 2, 16), np.float32)},
-        {"hidden_out": np.empty((1, 3, 16), np.float64)},
+        {"hidden_out": np.zeros((1, 2, 16), np.float32)},
+        {"hidden_out": np.zeros((1, 3, 16), np.float64)},
     ],
     ids=lambda fields: str(fields)[:40],
 )
