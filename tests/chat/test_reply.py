@@ -122,7 +122,6 @@ def test_well_formed_calls(form, text, content, calls):
         (LLAMA3, '{"name": "f", "age": 3}'),
         (LLAMA3, f"For example: {CALL}"),
     ],
-    ids=lambda value: str(value)[:60],
 )
 def test_anything_else_is_content(form, text):
     assert read(reply_format(form), text)[1:3] == (text, [])
