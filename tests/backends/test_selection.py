@@ -158,7 +158,7 @@ def test_a_config_that_cannot_be_served_is_refused_before_the_weights(bloom, cha
 
 
 def test_a_model_that_reads_ahead_is_refused(tmp_path):
-    assert_refused(build(tmp_path, "bert"), "see those that follow", backend="torch")
+    assert_refused(build(tmp_path, "electra"), "see those that follow")
 
 
 def test_weights_are_never_made_up(bloom, capfd):
