@@ -200,6 +200,11 @@ def test_a_config_cannot_pick_the_attention_kernel(llama):
     assert scores(llama, backend="torch") == expected
 
 
+def test_transformers_may_not_swap_in_kernels_from_the_hub(llama):
+    with open_engine(llama, backend="torch") as engine:
+        assert not engine.backend.network.model.use_kernels
+
+
 def test_a_checkpoints_own_code_runs_only_when_trusted(tmp_path, monkeypatch):
     modules = str(tmp_path / "modules")
     monkeypatch.setattr(transformers.dynamic_module_utils, "HF_MODULES_CACHE", modules)

@@ -37,6 +37,7 @@ def load_model(
             device_map=device,  # so that the host holds only a few tensors at a time
             trust_remote_code=trust_remote_code,
             weights_only=True,
+            use_kernels=False,  # or, on a GPU, transformers fetches code from the Hub and runs it
             key_mapping=_unwrapping(checkpoint),
             output_loading_info=True,
             ignore_mismatched_sizes=True,  # so that the report names them
