@@ -50,7 +50,7 @@ def write_modules(folder, *modules, settings=None, transformer=None):
 
 
 @functools.cache
-def tiny_encoder(num_labels=0):
+def tiny_encoder(num_labels=0, num_positions=CONTEXT):
     """Its folder. With no labels, it embeds: mean pooling, normalised, with PROMPTS."""
     folder = Path(tempfile.mkdtemp(), f"encoder-{num_labels}")
     folder.mkdir()
@@ -61,12 +61,12 @@ def tiny_encoder(num_labels=0):
         **dict.fromkeys(("hidden_size", "intermediate_size"), WIDTH),
         **dict.fromkeys(("num_hidden_layers", "num_attention_heads"), 2),
         "vocab_size": len(PIECES),
-        "max_position_embeddings": CONTEXT,
+        "max_position_embeddings": num_positions,
         "id2label": dict(enumerate("xyz"[:num_labels])),
     }
     write_json(folder / "config.json", config)
     write_tokenizer(folder)
-    tables = {"word": len(PIECES), "position": CONTEXT, "token_type": 2}
+    tables = {"word": len(PIECES), "position": num_positions, "token_type": 2}
     shapes = {f"embeddings.{name}_embeddings": (rows, WIDTH) for name, rows in tables.items()}
     shapes |= {"embeddings.LayerNorm": (WIDTH,), "pooler.dense": (WIDTH, WIDTH)}
     linear = [f"attention.self.{part}" for part in ("query", "key", "value")]

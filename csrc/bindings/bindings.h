@@ -19,11 +19,11 @@ template <class T, int Dimensions>
 using Dense = nb::ndarray<const T, nb::ndim<Dimensions>, nb::c_contig, nb::device::cpu>;
 using Floats = Dense<float, 1>;
 
-template <class Work>
-auto exclusively(Kernels& kernels, Work work) {
+template <class Body>
+auto exclusively(Kernels& kernels, Body body) {
   nb::gil_scoped_release release;
   std::lock_guard lock(kernels.in_use);
-  return work();
+  return body();
 }
 
 inline std::vector<float> copied(const Floats& array) {

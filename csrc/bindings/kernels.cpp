@@ -52,12 +52,13 @@ void bind_kernels(nb::module_& m) {
       .def_ro("byte_dot", &Kernels::byte_dot)
       .def_rw("packs_weights", &Kernels::packs_weights)
       .def("read_logits", read_logits)
-      .def("measure_products",
+      .def("attention_input",
            [](Kernels& self, Arithmetic arithmetic) {
-             return exclusively(self, [&] {
-               return std::pair(self.measure_products(self.matmul_input(arithmetic)),
-                                self.measure_products(self.attention_input(arithmetic)));
-             });
+             return int(self.attention_input(arithmetic));
+           })
+      .def("measure_products",
+           [](Kernels& self, int input) {
+             return exclusively(self, [&] { return self.measure_products(Input(input)); });
            })
       .def("measure_bandwidth", [](Kernels& self, size_t bytes) {
         return exclusively(self, [&] { return self.measure_bandwidth(bytes); });

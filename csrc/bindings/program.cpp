@@ -40,10 +40,18 @@ void bind_stage(nb::module_& m) {
       .def(nb::init<const Columns&, int, int>())
       .def_ro("width", &Columns::width);
   nb::class_<KvLayer>(m, "KvLayer");
+  nb::class_<Work>(m, "Work")
+      .def_prop_ro(
+          "products",
+          [](Work& self) { return std::vector(self.products.begin(), self.products.end()); })
+      .def_ro("expert_bytes", &Work::expert_bytes)
+      .def_ro("all_expert_bytes", &Work::all_expert_bytes)
+      .def_ro("products_per_key", &Work::products_per_key)
+      .def_ro("products_per_window_key", &Work::products_per_window_key);
   nb::class_<Stage>(m, "Stage")
       .def_ro("window", &Stage::window)
       .def_ro("num_hidden_states", &Stage::num_hidden_states)
-      .def_ro("expert_bytes", &Stage::expert_bytes)
+      .def_ro("work", &Stage::work)
       .def("matmul", &Stage::matmul)
       .def("embed", ops::embed)
       .def("rotary_angles", ops::rotary_angles)
@@ -67,11 +75,8 @@ void bind_program(nb::module_& m) {
       .def_prop_ro("decoder", [](Program& self) -> Stage& { return self.decoder; })
       .def_prop_ro("bytes_per_step",
                    [](Program& self) {
-                     return self.decoder.weight_bytes + (self.head ? self.head->bytes() : 0);
+                     return self.decoder.work.weight_bytes + (self.head ? self.head->bytes() : 0);
                    })
-      .def_prop_ro("products_per_token",
-                   [](Program& self) { return self.decoder.products_per_row; })
-      .def_prop_ro("products_per_key", [](Program& self) { return self.decoder.products_per_key; })
       .def_prop_ro("products_per_output",
                    [](Program& self) {
                      return self.head ? size_t(self.head->inputs()) * self.head->outputs() : 0;

@@ -54,7 +54,7 @@ template <Input I, int Rows, bool Cold>
       TT_UNROLL for (int v = 0; v < kVectors; v++) {
         const Floats scales = load(heads[v / kParts] + head.scales + v % kParts * kLanes);
         TT_UNROLL for (int r = 0; r < Rows; r++) {
-          sums[r][v] = from_integers(sums[r][v]) * scales * *rows.row(r);
+          sums[r][v] = to_floats((Words)sums[r][v]) * scales * *rows.row(r);
         }
       }
     }
@@ -88,7 +88,7 @@ template <Input I, int Rows>
   }
   if constexpr (is_integer(I)) {
     TT_UNROLL for (int r = 0; r < Rows; r++) {
-      TT_UNROLL for (Floats& sum : sums[r]) sum = from_integers(sum) * scales[r];
+      TT_UNROLL for (Floats& sum : sums[r]) sum = to_floats((Words)sum) * scales[r];
     }
   }
   store_tile(out, kValueColumns, sums);

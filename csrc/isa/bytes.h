@@ -11,10 +11,6 @@ constexpr int kVectorBytes = 4 * kLanes;
 typedef uint8_t Bytes __attribute__((vector_size(kVectorBytes)));
 typedef uint16_t UnsignedPairs __attribute__((vector_size(kVectorBytes)));
 
-TT_INLINE Floats to_floats(Words integers) {
-  return __builtin_convertvector((Ints)integers, Floats);
-}
-
 // Sixteen bytes, over and over.
 TT_INLINE Words repeated(const void* table) {
   Words words;

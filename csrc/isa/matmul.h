@@ -40,7 +40,7 @@ void sum_panel(const MatmulJob& job, const MatmulTask& task, const Panel& panel,
   });
   if (is_integer(panel.input)) {
     change_sums(sums, rows, [&](Floats sum, int r, int c) {
-      return from_integers(sum) * load(panel.data + 4 * c) * job.row_scales[first + r];
+      return to_floats((Words)sum) * load(panel.data + 4 * c) * job.row_scales[first + r];
     });
   }
 }

@@ -23,6 +23,7 @@ enum class Input {
   kInt8,        // with a scale for each group of inputs; only quantised weights take it
   kInt8Fused
 };
+constexpr int kNumInputs = int(Input::kInt8Fused) + 1;
 
 // kClampedSwiglu needs a gated matrix. With the gate g at most a limit, and `up` within it on both
 // sides, it is g * sigmoid(1.702 g) * (up + 1).

@@ -87,6 +87,9 @@ TT_INLINE Floats greater(Floats a, Floats b) { return a > b ? a : b; }
 TT_INLINE Floats magnitude(Floats x) { return (Floats)((Words)x & 0x7fffffffu); }
 TT_INLINE Floats high_half(Words pair) { return (Floats)(pair & 0xffff0000u); }
 TT_INLINE Floats low_half(Words pair) { return (Floats)(pair << 16); }
+TT_INLINE Floats to_floats(Words integers) {
+  return __builtin_convertvector((Ints)integers, Floats);
+}
 TT_INLINE void prefetch(const void* line) { __builtin_prefetch(line, 0, 2); }
 
 // Integer sums travel as the bits of Floats: with a cast at each step, GCC would spill them.

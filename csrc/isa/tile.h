@@ -25,8 +25,6 @@ TT_INLINE Floats multiply_add(Words a, Words b, Floats sum) {
   return fused_int_pairs(a, b, sum);
 }
 
-TT_INLINE Floats from_integers(Floats sums) { return __builtin_convertvector((Ints)sums, Floats); }
-
 // Hides where a value came from, so that the compiler derives nothing from it ahead of time.
 template <class T>
 TT_INLINE void launder(T& value) {

@@ -126,7 +126,8 @@ void attend(Stage& stage, BufferPtr out, Columns queries, const KvLayer& layer, 
               (per_head * num_heads == relative_bias.size() && per_head % 2 && per_head < kMaxSize),
           "a relative bias does not fit the heads");
   require(sinks.empty() || sinks.size() == size_t(num_heads), "sinks do not fit the heads");
-  stage.products_per_key += 2 * out->width;
+  (layer.window ? stage.work.products_per_window_key : stage.work.products_per_key) +=
+      2 * out->width;
   if (layer.store == kWindowBlocks) stage.window = std::max(stage.window, layer.window);
   stage.reads_source |= keys == Keys::kSource;
   stage.add({out, queries}, [=, &stage, &attention = stage.shared<Attention>()](const Rows& rows) {

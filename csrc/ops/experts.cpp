@@ -78,9 +78,11 @@ void experts(Stage& stage, BufferPtr out, BufferPtr x, BufferPtr scores, Router 
             "an expert does not fit its buffers");
   }
   const int width = x->width, inner = up[0]->outputs();
-  const size_t chosen_bytes = k * (up[0]->bytes() + down[0]->bytes());
-  stage.weight_bytes += chosen_bytes, stage.expert_bytes += chosen_bytes;
-  stage.products_per_row += size_t(3) * k * width * inner;
+  const size_t bytes = up[0]->bytes() + down[0]->bytes();
+  Work& work = stage.work;
+  work.weight_bytes += k * bytes, work.expert_bytes += k * bytes,
+      work.all_expert_bytes += n * bytes;
+  work.products.add(up[0]->products(), k), work.products.add(down[0]->products(), k);
 
   Mixture& m = stage.shared<Mixture>();
   // The gathered rows give way to the experts' results.

@@ -72,7 +72,7 @@ void delta_rule(Stage& stage, BufferPtr out, BufferPtr qkv, Columns gates, Value
   const size_t task_floats = size_t(key_size) * kDeltaRuleColumns;
   const size_t offset = stage.cache[kStates].claim(num_heads * tasks_per_head * task_floats);
   stage.recurrent = true;
-  stage.products_per_row += 4 * size_t(key_size) * out->width;
+  stage.work.products.of(Input::kFloat) += 4 * size_t(key_size) * out->width;
 
   const KernelSet& set = stage.kernels.set;
   stage.add_row_op({gates}, [=, &set](const Rows&, int r) {

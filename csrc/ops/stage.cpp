@@ -40,8 +40,7 @@ void Stage::matmul(BufferPtr out, BufferPtr x, MatrixPtr matrix, Activation acti
   require(matrix->kernels() == &kernels, "a matrix was packed for other kernels");
   require(out != x && matrix->inputs() == x->width && matrix->outputs() == out->width,
           "a matrix does not fit its buffers");
-  weight_bytes += matrix->bytes();
-  products_per_row += size_t(matrix->inputs()) * matrix->outputs() * (matrix->gated() ? 2 : 1);
+  work.weight_bytes += matrix->bytes(), work.products.add(matrix->products());
   matrices_.push_back(matrix);
   add({out, x}, [=, this, following = matrices_.size()](const Rows& rows) {
     const Matrix& next = *matrices_[following % matrices_.size()];

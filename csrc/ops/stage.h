@@ -86,9 +86,7 @@ class Stage {
   int num_token_ids = kMaxSize, num_positions = kMaxSize, window = 0;
   int num_hidden_states = 0, hidden_size = 0;
   bool reads_source = false, recurrent = false;
-  // The work of one row: weights read, multiply-adds with them, and those for each key it sees.
-  size_t weight_bytes = 0, products_per_row = 0, products_per_key = 0;
-  size_t expert_bytes = 0;  // those of the weights that depend on the row
+  Work work;
 
  private:
   void check(const Span& span) const;

@@ -53,12 +53,15 @@ bool has_byte_dot(const KernelSet& set) {
   return &set == &wide;
 }
 
-template <class Work>
-double fastest_seconds(int runs, Work work) {
+// Few, since a probe is repeated beside each of the benchmark's runs.
+constexpr int kProbeRuns = 3;
+
+template <class Probe>
+double fastest_seconds(Probe probe) {
   std::chrono::duration<double> best = std::chrono::hours(1);
-  while (runs--) {
+  for (int run = 0; run < kProbeRuns; run++) {
     const auto start = std::chrono::steady_clock::now();
-    work();
+    probe();
     best = std::min<decltype(best)>(best, std::chrono::steady_clock::now() - start);
   }
   return best.count();
@@ -97,9 +100,13 @@ Input Kernels::attention_input(Arithmetic arithmetic) const {
 }
 
 double Kernels::measure_products(Input input) {
-  constexpr int kSteps = 200'000;
+  require(input == Input::kFloat || input == matmul_input(Arithmetic::kBfloat16) ||
+              input == matmul_input(Arithmetic::kInt8) ||
+              input == attention_input(Arithmetic::kInt8),
+          "these kernels take no such input");
+  constexpr int kSteps = 100'000;
   const int num_tasks = 32 * pool.size();
-  const double seconds = fastest_seconds(9, [&] {
+  const double seconds = fastest_seconds([&] {
     pool.for_each(num_tasks, [&](int, int) { set.matmul->spin_arithmetic(input, kSteps); });
   });
   return set.matmul->spin_arithmetic(input, kSteps) * num_tasks / seconds;
@@ -110,7 +117,7 @@ double Kernels::measure_bandwidth(size_t bytes) {
   const int num_tasks = checked_size(bytes / kPiece, "the probe's size is out of range");
   const auto pages = map_pages(num_tasks * kPiece);
   pool.for_each(num_tasks, [&](int i, int) { std::memset(pages.get() + i * kPiece, 1, kPiece); });
-  const double seconds = fastest_seconds(15, [&] {
+  const double seconds = fastest_seconds([&] {
     pool.for_each(num_tasks,
                   [&](int i, int) { set.matmul->read_memory(pages.get() + i * kPiece, kPiece); });
   });

@@ -117,7 +117,11 @@ void Matrix::pack(const std::vector<PanelSource>& sources, Arithmetic arithmetic
     });
     std::erase(pending, -1);
   }
-  for (const Panel& panel : panels_) bytes_ += panel.bytes, input_kinds_ |= 1u << int(panel.input);
+  for (size_t i = 0; i < panels_.size(); i++) {
+    const int* columns = &columns_[i / (1 + gated_)];
+    bytes_ += panels_[i].bytes;
+    products_.of(panels_[i].input) += size_t(columns[1] - columns[0]) * inputs_;
+  }
 }
 
 void Matrix::read_row(int output, float* to, float scale, bool accumulate) const {

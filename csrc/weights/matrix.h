@@ -8,6 +8,7 @@
 #include "isa/matmul_set.h"
 #include "runtime/buffer.h"
 #include "runtime/kernels.h"
+#include "runtime/work.h"
 
 namespace tt {
 
@@ -52,6 +53,7 @@ class Matrix {
   bool gated() const { return gated_; }
   const char* data() const { return panels_[0].data; }
   size_t bytes() const { return bytes_; }
+  const ProductCounts& products() const { return products_; }
   Kernels* kernels() const { return kernels_.get(); }
 
   void multiply(const Buffer& x, int rows, Buffer& out, const Epilogue& epilogue) const;
@@ -70,7 +72,7 @@ class Matrix {
   bool gated_;
   std::vector<Panel> panels_;  // if gated, each of the gate's is followed by the up's
   std::vector<int> columns_;   // the first output of each panel or pair, and then `outputs_`
-  unsigned input_kinds_ = 0;   // a bit for each Input that a panel takes
+  ProductCounts products_ = {};
   size_t bytes_ = 0;
   std::vector<std::shared_ptr<char>> storage_;
   std::vector<float> bias_;

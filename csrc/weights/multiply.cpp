@@ -10,13 +10,15 @@ namespace {
 // nearest cache.
 constexpr int kMostByteRows = 48;
 
-constexpr unsigned bit(Input input) { return 1u << int(input); }
+bool takes_bytes(const ProductCounts& counts) {
+  return counts.of(Input::kInt8) || counts.of(Input::kInt8Fused);
+}
 
-void narrow_rows(Kernels& kernels, unsigned kinds, int inputs, MatmulJob& job) {
+void narrow_rows(Kernels& kernels, const ProductCounts& counts, int inputs, MatmulJob& job) {
   constexpr int kRowsPerTask = 8;
-  const bool to_bf16 = kinds & bit(Input::kBf16Pairs);
-  const bool to_int16 = kinds & (bit(Input::kInt16) | bit(Input::kInt16Fused));
-  const bool to_bytes = kinds & (bit(Input::kInt8) | bit(Input::kInt8Fused));
+  const bool to_bf16 = counts.of(Input::kBf16Pairs), to_bytes = takes_bytes(counts);
+  const bool to_int16 = counts.of(Input::kInt16) || counts.of(Input::kInt16Fused);
+  if (!to_bf16 && !to_int16 && !to_bytes) return;
   const int rows = job.num_rows, n = round_up(inputs, kGroup);
   const size_t stride = to_bf16 || to_int16 ? n / 2 + 16 : 0;
   const size_t group_floats = to_bytes ? n / kQuantGroup * sizeof(InputGroup) / sizeof(float) : 0;
@@ -46,23 +48,23 @@ void multiply_grouped(std::span<const Product> products, const Buffer& x, Buffer
   job.outputs = shape.outputs_, job.gated = shape.gated_, job.addends = epilogue.addends;
   job.activation = epilogue.activation, job.limit = epilogue.limit;
   job.accumulate = epilogue.accumulate, job.out = out.row(0), job.out_stride = out.stride;
-  unsigned kinds = 0;
+  ProductCounts counts = {};
   int num_columns = 0;
   for (const auto& [matrix, first_row, num_rows] : products) {
-    kinds |= matrix->input_kinds_;
+    counts.add(matrix->products_);
     num_columns = std::max<int>(num_columns, matrix->columns_.size() - 1);
     job.num_rows = std::max(job.num_rows, first_row + num_rows);
   }
-  if (kinds != bit(Input::kFloat)) narrow_rows(kernels, kinds, shape.inputs_, job);
+  narrow_rows(kernels, counts, shape.inputs_, job);
 
   // Blocks of rows are whole tiles, but for the last. Many threads need more blocks to have work.
-  const bool has_bytes = kinds & (bit(Input::kInt8) | bit(Input::kInt8Fused));
+  const int most_rows = takes_bytes(counts) ? kMostByteRows : kMostRows;
   const int wanted = 4 * kernels.pool.size() / (num_columns * int(products.size()));
   std::vector<Product> blocks;
   for (const auto& [matrix, first_row, num_rows] : products) {
     const int64_t num_tiles = divide_up(num_rows, kTileRows);
-    const int count = std::max(divide_up(num_rows, has_bytes ? kMostByteRows : kMostRows),
-                               std::min<int>(num_tiles / 2, wanted));
+    const int count =
+        std::max(divide_up(num_rows, most_rows), std::min<int>(num_tiles / 2, wanted));
     for (int block = 0; block < count; block++) {
       const int first = block * num_tiles / count * kTileRows;
       const int end = std::min<int>(num_rows, (block + 1) * num_tiles / count * kTileRows);

@@ -7,7 +7,8 @@ import json
 from pathlib import Path
 
 import pytest
-from serving import MODEL
+from serving import MODEL, start_server
+from tiny_encoders import tiny_encoder
 
 pytestmark = pytest.mark.slow
 
@@ -62,6 +63,14 @@ REQUESTS = [
     ("GET /v1/models", None),
     ("GET /version", None),
 ]
+POOLED = {"colour": "draws a warning"}
+RERANK = {"query": "a", "documents": ["b"], "model": "reranker", **POOLED}
+POOLING_REQUESTS = [
+    ("POST /v1/embeddings", {"input": "a", **POOLED}),
+    *((f"POST {path}", RERANK) for path in ("/rerank", "/v1/rerank", "/v2/rerank")),
+    ("POST /score", {"text_1": "a", "text_2": "b", "model": "reranker", **POOLED}),
+    ("POST /classify", {"input": "a", "model": "classifier", **POOLED}),
+]
 
 
 def fields(value, path=""):
@@ -76,8 +85,8 @@ def fields(value, path=""):
             yield from fields(item, inner)
 
 
-def reply_fields(server):
-    for route, body in REQUESTS:
+def reply_fields(server, requests):
+    for route, body in requests:
         response = server.http.request(*route.split(), json=body)
         texts, kind = [response.text], "reply" if response.is_success else "error"
         if response.headers["content-type"].startswith("text/event-stream"):
@@ -87,6 +96,9 @@ def reply_fields(server):
 
 
 def test_the_fields_of_replies_are_the_pinned_ones(server):
-    current, pinned = set(reply_fields(server)), set(PINNED.read_text().splitlines())
+    current, pinned = set(reply_fields(server, REQUESTS)), set(PINNED.read_text().splitlines())
+    names = ("--served-model-name", "embedder", "reranker", "classifier")
+    with start_server(*(str(tiny_encoder(labels)) for labels in (0, 1, 3)), *names) as encoders:
+        current.update(reply_fields(encoders, POOLING_REQUESTS))
     assert not sorted(pinned - current), "these were promised"
     assert not sorted(current - pinned), "these are new"

@@ -21,7 +21,7 @@ COMMIT = "c0ffee" + "0" * 34
 HEADER = json.dumps({"a": {"dtype": "F32", "shape": [1], "data_offsets": [0, 4]}}).encode()
 WEIGHTS = len(HEADER).to_bytes(8, "little") + HEADER + bytes(4)
 SMALL = {
-    "config.json": b'{"model_type": "llama"}',
+    "config.json": b'{"model_type": "llama", "architectures": ["LlamaForCausalLM"]}',
     "generation_config.json": b'{"top_k": 3}',
     "tokenizer.json": b'{"a": 1}',
     "tokenizer_config.json": b'{"b": 2}',
@@ -151,6 +151,18 @@ def test_weights_come_on_first_use_and_a_restart_needs_no_network(hub):
     # Other tools fill the cache without a list of the commit's files.
     shutil.rmtree(hub.home / "hub/models--org--model/trees", ignore_errors=True)
     assert (hub.open(report), hub.num_requests) == ("a False", 0)
+
+
+def test_an_embedder_that_transformers_downloaded_gets_its_pooling_files(hub):
+    hub.files = hub.files | {"config.json": b'{"architectures": ["BertModel"]}'}
+    hub.open("checkpoint.tensors")
+    shutil.rmtree(hub.home / "hub/models--org--model/trees", ignore_errors=True)
+    shutil.rmtree(hub.home / "assets", ignore_errors=True)
+    pooling = {"modules.json": b"[]", "1_Pooling/config.json": b"{}"}
+    hub.files |= pooling
+    assert hub.open("print('opened')", HF_HUB_OFFLINE="1") == "opened"
+    hub.open()
+    assert sorted(hub.downloads) == sorted(pooling)
 
 
 def test_an_interrupted_download_is_noticed_and_finished(hub):

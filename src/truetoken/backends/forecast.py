@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from truetoken.backends.selection import _needing_extra
+from truetoken.backends.selection import needing_torch
 from truetoken.checkpoints.adapter_checkpoint import AdapterCheckpoint
 from truetoken.checkpoints.catalog import Entry
 from truetoken.checkpoints.gguf.checkpoint import GgufCheckpoint
@@ -41,7 +41,7 @@ def forecast(entry: Entry, config: EngineConfig, *, asks_transformers: bool) -> 
         card = pooling.card if pooling else None
         return Forecast(weight_bytes=entry.weight_bytes, cache=footprint(model), pooling=card)
     if asks_transformers:
-        with _needing_extra(f"{reason}, so the torch backend is needed"):
+        with needing_torch(f"{reason}, so the torch backend is needed"):
             from truetoken.backends.torch.failures import loading
             from truetoken.backends.torch.pretrained import choose_class
         with loading(f"transformers cannot load {checkpoint.name}"):

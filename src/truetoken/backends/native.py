@@ -35,7 +35,7 @@ class NativeBackend:
             self._own_adapter = self.pack_adapter(checkpoint.adapter, "auto")
         # Each further row brings experts of its own to read.
         weight_bytes = self.program.bytes_per_step
-        experts = self.program.decoder.expert_bytes / weight_bytes
+        experts = self.program.decoder.work.expert_bytes / weight_bytes
         self.shape = ModelShape(
             vocab_size=model.vocab_size,
             max_context=model.max_context,

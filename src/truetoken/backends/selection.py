@@ -54,7 +54,7 @@ def open_tokenizer(checkpoint: Checkpoint, config: EngineConfig) -> Tokenizer:
     except UnsupportedModelError:
         if config.backend == "native":
             raise
-    with _needing_extra(f"{checkpoint.name} has no tokenizer.json, and transformers must make one"):
+    with needing_torch(f"{checkpoint.name} has no tokenizer.json, and transformers must make one"):
         from truetoken.backends.torch.tokenizer import convert_tokenizer
     return convert_tokenizer(checkpoint, trust_remote_code=config.trust_remote_code)
 
@@ -119,7 +119,7 @@ def _open_torch(
     logger.info("Importing torch and transformers for %s", checkpoint.name)
     if config.dtype == "int8":
         raise LoadError(f"{setting('dtype', 'int8')} needs the native backend, but {reason}")
-    with _needing_extra(f"{reason}, so the torch backend is needed"):
+    with needing_torch(f"{reason}, so the torch backend is needed"):
         from truetoken.backends.torch.backend import TorchBackend
     backend = TorchBackend(checkpoint, kernels, config)
     logger.info(
@@ -135,7 +135,8 @@ def _open_torch(
 
 
 @contextmanager
-def _needing_extra(reason: str) -> Iterator[None]:
+def needing_torch(reason: str) -> Iterator[None]:
+    """Turns a failed import into advice on installing the extra."""
     try:
         yield
     except (ImportError, OSError) as error:

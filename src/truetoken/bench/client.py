@@ -1,7 +1,10 @@
-"""The two requests that the workloads are made of."""
+"""The requests that the workloads are made of."""
 
 import json
+import random
 import time
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import httpx
@@ -11,10 +14,40 @@ class WorkloadError(Exception):
     """The server cannot do this workload."""
 
 
+# A model that does not generate answers on one of these routes. Each has its body, and the field
+# of its reply that holds a result for each passage.
+_POOLING_ROUTES: dict[str, tuple[Callable[[list[str]], dict[str, Any]], str]] = {
+    "/v1/embeddings": (lambda texts: {"input": texts, "encoding_format": "base64"}, "data"),
+    "/v1/rerank": (lambda texts: {"query": "water", "documents": texts}, "results"),
+    "/classify": (lambda texts: {"input": texts}, "data"),
+}
+_USUAL_VOCAB_SIZE = 30000
+
+
 class Client:
-    def __init__(self, http: httpx.AsyncClient, model: str) -> None:
+    def __init__(self, http: httpx.AsyncClient, model: str, vocab_size: int | None) -> None:
         self._http = http
         self.model = model
+        end = min(vocab_size or _USUAL_VOCAB_SIZE, _USUAL_VOCAB_SIZE)
+        self._ids = range(end // 30, end)  # the first ids are often control tokens
+        self._pooling_route: str | None = None
+
+    @property
+    def generates(self) -> bool:
+        return self._pooling_route is None
+
+    async def warm_up(self) -> None:
+        """Also finds out which requests the model takes."""
+        try:
+            await self.generate(self.random_ids(64), 8)
+        except WorkloadError:
+            for self._pooling_route in _POOLING_ROUTES:
+                with suppress(WorkloadError):
+                    return await self.embed(["water"] * 64)
+            raise
+
+    def random_ids(self, count: int) -> list[int]:
+        return random.choices(self._ids, k=count)
 
     async def generate(self, prompt: list[int], num_tokens: int) -> tuple[float, float]:
         """Streams exactly that many tokens. Returns when the first and the last event came."""
@@ -52,6 +85,15 @@ class Client:
         ]
         if len(counts) != len(prompts) or min(counts) < min(map(len, prompts)):
             raise WorkloadError("the server gives no prompt logprobs")
+
+    async def embed(self, passages: list[str]) -> None:
+        """A reranker or a classifier gets the passages on its own route."""
+        route = self._pooling_route or "/v1/embeddings"
+        body, results = _POOLING_ROUTES[route]
+        response = await self._http.post(route, json={"model": self.model, **body(passages)})
+        await _check_status(response)
+        if len(response.json()[results]) != len(passages):
+            raise WorkloadError("the server left passages out")
 
 
 async def _check_status(response: httpx.Response) -> None:

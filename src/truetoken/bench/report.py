@@ -9,6 +9,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from truetoken import __version__
+from truetoken.bench.limits import MachineLimits, median_limits
 from truetoken.bench.run import Result, Results
 from truetoken.bench.targets import Target
 from truetoken.bench.workloads import WORKLOADS
@@ -19,17 +20,25 @@ def as_table(targets: Sequence[Target], results: Results) -> Group:
     columns = [Column(Text(t.name), justify="right", overflow="fold") for t in targets]
     table = Table(Column("workload", no_wrap=True), "a second", *columns)
     notes = [f"This machine: {cpu_name()}"]
-    for target in targets:
-        if limits := target.limits:
-            notes.append(
-                f"{target.name}: {limits.kernels} kernels on {limits.threads} threads; "
-                f"the limits are {limits.bytes_per_s / 1e9:.1f} GB/s and "
-                f"{2 * limits.matmul_products_per_s / 1e9:.0f} G operations a second"
-            )
+    notes += [
+        f"{name}: {limits.kernels} kernels on {limits.threads} threads; "
+        f"the limits are {limits.bytes_per_s / 1e9:.1f} GB/s and "
+        f"{2 * limits.matmul_products_per_s / 1e9:.0f} G operations a second"
+        for name, limits in _limits(targets, results).items()
+    ]
     for workload, row in results.items():
         table.add_row(workload, WORKLOADS[workload].unit, *map(_cell, row.values()))
         notes += [f"{name}, {workload}: {r.failure}" for name, r in row.items() if r.failure]
     return Group(table, *map(Text, notes))
+
+
+def _limits(targets: Sequence[Target], results: Results) -> dict[str, MachineLimits]:
+    """Each local model's, over all the workloads."""
+    return {
+        t.name: median_limits([probe for row in results.values() for probe in row[t.name].probes])
+        for t in targets
+        if t.probe
+    }
 
 
 def _cell(result: Result) -> str:
@@ -42,9 +51,12 @@ def as_json(targets: Sequence[Target], results: Results) -> dict[str, Any]:
     return {
         "version": __version__,
         "cpu": cpu_name(),
-        "limits": {target.name: asdict(target.limits) for target in targets if target.limits},
+        "limits": {name: asdict(limits) for name, limits in _limits(targets, results).items()},
         "results": {
-            workload: {name: {"median": r.median, **asdict(r)} for name, r in row.items()}
+            workload: {
+                name: {"median": r.median, "rates": r.rates, "limit": r.limit, "failure": r.failure}
+                for name, r in row.items()
+            }
             for workload, row in results.items()
         },
     }

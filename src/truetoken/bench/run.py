@@ -9,8 +9,9 @@ from dataclasses import dataclass, field
 import httpx
 
 from truetoken.bench.client import Client, WorkloadError
+from truetoken.bench.limits import MachineLimits
 from truetoken.bench.targets import Target
-from truetoken.bench.workloads import WORKLOADS, random_ids
+from truetoken.bench.workloads import WORKLOADS, Workload
 from truetoken.errors import LoadError
 
 _TIMEOUT_S = 3600
@@ -23,6 +24,7 @@ class Result:
     """One target on one workload."""
 
     rates: list[float] = field(default_factory=list)
+    probes: list[MachineLimits] = field(default_factory=list)  # one taken before each run
     limit: float | None = None
     failure: str | None = None
 
@@ -40,27 +42,35 @@ async def measure(
     *,
     runs: int,
     api_key: str | None,
-    on_turn: Callable[[str], None],
+    on_turn: Callable[[str, int], None],
 ) -> Results:
-    results = {name: {target.name: Result() for target in targets} for name in workloads}
+    """Without `workloads`, runs all that suit a target. `on_turn` gets the number of turns too."""
     async with AsyncExitStack() as stack:
         turns = [(target, await _connect(target, api_key, stack)) for target in targets]
-        for name in workloads:
-            workload = WORKLOADS[name]
+        kinds = {client.generates for _, client in turns}
+        names = workloads or [name for name, one in WORKLOADS.items() if one.generates in kinds]
+        results = {name: {target.name: Result() for target in targets} for name in names}
+        for name in names:
             for _ in range(runs):
                 for target, client in turns:
-                    on_turn(f"{name}: {target.name}")
-                    result = results[name][target.name]
-                    if target.limits:
-                        result.limit = workload.amount / workload.least_s(target.limits)
-                    if result.failure is None:
-                        await asyncio.sleep(_SETTLE_S)
-                        try:
-                            result.rates.append(workload.amount / await workload.run(client))
-                        except _FAILURES as error:
-                            result.failure = str(error) or type(error).__name__
+                    on_turn(f"{name}: {target.name}", len(names) * runs * len(turns))
+                    if (result := results[name][target.name]).failure is None:
+                        await _take_turn(WORKLOADS[name], target, client, result)
                 turns.append(turns.pop(0))
     return results
+
+
+async def _take_turn(workload: Workload, target: Target, client: Client, result: Result) -> None:
+    await asyncio.sleep(_SETTLE_S)
+    if target.probe:
+        result.probes.append(target.probe.measure())
+        result.limit = statistics.median(
+            workload.amount / workload.least_s(limits) for limits in result.probes
+        )
+    try:
+        result.rates.append(workload.amount / await workload.run(client))
+    except _FAILURES as error:
+        result.failure = str(error) or type(error).__name__
 
 
 async def _connect(target: Target, api_key: str | None, stack: AsyncExitStack) -> Client:
@@ -72,8 +82,8 @@ async def _connect(target: Target, api_key: str | None, stack: AsyncExitStack) -
         )
         await stack.enter_async_context(http)
         models = (await http.get("/v1/models")).raise_for_status().json()
-        client = Client(http, models["data"][0]["id"])
-        await client.generate(random_ids(64), 8)
+        client = Client(http, models["data"][0]["id"], target.vocab_size)
+        await client.warm_up()
     except _FAILURES as error:
         reason = (str(error) or type(error).__name__).splitlines()[0]
         raise LoadError(f"cannot benchmark {target.url}: {reason}") from None

@@ -7,19 +7,21 @@ import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 
-from truetoken.bench.limits import MachineLimits, measure_limits
+from truetoken.bench.limits import Probe, open_probe
+from truetoken.checkpoints.checkpoint import open_checkpoint
 from truetoken.config import EngineConfig
-from truetoken.errors import LoadError
+from truetoken.errors import LoadError, plain, setting
 
 
 @dataclass(frozen=True)
 class Target:
     name: str
     url: str
-    limits: MachineLimits | None = None
+    probe: Probe | None = None
+    vocab_size: int | None = None
 
 
 def remote(name: str, url: str) -> Target:
@@ -30,22 +32,23 @@ def remote(name: str, url: str) -> Target:
 @contextmanager
 def local(name: str, config: EngineConfig) -> Iterator[Target]:
     """Serves the model in a process of its own, as a user would run it."""
-    limits = measure_limits(config)
-    flags = {
-        "--dtype": config.dtype,
-        "--quantization": config.quantization,
-        "--threads": config.threads,
-        "--draft-model": config.draft_model,
-    }
-    command = [sys.executable, "-m", "truetoken", "serve", config.model, "--port", "0"]
-    command += [f"{flag}={value}" for flag, value in flags.items() if value is not None]
-    command += [] if config.speculation else ["--no-speculation"]
-    command += [] if config.weight_packing else ["--no-weight-packing"]
+    checkpoint = open_checkpoint(config.model, config.revision, config.download_dir)
+    probe = open_probe(checkpoint, config)
+    vocab_size = (checkpoint.config.get("text_config") or checkpoint.config).get("vocab_size")
+    command = [sys.executable, "-m", "truetoken", "serve", "--port", "0", *_arguments(config)]
     with tempfile.NamedTemporaryFile() as log, subprocess.Popen(command, stderr=log) as server:
         try:
-            yield Target(name, _wait_for_url(server, Path(log.name)), limits)
+            yield Target(name, _wait_for_url(server, Path(log.name)), probe, vocab_size)
         finally:
             server.terminate()
+
+
+def _arguments(config: EngineConfig) -> Iterator[str]:
+    yield f"--model={config.model}"
+    for declared in fields(config):
+        value = getattr(config, declared.name)
+        if declared.name != "model" and value != declared.default:
+            yield plain(setting(declared.name, value)).replace(" ", "=", 1)
 
 
 def _wait_for_url(server: "subprocess.Popen[bytes]", log: Path) -> str:

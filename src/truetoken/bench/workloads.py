@@ -1,4 +1,4 @@
-"""The six workloads. Prompts are fresh random ids, so a cache helps only where it is meant to."""
+"""The workloads. Prompts are fresh and random, so a cache helps only where it is meant to."""
 
 import asyncio
 import random
@@ -9,6 +9,27 @@ from dataclasses import dataclass
 from truetoken.bench.client import Client
 from truetoken.bench.limits import MachineLimits
 
+# Each is one token in the usual vocabularies.
+_WORDS = [
+    "the",
+    "of",
+    "and",
+    "to",
+    "in",
+    "water",
+    "city",
+    "school",
+    "light",
+    "music",
+    "house",
+    "road",
+    "night",
+    "paper",
+    "game",
+    "field",
+]
+_PASSAGE_WORDS = [8 + 37 * i % 113 for i in range(256)]  # from 8 to 120, in no order
+
 
 @dataclass(frozen=True)
 class Workload:
@@ -16,10 +37,7 @@ class Workload:
     amount: int  # of the unit, in one run
     run: Callable[[Client], Awaitable[float]]  # returns the seconds that count
     least_s: Callable[[MachineLimits], float]
-
-
-def random_ids(count: int) -> list[int]:
-    return random.choices(range(1000, 30000), k=count)
+    generates: bool = True  # or it is for a model that embeds
 
 
 async def _timed(*requests: Awaitable[object]) -> float:
@@ -31,22 +49,27 @@ async def _timed(*requests: Awaitable[object]) -> float:
 
 
 async def _decode(client: Client) -> float:
-    first, last = await client.generate(random_ids(32), 96)
+    first, last = await client.generate(client.random_ids(32), 96)
     return last - first
 
 
 async def _prefill(client: Client) -> float:
-    prompt, start = random_ids(960), time.perf_counter()
+    prompt, start = client.random_ids(960), time.perf_counter()
     first, _ = await client.generate(prompt, 1)
     return first - start
 
 
 async def _fewshot(client: Client) -> float:
-    shots, seconds = random_ids(400), 0.0
+    shots, seconds = client.random_ids(400), 0.0
     for _ in range(12):
-        question = shots + random_ids(40)
-        seconds += await _timed(client.score([question + random_ids(4) for _ in range(4)]))
+        question = shots + client.random_ids(40)
+        seconds += await _timed(client.score([question + client.random_ids(4) for _ in range(4)]))
     return seconds
+
+
+async def _embed(client: Client) -> float:
+    passages = [" ".join(random.choices(_WORDS, k=length)) for length in _PASSAGE_WORDS]
+    return await _timed(client.embed(passages))
 
 
 WORKLOADS = {
@@ -55,19 +78,19 @@ WORKLOADS = {
     "batch": Workload(
         "output tokens",
         16 * 64,
-        lambda client: _timed(*(client.generate(random_ids(128), 64) for _ in range(16))),
+        lambda client: _timed(*(client.generate(client.random_ids(128), 64) for _ in range(16))),
         lambda m: 16 * m.reading_s(128) + m.decoding_s(63, after=128, clients=16),
     ),
     "long": Workload(
         "tokens",
         4000 + 64,
-        lambda client: _timed(client.generate(random_ids(4000), 64)),
+        lambda client: _timed(client.generate(client.random_ids(4000), 64)),
         lambda m: m.reading_s(4000) + m.decoding_s(63, after=4000),
     ),
     "perplexity": Workload(
         "tokens",
         4 * 512,
-        lambda client: _timed(client.score([random_ids(512) for _ in range(4)])),
+        lambda client: _timed(client.score([client.random_ids(512) for _ in range(4)])),
         lambda m: 4 * m.reading_s(512, scored=True),
     ),
     "fewshot": Workload(
@@ -75,5 +98,12 @@ WORKLOADS = {
         12 * 4,
         _fewshot,
         lambda m: m.reading_s(400, scored=True) + 12 * m.reading_s(56, after=400, scored=True),
+    ),
+    "embed": Workload(
+        "passages",
+        len(_PASSAGE_WORDS),
+        _embed,
+        lambda m: sum(map(m.reading_s, _PASSAGE_WORDS)),
+        generates=False,
     ),
 }

@@ -9,7 +9,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from truetoken.checkpoints import sentence_transformers
-from truetoken.checkpoints.files import expand_user, is_file, remembered
+from truetoken.checkpoints.files import expand_user, is_file, read_json, remembered
 from truetoken.checkpoints.gguf import choice
 from truetoken.checkpoints.layouts import weight_files
 from truetoken.errors import LoadError
@@ -19,6 +19,7 @@ logger = logging.getLogger(__name__)
 
 _NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _COMMIT = re.compile(r"[0-9a-f]{40}")
+_HEAD = re.compile("CausalLM|LMHead|ConditionalGeneration|SequenceClassification")
 _USUAL_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json")
 _SMALL_FILES = (
     *("config.json", "generation_config.json", "adapter_config.json"),
@@ -129,9 +130,15 @@ class Snapshot:
         return self._folder is not None and is_file(self._folder / file)
 
     def _looks_whole(self) -> bool:
-        """Weights are fetched last, so with them here no download of the rest was cut short."""
+        """Weights are fetched last, so with them here no download of the rest was cut short.
+
+        But transformers never fetches modules.json, which says how a model with no head is pooled.
+        """
         has_weights = any(self.folder.glob("*.safetensors")) or any(self.folder.glob("*.bin"))
-        return has_weights and all(map(self.has, _USUAL_FILES))
+        if not (has_weights and all(map(self.has, _USUAL_FILES))):
+            return False
+        classes = read_json(self.folder / "config.json").get("architectures")
+        return self.has("modules.json") or _HEAD.search(str(classes)) is not None
 
     def _cached_sizes(self) -> dict[str, int] | None:
         """None if a tool filled the cache that keeps no list of the commit's files."""

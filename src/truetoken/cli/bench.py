@@ -1,6 +1,7 @@
 """`truetoken bench`."""
 
 import asyncio
+import inspect
 import json
 import re
 from contextlib import ExitStack
@@ -10,16 +11,14 @@ from typing import Annotated
 
 from typer import Argument, BadParameter, Option
 
-from truetoken.cli.flags import flag_groups, flags_of
+from truetoken.cli.flags import engine_flags, flag_groups, flags_of
 from truetoken.config import DEFAULT_MODEL, EngineConfig
 from truetoken.errors import LoadError
 
+_flags = flags_of(*(name for name in inspect.signature(engine_flags).parameters if name != "model"))
 
-@flag_groups(
-    config=flags_of(
-        "dtype", "quantization", "weight_packing", "threads", "draft_model", "speculation"
-    )
-)
+
+@flag_groups(config=_flags)
 def bench(
     targets: Annotated[
         list[str] | None,
@@ -36,7 +35,7 @@ def bench(
     *,
     config: EngineConfig,
 ) -> None:
-    """Time OpenAI-compatible servers on six workloads, taking turns.
+    """Time OpenAI-compatible servers on a few workloads, taking turns.
 
     The engine's flags apply to the models that are served here.
     """
@@ -62,10 +61,11 @@ def bench(
             else stack.enter_context(local(name, replace(config, model=target)))
             for name, target in named.items()
         ]
-        task = stack.enter_context(progress).add_task("", total=len(opened) * len(workloads) * runs)
+        task = stack.enter_context(progress).add_task("")
 
-        def on_turn(description: str) -> None:
-            progress.update(task, description=description.replace("[", r"\["), refresh=True)
+        def on_turn(description: str, total: int) -> None:
+            shown = description.replace("[", r"\[")
+            progress.update(task, description=shown, total=total, refresh=True)
             progress.advance(task)
 
         results = asyncio.run(
@@ -79,7 +79,7 @@ def bench(
 def _workloads(only: str | None) -> list[str]:
     from truetoken.bench.workloads import WORKLOADS
 
-    names = list(dict.fromkeys(re.findall(r"[^,\s]+", only or "") or WORKLOADS))
+    names = list(dict.fromkeys(re.findall(r"[^,\s]+", only or "")))
     if unknown := [name for name in names if name not in WORKLOADS]:
         raise BadParameter(f"no workload is called {unknown[0]}; there are {', '.join(WORKLOADS)}")
     return names

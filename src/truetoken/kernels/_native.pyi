@@ -26,8 +26,9 @@ class Kernels:
     def read_logits(
         self, logits: _Floats, queries: Sequence[LogitsQuery], /
     ) -> list[RawLogitsResult]: ...
-    # Multiply-adds a second, with the instruction of the matmuls and with that of attention.
-    def measure_products(self, arithmetic: Arithmetic, /) -> tuple[float, float]: ...
+    # A kind of input is a number, and decides the instruction that multiplies it.
+    def attention_input(self, arithmetic: Arithmetic, /) -> int: ...
+    def measure_products(self, kind_of_input: int, /) -> float: ...  # a second
     def measure_bandwidth(self, num_bytes: int, /) -> float: ...
 
 Arithmetic = Enum("Arithmetic", "float32 bfloat16 int8 w8a16 w8a8")
@@ -73,10 +74,19 @@ class Router:
         self, top_k: int, sigmoid: bool, normalize: bool, bias: _Floats, scales: _Floats, /
     ) -> None: ...
 
+class Work:
+    """Of one row, as csrc/runtime/work.h describes it."""
+
+    products: list[int]  # by the kind of input
+    expert_bytes: int
+    all_expert_bytes: int
+    products_per_key: int
+    products_per_window_key: int
+
 class Stage:
     window: int  # the widest of the layers that use window blocks
     num_hidden_states: int
-    expert_bytes: int  # the part of a step's weights that depends on the token
+    work: Work
     def embed(self, out: Buffer, table: Matrix, scale: float, by_position: bool, /) -> None: ...
     def rotary_angles(self, out: Buffer, inv_freq: _Floats, scale: float, /) -> None: ...
     def rotate(self, heads: _Columns, angles: Buffer, head_size: int, /) -> None: ...
@@ -143,9 +153,7 @@ class Program:
     encoder: Stage
     decoder: Stage
     bytes_per_step: int  # of weights, read to generate one token
-    products_per_token: int  # multiply-adds with the decoder's weights, without the output matrix
-    products_per_key: int  # and those of attention, for each key that a token sees
-    products_per_output: int  # and those for one row of logits
+    products_per_output: int  # multiply-adds for one row of logits
     def buffer(self, width: int, /) -> Buffer: ...
     def output(self, hidden: Buffer, matrix: Matrix, scale: float, softcap: float, /) -> None: ...
     def kv_layer(self, num_heads: int, head_size: int, window: int, /) -> KvLayer: ...

@@ -1,5 +1,6 @@
 """Reads whether a checkpoint embeds or classifies, and how."""
 
+import logging
 from dataclasses import dataclass, replace
 
 from truetoken.checkpoints.checkpoint import Checkpoint
@@ -15,6 +16,8 @@ from truetoken.models.settings import Settings
 from truetoken.models.weights import Weights
 from truetoken.text.files import read_config
 from truetoken.types import PoolingCard
+
+logger = logging.getLogger(__name__)
 
 _MAX_LABELS = 2**20
 # Older files have a flag for each mode, in the order of MODES.
@@ -32,8 +35,11 @@ class Pooling:
     modes: tuple[str, ...]
     dense: tuple[Module, ...] = ()
     max_length: int | None = None
+    is_assumed: bool = False  # no file says how to pool
 
     def load(self, model: Decoder | Encoder, weights: Weights, program: Program) -> Pooler:
+        if self.is_assumed:
+            logger.warning("The model has no modules.json, so %s pooling is assumed", *self.modes)
         size, layers = model.hidden_size * len(self.modes), []
         if isinstance(model, Encoder) and self.card.labels:
             first, activation, last = model.layout.head
@@ -64,9 +70,10 @@ def read_pooling(checkpoint: Checkpoint, model: object) -> Pooling | None:
     elif pipeline.modules and (isinstance(model, Encoder) or pipeline.modules[0].kind == "Pooling"):
         found = _from_modules(pipeline.modules, size)
     elif isinstance(model, Encoder):
-        found = Pooling(card=PoolingCard(size=size), modes=("mean",))
+        found = Pooling(card=PoolingCard(size=size), modes=("mean",), is_assumed=True)
     elif _is_bare(checkpoint):
-        found = Pooling(card=PoolingCard(size=size, normalizes=True), modes=("lasttoken",))
+        card = PoolingCard(size=size, normalizes=True)
+        found = Pooling(card=card, modes=("lasttoken",), is_assumed=True)
     else:
         return None
     own = Settings(pipeline.transformer, "sentence_bert_config.")
