@@ -10,24 +10,7 @@ from truetoken.bench.client import Client
 from truetoken.bench.limits import MachineLimits
 
 # Each is one token in the usual vocabularies.
-_WORDS = [
-    "the",
-    "of",
-    "and",
-    "to",
-    "in",
-    "water",
-    "city",
-    "school",
-    "light",
-    "music",
-    "house",
-    "road",
-    "night",
-    "paper",
-    "game",
-    "field",
-]
+_WORDS = ("the", "of", "and", "in", "water", "city", "school", "light", "music", "house", "road")
 _PASSAGE_WORDS = [8 + 37 * i % 113 for i in range(256)]  # from 8 to 120, in no order
 
 
