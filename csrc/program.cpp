@@ -95,7 +95,7 @@ void Program::read(const LogitsQuery* queries, int count, LogitsResult* results)
   for (int i = 0; i < count; i++) {
     std::copy_n(final_hidden(queries[i].slot), hidden_->width, hidden_->row(i));
   }
-  head->multiply(*hidden_, count, *logits_, {});
+  head->multiply({*hidden_}, count, *logits_, {});
   kernels->pool.for_each(count, [&](int i, int thread) {
     if (softcap_ != 0) kernels->set.softcap(logits_->row(i), logits_->width, softcap_);
     results[i] = samplers_[thread].read(logits_->row(i), logits_->width, queries[i]);

@@ -35,7 +35,7 @@ void sum_panel(const MatmulJob& job, const MatmulTask& task, const Panel& panel,
   const float* x = (narrow ? job.narrow_x : job.x) + first * stride;
   with_codec(panel, [&]<class Codec>() {
     with_input(panel.input, [&]<Input I>() {
-      if constexpr (Codec::takes(I)) multiply_words<Codec, I>(panel, x, stride, rows, chunk, sums);
+      if constexpr (Codec::takes(I)) multiply_words<Codec, I>(panel, x, rows, chunk, sums);
     });
   });
   if (is_integer(panel.input)) {

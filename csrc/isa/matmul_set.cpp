@@ -6,6 +6,7 @@ namespace tt {
 
 extern const MatmulSet TT_JOIN(TT_SET, _matmul) = {
     .panel_width = kPanelWidth,
+    .chunk_words = kChunkWords,
     .scratch_floats = kScratchFloats,
     .lay_out = lay_out,
     .pack = pack,

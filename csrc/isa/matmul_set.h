@@ -43,6 +43,9 @@ struct InputGroup {
 };
 
 // A matmul's rows, in each form that one of its panels takes, and what becomes of the sums.
+//
+// A task's block of rows begins at first_row * stride. Its words are [chunk][row][chunk_words], the
+// order in which the tiles take them, so that they stream from any level of cache.
 struct MatmulJob {
   const float* x;
   size_t x_stride;
@@ -72,7 +75,7 @@ struct MatmulTask {
 };
 
 struct MatmulSet {
-  int panel_width;
+  int panel_width, chunk_words;
   size_t scratch_floats;  // that `multiply` needs
 
   // Completes a panel whose encoding and input are chosen, except for its data. False if the

@@ -75,9 +75,9 @@ TT_INLINE void with_input(Input input, Body body) {
 
 // One word's share of a tile: sums[r] += x[r] * w. Every output owns a lane and takes its
 // inputs in order, so its bits depend on neither the tile's shape nor the width of a vector.
-template <Input I, int Rows, int Vectors>
+template <Input I, int Rows, int Vectors, class Cursor>
 TT_INLINE void add_products(Floats (&sums)[Rows][Vectors], const Words (&w)[Vectors],
-                            const RowCursor<Rows>& x) {
+                            const Cursor& x) {
   TT_UNROLL for (int r = 0; r < Rows; r++) {
     const Words word = splat_word(x.row(r));
     TT_UNROLL for (int v = 0; v < Vectors; v++) {

@@ -40,12 +40,13 @@ void choose(const KernelSet& set, const Router& router, float* scores, int n, in
 struct Mixture {
   std::vector<int> chosen, places;  // of each choice: its expert, and its gathered row
   std::vector<float> weights;
-  std::vector<int> ends;  // of each expert's gathered rows
+  std::vector<int> sources;  // of each gathered row: the batch's row
+  std::vector<int> ends;     // of each expert's gathered rows
   std::vector<Product> ups, downs;
-  std::map<int, Buffer> gathered, activated;  // by width
+  std::map<int, Buffer> activated, results;  // by width
 
   // A counting sort of the choices by expert.
-  void group(const std::vector<MatrixPtr>& up, const std::vector<MatrixPtr>& down) {
+  void group(const std::vector<MatrixPtr>& up, const std::vector<MatrixPtr>& down, int top_k) {
     ends.assign(up.size(), 0), ups.clear(), downs.clear();
     for (int expert : chosen) ends[expert]++;
     for (int expert = 0, first = 0; expert < int(up.size()); expert++) {
@@ -55,7 +56,10 @@ struct Mixture {
       downs.push_back({down[expert].get(), first, count});
       first += count;
     }
-    for (size_t i = 0; i < chosen.size(); i++) places[i] = ends[chosen[i]]++;
+    places.resize(chosen.size()), sources.resize(chosen.size());
+    for (size_t i = 0; i < chosen.size(); i++) {
+      places[i] = ends[chosen[i]]++, sources[places[i]] = i / top_k;
+    }
   }
 };
 
@@ -85,28 +89,23 @@ void experts(Stage& stage, BufferPtr out, BufferPtr x, BufferPtr scores, Router 
   work.products.add(up[0]->products(), k), work.products.add(down[0]->products(), k);
 
   Mixture& m = stage.shared<Mixture>();
-  // The gathered rows give way to the experts' results.
-  Buffer& gathered = m.gathered.try_emplace(width, width).first->second;
+  Buffer& results = m.results.try_emplace(width, width).first->second;
   Buffer& activated = m.activated.try_emplace(inner, inner).first->second;
-  stage.add({out, x, scores}, [=, &stage, &m, &gathered, &activated](const Rows& rows) {
+  stage.add({out, x, scores}, [=, &stage, &m, &results, &activated](const Rows& rows) {
     const KernelSet& set = stage.kernels.set;
     const int num_choices = checked_size(int64_t(rows.size()) * k, "a batch has too many rows");
-    m.chosen.resize(num_choices), m.places.resize(num_choices), m.weights.resize(num_choices);
-    gathered.reserve(num_choices), activated.reserve(num_choices);
+    m.chosen.resize(num_choices), m.weights.resize(num_choices);
+    results.reserve(num_choices), activated.reserve(num_choices);
     stage.for_each_row(rows, [&](int r) {
       choose(set, router, scores->row(r), n, &m.chosen[r * k], &m.weights[r * k]);
     });
-    m.group(up, down);
+    m.group(up, down, k);
+    multiply_grouped(m.ups, {*x, m.sources.data()}, activated,
+                     {.activation = activation, .limit = limit});
+    multiply_grouped(m.downs, {activated}, results, {});
     stage.for_each_row(rows, [&](int r) {
       for (int i = r * k; i < (r + 1) * k; i++) {
-        std::copy_n(x->row(r), width, gathered.row(m.places[i]));
-      }
-    });
-    multiply_grouped(m.ups, gathered, activated, {.activation = activation, .limit = limit});
-    multiply_grouped(m.downs, activated, gathered, {});
-    stage.for_each_row(rows, [&](int r) {
-      for (int i = r * k; i < (r + 1) * k; i++) {
-        set.add(out->row(r), gathered.row(m.places[i]), width, m.weights[i],
+        set.add(out->row(r), results.row(m.places[i]), width, m.weights[i],
                 accumulate || i > r * k);
       }
     });

@@ -14,6 +14,10 @@ void check_blocks(const Ids& blocks, int first_position, int end_position, const
   }
 }
 
+void run_row_ops(const std::vector<Stage::RowOp>& ops, const Rows& rows, int row) {
+  for (const Stage::RowOp& op : ops) op(rows, row);
+}
+
 }  // namespace
 
 void Stage::add(std::initializer_list<Columns> used, Op op) {
@@ -26,9 +30,7 @@ void Stage::add(std::initializer_list<Columns> used, Op op) {
 void Stage::add_row_op(std::initializer_list<Columns> used, RowOp op) {
   const auto loop = open_loop_ ? open_loop_ : std::make_shared<std::vector<RowOp>>();
   const Op run_loop = [this, loop](const Rows& rows) {
-    for_each_row(rows, [&](int r) {
-      for (const RowOp& each : *loop) each(rows, r);
-    });
+    for_each_row(rows, [&](int r) { run_row_ops(*loop, rows, r); });
   };
   add(used, open_loop_ ? Op() : run_loop);
   loop->push_back(std::move(op));
@@ -42,11 +44,17 @@ void Stage::matmul(BufferPtr out, BufferPtr x, MatrixPtr matrix, Activation acti
           "a matrix does not fit its buffers");
   work.weight_bytes += matrix->bytes(), work.products.add(matrix->products());
   matrices_.push_back(matrix);
+  // The row operations just before, such as a norm, move into the loop that reads the rows.
+  const std::shared_ptr<std::vector<RowOp>> loop = open_loop_;
+  if (loop) ops_.pop_back();
   add({out, x}, [=, this, following = matrices_.size()](const Rows& rows) {
+    const std::function<void(int)> write_row = [&](int r) { run_row_ops(*loop, rows, r); };
+    const bool fuses = loop && rows.by_adapter.empty();  // adapters read the rows first
+    if (loop && !fuses) for_each_row(rows, write_row);
     const Matrix& next = *matrices_[following % matrices_.size()];
     const float* const* addends = adapter_terms(*this, rows, *matrix, *x);
     kernels.pool.expect(next.data(), next.bytes());
-    matrix->multiply(*x, rows.size(), *out,
+    matrix->multiply({.x = *x, .write_row = fuses ? &write_row : nullptr}, rows.size(), *out,
                      {.addends = addends, .activation = activation, .accumulate = accumulate});
   });
 }

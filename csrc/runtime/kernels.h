@@ -35,7 +35,7 @@ struct Kernels {
   bool packs_weights = true;  // for matrices made from now on
   Pool pool;
   Arena weights;
-  Scratch narrowed_rows, matmul_scratch;
+  Scratch matmul_rows, matmul_scratch;
   std::mutex in_use;  // held for the whole of each call from Python
 };
 

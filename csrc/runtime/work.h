@@ -11,6 +11,7 @@ namespace tt {
 struct ProductCounts : std::array<size_t, kNumInputs> {
   size_t& of(Input input) { return (*this)[size_t(input)]; }
   size_t of(Input input) const { return (*this)[size_t(input)]; }
+  bool has_bytes() const { return of(Input::kInt8) || of(Input::kInt8Fused); }
   void add(const ProductCounts& other, size_t times = 1) {
     for (size_t i = 0; i < size(); i++) (*this)[i] += times * other[i];
   }

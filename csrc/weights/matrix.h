@@ -1,6 +1,7 @@
 // Weights packed into panels for one kernel set, and the parallel matmul over them.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <span>
 #include <vector>
@@ -29,6 +30,14 @@ struct Epilogue {
   bool accumulate = false;
 };
 
+// Where a matmul's rows come from.
+struct Operand {
+  const Buffer& x;
+  const int* sources = nullptr;  // null, or for each row the row of `x` that it reads
+  // Null, or what writes a row of `x`. It runs just before that row is read, on the same thread.
+  const std::function<void(int)>* write_row = nullptr;
+};
+
 class Matrix;
 
 // One matrix, and the rows of the input and the output that it takes.
@@ -39,7 +48,7 @@ struct Product {
 
 // Matrices of one shape, such as the chosen experts, in one parallel loop. The products' rows lie
 // end to end from row 0.
-void multiply_grouped(std::span<const Product> products, const Buffer& x, Buffer& out,
+void multiply_grouped(std::span<const Product> products, const Operand& operand, Buffer& out,
                       const Epilogue& epilogue);
 
 class Matrix {
@@ -56,14 +65,14 @@ class Matrix {
   const ProductCounts& products() const { return products_; }
   Kernels* kernels() const { return kernels_.get(); }
 
-  void multiply(const Buffer& x, int rows, Buffer& out, const Epilogue& epilogue) const;
+  void multiply(const Operand& operand, int rows, Buffer& out, const Epilogue& epilogue) const;
   // One output's weights, as an embedding table needs them.
   void read_row(int output, float* to, float scale, bool accumulate) const;
   // All of them, as [outputs][inputs]. The matrix must not be gated.
   void read_rows(float* to) const;
 
  private:
-  friend void multiply_grouped(std::span<const Product>, const Buffer&, Buffer&, const Epilogue&);
+  friend void multiply_grouped(std::span<const Product>, const Operand&, Buffer&, const Epilogue&);
 
   void pack(const std::vector<PanelSource>& sources, Arithmetic arithmetic);
 

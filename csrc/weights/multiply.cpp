@@ -1,7 +1,7 @@
-// The parallel matmul: rounds the rows as the panels need them, and cuts the work into tasks.
+// The parallel matmul: cuts the work into tasks.
 #include <algorithm>
 
-#include "matrix.h"
+#include "operand.h"
 
 namespace tt {
 namespace {
@@ -10,41 +10,14 @@ namespace {
 // nearest cache.
 constexpr int kMostByteRows = 48;
 
-bool takes_bytes(const ProductCounts& counts) {
-  return counts.of(Input::kInt8) || counts.of(Input::kInt8Fused);
-}
-
-void narrow_rows(Kernels& kernels, const ProductCounts& counts, int inputs, MatmulJob& job) {
-  constexpr int kRowsPerTask = 8;
-  const bool to_bf16 = counts.of(Input::kBf16Pairs), to_bytes = takes_bytes(counts);
-  const bool to_int16 = counts.of(Input::kInt16) || counts.of(Input::kInt16Fused);
-  if (!to_bf16 && !to_int16 && !to_bytes) return;
-  const int rows = job.num_rows, n = round_up(inputs, kGroup);
-  const size_t stride = to_bf16 || to_int16 ? n / 2 + 16 : 0;
-  const size_t group_floats = to_bytes ? n / kQuantGroup * sizeof(InputGroup) / sizeof(float) : 0;
-  float* narrow = kernels.narrowed_rows.reserve(rows * (stride + group_floats + 1));
-  auto* groups = reinterpret_cast<InputGroup*>(narrow + rows * stride);
-  float* scales = narrow + rows * (stride + group_floats);
-  kernels.pool.for_each(divide_up(rows, kRowsPerTask), [&](int task, int) {
-    for (int r = task * kRowsPerTask; r < std::min(rows, (task + 1) * kRowsPerTask); r++) {
-      const float* row = job.x + r * job.x_stride;
-      if (to_bf16) kernels.set.matmul->to_bf16_pairs(row, n, narrow + r * stride);
-      if (to_int16) scales[r] = kernels.set.to_int16(row, n, kIntLength, narrow + r * stride);
-      if (to_bytes) kernels.set.matmul->to_input_groups(row, n, groups + r, rows);
-    }
-  });
-  job.narrow_x = narrow, job.narrow_stride = stride, job.row_scales = scales, job.groups = groups;
-}
-
 }  // namespace
 
-void multiply_grouped(std::span<const Product> products, const Buffer& x, Buffer& out,
+void multiply_grouped(std::span<const Product> products, const Operand& operand, Buffer& out,
                       const Epilogue& epilogue) {
   if (products.empty()) return;
   const Matrix& shape = *products[0].matrix;
   Kernels& kernels = *shape.kernels_;
   MatmulJob job = {};
-  job.x = x.row(0), job.x_stride = x.stride;
   job.outputs = shape.outputs_, job.gated = shape.gated_, job.addends = epilogue.addends;
   job.activation = epilogue.activation, job.limit = epilogue.limit;
   job.accumulate = epilogue.accumulate, job.out = out.row(0), job.out_stride = out.stride;
@@ -53,12 +26,10 @@ void multiply_grouped(std::span<const Product> products, const Buffer& x, Buffer
   for (const auto& [matrix, first_row, num_rows] : products) {
     counts.add(matrix->products_);
     num_columns = std::max<int>(num_columns, matrix->columns_.size() - 1);
-    job.num_rows = std::max(job.num_rows, first_row + num_rows);
   }
-  narrow_rows(kernels, counts, shape.inputs_, job);
 
   // Blocks of rows are whole tiles, but for the last. Many threads need more blocks to have work.
-  const int most_rows = takes_bytes(counts) ? kMostByteRows : kMostRows;
+  const int most_rows = counts.has_bytes() ? kMostByteRows : kMostRows;
   const int wanted = 4 * kernels.pool.size() / (num_columns * int(products.size()));
   std::vector<Product> blocks;
   for (const auto& [matrix, first_row, num_rows] : products) {
@@ -71,6 +42,8 @@ void multiply_grouped(std::span<const Product> products, const Buffer& x, Buffer
       blocks.push_back({matrix, first_row + first, end - first});
     }
   }
+  if (blocks.empty()) return;
+  prepare_rows(kernels, operand, blocks, counts, job);
 
   const MatmulSet& set = *kernels.set.matmul;
   float* scratch = kernels.matmul_scratch.reserve(set.scratch_floats * kernels.pool.size());
@@ -88,9 +61,10 @@ void multiply_grouped(std::span<const Product> products, const Buffer& x, Buffer
   });
 }
 
-void Matrix::multiply(const Buffer& x, int rows, Buffer& out, const Epilogue& epilogue) const {
+void Matrix::multiply(const Operand& operand, int rows, Buffer& out,
+                      const Epilogue& epilogue) const {
   const Product product = {this, 0, rows};
-  multiply_grouped({&product, 1}, x, out, epilogue);
+  multiply_grouped({&product, 1}, operand, out, epilogue);
 }
 
 }  // namespace tt
