@@ -78,12 +78,5 @@ void read_floats(const PanelSource& source, int output, int first, int count, fl
   }
 }
 
-// Puts words into one output's place on consecutive lines.
-TT_INLINE void scatter_words(const float* words, int count, char* lines, int output) {
-  for (size_t i = 0; i < size_t(count); i++) {
-    store(lines + i * kLineBytes + 4 * output, load<uint32_t>(words + i));
-  }
-}
-
 }  // namespace
 }  // namespace tt

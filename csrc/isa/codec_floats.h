@@ -63,18 +63,35 @@ TT_INLINE void give_bf16_pairs(Take& take, Vector pairs) {
   }
 }
 
-// Calls place(output, first word, words, count) with the weights rounded to such pairs. False if
-// that changed a value.
+typedef uint32_t FourWords __attribute__((vector_size(16)));
+
+TT_INLINE void transpose(FourWords (&rows)[4]) {
+  for (int round = 0; round < 2; round++) {
+    const FourWords a = rows[0], b = rows[1], c = rows[2], d = rows[3];
+    rows[0] = FourWords{a[0], c[0], a[1], c[1]}, rows[1] = FourWords{a[2], c[2], a[3], c[3]};
+    rows[2] = FourWords{b[0], d[0], b[1], d[1]}, rows[3] = FourWords{b[2], d[2], b[3], d[3]};
+  }
+}
+
+// Rounds the weights to such pairs, and calls place(output, word, pairs) with that word of four
+// outputs. False if rounding changed a value.
 template <class Place>
 bool round_to_bf16_pairs(const PanelSource& source, Place place) {
   Words seen = {};
+  float rows[4][kSuperblock];
   for_each_piece(source.inputs, [&](int output, int first, int count) {
-    float values[kSuperblock];
+    float* values = rows[output % 4];
     read_floats(source, output, first, count, values);
     for (int i = 0; i < count; i += kLanes) seen |= load<Words>(values + i);
     count = padded(count, kInputStep);
     to_bf16_pairs(values, count, values);
-    place(output, size_t(first / 2), values, count / 2);
+    for (int word = 0; output % 4 == 3 && word < count / 2; word += 4) {
+      FourWords pairs[4];
+      TT_UNROLL for (int i = 0; i < 4; i++) pairs[i] = load<FourWords>(rows[i] + word);
+      transpose(pairs);
+      TT_UNROLL for (int i = 0; i < 4; i++)
+          place(output - 3, size_t(first / 2 + word) + i, pairs[i]);
+    }
   });
   for (int i = 1; i < kLanes; i++) seen[0] |= seen[i];
   return (seen[0] & 0xffff) == 0;
@@ -89,8 +106,8 @@ struct Bf16Codec : WholeWeights<2> {
   }
 
   static bool pack(const Panel& panel, const PanelSource& source, float*) {
-    round_to_bf16_pairs(source, [&](int output, size_t first, const float* words, int count) {
-      scatter_words(words, count, panel.data + first * kLineBytes, output);
+    round_to_bf16_pairs(source, [data = panel.data](int output, size_t word, FourWords pairs) {
+      store(data + word * kLineBytes + 4 * output, pairs);
     });
     return true;
   }

@@ -39,7 +39,9 @@ struct Int16Codec : IntegerWeights {
 
   static bool pack(const Panel& panel, const PanelSource& source, float* scratch) {
     round_rows(panel, source, scratch, [&](int output) {
-      scatter_words(scratch, panel.inputs / 2, panel.data + kLineBytes, output);
+      for (size_t word = 0; word < size_t(panel.inputs / 2); word++) {
+        store(panel.data + (1 + word) * kLineBytes + 4 * output, load<uint32_t>(scratch + word));
+      }
     });
     return true;
   }

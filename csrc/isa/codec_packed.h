@@ -18,6 +18,7 @@ struct PackedCodec {
   static constexpr int kDirectRows = 4;
   static constexpr int kStepWeights = 4 * kPanelWidth, kStepBytes = kStepWeights * 3 / 2;
   static constexpr int kWeightsPerOutlier = 512;  // with more outliers, a panel is not packed
+  static constexpr int kSampleWeights = 4096;
   // An outlier is its weight's index in 24 bits, and then its high byte.
   static constexpr int kMostInputs = (1 << 23) / kPanelWidth;
   static constexpr uint32_t kNoMoreOutliers = ~0u;
@@ -33,32 +34,34 @@ struct PackedCodec {
 
   static size_t steps_bytes(const Panel& panel) { return size_t(panel.inputs / 4) * kStepBytes; }
 
-  // Chooses the high bytes from a sample: another quarter of the inputs for each output.
+  // Chooses the high bytes from a sample, which is another part of the inputs for each output.
   static bool lay_out(Panel& panel, const PanelSource& source) {
     if (source.inputs > kMostInputs) return false;
-    int counts[4][256] = {}, num_sampled = 0;  // four tables, so that equal bytes do not queue up
+    const int count = least(kSampleWeights / kPanelWidth, source.inputs);
+    int counts[256] = {};
     for (int output = 0; output < kPanelWidth; output++) {
-      const int end = source.inputs * (output % 4 + 1) / 4;
-      for (int first = source.inputs * (output % 4) / 4; first < end; first += kSuperblock) {
-        float values[kSuperblock];
-        const int count = least(kSuperblock, end - first);
-        read_floats(source, output, first, count, values);
-        uint32_t seen = 0;
-        for (int i = 0; i < count; i++) {
-          const uint32_t bits = load<uint32_t>(values + i);
-          counts[i % 4][bits >> 24]++, seen |= bits;
-        }
-        if (seen & 0xffff && panel.input == Input::kFloat) return false;
-        num_sampled += count;
+      float values[kSampleWeights / kPanelWidth];
+      read_floats(source, output, (source.inputs - count) * output / (kPanelWidth - 1), count,
+                  values);
+      uint32_t seen = 0;
+      for (int i = 0; i < count; i++) {
+        const uint32_t bits = load<uint32_t>(values + i);
+        counts[bits >> 24]++, seen |= bits;
       }
+      if (seen & 0xffff && panel.input == Input::kFloat) return false;
     }
-    int* totals = counts[0];
-    for (int i = 0; i < 256; i++) totals[i] += counts[1][i] + counts[2][i] + counts[3][i];
+    // Among bytes that the sample missed, the likeliest are those of slightly smaller weights.
+    int ranks[256];
+    for (int byte = 255, rank = 0; byte >= 0; byte--) {
+      rank = (counts[byte] << 10) + (byte == 127 ? 0 : rank / 16);
+      ranks[byte] = rank << 8 | byte;
+    }
+    const int num_sampled = count * kPanelWidth;
     int num_left = num_sampled;
     for (uint8_t& chosen : panel.high_bytes) {
-      chosen = 0;
-      for (int i = 1; i < 256; i++) chosen = totals[i] > totals[chosen] ? i : chosen;
-      num_left -= most(0, totals[chosen]), totals[chosen] = -1;
+      int best = 0;
+      for (int rank : ranks) best = most(best, rank);
+      chosen = uint8_t(best), num_left -= counts[chosen], ranks[chosen] = -1;
     }
     panel.inputs = padded(source.inputs, kInputStep);
     const int room = panel.inputs * kPanelWidth / kWeightsPerOutlier +
@@ -68,16 +71,14 @@ struct PackedCodec {
   }
 
   static bool pack(const Panel& panel, const PanelSource& source, float* scratch) {
-    const bool exact =
-        round_to_bf16_pairs(source, [&](int output, size_t first, const float* words, int count) {
-          float* to = scratch + first * kPanelWidth + output / 4 * 8 + output % 4;
-          for (int i = 0; i < count; i += 2, to += 2 * kPanelWidth) {
-            store(to, load<uint32_t>(words + i)), store(to + 4, load<uint32_t>(words + i + 1));
-          }
-        });
+    const bool exact = round_to_bf16_pairs(source, [=](int output, size_t word, FourWords pairs) {
+      store(scratch + word / 2 * 2 * kPanelWidth + 2 * output + word % 2 * 4, pairs);
+    });
     if (!exact && panel.input == Input::kFloat) return false;
 
     const Words table = repeated(panel.high_bytes);
+    Bytes high_bytes[16];
+    for (int i = 0; i < 16; i++) high_bytes[i] = panel.high_bytes[i] + Bytes{};
     char *to = panel.data, *outlier = to + steps_bytes(panel);
     const char* const last_outlier = panel.data + panel.bytes - sizeof(uint32_t);
     for (int index = 0; index < panel.inputs * kPanelWidth; to += kStepBytes) {
@@ -89,7 +90,7 @@ struct PackedCodec {
         store(to + (2 + v) * kVectorBytes, __builtin_convertvector(weights, Bytes));
         const Bytes high = __builtin_convertvector(weights >> 8, Bytes);
         Bytes code = {};
-        TT_UNROLL for (uint8_t i = 1; i < 16; i++) code = high == panel.high_bytes[i] ? i : code;
+        TT_UNROLL for (uint8_t i = 1; i < 16; i++) code = high == high_bytes[i] ? i : code;
         codes[v] = (Words)code;
         const Words missed = (Words)((Bytes)look_up(table, codes[v]) != high);
         if (!any_at_least(to_floats(missed >> 1), splat(1))) continue;
