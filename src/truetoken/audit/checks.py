@@ -16,6 +16,8 @@ from truetoken.audit.replies import Reply, Request
 
 _STOP_CHARS = 6  # enough to span two tokens, as a rule
 _FEW_TOKENS = 3
+# The first of two equal requests may be the only one that is computed in full.
+_MAY_BE_CACHED = "if a prompt cache is the cause, these show it only on a fresh server"
 
 
 class RouteChecks:
@@ -102,7 +104,8 @@ class RouteChecks:
     def repeats(self) -> str:
         for first, second in zip(self.replies, self._second_replies, strict=True):
             if difference := _difference(first, second):
-                raise FaultError(f"sent twice, {difference}", first.request, first.request)
+                summary = f"sent twice, {difference}; {_MAY_BE_CACHED}"
+                raise FaultError(summary, first.request, first.request)
         return "a request that is sent twice gets the same reply"
 
     def load(self) -> str:
@@ -119,7 +122,7 @@ class RouteChecks:
         other = request.changed(seed=8)
         first, between, again = (self._client.send(r) for r in (request, other, request))
         if difference := _difference(first, again):
-            raise FaultError(f"with one seed, {difference}", request, request)
+            raise FaultError(f"with one seed, {difference}; {_MAY_BE_CACHED}", request, request)
         if not _difference(first, between):
             raise FaultError("at temperature 1, two seeds give the same text", request, other)
         return "one seed repeats its sample, and another gives another"
