@@ -27,7 +27,7 @@ void sum_panel(const MatmulJob& job, const MatmulTask& task, const Panel& panel,
     return with_codes<Codes::kFp4Table>(panel.layout.codes, [&]<Codes C>() {
       const auto multiply =
           panel.input == Input::kInt8Fused ? multiply_groups<C, true> : multiply_groups<C, false>;
-      multiply(panel, job.groups + first, job.num_rows, rows, sums);
+      multiply(panel, job.groups + first * job.groups_per_row, rows, sums);
     });
   }
   const bool narrow = panel.input != Input::kFloat;

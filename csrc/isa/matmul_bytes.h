@@ -9,11 +9,14 @@
 namespace tt {
 namespace {
 
+// The scales have a loop of their own, so that the groups' long chains overlap in the pipeline.
 void to_input_groups(const float* x, int n, InputGroup* out, size_t stride) {
-  for (int first = 0; first < n; first += kQuantGroup, out += stride) {
-    const float scale = out->scale = byte_scale(x + first);
+  const int num_groups = n / kQuantGroup;
+  for (int g = 0; g < num_groups; g++) out[g * stride].scale = byte_scale(x + g * kQuantGroup);
+  for (int g = 0; g < num_groups; g++, out += stride) {
+    const float scale = out->scale;
     float totals[2];
-    to_bytes(x + first, scale, 0, out->bytes, totals);
+    to_bytes(x + g * kQuantGroup, scale, 0, out->bytes, totals);
     out->half_totals[0] = scale * totals[0], out->half_totals[1] = scale * totals[1];
     out->total = scale * (totals[0] + totals[1]);
   }
@@ -86,10 +89,10 @@ struct HeldCodes {
   }
 };
 
-// `x` is the first row's first group, and `stride` leads to a row's next group.
+// `x` is [group][row].
 template <Codes C, bool Fused>
-[[gnu::noinline]] void multiply_groups(const Panel& panel, const InputGroup* x, size_t stride,
-                                       int num_rows, float* sums) {
+[[gnu::noinline]] void multiply_groups(const Panel& panel, const InputGroup* x, int num_rows,
+                                       float* sums) {
   using Held = HeldCodes<C, Fused>;
   constexpr int kGroupBytes = Held::kBits.group_bytes();
   constexpr int kPasses = kPanelVectors / Held::kHeld, kShare = padded(kGroupBytes / kPasses, 64);
@@ -106,11 +109,11 @@ template <Codes C, bool Fused>
       const InputGroup* const end = x + num_rows;
       _Pragma("GCC unroll 1") for (const InputGroup* row = x; row != end;
                                    row++, out += kPanelWidth) {
-        __builtin_prefetch(row + stride);
+        __builtin_prefetch(row + num_rows);
         held.add_products(*row, groups, v, out);
       }
     }
-    codec.w += kGroupBytes, x += stride;
+    codec.w += kGroupBytes, x += num_rows;
   }
 }
 

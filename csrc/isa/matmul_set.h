@@ -52,8 +52,8 @@ struct MatmulJob {
   const float* narrow_x;  // 16 bits for each input
   size_t narrow_stride;
   const float* row_scales;   // of int16 rows
-  const InputGroup* groups;  // [group][num_rows]
-  int num_rows;
+  const InputGroup* groups;  // a block's are [group][row]
+  size_t groups_per_row;
 
   int outputs;
   bool gated;

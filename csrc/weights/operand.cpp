@@ -21,7 +21,7 @@ void place_row(const float* row, int words, int chunk_words, const Product& bloc
 void prepare_rows(Kernels& kernels, const Operand& operand, std::span<const Product> blocks,
                   const ProductCounts& counts, MatmulJob& job) {
   const MatmulSet& set = *kernels.set.matmul;
-  const int rows = job.num_rows = blocks.back().first_row + blocks.back().num_rows;
+  const int rows = blocks.back().first_row + blocks.back().num_rows;
   const int n = round_up(operand.x.width, kGroup), chunk = set.chunk_words;
   const bool to_floats = counts.of(Input::kFloat) && (rows > 1 || operand.sources);
   const bool to_bf16 = counts.of(Input::kBf16Pairs), to_bytes = counts.has_bytes();
@@ -29,7 +29,8 @@ void prepare_rows(Kernels& kernels, const Operand& operand, std::span<const Prod
 
   const size_t stride = to_floats ? round_up(n, chunk) : 0;
   const size_t narrow_stride = to_bf16 || to_int16 ? round_up(n / 2, chunk) : 0;
-  const size_t group_floats = to_bytes ? n / kQuantGroup * sizeof(InputGroup) / sizeof(float) : 0;
+  job.groups_per_row = to_bytes ? n / kQuantGroup : 0;
+  const size_t group_floats = job.groups_per_row * sizeof(InputGroup) / sizeof(float);
   float* floats = kernels.matmul_rows.reserve(rows * (stride + narrow_stride + group_floats + 1));
   float* narrow = floats + rows * stride;
   auto* groups = reinterpret_cast<InputGroup*>(narrow + rows * narrow_stride);
@@ -48,7 +49,10 @@ void prepare_rows(Kernels& kernels, const Operand& operand, std::span<const Prod
       if (to_bf16) set.to_bf16_pairs(row, n, narrowed);
       if (to_int16) scales[r] = kernels.set.to_int16(row, n, kIntLength, narrowed);
       if (narrow_stride) place_row(narrowed, n / 2, chunk, *block, r, narrow, narrow_stride);
-      if (to_bytes) set.to_input_groups(row, n, groups + r, rows);
+      if (to_bytes) {
+        InputGroup* of_block = groups + block->first_row * job.groups_per_row;
+        set.to_input_groups(row, n, of_block + r - block->first_row, block->num_rows);
+      }
     }
   });
   job.x = to_floats ? floats : operand.x.row(0), job.x_stride = stride;
