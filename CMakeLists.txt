@@ -30,14 +30,16 @@ function(add_kernel_set name lanes)
   add_library(${name} OBJECT csrc/isa/kernel_set.cpp csrc/isa/matmul_set.cpp)
   target_compile_definitions(${name} PRIVATE TT_SET=${name} TT_LANES=${lanes})
   target_compile_options(${name} PRIVATE -Wall -Wextra ${ARGN})
+  # Otherwise GCC moves some of a tile's sums between registers in its inner loop.
+  target_compile_options(${name} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-fno-tree-coalesce-vars>)
   target_link_libraries(_native PRIVATE ${name})
 endfunction()
 
 add_kernel_set(portable 4)
 add_kernel_set(wide 16 -O1)  # AVX-512's tiling in plain C++, so that any CPU can test it
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  add_kernel_set(avx2 8 -mavx2 -mfma -mf16c)
-  add_kernel_set(avx512 16 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c)
+  add_kernel_set(avx2 8 -mavx2 -mfma -mf16c -mprfchw)
+  add_kernel_set(avx512 16 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c -mprfchw)
 endif()
 
 install(TARGETS _native LIBRARY DESTINATION truetoken/kernels)

@@ -2,6 +2,7 @@
 //
 //   lay_out(panel, source), pack(panel, source, scratch)   as in MatmulSet
 //   takes(input)            whether its weights can meet such rows
+//   stores_words(input)     whether its bytes already are the words that such rows meet
 //   kDirectRows             the most rows whose sums fit in registers beside its decoding
 //   Codec(panel)            a cursor at the first input, with `w` as its place in memory
 //   feed<I>(words, take)    calls take(weights) for each of a row's next words, in order
@@ -26,11 +27,24 @@ constexpr int kLineBytes = 4 * kPanelWidth;  // a line is one word for each outp
 using Line = Words[kPanelVectors];
 
 // How far weights are fetched ahead of their use.
-constexpr size_t kStreamAhead = 2048;
+constexpr size_t kStreamAhead = 4096;
 
 TT_INLINE void fetch_ahead(const char* w, int bytes) {
   TT_UNROLL for (int at = 0; at < bytes; at += 64) prefetch(w + kStreamAhead + at);
 }
+
+// The rows that a task will write. They are fetched one at a time while it computes its sums.
+struct Destination {
+  const float* next;
+  size_t stride;
+  int rows_left;
+
+  TT_INLINE void fetch_row() {
+    if (rows_left == 0) return;
+    TT_UNROLL for (int c = 0; c < kPanelWidth; c += 16) __builtin_prefetch(next + c, 1);
+    next += stride, rows_left--;
+  }
+};
 
 constexpr int padded(int n, int to) { return (n + to - 1) / to * to; }
 

@@ -27,6 +27,8 @@ template <class Bits>
 struct FloatCodec : WholeWeights<sizeof(Bits)> {
   using WholeWeights<sizeof(Bits)>::WholeWeights;
 
+  static constexpr bool stores_words(Input) { return sizeof(Bits) == 4; }
+
   static bool pack(const Panel& panel, const PanelSource& source, float*) {
     for_each_piece(source.inputs, [&](int output, int first, int count) {
       const auto [from, step] = source.rows[output];
@@ -104,6 +106,7 @@ struct Bf16Codec : WholeWeights<2> {
   static constexpr bool takes(Input input) {
     return input == Input::kFloat || input == Input::kBf16Pairs;
   }
+  static constexpr bool stores_words(Input input) { return input == Input::kBf16Pairs; }
 
   static bool pack(const Panel& panel, const PanelSource& source, float*) {
     round_to_bf16_pairs(source, [data = panel.data](int output, size_t word, FourWords pairs) {

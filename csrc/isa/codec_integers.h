@@ -31,6 +31,8 @@ struct IntegerWeights {
 struct Int16Codec : IntegerWeights {
   using IntegerWeights::IntegerWeights;
 
+  static constexpr bool stores_words(Input) { return true; }
+
   static bool lay_out(Panel& panel, const PanelSource& source) {
     panel.inputs = padded(source.inputs, kInputStep);
     panel.bytes = size_t(1 + panel.inputs / 2) * kLineBytes;
@@ -61,6 +63,8 @@ struct Int8Codec : IntegerWeights {
   using IntegerWeights::IntegerWeights;
   static constexpr size_t kGroupBytes = (1 + kGroup) * kPanelWidth;
   static_assert(kIntLength <= 127 * 255);
+
+  static constexpr bool stores_words(Input) { return false; }
 
   static bool lay_out(Panel& panel, const PanelSource& source) {
     panel.inputs = padded(source.inputs, kGroup);

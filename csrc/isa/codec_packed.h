@@ -31,6 +31,7 @@ struct PackedCodec {
       : w(panel.data), outliers(w + steps_bytes(panel)), table(repeated(panel.high_bytes)) {}
 
   static constexpr bool takes(Input input) { return Bf16Codec::takes(input); }
+  static constexpr bool stores_words(Input) { return false; }
 
   static size_t steps_bytes(const Panel& panel) { return size_t(panel.inputs / 4) * kStepBytes; }
 

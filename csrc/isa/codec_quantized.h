@@ -221,6 +221,7 @@ struct QuantizedCodec : QuantizedWeights {
       : w(panel.data), panel_(&panel), buffer_(buffer) {}
 
   static constexpr bool takes(Input input) { return input == Input::kFloat; }
+  static constexpr bool stores_words(Input) { return false; }
 
   // Moves on to the next group, and returns its kScalesPerGroup scales. `w` must be past the last.
   TT_INLINE const GroupScales* next_group() {

@@ -54,15 +54,13 @@ struct Cursor<QuantizedCodec<C>> {
   TT_INLINE explicit Cursor(const Panel& panel) : codec(panel, scales) {}
 };
 
-// Writes the weights for a row's next words as [tile across the panel][word][kVectors] vectors.
+// Writes the weights for a row's next words as [word][kPanelWidth].
 template <Input I, class Codec>
 [[gnu::noinline]] void expand(Codec& cursor, int words, float* to) {
   Codec codec = cursor;  // a copy that no store can alias stays in registers
   codec.template feed<I>(words, [&](const Line& line) TT_LAMBDA {
-    TT_UNROLL for (int v = 0; v < kPanelVectors; v++) {
-      store(to + v / kVectors * words * kTileWidth + v % kVectors * kLanes, line[v]);
-    }
-    to += kTileWidth;
+    TT_UNROLL for (int v = 0; v < kPanelVectors; v++) store(to + v * kLanes, line[v]);
+    to += kPanelWidth;
   });
   cursor = codec;
 }
@@ -86,12 +84,11 @@ void read_rows(const Panel& panel, int first_output, int outputs, int inputs, fl
       const int words = least(kWords, (panel.inputs - first) / kPerWord);
       expand<kFloats ? Input::kFloat : Input::kInt16>(cursor.codec, words, expanded);
       for (int output = first_output; output < first_output + outputs; output++) {
-        const float* from =
-            expanded + output / kTileWidth * words * kTileWidth + output % kTileWidth;
+        const float* from = expanded + output;
         float* row = to + size_t(output - first_output) * inputs + first;
         const int count = least(words * kPerWord, inputs - first);
         _Pragma("GCC unroll 1") for (int i = 0; i < count; i++) {
-          const char* word = reinterpret_cast<const char*>(from + i / kPerWord * kTileWidth);
+          const char* word = reinterpret_cast<const char*>(from + i / kPerWord * kPanelWidth);
           row[i] = kFloats ? load<float>(word)
                            : load<float>(panel.data + 4 * output) * load<int16_t>(word + i % 2 * 2);
         }

@@ -20,14 +20,20 @@ TT_INLINE void change_sums(float* sums, int rows, Function function) {
   }
 }
 
+// Nearly every panel is full, and gets code that knows it.
+template <class Body>
+TT_INLINE void with_width(int width, Body body) {
+  width == kPanelWidth ? body(kPanelWidth) : body(width);
+}
+
 void sum_panel(const MatmulJob& job, const MatmulTask& task, const Panel& panel, float* chunk,
-               float* sums) {
+               float* sums, Destination& out) {
   const int first = task.first_row, rows = task.num_rows;
   if (takes_bytes(panel.input)) {
     return with_codes<Codes::kFp4Table>(panel.layout.codes, [&]<Codes C>() {
       const auto multiply =
           panel.input == Input::kInt8Fused ? multiply_groups<C, true> : multiply_groups<C, false>;
-      multiply(panel, job.groups + first * job.groups_per_row, rows, sums);
+      multiply(panel, job.groups + first * job.groups_per_row, rows, sums, out);
     });
   }
   const bool narrow = panel.input != Input::kFloat;
@@ -35,7 +41,7 @@ void sum_panel(const MatmulJob& job, const MatmulTask& task, const Panel& panel,
   const float* x = (narrow ? job.narrow_x : job.x) + first * stride;
   with_codec(panel, [&]<class Codec>() {
     with_input(panel.input, [&]<Input I>() {
-      if constexpr (Codec::takes(I)) multiply_words<Codec, I>(panel, x, rows, chunk, sums);
+      if constexpr (Codec::takes(I)) multiply_words<Codec, I>(panel, x, rows, chunk, sums, out);
     });
   });
   if (is_integer(panel.input)) {
@@ -48,9 +54,11 @@ void sum_panel(const MatmulJob& job, const MatmulTask& task, const Panel& panel,
 // `column` counts the up's outputs after the gate's.
 void add_biases(const MatmulJob& job, const MatmulTask& task, int column, float* sums) {
   auto add = [&](const float* terms, float* to, int rows) {
-    change_sums(to, rows, [&](Floats sum, int, int c) {
-      return sum + load_some(terms + column + c, task.width - c);
-    });
+    Floats line[kPanelVectors];
+    for (int c = 0; c < kPanelWidth; c += kLanes) {
+      line[c / kLanes] = load_some(terms + column + c, task.width - c);
+    }
+    change_sums(to, rows, [&](Floats sum, int, int c) { return sum + line[c / kLanes]; });
   };
   if (task.bias) add(task.bias, sums, task.num_rows);
   for (int r = 0; job.addends && r < task.num_rows; r++) {
@@ -61,13 +69,13 @@ void add_biases(const MatmulJob& job, const MatmulTask& task, int column, float*
 void multiply(const MatmulJob& job, const MatmulTask& task, float* scratch) {
   float *sums = scratch + kChunkWords * kPanelWidth, *ups = sums + kSumsFloats;
   const int rows = task.num_rows;
+  float* const out = job.out + task.first_row * job.out_stride + task.column;
+  Destination destination = {out, job.out_stride, rows};
   for (int up = 0; up <= job.gated; up++) {
-    sum_panel(job, task, task.panels[up], scratch, up ? ups : sums);
+    sum_panel(job, task, task.panels[up], scratch, up ? ups : sums, destination);
     add_biases(job, task, up * job.outputs + task.column, up ? ups : sums);
   }
 
-  const size_t stride = job.out_stride;
-  float* out = job.out + task.first_row * stride + task.column;
   if (job.activation == Activation::kClampedSwiglu) {
     const Floats limit = splat(job.limit);
     change_sums(sums, rows, [=](Floats gate, int, int) {
@@ -81,16 +89,18 @@ void multiply(const MatmulJob& job, const MatmulTask& task, float* scratch) {
     change_sums(sums, rows, [=](Floats sum, int, int) { return activate(activation, sum); });
   }
   const bool gated = job.gated, accumulate = job.accumulate;
-  const int width = task.width;
-  for (int r = 0; r < rows; r++, out += stride, sums += kPanelWidth, ups += kPanelWidth) {
-    for (int c = 0; c < width; c += kLanes) {
-      __builtin_prefetch(out + 4 * stride + c, 1);
-      Floats value = load(sums + c);
-      if (gated) value *= load(ups + c);
-      if (accumulate) value += load_some(out + c, width - c);
-      store_some(out + c, value, width - c);
+  const size_t stride = job.out_stride;
+  with_width(task.width, [&](int width) TT_LAMBDA {
+    for (int r = 0; r < rows; r++) {
+      float* to = out + r * stride;
+      for (int c = 0; c < width; c += kLanes) {
+        Floats value = load(sums + r * kPanelWidth + c);
+        if (gated) value *= load(ups + r * kPanelWidth + c);
+        if (accumulate) value += load_some(to + c, width - c);
+        store_some(to + c, value, width - c);
+      }
     }
-  }
+  });
 }
 
 }  // namespace

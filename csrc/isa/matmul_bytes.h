@@ -92,7 +92,7 @@ struct HeldCodes {
 // `x` is [group][row].
 template <Codes C, bool Fused>
 [[gnu::noinline]] void multiply_groups(const Panel& panel, const InputGroup* x, int num_rows,
-                                       float* sums) {
+                                       float* sums, Destination& destination) {
   using Held = HeldCodes<C, Fused>;
   constexpr int kGroupBytes = Held::kBits.group_bytes();
   constexpr int kPasses = kPanelVectors / Held::kHeld, kShare = padded(kGroupBytes / kPasses, 64);
@@ -101,6 +101,7 @@ template <Codes C, bool Fused>
   QuantizedCodec<C> codec = cursor.codec;
   for (int first = 0; first < panel.inputs; first += kQuantGroup) {
     const GroupScales* groups = codec.next_group();
+    destination.fetch_row(), destination.fetch_row();
     _Pragma("GCC unroll 1") for (int pass = 0; pass < kPasses; pass++) {
       fetch_ahead(codec.w + pass * kShare, kShare);
       const int v = pass * Held::kHeld;

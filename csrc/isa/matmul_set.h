@@ -7,7 +7,7 @@
 namespace tt {
 
 constexpr int kMostOutputs = 64;  // of a panel, in any instruction set
-constexpr int kMostRows = 96;     // of a task
+constexpr int kMostRows = 144;    // of a task
 
 enum class Scalar { kF32, kF16, kBf16 };
 

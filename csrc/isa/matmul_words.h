@@ -38,64 +38,83 @@ template <class Codec, Input I, int Rows>
   store_tile(out, kPanelWidth, sums);
 }
 
-// The stored weights that are decoded next. The tiles of a chunk fetch them a little at a time, so
-// that memory and arithmetic overlap.
-struct Lookahead {
-  const char* next;
-  size_t step;
+// A chunk of weights, [word][kPanelWidth], and how far its tiles have come.
+struct ChunkPass {
+  const float* weights;
+  int words;
+  bool is_first;
+  const float* x;
+  float* sums;
+  // The tiles fetch the next chunk's stored weights a little at a time, so that memory and
+  // arithmetic overlap.
+  const char* next_stored;
+  size_t fetch_step;
 };
 
 template <Input I, int Rows>
-[[gnu::noinline]] void chunk_tile(const float* w, const float* x, int words, bool is_first,
-                                  Lookahead& lookahead, float* out) {
+[[gnu::noinline]] void chunk_tile(ChunkPass& pass, int column) {
   static constexpr float kZeros[kTileRows * kPanelWidth] = {};
-  const float* start = is_first ? kZeros : out;
+  float* const out = pass.sums + column;
+  const float* start = pass.is_first ? kZeros : out;
+  launder(start);
   Floats sums[Rows][kVectors];
   TT_UNROLL for (int r = 0; r < Rows; r++) {
-    TT_UNROLL for (int v = 0; v < kVectors; v++) sums[r][v] =
-        load(start + r * kPanelWidth + v * kLanes);
+    TT_UNROLL for (int v = 0; v < kVectors; v++) {
+      sums[r][v] = load(start + r * kPanelWidth + v * kLanes);
+    }
   }
-  auto [next, step] = lookahead;
-  ChunkRows rows = {x};
-  const float* next_rows = x + Rows * kChunkWords;
+  const float *w = pass.weights + column, *end = pass.x + pass.words;
+  const float* next_rows = pass.x + Rows * kChunkWords;
+  const char* next_stored = pass.next_stored;
+  const size_t fetch_step = pass.fetch_step;
+  ChunkRows rows = {pass.x};
   do {
     TT_UNROLL for (int i = 0; i < Rows * kTileStep; i += 16) __builtin_prefetch(next_rows + i);
     next_rows += Rows * kTileStep;
     launder(rows.first);
-    TT_UNROLL for (int i = 0; i < kTileStep; i++, w += kTileWidth, rows.first++) {
-      if (i < kFetchesPerStep) prefetch(next), next += step;
+    TT_UNROLL for (int i = 0; i < kTileStep; i++, w += kPanelWidth, rows.first++) {
+      if (i < kFetchesPerStep) prefetch(next_stored), next_stored += fetch_step;
       Words weights[kVectors];
       TT_UNROLL for (int v = 0; v < kVectors; v++) weights[v] = load<Words>(w + v * kLanes);
       add_products<I>(sums, weights, rows);
     }
-  } while (rows.first < x + words);
+  } while (rows.first < end);
   store_tile(out, kPanelWidth, sums);
-  lookahead.next = next;
+  pass.next_stored = next_stored;
 }
 
-// Every tile against one decoded chunk, which took `stored_bytes` up to `stored_end`.
+// Rows are shared evenly among the fewest tiles: the first `num_tall` have one row more.
+struct Tiling {
+  int num_tiles, rows, num_tall;
+
+  explicit Tiling(int num_rows)
+      : num_tiles((num_rows + kTileRows - 1) / kTileRows),
+        rows(num_rows / num_tiles),
+        num_tall(num_rows % num_tiles) {}
+
+  int fetches(int words) const {
+    return num_tiles * (kPanelWidth / kTileWidth) * words / kTileStep * kFetchesPerStep;
+  }
+};
+
 template <Input I>
-[[gnu::noinline]] void multiply_chunk(const float* chunk, int words, const char* stored_end,
-                                      size_t stored_bytes, const float* x, int num_rows,
-                                      bool is_first, float* sums) {
-  constexpr int kAcross = kPanelWidth / kTileWidth;
-  const int num_tiles = (num_rows + kTileRows - 1) / kTileRows;
-  const int num_fetches = num_tiles * kAcross * words / kTileStep * kFetchesPerStep;
-  Lookahead lookahead = {stored_end + kStreamAhead,
-                         size_t(least(64, stored_bytes / num_fetches + 1))};
-  for (int t = 0; t < num_tiles; t++) {
-    const int rows = (num_rows + t) / num_tiles;
+[[gnu::noinline]] void multiply_chunk(ChunkPass pass, const Tiling& tiling, Destination& out) {
+  auto run = [&](int num_tiles, int rows) {
     with_rows(rows, [&]<int Rows>() {
-      for (int c = 0; c < kPanelWidth; c += kTileWidth) {
-        chunk_tile<I, Rows>(chunk + c * words, x, words, is_first, lookahead, sums + c);
+      for (; num_tiles > 0; num_tiles--) {
+        out.fetch_row();
+        for (int c = 0; c < kPanelWidth; c += kTileWidth) chunk_tile<I, Rows>(pass, c);
+        pass.x += Rows * kChunkWords, pass.sums += Rows * kPanelWidth;
       }
     });
-    x += rows * kChunkWords, sums += rows * kPanelWidth;
-  }
+  };
+  run(tiling.num_tall, tiling.rows + 1);
+  run(tiling.num_tiles - tiling.num_tall, tiling.rows);
 }
 
 template <class Codec, Input I>
-void multiply_words(const Panel& panel, const float* x, int num_rows, float* chunk, float* sums) {
+void multiply_words(const Panel& panel, const float* x, int num_rows, float* chunk, float* sums,
+                    Destination& out) {
   constexpr int kDirectRows =
       Codec::kDirectRows < kMostDirectRows ? Codec::kDirectRows : kMostDirectRows;
   const int words = I == Input::kFloat ? panel.inputs : panel.inputs / 2;
@@ -103,13 +122,29 @@ void multiply_words(const Panel& panel, const float* x, int num_rows, float* chu
     return with_rows<kDirectRows>(
         num_rows, [&]<int Rows>() { direct_tile<Codec, I, Rows>(panel, x, words, sums); });
   }
+  const Tiling tiling(num_rows);
+  // Weights that need no decoding stay where they are, if the tiles alone can fetch them in time.
+  const bool in_place =
+      Codec::stores_words(I) && tiling.fetches(kChunkWords) * 64 >= kChunkWords * kLineBytes;
   Cursor<Codec> cursor(panel);
+  const char*& stored = cursor.codec.w;
   for (int first = 0; first < words; first += kChunkWords) {
     const int count = least(kChunkWords, words - first);
-    const char* start = cursor.codec.w;
-    expand<I>(cursor.codec, count, chunk);
-    multiply_chunk<I>(chunk, count, cursor.codec.w, cursor.codec.w - start,
-                      x + size_t(first) * num_rows, num_rows, first == 0, sums);
+    const char* const start = stored;
+    if (in_place) {
+      stored += count * kLineBytes;
+    } else {
+      expand<I>(cursor.codec, count, chunk);
+    }
+    const ChunkPass pass = {
+        .weights = in_place ? reinterpret_cast<const float*>(start) : chunk,
+        .words = count,
+        .is_first = first == 0,
+        .x = x + size_t(first) * num_rows,
+        .sums = sums,
+        .next_stored = in_place ? stored : stored + kStreamAhead,
+        .fetch_step = size_t(least(64, int(stored - start) / tiling.fetches(count) + 1))};
+    multiply_chunk<I>(pass, tiling, out);
   }
 }
 

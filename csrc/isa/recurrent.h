@@ -10,18 +10,34 @@ namespace {
 void convolve(const ConvolutionJob& job, const RecurrentTask& task) {
   const int past = job.taps - 1, end = least(task.column + kConvolutionColumns, job.width);
   const size_t state_stride = job.state_stride;
-  for (int t = 0; t < task.num_tokens; t++) {
-    const size_t row = task.row + t;
-    for (int c = task.column; c < end; c += kLanes) {
-      Floats sum = job.bias ? load_some(job.bias + c, end - c) : Floats{};
-      for (int tap = 0; tap <= past; tap++) {
-        const int at = t + tap - past;  // below 0, an input that the state holds
-        const Floats x = at >= 0 ? load_some(job.x + (task.row + at) * job.x_stride + c, end - c)
-                         : task.from ? load(task.from + (past + at) * state_stride + c)
-                                     : Floats{};
-        sum = fused(load_some(job.weight + size_t(tap) * job.width + c, end - c), x, sum);
+  const int num_tokens = task.num_tokens, count = end - task.column;
+  const size_t x_stride = job.x_stride, width = job.width;
+  for (int t = 0; t < num_tokens; t++) {
+    const float* x = job.x + (task.row + t) * x_stride + task.column;
+    float* out = job.out + (task.row + t) * job.out_stride + task.column;
+    Floats sums[kConvolutionColumns / kLanes];
+    for (int c = 0; c < count; c += kLanes) {
+      sums[c / kLanes] = job.bias ? load_some(job.bias + task.column + c, count - c) : Floats{};
+    }
+    for (int tap = 0; tap <= past; tap++) {
+      static constexpr float kZeros[kConvolutionColumns] = {};
+      const int at = t + tap - past;  // below 0, an input that the state holds
+      const float* inputs = at >= 0     ? x - (past - tap) * x_stride
+                            : task.from ? task.from + (past + at) * state_stride + task.column
+                                        : kZeros;
+      const float* weights = job.weight + tap * width + task.column;
+      int c = 0;
+      for (; c + kLanes <= count; c += kLanes) {
+        sums[c / kLanes] = fused(load(weights + c), load(inputs + c), sums[c / kLanes]);
       }
-      store_some(job.out + row * job.out_stride + c, activate(job.activation, sum), end - c);
+      if (c < count) {
+        sums[c / kLanes] = fused(load_some(weights + c, count - c),
+                                 load_some(inputs + c, count - c), sums[c / kLanes]);
+      }
+    }
+    for (int c = 0; c < count; c += kLanes) {
+      __builtin_prefetch(x + 2 * x_stride + c), __builtin_prefetch(out + 2 * job.out_stride + c, 1);
+      store_some(out + c, activate(job.activation, sums[c / kLanes]), count - c);
     }
   }
   // Oldest first, so that `to` may be `from`.

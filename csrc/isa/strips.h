@@ -8,7 +8,7 @@ namespace tt {
 namespace {
 
 constexpr int kStripRows = 4;
-constexpr int kStripLookahead = 2048;  // bytes
+constexpr int kStripLookahead = 4096;  // bytes
 
 template <Scalar kScalar>
 TT_INLINE Floats load_scalars(const char* from) {

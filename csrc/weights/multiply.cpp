@@ -10,6 +10,12 @@ namespace {
 // nearest cache.
 constexpr int kMostByteRows = 48;
 
+// Each block decodes the weights anew, but threads with few tasks wait for one another. So blocks
+// may shrink far to give each thread a few tasks, and a little to give it many.
+constexpr struct {
+  int tasks_per_thread, least_tiles;
+} kBalances[] = {{3, 2}, {12, 12}};
+
 }  // namespace
 
 void multiply_grouped(std::span<const Product> products, const Operand& operand, Buffer& out,
@@ -28,14 +34,17 @@ void multiply_grouped(std::span<const Product> products, const Operand& operand,
     num_columns = std::max<int>(num_columns, matrix->columns_.size() - 1);
   }
 
-  // Blocks of rows are whole tiles, but for the last. Many threads need more blocks to have work.
+  // Blocks of rows are whole tiles, but for the last.
   const int most_rows = counts.has_bytes() ? kMostByteRows : kMostRows;
-  const int wanted = 4 * kernels.pool.size() / (num_columns * int(products.size()));
+  const int tasks_per_block = num_columns * products.size();
   std::vector<Product> blocks;
   for (const auto& [matrix, first_row, num_rows] : products) {
     const int64_t num_tiles = divide_up(num_rows, kTileRows);
-    const int count =
-        std::max(divide_up(num_rows, most_rows), std::min<int>(num_tiles / 2, wanted));
+    int count = divide_up(num_rows, most_rows);
+    for (const auto [tasks_per_thread, least_tiles] : kBalances) {
+      const int wanted = divide_up(tasks_per_thread * kernels.pool.size(), tasks_per_block);
+      count = std::max(count, std::min<int>(wanted, num_tiles / least_tiles));
+    }
     for (int block = 0; block < count; block++) {
       const int first = block * num_tiles / count * kTileRows;
       const int end = std::min<int>(num_rows, (block + 1) * num_tiles / count * kTileRows);
