@@ -92,7 +92,8 @@ struct MatmulSet {
 
   void (*multiply)(const MatmulJob& job, const MatmulTask& task, float* scratch);
 
-  // Probes of the machine's limits. The first returns the multiply-adds that it did.
+  // Probes of the machine's limits. The first takes a multiple of 8 steps, and returns the
+  // multiply-adds that it did.
   double (*spin_arithmetic)(Input input, int steps);
   void (*read_memory)(const char* data, size_t bytes);
 };

@@ -15,8 +15,11 @@ TT_INLINE void spin(int steps, MultiplyAdd multiply_add) {
   const Words factor = (Words)splat(unknown);
   Floats sums[kSpunSums];
   _Pragma("GCC unroll 24") for (Floats& sum : sums) sum = splat(unknown);
-  for (int step = 0; step < steps; step++) {
-    _Pragma("GCC unroll 24") for (Floats& sum : sums) sum = multiply_add(factor, sum);
+  // Unrolled, so that the loop's own instructions take no share of the time.
+  for (int step = 0; step < steps; step += 8) {
+    TT_UNROLL for (int i = 0; i < 8; i++) {
+      _Pragma("GCC unroll 24") for (Floats& sum : sums) sum = multiply_add(factor, sum);
+    }
   }
   _Pragma("GCC unroll 24") for (Floats sum : sums) unknown = sum[0];
 }

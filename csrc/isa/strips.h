@@ -7,7 +7,8 @@
 namespace tt {
 namespace {
 
-constexpr int kStripRows = 4;
+// Enough sums in flight to keep the multipliers busy.
+constexpr int kStripSums = kLanes == 16 ? 16 : 8;
 constexpr int kStripLookahead = 4096;  // bytes
 
 template <Scalar kScalar>
@@ -22,45 +23,59 @@ TT_INLINE Floats load_scalars(const char* from) {
 }
 
 // Each output is one chain of multiply-adds in the order of its inputs, whatever the tile.
-template <Scalar kScalar, int kRows>
-TT_INLINE void multiply_strip(const StripJob& job, int column, const int* rows) {
-  constexpr size_t kSize = kScalar == Scalar::kF32 ? 4 : 2;
-  const Strips& matrix = *job.matrix;
-  const char* line = matrix.data + size_t(column) * matrix.inputs * kSize;
+template <Scalar kScalar, int kRows, int kStrips>
+TT_INLINE void strip_tile(const StripJob& job, int column, const int* rows) {
+  constexpr size_t kLineSize = kBlock * (kScalar == Scalar::kF32 ? 4 : 2);
+  const Strips matrix = *job.matrix;
+  const size_t strip_size = matrix.inputs * kLineSize;
+  const char* line = matrix.data + column / kBlock * strip_size;
   const float* x[kRows];
   TT_UNROLL for (int r = 0; r < kRows; r++) x[r] = job.x + rows[r] * job.x_stride;
-  Floats sums[kRows][kParts] = {};
-  for (int i = 0; i < matrix.inputs; i++, line += kBlock * kSize) {
-    prefetch(line + kStripLookahead);
-    TT_UNROLL for (int p = 0; p < kParts; p++) {
-      const Floats weights = load_scalars<kScalar>(line + p * kLanes * kSize);
+  Floats sums[kRows][kStrips * kParts] = {};
+  for (int i = 0; i < matrix.inputs; i++, line += kLineSize) {
+    TT_UNROLL for (int v = 0; v < kStrips * kParts; v++) {
+      const char* at = line + v / kParts * strip_size + v % kParts * kLineSize / kParts;
+      if (v % kParts == 0) prefetch(at + kStripLookahead);
+      const Floats weights = load_scalars<kScalar>(at);
       TT_UNROLL for (int r = 0; r < kRows; r++) {
-        sums[r][p] = add_product(splat(x[r][i]), weights, sums[r][p]);
+        sums[r][v] = add_product(splat(x[r][i]), weights, sums[r][v]);
       }
     }
   }
-  TT_UNROLL for (int p = 0; p < kParts; p++) {
-    const int at = column + p * kLanes, count = matrix.outputs - at;
-    TT_UNROLL for (int r = 0; r < kRows; r++) {
-      const Floats sum = matrix.bias ? sums[r][p] + load(matrix.bias + at) : sums[r][p];
-      store_some(job.out + rows[r] * job.out_stride + at, sum * matrix.scale, count);
+  TT_UNROLL for (int r = 0; r < kRows; r++) {
+    float* out = job.out + rows[r] * job.out_stride;
+    TT_UNROLL for (int v = 0; v < kStrips * kParts; v++) {
+      const int at = column + v * kLanes;
+      const Floats sum = matrix.bias ? sums[r][v] + load(matrix.bias + at) : sums[r][v];
+      store_some(out + at, sum * matrix.scale, matrix.outputs - at);
     }
   }
 }
 
+// Takes rows from `first` in tiles of kRows, and returns the first that is left.
+template <Scalar kScalar, int kRows>
+int multiply_rows(const StripJob& job, int first) {
+  constexpr int kFitting = kStripSums / (kRows * kParts);
+  constexpr int kStrips = kFitting < 1 ? 1 : kFitting > 4 ? 4 : kFitting;
+  for (; first + kRows <= job.num_rows; first += kRows) {
+    int column = job.first_column;
+    for (; kStrips > 1 && column + kStrips * kBlock <= job.end_column; column += kStrips * kBlock) {
+      strip_tile<kScalar, kRows, kStrips>(job, column, job.rows + first);
+    }
+    for (; column < job.end_column; column += kBlock) {
+      strip_tile<kScalar, kRows, 1>(job, column, job.rows + first);
+    }
+  }
+  return first;
+}
+
 template <Scalar kScalar>
 void multiply_strips_of(const StripJob& job) {
-  int r = 0;
-  for (; r + kStripRows <= job.num_rows; r += kStripRows) {
-    for (int column = job.first_column; column < job.end_column; column += kBlock) {
-      multiply_strip<kScalar, kStripRows>(job, column, job.rows + r);
-    }
-  }
-  for (; r < job.num_rows; r++) {
-    for (int column = job.first_column; column < job.end_column; column += kBlock) {
-      multiply_strip<kScalar, 1>(job, column, job.rows + r);
-    }
-  }
+  int row = 0;
+  if constexpr (kParts == 1) row = multiply_rows<kScalar, 8>(job, row);
+  row = multiply_rows<kScalar, 4>(job, row);
+  row = multiply_rows<kScalar, 2>(job, row);
+  multiply_rows<kScalar, 1>(job, row);
 }
 
 void multiply_strips(const StripJob& job) {
