@@ -1,4 +1,5 @@
 import asyncio
+import dataclasses
 import threading
 from contextlib import closing
 from types import SimpleNamespace
@@ -83,7 +84,10 @@ def two_runners(first, second):
     return [closing(Runner(e, max_queued_seqs=4, thread=shared)) for e in (first, second)]
 
 
-def test_a_model_with_long_steps_gets_no_more_time_than_one_with_short_steps(monkeypatch):
+@pytest.mark.parametrize(("generates", "long_steps"), [(True, 10), (False, 5)])
+def test_time_is_shared_by_the_kind_of_model_and_not_by_its_steps(
+    monkeypatch, generates, long_steps
+):
     steps, both_submitted = [], threading.Event()
     monkeypatch.setattr(thread, "time", SimpleNamespace(perf_counter=lambda: sum(steps)))
 
@@ -106,11 +110,13 @@ def test_a_model_with_long_steps_gets_no_more_time_than_one_with_short_steps(mon
         await finishes(reply)
         endless.cancel()
 
-    first, second = two_runners(engine_with_steps_of(10), engine_with_steps_of(1))
+    slow = engine_with_steps_of(10)
+    slow.card = dataclasses.replace(slow.card, generates=generates)
+    first, second = two_runners(slow, engine_with_steps_of(1))
     with first as busy, second as chat:
         asyncio.run(scenario(busy, chat))
     last_of_chat = len(steps) - steps[::-1].index(1)
-    assert 9 <= steps[:last_of_chat].count(10) <= 11
+    assert abs(steps[:last_of_chat].count(10) - long_steps) <= 1
 
 
 def test_a_model_that_fails_or_closes_leaves_the_other_running(monkeypatch):

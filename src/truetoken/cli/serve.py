@@ -99,18 +99,20 @@ def _load_while_importing(engines: list[EngineConfig]) -> "list[LoadedModel]":
 
     def work() -> None:
         try:
-            from truetoken.loading import load_all
-
             result.set_result(load_all(engines))
         except BaseException as error:
             result.set_exception(error)
 
     gc.disable()  # start-up makes many objects and little garbage
     try:
+        # First and alone, so that the packing starts while there are imports left to overlap.
+        from truetoken.loading import load_all
+
         threading.Thread(target=work, name="truetoken-load", daemon=True).start()
         importlib.import_module("truetoken.server.lifecycle")
         return result.result()
     except KeyboardInterrupt:
         os._exit(INTERRUPTED)  # a download or a native call cannot be interrupted otherwise
     finally:
+        gc.freeze()  # or the first collection would walk it all
         gc.enable()

@@ -80,6 +80,8 @@ class Runner:
     ) -> None:
         self._engine = engine
         self._max_queued_seqs = max_queued_seqs
+        # Someone waits for each token of a reply, whereas embedding is mostly bulk work.
+        self.time_share = 2 if engine.card.generates else 1
         self._stats = engine.stats()
         self._addresses: dict[int, tuple[Mailbox, int]] = {}
         self._outbox: dict[asyncio.AbstractEventLoop, list[tuple[Mailbox, int, Delta]]] = {}

@@ -11,14 +11,14 @@ if TYPE_CHECKING:
 
 
 class EngineThread:
-    """Each busy engine gets an equal share of the time, however long its steps are.
+    """Busy engines divide the time by their `time_share`, however long its steps are.
 
     The thread starts with the first engine, and ends after the last.
     """
 
     def __init__(self) -> None:
         self.changed = threading.Condition()  # notified when an engine gets work
-        self._seconds: dict[Runner, float] = {}  # that each engine has had
+        self._seconds: dict[Runner, float] = {}  # that each engine has had, over its share
         self._thread: threading.Thread | None = None
 
     def add(self, engine: "Runner") -> None:
@@ -60,5 +60,5 @@ class EngineThread:
                 started = time.perf_counter()
                 if engine.step():
                     floor = turns[engine]
-                    seconds[engine] = floor + time.perf_counter() - started
+                    seconds[engine] = floor + (time.perf_counter() - started) / engine.time_share
                     break
