@@ -39,7 +39,7 @@ format: $(VENV)/.dev
 # The next three take minutes, and are not part of CI.
 sanitize: $(VENV)/.dev
 	tools/sanitize.sh $(BIN)/python address,undefined tests/kernels tests/models/test_families.py \
-		-k 'kernels or faster_arithmetic'
+		tests/adapters/test_adapter_bits.py -k 'kernels or faster_arithmetic or adapter_bits'
 	tools/sanitize.sh $(BIN)/python thread tests/kernels
 
 fuzz: $(VENV)/.dev

@@ -22,7 +22,7 @@ PER_MODULE = {
 }
 # A model_type, its config, and PEFT's. By default every linear module but the output is adapted.
 SHARED = {
-    "per-module": ("llama", {"attention_bias": True}, PER_MODULE),
+    "per-module": ("llama", {"attention_bias": True, "intermediate_size": 83}, PER_MODULE),
     "some-modules": ("llama", {}, {"target_modules": ["k_proj", "up_proj"], "lora_bias": True}),
     "one-layer": ("qwen3", {}, {**ATTENTION, "layers_to_transform": [1]}),
     "fused": ("phi3", {}, {}),

@@ -46,6 +46,23 @@ def test_matmul(stored_as, arithmetic, tolerance):
     assert_close(got, x @ weights.T + bias, tolerance)
 
 
+@pytest.mark.parametrize(
+    ("arithmetic", "tolerance"), [("float32", 2e-5), ("bfloat16", 0.06), ("w8a8", 0.1)]
+)
+def test_normed_rows_in_several_blocks_and_chunks(arithmetic, tolerance):
+    """Wider than two chunks in any set, and more rows than a block holds."""
+    x, weights, scale = normal(301, 545), normal(70, 545) / 23, normal(545)
+
+    def record(program, rows, out):
+        normed = program.buffer(545)
+        program.decoder.norm(normed, rows, scale, eps=1e-6)
+        program.decoder.matmul(out, normed, program.matrix(weights))
+
+    got = evaluate(x, 70, record, [301, 2, 150, 301, 59], arithmetic=arithmetic)
+    normed = x / np.sqrt((x.astype(np.float64) ** 2).mean(1, keepdims=True) + 1e-6) * scale
+    assert_close(got, normed @ weights.T, tolerance)
+
+
 @pytest.mark.parametrize("arithmetic", ["bfloat16", "w8a16", "w8a8"])
 @pytest.mark.parametrize("size", [1e-9, 1.0, 1e9])
 def test_integer_sums_hold_the_largest_products(arithmetic, size):
