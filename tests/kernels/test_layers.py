@@ -43,10 +43,10 @@ class Layer:
         for store in Store:
             self.program.allocate(store, NUM_PAGES)
 
-    def span(self, start, end, **fields):
+    def span(self, start, end, blocks=BLOCKS, **fields):
         out = np.empty((1, end - start, self.width), np.float32)
         fields = {"window_blocks": BLOCKS, "hidden_layers": [0], "hidden_out": out, **fields}
-        return Span(0, range(start, end), start, BLOCKS, **fields)
+        return Span(0, range(start, end), start, blocks, **fields)
 
     def run(self, start, end, **fields):
         self.program.run(Batch(spans=[span := self.span(start, end, **fields)]))
@@ -133,8 +133,8 @@ def test_a_state_is_written_only_where_it_is_saved(case):
     # Two spans share a state, and a third saves on its way and then in place.
     spans = [
         layer.span(2, 23, state=2),
-        layer.span(2, 5, state=2, saves=[(3, 4)]),
-        layer.span(9, 15, state=3, saves=[(2, 5), (4, 3)]),
+        layer.span(2, 5, BLOCKS[2:], state=2, saves=[(3, 4)]),
+        layer.span(9, 15, BLOCKS[4:], state=3, saves=[(2, 5), (4, 3)]),
     ]
     layer.program.run(Batch(spans=spans))
     for span in spans:
