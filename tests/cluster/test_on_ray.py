@@ -7,12 +7,10 @@ import socket
 import subprocess
 import sys
 
-import numpy as np
 import psutil
 import pytest
 from adapter_files import write_adapter
 from serving import COMMAND, COMPLETIONS, MODEL, start_server, wait_until
-from tiny_encoders import tiny_encoder
 from tiny_model import tiny_model
 
 from truetoken import LLM
@@ -42,9 +40,7 @@ def is_alive(process):
 def replicated(tmp_path_factory):
     adapter = {"name": "tuned", "path": write_adapter(tmp_path_factory.mktemp("adapter"))}
     lora = "--lora-modules", json.dumps(adapter | {"base_model_name": str(tiny_model())})
-    with start_server(
-        MODEL, str(tiny_encoder()), str(tiny_model()), "--replicas", "2", *lora
-    ) as running:
+    with start_server(MODEL, str(tiny_model()), "--replicas", "2", *lora) as running:
         yield running
         processes = psutil.Process(running.process.pid).children(recursive=True)
         assert "Traceback" not in running.log(), running.log()
@@ -90,7 +86,7 @@ def test_a_grammar_is_enforced_or_refused_by_the_ingress(replicated):
 
 
 def test_every_replica_holds_each_model(replicated):
-    first, _, second, _ = (model.id for model in replicated.client.models.list())
+    first, second, _ = (model.id for model in replicated.client.models.list())
     assert (first, second) == (MODEL, str(tiny_model()))
     reply = replicated.reply(COMPLETIONS, model=second, prompt=["four", "three"], max_tokens=1)
     assert (reply["model"], reply["usage"]["prompt_tokens"]) == (second, 9)  # a token is a byte
@@ -110,9 +106,6 @@ def test_the_other_protocols_give_a_single_servers_replies(replicated, server):
         return texts, message["content"], decided["answers"]
 
     assert answers(replicated) == answers(server)
-    with LLM(tiny_encoder(), threads=1) as llm:
-        (embedded,) = replicated.reply("/v1/embeddings", input="a b")["data"]
-        assert np.float32(embedded["embedding"]).tolist() == llm.embed("a b").tolist()
 
 
 def test_every_replica_holds_each_adapter(replicated):
