@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 
 class EngineThread:
-    """Busy engines divide the time by their `time_share`, however long its steps are.
+    """Busy engines divide the time by their `time_share`, however long their steps are.
 
     The thread starts with the first engine, and ends after the last.
     """
