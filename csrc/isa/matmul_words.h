@@ -56,7 +56,7 @@ template <Input I, int Rows>
   static constexpr float kZeros[kTileRows * kPanelWidth] = {};
   float* const out = pass.sums + column;
   const float* start = pass.is_first ? kZeros : out;
-  launder(start);
+  launder(start);  // or GCC moves the sums between registers in the loop
   Floats sums[Rows][kVectors];
   TT_UNROLL for (int r = 0; r < Rows; r++) {
     TT_UNROLL for (int v = 0; v < kVectors; v++) {

@@ -1,7 +1,6 @@
 """`truetoken bench`."""
 
 import asyncio
-import inspect
 import json
 import re
 from contextlib import ExitStack
@@ -11,14 +10,12 @@ from typing import Annotated
 
 from typer import Argument, BadParameter, Option
 
-from truetoken.cli.flags import engine_flags, flag_groups, flags_of
+from truetoken.cli.flags import flag_groups, flags_of
 from truetoken.config import DEFAULT_MODEL, EngineConfig
 from truetoken.errors import LoadError
 
-_flags = flags_of(*(name for name in inspect.signature(engine_flags).parameters if name != "model"))
 
-
-@flag_groups(config=_flags)
+@flag_groups(config=flags_of(without=["model"]))
 def bench(
     targets: Annotated[
         list[str] | None,

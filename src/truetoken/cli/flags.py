@@ -94,8 +94,8 @@ def _flag(declared: Field[Any]) -> inspect.Parameter:
     return inspect.Parameter(declared.name, _KEYWORD, default=default, annotation=annotation)
 
 
-def flags_of(*names: str) -> Callable[..., EngineConfig]:
-    """The group of flags for these settings of EngineConfig, or else for all."""
+def flags_of(*names: str, without: Sequence[str] = ()) -> Callable[..., EngineConfig]:
+    """The group of flags for these settings of EngineConfig, or else for all but `without`."""
     known = {f.name: f for f in fields(EngineConfig) if f.metadata["help"]}
 
     def group(**values: Any) -> EngineConfig:
@@ -106,7 +106,7 @@ def flags_of(*names: str) -> Callable[..., EngineConfig]:
                 values[name] = known[name].metadata["synonyms"].get(value, value.value)
         return EngineConfig(**values)
 
-    flags = [_flag(known[name]) for name in names or known]
+    flags = [_flag(known[name]) for name in names or known if name not in without]
     group.__signature__ = inspect.Signature(flags)  # type: ignore[attr-defined]
     return group
 

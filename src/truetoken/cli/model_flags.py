@@ -1,6 +1,5 @@
 """Which models `truetoken serve` loads, and which of its flags hold for each."""
 
-import inspect
 import json
 import logging
 from dataclasses import dataclass, replace
@@ -9,7 +8,7 @@ from typing import Annotated, Any
 
 from typer import Argument, BadParameter, Option
 
-from truetoken.cli.flags import engine_flags, flags_of, parse_size
+from truetoken.cli.flags import flags_of, parse_size
 from truetoken.config import DEFAULT_MODEL, EngineConfig, ServiceConfig, setting_type
 from truetoken.errors import LoadError
 
@@ -20,9 +19,7 @@ _SIZE: dict[str, Any] = {"parser": parse_size, "metavar": "SIZE"}
 # `model_flags` has these in the wider forms that vLLM takes.
 _WIDER = ("model", "dtype", "max_model_len", "kv_cache_memory")
 
-other_engine_flags = flags_of(
-    *(name for name in inspect.signature(engine_flags).parameters if name not in _WIDER)
-)
+other_engine_flags = flags_of(without=_WIDER)
 
 
 @dataclass(frozen=True)
