@@ -242,6 +242,13 @@ struct QuantizedCodec : QuantizedWeights {
     return kHasTable ? look_up(repeated(kTable), low) : low;
   }
 
+  // The low or the high nibble of each of those codes. A table is split once, ahead of the loop.
+  TT_INLINE Words nibbles(int quad, int v, bool high) const {
+    auto half = [=](Words bytes) TT_LAMBDA { return bytes >> 4 * high & 0x0f0f0f0f; };
+    return kHasTable ? look_up(half(repeated(kTable)), bits<4>(w, quad, v, 0))
+                     : half(codes(quad, v));
+  }
+
   template <Input, class Take>
   TT_INLINE void feed(int words, Take take) {
     for (; words > 0; words -= kQuantGroup, w += kBits.group_bytes()) {

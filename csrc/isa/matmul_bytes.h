@@ -37,11 +37,13 @@ struct HeldCodes {
   Words planes[kQuads][kHeld][kPlanes];
 
   TT_INLINE HeldCodes(const QuantizedCodec<C>& codec, int first_vector) {
+    constexpr int kShare = padded(kBits.group_bytes() * kHeld / kPanelVectors, 64);
+    fetch_ahead(codec.w + first_vector / kHeld * kShare, kShare);
     TT_UNROLL for (int quad = 0; quad < kQuads; quad++) {
       TT_UNROLL for (int v = 0; v < kHeld; v++) {
-        const Words codes = codec.codes(quad, first_vector + v);
         TT_UNROLL for (int p = 0; p < kPlanes; p++) {
-          planes[quad][v][p] = kPlanes == 1 ? codes : codes >> 4 * p & 0x0f0f0f0f;
+          planes[quad][v][p] = kPlanes == 1 ? codec.codes(quad, first_vector + v)
+                                            : codec.nibbles(quad, first_vector + v, p);
         }
       }
     }
@@ -89,22 +91,37 @@ struct HeldCodes {
   }
 };
 
+// One row's sums stay in registers. Its codes are used once, so they need not be held.
+template <Codes C, bool Fused>
+[[gnu::noinline]] void multiply_row(const Panel& panel, const InputGroup* x, float* out) {
+  using Held = HeldCodes<C, Fused>;
+  float sums[kPanelWidth] = {};
+  Cursor<QuantizedCodec<C>> cursor(panel);
+  QuantizedCodec<C> codec = cursor.codec;
+  for (int first = 0; first < panel.inputs; first += kQuantGroup) {
+    const GroupScales* groups = codec.next_group();
+    TT_UNROLL for (int v = 0; v < kPanelVectors; v += Held::kHeld) {
+      launder(codec.w);  // or GCC gathers the prefetches, and a burst of them slows the stream
+      Held(codec, v).add_products(*x, groups, v, sums + v * kLanes);
+    }
+    codec.w += Held::kBits.group_bytes(), x++;
+  }
+  __builtin_memcpy(out, sums, sizeof sums);
+}
+
 // `x` is [group][row].
 template <Codes C, bool Fused>
 [[gnu::noinline]] void multiply_groups(const Panel& panel, const InputGroup* x, int num_rows,
                                        float* sums, Destination& destination) {
+  if (num_rows == 1) return multiply_row<C, Fused>(panel, x, sums);
   using Held = HeldCodes<C, Fused>;
-  constexpr int kGroupBytes = Held::kBits.group_bytes();
-  constexpr int kPasses = kPanelVectors / Held::kHeld, kShare = padded(kGroupBytes / kPasses, 64);
   __builtin_memset(sums, 0, num_rows * kLineBytes);
   Cursor<QuantizedCodec<C>> cursor(panel);
   QuantizedCodec<C> codec = cursor.codec;
   for (int first = 0; first < panel.inputs; first += kQuantGroup) {
     const GroupScales* groups = codec.next_group();
     destination.fetch_row(), destination.fetch_row();
-    _Pragma("GCC unroll 1") for (int pass = 0; pass < kPasses; pass++) {
-      fetch_ahead(codec.w + pass * kShare, kShare);
-      const int v = pass * Held::kHeld;
+    _Pragma("GCC unroll 1") for (int v = 0; v < kPanelVectors; v += Held::kHeld) {
       const Held held(codec, v);
       float* out = sums + v * kLanes;
       const InputGroup* const end = x + num_rows;
@@ -114,7 +131,7 @@ template <Codes C, bool Fused>
         held.add_products(*row, groups, v, out);
       }
     }
-    codec.w += kGroupBytes, x += num_rows;
+    codec.w += Held::kBits.group_bytes(), x += num_rows;
   }
 }
 

@@ -47,13 +47,13 @@ def bfloat16(values):
     return Weight("BF16", (values.view(np.uint32) >> 16).astype(np.uint16))
 
 
-def product(x, parts, gated=False, **options):
+def product(x, parts, gated=False, chunks=CHUNKS, **options):
     def record(program, rows, out):
         matrix = program.gated_matrix(*parts) if gated else program.matrix(*parts)
         program.decoder.matmul(out, rows, matrix, activation="silu" if gated else "none")
 
     width = parts[0].shape[0] if gated else sum(part.shape[0] for part in parts)
-    return evaluate(x, width, record, CHUNKS, **options)
+    return evaluate(x, width, record, chunks, **options)
 
 
 @pytest.mark.parametrize("encoding", BLOCK_ENCODINGS)
@@ -96,6 +96,14 @@ def test_int8_rounds_the_inputs_and_nothing_else(encoding):
     scales = np.maximum(np.abs(groups).max(-1, keepdims=True), 1e-30) * np.float32(1 / 127)
     rounded = (np.rint(groups * (1 / scales)) * scales.astype(np.float64)).reshape(x.shape)
     assert_close(product(x, [weight], arithmetic="int8"), rounded @ expanded.T, 1e-4)
+
+
+@pytest.mark.parametrize("encoding", [name for name in BLOCK_ENCODINGS if name != "FP8"])
+def test_one_row_of_bytes_has_a_batchs_bits_on_each_instruction_set(encoding):
+    weight, _ = random_blocks(encoding, 70, width_for(encoding), 0.02, 2)
+    x = normal(5, width_for(encoding)) / 8
+    alone = product(x, [weight], chunks=[1], arithmetic="int8")
+    np.testing.assert_array_equal(alone, product(x, [weight], chunks=[5], arithmetic="int8"))
 
 
 @pytest.mark.parametrize("encoding", ["Q4_1", "Q5_1", "Q8_0", "Q6_K"])
