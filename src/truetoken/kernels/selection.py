@@ -93,6 +93,8 @@ def _trial(kernels: Kernels, arithmetic: Arithmetic) -> Floats:
     program.output(x, table, softcap=30)
     program.native.allocate(Store.BLOCKS, 2)
     program.native.allocate(Store.STATES, 1)
+    last = length - 1  # a step of its own, since a single row takes other kernels
+    program.native.run(Batch(spans=[Span(0, list(range(last)), 0, [0, 1], saves=[(last, 0)])]))
     asked = [LogitsQuery(slot, slot, 0) for slot in range(length)]
-    batch = Batch(spans=[Span(0, list(range(length)), 0, [0, 1])], queries=asked)
+    batch = Batch(spans=[Span(0, [last], last, [0, 1], state=0)], queries=asked)
     return np.array([np.nan if raw[-1] else raw[1] for raw in program.native.run(batch)])
