@@ -106,3 +106,35 @@ def test_identity_follows_every_file(write, tmp_path):
     (tmp_path / "chat_template.jinja").write_text("{{ messages }}")
     seen.append(write("gemma").identity)
     assert len({*seen, write("gemma").identity}) == 5
+
+
+@pytest.mark.parametrize(
+    "name, content",
+    [
+        ("vocab.json", '{"a": 0}'),
+        ("merges.txt", "a b"),
+        ("vocab.txt", "a"),
+        ("added_tokens.json", '{"<|eot|>": 50257}'),
+        ("special_tokens_map.json", '{"eos_token": "<|eot|>"}'),
+        ("chat_template.json", '{"chat_template": "{{ messages }}"}'),
+    ],
+)
+def test_identity_ignores_a_file_that_changes_nothing(write, tmp_path, name, content):
+    """transformers downloads such files into the cache that it shares with us."""
+    config = {
+        "eos_token": "<|eot|>",
+        "added_tokens_decoder": {"50257": EOT},
+        "chat_template": "{{ messages }}",
+    }
+    before = write("gpt2", tokenizer_config=config).identity
+    (tmp_path / name).write_text(content)
+    assert write("gpt2").identity == before
+
+
+def test_identity_follows_an_older_vocabulary(tmp_path):
+    def identity(merges):
+        (tmp_path / "vocab.json").write_text('{"a": 0, "b": 1, "ab": 2, "ba": 3}')
+        (tmp_path / "merges.txt").write_text(merges)
+        return Tokenizer.from_folder(tmp_path, {"model_type": "gpt2"}).identity
+
+    assert identity("a b") == identity("a b") != identity("b a")

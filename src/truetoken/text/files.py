@@ -61,15 +61,19 @@ def set_to_encode_whole(backend: tokenizers.Tokenizer) -> tokenizers.Tokenizer:
     return backend
 
 
-def digest(folder: Path) -> str:
-    """A hash of every file that a tokenizer or a chat template is read from."""
-    hashed = xxhash.xxh3_64()
-    for pattern in (*FILES, "added_tokens.json", "vocab.json", "merges.txt", "vocab.txt"):
-        for path in sorted(filter(Path.is_file, folder.glob(pattern))):
-            try:
-                hashed.update(path.name.encode() + xxhash.xxh3_64_digest(path.read_bytes()))
-            except OSError as error:
-                raise _unreadable(path, error) from None
+def digest(folder: Path, *settings: object) -> str:
+    """A hash of the vocabulary's files, and of `settings`, which were read from the others.
+
+    A file that is not used must not count: any program may add one to the Hub's cache.
+    """
+    hashed = xxhash.xxh3_64(json.dumps(settings, sort_keys=True).encode())
+    whole = folder / "tokenizer.json"
+    older = [folder / name for name in ("vocab.json", "merges.txt", "vocab.txt")]
+    for path in [whole] if whole.is_file() else filter(Path.is_file, older):
+        try:
+            hashed.update(xxhash.xxh3_64_digest(path.read_bytes()))
+        except OSError as error:
+            raise _unreadable(path, error) from None
     return hashed.hexdigest()
 
 

@@ -24,7 +24,7 @@ class Tokenizer:
         chat_templates: Mapping[str, str],
         identity: str = "",
     ) -> None:
-        self.identity = identity  # a hash of the files that it was read from
+        self.identity = identity  # a hash of what it was built from
         self.backend = backend
         self.config = config
         self.special_tokens = dict(special_tokens)
@@ -51,7 +51,9 @@ class Tokenizer:
         backend = files.read_backend(folder, config, model_config.get("model_type"))
         special_tokens = files.name_special_tokens(config, model_config, backend.id_to_token)
         templates = files.read_chat_templates(folder, config)
-        return cls(backend, config, special_tokens, templates, files.digest(folder))
+        added = {id_: token.content for id_, token in backend.get_added_tokens_decoder().items()}
+        identity = files.digest(folder, config, templates, added)
+        return cls(backend, config, special_tokens, templates, identity)
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """Control-token text becomes that token."""
