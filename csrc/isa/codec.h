@@ -27,10 +27,15 @@ constexpr int kLineBytes = 4 * kPanelWidth;  // a line is one word for each outp
 using Line = Words[kPanelVectors];
 
 // How far weights are fetched ahead of their use.
-constexpr size_t kStreamAhead = 4096;
+constexpr size_t kStreamAhead = 8192;
 
+// Fetches into the second cache or, with `Nearest`, the first. The dot products of bytes and of
+// bfloat16 pairs use weights so fast that loads from the second would hold them up.
+template <bool Nearest = false>
 TT_INLINE void fetch_ahead(const char* w, int bytes) {
-  TT_UNROLL for (int at = 0; at < bytes; at += 64) prefetch(w + kStreamAhead + at);
+  TT_UNROLL for (int at = 0; at < bytes; at += 64) {
+    Nearest ? __builtin_prefetch(w + kStreamAhead + at) : prefetch(w + kStreamAhead + at);
+  }
 }
 
 // The rows that a task will write. They are fetched one at a time while it computes its sums.

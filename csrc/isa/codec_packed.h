@@ -110,7 +110,7 @@ struct PackedCodec {
   template <Input I, class Take>
   TT_INLINE void feed(int words, Take take) {
     for (; words > 0; words -= I == Input::kFloat ? 4 : 2, w += kStepBytes) {
-      fetch_ahead(w, kStepBytes);
+      fetch_ahead<I == Input::kBf16Pairs>(w, kStepBytes);
       Line high;
       TT_UNROLL for (int v = 0; v < kPanelVectors; v++) {
         high[v] = look_up(table, load<Words>(w + v % 2 * kVectorBytes) >> v / 2 * 4 & 0x0f0f0f0f);

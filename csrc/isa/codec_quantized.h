@@ -76,8 +76,6 @@ struct GroupScales {
                                           GroupScales* to) {
   const ScaleSizes sizes(layout);
   const Floats zero_point = splat(-layout.zero_point);
-  const char* const end = w + sizes.start_of(num_groups);
-  for (const char* line = w; line < end; line += 64) fetch_ahead(line, 64);
   // number(at, v, super, which) is a vector of scales or, with `which`, of offsets.
   auto read = [&, has_offsets = layout.has_offsets](auto number) TT_LAMBDA {
     const int stride = sizes.per_group * sizes.bytes * kPanelWidth;
@@ -122,7 +120,7 @@ struct GroupScales {
         return super * to_floats(load_bytes(at) >> 4 * which & 15);
       });
   }
-  return end;
+  return w + sizes.start_of(num_groups);
 }
 
 // What all kinds of code share: packing, which is not worth compiling once for each.
@@ -218,7 +216,11 @@ struct QuantizedCodec : QuantizedWeights {
   const char* w;  // the current group's codes
 
   QuantizedCodec(const Panel& panel, GroupScales (&buffer)[16])
-      : w(panel.data), panel_(&panel), buffer_(buffer) {}
+      : w(panel.data),
+        panel_(&panel),
+        buffer_(buffer),
+        share_bytes_(superblock_bytes(panel.layout, kSuperblock) * kQuantGroup / kSuperblock),
+        share_(w) {}
 
   static constexpr bool takes(Input input) { return input == Input::kFloat; }
   static constexpr bool stores_words(Input) { return false; }
@@ -230,8 +232,20 @@ struct QuantizedCodec : QuantizedWeights {
       const int count = least(kSuperblock, panel_->inputs - num_read_) / kBits.group;
       w = read_scales(panel_->layout, w, count, buffer_);
     }
-    num_read_ += kQuantGroup;
+    num_read_ += kQuantGroup, share_ += share_bytes_;
     return buffer_ + index;
+  }
+
+  // Each group fetches an equal share of its superblock, scales included, and spreads that over the
+  // quads of its passes. A burst of prefetches slows the stream.
+  template <int Passes = 1, bool Nearest = false>
+  TT_INLINE void fetch(int pass, int quad) {
+    constexpr int kMostShare = kBits.group_bytes() + kLineBytes;  // scales take at most a line
+    constexpr int kCount = padded(kMostShare / Passes, 64) / 64;
+    const int first = quad * kCount / kQuads, end = (quad + 1) * kCount / kQuads;
+    if (first == end) return;
+    launder(share_);  // or GCC gathers them again
+    fetch_ahead<Nearest>(share_ + 64 * (pass * kCount + first), 64 * (end - first));
   }
 
   // Four inputs' codes for a vector of outputs.
@@ -254,8 +268,7 @@ struct QuantizedCodec : QuantizedWeights {
     for (; words > 0; words -= kQuantGroup, w += kBits.group_bytes()) {
       const GroupScales* groups = next_group();
       TT_UNROLL for (int quad = 0; quad < kQuads; quad++) {
-        constexpr int kShare = padded(kBits.group_bytes() / kQuads, 64);
-        if (quad * kShare < kBits.group_bytes()) fetch_ahead(w + quad * kShare, kShare);
+        fetch(0, quad);
         // AVX2 has too few registers to keep more than one quad's codes, or any scales.
         if constexpr (kLanes == 8) launder(w);
         TT_UNROLL for (int i = 0; i < 4; i++) {
@@ -300,6 +313,8 @@ struct QuantizedCodec : QuantizedWeights {
 
   const Panel* panel_;
   GroupScales* buffer_;
+  size_t share_bytes_;
+  const char* share_;  // kStreamAhead before what the current group fetches
   int num_read_ = 0;
 };
 
