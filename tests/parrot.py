@@ -12,6 +12,7 @@ import numpy as np
 import tokenizers
 from starlette.testclient import TestClient
 
+from truetoken.cards import ModelCard
 from truetoken.config import ServiceConfig
 from truetoken.grammar.compiler import GrammarCompiler
 from truetoken.grammar.matcher import GrammarMatcher
@@ -20,7 +21,7 @@ from truetoken.server.config import ServerConfig
 from truetoken.service import ServedModels, Service
 from truetoken.text.tokenizer import Tokenizer
 from truetoken.text.transcript import Transcript
-from truetoken.types import Finish, ModelCard, TokenScore
+from truetoken.types import Finish, TokenScore
 
 _CLOSERS = [*'")]},', '<|"|>', "\n</parameter>\n", "</think>", "<channel|>", "[/THINK]", "<|end|>"]
 SPECIAL = [

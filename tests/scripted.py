@@ -3,6 +3,7 @@
 import functools
 
 from truetoken.batch import BLOCK_SIZE, NO_BLOCK, LogitsResult, ModelShape, StepCost, Store
+from truetoken.cards import ModelCard
 from truetoken.checkpoints.checkpoint import open_checkpoint
 from truetoken.engine.cache.pages import MemoryBudget, PagePool
 from truetoken.engine.cache.sizing import sequence_bytes
@@ -10,7 +11,7 @@ from truetoken.engine.engine import Engine
 from truetoken.engine.speculation.draft_model import DraftModel
 from truetoken.engine.speculation.speculator import Speculator
 from truetoken.text.tokenizer import Tokenizer
-from truetoken.types import Alternative, ModelCard, TokenScore
+from truetoken.types import Alternative, TokenScore
 
 START = 7
 STEP_COST = StepCost(weight_bytes=100, num_cheap_rows=4, cheap_row=0.06, row=0.19)

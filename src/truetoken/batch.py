@@ -8,7 +8,8 @@ from typing import NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from truetoken.types import PoolingCard, Sampling, TokenScore
+from truetoken.cards import PoolingCard
+from truetoken.types import Sampling, TokenScore
 
 # Positions in a block of the cache. Position p of a sequence lives in the slot
 # blocks[p // BLOCK_SIZE] * BLOCK_SIZE + p % BLOCK_SIZE.

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping
 from dataclasses import Field, dataclass, field
+from datetime import date
 from typing import Any, Literal, get_args, get_origin
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -112,10 +113,12 @@ class ServiceConfig:
     served_model_names: tuple[str, ...] = ()  # empty: the model's own name
     chat_template: str | None = None  # Jinja source, in place of the checkpoint's
     default_chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    chat_template_date: date | None = None  # what a template prints as today
     tool_call_parser: str | None = None  # left out, the chat template decides
     reasoning_parser: str | None = None
     trust_special_tokens: bool = False
     override_generation_config: Mapping[str, Any] = field(default_factory=dict)
     generation_config: Mapping[str, Any] | None = None  # in place of the checkpoint's
+    auto_truncate: bool = False  # cuts a text to embed or classify that is too long
     seed: int | None = None  # of the seeds that unseeded requests get
     limits: Limits = Limits()

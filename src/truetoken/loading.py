@@ -9,6 +9,7 @@ from truetoken import __version__
 from truetoken.backends.adapters import Adapters
 from truetoken.backends.selection import open_backend, open_draft, open_tokenizer
 from truetoken.batch import Backend
+from truetoken.cards import ModelCard
 from truetoken.checkpoints.checkpoint import Checkpoint, open_checkpoint
 from truetoken.checkpoints.files import short_digest
 from truetoken.config import EngineConfig
@@ -24,7 +25,6 @@ from truetoken.kernels._native import Kernels
 from truetoken.kernels.selection import open_kernels
 from truetoken.machine import size_text, usable_cores
 from truetoken.text.tokenizer import Tokenizer
-from truetoken.types import ModelCard
 
 logger = logging.getLogger(__name__)
 

@@ -9,6 +9,7 @@ import jsonschema
 import numpy as np
 import pytest
 
+from truetoken.cards import ModelCard
 from truetoken.chat.formats import hermes, llama3, think
 from truetoken.chat.parts import Text
 from truetoken.chat.reply import CallRules, ReplyFormat, ReplyReader
@@ -18,7 +19,7 @@ from truetoken.errors import InvalidRequestError
 from truetoken.grammar.compiler import GrammarCompiler
 from truetoken.grammar.matcher import GrammarMatcher
 from truetoken.grammar.structured import Structured
-from truetoken.types import Finish, ModelCard
+from truetoken.types import Finish
 
 SCHEMA = {
     "type": "object",

@@ -3,8 +3,8 @@ import asyncio
 import pytest
 from scripted import shared_tokenizer
 
+from truetoken.cards import ModelCard
 from truetoken.service import Limits, Options, Service, ServiceConfig
-from truetoken.types import ModelCard
 
 
 @pytest.fixture(scope="session")

@@ -10,12 +10,12 @@ from lm_eval.api.model import TemplateLM
 from serving import MODEL
 from tokenizers import decoders, models, pre_tokenizers
 
+from truetoken.cards import ModelCard
 from truetoken.checkpoints.checkpoint import open_checkpoint
 from truetoken.service import Limits, ServiceConfig
 from truetoken.service.continuations import Splitter
 from truetoken.service.prompts import PromptReader
 from truetoken.text.tokenizer import Tokenizer
-from truetoken.types import ModelCard
 
 pytestmark = pytest.mark.slow
 

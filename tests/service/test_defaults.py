@@ -3,11 +3,11 @@ from dataclasses import replace
 
 import pytest
 
+from truetoken.cards import ModelCard
 from truetoken.errors import LoadError
 from truetoken.service import Limits
 from truetoken.service.checks import Check
 from truetoken.service.defaults import generation_settings, server_defaults
-from truetoken.types import ModelCard
 
 CARD = ModelCard(
     name="m",

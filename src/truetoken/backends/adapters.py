@@ -6,6 +6,7 @@ from weakref import WeakValueDictionary
 
 from truetoken.backends.native import NativeBackend
 from truetoken.batch import Backend
+from truetoken.cards import AdapterCard, LoadedAdapter
 from truetoken.checkpoints.adapter import PeftAdapter
 from truetoken.checkpoints.adapter_checkpoint import AdapterCheckpoint
 from truetoken.checkpoints.adapter_merging import check_shareable
@@ -15,7 +16,6 @@ from truetoken.config import EngineConfig
 from truetoken.errors import setting
 from truetoken.text import files
 from truetoken.text.tokenizer import Tokenizer
-from truetoken.types import AdapterCard, LoadedAdapter
 
 logger = logging.getLogger(__name__)
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from truetoken.backends.selection import needing_torch
+from truetoken.cards import PoolingCard
 from truetoken.checkpoints.adapter_checkpoint import AdapterCheckpoint
 from truetoken.checkpoints.catalog import Entry
 from truetoken.checkpoints.gguf.checkpoint import GgufCheckpoint
@@ -11,7 +12,6 @@ from truetoken.errors import UnsupportedModelError
 from truetoken.models.footprint import Footprint, footprint
 from truetoken.models.native import describe, is_encoder
 from truetoken.models.pooling import read_pooling
-from truetoken.types import PoolingCard
 
 
 @dataclass(frozen=True, kw_only=True)

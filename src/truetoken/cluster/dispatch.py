@@ -11,6 +11,7 @@ from concurrent.futures import Future
 from dataclasses import dataclass, field, fields
 from typing import NamedTuple, NoReturn
 
+from truetoken.cards import ModelCard
 from truetoken.cluster.protocol import Cancel, Link, Start
 from truetoken.cluster.replay import Delivered
 from truetoken.cluster.replica_client import ReplicaClient, add_stats
@@ -18,7 +19,7 @@ from truetoken.cluster.routing import Router
 from truetoken.config import EngineConfig
 from truetoken.engine.runner import Mailbox, require_room
 from truetoken.errors import EngineDeadError, LoadError
-from truetoken.types import Delta, EngineStats, Finish, ModelCard, Request
+from truetoken.types import Delta, EngineStats, Finish, Request
 
 logger = logging.getLogger(__name__)
 

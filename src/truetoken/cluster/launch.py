@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from truetoken.backends.selection import open_tokenizer
+from truetoken.cards import ModelCard
 from truetoken.checkpoints.checkpoint import open_checkpoint
 from truetoken.cluster.client import ClusterClient
 from truetoken.cluster.runtime import joined_ray, local_ray, require_ray
@@ -14,7 +15,6 @@ from truetoken.config import EngineConfig
 from truetoken.errors import LoadError
 from truetoken.machine import available_memory
 from truetoken.text.tokenizer import Tokenizer
-from truetoken.types import ModelCard
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
-from truetoken.types import Delta, EngineStats, ModelCard, Request
+from truetoken.cards import ModelCard
+from truetoken.types import Delta, EngineStats, Request
 
 
 class Start(NamedTuple):

@@ -5,9 +5,10 @@ import logging
 from dataclasses import fields, replace
 from typing import NoReturn, Protocol
 
+from truetoken.cards import ModelCard
 from truetoken.cluster.protocol import Command, Hello, Link, Report
 from truetoken.errors import EngineDeadError, LoadError
-from truetoken.types import Delta, EngineStats, ModelCard
+from truetoken.types import Delta, EngineStats
 
 logger = logging.getLogger(__name__)
 

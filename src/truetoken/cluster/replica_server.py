@@ -7,9 +7,10 @@ import secrets
 from collections import defaultdict, deque
 from collections.abc import Sequence
 
+from truetoken.cards import ModelCard
 from truetoken.cluster.protocol import Command, Hello, Report, Start
 from truetoken.errors import EngineDeadError
-from truetoken.types import Delta, EngineClient, Generation, ModelCard, add_deltas
+from truetoken.types import Delta, EngineClient, Generation, add_deltas
 
 _HEARTBEAT_S = 1.0
 _MAX_LOG_LINES = 256

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from truetoken.batch import NO_TOKEN_LEFT, LogitsResult
+from truetoken.cards import ModelCard
 from truetoken.engine.cache.cache import Cache
 from truetoken.engine.cache.pages import PagePool
 from truetoken.engine.intake import Intake
@@ -17,7 +18,7 @@ from truetoken.engine.speculation.speculator import Speculator
 from truetoken.engine.step_plan import Work
 from truetoken.grammar.compiler import CompiledGrammars, GrammarCompiler
 from truetoken.text.tokenizer import Tokenizer
-from truetoken.types import Delta, EngineStats, Finish, ModelCard, Request, Times, add_deltas
+from truetoken.types import Delta, EngineStats, Finish, Request, Times, add_deltas
 
 logger = logging.getLogger(__name__)
 

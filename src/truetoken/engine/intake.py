@@ -5,13 +5,14 @@ import math
 from collections.abc import Mapping, Sequence
 
 from truetoken.batch import ModelShape
+from truetoken.cards import ModelCard
 from truetoken.engine.sampling import SamplingState
 from truetoken.engine.sequence import SequenceState
 from truetoken.grammar.compiler import CompiledGrammars
 from truetoken.grammar.matcher import GrammarMatcher
 from truetoken.text.tokenizer import Tokenizer
 from truetoken.text.transcript import Transcript
-from truetoken.types import Logprobs, ModelCard, Request
+from truetoken.types import Logprobs, Request
 
 _NO_LOGPROBS = Logprobs()
 

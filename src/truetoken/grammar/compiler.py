@@ -5,11 +5,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
+from truetoken.cards import ModelCard
 from truetoken.errors import InvalidRequestError
 from truetoken.grammar.sandbox import SandboxError, open_matcher, tried
 from truetoken.grammar.workers import GrammarWorkers
 from truetoken.text.tokenizer import Tokenizer
-from truetoken.types import Grammar, ModelCard, ReasoningBudget, Request
+from truetoken.types import Grammar, ReasoningBudget, Request
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher

@@ -8,12 +8,12 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Any
 
+from truetoken.cards import ModelCard
 from truetoken.errors import InvalidRequestError
 from truetoken.library import notebook
 from truetoken.library.arguments import Messages, as_list
 from truetoken.library.results import Score, finite, shortened
 from truetoken.service import Chat, Likelihood, PromptInput, checks
-from truetoken.types import ModelCard
 
 DEFAULT_PROMPT = "Give each text one of these labels: {labels}.\n\nText: {text}\nLabel:"
 NORMALIZATIONS = ("tokens", "characters")

@@ -5,10 +5,11 @@ from collections.abc import AsyncIterator, Iterable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from truetoken.cards import ModelCard
 from truetoken.errors import InvalidRequestError
 from truetoken.service import Likelihood, Options, Scoring, Service, Split, arrays, checks
 from truetoken.service.continuations import Ids, rolling_windows
-from truetoken.types import ModelCard, TokenScore
+from truetoken.types import TokenScore
 
 if TYPE_CHECKING:
     import numpy as np

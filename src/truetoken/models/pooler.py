@@ -11,8 +11,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from truetoken.cards import PoolingCard
 from truetoken.kernels.program import Floats
-from truetoken.types import PoolingCard
 
 Vector = NDArray[np.float64]
 

@@ -3,6 +3,7 @@
 import logging
 from dataclasses import dataclass, replace
 
+from truetoken.cards import PoolingCard
 from truetoken.checkpoints.checkpoint import Checkpoint
 from truetoken.checkpoints.files import content_digest, is_file, short_digest
 from truetoken.checkpoints.safetensors import list_tensors
@@ -15,7 +16,6 @@ from truetoken.models.pooler import ACTIVATIONS, MODES, Dense, Pooler
 from truetoken.models.settings import Settings
 from truetoken.models.weights import Weights
 from truetoken.text.files import read_config
-from truetoken.types import PoolingCard
 
 logger = logging.getLogger(__name__)
 

@@ -3,7 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from truetoken.types import EngineClient, EngineStats, Generation, LoadedAdapter, Request
+from truetoken.cards import LoadedAdapter
+from truetoken.types import EngineClient, EngineStats, Generation, Request
 
 
 class AdapterClient:

@@ -9,10 +9,11 @@ from itertools import chain
 from numbers import Real
 from typing import Any
 
+from truetoken.cards import ModelCard
 from truetoken.config import EngineConfig, Limits, parse_size, setting_type
 from truetoken.errors import InvalidRequestError, setting
 from truetoken.text.tokenizer import Tokenizer, require_unicode
-from truetoken.types import LengthPenalty, ModelCard
+from truetoken.types import LengthPenalty
 
 _MAX_INT = 2**63 - 1
 _MAX_BAD_WORD_CHARS = 2**18  # of all together

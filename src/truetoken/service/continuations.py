@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import islice
 
+from truetoken.cards import ModelCard
 from truetoken.chat.messages import Chat
 from truetoken.config import Limits
 from truetoken.errors import InvalidRequestError, field_names
@@ -12,7 +13,6 @@ from truetoken.service.prompts import PromptInput, PromptReader
 from truetoken.service.workers import stop_if_abandoned
 from truetoken.text.tokenizer import Tokenizer
 from truetoken.text.truncation import NO_FRAME, Frame
-from truetoken.types import ModelCard
 
 Ids = tuple[int, ...]
 Continuation = str | Sequence[int]

@@ -4,10 +4,10 @@ import logging
 from collections.abc import Mapping
 from typing import Any
 
+from truetoken.cards import ModelCard
 from truetoken.errors import InvalidRequestError, LoadError, field_names
 from truetoken.service.checks import Check
 from truetoken.service.options import DECLARED, Options
-from truetoken.types import ModelCard
 
 logger = logging.getLogger(__name__)
 

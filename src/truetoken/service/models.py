@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Iterable, Iterator
 
+from truetoken.cards import LoadedAdapter
 from truetoken.errors import LoadError, ModelNotFoundError
 from truetoken.service.service import Service
-from truetoken.types import LoadedAdapter
 
 Task = Callable[[Service], bool]
 """Says whether a model can do a route's job."""

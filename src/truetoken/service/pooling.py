@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from truetoken.cards import PoolingCard
 from truetoken.errors import GenerationError, InvalidRequestError
 from truetoken.service import checks
 from truetoken.service.options import Options
@@ -16,7 +17,7 @@ from truetoken.service.pooling_inputs import Input, InputReader, PoolingOptions
 from truetoken.service.preparation import PreparedCall
 from truetoken.service.prompts import Prompt, input_size
 from truetoken.service.service import Service
-from truetoken.types import PoolingCard, Request, Stopping
+from truetoken.types import Request, Stopping
 
 Floats = NDArray[np.float32]
 Runner = Callable[["PoolingCall", Sequence[Input]], Awaitable[list[Floats]]]

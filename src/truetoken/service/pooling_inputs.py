@@ -5,13 +5,14 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
+from truetoken.cards import ModelCard, PoolingCard
 from truetoken.config import Limits
 from truetoken.errors import InvalidRequestError, option
 from truetoken.service import checks
 from truetoken.service.workers import stop_if_abandoned
 from truetoken.text.tokenizer import Tokenizer
 from truetoken.text.truncation import NO_FRAME, Frame, framing_ids
-from truetoken.types import ModelCard, Pooled, PoolingCard
+from truetoken.types import Pooled
 
 _ALWAYS_COUNTED_CHARS = 100_000  # a longer text that cannot fit is refused without tokenising
 _LANGCHAIN = (

@@ -8,6 +8,7 @@ from dataclasses import dataclass, fields, replace
 from functools import cache, cached_property
 from typing import Any
 
+from truetoken.cards import ModelCard
 from truetoken.chat.reply import ReplyFormat
 from truetoken.chat.reply_grammar import write_grammar
 from truetoken.config import ServiceConfig
@@ -20,7 +21,7 @@ from truetoken.service.reply_size import room_for_output
 from truetoken.service.workers import stop_if_abandoned
 from truetoken.text.infill import Infill
 from truetoken.text.tokenizer import Tokenizer
-from truetoken.types import Grammar, Logprobs, ModelCard, Request, Sampling, Stopping
+from truetoken.types import Grammar, Logprobs, Request, Sampling, Stopping
 
 # Each could forbid the one token that a grammar allows next.
 _AGAINST_GRAMMARS = ("allowed_token_ids", "bad_words", "min_tokens", "ignore_eos")

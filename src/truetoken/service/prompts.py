@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
+from truetoken.cards import ModelCard
 from truetoken.chat.messages import (
     Chat,
     Message,
@@ -25,7 +26,6 @@ from truetoken.service.options import Options
 from truetoken.service.workers import stop_if_abandoned
 from truetoken.text.tokenizer import Tokenizer
 from truetoken.text.truncation import NO_FRAME, Frame
-from truetoken.types import ModelCard
 
 # A text this short is tokenised even if it cannot fit, so that the refusal gives its true length.
 _ALWAYS_COUNTED_CHARS = 100_000

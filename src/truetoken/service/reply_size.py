@@ -2,9 +2,10 @@
 
 from collections.abc import AsyncIterator, Sequence
 
+from truetoken.cards import ModelCard
 from truetoken.errors import InvalidRequestError, option
 from truetoken.service.prompts import Prompt
-from truetoken.types import Delta, Generation, Logprobs, ModelCard, Request
+from truetoken.types import Delta, Generation, Logprobs, Request
 
 _CHARS_PER_ENTRY = 16  # weighs echoed text against tokens
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from math import exp, fsum, inf
 from typing import NamedTuple
 
+from truetoken.cards import ModelCard
 from truetoken.config import Limits
 from truetoken.errors import GenerationError, InvalidRequestError, option
 from truetoken.service import checks
@@ -14,7 +15,7 @@ from truetoken.service.continuations import Ids, Split
 from truetoken.service.options import Options
 from truetoken.service.preparation import PreparedCall
 from truetoken.service.prompts import Prompt
-from truetoken.types import Logprobs, ModelCard, Request, Stopping, TokenScore
+from truetoken.types import Logprobs, Request, Stopping, TokenScore
 
 _SAMPLE_NOTHING = Stopping(max_tokens=0)
 _IDS_PER_ENTRY = 4  # every sequence holds the context's ids, which weigh less than a reply's entry

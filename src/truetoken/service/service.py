@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from itertools import chain
 
+from truetoken.cards import LoadedAdapter, ModelCard
 from truetoken.chat.messages import Chat
 from truetoken.config import ServiceConfig
 from truetoken.errors import InvalidRequestError
@@ -25,7 +26,7 @@ from truetoken.service.scoring import Scoring, ScoringPreparer
 from truetoken.service.workers import INLINE_SIZE, LARGE_SIZE, Workers
 from truetoken.text.token_texts import TokenTexts
 from truetoken.text.tokenizer import Tokenizer
-from truetoken.types import EngineClient, EngineStats, Grammar, LoadedAdapter, ModelCard
+from truetoken.types import EngineClient, EngineStats, Grammar
 
 _SIZE_OF_A_SEQUENCE = 16
 _SIZE_OF_A_CONTINUATION = 256  # it is tokenised behind the context's end

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from truetoken.cards import ModelCard
 from truetoken.cli.jobs.output import check_output
 from truetoken.cli.jobs.run import ROWS_IN_FLIGHT, Job, ResumeOption, run_job
 from truetoken.cli.rows.formats import Format, Records, format_of_name, guess_format
@@ -16,7 +17,6 @@ from truetoken.cli.rows.reader import Notes, Row, TextRows, survey
 from truetoken.cli.rows.tables import Quoting
 from truetoken.cli.rows.writer import RowWriter
 from truetoken.errors import EngineDeadError, GenerationError, InvalidRequestError
-from truetoken.types import ModelCard
 
 EncodingOption = Annotated[str | None, Option(help="For a file that is not Unicode.")]
 

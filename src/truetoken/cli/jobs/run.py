@@ -11,13 +11,13 @@ from typing import Annotated, Any
 
 from typer import Exit, Option
 
+from truetoken.cards import ModelCard
 from truetoken.cli import INTERRUPTED
 from truetoken.cli.jobs.output import Output, open_output
 from truetoken.cli.rows.lines import Source
 from truetoken.cli.rows.opening import STANDARD
 from truetoken.cli.rows.reader import Row
 from truetoken.library.progress import Progress
-from truetoken.types import ModelCard
 
 ResumeOption = Annotated[
     bool, Option("--resume", help="Go on with the output of a run that was stopped.")

@@ -1,0 +1,57 @@
+"""What the front ends know of a loaded model and its adapters."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+
+class AdapterCard(NamedTuple):
+    """A LoRA adapter that shares a model with the base and with other adapters."""
+
+    name: str
+    path: str
+    id: str  # a hash of its content
+
+
+class LoadedAdapter(NamedTuple):
+    card: AdapterCard
+    weights: object = None  # the backend's; this reference keeps them in memory
+
+
+@dataclass(frozen=True, kw_only=True)
+class PoolingCard:
+    """What the front ends know of a model that embeds or, if it has labels, classifies."""
+
+    size: int  # of its vectors
+    labels: tuple[str, ...] = ()
+    activation: str = "none"  # from a classifier's logits to probabilities: softmax or sigmoid
+    normalizes: bool = False
+    prompts: Mapping[str, str] = field(default_factory=dict)  # by name; one goes before a text
+    default_prompt: str = ""
+    pools_prompt: bool = True
+    lowercases: bool = False
+
+    @property
+    def job(self) -> str:
+        """What it does, for a message."""
+        if not self.labels:
+            return f"makes embeddings of {self.size} dimensions"
+        return "reranks" if self.size == 1 else f"classifies with {self.size} labels"
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelCard:
+    """What the front ends know of the loaded model."""
+
+    name: str  # as the user gave it; a caikit folder goes by the folder's name
+    vocab_size: int  # the width of the logits; valid ids lie below it
+    context_len: int  # prompt and output together
+    eos_ids: frozenset[int]
+    is_encoder_decoder: bool
+    num_layers: int = 0  # 0 if it cannot give hidden states
+    fingerprint: str  # names everything that may change the bits
+    # generation_config.json or, without one, the model's own configuration with its `model_type`
+    generation_config: Mapping[str, Any] = field(default_factory=dict)
+    adapters: tuple[AdapterCard, ...] = ()  # those that were loaded with it
+    generates: bool = True  # it has logits
+    pooling: PoolingCard | None = None
