@@ -103,6 +103,17 @@ class InvalidRequestError(TruetokenError, ValueError):
         self.code = code
 
 
+class ContextLengthError(InvalidRequestError):
+    """The prompt has `num_tokens` tokens, or at least that many, and the context holds `limit`."""
+
+    def __init__(
+        self, message: str, param: str | None = None, *, num_tokens: int = 0, limit: int = 0
+    ) -> None:
+        super().__init__(message, param, "context_length_exceeded")
+        self.num_tokens = num_tokens
+        self.limit = limit
+
+
 class ModelNotFoundError(InvalidRequestError):
     """The request names a model that is not the one served."""
 

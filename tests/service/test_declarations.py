@@ -34,6 +34,7 @@ NOT_IN_THE_LIBRARY = {
     *("n", "logprobs", "structured"),  # under other names
     *("best_of", "echo", "prompt_logprobs", "prompt_logprobs_start", "logprob_token_ids"),
     *("logprobs_mode", "repetition_penalty_scope", "length_penalty", "mean_gen_len", "cache_salt"),
+    "truncates",
 }
 
 
@@ -48,8 +49,10 @@ def prepared(service, **options):
     return call.prompts, [replace(request, call_id="") for request in call.requests]
 
 
-# Two need another tokenizer, and are in test_preparation.py.
-@pytest.mark.parametrize("name", sorted(DECLARED.keys() - {"add_special_tokens", "suffix"}))
+# These need another tokenizer or a default, and are in test_preparation.py.
+@pytest.mark.parametrize(
+    "name", sorted(DECLARED.keys() - {"add_special_tokens", "suffix", "truncates"})
+)
 def test_every_option_changes_the_prepared_call_and_refuses_nonsense(service, name):
     by_type = {int: 2, float: 0.5, bool: True}.get(get_args(DECLARED[name].type)[0], [5])
     assert prepared(service, **{name: SAMPLES.get(name, by_type)}) != prepared(service)

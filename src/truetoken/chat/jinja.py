@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping
-from datetime import datetime
+from datetime import date
 from typing import Any, NoReturn
 
 import jinja2
@@ -96,7 +96,7 @@ def _refuse(message: str) -> NoReturn:
 
 
 def _format_now(pattern: str) -> str:
-    return datetime.now().strftime(pattern)
+    return date.today().strftime(pattern)
 
 
 def _one_line(error: Exception) -> str:

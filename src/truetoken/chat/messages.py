@@ -1,5 +1,6 @@
 """A conversation as typed values, and how OpenAI's message objects are read into them."""
 
+import datetime
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -62,6 +63,12 @@ class Chat:
     template_kwargs: Mapping[str, Any] | None = None
     reasoning_effort: str | None = None
     thinking_token_budget: int | None = None  # -1 is no limit
+    date: datetime.date | None = None  # what the template prints as today
+
+
+def left_out(kind: str) -> str:
+    """The line that stands for content which the model cannot take, such as an `image`."""
+    return f"[{kind} left out: this model reads only text]"
 
 
 def read_messages(given: Sequence[object]) -> list[Message]:

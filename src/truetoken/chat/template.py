@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from datetime import date
 from functools import partial
 from typing import Any
 
@@ -53,6 +54,7 @@ class ChatTemplate:
         self._dialect = self._tool_dialect = Dialect(Template(source), mark, parsers)
         if (for_tools := tool_template(tokenizer, source)) != source:
             self._tool_dialect = Dialect(Template(for_tools), mark, parsers)
+        self._date = config.chat_template_date
         self._trust_special_tokens = config.trust_special_tokens
         self._controls = ControlTokens(tokenizer)
         self._end_word = secret_word()
@@ -84,6 +86,7 @@ class ChatTemplate:
                 **effort,
                 **self._check_kwargs(chat.template_kwargs or {}),
                 **self._tokenizer.special_tokens,
+                "strftime_now": self._day_of(chat).strftime,
                 "documents": self._check_objects(chat.documents, "documents"),
                 "add_generation_prompt": chat.add_generation_prompt is not False and not continues,
             }
@@ -111,6 +114,12 @@ class ChatTemplate:
         form = self._reply_format(dialect, calls, text, unfinished)
         budget = checked_budget(chat.thinking_token_budget)
         return RenderedChat(text, ids, replace(form, max_reasoning_tokens=budget), warnings)
+
+    def _day_of(self, chat: Chat) -> date:
+        """A date prints its time as midnight, so a prompt keeps its tokens all day."""
+        if not isinstance(chat.date, date | None):
+            raise InvalidRequestError("date must be a datetime.date.", "date")
+        return chat.date or self._date or date.today()
 
     def _reply_format(
         self, dialect: Dialect, calls: CallRules | None, prompt: str, unfinished: Message | None

@@ -20,7 +20,7 @@ from truetoken.chat.parsers import Parsers, warn_of_unknown_calls
 from truetoken.chat.reply import ReplyFormat
 from truetoken.chat.template import ChatTemplate, RenderedChat, tool_template
 from truetoken.config import ServiceConfig
-from truetoken.errors import InvalidRequestError, LoadError, option, setting
+from truetoken.errors import ContextLengthError, InvalidRequestError, LoadError, option, setting
 from truetoken.service import checks
 from truetoken.service.options import Options
 from truetoken.service.workers import stop_if_abandoned
@@ -116,7 +116,7 @@ class PromptReader:
         if not ids:
             raise InvalidRequestError(f"{param} is empty: it must hold at least one token", param)
         if len(ids) > self._card.context_len:
-            raise self._too_long(str(len(ids)), param)
+            raise self._too_long(len(ids), param)
         checks.embedded(param, ids, self._card, self._tokenizer)
         return Prompt(
             ids=tuple(ids),
@@ -143,7 +143,7 @@ class PromptReader:
         options, param = Options(add_special_tokens=add_special_tokens), _param_of(source)
         ids = self._encode(source, options, with_offsets=False).ids
         if must_fit and len(ids) > self._card.context_len:
-            raise self._too_long(str(len(ids)), param)
+            raise self._too_long(len(ids), param)
         checks.embedded(param, ids, self._card, self._tokenizer)
         return ids
 
@@ -231,16 +231,18 @@ class PromptReader:
             is_text = isinstance(source, str | Chat)
             fewest = size // self._tokenizer.max_token_chars if is_text else size
             if fewest > self._card.context_len:
-                count = f"at least {fewest}" if is_text else str(fewest)
-                raise self._too_long(count, _param_of(source))
+                raise self._too_long(fewest, _param_of(source), is_bound=is_text)
 
-    def _too_long(self, num_tokens: str, param: str) -> InvalidRequestError:
-        return InvalidRequestError(
+    def _too_long(
+        self, num_tokens: int, param: str, *, is_bound: bool = False
+    ) -> ContextLengthError:
+        return ContextLengthError(
             f"This model's maximum context length is {self._card.context_len} tokens, but the "
-            f"input has {num_tokens} tokens. Shorten it"
+            f"input has {'at least ' * is_bound}{num_tokens} tokens. Shorten it"
             f"{option('truncate_prompt_tokens', ', or set ')}.",
             param,
-            "context_length_exceeded",
+            num_tokens=num_tokens,
+            limit=self._card.context_len,
         )
 
 
