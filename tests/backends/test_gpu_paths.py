@@ -1,6 +1,7 @@
 """What only a GPU would run, run on the CPU."""
 
 import runpy
+from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
@@ -44,6 +45,20 @@ def test_short_rows_lead_to_the_tokens_of_whole_ones(monkeypatch, options, is_co
     results = sampling.read_on_device(kernels, logits, queries)
     assert results == read_logits(kernels, logits.numpy(), queries)
     assert (VOCAB_SIZE in widths) == is_copied
+
+
+def test_a_filter_that_short_rows_do_not_know_gets_the_whole_row(monkeypatch):
+    @dataclass(frozen=True, kw_only=True)
+    class WithNewFilter(Sampling):
+        top_n_sigma: float = 0.0
+
+    widths, to_host = [], sampling._to_host
+    monkeypatch.setattr(sampling, "_to_host", lambda t: widths.append(t.shape[-1]) or to_host(t))
+    logits = torch.randn(1, VOCAB_SIZE, generator=torch.Generator().manual_seed(0))
+    for value in (0.0, 1.0):
+        spec = SampleSpec(WithNewFilter(top_n_sigma=value), 0, 0, 0)
+        sampling.read_on_device(open_kernels(1), logits, [LogitsQuery(0, spec)])
+        assert (VOCAB_SIZE in widths) == bool(value)
 
 
 def test_scores_and_faults_survive_among_short_rows():

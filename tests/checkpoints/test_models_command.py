@@ -1,10 +1,12 @@
 """`truetoken models`. What it does with the Hub is in test_hub.py."""
 
 import json
+from dataclasses import replace
 
 import pytest
 from driving import open_engine
 from gguf_files import llama_parts, write, write_llama
+from tiny_model import tiny_model
 
 from truetoken.batch import BLOCK_SIZE
 from truetoken.checkpoints.checkpoint import open_checkpoint
@@ -91,3 +93,10 @@ def test_the_cache_is_as_large_as_was_said(tmp_path, model_type):
     padding = 2 * 4096  # the kernels round a block and a state up to pages
     assert 0 <= shape.block_bytes - said.token_bytes * BLOCK_SIZE <= padding
     assert abs(shape.state_bytes - said.fixed_bytes) <= padding
+
+
+def test_a_mixer_that_the_footprint_does_not_know_is_an_error():
+    model = describe(open_checkpoint(str(tiny_model())))
+    (layer,) = model.layers
+    with pytest.raises(NotImplementedError, match="the cache of Mlp is not counted"):
+        footprint(replace(model, layers=(layer._replace(mixer=layer.feed_forward),)))

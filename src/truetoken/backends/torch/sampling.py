@@ -6,7 +6,7 @@ or whose scores are wanted, is copied whole.
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import fields, replace
 
 import numpy as np
 import torch
@@ -16,9 +16,13 @@ from torch import Tensor
 from truetoken.batch import LogitsQuery, LogitsResult, SampleSpec
 from truetoken.kernels._native import Kernels
 from truetoken.kernels.logits import read_logits
+from truetoken.types import Sampling
 
 _SHORT = 512  # the tokens in a short row
 _MIN_TEMPERATURE = 1e-3  # below it, and above 0, dividing the logits may overflow
+# The fields of Sampling that short rows allow for. A row that sets any other is copied whole.
+_SCALING = {"temperature"}
+_FILTERS = {"top_k", "top_p", "min_p", "typical_p"}
 
 
 def read_on_device(
@@ -30,13 +34,7 @@ def read_on_device(
     for row, query in enumerate(queries):
         spec = query.token
         if isinstance(spec, SampleSpec) and query.num_top is None and _is_unadjusted(spec):
-            s = spec.sampling
-            keeps_all = s.temperature and (s.top_k, s.top_p, s.min_p, s.typical_p) == (
-                None,
-                1,
-                0,
-                1,
-            )
+            keeps_all = spec.sampling.temperature and _sets_only(spec.sampling, _SCALING)
             (unfiltered if keeps_all else filtered)[row] = spec
     tokens: dict[int, int] = {}
     if logits.shape[1] > _SHORT:
@@ -51,9 +49,15 @@ def read_on_device(
 
 def _is_unadjusted(spec: SampleSpec) -> bool:
     sampling = spec.sampling
-    adjusts = sampling.logit_bias or spec.history or spec.banned or spec.boosted
-    masks = sampling.allowed_token_ids is not None or spec.mask is not None
-    return not (adjusts or masks or 0 < sampling.temperature < _MIN_TEMPERATURE)
+    adjusts = spec.history or spec.banned or spec.boosted or spec.mask is not None
+    is_too_cold = 0 < sampling.temperature < _MIN_TEMPERATURE
+    return not (adjusts or is_too_cold) and _sets_only(sampling, _SCALING | _FILTERS)
+
+
+def _sets_only(sampling: Sampling, names: set[str]) -> bool:
+    """Whether every other field has its default, which changes nothing."""
+    others = (field for field in fields(sampling) if field.name not in names)
+    return all(getattr(sampling, field.name) == field.default for field in others)
 
 
 def _from_the_best(
