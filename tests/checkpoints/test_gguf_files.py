@@ -12,6 +12,7 @@ from gguf_files import Type, llama_parts, logprobs, random_blocks, write, write_
 
 from truetoken import LLM
 from truetoken.checkpoints.checkpoint import open_checkpoint
+from truetoken.checkpoints.files import Stamp
 from truetoken.checkpoints.gguf import choice
 from truetoken.checkpoints.gguf.header import parse_header, read_header
 from truetoken.checkpoints.gguf.tensor_types import TYPES
@@ -64,7 +65,7 @@ def test_the_header_is_what_the_package_reads(tmp_path):
         else:
             np.testing.assert_allclose(value, wanted, rtol=1e-7)
     with pytest.raises(EOFError):
-        parse_header(path.read_bytes()[:2000], path, path.stat().st_size)
+        parse_header(path.read_bytes()[:2000], path, Stamp(path.stat().st_size, 0))
 
 
 @pytest.mark.parametrize("kind", EXPANDABLE, ids=lambda kind: kind.name)

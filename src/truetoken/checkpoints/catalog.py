@@ -9,10 +9,10 @@ from pathlib import Path
 from truetoken.checkpoints import hub, layouts
 from truetoken.checkpoints.adapter_checkpoint import AdapterCheckpoint
 from truetoken.checkpoints.checkpoint import Checkpoint, locate, open_checkpoint
-from truetoken.checkpoints.files import is_file
+from truetoken.checkpoints.files import Stamp, is_file
 from truetoken.checkpoints.gguf import choice
 from truetoken.checkpoints.gguf.checkpoint import GgufCheckpoint
-from truetoken.checkpoints.gguf.header import Header, parse_header
+from truetoken.checkpoints.gguf.header import Header, header_from
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,11 +87,6 @@ def _first_of(sizes: Mapping[str, int], *patterns: str) -> dict[str, int]:
 
 
 def _remote_header(snapshot: hub.Snapshot, path: Path) -> Header:
-    file, num_bytes = path.as_posix(), 8 << 20
-    while True:
-        try:
-            start = snapshot.read_start(file, num_bytes)
-            file_bytes = snapshot.matching(["*"])[file] if len(start) == num_bytes else len(start)
-            return parse_header(start, path, file_bytes)
-        except EOFError:  # parse_header refuses a header past its limit, so this ends
-            num_bytes *= 4
+    file = path.as_posix()
+    stamp = Stamp(snapshot.matching(["*"])[file], modified_ns=0)
+    return header_from(partial(snapshot.read_start, file), path, stamp)

@@ -1,19 +1,31 @@
 """Reading the files of a checkpoint, which is untrusted input."""
 
 import json
-import mmap
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
-from typing import Any, TypeVar
+from typing import Any, BinaryIO, NamedTuple, TypeVar
 
 import xxhash
 
 from truetoken.errors import LoadError
 
 _REMEMBER_FROM_BYTES = 64 << 20
+_BYTES_HASHED_AT_ONCE = 1 << 20
 _T = TypeVar("_T")
+
+
+class Stamp(NamedTuple):
+    """The state of a file, by which a later reader knows that it has not been written since."""
+
+    size: int
+    modified_ns: int
+
+    @classmethod
+    def of(cls, file: BinaryIO) -> "Stamp":
+        stat = os.fstat(file.fileno())
+        return cls(stat.st_size, stat.st_mtime_ns)
 
 
 @contextmanager
@@ -23,6 +35,20 @@ def reading(path: Path) -> Iterator[None]:
         yield
     except OSError as error:
         raise LoadError(f"cannot read {path}: {error.strerror or error}") from error
+
+
+def read_into(buffer: memoryview, path: Path, offset: int, stamp: Stamp) -> None:
+    """Fills `buffer` from a file that must still be as `stamp` found it.
+
+    Weights are read and never mapped: touching a mapping of a file that has since been cut short
+    kills the process with SIGBUS.
+    """
+    with reading(path), path.open("rb") as file:
+        file.seek(offset)
+        if file.readinto(buffer) < len(buffer) or Stamp.of(file) != stamp:
+            raise LoadError(
+                f"{path} changed while it was being read; load it again once it is fully written"
+            )
 
 
 def expand_user(path: str) -> Path:
@@ -59,7 +85,7 @@ def check_length(path: Path, file_bytes: int, needed_bytes: int) -> None:
     if file_bytes < needed_bytes:
         raise LoadError(
             f"{path} is truncated: it has {file_bytes} bytes and needs {needed_bytes}; "
-            "delete it and download it again"
+            "if nothing is still writing it, delete it and download it again"
         )
 
 
@@ -88,21 +114,35 @@ def short_digest(*parts: object) -> str:
 
 def remembered(key: object, compute: Callable[[], _T]) -> _T:
     """`compute()`, kept as JSON in the assets cache. `key` must name all that it depends on."""
-    from huggingface_hub import constants
-
-    name = xxhash.xxh3_128_hexdigest(ascii(key).encode())
-    path = Path(constants.HF_ASSETS_CACHE) / "truetoken" / "v1" / name
-    with suppress(LoadError, KeyError):
-        kept: _T = read_json(path)["value"]
-        return kept
-    value = compute()
-    with suppress(OSError):  # a read-only cache costs only time
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_text(json.dumps({"value": value}))
+    value: _T | None = recall(key)
+    if value is None:
+        remember(key, value := compute())
     return value
 
 
+def recall(key: object) -> Any:
+    """The value that was last remembered under `key`, or None."""
+    with suppress(LoadError):
+        return read_json(_asset_path(key)).get("value")
+    return None
+
+
+def remember(key: object, value: object) -> None:
+    with suppress(OSError):  # a read-only cache costs only time
+        (path := _asset_path(key)).parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(json.dumps({"value": value}))
+
+
+def _asset_path(key: object) -> Path:
+    from huggingface_hub import constants
+
+    name = xxhash.xxh3_128_hexdigest(ascii(key).encode())
+    return Path(constants.HF_ASSETS_CACHE) / "truetoken" / "v1" / name
+
+
 def _checksum(path: Path) -> str:
-    """Mapped, since copying a large file takes several times as long as hashing it."""
-    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as pages:
-        return xxhash.xxh3_128_hexdigest(pages)
+    hashed, buffer = xxhash.xxh3_128(), memoryview(bytearray(_BYTES_HASHED_AT_ONCE))
+    with path.open("rb") as file:
+        while count := file.readinto(buffer):
+            hashed.update(buffer[:count])
+    return hashed.hexdigest()

@@ -4,7 +4,7 @@ import json
 import math
 from pathlib import Path
 
-from truetoken.checkpoints.files import check_length, reading
+from truetoken.checkpoints.files import Stamp, check_length, reading
 from truetoken.checkpoints.tensors import StoredTensor
 from truetoken.errors import LoadError
 from truetoken.kernels.weights import SCALAR_ENCODINGS
@@ -15,7 +15,7 @@ _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 def list_tensors(path: Path) -> dict[str, StoredTensor]:
     """Reads a file's header, and checks that every tensor lies within the file."""
     with reading(path), path.open("rb") as file:
-        file_bytes = path.stat().st_size
+        stamp = Stamp.of(file)
         prefix = file.read(8)
         header_bytes = int.from_bytes(prefix, "little")
         if prefix == b"version ":
@@ -23,7 +23,7 @@ def list_tensors(path: Path) -> dict[str, StoredTensor]:
         if header_bytes > _MAX_HEADER_BYTES:
             raise LoadError(f"{path} is not a safetensors file")
         start = 8 + header_bytes
-        check_length(path, file_bytes, start)
+        check_length(path, stamp.size, start)
         text = file.read(header_bytes)
     try:
         header = json.loads(text)
@@ -32,13 +32,13 @@ def list_tensors(path: Path) -> dict[str, StoredTensor]:
     if not isinstance(header, dict):
         raise LoadError(f"{path} is damaged: its header is not a JSON object")
     header.pop("__metadata__", None)
-    tensors = {name: _locate(name, entry, path, start) for name, entry in header.items()}
+    tensors = {name: _locate(name, entry, path, start, stamp) for name, entry in header.items()}
     end = max((tensor.offset + tensor.num_bytes for tensor in tensors.values()), default=0)
-    check_length(path, file_bytes, end)
+    check_length(path, stamp.size, end)
     return tensors
 
 
-def _locate(name: str, entry: object, path: Path, start: int) -> StoredTensor:
+def _locate(name: str, entry: object, path: Path, start: int, stamp: Stamp) -> StoredTensor:
     match entry:
         case {"dtype": str(dtype), "shape": [*shape], "data_offsets": [begin, end]} if (
             len(shape) <= 32
@@ -50,5 +50,5 @@ def _locate(name: str, entry: object, path: Path, start: int) -> StoredTensor:
                 or math.prod(shape) * SCALAR_ENCODINGS[dtype].itemsize == end - begin
             )
         ):
-            return StoredTensor(name, tuple(shape), dtype, path, start + begin, end - begin)
+            return StoredTensor(name, tuple(shape), dtype, path, start + begin, end - begin, stamp)
     raise LoadError(f"{path} is damaged: its entry for tensor {name!r} is not valid")

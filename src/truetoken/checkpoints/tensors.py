@@ -2,7 +2,6 @@
 
 import itertools
 import math
-import mmap
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -12,7 +11,7 @@ from typing import NoReturn
 import numpy as np
 from numpy.typing import NDArray
 
-from truetoken.checkpoints.files import reading
+from truetoken.checkpoints.files import Stamp, read_into
 from truetoken.errors import LoadError, UnsupportedModelError
 from truetoken.kernels.weights import SCALAR_ENCODINGS, Floats, Weight
 
@@ -69,6 +68,7 @@ class StoredTensor(Tensor):
     path: Path
     offset: int
     num_bytes: int
+    stamp: Stamp  # of the file, when its header was read
 
     def view(self) -> Weight:
         if self.encoding not in SCALAR_ENCODINGS:
@@ -94,19 +94,9 @@ class StoredTensor(Tensor):
         return replace(self.rows(index, index + 1), shape=self.shape[1:])
 
     def bytes(self) -> NDArray[np.uint8]:
-        """A read-only mapping that ends with its last reference."""
-        if self.num_bytes == 0:
-            return np.empty(0, np.uint8)
-        lead = self.offset % mmap.ALLOCATIONGRANULARITY
-        with reading(self.path), self.path.open("rb") as file:
-            pages = mmap.mmap(
-                file.fileno(),
-                lead + self.num_bytes,
-                flags=mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0),
-                prot=mmap.PROT_READ,
-                offset=self.offset - lead,
-            )
-        return np.frombuffer(pages, np.uint8, offset=lead)
+        data = np.empty(self.num_bytes, np.uint8)
+        read_into(data.data, self.path, self.offset, self.stamp)
+        return data
 
 
 def with_values(

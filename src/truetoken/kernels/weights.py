@@ -25,10 +25,7 @@ BLOCK_ENCODINGS: dict[str, tuple[int, int]] = _native.block_types()
 
 @dataclass(frozen=True)
 class Weight:
-    """`data` is usually a view of a mapped file.
-
-    Scalars may have any strides. In a block encoding, the last axis is a row's bytes.
-    """
+    """Scalars may have any strides. In a block encoding, the last axis is a row's bytes."""
 
     encoding: str
     data: NDArray[Any]

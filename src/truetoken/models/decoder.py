@@ -60,7 +60,7 @@ class Decoder:
         inputs, outputs = [layout.embedding], list(layout.output)
         if self.tied:
             inputs, outputs = inputs + outputs, outputs + inputs
-        # The largest tensors go first, while little else is in memory beside their mappings.
+        # The largest tensors go first, while little else is in memory beside their unpacked copies.
         embedding, output = (weights.table(n, self.vocab_size, size) for n in (inputs, outputs))
         stage.embed(residual, embedding, scale=self.embedding_scale)
         if layout.positions:

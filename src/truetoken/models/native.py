@@ -42,7 +42,7 @@ def is_encoder(checkpoint: Checkpoint) -> bool:
 
 
 def record(checkpoint: Checkpoint, kernels: _native.Kernels, arithmetic: Arithmetic) -> NativeModel:
-    """Packs the weights and records the forward pass. No mapping of the files outlives the call."""
+    """Packs the weights and records the forward pass."""
     model = describe(checkpoint)
     start_id = None
     if isinstance(model, T5):

@@ -4,21 +4,22 @@ The `gguf` package's reader makes arrays for each token, which takes seconds on 
 """
 
 import math
-import mmap
 import struct
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
 import numpy as np
 
-from truetoken.checkpoints.files import check_length, reading
+from truetoken.checkpoints.files import Stamp, check_length, reading
 from truetoken.checkpoints.gguf.tensor_types import TYPES, GgufTensor
 from truetoken.errors import LoadError, UnsupportedModelError
 
 MAGIC = b"GGUF"
 # Many times what any model has. With these, a count that lies is refused quickly.
 MAX_HEADER_BYTES = 128 << 20
+_USUAL_HEADER_BYTES = 16 << 20  # holds a vocabulary of 256k tokens
 _MAX_ENTRIES = 1 << 16
 _MAX_STRINGS = 1 << 22
 
@@ -38,14 +39,29 @@ class Header:
 
 def read_header(path: Path) -> Header:
     with reading(path), path.open("rb") as file:
-        file_bytes = path.stat().st_size
-        check_length(path, file_bytes, len(MAGIC))
-        with mmap.mmap(file.fileno(), min(file_bytes, MAX_HEADER_BYTES), prot=mmap.PROT_READ) as m:
-            return parse_header(m, path, file_bytes)
+
+        def read_start(num_bytes: int) -> bytes:
+            file.seek(0)
+            return file.read(num_bytes)
+
+        return header_from(read_start, path, Stamp.of(file))
 
 
-def parse_header(start: bytes | mmap.mmap, path: Path, file_bytes: int) -> Header:
+def header_from(read_start: Callable[[int], bytes], path: Path, stamp: Stamp) -> Header:
+    """Asks `read_start` for more and more of the file, until the header is whole."""
+    num_bytes = _USUAL_HEADER_BYTES
+    while True:
+        start = read_start(min(num_bytes, stamp.size))
+        check_length(path, len(start), min(num_bytes, stamp.size))
+        try:
+            return parse_header(start, path, stamp)
+        except EOFError:  # parse_header refuses a header past the limit, so this ends
+            num_bytes = min(4 * num_bytes, MAX_HEADER_BYTES)
+
+
+def parse_header(start: bytes, path: Path, stamp: Stamp) -> Header:
     """Checks that the tensors fill the file. Raises EOFError if `start` is too little of it."""
+    file_bytes = stamp.size
     reader = _Reader(start, path, file_bytes)
     _check_kind(reader)
     num_tensors, num_keys = reader.count(_MAX_ENTRIES), reader.count(_MAX_ENTRIES)
@@ -70,7 +86,8 @@ def parse_header(start: bytes | mmap.mmap, path: Path, file_bytes: int) -> Heade
                 f"{name} starts at byte {offset:,} of the data, "
                 f"but the size of {previous} puts it at {expected:,}"
             )
-        tensors[name] = GgufTensor(name, shape, encoding, path, data_start + offset, num_bytes)
+        place = data_start + offset
+        tensors[name] = GgufTensor(name, shape, encoding, path, place, num_bytes, stamp)
         expected, previous = offset + num_bytes + -num_bytes % alignment, f"tensor {name}"
     check_length(
         path, file_bytes, max((t.offset + t.num_bytes for t in tensors.values()), default=0)
@@ -82,7 +99,7 @@ def parse_header(start: bytes | mmap.mmap, path: Path, file_bytes: int) -> Heade
 
 
 class _Reader:
-    def __init__(self, data: bytes | mmap.mmap, path: Path, file_bytes: int) -> None:
+    def __init__(self, data: bytes, path: Path, file_bytes: int) -> None:
         self.path = path
         self.position = 0
         self._data = data
