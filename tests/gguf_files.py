@@ -52,6 +52,27 @@ def write(path, architecture, metadata, tensors, **options):
     return path
 
 
+def rewrite(source, path, architecture, keys, renamed, add=()):
+    """A copy of a float32 file under another architecture's name, with tensors renamed or added.
+
+    Each of `keys` gives the key's new name, its new value, or None to remove it.
+    """
+    reader = gguf.GGUFReader(source)
+    stored = {k: field.contents() for k, field in reader.fields.items() if "GGUF." not in k}
+    prefix = stored.pop("general.architecture") + "."
+    own = {k.removeprefix(prefix): stored.pop(k) for k in list(stored) if k.startswith(prefix)}
+    for key, change in keys.items():
+        own |= {change: own.pop(key)} if isinstance(change, str) else {key: change}
+    tensors = {name: np.ones(32, np.float32) for name in add}
+    for tensor in reader.tensors:
+        name = tensor.name
+        for old, new in renamed.items():
+            name = name.replace(old, new)
+        tensors[name] = tensor.data
+    metadata = stored | {f"{architecture}.{key}": value for key, value in own.items()}
+    return write(path, architecture, metadata, tensors)
+
+
 def llama_parts(width=32, num_layers=1, seed=0):
     """The metadata and the float32 tensors of a Llama with random weights."""
     rng = np.random.default_rng(seed)

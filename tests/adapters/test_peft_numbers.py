@@ -2,9 +2,9 @@
 
 import shutil
 
+import llama_cpp_converter
 import pytest
 from driving import open_engine, request, run
-from gguf_converter import convert
 from gguf_files import TOKEN_IDS, logprobs
 
 from truetoken.errors import LoadError
@@ -88,15 +88,23 @@ def in_one_batch(base, adapter):
         return [[score.logprob for score in reply.prompt_scores[1:]] for reply in replies]
 
 
+@pytest.fixture(scope="module")
+def shared(tmp_path_factory):
+    """What `train` gives for each case of SHARED. Each base's folder also holds its GGUF file."""
+    trained = {case: train(tmp_path_factory.mktemp(case), *SHARED[case]) for case in SHARED}
+    llama_cpp_converter.convert([base for base, _, _ in trained.values()])
+    return trained
+
+
 @pytest.mark.parametrize("case", SHARED)
-def test_beside_the_base_as_the_model_and_on_a_gguf_file(tmp_path, case):
-    base, adapter, expected = train(tmp_path, *SHARED[case])
+def test_beside_the_base_as_the_model_and_on_a_gguf_file(shared, case):
+    base, adapter, expected = shared[case]
     plain, adapted = in_one_batch(base, adapter)
     assert adapted == expected
     assert plain != expected
     assert plain == logprobs(base)
     assert logprobs(adapter) == adapted
-    assert in_one_batch(convert(base, tmp_path / "base.gguf"), adapter)[1] == expected
+    assert in_one_batch(base / llama_cpp_converter.FILE, adapter)[1] == expected
 
 
 @pytest.mark.parametrize("case", MERGED)

@@ -1,6 +1,5 @@
 """Reading GGUF files: every tensor type, parts, folders, and a clear line for each bad file."""
 
-import logging
 import math
 import shutil
 import struct
@@ -205,6 +204,14 @@ def test_a_header_that_lies(whole, tmp_path, after, skip, code, value, words):
         ({"llama.expert_count": 8}, "does not support llama.expert_count = 8"),
         ({"llama.attention.causal": False}, "does not support llama.attention.causal"),
         ({"llama.rope.scaling.type": "new"}, "does not support llama.rope.scaling.type = 'new'"),
+        ({"llama.novel": 3}, "does not support llama.novel = 3"),
+        ({"llama.novel": "on"}, "does not support llama.novel = 'on'"),
+        ({"llama.novel": [0, 1]}, "does not support llama.novel = a list of 2"),
+        ({"llama.expert_weights_norm": False}, "does not support llama.expert_weights_norm"),
+        ({"llama.novel": 3, "llama.vision.block_count": 1}, "novel = 3; .* one of Ollama's"),
+        ({"llama.pooling_type": 3}, r"is an embedding model \(llama.pooling_type = 3\)"),
+        ({"llama.pooling_type": 4}, "is a reranker or classifier"),
+        ({"tokenizer.ggml.normalizer.lowercase": True}, "not apply .*lowercase .* --tokenizer"),
         ({"general.type": "adapter"}, "is a LoRA adapter"),
         ({"tokenizer.ggml.pre": "new"}, "unknown pre-tokenizer 'new'.* --tokenizer"),
         ({"tokenizer.ggml.pre": None}, "does not name its pre-tokenizer"),
@@ -238,11 +245,13 @@ def test_an_unknown_architecture(tmp_path):
     assert_fails(path, "the architecture 'novel', and truetoken reads GGUF files of .*llama")
 
 
-def test_an_unknown_key_is_named(tmp_path, caplog):
-    logprobs(write_llama(tmp_path / "a.gguf", {"llama.novel": 3, "llama.expert_count": 0}))
-    assert [r.message for r in caplog.records if r.levelno >= logging.WARNING] == [
-        f"Not applied from {tmp_path / 'a.gguf'}: llama.novel = 3"
-    ]
+def test_an_encoder_is_named_by_its_job(tmp_path):
+    assert_fails(write(tmp_path / "a.gguf", "bert", {"bert.pooling_type": 1}, {}), "an embedding")
+
+
+def test_a_key_that_changes_nothing_is_accepted(whole, tmp_path):
+    keys = {"llama.novel": 0, "llama.expert_count": 0, "llama.pooling_type": 0}
+    assert logprobs(write_llama(tmp_path / "a.gguf", keys)) == logprobs(whole)
 
 
 @pytest.mark.parametrize("config", [{"backend": "torch"}, {"device": "cuda"}])

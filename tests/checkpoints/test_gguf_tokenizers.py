@@ -131,7 +131,7 @@ def test_sentencepiece_merges_are_rebuilt(tmp_path, has_scores):
     for text in (*TEXTS[:3], "the singer's return, Hello times"):
         assert ours.encode(text) == [1, *theirs.encode(text)]
         assert ours.decode(ours.encode(text), skip_special_tokens=True) == text
-    assert ours.encode("a</s>\nb")[-3:] == [2, *theirs.encode("\nb")[1:]]
+    assert ours.encode("a</s>\nb") == [1, *theirs.encode("a"), 2, *theirs.encode("\nb")]
     phi3 = {"phi3.block_count": 1} | {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
     path = write(tmp_path / "phi3.gguf", "phi3", phi3, {})
     ours = open_checkpoint(str(path), default_config={}).read_tokenizer()

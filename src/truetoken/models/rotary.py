@@ -142,6 +142,7 @@ def _yarn(rope: Settings, powers: Floats, width: int, context: int) -> Rotary:
 
     weight, divisor = (rope.number(key, 0, zero=True) for key in ("mscale", "mscale_all_dim"))
     scale = magnitude(weight) / magnitude(divisor) if weight and divisor else magnitude(1)
+    scale *= rope.number("attn_factor", 1)  # vLLM's key, which transformers does not read
     return Rotary(_floats(inv_freq), rope.number("attention_factor", scale))
 
 

@@ -74,6 +74,8 @@ class Splitter:
         texts = [spaces + item for item in continuations if isinstance(item, str)]
         ids = self._context_ids(context, add_special_tokens, must_fit)
         frame = self._reader.frame(context, ids, add_special_tokens)
+        if self._lacks_bos(context, ids, add_special_tokens):
+            ids, frame = (self._first_id(), *ids), frame._replace(before=1)
         shifts: dict[str, int] = {}
         if not ids:
             ids = (self._first_id(),)
@@ -140,6 +142,12 @@ class Splitter:
         ):
             return ids[:-1] if ids[-1:] == (self._tokenizer.eos_id,) else ids
         return ids
+
+    def _lacks_bos(self, context: PromptInput, ids: Ids, add_special: bool | None) -> bool:
+        """Whether the model needs a BOS that its tokenizer did not put before this text."""
+        is_framed_text = isinstance(context, str) and add_special is not False
+        needs_bos = is_framed_text and self._tokenizer.adds_bos_to_scored_text
+        return needs_bos and bool(ids) and ids[0] != self._tokenizer.bos_id
 
     def _first_id(self) -> int:
         """The token that stands for an empty context."""

@@ -14,6 +14,7 @@ _STYLES = (
     ("▁<PRE>", "▁<SUF>", "▁<MID>"),  # Code Llama
     ("[PREFIX]", "[SUFFIX]", "[MIDDLE]"),  # Mistral, whose suffix comes first
 )
+INFILL_TOKENS = frozenset(token for style in _STYLES for token in style)
 # A model tuned for chat may not list among its EOS tokens those that end a middle.
 _ENDS = (
     "<|endoftext|>",

@@ -23,9 +23,15 @@ class Tokenizer:
         special_tokens: Mapping[str, str],
         chat_templates: Mapping[str, str],
         identity: str = "",
+        *,
+        aliases: Mapping[int, int] | None = None,
     ) -> None:
+        """`aliases` maps ids that no text encodes to, to the ids whose text they share."""
         self.identity = identity  # a hash of what it was built from
         self.backend = backend
+        self.adds_bos_to_chats = False  # a chat opens with BOS even if its template writes none
+        self.adds_bos_to_scored_text = False  # so does a context, though a prompt does not
+        self._aliases = aliases or {}
         self.config = config
         self.special_tokens = dict(special_tokens)
         self.chat_templates = dict(chat_templates)
@@ -53,7 +59,12 @@ class Tokenizer:
         templates = files.read_chat_templates(folder, config)
         added = {id_: token.content for id_, token in backend.get_added_tokens_decoder().items()}
         identity = files.digest(folder, config, templates, added)
-        return cls(backend, config, special_tokens, templates, identity)
+        tokenizer = cls(backend, config, special_tokens, templates, identity)
+        # Gemma's logprobs are meaningless without BOS, which some of its tokenizers do not add.
+        if str(model_config.get("model_type")).startswith("gemma") and tokenizer._omits_bos():
+            tokenizer.adds_bos_to_scored_text = True
+            tokenizer.identity += "-bos"
+        return tokenizer
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """Control-token text becomes that token."""
@@ -117,7 +128,7 @@ class Tokenizer:
         """A special token gives its text. An id past the vocabulary gives nothing."""
         data = self._bytes.get(token_id)
         if data is None:
-            data = self._decode_token(token_id)
+            data = self._decode_token(self._aliases.get(token_id, token_id))
             if data:
                 self._bytes[token_id] = data
         return data
@@ -145,6 +156,9 @@ class Tokenizer:
             return text.encode() if self.is_special(token_id) else self._pieces.text_bytes(text)
         piece = self.backend.id_to_token(token_id) if 0 <= token_id < 2**32 else None
         return b"" if piece is None else self._pieces.piece_bytes(piece)
+
+    def _omits_bos(self) -> bool:
+        return self.bos_id is not None and self.encode("a")[0] != self.bos_id
 
     def _id_of_role(self, role: str) -> int | None:
         token = self.special_tokens.get(role)

@@ -3,16 +3,16 @@
 import logging
 import math
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from truetoken.checkpoints.files import content_digest, is_file, short_digest
 from truetoken.checkpoints.gguf.architectures import ARCHITECTURES
 from truetoken.checkpoints.gguf.header import Header, read_header
 from truetoken.checkpoints.gguf.metadata import Metadata
+from truetoken.checkpoints.gguf.ollama import in_standard_layout
 from truetoken.checkpoints.gguf.tensor_types import GgufTensor, check_readable
 from truetoken.checkpoints.gguf.translation import Translation
 from truetoken.checkpoints.gguf.vocabulary import Vocabulary
@@ -23,27 +23,25 @@ from truetoken.text.tokenizer import Tokenizer
 logger = logging.getLogger(__name__)
 
 _SAMPLING_NAMES = {"temp": "temperature", "penalty_repeat": "repetition_penalty"}
-# Keys that change the numbers, with the value that does not. One that its architecture did not
-# read is refused; any other unread key draws a warning.
+# A key that its architecture did not read is refused, unless its value changes nothing. That
+# value is 0 for a key that is not listed.
 _NEUTRAL = {
-    "attention.causal": True,
-    "attention.clamp_kqv": 0,
-    "attention.max_alibi_bias": 0,
-    "attention.scale": 0,
-    "attention.sliding_window": 0,
-    "attn_logit_softcapping": 0,
-    "final_logit_softcapping": 0,
-    "embedding_scale": 1,
-    "expert_count": 0,
-    "expert_used_count": 0,
-    "expert_weights_scale": 1,
-    "logit_scale": 1,
-    "residual_scale": 1,
-    "rope.scaling.attn_factor": 1,
-    "rope.scaling.yarn_ext_factor": 1,
-    "rope.scaling.yarn_log_multiplier": 0,
+    "attention.causal": (True,),
+    "embedding_scale": (1,),
+    "expert_group_count": (0, 1),
+    "expert_group_used_count": (0, 1),
+    "expert_weights_norm": (True,),
+    "expert_weights_scale": (1,),
+    "logit_scale": (1,),
+    "residual_scale": (1,),
+    "rope.scaling.attn_factor": (1,),
+    "rope.scaling.mscale": (1,),
+    "rope.scaling.yarn_attn_factor": (1,),
+    "rope.scaling.yarn_ext_factor": (1,),
+    "ssm.v_head_reordered": (True,),
 }
 _HARMLESS = {"vocab_size", "rope.scaling.finetuned", "tensor_data_layout"}
+_RANK_POOLING = 4  # of pooling_type; 0 is none, and the others make one vector of a text
 
 
 class GgufCheckpoint:
@@ -61,18 +59,23 @@ class GgufCheckpoint:
         if read is None and (missing := [part for part in parts if not is_file(part)]):
             raise LoadError(f"{name} is incomplete: {missing[0].name} is missing")
         headers = list(map(read or read_header, parts))
-        self._stored = _join(headers)
-        self._vocabulary = Vocabulary(headers[0])
+        self._repairs: list[str] = []  # of metadata that is known to be wrong or missing
+        header = in_standard_layout(replace(headers[0], tensors=_join(headers)), self._repairs)
+        self._stored = header.tensors
+        self._vocabulary = Vocabulary(header)
         self._tensors: Mapping[str, Tensor] = {}
         self.config = default_config or {}
         if default_config is None:
-            self.config, self._tensors = _translate(headers[0], self._stored)
-        self.generation_config = self._vocabulary.token_ids() | _sampling(headers[0])
+            self.config, self._tensors = _translate(header, self._repairs)
+        token_ids = self._vocabulary.special.generation_config(self._repairs)
+        self.generation_config = token_ids | _sampling(header)
         if "decoder_start_token_id" in self.config:
             self.generation_config["decoder_start_token_id"] = self.config["decoder_start_token_id"]
 
     @cached_property
     def tensors(self) -> Mapping[str, Tensor]:
+        if self._repairs:
+            logger.info("Corrected in the metadata of %s: %s", self.name, "; ".join(self._repairs))
         if widened := [tensor for tensor in self._stored.values() if tensor.is_widened]:
             logger.warning(
                 "%d tensors of type %s have no kernel and are widened to float32, without loss: "
@@ -90,10 +93,17 @@ class GgufCheckpoint:
 
     @cached_property
     def identity(self) -> str:
+        """A repair changes the numbers that the same bytes give, so it counts."""
+        if self._repairs:
+            return short_digest(self._file_identity, self._repairs)
+        return self._file_identity
+
+    @cached_property
+    def _file_identity(self) -> str:
         return short_digest([content_digest(part) for part in self._parts])
 
     def read_tokenizer(self) -> Tokenizer:
-        return self._vocabulary.tokenizer(self.identity)
+        return self._vocabulary.tokenizer(self._file_identity)
 
     def fetch_weights(self) -> None:
         """They came with the configuration."""
@@ -130,9 +140,7 @@ def _join(headers: Sequence[Header]) -> dict[str, GgufTensor]:
     return tensors
 
 
-def _translate(
-    header: Header, stored: Mapping[str, GgufTensor]
-) -> tuple[dict[str, Any], dict[str, Tensor]]:
+def _translate(header: Header, repairs: list[str]) -> tuple[dict[str, Any], dict[str, Tensor]]:
     path, everything = header.path, Metadata(header.path, header.metadata, "")
     architecture, kind = (
         everything.text("general.architecture"),
@@ -141,6 +149,7 @@ def _translate(
     if kind in ("adapter", "mmproj", "imatrix") or architecture == "clip":
         what = {"adapter": "a LoRA adapter", "imatrix": "an importance matrix"}
         raise UnsupportedModelError(f"{path} is {what.get(kind, 'a vision tower')}, not a model")
+    _check_generates(Metadata(path, header.metadata, f"{architecture}."))
     if architecture not in ARCHITECTURES:
         raise UnsupportedModelError(
             f"{path} has the architecture {everything.show('general.architecture')}, "
@@ -148,30 +157,40 @@ def _translate(
         )
     if rotated := [key for key in header.metadata if ".hadamard." in key]:
         everything.unsupported(rotated[0])
-    check_readable(stored.values())
-    keys = Metadata(path, header.metadata, f"{architecture}.")
-    translation = Translation(keys, stored)
-    config = ARCHITECTURES[architecture](translation)
-    _check_unread(keys)
-    if translation.unused:
-        raise UnsupportedModelError(
-            f"{path} has the tensor {min(translation.unused)}, "
-            f"which truetoken does not apply in a {architecture} model"
-        )
+    check_readable(header.tensors.values())
+    try:
+        translation = Translation(header, architecture, repairs)
+        config = ARCHITECTURES[architecture](translation)
+        _check_all_is_read(translation, architecture)
+    except LoadError as error:
+        if not header.is_ollamas:
+            raise
+        raise type(error)(
+            f"{error.marked}; the file looks like one of Ollama's, whose layouts differ from "
+            "llama.cpp's, so take this model's GGUF file from the Hugging Face Hub"
+        ) from None
     return config, translation.tensors
 
 
-def _check_unread(keys: Metadata) -> None:
-    unknown = []
+def _check_generates(keys: Metadata) -> None:
+    if pooling := keys.count("pooling_type", 0):
+        job = "a reranker or classifier" if pooling == _RANK_POOLING else "an embedding model"
+        raise UnsupportedModelError(
+            f"{keys.path} is {job} ({keys.prefix}pooling_type = {pooling}), and from GGUF files "
+            "truetoken only generates text; use the model's safetensors"
+        )
+
+
+def _check_all_is_read(translation: Translation, architecture: str) -> None:
+    keys = translation.keys
     for key in sorted(keys.unread - _HARMLESS):
-        value = keys.values[key]
-        if key in _NEUTRAL:
-            if not np.array_equal(value, _NEUTRAL[key]):
-                keys.unsupported(key)
-        elif not np.array_equal(value, 0):
-            unknown.append(f"{keys.prefix}{key} = {keys.show(key)}")
-    if unknown:
-        logger.warning("Not applied from %s: %s", keys.path, ", ".join(unknown))
+        if not any(keys.equals(key, value) for value in _NEUTRAL.get(key, (0,))):
+            keys.unsupported(key)
+    if translation.unused:
+        raise UnsupportedModelError(
+            f"{keys.path} has the tensor {min(translation.unused)}, "
+            f"which truetoken does not apply in a {architecture} model"
+        )
 
 
 def _sampling(header: Header) -> dict[str, Any]:

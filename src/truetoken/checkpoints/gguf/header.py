@@ -35,6 +35,7 @@ class Header:
     # A list of strings is a list of bytes, and a list of numbers is a NumPy array.
     metadata: dict[str, Any]
     tensors: dict[str, GgufTensor]
+    is_ollamas: bool = False  # it bears the marks of Ollama's converter
 
 
 def read_header(path: Path) -> Header:

@@ -72,6 +72,11 @@ class Metadata:
             self.unsupported(key)
         return max(counts, default=0)
 
+    def equals(self, key: str, value: float) -> bool:
+        """Whether the key holds this number or flag, or a list of nothing else."""
+        held = self.values[key]
+        return not isinstance(held, bytes | list) and bool(np.all(held == value))
+
     def ignore(self, *keys: str) -> None:
         """These change no number."""
         self.unread.difference_update(keys)
@@ -83,8 +88,7 @@ class Metadata:
 
     def invalid(self, key: str, expected: str) -> NoReturn:
         raise LoadError(
-            f"{self.path} is damaged: {self.prefix}{key} must be {expected}, "
-            f"and is {self.show(key)}"
+            f"{self.path}: {self.prefix}{key} must be {expected}, and is {self.show(key)}"
         )
 
     def show(self, key: str) -> str:

@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from truetoken.checkpoints import tensors
+from truetoken.checkpoints.gguf import yarn
+from truetoken.checkpoints.gguf.header import Header
 from truetoken.checkpoints.gguf.metadata import Metadata
-from truetoken.checkpoints.gguf.tensor_types import GgufTensor
 from truetoken.checkpoints.tensors import Tensor
 from truetoken.errors import LoadError
 
@@ -39,8 +40,10 @@ QK_NORMS = {"attn_q_norm": "self_attn.q_norm", "attn_k_norm": "self_attn.k_norm"
 class Translation:
     """Moves tensors from `unused`, under the file's names, to `tensors`, under transformers'."""
 
-    def __init__(self, keys: Metadata, stored: Mapping[str, GgufTensor]) -> None:
-        self.keys = keys
+    def __init__(self, header: Header, architecture: str, repairs: list[str]) -> None:
+        """What is read otherwise than the file says is added to `repairs`."""
+        keys = self.keys = Metadata(header.path, header.metadata, f"{architecture}.")
+        self.header, self.repairs, stored = header, repairs, header.tensors
         self.unused: dict[str, Tensor] = dict(stored)
         self.tensors: dict[str, Tensor] = {}
         self._stored = stored
@@ -115,13 +118,16 @@ class Translation:
             rope |= {"rope_type": "yarn", "factor": factor}
             rope |= {"original_max_position_embeddings": original} if original else {}
             rope["truncate"] = keys.flag("rope.scaling.yarn_truncate", True)
-            for ours in ("beta_fast", "beta_slow", "attention_factor"):
-                if (key := f"rope.scaling.yarn_{ours.replace('attention', 'attn')}") in keys:
+            for ours in ("beta_fast", "beta_slow"):
+                if (key := f"rope.scaling.yarn_{ours}") in keys:
                     rope[ours] = keys.number(key)
+            rope |= yarn.attention_scale(keys, factor, self.repairs)
         elif kind == "linear" and factor not in (0, 1):
             rope |= {"rope_type": "linear", "factor": factor}
-        elif kind not in ("none", "linear", "yarn", "longrope"):
+        elif kind not in ("", "default", "none", "linear", "yarn", "longrope"):
             keys.unsupported("rope.scaling.type")
+        if rope["rope_type"] != "yarn":
+            keys.ignore("rope.scaling.yarn_beta_fast", "rope.scaling.yarn_beta_slow")
         if self.has("rope_freqs.weight"):
             rope["frequency_divisors"] = self.take_numbers("rope_freqs.weight")
         if self.has("rope_factors_short.weight"):

@@ -1,7 +1,8 @@
 """A GGUF file's tokenizer, rebuilt so that it gives the ids of the one that it was made from."""
 
+import re
+from collections import Counter
 from collections.abc import Mapping
-from enum import IntEnum
 from functools import cached_property
 from itertools import groupby
 from operator import itemgetter
@@ -10,56 +11,39 @@ from typing import Any, NoReturn
 import tokenizers
 from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers
 
+from truetoken.checkpoints.files import short_digest
 from truetoken.checkpoints.gguf.header import Header
 from truetoken.checkpoints.gguf.metadata import Metadata
 from truetoken.checkpoints.gguf.pre_tokenizers import SPLITTINGS
+from truetoken.checkpoints.gguf.special_tokens import ROLES, Kind, SpecialTokens
 from truetoken.errors import LoadError, setting
 from truetoken.text.files import set_to_encode_whole
 from truetoken.text.tokenizer import Tokenizer
 from truetoken.text.tokenizer_settings import sentencepiece_decoder
+from truetoken.text.truncation import framing_ids
 
-_SPACE = "▁"
-_ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding", "sep": "seperator"}
-# The file has one EOS id, where generation_config.json had several. These control tokens were
-# the others, in the families that have them.
-_TURN_ENDS = {
-    *(b"<|endoftext|>", b"<|im_end|>", b"<|end|>", b"<|return|>", b"<|call|>"),
-    *(b"<|end_of_text|>", b"<|eot_id|>", b"<|eom_id|>", b"<|eot|>"),
-    *(b"<eos>", b"<end_of_turn>", b"<turn|>", b"<|tool_response>"),
-}
-
-
-class _Kind(IntEnum):
-    NORMAL = 1
-    UNKNOWN = 2
-    CONTROL = 3
-    USER_DEFINED = 4
-    UNUSED = 5
+_SPACE, _BYTE_ORDER_MARK = "▁", "\ufeff"
+# The keys under tokenizer.ggml that are read where they apply, or that change no id.
+_KNOWN_KEY = re.compile(
+    r"\w+_token_ids?|add_\w+_token|model|pre|tokens|token_type(_count)?|scores|merges|added_tokens"
+    r"|add_space_prefix|remove_extra_whitespaces|precompiled_charsmap|clean_spaces|suppress_tokens"
+    r"|normalizer\.nfc|metaspace\.prepend_scheme"
+)
 
 
 class Vocabulary:
     def __init__(self, header: Header) -> None:
         self._keys = Metadata(header.path, header.metadata, "tokenizer.ggml.")
         self._outer = Metadata(header.path, header.metadata, "tokenizer.")
-        self._is_phi3 = "phi3.block_count" in header.metadata
+        self._architecture = Metadata(header.path, header.metadata, "general.").text(
+            "architecture", ""
+        )
+        self._templates = self._chat_templates()
+        self.special = SpecialTokens(self._keys, "".join(self._templates.values()))
+        self._repairs: set[str] = set()  # which change a text's ids, and so the identity
+        self._aliases: dict[int, int] = {}
 
-    def token_ids(self) -> dict[str, Any]:
-        """`bos_token_id` and the like, as generation_config.json has them."""
-        keys = self._keys
-        ids: dict[str, Any] = {
-            f"{role}_token_id": token_id
-            for role in ("bos", "pad")
-            if (token_id := self._id_of(role)) is not None
-        }
-        ends = [self._id_of("eos"), *(self._id_of(role) for role in ("eot", "eom"))]
-        if isinstance(tokens := keys.values.get("tokens"), list):
-            named = {token: i for i, token in enumerate(tokens) if token in _TURN_ENDS}
-            if b"<|return|>" in named:  # in Harmony, <|end|> closes one message of several
-                named.pop(b"<|end|>", None)
-            ends += [i for i in named.values() if self._kinds[i] != _Kind.NORMAL]
-        return ids | {"eos_token_id": list(dict.fromkeys(i for i in ends if i is not None))}
-
-    def tokenizer(self, identity: str) -> Tokenizer:
+    def tokenizer(self, file_identity: str) -> Tokenizer:
         """Raises LoadError."""
         if "tokens" not in self._keys and "huggingface.json" not in self._outer:
             self._refuse("it has no tokenizer")
@@ -71,23 +55,35 @@ class Vocabulary:
             self._refuse(f"its tokenizer is damaged ({' '.join(str(error).split()):.200})")
         roles = {
             f"{role}_token": token
-            for role in _ROLES
-            if (token_id := self._id_of(role)) is not None
+            for role in ROLES
+            if (token_id := self.special.id_of(role)) is not None
             if (token := backend.id_to_token(token_id))
         }
-        templates = self._chat_templates()
-        config = {**roles, "chat_template": templates.get("default")}
-        return Tokenizer(backend, config, roles, templates, identity)
+        config = {**roles, "chat_template": self._templates.get("default")}
+        tokenizer = Tokenizer(backend, config, roles, self._templates, aliases=self._aliases)
+        # llama.cpp opens every prompt with BOS, so an export may take it out of the template.
+        if framing_ids(tokenizer)[0] == [tokenizer.bos_id]:
+            tokenizer.adds_bos_to_chats = True
+            written = re.compile(f"bos_token|{re.escape(roles['bos_token'])}")
+            if not all(map(written.search, self._templates.values())):
+                self._repairs.add("BOS opens a chat")
+        repairs = sorted(self._repairs)
+        tokenizer.identity = short_digest(file_identity, repairs) if repairs else file_identity
+        return tokenizer
 
     def _build(self) -> tokenizers.Tokenizer:
         if "huggingface.json" in self._outer:
             backend = tokenizers.Tokenizer.from_str(self._outer.text("huggingface.json"))
             return set_to_encode_whole(backend)
         keys = self._keys
-        model, pre = keys.text("model"), keys.text("pre", "default")
+        for key in sorted(keys.values):
+            if not _KNOWN_KEY.fullmatch(key) and not keys.equals(key, 0):
+                self._refuse(f"truetoken does not apply {keys.prefix}{key} = {keys.show(key)}")
+        model, pre = keys.text("model"), keys.text("pre", "") or "default"
+        is_gemma4 = model == "gemma4" or (model, pre) == ("gpt2", "gemma4")
         adds_bos = True
-        if model in ("llama", "gemma4") or (model, pre) == ("gpt2", "gemma4"):
-            backend = self._sentencepiece(ranked=model != "llama")
+        if model == "llama" or is_gemma4:
+            backend = self._sentencepiece(ranked=is_gemma4)
         elif model == "t5":
             backend, adds_bos = self._unigram(), False
         elif model != "gpt2":
@@ -99,10 +95,16 @@ class Vocabulary:
         else:
             self._refuse(f"it names the unknown pre-tokenizer {keys.show('pre')}")
         backend.add_tokens(self._added_tokens())
+        if self.special.retyped:
+            self._repairs.add("markers match whole")
+        adds_bos = keys.flag("add_bos_token", adds_bos)
+        if not adds_bos and (is_gemma4 or self._architecture == "gemma4"):
+            adds_bos = True  # the first files said false, and the model needs it
+            self._repairs.add("BOS opens a text")
         self._frame(
             backend,
-            bos=self._id_of("bos") if keys.flag("add_bos_token", adds_bos) else None,
-            eos=self._id_of("eos") if keys.flag("add_eos_token", model == "t5") else None,
+            bos=self.special.id_of("bos") if adds_bos else None,
+            eos=self.special.id_of("eos") if keys.flag("add_eos_token", model == "t5") else None,
         )
         return backend
 
@@ -110,7 +112,10 @@ class Vocabulary:
         splitting = SPLITTINGS[pre]
         model = models.BPE(self._ids(), self._merges(), ignore_merges=splitting.whole_words)
         backend = tokenizers.Tokenizer(model)
-        if splitting.nfc:
+        nfc = self._keys.flag("normalizer.nfc", splitting.nfc)
+        if nfc != splitting.nfc:
+            self._repairs.add(f"NFC: {nfc}")
+        if nfc:
             backend.normalizer = normalizers.NFC()
         backend.pre_tokenizer = splitting.pre_tokenizer()
         backend.decoder = decoders.ByteLevel()
@@ -119,7 +124,7 @@ class Vocabulary:
     def _sentencepiece(self, *, ranked: bool) -> tokenizers.Tokenizer:
         """Without `ranked`, the file has scores in place of merges."""
         self._restore_space_marks()
-        ids, unknown = self._ids(), self._id_of("unk")
+        ids, unknown = self._ids(), self.special.id_of("unk")
         model = models.BPE(
             ids,
             self._merges() if ranked else self._merges_by_score(ids),
@@ -128,21 +133,43 @@ class Vocabulary:
             byte_fallback=True,
         )
         backend = tokenizers.Tokenizer(model)
-        dummy_space = self._keys.flag("add_space_prefix", not ranked)
-        marks = normalizers.Replace(" ", _SPACE)
-        if not dummy_space:
+        marks, scheme = normalizers.Replace(" ", _SPACE), self._prepend_scheme(ranked=ranked)
+        if scheme == "never":
             backend.normalizer = marks
-        elif self._is_phi3:  # a space opens each stretch between control tokens
+        elif scheme == "legacy":
             backend.normalizer = normalizers.Sequence([normalizers.Prepend(_SPACE), marks])
         else:
-            backend.pre_tokenizer = pre_tokenizers.Metaspace(_SPACE, "first", split=False)
-        backend.decoder = sentencepiece_decoder(dummy_space=dummy_space)
+            backend.pre_tokenizer = pre_tokenizers.Metaspace(_SPACE, scheme, split=False)
+        backend.decoder = sentencepiece_decoder(dummy_space=scheme != "never")
         return backend
+
+    def _prepend_scheme(self, *, ranked: bool) -> str:
+        """Where a text gains a space: one of Metaspace's schemes, or "legacy".
+
+        With "legacy", a space opens each stretch between control tokens, even one that starts
+        with a space. SentencePiece does that, and so does llama.cpp.
+        """
+        keys, key = self._keys, "metaspace.prepend_scheme"
+        if not keys.flag("add_space_prefix", not ranked):
+            return "never"
+        if self._architecture == "phi3":
+            return "legacy"
+        scheme = "legacy"
+        if self._architecture.startswith("gemma") and "add_space_prefix" not in keys:
+            scheme = "never"
+        elif key in keys:
+            if (scheme := keys.text(key)) not in ("never", "first", "always"):
+                keys.unsupported(key)
+        elif "[INST]" in self._pieces:
+            scheme = "first"  # Mistral's later templates write the space after a marker themselves
+        if scheme != "first":
+            self._repairs.add(f"spaces are prepended: {scheme}")
+        return scheme
 
     def _unigram(self) -> tokenizers.Tokenizer:
         keys = self._keys
         scored = list(zip(self._ids(), self._scores(), strict=False))
-        backend = tokenizers.Tokenizer(models.Unigram(scored, self._id_of("unk"), False))
+        backend = tokenizers.Tokenizer(models.Unigram(scored, self.special.id_of("unk"), False))
         if "precompiled_charsmap" in keys:
             table = keys.array("precompiled_charsmap").tobytes()
             if not 1024 <= int.from_bytes(table[:4], "little") < len(table) - 4:
@@ -158,15 +185,37 @@ class Vocabulary:
 
     @cached_property
     def _pieces(self) -> list[str]:
-        return self._keys.texts("tokens")
+        """By id, and all different."""
+        pieces = self._keys.texts("tokens")
+        if len(set(pieces)) < len(pieces):
+            self._tell_duplicates_apart(pieces)
+        return pieces
 
-    @cached_property
-    def _kinds(self) -> list[int]:
-        count = len(self._keys.values["tokens"])
-        if "token_type" not in self._keys:
-            return [_Kind.NORMAL] * count
-        kinds: list[int] = self._keys.array("token_type", count).tolist()
-        return kinds
+    def _tell_duplicates_apart(self, pieces: list[str]) -> None:
+        """Of the ids that share a piece, one keeps it, and the others become its aliases.
+
+        A converter that strips byte order marks makes such pairs. Where the merges still join the
+        mark to the piece, the other id gets its mark back, and is no alias.
+        """
+        counts, kinds = Counter(pieces), self.special.kinds
+        merges = set(self._keys.texts("merges")) if "merges" in self._keys else set()
+        groups: dict[str, list[int]] = {}
+        for token_id, piece in enumerate(pieces):
+            if counts[piece] > 1:
+                groups.setdefault(piece, []).append(token_id)
+        is_byte_level = self._keys.text("model") == "gpt2"
+        for piece, ids in groups.items():
+            # The earlier of two merged pieces is the more frequent. SentencePiece numbers single
+            # characters after all merged pieces.
+            if len(piece) == 1 and not is_byte_level:
+                ids.reverse()
+            ids.sort(key=lambda i: (kinds[i] != Kind.CONTROL, kinds[i] == Kind.UNUSED))
+            for token_id in ids[1:]:
+                name = _BYTE_ORDER_MARK + piece
+                if name in counts or f"{_BYTE_ORDER_MARK} {piece}" not in merges:
+                    name = f"{_BYTE_ORDER_MARK}{token_id}{name}"
+                    self._aliases[token_id] = ids[0]
+                pieces[token_id], counts[name] = name, 1
 
     def _scores(self) -> list[float]:
         scores: list[float] = self._keys.array("scores", len(self._pieces)).tolist()
@@ -175,29 +224,29 @@ class Vocabulary:
     def _ids(self) -> dict[str, int]:
         """Without the [PAD…] entries that fill the vocabulary out to the embedding's size."""
         count = len(self._pieces)
-        while count and self._kinds[count - 1] == _Kind.UNUSED:
+        while count and self.special.kinds[count - 1] == Kind.UNUSED:
             count -= 1
-        ids = dict(zip(self._pieces, range(count), strict=False))
-        if len(ids) < count:
-            twice = next(piece for i, piece in enumerate(self._pieces) if ids[piece] != i)
-            self._refuse(f"its vocabulary has the token {twice!r:.80} twice")
-        return ids
+        return dict(zip(self._pieces, range(count), strict=False))
 
     def _merges(self) -> list[tuple[str, str]]:
-        return [merge.partition(" ")[::2] for merge in self._keys.texts("merges")]
+        merges = [merge.partition(" ")[::2] for merge in self._keys.texts("merges")]
+        if self._aliases:  # some merges may lead to the piece that an alias lost
+            known = set(self._pieces)
+            merges = [pair for pair in merges if known.issuperset((*pair, "".join(pair)))]
+        return merges
 
     def _restore_space_marks(self) -> None:
         """The converter writes a user-defined piece with real spaces."""
         pieces = self._pieces
         present = set(pieces)
-        for i, kind in enumerate(self._kinds):
-            if kind == _Kind.USER_DEFINED and pieces[i].isspace():
+        for i, kind in enumerate(self.special.kinds):
+            if kind == Kind.USER_DEFINED and pieces[i].isspace():
                 marked = pieces[i].replace(" ", _SPACE)
                 pieces[i] = pieces[i] if marked in present else marked
 
     def _merges_by_score(self, ids: Mapping[str, int]) -> list[tuple[str, str]]:
         """Every way to join two pieces into a third, best first, as transformers ranks them."""
-        scores, normal = self._scores(), [k == _Kind.NORMAL for k in self._kinds]
+        scores, normal = self._scores(), [k == Kind.NORMAL for k in self.special.kinds]
         if len({score for score, is_normal in zip(scores, normal, strict=True) if is_normal}) < 2:
             # Made from tokenizer.json, which has no scores. SentencePiece numbers pieces best
             # first, but for runs of spaces, which come last.
@@ -206,7 +255,7 @@ class Vocabulary:
         for piece, i in ids.items():
             if normal[i]:
                 joinable.append((piece, scores[i]))
-            elif self._kinds[i] == _Kind.USER_DEFINED and not piece.strip(_SPACE):
+            elif self.special.kinds[i] == Kind.USER_DEFINED and not piece.strip(_SPACE):
                 joinable.append((piece, 0))  # the score that the converter overwrote
         merges: list[tuple[str, str]] = []
         joinable.sort(key=itemgetter(1), reverse=True)
@@ -222,18 +271,18 @@ class Vocabulary:
 
     def _added_tokens(self) -> list[AddedToken]:
         """Those that match whole, before any splitting."""
-        named = {self._id_of(role) for role in ("bos", "eos")}
-        swallows = self._is_phi3 and self._keys.text("model") == "llama"
+        named = {self.special.id_of(role) for role in ("bos", "eos")}
+        swallows = self._architecture == "phi3" and self._keys.text("model") == "llama"
         return [
             AddedToken(
                 piece := self._pieces[i],
-                special=kind != _Kind.USER_DEFINED or i in named,
+                special=kind != Kind.USER_DEFINED or i in named,
                 normalized=False,
                 # Phi-3's turn markers take in the line end after them.
                 rstrip=swallows and piece not in ("<unk>", "<s>", "<|endoftext|>"),
             )
-            for i, kind in enumerate(self._kinds)
-            if _Kind.NORMAL < kind < _Kind.UNUSED or (i in named and kind == _Kind.NORMAL)
+            for i, kind in enumerate(self.special.kinds)
+            if Kind.NORMAL < kind < Kind.UNUSED or (i in named and kind == Kind.NORMAL)
         ]
 
     def _frame(self, backend: tokenizers.Tokenizer, *, bos: int | None, eos: int | None) -> None:
@@ -247,21 +296,6 @@ class Vocabulary:
                     for name, i in ends.items()
                 ],
             )
-
-    def _id_of(self, role: str) -> int | None:
-        keys, key = self._keys, f"{_ROLES.get(role, role)}_token_id"
-        tokens = keys.values.get("tokens")
-        count = len(tokens) if isinstance(tokens, list) else 2**32
-        if key in keys:
-            if keys.show(key) in ("-1", str(2**32 - 1)):  # llama.cpp's "none"
-                return None
-            if keys.count(key) >= count:
-                keys.invalid(key, f"below the number of tokens, {count}")
-            return keys.count(key)
-        # SentencePiece's own numbering.
-        defaults = {"llama": ("unk", "bos", "eos"), "t5": ("pad", "eos", "unk")}
-        first = defaults.get(keys.text("model", ""), ())[:count]
-        return first.index(role) if role in first else None
 
     def _chat_templates(self) -> dict[str, str]:
         outer, named = self._outer, "chat_template."

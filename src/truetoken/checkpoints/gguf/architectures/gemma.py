@@ -16,6 +16,7 @@ _LAYER = {
     "ffn_norm": "pre_feedforward_layernorm",
     "post_ffw_norm": "post_feedforward_layernorm",
 }
+_SMALL_GEMMA3, _LARGE_GEMMA3 = (18, 26), (34, 48, 62)  # layers: 270M and 1B; 4B, 12B and 27B
 _GEMMA4_OUTER = {
     "per_layer_token_embd": "embed_tokens_per_layer",
     "per_layer_model_proj": "per_layer_model_projection",
@@ -38,6 +39,20 @@ _GEMMA4_LAYER = {
 def gemma3(file: Translation) -> Config:
     sizes = file.sizes()
     ropes = {FULL: file.rope(sizes["head_dim"], 1e6), SLIDING: file.sliding_rope(1e4)}
+    windows, cap = file.windows(6), file.keys.number("final_logit_softcapping", 0)
+    # Google's models have windows, and no cap. From 4B up, they scale positions by 8. Early files
+    # have Gemma 2's cap, or lack the factor.
+    context = sizes["max_position_embeddings"]
+    has_windows = 0 < (windows["sliding_window"] or 0) < context
+    is_ollamas, layers = file.header.is_ollamas, file.num_layers
+    if has_windows and cap == 30 and (is_ollamas or layers in _SMALL_GEMMA3 + _LARGE_GEMMA3):
+        cap = 0
+        file.repairs.append("Gemma 3 has no logit cap")
+    looks_large = is_ollamas and context >= 131072 and layers not in _SMALL_GEMMA3
+    is_large = looks_large or layers in _LARGE_GEMMA3
+    if has_windows and is_large and ropes[FULL]["rope_type"] == "default":
+        ropes[FULL] |= {"rope_type": "linear", "factor": 8.0}
+        file.repairs.append("Gemma 3 scales positions by 8")
     # The file does not say how queries are scaled. Only the 27B model, with 62 layers, differs.
     scalar = sizes["head_dim"]
     if file.num_layers == 62:
@@ -49,8 +64,8 @@ def gemma3(file: Translation) -> Config:
         "gemma3_text",
         rope_parameters=ropes,
         query_pre_attn_scalar=scalar,
-        final_logit_softcapping=file.keys.number("final_logit_softcapping", 0) or None,
-        **file.windows(6),
+        final_logit_softcapping=cap or None,
+        **windows,
     )
 
 

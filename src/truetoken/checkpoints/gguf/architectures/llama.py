@@ -1,9 +1,11 @@
 """Llama, and the families that differ from it in a few settings."""
 
+import re
 from functools import partial
 from typing import Any
 
 from truetoken.checkpoints import tensors
+from truetoken.checkpoints.gguf.metadata import Metadata
 from truetoken.checkpoints.gguf.translation import (
     FULL,
     LLAMA_LAYER,
@@ -15,13 +17,39 @@ from truetoken.checkpoints.gguf.translation import (
 )
 
 _ATTENTION, _MLP = (*QKV, "attn_output"), ("ffn_gate", "ffn_up", "ffn_down")
+_FIRST_MISTRAL_SIZES = {
+    "num_hidden_layers": 32,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_key_value_heads": 8,
+}
+_FIRST_MISTRAL_NAME = re.compile(r"mistral.7b.(instruct.)?v0\.1", re.IGNORECASE)
+_FIRST_MISTRAL_WINDOW = 4096
 
 
 def llama(file: Translation) -> Config:
     """The converter files Mistral under this name too."""
     if window := file.keys.count("attention.sliding_window", 0):
         return _like_llama(file, "mistral", sliding_window=window)
-    return _like_llama(file, "llama", **_biases(file))
+    file.keys.ignore("attention.layer_norm_epsilon")  # a stray key in some config.json files
+    config = _like_llama(file, "llama", **_biases(file))
+    if "attention.sliding_window" not in file.keys and _is_first_mistral(file, config):
+        file.repairs.append(f"Mistral 7B v0.1 has a window of {_FIRST_MISTRAL_WINDOW}")
+        config |= {"model_type": "mistral", "sliding_window": _FIRST_MISTRAL_WINDOW}
+    return config
+
+
+def _is_first_mistral(file: Translation, config: Config) -> bool:
+    """Whether it is Mistral 7B v0.1 or a fine-tune of it, whose window the converter drops.
+
+    Later Mistrals and Llama 3 have the same sizes and no window, but a larger rotary base.
+    """
+    name = Metadata(file.header.path, file.header.metadata, "general.").text("name", "")
+    return (
+        (_FIRST_MISTRAL_SIZES.items() <= config.items() or bool(_FIRST_MISTRAL_NAME.search(name)))
+        and config["rope_parameters"] == {"rope_type": "default", "rope_theta": 10000}
+        and config["max_position_embeddings"] > _FIRST_MISTRAL_WINDOW
+    )
 
 
 def phi3(file: Translation) -> Config:
@@ -57,6 +85,7 @@ def granite(file: Translation, model_type: str = "granite") -> Config:
     keys, head_size = file.keys, file.sizes()["head_dim"]
     if not keys.flag("rope.scaling.finetuned", True):  # which here means no positions at all
         keys.unsupported("rope.scaling.finetuned")
+    keys.ignore("deepstack_mapping")  # says where images enter
     return _like_llama(
         file,
         model_type,
