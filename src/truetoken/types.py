@@ -60,6 +60,7 @@ class Sampling:
     allowed_token_ids: tuple[int, ...] | None = None
     # A sequence's last id is banned wherever the output ends with the ids before it.
     banned_sequences: tuple[tuple[int, ...], ...] = ()
+    banned_first_ids: tuple[int, ...] = ()  # for the first token that is sampled
 
     # A call's sequences share one Sampling, and with it the tables below.
     def build_tables(self) -> None:
@@ -70,7 +71,8 @@ class Sampling:
     def id_range(self) -> tuple[int, int]:
         """The lowest and the highest of 0 and the token ids that the fields name."""
         biased = (token_id for token_id, _ in self.logit_bias)
-        named = {0, *biased, *chain(self.allowed_token_ids or (), *self.banned_sequences)}
+        banned = chain(self.banned_first_ids, *self.banned_sequences)
+        named = {0, *biased, *(self.allowed_token_ids or ()), *banned}
         return min(named), max(named)
 
     def banned_after(self, output: Sequence[int]) -> list[int]:
@@ -169,6 +171,19 @@ class Grammar:
     warnings: tuple[str, ...] = ()
 
 
+class ReasoningMarkers(NamedTuple):
+    """Where a reply's reasoning lies, and so where its answer begins."""
+
+    opener: str
+    closer: str
+    is_open: bool  # the prompt has written the opener
+    gap: str = ""  # the line breaks that may lie between the closer and the answer
+    # If every part of a reply has a header: how one may begin, and how it ends. The header of the
+    # reasoning ends with `opener`.
+    header_starts: tuple[str, ...] = ()
+    header_end: str = ""
+
+
 class Pooled(NamedTuple):
     """Asks for the prompt's one vector: its embedding, or a classifier's logits."""
 
@@ -190,6 +205,7 @@ class Request:
     grammar: Grammar | None = None
     skip_special_tokens: bool = True
     marker_ids: frozenset[int] = frozenset()  # special tokens that a reply's parser needs as text
+    reasoning: ReasoningMarkers | None = None  # stop strings wait for the answer
     # The output opens a text (a chat reply, a decoder's answer) and does not continue the prompt,
     # so a SentencePiece dummy space in front of it is dropped.
     starts_text: bool = False

@@ -136,10 +136,10 @@ def test_a_cut_call_ends_with_length(qwen_like):
         assert (name, arguments[:10], "}" in arguments) == ("weather", '{"city": "', False)
 
 
-def test_a_call_of_an_unknown_tool_stays_text(qwen_like):
-    text = TWO_CALLS.rpartition("\n<tool_call>")[0]
-    reply = ask(qwen_like, text, tools=[CLOCK])
-    assert (reply["content"], reply["calls"], reply["finish_reason"]) == (text, [], "stop")
+def test_a_tagged_call_of_an_unlisted_tool_reaches_the_client(qwen_like):
+    reply = ask(qwen_like, TWO_CALLS, tools=[CLOCK])
+    assert [name for name, _ in reply["calls"]] == ["weather", "clock"]
+    assert (reply["content"], reply["finish_reason"]) == (None, "tool_calls")
 
 
 @pytest.mark.parametrize("opens", [False, True])

@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 
 from truetoken.chat.format import call_formats, reasoning_formats
 from truetoken.chat.parts import CallPart, Reasoning, Text, join_parts
-from truetoken.chat.reply import CallRules, ReplyFormat, ReplyReader
+from truetoken.chat.reply import ReplyReader
+from truetoken.chat.reply_format import CallRules, ReplyFormat
 from truetoken.chat.tools import tool_use
 from truetoken.types import Finish, OutputToken
 
@@ -113,7 +114,8 @@ def test_well_formed_calls(form, text, content, calls):
 @pytest.mark.parametrize(
     ("form", "text"),
     [
-        (HERMES, '<tool_call>{"name": "unknown", "arguments": {}}</tool_call>'),
+        (HERMES, '{"name": "unknown", "arguments": {}}'),
+        (HERMES, '<tool_call>{"name": "no name", "arguments": {}}</tool_call>'),
         (HERMES, '<tool_call>{"name": "f", "arguments": {"a": NaN}}</tool_call>'),
         (HERMES, '<tool_call>{"name": "f", "arguments": {"a": "\\ud800"}}</tool_call>'),
         (HERMES, '<tool_call>{"name": "f", "arguments": {"a": 1,}}</tool_call>'),

@@ -177,7 +177,7 @@ def test_control_text_is_encoded_like_any_text_in_its_place(name, load):
     tokenizer, rng = load(name), random.Random(4)
     template = ChatTemplate(tokenizer, TURNS)
     square, angle = (tokenizer.encode(text)[-1] for text in "[<")
-    stock = ["[s>", "[/s>", "[|end|>", "[|user|>", "[", "|end|>", " ", "Hello", "\n", "<think>"]
+    stock = ["[s>", "[/s>", "[|end|>", "[|user|>", "[", "|end|>", " ", "Hello", "\n", "[think>"]
     for _ in range(200):
         texts = ["".join(rng.choices(stock, k=4)) for _ in range(2)]
         want = tokenizer.encode(template.encode([*map(user, texts)]).text, add_special_tokens=False)
@@ -291,7 +291,11 @@ CALLED = {"role": "assistant", "tool_calls": [{"function": {"name": "f"}}]}
             "b\n</tool_response>\n\nc;",
         ),
         (NO_SYSTEM, [said("system", "a"), user("b")], "user:a\n\nb;"),
-        (FIRST_SYSTEM, [said("system", "a"), user("b"), said("system", "c")], "a\n\nc;user:b;"),
+        (
+            FIRST_SYSTEM,
+            [said("system", "a"), user("b"), said("system", "c")],
+            "<system>\nc\n</system>;",
+        ),
         ("{% for m in messages %}" + EACH, [user("a"), user("b")], "user:a;user:b;"),
         ("{% for p in messages[0].content %}{{ p.text }}{% endfor %}", [user("a")], "a"),
     ],
@@ -317,7 +321,7 @@ def test_histories_fit_the_templates_of_harmony_and_mistral(load):
         return ChatTemplate(load("gemma"), source).encode(chat).text
 
     each = "{{ m.thinking }}{{ m.tool_calls[0].function.name if m.tool_calls }}{{ m.content }}"
-    assert text("<|start|><|channel|><|message|>", each) == "Hm.\n\nSo.gGfF"
+    assert text("<|start|><|channel|><|message|>", each) == "Hm.So.gGfF"
     each = "{% for call in m.tool_calls %}{{ call.id }} {% endfor %}{{ m.tool_call_id }} "
     f, g, *answered = text("[TOOL_CALLS]", each).split()
     assert (answered, len(f), f.isalnum(), f == g) == ([g, f], 9, True, False)

@@ -12,7 +12,8 @@ import pytest
 from truetoken.cards import ModelCard
 from truetoken.chat.formats import hermes, llama3, think
 from truetoken.chat.parts import Text
-from truetoken.chat.reply import CallRules, ReplyFormat, ReplyReader
+from truetoken.chat.reply import ReplyReader
+from truetoken.chat.reply_format import CallRules, ReplyFormat
 from truetoken.chat.reply_grammar import write_grammar
 from truetoken.chat.tools import tool_use
 from truetoken.errors import InvalidRequestError

@@ -30,7 +30,7 @@ def test_the_override_wins_and_the_log_says_what_holds(caplog):
     shipped = {"temperature": 0.6, "top_k": 20, "top_p": 7, "num_beams": 4, "eos_token_id": 2}
     with caplog.at_level(logging.INFO):
         defaults = server_defaults(shipped, {"temperature": 0.2, "stop": "\n"}, CHECKS)
-    assert defaults == {"temperature": 0.2, "top_k": 20, "stop": ("\n",)}
+    assert defaults.options == {"temperature": 0.2, "top_k": 20, "stop": ("\n",)}
     assert caplog.messages == [
         "Not applied from generation_config.json: top_p=7, num_beams=4",
         "Defaults: top_k=20 from generation_config.json; temperature=0.2, stop=('\\n',) from "
@@ -40,8 +40,8 @@ def test_the_override_wins_and_the_log_says_what_holds(caplog):
 
 def test_do_sample_false_is_greedy_unless_overridden():
     shipped = {"do_sample": False, "temperature": 0.6}
-    assert server_defaults(shipped, {}, CHECKS) == {"temperature": 0.0}
-    assert server_defaults(shipped, {"temperature": 0.3}, CHECKS) == {"temperature": 0.3}
+    assert server_defaults(shipped, {}, CHECKS).options == {"temperature": 0.0}
+    assert server_defaults(shipped, {"temperature": 0.3}, CHECKS).options == {"temperature": 0.3}
 
 
 @pytest.mark.parametrize(
@@ -51,7 +51,7 @@ def test_min_length_applies_where_it_counts_output_alone(is_encoder_decoder, exp
     card = replace(
         CARD, is_encoder_decoder=is_encoder_decoder, generation_config={"min_length": 56}
     )
-    assert server_defaults(generation_settings(card), {}, CHECKS) == expected
+    assert server_defaults(generation_settings(card), {}, CHECKS).options == expected
 
 
 def test_a_bad_override_stops_the_start():

@@ -8,7 +8,7 @@ caller's are encoded like any other text, together with the text around them.
 import re
 import secrets
 import unicodedata
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from functools import cached_property
 from itertools import accumulate, groupby
 
@@ -23,32 +23,36 @@ def secret_word() -> str:
 
 
 class ControlTokens:
-    """The special tokens of one tokenizer."""
+    """The tokens of one tokenizer that give a chat its structure."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(self, tokenizer: Tokenizer, token_ids: Collection[int]) -> None:
         self._tokenizer = tokenizer
-        self._texts: dict[int, str] = {
-            token_id: tokenizer.added_tokens[token_id].content for token_id in tokenizer.special_ids
-        }
-        texts = sorted(set(self._texts.values()))
-        self._first_char = re.compile(f"(?={_any_of(texts)})." if texts else "(?!)", re.DOTALL)
-        self._prefixes = {text[:end] for text in texts for end in range(1, len(text))}
-        self._max_prefix_chars = max(map(len, self._prefixes), default=0)
+        self._texts: dict[int, str] = {i: tokenizer.added_tokens[i].content for i in token_ids}
         self._mark = secret_word()
         self._alias_word = secret_word()
 
-    def mark(self, text: str) -> str:
-        """Puts a mark after the first character of each control token in `text`.
+    def marking(self, tokens: Collection[str]) -> Callable[[str], str]:
+        """A function that puts a mark after the first character of each of `tokens` in a text.
 
         An unfinished one at the end counts too: a template may trim the text and join it to more.
         """
-        cuts = {match.end() for match in self._first_char.finditer(text)}
-        end = len(text.rstrip())
-        starts = range(max(end - self._max_prefix_chars, 0), end)
-        cuts.update(start + 1 for start in starts if text[start:end] in self._prefixes)
-        bounds = sorted(cuts)
-        spans = zip([0, *bounds], [*bounds, len(text)], strict=True)
-        return self._mark.join(text[start:stop] for start, stop in spans)
+        first_char = re.compile(f"(?={_any_of(sorted(tokens))})." if tokens else "(?!)", re.DOTALL)
+        first_chars = {token[0] for token in tokens}
+        prefixes = {token[:end] for token in tokens for end in range(1, len(token))}
+        max_prefix_chars = max(map(len, prefixes), default=0)
+
+        def mark(text: str) -> str:
+            if not any(char in text for char in first_chars):
+                return text
+            cuts = {match.end() for match in first_char.finditer(text)}
+            end = len(text.rstrip())
+            starts = range(max(end - max_prefix_chars, 0), end)
+            cuts.update(start + 1 for start in starts if text[start:end] in prefixes)
+            bounds = sorted(cuts)
+            spans = zip([0, *bounds], [*bounds, len(text)], strict=True)
+            return self._mark.join(text[start:stop] for start, stop in spans)
+
+        return mark
 
     def unmark(self, marked: str) -> tuple[str, frozenset[int]]:
         """The text without its marks, and the positions of the characters that had one."""

@@ -1,115 +1,143 @@
-"""Fits a conversation to one template: its roles, its shapes, and what it does about tools."""
+"""Renders a conversation with one template, so that all of it reaches the model."""
 
-import json
+import re
 import reprlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
-from itertools import groupby, product
-from typing import Any
+from itertools import pairwise, product
+from typing import Any, NamedTuple
 
-from truetoken.chat.format import CallFormat
-from truetoken.chat.formats.hermes import END_RESULT, HERMES, RESULT
-from truetoken.chat.jinja import Template
+from truetoken.chat import arrangements
+from truetoken.chat.calls import CallStyle
+from truetoken.chat.control_tokens import secret_word
+from truetoken.chat.habits import Fields, Habits
+from truetoken.chat.jinja import RefusedError, Template
 from truetoken.chat.messages import SYSTEM_ROLES, Message, ToolCall
 from truetoken.chat.parsers import Parsers
+from truetoken.chat.unknown_fields import Watched, bounded, ignored
 from truetoken.errors import InvalidRequestError
 
-Fields = dict[str, Any]  # a message as a template reads it
-Mark = Callable[[Any], Any]  # keeps control-token text in a caller's data from becoming the token
-
 _ROLES = (*SYSTEM_ROLES, "user", "assistant", "tool")
-# Signs of call formats that we cannot read, and whose templates would teach them to the model.
-_FOREIGN = ("<function=", "<arg_key>", "<|channel|>", "tool▁call", "<|tool_call")
-_INSTRUCTIONS = """\
-You can call functions. Each line between these tags describes one:
-<tools>
-%s
-</tools>
-To call a function, %s"""
-_HOW_IN_HERMES = """\
-write its name and arguments as JSON between tags, once for each call:
-<tool_call>
-{"name": <function name>, "arguments": <arguments as a JSON object>}
-</tool_call>"""
-_EXAMPLE = ToolCall(name="function_name", arguments={"parameter_name": "value"})
+
+
+class Rendering(NamedTuple):
+    text: str
+    warnings: tuple[str, ...]  # of the messages' keys that the template did not read
 
 
 class Dialect:
     """Where the template would not show tools, calls or results, they are written as text."""
 
-    def __init__(self, template: Template, mark: Mark, parsers: Parsers) -> None:
-        self.template, self._mark, source = template, mark, template.source
-        has_tools = "tools" in template.variables
-        found = parsers.calls(source) if has_tools or parsers.tool_call_parser else None
-        is_foreign = found is None and any(sign in source for sign in _FOREIGN)
-        self.calls, self.reasoning = found or HERMES, parsers.reasoning(source)
-        self.shows_tools = has_tools and not is_foreign
-        self._shows_calls = "tool_calls" in source and not is_foreign
-        if self._shows_calls and not has_tools:  # it may name calls only to refuse them
-            self._shows_calls = any(map(self._shows_result_of, (True, False)))
+    def __init__(self, template: Template, parsers: Parsers) -> None:
+        self.template = template
+        self.calls, is_foreign = parsers.served_calls(template.source)
+        self.reasoning = parsers.reasoning(template.source)
+        self.habits = Habits(template, is_foreign=is_foreign)
+        self._anchor = secret_word()  # with a number, it shows where a call's name was rendered
 
-    def message_variants(
-        self, messages: list[Message], tools: Sequence[Mapping[str, Any]] | None
-    ) -> Iterator[list[Fields]]:
-        """The ways to write the same conversation, the usual one first. All of them are marked.
+    def render(
+        self, messages: list[Message], tools: list[Fields] | None, variables: Mapping[str, Any]
+    ) -> Rendering:
+        """Tries the ways to write the conversation, the usual one first. Raises RefusedError."""
+        variables = {**variables, "tools": tools if self.habits.shows_tools else None}
+        refusals = []
+        for chat in self._variants(self._fitted(messages, tools)):
+            chat, anchored = self._with_anchors(chat)
+            # Most templates want a call's arguments as an object, and some as text. Some cannot
+            # do without a content.
+            parsings = (True, False) if any(m.tool_calls for m in chat) else (True,)
+            fillings = (False, True) if any(m.content is None for m in chat) else (False,)
+            for parses, fills in product(parsings, fillings):
+                asked = defaultdict[int, set[Any]](set)  # by the identity of a message's `extra`
+                shaped = []
+                for message in chat:
+                    each = self.habits.fields(message, parses_arguments=parses, fills_content=fills)
+                    shaped.append(
+                        Watched(each, asked[id(message.extra)]) if message.extra else each
+                    )
+                try:
+                    text = self.template.render({**variables, "messages": shaped})
+                except RefusedError as error:
+                    refusals.append(error.with_traceback(None))
+                else:
+                    return Rendering(self._restored(text, anchored), _unread(messages, asked))
+        raise refusals[0]
 
-        Most templates want a call's arguments as an object, and some as text. Some cannot do
-        without a content, and Llama 3's takes one call to a message.
-        """
+    def _fitted(self, messages: list[Message], tools: list[Fields] | None) -> list[Message]:
+        """The conversation, changed where the template is known to lose a part of it."""
+        habits = self.habits
         messages = [self._with_known_role(m, f"messages[{n}]") for n, m in enumerate(messages)]
+        num_leading = arrangements.num_leading_systems(messages)
+        if any(message.role in SYSTEM_ROLES for message in messages[num_leading:]):
+            messages = arrangements.with_later_systems_as_text(messages, habits.keeps_in_place)
+        if num_leading > 1 and not habits.shows_two_systems:
+            messages = arrangements.with_one_leading_system(messages)
+        if any(map(_is_empty_answer, messages)) and habits.refuses_empty_answer:
+            messages = [replace(m, content=" ") if _is_empty_answer(m) else m for m in messages]
         messages = self.calls.adapt(messages)
-        if any(m.role == "tool" for m in messages) and not self._shows_results:
-            messages = _with_results_as_text(messages)
-        if any(m.role in SYSTEM_ROLES for m in messages[1:]) and self._drops_later_systems:
-            messages = _with_systems_first(messages)
-        if tools and not self.shows_tools:
-            messages = _with_tools(messages, tools, self.calls)
-        parsings = (True, False) if any(m.tool_calls for m in messages) else (True,)
-        fillings = (False, True) if any(m.content is None for m in messages) else (False,)
-        seen = []
-        for arranged in _arrangements(messages):
-            for chat in (arranged, _one_call_each(arranged)):
-                if chat not in seen:
-                    seen.append(chat)
-                    for parses, fills in product(parsings, fillings):
-                        yield [self._fields(message, parses, fills) for message in chat]
+        if any(message.role == "tool" for message in messages) and not habits.shows_results:
+            messages = arrangements.with_results_as_text(messages)
+        elif _has_orphans(messages) and not habits.shows_result_without_call:
+            messages = arrangements.with_results_as_text(messages, only_orphans=True)
+        if any(message.tool_calls for message in messages) and not habits.shows_calls:
+            messages = arrangements.with_calls_as_text(messages, self.calls)
+        if tools and not habits.shows_tools:
+            messages = arrangements.with_tools_as_text(messages, tools, self.calls)
+        if messages[0].role in SYSTEM_ROLES and habits.drops_system:
+            messages = arrangements.with_system_as_user(messages)
+        return messages
+
+    def _variants(self, messages: list[Message]) -> Iterator[list[Message]]:
+        habits, last = self.habits, None
+        for chat in arrangements.fallbacks(messages):
+            if chat == last:
+                continue
+            last = chat
+            has_system = chat[0].role in SYSTEM_ROLES
+            if has_system and chat[-1].role != "user" and habits.shows_system_only_before_user:
+                chat = arrangements.with_system_as_user(chat, in_last=True)
+            if any(map(self._loses_text, chat)) and not self._can_restore:
+                chat = arrangements.with_text_apart_from_calls(chat)
+            if any(len(m.tool_calls) > 1 for m in chat) and not habits.shows_parallel_calls:
+                chat = [each for message in chat for each in message.for_each_call()]
+            yield chat
+
+    def _loses_text(self, message: Message) -> bool:
+        has_both = bool(message.content and message.tool_calls)
+        return has_both and not self.habits.shows_text_before_calls
 
     @cached_property
-    def _shows_results(self) -> bool:
-        """A template that shows tools and no calls, as Granite's and SmolLM3's do, usually does."""
-        if self._shows_calls or not self.shows_tools:
-            return self._shows_calls
-        return self._shows_result_of(parses_arguments=True)
+    def _can_restore(self) -> bool:
+        return self.habits.opens_calls_with(self.calls.opener_in_history)
 
-    def _shows_result_of(self, parses_arguments: bool) -> bool:
-        call = _call_fields(_EXAMPLE, parses_arguments)
-        chat: list[Fields] = [
-            {"role": role, "content": f"({role})"} for role in ("user", "assistant", "tool")
-        ]
-        chat[1]["tool_calls"] = [call]
-        return "(tool)" in (self.template.probe(chat) or "")
+    def _with_anchors(
+        self, chat: list[Message]
+    ) -> tuple[list[Message], list[tuple[str, ToolCall]]]:
+        """Takes out what the template would not write as the model did, for `_restored`."""
+        marked, anchored = [], list[tuple[str, ToolCall]]()
+        for message in chat:
+            if message.tool_calls:
+                (first, *others), loses_text = message.tool_calls, self._loses_text(message)
+                if (loses_text or CallStyle.of(first.id).opening) and self._can_restore:
+                    call = replace(first, name=f"{self._anchor}{len(anchored):07}{first.name}")
+                    anchored.append(((message.content or "") if loses_text else "", first))
+                    content = None if loses_text else message.content
+                    message = replace(message, content=content, tool_calls=(call, *others))
+            marked.append(message)
+        return marked, anchored
 
-    @cached_property
-    def _drops_later_systems(self) -> bool:
-        roles = ("system", "user", "assistant", "system", "user")
-        text = self.template.probe([{"role": r, "content": f"({n})"} for n, r in enumerate(roles)])
-        return text is None or "(0)" not in text or "(3)" not in text
-
-    @cached_property
-    def _needs_parts(self) -> bool:
-        """Some templates of vision models show a content only if it is a list."""
-        texts = (
-            self.template.probe([{"role": "user", "content": content}]) or ""
-            for content in ("(probe)", [{"type": "text", "text": "(probe)"}])
-        )
-        return ["(probe)" in text for text in texts] == [False, True]
-
-    def as_content(self, message: Fields) -> Fields:
-        """The message, with its text in the shape that the template reads."""
-        if "content" not in message or not self._needs_parts:
-            return message
-        return message | {"content": [{"type": "text", "text": message["content"]}]}
+    def _restored(self, text: str, anchored: list[tuple[str, ToolCall]]) -> str:
+        if not anchored:
+            return text
+        first, *rest = re.split(f"{self._anchor}([0-9]{{7}})", text)
+        pieces, waiting = [first], dict(enumerate(anchored))
+        for number, after in zip(rest[::2], rest[1::2], strict=True):
+            if found := waiting.pop(int(number), None):  # a result may repeat the name later
+                pieces[-1], after = self.calls.restore(pieces[-1], after, *found)
+            pieces.append(after)
+        return "".join(pieces)
 
     def _with_known_role(self, message: Message, where: str) -> Message:
         # Templates paste the role between pieces of their own, which could form a control token.
@@ -121,107 +149,22 @@ class Dialect:
             return replace(message, role="system")
         return message
 
-    def _fields(self, message: Message, parses_arguments: bool, fills_content: bool) -> Fields:
-        calls = [_call_fields(call, parses_arguments) for call in message.tool_calls]
-        fields = {
-            "role": message.role,
-            "content": (message.content or "") if fills_content else message.content,
-            # Some templates ask only whether the key is there.
-            "tool_calls": calls if calls and self._shows_calls else None,
-            "tool_call_id": message.tool_call_id,
-            **dict.fromkeys(("reasoning", "reasoning_content", "thinking"), message.reasoning),
-            **message.extra,
-        }
-        marked: Fields = self._mark({k: v for k, v in fields.items() if v is not None})
-        if message.tool_calls and not self._shows_calls:
-            form = self.calls
-            blocks = (
-                form.opener + self._mark(b) + form.closer for b in form.write(message.tool_calls)
-            )
-            marked["content"] = "\n".join(filter(None, (marked.get("content"), *blocks)))
-        return marked
+
+def _is_empty_answer(message: Message) -> bool:
+    return message.role == "assistant" and not (message.content or message.tool_calls)
 
 
-def tool_variants(tools: list[Fields] | None) -> list[list[Fields] | None]:
-    """Some templates cannot do without a description or parameters."""
-    usual = {"description": "", "parameters": {"type": "object", "properties": {}}}
-    filled = tools and [
-        tool
-        | {
-            "function": tool["function"]
-            | {k: tool["function"].get(k) or v for k, v in usual.items()}
-        }
-        for tool in tools
-    ]
-    return [tools] if filled == tools else [tools, filled]
-
-
-def _call_fields(call: ToolCall, parses_arguments: bool) -> Fields:
-    function = {"name": call.name, "arguments": call.value if parses_arguments else call.text}
-    return ({"id": call.id} if call.id else {}) | {"type": "function", "function": function}
-
-
-def _arrangements(messages: list[Message]) -> Iterator[list[Message]]:
-    """Then for templates that want roles to alternate, one system message, or none at all."""
-    yield messages
-    yield _merged(messages)
-    yield (messages := _merged(_with_systems_first(messages)))
-    if messages[0].role in SYSTEM_ROLES:
-        yield _merged([replace(messages[0], role="user"), *messages[1:]])
-
-
-def _merged(messages: list[Message]) -> list[Message]:
-    """Neighbours of one role become one message. Each tool's result keeps its own."""
-    merged: list[Message] = []
-    for role, group in groupby(messages, lambda message: message.role):
-        run = list(group)
-        merged += run if role == "tool" or len(run) == 1 else [_joined(run)]
-    return merged
-
-
-def _joined(messages: list[Message]) -> Message:
-    reasoning = "\n\n".join(str(m.reasoning) for m in messages if m.reasoning)
-    return replace(
-        messages[0],
-        content="\n\n".join(message.content for message in messages if message.content),
-        reasoning=reasoning or None,
-        tool_calls=tuple(call for message in messages for call in message.tool_calls),
+def _has_orphans(messages: list[Message]) -> bool:
+    """Whether some tool's result follows neither a call nor another result."""
+    return messages[0].role == "tool" or any(
+        message.role == "tool" and before.role != "tool" and not before.tool_calls
+        for before, message in pairwise(messages)
     )
 
 
-def _with_systems_first(messages: list[Message]) -> list[Message]:
-    systems = [message for message in messages if message.role in SYSTEM_ROLES]
-    others = [message for message in messages if message.role not in SYSTEM_ROLES]
-    return [replace(_joined(systems), role="system"), *others] if systems else others
+def _unread(messages: list[Message], asked: defaultdict[int, set[Any]]) -> tuple[str, ...]:
+    def warnings(message: Message) -> tuple[str, ...]:
+        repeated = {"name"} if message.role == "tool" else set()  # the result's call has it
+        return ignored(message.extra, asked[id(message.extra)] | repeated, "a message")
 
-
-def _with_tools(
-    messages: list[Message], tools: Sequence[Mapping[str, Any]], form: CallFormat
-) -> list[Message]:
-    example = f"write it like this:\n{form.opener}{form.write([_EXAMPLE])[0]}{form.closer}"
-    lines = "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools)
-    text = _INSTRUCTIONS % (lines, _HOW_IN_HERMES if form is HERMES else example)
-    first, *rest = messages
-    if first.role in SYSTEM_ROLES:
-        return [replace(first, content=f"{first.content}\n\n{text}"), *rest]
-    return [Message(role="system", content=text), *messages]
-
-
-def _with_results_as_text(messages: list[Message]) -> list[Message]:
-    """Each run of tools' results becomes one message of the user's."""
-    written: list[Message] = []
-    for is_result, group in groupby(messages, lambda message: message.role == "tool"):
-        if is_result:
-            results = (f"{RESULT}\n{result.content}\n{END_RESULT}" for result in group)
-            written.append(Message(role="user", content="\n".join(results)))
-        else:
-            written += group
-    return written
-
-
-def _one_call_each(messages: list[Message]) -> list[Message]:
-    split = []
-    for message in messages:
-        split.append(replace(message, tool_calls=message.tool_calls[:1]))
-        split += (Message(role=message.role, tool_calls=(c,)) for c in message.tool_calls[1:])
-    return split
+    return bounded(text for message in messages if message.extra for text in warnings(message))

@@ -6,6 +6,7 @@ from truetoken.chat.dialect import Dialect
 from truetoken.errors import InvalidRequestError
 
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+SWITCHES = ("enable_thinking", "thinking")  # the variables that turn reasoning on and off
 
 
 def checked_budget(budget: object) -> int | None:
@@ -27,7 +28,7 @@ def effort_variables(
         )
         raise InvalidRequestError(message, "reasoning_effort")
     template, thinks = dialect.template, effort != "none"
-    switches: dict[str, object] = dict.fromkeys(("enable_thinking", "thinking"), thinks)
+    switches: dict[str, object] = dict.fromkeys(SWITCHES, thinks)
     if "reasoning_effort" not in template.variables:
         if thinks and not dialect.reasoning:
             return switches, ("The reasoning effort has no effect: this model does not reason.",)

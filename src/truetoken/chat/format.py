@@ -6,48 +6,85 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
-from typing import TYPE_CHECKING
 
 from truetoken.chat import formats
+from truetoken.chat.calls import CallCollector
 from truetoken.chat.messages import Message, ToolCall
 from truetoken.chat.scanner import Reading, Scanner, Sink
-from truetoken.grammar.schemas import Schema
-from truetoken.grammar.writer import GrammarWriter
+from truetoken.grammar.writer import GrammarWriter, SyntaxWriter
+from truetoken.types import ReasoningMarkers
 
-if TYPE_CHECKING:
-    from truetoken.chat.reply import CallCollector
+Arguments = Mapping[str, str]  # by a tool's name, the grammar of its arguments
 
 
 class CallFormat(ABC):
     """How one family of models writes its tool calls."""
 
     names: tuple[str, ...]  # vLLM's names for its parser
-    opener: str = ""  # the tag that begins a call anywhere in a reply, if there is one
+    opener: str = ""  # the tag that the template teaches, if there is one
+    after_opener: str = ""  # follows the opener in a call, and not where a text only mentions it
     closer: str = ""
-    # A reply that starts with one of these may be a call too. Without an opener, a grammar uses
-    # the first, which is one character.
-    starts: tuple[str, ...] = ()
+    other_tags: tuple[str, ...] = ()  # like the opener, these begin a call anywhere in a reply
+    starts: tuple[str, ...] = ()  # a reply that starts with one of these may be a call too
     markers: tuple[str, ...] = ()  # its other tags that a tokenizer may have as special tokens
+    result_tags: tuple[str, ...] = ()  # what opens and closes a tool's result
+    has_parallel_calls = True
+
+    @property
+    def tags(self) -> tuple[str, ...]:
+        return (self.opener, *self.other_tags) if self.opener else self.other_tags
+
+    @property
+    def openings(self) -> tuple[str, ...]:
+        return self.tags + self.starts
+
+    @property
+    def opener_in_history(self) -> str:
+        """What the templates write before a call, which `restore` looks for."""
+        return self.opener
+
+    @property
+    def syntax(self) -> SyntaxWriter | None:
+        """Writes the grammar of arguments that are not JSON."""
+        return None
 
     @abstractmethod
     def detect(self, template: str) -> bool:
         """Whether the chat template with this source is for this format."""
 
     @abstractmethod
-    def grammar(self, writer: GrammarWriter, tools: Mapping[str, Schema], is_single: bool) -> str:
-        """All of a reply's calls, after the first opener."""
+    def grammar(self, writer: GrammarWriter, arguments: Arguments, is_single: bool) -> str:
+        """All of a reply's calls after the first opener, as the template writes them."""
 
     @abstractmethod
-    def parse(self, text: Scanner, calls: "CallCollector") -> Reading[None]:
-        """Reads from an opener or one of `starts` up to the closer. Raises MalformedError."""
+    def after_tags(
+        self, writer: GrammarWriter, arguments: Arguments, is_single: bool
+    ) -> dict[str, str]:
+        """For each of `tags`, what `parse` takes after it, up to and including the closer."""
+
+    def untagged(self, writer: GrammarWriter, arguments: Arguments, is_single: bool) -> list[str]:
+        """The calls that `parse` takes at the start of a reply with none of `tags`."""
+        return []
 
     @abstractmethod
-    def write(self, calls: Sequence[ToolCall]) -> list[str]:
-        """What goes between each opener and its closer, if the template leaves calls out."""
+    def parse(self, text: Scanner, calls: CallCollector) -> Reading[None]:
+        """Reads from one of `openings` up to the closer. Raises MalformedError."""
+
+    @abstractmethod
+    def write(self, calls: Sequence[ToolCall]) -> str:
+        """The calls of one message with their tags, for a template that leaves calls out."""
 
     def adapt(self, messages: list[Message]) -> list[Message]:
         """The history as this format's templates need it."""
         return messages
+
+    def restore(self, before: str, after: str, text: str, call: ToolCall) -> tuple[str, str]:
+        """Makes a rendered call what the model wrote, by putting `text` in front of it.
+
+        `before` and `after` are the prompt on each side of the start of the call's name.
+        """
+        head, opener, rest = before.rpartition(self.opener)
+        return head + text + opener + rest, after
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,17 +102,25 @@ class ReasoningFormat:
     def detect(self, template: str) -> bool:
         return self.opener in template or self.closer in template
 
-    def grammar(self, writer: GrammarWriter, is_open: bool) -> str:
-        """All that comes before the calls or the answer. `is_open`: the prompt has the opener."""
+    def outline(self, is_open: bool) -> ReasoningMarkers:
+        """What the engine needs to tell the answer from the reasoning, as `parse` does."""
+        return ReasoningMarkers(self.opener, self.closer, is_open, self.gap)
+
+    def opening_grammar(self, writer: GrammarWriter, is_text_free: bool) -> str:
+        """The opener. It is lazy, so that free text cannot claim it as its own beginning."""
+        if is_text_free:
+            return writer.opening(self.opener)
+        return writer.rule(writer.literal(self.opener), is_lazy=True)
+
+    def closing_grammar(self, writer: GrammarWriter) -> str:
+        """All that lies between the opener and the calls or the answer."""
         rest = writer.text_through(self.closer)
         # Models differ in their gap. It is fixed only if the answer may itself begin with one.
         # It is one lexeme, since free text that begins with spaces would win over a shorter one.
         if self.gap:
             gap = writer.literal(self.gap)
             rest += f" {gap}" if writer.may_start_with_space else rf" /\n{{1,{len(self.gap)}}}/?"
-        # Lazy, so that free text cannot claim the opener as its own beginning.
-        opener = writer.rule(writer.literal(self.opener), is_lazy=True)
-        return rest if is_open else f"({opener} {rest})?"
+        return rest
 
     def parse(self, text: Scanner, is_open: bool, reasoning: Sink, answer: Sink) -> Reading[int]:
         """Reads past the reasoning, and returns the offset at which it ended: 0 without any."""

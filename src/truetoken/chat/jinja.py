@@ -1,7 +1,11 @@
 """Jinja in the dialect that transformers gives chat templates."""
 
 import json
-from collections.abc import Mapping
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
 from datetime import date
 from typing import Any, NoReturn
 
@@ -11,14 +15,51 @@ from jinja2.ext import Extension
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
+from truetoken.chat.messages import ParsedArguments
 from truetoken.errors import InvalidRequestError, LoadError
+
+# Some templates scan all messages for each message. This many reads serve 4,000 on Gemma 4's.
+_MAX_READS = 10_000_000
+
+
+class RefusedError(InvalidRequestError):
+    """The template failed on its input, and may take the same chat in another form."""
+
+
+@dataclass
+class _Allowance:
+    num_reads: float = math.inf  # of attributes and items, left for all renderings together
+    max_chars: float = math.inf  # of each rendering
+
+
+_allowance: ContextVar[_Allowance] = ContextVar("allowance", default=_Allowance())  # noqa: B039
+
+
+@contextmanager
+def limited_rendering(max_chars: int) -> Iterator[None]:
+    """Bounds what templates do meanwhile, since they can multiply one part of a chat by another."""
+    token = _allowance.set(_Allowance(_MAX_READS, max_chars))
+    try:
+        yield
+    finally:
+        _allowance.reset(token)
+
+
+class _Environment(ImmutableSandboxedEnvironment):
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        _count_read()
+        return super().getattr(obj, attribute)
+
+    def getitem(self, obj: Any, argument: Any) -> Any:
+        _count_read()
+        return super().getitem(obj, argument)
 
 
 class Template:
     """One compiled template. It runs in a sandbox and cannot change its input."""
 
     def __init__(self, source: str) -> None:
-        environment = ImmutableSandboxedEnvironment(
+        environment = _Environment(
             trim_blocks=True,
             lstrip_blocks=True,
             extensions=[_Generation, "jinja2.ext.loopcontrols"],
@@ -28,7 +69,7 @@ class Template:
         try:
             tree = environment.parse(source)
             self.variables = {node.name for node in tree.find_all(nodes.Name)}
-            self.constants = {node.value for node in tree.find_all(nodes.Const)}
+            self.constants = frozenset(node.value for node in tree.find_all(nodes.Const))
             self.roles = _compared_roles(tree)
             self._compiled = environment.from_string(tree)
         except (jinja2.TemplateSyntaxError, SyntaxError) as error:
@@ -41,17 +82,19 @@ class Template:
 
     def render(self, variables: Mapping[str, Any]) -> str:
         try:
-            return self._compiled.render(variables)
+            return _joined(self._compiled.generate(variables))
+        except InvalidRequestError:  # a limit, which no other form of the chat would keep
+            raise
         except Exception as error:  # a template is a program, and may fail in any way on odd data
             message = f"The chat template cannot render these messages: {_one_line(error)}"
-            raise InvalidRequestError(message, "messages") from None
+            raise RefusedError(message, "messages") from None
 
     def probe(self, messages: list[dict[str, Any]], **variables: object) -> str | None:
         """What the template makes of a made-up chat. None if it refuses it."""
-        variables |= {"bos_token": "", "eos_token": "", "tools": None}
+        variables = {"bos_token": "", "eos_token": "", "tools": None} | variables
         try:
             return self.render({"messages": messages, "add_generation_prompt": True, **variables})
-        except InvalidRequestError:
+        except RefusedError:
             return None
 
 
@@ -86,9 +129,32 @@ def _to_json(
     sort_keys: bool = False,
 ) -> str:
     """Jinja's own filter sorts keys and escapes for HTML."""
-    return json.dumps(
-        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    is_plain = not (ensure_ascii or indent or separators or sort_keys)
+    if is_plain and (verbatim := ParsedArguments.text_of(value, only_verbatim=True)):
+        return verbatim
+    encoder = json.JSONEncoder(
+        ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
     )
+    # Indenting multiplies a value's items by its depth.
+    return _joined(encoder.iterencode(value)) if indent else encoder.encode(value)
+
+
+def _joined(pieces: Iterable[str]) -> str:
+    kept, size, most = [], 0, _allowance.get().max_chars
+    for piece in pieces:
+        if (size := size + len(piece)) > most:
+            message = f"The chat template makes more than {most} characters of these messages."
+            raise InvalidRequestError(message, "messages")
+        kept.append(piece)
+    return "".join(kept)
+
+
+def _count_read() -> None:
+    allowance = _allowance.get()
+    allowance.num_reads -= 1
+    if allowance.num_reads < 0:
+        message = "The chat template takes too many steps over so many messages; send fewer."
+        raise InvalidRequestError(message, "messages")
 
 
 def _refuse(message: str) -> NoReturn:

@@ -2,44 +2,87 @@
 
 import json
 import re
-from collections.abc import Mapping
 
+from truetoken.chat.calls import CallCollector
+from truetoken.chat.format import Arguments
 from truetoken.chat.messages import ToolCall
-from truetoken.chat.reply import CallCollector
 from truetoken.chat.scanner import MalformedError, Reading, Scanner, UnfinishedError
-from truetoken.grammar.schemas import Schema
-from truetoken.grammar.writer import GrammarWriter
+from truetoken.chat.tools import NAME_CHARACTERS
+from truetoken.grammar.writer import GrammarWriter, spaced
 
-_HEAD = re.compile(r'\{\s*"name"\s*:\s*"([^"\\]*)"\s*,\s*"(?:arguments|parameters)"\s*:\s*(?=\{)')
+_HEAD = re.compile(
+    r'\{\s*(?:"type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*"([^"\\]*)"\s*,'
+    r'\s*"(?:arguments|parameters)"\s*:\s*(?=\{)'
+)
 _KEYS = frozenset({"name", "arguments", "parameters", "type", "id"})
+_TYPE = ('"type"', ":", '"function"', ",")  # Llama 3 often writes this before the name
+_ARGUMENT_KEYS = ('"arguments"', '"parameters"')
 
 
-def grammar(writer: GrammarWriter, tools: Mapping[str, Schema], key: str = "arguments") -> str:
-    """One call."""
-    heads = (writer.literal(f'{{"name": "{name}", "{key}": ') for name in tools)
-    schemas = map(writer.json, tools.values())
-    return " | ".join(f'{head} {schema} "}}"' for head, schema in zip(heads, schemas, strict=True))
+def grammar(writer: GrammarWriter, arguments: Arguments, key: str = "arguments") -> str:
+    """One call, spaced as the templates space it."""
+    heads = (writer.literal(f'{{"name": "{name}", "{key}": ') for name in arguments)
+    return " | ".join(
+        f'{h} {value} "}}"' for h, value in zip(heads, arguments.values(), strict=True)
+    )
 
 
-def list_grammar(writer: GrammarWriter, tools: Mapping[str, Schema], is_single: bool) -> str:
-    return f'"[" {writer.series(grammar(writer, tools), ", ", is_single=is_single)} "]"'
+def list_grammar(writer: GrammarWriter, arguments: Arguments, is_single: bool) -> str:
+    return f'"[" {writer.series(grammar(writer, arguments), ", ", is_single=is_single)} "]"'
+
+
+class AnySpelling:
+    """Writes the grammar of calls as the parser takes them: spaced freely, and in either order."""
+
+    def __init__(
+        self, writer: GrammarWriter, arguments: Arguments, is_single: bool, key: str = "arguments"
+    ) -> None:
+        self._writer = writer
+        end = spaced("}")
+        middle = writer.rule(" | ".join(spaced(",", each, ":", "") for each in _ARGUMENT_KEYS))
+        # By the words that show a call to be one, the rest of it.
+        self._rests: dict[tuple[str, ...], str] = {}
+        named_last = []
+        for name, value in arguments.items():
+            named = ('"name"', ":", f'"{name}"')
+            rest = writer.rule(f"{middle} {value} {end}")
+            self._rests |= {("{", *named): rest, ("{", *_TYPE, *named): rest}
+            named_last.append(f"{value} {spaced(',', *named, '}')}")
+        rest = writer.rule(f"{spaced(':', '')} ({' | '.join(named_last)})")
+        self._rests["{", f'"{key}"'] = rest
+        self.call = writer.rule(" | ".join(f"{spaced(*w)} {r}" for w, r in self._rests.items()))
+        more = "" if is_single else f"({spaced(',')} {self.call})*"
+        self._list_end = writer.rule(f"{more} {spaced(']')}")
+        self.call_or_list = writer.rule(f"{self.call} | {spaced('[')} {self.call} {self._list_end}")
+
+    def untagged_call(self, *before: str) -> str:
+        """A call behind the words `before`, where the reply may also be free text."""
+        opening = self._writer.opening
+        return self._writer.rule(
+            " | ".join(f"{opening(*before, *words)} {rest}" for words, rest in self._rests.items())
+        )
+
+    def untagged_list(self, *before: str) -> str:
+        return f"{self.untagged_call(*before, '[')} {self._list_end}"
 
 
 def write(call: ToolCall, key: str = "arguments") -> str:
     return f'{{"name": {json.dumps(call.name, ensure_ascii=False)}, "{key}": {call.text}}}'
 
 
-def parse(text: Scanner, calls: CallCollector) -> Reading[None]:
+def parse(text: Scanner, calls: CallCollector, key: str = "arguments") -> Reading[None]:
     """One call, or a list of them."""
     yield from text.run()
     is_list = yield from text.accept("[")
     while True:
         yield from text.run()
-        yield from (_parse_constrained if calls.is_constrained else _parse_free)(text, calls)
+        if calls.is_constrained:
+            yield from _parse_constrained(text, calls, key)
+        else:
+            yield from _parse_free(text, calls)
         if not is_list:
             return
-        yield from text.run()
-        if (yield from text.expect(",", "]")) == "]":
+        if (yield from _word(text, ",", "]")) == "]":
             text.drain()
             return
 
@@ -52,15 +95,42 @@ def parse_arguments(text: Scanner, calls: CallCollector, name: str) -> Reading[N
     calls.close()
 
 
-def _parse_constrained(text: Scanner, calls: CallCollector) -> Reading[None]:
-    """The grammar puts the name first, so the arguments can be passed on as they come."""
-    head = [(yield from text.expect("{"))]
-    if not (yield from text.until("{", sink=head.append)):
-        raise UnfinishedError
-    if not (match := _HEAD.match("".join(head) + "{")):
-        raise MalformedError
-    yield from parse_arguments(text, calls, match[1])
-    yield from text.expect("}")
+def _word(text: Scanner, *words: str) -> Reading[str]:
+    yield from text.run()
+    return (yield from text.expect(*words))
+
+
+def _parse_constrained(text: Scanner, calls: CallCollector, key: str) -> Reading[None]:
+    """Reads what `AnySpelling` writes. Arguments that follow the name are passed on as they come.
+
+    Free text may begin in the same way, so this fails at the first word that differs.
+    """
+    yield from text.expect("{")
+    first = yield from _word(text, '"name"', _TYPE[0], f'"{key}"')
+    pieces: list[str] = []
+    if first == _TYPE[0]:
+        for word in (*_TYPE[1:], '"name"'):
+            yield from _word(text, word)
+    elif first != '"name"':
+        calls.is_meant_as_call = True
+        yield from _word(text, ":")
+        yield from text.run()
+        yield from text.json_object(pieces.append)
+        yield from _word(text, ",")
+        yield from _word(text, '"name"')
+    yield from _word(text, ":")
+    yield from _word(text, '"')
+    name = yield from text.run(NAME_CHARACTERS)
+    yield from text.expect('"')
+    calls.open(name)
+    calls.add("".join(pieces))
+    if not pieces:
+        for words in ((",",), _ARGUMENT_KEYS, (":",)):
+            yield from _word(text, *words)
+        yield from text.run()
+        yield from text.json_object(calls.add)
+    calls.close()
+    yield from _word(text, "}")
     text.drain()
 
 
@@ -68,9 +138,10 @@ def _parse_free(text: Scanner, calls: CallCollector) -> Reading[None]:
     pieces: list[str] = []
     try:
         yield from text.json_object(pieces.append)
-        call = json.loads("".join(pieces))
-        arguments = call.get("arguments", call.get("parameters", {}))
-        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+        call = json.loads(written := "".join(pieces))
+        if not _KEYS.issuperset(call) or {"arguments", "parameters"}.issubset(call):
+            raise MalformedError
+        arguments = _arguments_text(written, call.get("arguments", call.get("parameters", {})))
     except UnfinishedError:
         if match := _HEAD.match("".join(pieces)):
             calls.open(match[1])
@@ -78,8 +149,17 @@ def _parse_free(text: Scanner, calls: CallCollector) -> Reading[None]:
         raise
     except (ValueError, RecursionError):
         raise MalformedError from None
-    if not _KEYS.issuperset(call) or {"arguments", "parameters"}.issubset(call):
-        raise MalformedError
     calls.open(call.get("name"))
-    calls.add_json(arguments)
+    calls.add(arguments)
     calls.close()
+
+
+def _arguments_text(call: str, arguments: object) -> str:
+    """The model's own text of the arguments, if the call has the usual order."""
+    if isinstance(arguments, str):
+        arguments = json.loads(arguments, strict=False)
+    elif head := _HEAD.match(call):
+        value, end = json.JSONDecoder().raw_decode(call, head.end())
+        if value == arguments:
+            return call[head.end() : end]
+    return json.dumps(arguments, ensure_ascii=False)

@@ -3,14 +3,38 @@
 import datetime
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
+from truetoken.chat.unknown_fields import bounded, ignored
 from truetoken.errors import InvalidRequestError
 
 SYSTEM_ROLES = ("system", "developer")
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")  # clients differ, as templates do
-_READ_KEYS = frozenset({"role", "content", "tool_calls", "tool_call_id", *_REASONING_KEYS})
+# OpenAI's SDK adds `annotations`, `parsed`, `index` and `parsed_arguments` to a reply, which a
+# client then sends back.
+_READ_KEYS = frozenset(
+    {"role", "content", "tool_calls", "tool_call_id", *_REASONING_KEYS, "annotations", "parsed"}
+)
+_CALL_KEYS = ("id", "type", "function", "index")
+_FUNCTION_KEYS = ("name", "arguments", "parsed_arguments")
+_TEXT_KEYS = {**dict.fromkeys(("text", "input_text", "output_text"), "text"), "refusal": "refusal"}
+_MAX_KIND_CHARS = 32
+
+
+class ParsedArguments(dict[str, Any]):
+    """A call's arguments with their text. If they are verbatim, `tojson` gives that text."""
+
+    def __init__(self, value: Mapping[str, Any], text: str, is_verbatim: bool) -> None:
+        super().__init__(value)
+        # A template reads `arguments.text` as an attribute first, and as a key only without one.
+        self._text, self._is_verbatim = text, is_verbatim
+
+    @staticmethod
+    def text_of(value: object, *, only_verbatim: bool = False) -> str | None:
+        if isinstance(value, ParsedArguments) and (value._is_verbatim or not only_verbatim):
+            return value._text
+        return None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -23,20 +47,32 @@ class ToolCall:
     def text(self) -> str:
         if isinstance(self.arguments, str):
             return self.arguments or "{}"
-        return json.dumps(self.arguments, ensure_ascii=False)
+        known = ParsedArguments.text_of(self.arguments)
+        return known or json.dumps(self.arguments, ensure_ascii=False)
 
     @property
-    def value(self) -> str | Mapping[str, Any]:
-        """The arguments as an object, or their text if it holds none."""
+    def is_whole(self) -> bool:
+        """Whether the arguments are an object. Those of a call that a limit cut are not."""
+        return self._parsed()[1]
+
+    @property
+    def value(self) -> Mapping[str, Any]:
+        """The arguments as an object. Cut ones are closed, and any other text is wrapped."""
+        return self._parsed()[0]
+
+    def _parsed(self) -> tuple[Mapping[str, Any], bool]:
+        if isinstance(self.arguments, Mapping):
+            return self.arguments, True
+        from pydantic_core import from_json  # here, since it would slow the library's import
+
+        text = self.text.encode(errors="replace")
         try:
-            value = json.loads(self.text) if isinstance(self.arguments, str) else self.arguments
-        except ValueError:
-            return self.arguments
-        return value if isinstance(value, Mapping) else self.arguments
-
-    @property
-    def items(self) -> list[tuple[str, Any]]:
-        return list(value.items()) if isinstance(value := self.value, Mapping) else []
+            value, is_whole = from_json(text), True
+        except ValueError as error:
+            value, is_whole = None, False
+            if text.lstrip().startswith(b"{") and str(error).startswith("EOF"):
+                value = from_json(text, allow_partial="trailing-strings")
+        return (value, is_whole) if isinstance(value, dict) else ({"arguments": self.text}, False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,6 +83,12 @@ class Message:
     tool_calls: tuple[ToolCall, ...] = ()
     tool_call_id: str | None = None  # of the call that a tool's message answers
     extra: Mapping[str, Any] = field(default_factory=dict)  # such as `name`; the template gets it
+    warnings: tuple[str, ...] = ()  # of what was left out as it was read
+
+    def for_each_call(self) -> list["Message"]:
+        """A message for each call, of which the first keeps the text."""
+        others = (Message(role=self.role, tool_calls=(call,)) for call in self.tool_calls[1:])
+        return [replace(self, tool_calls=self.tool_calls[:1]), *others]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,10 +116,16 @@ def left_out(kind: str) -> str:
 def read_messages(given: Sequence[object]) -> list[Message]:
     if isinstance(given, str) or not isinstance(given, Sequence) or not given:
         raise InvalidRequestError("messages must be a list of at least one message.", "messages")
-    return [read_message(message, f"messages[{n}]") for n, message in enumerate(given)]
+    roles = [m.get("role") if isinstance(m, Mapping) else getattr(m, "role", None) for m in given]
+    newest = max((n for n, role in enumerate(roles) if role == "user"), default=None)
+    return [
+        read_message(message, f"messages[{n}]", is_question=n == newest)
+        for n, message in enumerate(given)
+    ]
 
 
-def read_message(given: object, where: str = "a message") -> Message:
+def read_message(given: object, where: str = "a message", *, is_question: bool = False) -> Message:
+    """`is_question`: the reply is to answer this message, so no part of it may be left out."""
     if isinstance(given, Message):
         return given
     if not isinstance(given, Mapping) or not isinstance(given.get("role"), str):
@@ -87,53 +135,54 @@ def read_message(given: object, where: str = "a message") -> Message:
         raise InvalidRequestError(f"{where} has a function_call; use tool_calls.", "messages")
     if "content" not in fields and fields["role"] != "assistant":
         raise InvalidRequestError(f"{where} has no content.", "messages")
+    content, warnings = fields.get("content"), dict[str, None]()
+    if not isinstance(content, str | None):
+        content = _read_parts(content, f"{where}.content", is_question, warnings)
     return Message(
         role=fields["role"],
-        content=_read_content(fields["content"], where) if "content" in fields else None,
+        content=content,
         reasoning=next((fields[key] for key in _REASONING_KEYS if key in fields), None),
-        tool_calls=_read_calls(fields.get("tool_calls", ()), where),
+        tool_calls=_read_calls(fields.get("tool_calls", ()), where, warnings),
         tool_call_id=fields.get("tool_call_id"),
         extra={key: value for key, value in fields.items() if key not in _READ_KEYS},
+        warnings=bounded(warnings),
     )
 
 
-def turn_starts(messages: Sequence[Message]) -> list[int]:
-    """A turn is a user's message and all that answers it, so no call is parted from its result."""
-    return [index for index, message in enumerate(messages) if message.role == "user"]
-
-
-def without_turns_before(messages: Sequence[Message], start: int) -> list[Message]:
-    """The messages from `start` on, behind the system messages that came earlier."""
-    return [*(m for m in messages[:start] if m.role in SYSTEM_ROLES), *messages[start:]]
-
-
-def _read_content(content: object, where: str) -> str:
-    if isinstance(content, str):
-        return content
-    if not isinstance(content, list | tuple):
-        raise InvalidRequestError(f"{where}.content must be text or a list of parts.", "messages")
+def _read_parts(parts: object, where: str, is_question: bool, warnings: dict[str, None]) -> str:
+    if not isinstance(parts, list | tuple):
+        raise InvalidRequestError(f"{where} must be text or a list of parts.", "messages")
     texts = []
-    for number, part in enumerate(content):
-        match part:
-            case {"type": "text", "text": str(text)} | {"type": "refusal", "refusal": str(text)}:
-                texts.append(text)
-            case _:
-                message = f"{where}.content[{number}] is no text part; only text is supported."
-                raise InvalidRequestError(message, "messages")
+    for number, part in enumerate(parts):
+        kind = part.get("type") if isinstance(part, Mapping) else None
+        key = _TEXT_KEYS.get(kind) if isinstance(kind, str) else None
+        if key and isinstance(part.get(key), str):
+            texts.append(part[key])
+            warnings |= dict.fromkeys(ignored(part, ("type", key), "a content part"))
+        elif key or is_question or not isinstance(kind, str):
+            message = f"{where}[{number}] is no text part; only text is supported."
+            raise InvalidRequestError(message, "messages")
+        else:
+            kind = kind[:_MAX_KIND_CHARS]
+            texts.append(left_out(kind.removeprefix("input_").removesuffix("_url")))
+            warnings[f"A part of the type {kind!r} was left out: only text is supported."] = None
     return "\n".join(texts)
 
 
-def _read_calls(calls: Any, where: str) -> tuple[ToolCall, ...]:
+def _read_calls(calls: Any, where: str, warnings: dict[str, None]) -> tuple[ToolCall, ...]:
     if not isinstance(calls, list | tuple) or not all(
         isinstance(call, Mapping) and isinstance(call.get("function"), Mapping) for call in calls
     ):
         fault = f"{where}.tool_calls must be a list of objects, each with a function."
         raise InvalidRequestError(fault, "messages")
-    return tuple(
-        ToolCall(
-            id=call.get("id"),
-            name=call["function"].get("name") or "",
-            arguments=call["function"].get("arguments") or "{}",
-        )
-        for call in calls
-    )
+    found = []
+    for call in calls:
+        function = call["function"]
+        name, arguments = function.get("name") or "", function.get("arguments") or "{}"
+        if not (isinstance(name, str) and isinstance(arguments, str | Mapping)):
+            fault = f"{where}.tool_calls needs names that are text, and arguments as JSON text."
+            raise InvalidRequestError(fault, "messages")
+        found.append(ToolCall(id=call.get("id"), name=name, arguments=arguments))
+        warnings |= dict.fromkeys(ignored(call, _CALL_KEYS, "a tool call"))
+        warnings |= dict.fromkeys(ignored(function, _FUNCTION_KEYS, "a tool call's function"))
+    return tuple(found)

@@ -1,18 +1,21 @@
 """Chooses the formats for a chat template: those that the operator names, or those it shows."""
 
 import logging
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import TypeVar
 
+import jinja2
+
 from truetoken.chat.format import CallFormat, ReasoningFormat, call_formats, reasoning_formats
+from truetoken.chat.formats.hermes import HERMES
 from truetoken.errors import LoadError, plain, setting
 
 logger = logging.getLogger(__name__)
 
-# The variable `tools`, outside the texts of a Jinja statement.
-_USES_TOOLS = re.compile(r"""\{%[^%'"]*(?<![.\w])tools\b""")
+# Signs of call formats that we cannot read, and whose templates would teach them to the model.
+_FOREIGN = ("<function=", "<arg_key>", "<|channel|>", "tool▁call", "<|tool_call")
 
 F = TypeVar("F", CallFormat, ReasoningFormat)
 
@@ -42,17 +45,38 @@ class Parsers:
     def reasoning(self, template: str) -> ReasoningFormat | None:
         return _choose(reasoning_formats(), self.reasoning_parser, template)
 
+    def served_calls(self, template: str) -> tuple[CallFormat, bool]:
+        """The format in which calls are read, and whether the template teaches another."""
+        found = self.calls(template) if self.tool_call_parser or _uses_tools(template) else None
+        return found or HERMES, found is None and any(sign in template for sign in _FOREIGN)
 
-def warn_of_unknown_calls(template: str, model: str) -> None:
-    """It reads the source alone, since compiling a template would slow the start."""
-    if _USES_TOOLS.search(template) and Parsers().calls(template) is None:
-        advice = plain(setting("tool_call_parser"))
-        logger.warning(
-            "The chat template of %s has tools in an unknown format. Calls are read in Hermes' "
-            "format, and others stay in the text; see %s",
+    def log(self, template: str, model: str) -> None:
+        """Says which formats are used. Only the source is read, so a broken one does no harm."""
+        reasoning = self.reasoning(template)
+        logger.info(
+            "Chat formats of %s: tool calls %s, reasoning %s",
             model,
-            advice,
+            self.tool_call_parser or self.served_calls(template)[0].names[0],
+            self.reasoning_parser or (reasoning.names[0] if reasoning else "none"),
         )
+        if _uses_tools(template) and self.calls(template) is None:
+            logger.warning(
+                "The chat template of %s has tools in an unknown format. Calls are read in Hermes' "
+                "format, and others stay in the text; see %s",
+                model,
+                plain(setting("tool_call_parser")),
+            )
+
+
+def _uses_tools(template: str) -> bool:
+    """Whether the template has the variable. Its tokens tell, without the cost of compiling it."""
+    try:
+        words = [
+            (k, text) for _, k, text in jinja2.Environment().lex(template) if k != "whitespace"
+        ]
+    except jinja2.TemplateSyntaxError:
+        return False
+    return any(word == ("name", "tools") and before != "." for (_, before), word in pairwise(words))
 
 
 def _choose(formats: Sequence[F], name: str | None, template: str) -> F | None:

@@ -1,114 +1,34 @@
 """Reads a reply's text as reasoning, text and tool calls.
 
-A first parser splits off the reasoning, and feeds the rest to a second that finds the calls.
+A first parser splits off the reasoning, and feeds the rest to a second that finds the calls. A
+third watches the reasoning for calls that end the reply.
 """
 
-import json
-import string
+import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from itertools import takewhile
 
-from truetoken.chat.format import CallFormat, ReasoningFormat
-from truetoken.chat.parts import CallPart, Part, Reasoning, Text, join_parts
-from truetoken.chat.scanner import MalformedError, Reading, Scanner, UnfinishedError
-from truetoken.chat.tools import Tool, ToolUse
+from truetoken.chat.calls import CallCollector
+from truetoken.chat.format import CallFormat
+from truetoken.chat.parts import Part, Reasoning, Text, join_parts
+from truetoken.chat.reply_format import CallRules, ReplyFormat
+from truetoken.chat.scanner import SPACES, MalformedError, Reading, Scanner, UnfinishedError
 from truetoken.types import Finish, OutputToken
 
 
-@dataclass(frozen=True)
-class CallRules:
-    format: CallFormat
-    use: ToolUse
-    has_answer_form: bool = False  # a reply without calls must fit a form, so text cannot lead
-
-    @property
-    def is_constrained(self) -> bool:
-        """A grammar shapes the calls, so they cannot be malformed and are passed on early."""
-        return self.has_answer_form or self.use.needs_grammar
-
-
-@dataclass(frozen=True, kw_only=True)
-class ReplyFormat:
-    """What a reply may hold besides plain text."""
-
-    reasoning: ReasoningFormat | None = None
-    is_reasoning_open: bool = False  # the prompt has written the opener
-    max_reasoning_tokens: int | None = None
-    calls: CallRules | None = None
-    prefill: str = ""  # the answer so far, in a message that the reply continues
-    marker_ids: frozenset[int] = frozenset()  # special tokens that the parsers must see as text
-
-
-def _strict_json(pieces: list[str]) -> object:
-    return json.loads("".join(pieces), parse_constant=int)  # which refuses NaN and Infinity
-
-
-class CallCollector:
-    """Takes the calls that a format's parser finds. Its methods raise MalformedError."""
-
-    def __init__(
-        self, rules: CallRules, text: Scanner, parts: list[Part], call_id: Callable[[int], str]
-    ) -> None:
-        self.is_constrained = rules.is_constrained
-        self._tools = {tool.name: tool for tool in rules.use.tools}
-        self._text, self._parts, self._call_id = text, parts, call_id
-        self._held: list[str] = []
-        self.current: CallPart | None = None  # the call that is not yet whole
-        self.num_calls = 0
-
-    def open(self, name: object) -> Tool:
-        if not isinstance(name, str) or name not in self._tools:
-            raise MalformedError
-        self.current = CallPart(self.num_calls, self._call_id(self.num_calls), name, True, "")
-        self._held = []
-        self.add("")
-        return self._tools[name]
-
-    def add(self, arguments: str) -> None:
-        """More of the JSON text of the open call's arguments."""
-        self._held.append(arguments)
-        if self.is_constrained:
-            self.release()
-
-    def add_json(self, value: object) -> None:
-        try:
-            text = json.dumps(value, ensure_ascii=False, allow_nan=False)
-            text.encode()  # an escape may have made half of a surrogate pair
-        except (TypeError, ValueError, RecursionError):
-            raise MalformedError from None
-        self.add(text)
-
-    def close(self) -> None:
-        """The call is whole, and the text that was read so far belongs to it."""
-        try:
-            if not (self.is_constrained or isinstance(_strict_json(self._held), dict)):
-                raise MalformedError
-        except (ValueError, RecursionError):
-            raise MalformedError from None
-        self.release()
-        self.current = None
-        self._text.drain()
-
-    def release(self) -> None:
-        """Passes on what there is of the open call."""
-        assert self.current is not None
-        self._parts.append(self.current._replace(text="".join(self._held)))
-        self.num_calls += self.current.is_first
-        self.current, self._held = self.current._replace(is_first=False), []
-
-
 class ReplyReader:
-    """Reads one choice. What is no well-formed call of a known tool stays text, unchanged."""
+    """Reads one choice. What is no well-formed call stays text, unchanged."""
 
     def __init__(self, form: ReplyFormat, call_id: Callable[[int], str]) -> None:
-        self._reply, self._answer = Scanner(), Scanner()
+        self._reply, self._thought, self._answer = Scanner(), Scanner(), Scanner()
         self._parts: list[Part] = []
         rules = form.calls
-        self._calls = CallCollector(rules, self._answer, self._parts, call_id) if rules else None
+        self._calls = _collector(rules, self._answer, self._parts, call_id) if rules else None
         self._reasoning_parser = self._read_reasoning(form)
+        self._thought_parser = self._read_thought(form)
         self._answer_parser = self._read_answer(rules)
+        self._thought_pieces: list[str] = []
         self._answer_pieces: list[str] = []
+        self._num_held = 0  # characters of reasoning that may yet turn out to be a call
         self._is_cut = False
         self._reasoning_end: int | None = None  # an offset; unknown until the answer begins
         self._undecided: list[int] = []  # offsets of tokens that may yet turn out to be reasoning
@@ -133,28 +53,54 @@ class ReplyReader:
         is_last, self._is_cut = finish is not None, finish not in (None, Finish.EOS_TOKEN)
         self._reply.feed(text, is_last=is_last)
         next(self._reasoning_parser, None)
-        self._undecided += [token.offset for token in tokens]
-        if self._parts or self._reasoning_end is not None:
-            end = self._reasoning_end
-            self.reasoning_tokens += sum(end is None or at < end for at in self._undecided)
-            self._undecided = []
+        thought = "".join(self._thought_pieces)
+        self._num_held += len(thought)
+        self._thought.feed(thought, is_last=self._reasoning_end is not None)
+        next(self._thought_parser, None)
+        self._count_reasoning(tokens)
         self._answer.feed("".join(self._answer_pieces), is_last=is_last)
         next(self._answer_parser, None)
         parts = join_parts(self._parts)
         self._parts.clear()
+        self._thought_pieces.clear()
         self._answer_pieces.clear()
         return parts
+
+    def _count_reasoning(self, tokens: Iterable[OutputToken]) -> None:
+        self._undecided += [token.offset for token in tokens]
+        if (end := self._reasoning_end) is not None:
+            self.reasoning_tokens += sum(at < end for at in self._undecided)
+            self._undecided = []
+        elif self._parts:
+            certain = self._reply.offset - self._num_held if self._num_held else math.inf
+            self.reasoning_tokens += sum(at < certain for at in self._undecided)
+            self._undecided = [at for at in self._undecided if at >= certain]
 
     def _read_reasoning(self, form: ReplyFormat) -> Reading[None]:
         text, answer, end = self._reply, self._answer_pieces.append, 0
         if form.reasoning:
             end = yield from form.reasoning.parse(
-                text, form.is_reasoning_open, self._add_reasoning, answer
+                text, form.is_reasoning_open, self._thought_pieces.append, answer
             )
         self._reasoning_end = end
         for line_break in form.reasoning.gap if form.reasoning and end else "":
             yield from text.accept(line_break)
         yield from text.until(sink=answer)
+
+    def _read_thought(self, form: ReplyFormat) -> Reading[None]:
+        """Passes the reasoning on. Whole calls at the end of an unclosed one go to the answer."""
+        text, tags = self._thought, form.tags_in_reasoning
+        while (yield from text.until(*tags, sink=self._add_reasoning, trim="\n" if tags else "")):
+            assert form.calls is not None
+            with text.recording() as pieces:
+                ends_with_calls = yield from _ends_with_calls(text, form.calls, tags)
+            written, end = "".join(pieces), self._reasoning_end or 0
+            # The reasoning's parser gives an end past the text if it found no closer.
+            if ends_with_calls and end > self._reply.offset and not self._is_cut:
+                self._answer_pieces.append(written)
+                self._reasoning_end = self._reply.offset - len(written)
+            else:
+                self._add_reasoning(written)
 
     def _read_answer(self, rules: CallRules | None) -> Reading[None]:
         text, calls = self._answer, self._calls
@@ -162,15 +108,16 @@ class ReplyReader:
             yield from text.until(sink=self._add_text)
             return
         form = rules.format
-        openers = [form.opener] if form.opener else []
-        starts = openers + list(form.starts)
-        starts = starts[:1] if rules.is_constrained else starts
+        # An answer that is held to a form may itself begin as an untagged call does.
+        is_tagged_only = rules.has_answer_form and not rules.use.is_required
+        openings = form.tags if is_tagged_only else form.openings
         while True:
             yield from text.run()
-            if (yield from text.peek(*starts)):
+            if opening := (yield from text.peek(*openings)):
+                calls.opening = form.openings.index(opening)
+                calls.is_meant_as_call = opening in form.tags or rules.use.is_required
                 try:
-                    yield from form.parse(text, calls)
-                    yield from self._skip_closer(form.closer)
+                    yield from _read_calls(text, form, calls)
                     continue
                 except MalformedError as error:
                     if isinstance(error, UnfinishedError) and self._keeps_unfinished(calls):
@@ -180,20 +127,10 @@ class ReplyReader:
             elif calls.num_calls and (rules.is_constrained or (yield from text.at_end())):
                 return
             self._add_text(text.drain())
-            tags = () if rules.has_answer_form else openers
-            if not (yield from text.until(*tags, sink=self._add_text, trim=string.whitespace)):
+            tags = () if rules.has_answer_form else form.tags
+            if not (yield from text.until(*tags, sink=self._add_text, trim=SPACES)):
                 return
             text.drain()
-
-    def _skip_closer(self, closer: str) -> Reading[None]:
-        yield from self._answer.run()
-        try:
-            yield from self._answer.expect(closer)
-        except UnfinishedError:
-            pass
-        except MalformedError:
-            return
-        self._answer.drain()
 
     def _keeps_unfinished(self, calls: CallCollector) -> bool:
         """Whether text that ends inside a call counts as a call, and not as text."""
@@ -201,18 +138,54 @@ class ReplyReader:
             calls.release()
             return True
         # Before a name, or after a whole call of a list, only the format's own words are left.
-        is_between_calls = calls.num_calls and not calls.current and self._is_cut
-        return bool(calls.is_constrained or is_between_calls)
+        if calls.is_constrained:
+            return calls.is_meant_as_call or bool(calls.num_calls)
+        return bool(calls.num_calls and not calls.current and self._is_cut)
 
     def _add_reasoning(self, text: str) -> None:
         if text:
+            self._num_held -= len(text)
             self._parts.append(Reasoning(text))
 
     def _add_text(self, text: str) -> None:
         if self._prefill_text:
-            pairs = zip(text, self._prefill_text, strict=False)
-            known = len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))
+            known = min(len(text), len(self._prefill_text))
+            if text[:known] != self._prefill_text[:known]:
+                known = next(n for n in range(known) if text[n] != self._prefill_text[n])
             self._prefill_text = self._prefill_text[known:] if known == len(text) else ""
             text = text[known:]
         if text:
             self._parts.append(Text(text))
+
+
+def _collector(
+    rules: CallRules, text: Scanner, parts: list[Part], call_id: Callable[[int], str]
+) -> CallCollector:
+    return CallCollector(rules.use, text, parts, call_id, is_constrained=rules.is_constrained)
+
+
+def _read_calls(text: Scanner, form: CallFormat, calls: CallCollector) -> Reading[None]:
+    """Reads from an opening past its closer, which a model may leave out."""
+    yield from form.parse(text, calls)
+    yield from text.run()
+    try:
+        yield from text.expect(form.closer)
+    except UnfinishedError:
+        pass
+    except MalformedError:
+        return
+    text.drain()
+
+
+def _ends_with_calls(text: Scanner, rules: CallRules, tags: tuple[str, ...]) -> Reading[bool]:
+    """Whether all the rest is whole calls. If not, this reads only as far as that shows."""
+    calls = _collector(rules, text, [], str)
+    yield from text.run()
+    while (yield from text.peek(*tags)):
+        calls.is_meant_as_call = True
+        try:
+            yield from _read_calls(text, rules.format, calls)
+        except MalformedError:
+            return False
+        yield from text.run()
+    return (yield from text.at_end())

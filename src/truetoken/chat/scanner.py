@@ -4,15 +4,19 @@ A parser is a generator that reads with `yield from`. A read yields while the te
 decide it, so where the text is cut never changes what a parser finds.
 """
 
+import json
 import re
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 T = TypeVar("T")
 Reading = Generator[None, None, T]
 Sink = Callable[[str], object]
 
-_SPACES = re.compile(r"\s*")
+SPACES = " \t\r\n"  # JSON's whitespace, which is also the grammars'
+_SPACES = re.compile(f"[{SPACES}]*")
+_ESCAPED_CONTROLS = {code: json.dumps(chr(code))[1:-1] for code in range(32)}
 _IN_STRING = re.compile(r'[^"\\]*')
 _BETWEEN_STRINGS = re.compile(r'[^"<{}\[\]]*')
 
@@ -29,6 +33,7 @@ class Scanner:
     def __init__(self) -> None:
         self._text, self._at = "", 0
         self._read: list[str] = []
+        self._record: list[str] | None = None
         self._is_last = False
         self.offset = 0  # characters read so far
 
@@ -39,6 +44,13 @@ class Scanner:
         """What has been read since the last call."""
         text, self._read = "".join(self._read), []
         return text
+
+    @contextmanager
+    def recording(self) -> Iterator[list[str]]:
+        """Collects all that is read meanwhile, whether or not it is drained."""
+        self._record = []
+        yield self._record
+        self._record = None
 
     def at_end(self) -> Reading[bool]:
         while self._at == len(self._text) and not self._is_last:
@@ -100,7 +112,10 @@ class Scanner:
         return "".join(pieces)
 
     def json_object(self, sink: Sink) -> Reading[None]:
-        """Reads up to the bracket that closes an object. It checks nothing but the nesting."""
+        """Reads up to the bracket that closes an object. Only the nesting is checked.
+
+        Models often write a raw line break or tab in a string, and `sink` gets its escape.
+        """
         sink((yield from self.expect("{")))
         depth = 1
         while depth:
@@ -108,7 +123,7 @@ class Scanner:
             sink(char := (yield from self.expect(*'"{}[]')))  # `<` begins a tag, and so fails
             depth += (char in "{[") - (char in "}]")
             while char == '"':
-                yield from self.run(_IN_STRING, sink)
+                yield from self.run(_IN_STRING, lambda run: sink(run.translate(_ESCAPED_CONTROLS)))
                 sink(end := (yield from self.expect('"', "\\")))
                 if end == '"':
                     break
@@ -125,6 +140,8 @@ class Scanner:
             self._at += len(text)
             self.offset += len(text)
             self._read.append(text)
+            if self._record is not None:
+                self._record.append(text)
             if sink:
                 sink(text)
         return text

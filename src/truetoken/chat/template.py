@@ -1,25 +1,29 @@
 """Chat messages to a prompt, as transformers renders them."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from datetime import date
-from functools import partial
+from itertools import chain
 from typing import Any
 
-from truetoken.chat.control_tokens import ControlTokens, secret_word
-from truetoken.chat.dialect import Dialect, Fields, tool_variants
-from truetoken.chat.effort import checked_budget, effort_variables
-from truetoken.chat.jinja import Template
+from truetoken.chat.control_tokens import secret_word
+from truetoken.chat.dialect import Dialect, Rendering
+from truetoken.chat.effort import SWITCHES, checked_budget, effort_variables
+from truetoken.chat.jinja import RefusedError, Template, limited_rendering
+from truetoken.chat.marking import Marker
 from truetoken.chat.messages import Chat, Message, read_messages
 from truetoken.chat.parsers import Parsers
-from truetoken.chat.reply import CallRules, ReplyFormat
-from truetoken.chat.tools import tool_use
+from truetoken.chat.reply_format import CallRules, ReplyFormat
+from truetoken.chat.tool_listing import listed_tools
+from truetoken.chat.tools import choice_warnings, tool_use
+from truetoken.chat.unknown_fields import bounded, ignored
 from truetoken.config import ServiceConfig
 from truetoken.errors import InvalidRequestError, LoadError, setting
-from truetoken.text.tokenizer import Tokenizer, require_unicode
+from truetoken.text.tokenizer import Tokenizer
 from truetoken.text.truncation import framing_ids
 
 _KWARGS = "chat_template_kwargs"
+_MAX_COMPLAINT_CHARS = 1000
 _RESERVED = frozenset(
     {"messages", "tools", "documents", "add_generation_prompt", "continue_final_message"}
     | {f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")}
@@ -49,71 +53,111 @@ class ChatTemplate:
         """Raises LoadError if the template is broken, or a setting does not fit it."""
         config = config or ServiceConfig()
         self._tokenizer, self._default_kwargs = tokenizer, config.default_chat_template_kwargs
-        mark = partial(self._mark, param="messages")
         parsers = Parsers(config.tool_call_parser, config.reasoning_parser)
-        self._dialect = self._tool_dialect = Dialect(Template(source), mark, parsers)
+        self._dialect = self._tool_dialect = Dialect(Template(source), parsers)
         if (for_tools := tool_template(tokenizer, source)) != source:
-            self._tool_dialect = Dialect(Template(for_tools), mark, parsers)
+            self._tool_dialect = Dialect(Template(for_tools), parsers)
         self._date = config.chat_template_date
         self._trust_special_tokens = config.trust_special_tokens
-        self._controls = ControlTokens(tokenizer)
+        self._marker = Marker(
+            tokenizer, source + for_tools, is_trusting=config.trust_special_tokens
+        )
+        self._max_chars = 2 * config.limits.max_prompt_chars  # with the template's own text
         self._end_word = secret_word()
         if taken := self._reserved_among(self._default_kwargs):
             raise LoadError(f"{setting('default_chat_template_kwargs')} cannot set {taken}")
 
     def encode(
-        self, chat: Chat, *, add_special_tokens: bool = False, has_answer_form: bool = False
+        self,
+        chat: Chat,
+        *,
+        add_special_tokens: bool = False,
+        has_answer_form: bool = False,
+        check_text: Callable[[str], None] = lambda text: None,
     ) -> RenderedChat:
-        """Raises InvalidRequestError if the input is bad or the template refuses it."""
+        """Raises InvalidRequestError if the input is bad or the template refuses it.
+
+        `check_text` may refuse the prompt before it is tokenised, which costs far more memory.
+        """
         continues = chat.continue_final_message
         if chat.add_generation_prompt and continues:
             message = "continue_final_message needs add_generation_prompt to be false."
             raise InvalidRequestError(message, "continue_final_message")
         use = tool_use(chat.tools, chat.tool_choice, chat.parallel_tool_calls)
-        tools = chat.tools if use else None
         dialect = self._tool_dialect if use else self._dialect
-        template, messages = dialect.template, read_messages(chat.messages)
-        if chat.documents and "documents" not in template.variables:
-            message = (
-                f"The chat template has no place for documents; see {setting('chat_template')}."
-            )
-            raise InvalidRequestError(message, "documents")
-        effort, warnings = effort_variables(chat.reasoning_effort, dialect)
+        messages = read_messages(chat.messages)
         try:
-            marked_tools = self._check_objects(tools, "tools")
-            variables = {
-                **self._default_kwargs,
-                **effort,
-                **self._check_kwargs(chat.template_kwargs or {}),
-                **self._tokenizer.special_tokens,
-                "strftime_now": self._day_of(chat).strftime,
-                "documents": self._check_objects(chat.documents, "documents"),
-                "add_generation_prompt": chat.add_generation_prompt is not False and not continues,
-            }
-            variants = (
-                (variant, shown)
-                for variant in dialect.message_variants(messages, tools)
-                for shown in tool_variants(marked_tools if dialect.shows_tools else None)
-            )
-            text = self._render(dialect, variants, variables, continues)
+            with limited_rendering(self._max_chars):
+                text, warnings = self._render(dialect, chat, messages, has_tools=use is not None)
         except RecursionError:
             raise InvalidRequestError("The request is nested too deeply.", "messages") from None
+        except RefusedError as error:  # a template's complaint may quote the caller's text
+            complaint = self._marker.controls.unmark(str(error))[0][:_MAX_COMPLAINT_CHARS]
+            raise InvalidRequestError(complaint, "messages") from None
         reasoning = dialect.reasoning
         if chat.reasoning_effort == "none" and reasoning and not continues:
             # A template that has no switch may still open the reasoning.
             is_open = text.rstrip().endswith(reasoning.opener)
             text += f"\n{reasoning.closer}{reasoning.gap}" if is_open else ""
+        plain, marked_at = self._marker.controls.unmark(text)
+        check_text(plain)
         if self._trust_special_tokens:
-            ids = self._tokenizer.encode(text, add_special_tokens=False)
+            ids = self._tokenizer.encode(plain, add_special_tokens=False)
         else:
-            text, marked_at = self._controls.unmark(text)
-            ids = self._controls.encode(text, marked_at)
+            ids = self._marker.controls.encode(plain, marked_at)
         ids = self._add_special_tokens(ids) if add_special_tokens else ids
         calls = CallRules(dialect.calls, use, has_answer_form) if use else None
-        unfinished = messages[-1] if continues else None
-        form = self._reply_format(dialect, calls, text, unfinished)
+        # A marker that stayed text, at the end of a user's message, must not open the reasoning.
+        form = self._reply_format(
+            dialect, calls, plain if continues else text, messages[-1] if continues else None
+        )
         budget = checked_budget(chat.thinking_token_budget)
-        return RenderedChat(text, ids, replace(form, max_reasoning_tokens=budget), warnings)
+        return RenderedChat(plain, ids, replace(form, max_reasoning_tokens=budget), warnings)
+
+    def _render(
+        self, dialect: Dialect, chat: Chat, messages: list[Message], *, has_tools: bool
+    ) -> Rendering:
+        """The text, in which the caller's control tokens are marked."""
+        template, continues = dialect.template, chat.continue_final_message
+        if chat.documents and "documents" not in template.variables:
+            message = (
+                f"The chat template has no place for documents; see {setting('chat_template')}."
+            )
+            raise InvalidRequestError(message, "documents")
+        effort, of_effort = effort_variables(chat.reasoning_effort, dialect)
+        kwargs = self._check_kwargs(chat.template_kwargs or {})
+        tools, of_tools = listed_tools(
+            self._marker.data(chat.tools, "tools") if has_tools else [],
+            dialect.habits,
+            template.constants,
+        )
+        variables = {
+            **self._default_kwargs,
+            **effort,
+            **kwargs,
+            **self._tokenizer.special_tokens,
+            "strftime_now": self._day_of(chat).strftime,
+            "documents": self._check_documents(chat.documents),
+            "add_generation_prompt": chat.add_generation_prompt is not False and not continues,
+        }
+        marked = list(map(self._marker.message, messages))
+        if continues:
+            if (content := marked[-1].content) is None:
+                message = "continue_final_message needs a last message that has content."
+                raise InvalidRequestError(message, "continue_final_message")
+            marked[-1] = replace(marked[-1], content=f"{content}{self._end_word} ")
+        text, of_keys = dialect.render(marked, tools or None, variables)
+        # A model that has no switch for its reasoning, and does not reason, is as good as off.
+        is_met = {name for name in SWITCHES if kwargs.get(name) is False and not dialect.reasoning}
+        warnings = chain(
+            of_effort,
+            *(message.warnings for message in messages),
+            of_keys,
+            of_tools,
+            choice_warnings(chat.tool_choice),
+            ignored(kwargs, template.variables | is_met, _KWARGS),
+        )
+        return Rendering(self._cut_at_end_word(text) if continues else text, bounded(warnings))
 
     def _day_of(self, chat: Chat) -> date:
         """A date prints its time as midnight, so a prompt keeps its tokens all day."""
@@ -142,6 +186,7 @@ class ChatTemplate:
         # The same ids for every reply, since a grammar's vocabulary is built once for each set.
         forms = (dialect.calls, dialect.reasoning or dialect.calls)
         tags = [tag for form in forms for tag in (form.opener, form.closer, *form.markers)]
+        tags += dialect.calls.other_tags
         marker_ids = self._tokenizer.special_ids.intersection(
             map(self._tokenizer.backend.token_to_id, tags)
         )
@@ -152,32 +197,6 @@ class ChatTemplate:
             prefill=prefill,
             marker_ids=marker_ids,
         )
-
-    def _render(
-        self,
-        dialect: Dialect,
-        variants: Iterable[tuple[list[Fields], list[Fields] | None]],
-        variables: dict[str, Any],
-        leave_open: bool,
-    ) -> str:
-        """The marked text of the first variant that the template takes."""
-        errors = []
-        for messages, tools in variants:
-            if leave_open:
-                if "content" not in messages[-1]:
-                    message = "continue_final_message needs a last message that has content."
-                    raise InvalidRequestError(message, "continue_final_message")
-                content = f"{messages[-1]['content']}{self._end_word} "
-                messages = [*messages[:-1], messages[-1] | {"content": content}]
-            try:
-                shaped = list(map(dialect.as_content, messages))
-                text = dialect.template.render({**variables, "messages": shaped, "tools": tools})
-            except InvalidRequestError as error:
-                errors.append(error)
-            else:
-                return self._cut_at_end_word(text) if leave_open else text
-        # A template's complaint may quote the caller's text.
-        raise InvalidRequestError(self._controls.unmark(str(errors[0]))[0], "messages")
 
     def _cut_at_end_word(self, text: str) -> str:
         head, found, rest = text.rpartition(self._end_word)
@@ -193,35 +212,20 @@ class ChatTemplate:
             raise InvalidRequestError(f"{_KWARGS} must be an object.", _KWARGS)
         if taken := self._reserved_among(kwargs):
             raise InvalidRequestError(f"{_KWARGS} cannot set {taken}.", _KWARGS)
-        return {name: self._mark(value, _KWARGS) for name, value in kwargs.items()}
+        return {name: self._marker.instructions(value, _KWARGS) for name, value in kwargs.items()}
 
     def _reserved_among(self, names: Iterable[str]) -> str:
         reserved = _RESERVED.union(self._dialect.template.functions, self._tokenizer.special_tokens)
         return ", ".join(sorted(reserved.intersection(names)))
 
-    def _check_objects(self, objects: object, param: str) -> Any:
-        if not objects:
+    def _check_documents(self, documents: object) -> Any:
+        if not documents:
             return None
-        if not isinstance(objects, list | tuple) or not all(
-            isinstance(o, Mapping) for o in objects
+        if not isinstance(documents, list | tuple) or not all(
+            isinstance(document, Mapping) for document in documents
         ):
-            raise InvalidRequestError(f"{param} must be a list of objects.", param)
-        return self._mark(objects, param)
-
-    def _mark(self, value: object, param: str) -> Any:
-        """A copy of the caller's JSON data in which control tokens are marked, in keys too."""
-        match value:
-            case str():
-                require_unicode(value, param)
-                return value if self._trust_special_tokens else self._controls.mark(value)
-            case None | int() | float():
-                return value
-            case Mapping():
-                return {self._mark(k, param): self._mark(v, param) for k, v in value.items()}
-            case list() | tuple():
-                return [self._mark(item, param) for item in value]
-        message = f"{param} holds a {type(value).__name__}, which is not JSON data."
-        raise InvalidRequestError(message, param)
+            raise InvalidRequestError("documents must be a list of objects.", "documents")
+        return self._marker.data(documents, "documents")
 
     def _add_special_tokens(self, ids: list[int]) -> list[int]:
         """Adds what the tokenizer puts around a text, unless the template wrote it already."""

@@ -4,9 +4,12 @@ import re
 import reprlib
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from functools import cached_property
+from typing import Any, TypeGuard
 
+from truetoken.chat.unknown_fields import ignored
 from truetoken.errors import InvalidRequestError
+from truetoken.grammar.property_types import PropertyTypes
 
 NAME_CHARACTERS = re.compile(r"[\w.:/-]*")
 _MAX_TOOLS = 512
@@ -18,6 +21,10 @@ class Tool:
     parameters: Mapping[str, Any]  # a JSON schema
     is_strict: bool
 
+    @cached_property
+    def property_types(self) -> PropertyTypes:
+        return PropertyTypes(self.parameters)
+
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class ToolUse:
@@ -26,10 +33,18 @@ class ToolUse:
     is_single: bool  # at most one call
     is_narrowed: bool  # the prompt shows more tools than may be called
 
+    @cached_property
+    def by_name(self) -> dict[str, Tool]:
+        return {tool.name: tool for tool in self.tools}
+
     @property
     def needs_grammar(self) -> bool:
         is_strict = any(tool.is_strict for tool in self.tools)
         return self.is_required or self.is_single or self.is_narrowed or is_strict
+
+
+def is_tool_name(name: object) -> TypeGuard[str]:
+    return isinstance(name, str) and 0 < len(name) <= 128 and bool(NAME_CHARACTERS.fullmatch(name))
 
 
 def tool_use(given: object, choice: object, parallel: bool | None) -> ToolUse | None:
@@ -50,13 +65,25 @@ def tool_use(given: object, choice: object, parallel: bool | None) -> ToolUse | 
         if name not in tools:
             message = f"tool_choice names {reprlib.repr(name)}, which is not among tools"
             raise InvalidRequestError(message, "tool_choice")
-    allowed = tuple(tool for tool in tools.values() if names is None or tool.name in names)
+    wanted = set(tools if names is None else names)
+    allowed = tuple(tool for tool in tools.values() if tool.name in wanted)
     return ToolUse(
         tools=allowed,
         is_required=mode == "required",
         is_single=is_named or parallel is False,
         is_narrowed=len(allowed) < len(tools),
     )
+
+
+def choice_warnings(choice: object) -> tuple[str, ...]:
+    """Names the unknown keys of a `tool_choice` that `tool_use` has accepted."""
+    if not isinstance(choice, Mapping):
+        return ()
+    warnings = ignored(choice, ("type", "function", "allowed_tools"), "tool_choice")
+    for key, known in (("function", ("name",)), ("allowed_tools", ("mode", "tools"))):
+        if isinstance(inner := choice.get(key), Mapping):
+            warnings += ignored(inner, known, f"tool_choice.{key}")
+    return warnings
 
 
 def _read_tool(item: object, where: str) -> Tool:
@@ -67,7 +94,7 @@ def _read_tool(item: object, where: str) -> Tool:
     if not isinstance(function, Mapping):
         raise InvalidRequestError(f"{where} must be an object with a function", "tools")
     name, parameters, strict = map(function.get, ("name", "parameters", "strict"))
-    if not (isinstance(name, str) and 0 < len(name) <= 128 and NAME_CHARACTERS.fullmatch(name)):
+    if not is_tool_name(name):
         fault = "name must be 1 to 128 letters, digits, or any of _-.:/"
     elif not isinstance(parameters, Mapping | None):
         fault = "parameters must be a JSON schema"

@@ -38,6 +38,8 @@ class SamplingState:
             return self._forced_first_id
 
         banned, stopping = request.sampling.banned_after(output), request.stopping
+        if position == (0 if self._forced_first_id is None else 1):
+            banned += request.sampling.banned_first_ids
         if position < stopping.min_tokens:
             banned += (*(() if stopping.ignore_eos else self._eos_ids), *stopping.token_ids)
 

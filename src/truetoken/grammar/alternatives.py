@@ -37,20 +37,26 @@ def type_of(value: object) -> str:
 
 def values_of(node: Node) -> list[Any] | None:
     """At least the values that the node allows, if they are few enough to be listed."""
+    null = [None] * is_nullable(node)
     if "const" in node:
-        return [node["const"]]
+        return [node["const"], *null]
     if isinstance(node.get("enum"), list):
-        return listed(node, "enum")
-    return [True, False] if node.get("type") == "boolean" else None
+        return listed(node, "enum") + null if null else listed(node, "enum")
+    return [True, False, *null] if node.get("type") == "boolean" else None
 
 
 def types_of(node: Node) -> set[str]:
     """At least the types that the node allows. Integers count as numbers."""
     if (values := values_of(node)) is not None:
         return set(map(type_of, values))
-    names = listed(node, "type") or [node.get("type")]
+    names = [*(listed(node, "type") or [node.get("type")]), *["null"] * is_nullable(node)]
     names = ["number" if name == "integer" else name for name in names]
     return set(names if all(name in TYPES for name in names) else TYPES)
+
+
+def is_nullable(node: Node) -> bool:
+    """OpenAPI's way to allow null besides whatever the other keywords allow."""
+    return node.get("nullable") is True
 
 
 def identity(value: Any) -> Any:

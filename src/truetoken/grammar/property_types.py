@@ -1,9 +1,10 @@
 """Which JSON types a schema lets each property of its object have."""
 
 from collections.abc import Callable, Mapping
+from functools import cached_property
 from typing import Any
 
-from truetoken.grammar.alternatives import TYPES, Node, listed, named, types_of
+from truetoken.grammar.alternatives import TYPES, Node, is_nullable, listed, named, types_of
 from truetoken.grammar.references import References
 
 _MAX_STEPS = 256  # for one property, since this runs on the event loop
@@ -14,6 +15,11 @@ class PropertyTypes:
         self._root = dict(schema)
         self._references = References(self._root)
         self._steps_left = 0
+
+    @cached_property
+    def names(self) -> frozenset[str]:
+        """The properties that the schema lists."""
+        return frozenset(named(self._references.follow(self._root), "properties"))
 
     def of(self, key: str) -> set[str]:
         """At least the types that are allowed. Integers count as numbers."""
@@ -36,4 +42,4 @@ class PropertyTypes:
         for key in ("anyOf", "oneOf"):
             if parts := listed(node, key)[:_MAX_STEPS]:
                 types &= set().union(*(self._combined(part, own_types) for part in parts))
-        return types
+        return types | {"null"} if is_nullable(node) else types

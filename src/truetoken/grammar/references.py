@@ -6,6 +6,7 @@ from urllib.parse import unquote, urldefrag, urljoin
 
 _DATA = ("const", "default", "enum", "examples")  # their values are no schemas
 _MAX_HOPS = 16
+_MAX_ADDRESS_CHARS = 512  # each id and reference inside a schema repeats the schema's own
 
 
 class References:
@@ -14,9 +15,9 @@ class References:
 
     def target(self, node: dict[str, Any]) -> Any:
         """The schema that the node's `$ref` names. None if it is not in this document."""
-        bases, named = self._index
         if not isinstance(reference := node.get("$ref"), str):
             return None
+        bases, named = self._index
         # Many schemas give ids to their parts, and still mean the root by `#`.
         for base in (bases.get(id(node), ""), bases[id(self._root)]):
             address, fragment = urldefrag(_join(base, reference))
@@ -51,6 +52,7 @@ class References:
             elif isinstance(node, dict):
                 if isinstance(own := node.get("$id", node.get("id")), str):
                     base, anchor = urldefrag(_join(base, own))
+                    base = base[-_MAX_ADDRESS_CHARS:]
                     named.setdefault(f"{base}#{anchor}" if anchor else base, node)
                 if isinstance(node.get("$anchor"), str):
                     named.setdefault(f"{base}#{node['$anchor']}", node)

@@ -14,6 +14,7 @@ from truetoken.grammar.alternatives import (
     Alternatives,
     Node,
     identity,
+    is_nullable,
     listed,
     named,
     required,
@@ -57,6 +58,7 @@ _MAX_INTEGER = 2**63 - 1024  # llguidance takes bounds as doubles, and then as 6
 _MAX_NUMBER = 10**18
 _MAX_UNIQUE_VALUES = 4  # every order of every subset is listed
 _MAX_GROWTH = 2**20  # characters that rewriting may add, since it repeats parts of a schema
+_MAX_PLACE_CHARS = 100  # of a place that a warning names
 _MAX_CONDITIONS = 3  # of one object; each doubles its grammar
 
 
@@ -93,6 +95,7 @@ class _Rewriter:
     def _schema(self, given: Any, at: str) -> Any:
         if not isinstance(given, dict):
             return given
+        at = at[:_MAX_PLACE_CHARS]  # or a long name would be copied for each schema inside it
         if id(given) in self._seen:
             self._grow(given)
         self._seen.add(id(given))
@@ -111,7 +114,7 @@ class _Rewriter:
                 result["allOf"] = [*result.get("allOf", ()), addition]
             else:
                 result |= addition
-        return result
+        return {"anyOf": [result, {"type": "null"}]} if is_nullable(given) and result else result
 
     def _grow(self, repeated: object) -> None:
         self._growth += len(repr(repeated))

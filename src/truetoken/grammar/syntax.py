@@ -10,12 +10,23 @@ from collections.abc import Callable
 from typing import Any
 
 from truetoken.grammar import patterns
-from truetoken.grammar.alternatives import Node, listed, named, required, type_of, values_of
+from truetoken.grammar.alternatives import (
+    Node,
+    identity,
+    listed,
+    named,
+    required,
+    type_of,
+    values_of,
+)
 from truetoken.grammar.rewriting import Rewritten
 from truetoken.grammar.schemas import subschemas
 from truetoken.grammar.writer import ANY_TEXT, escape, quote
 
 _STEPS_PER_SUBSCHEMA = 200  # far more than one needs, unless alternatives multiply
+_MAX_STEPS = 100_000
+_MAX_CHARS = 2**22
+_MAX_VALUES = 2**20  # of enums, each time that one is met
 _KEY = "/[A-Za-z_][A-Za-z0-9_]*/"  # of a property that the schema does not list
 _DATE = (
     "[0-9]{4}-((0[13578]|1[02])-(0[1-9]|[12][0-9]|3[01])|(0[469]|11)-(0[1-9]|[12][0-9]|30)"
@@ -44,8 +55,10 @@ class Syntax(ABC):
     def __init__(self, version: Rewritten) -> None:
         self._root, self._left_out = version
         self._lines: list[str] = []
+        self._num_chars = self._num_values = 0
         self._names: dict[str, str] = {}  # by what the rule or terminal is for
-        self._steps_left = _STEPS_PER_SUBSCHEMA * (1 + len(list(subschemas(version.schema))))
+        num_subschemas = 1 + len(list(subschemas(version.schema)))
+        self._steps_left = min(_STEPS_PER_SUBSCHEMA * num_subschemas, _MAX_STEPS)
 
     @classmethod
     def write(cls, version: Rewritten) -> str:
@@ -70,6 +83,9 @@ class Syntax(ABC):
         if (purpose := prefix + purpose) not in self._names:
             self._names[purpose] = name = f"{prefix}{len(self._names)}"
             self._lines.append(f"{name}: {expression()}")
+            self._num_chars += len(self._lines[-1])
+            if self._num_chars > _MAX_CHARS:
+                raise ValueError("the grammar repeats too much of the schema")
         return self._names[purpose]
 
     def terminal(self, expression: str) -> str:
@@ -83,6 +99,9 @@ class Syntax(ABC):
             for name in names:
                 case = node | {"type": name}
                 if "enum" in node or "const" in node:
+                    self._num_values += len(listed(node, "enum"))
+                    if self._num_values > _MAX_VALUES:
+                        raise ValueError("the schema repeats too many values")
                     case["enum"] = self._fitting_values(case)
                     case.pop("const", None)
                 cases += [case] if case.get("enum") != [] else []
@@ -135,12 +154,13 @@ class Syntax(ABC):
                 rest = ""
         return rest
 
-    def raw_string(self, node: Node, end: str) -> str:
-        """For a terminal: a string without escapes, which therefore cannot hold its own `end`."""
+    def raw_string(self, node: Node, *ends: str) -> str:
+        """For a terminal: a string without escapes, which therefore holds none of its `ends`."""
         from llguidance import regex_to_lark
 
         if "enum" in node:
-            return f"({' | '.join(quote(text) for text in node['enum'] if end not in text)})"
+            texts = (text for text in node["enum"] if not any(end in text for end in ends))
+            return f"({' | '.join(map(quote, texts))})"
         rules = [ANY_TEXT]
         if "minLength" in node or "maxLength" in node:
             rules = [f"/(?s:.){{{node.get('minLength', 0)},{node.get('maxLength', '')}}}/"]
@@ -150,7 +170,7 @@ class Syntax(ABC):
             rules.append(f"/{_FORMATS[node['format']]}/")
         else:
             self._leave_out(node, "format")
-        return f"({' & '.join(rules)} & ~/(?s:.*){escape(end)}(?s:.*)/)"
+        return f"({' & '.join(rules)} & ~/(?s:.*)({'|'.join(map(escape, ends))})(?s:.*)/)"
 
     def json(self, node: Node) -> str:
         """The value in JSON's own syntax, which is spaced as the templates space it."""
@@ -199,7 +219,9 @@ class Syntax(ABC):
             elif key == "required":
                 both[key] = ours + theirs
             elif key == "enum":
-                both[key] = [value for value in ours if value in theirs]
+                self._spend((len(ours) + len(theirs)) // 100)
+                shared = set(map(identity, theirs))
+                both[key] = [value for value in ours if identity(value) in shared]
             elif key in ("minLength", "minItems", "minimum", "maxLength", "maxItems", "maximum"):
                 both[key] = (max if key.startswith("min") else min)(ours, theirs)
             elif key in ("items", "additionalProperties"):

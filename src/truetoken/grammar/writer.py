@@ -15,10 +15,12 @@ from truetoken.types import Grammar, GrammarPart
 ANY_TEXT = "/(?s:.*)/"
 ANY_OBJECT = {"type": "object"}
 STRUCTURED = "structured"  # the option that errors name
-_MAX_PLACE_CHARS = 100
+_SPACE = r"[ \t\r\n]"
+_MAX_SPACES = 24  # in a row, where a model must not be able to write them for ever
+SOME_SPACE = f"/{_SPACE}{{1,{_MAX_SPACES}}}/"
 
 # Writes a rewritten schema as a whole Lark grammar, and adds to its `left_out`.
-Syntax = Callable[[Rewritten], str]
+SyntaxWriter = Callable[[Rewritten], str]
 
 
 class GrammarWriter:
@@ -46,6 +48,10 @@ class GrammarWriter:
         """Any text, up to and including the first `tag`."""
         return self.rule(f"/(?s:.*){escape(tag)}/", is_lazy=True)
 
+    def opening(self, *words: str) -> str:
+        """The words, each behind any whitespace. Free text that begins so counts as this."""
+        return self.rule(f"/{''.join(f'{_SPACE}*{escape(word)}' for word in words)}/", is_lazy=True)
+
     def series(self, item: str, separator: str, *, is_single: bool) -> str:
         """One `item` or more."""
         name = self.rule(item)
@@ -69,7 +75,7 @@ class GrammarWriter:
         schema = ANY_OBJECT if structured.json is None else structured.json
         return self.json(Schema(schema, structured, STRUCTURED, STRUCTURED))
 
-    def json(self, schema: Schema, syntax: Syntax | None = None) -> str:
+    def json(self, schema: Schema, syntax: SyntaxWriter | None = None) -> str:
         """A value that fits the schema: as JSON, or in another syntax."""
         versions = schemas.versions(schema, self._max_chars)
         if schemas.describes_objects(versions[0].schema):
@@ -115,7 +121,7 @@ class GrammarWriter:
 
 def _warnings(schema: Schema, version: Rewritten) -> tuple[str, ...]:
     """One for each keyword that was left out. Under `strict` the first is an error."""
-    places = [f"{key} at {at[:_MAX_PLACE_CHARS]!a}" for key, at in version.left_out.items()]
+    places = [f"{key} at {at!a}" for key, at in version.left_out.items()]
     if places and schema.style.disable_relaxing:
         message = f"{schema.name} cannot be enforced: it has {places[0]}; drop that, or strict"
         raise InvalidRequestError(message, schema.param)
@@ -126,6 +132,11 @@ def _warnings(schema: Schema, version: Rewritten) -> tuple[str, ...]:
 def quote(text: str) -> str:
     """`text` as a Lark literal."""
     return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
+
+
+def spaced(*words: str) -> str:
+    """One lexeme of the words, each of which may have some whitespace before it."""
+    return f"/{''.join(f'{_SPACE}{{0,{_MAX_SPACES}}}{escape(word)}' for word in words)}/"
 
 
 def escape(text: str) -> str:

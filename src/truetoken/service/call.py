@@ -185,7 +185,7 @@ class Call:
 
 def _call_id(seed: int, choice: int, prompt: Prompt, number: int) -> str:
     """A seeded request repeats its ids too, while each turn of a chat gets new ones."""
-    origin = (seed, choice, number, prompt.ids)
+    origin = (seed, choice, number, prompt.digest)
     return f"call_{hashlib.sha256(repr(origin).encode()).hexdigest()[:24]}"
 
 

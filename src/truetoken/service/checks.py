@@ -194,10 +194,15 @@ class Check:
         return unicode_text(name, value)
 
     def stops(self, name: str, value: Any) -> tuple[str, ...]:
-        return self._texts(name, value, self.limits.max_stop_strings)
+        """An empty text stops nothing. Clients send one for a field that was left blank."""
+        texts = (
+            [value] if isinstance(value, str) else items(name, value, self.limits.max_stop_strings)
+        )
+        return tuple(dict.fromkeys(self.text(name, text) for text in texts if text != ""))
 
     def words(self, name: str, value: Any) -> tuple[str, ...]:
-        words, most = self._texts(name, value, self.limits.max_bad_words), _MAX_BAD_WORD_CHARS
+        texts = [value] if isinstance(value, str) else items(name, value, self.limits.max_bad_words)
+        words, most = tuple(dict.fromkeys(self.text(name, t) for t in texts)), _MAX_BAD_WORD_CHARS
         if (size := sum(map(len, words))) > most:
             raise InvalidRequestError(f"{name} has {size} characters; the limit is {most}", name)
         return words
@@ -221,7 +226,3 @@ class Check:
             start_index=integer(f"{name}.start_index", value.start_index, 0),
             decay_factor=number(f"{name}.decay_factor", value.decay_factor, 1, 10),
         )
-
-    def _texts(self, name: str, value: Any, most: int) -> tuple[str, ...]:
-        texts = [value] if isinstance(value, str) else items(name, value, most)
-        return tuple(dict.fromkeys(self.text(name, text) for text in texts))

@@ -2,10 +2,18 @@
 
 import logging
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from truetoken.cards import ModelCard
 from truetoken.errors import InvalidRequestError, LoadError, field_names
+from truetoken.service.checkpoint_settings import (
+    NOT_OFFERED,
+    WITHOUT_EFFECT,
+    Reply,
+    TokenRules,
+    would_change,
+)
 from truetoken.service.checks import Check
 from truetoken.service.options import DECLARED, Options
 
@@ -20,34 +28,37 @@ _OPTION_OF_SETTING = {
     "min_new_tokens": "min_tokens",
     "stop_strings": "stop",
 }
-# A checkpoint's token ids are read by the loader, and the rest changes no output.
-_READ_ELSEWHERE = {
-    "bos_token_id",
-    "eos_token_id",
-    "pad_token_id",
-    "decoder_start_token_id",
-    "forced_bos_token_id",
-    "transformers_version",
-    "use_cache",
-    "cache_implementation",
-    "output_attentions",
-    "output_hidden_states",
-}
-# transformers' settings that we lack. Among a model's other settings, only these draw a warning.
-_NOT_APPLIED = {
-    *("max_length", "min_length", "epsilon_cutoff", "eta_cutoff", "encoder_repetition_penalty"),
-    *("num_beams", "num_beam_groups", "diversity_penalty", "length_penalty", "early_stopping"),
-    *("no_repeat_ngram_size", "encoder_no_repeat_ngram_size", "num_return_sequences"),
-    *("bad_words_ids", "suppress_tokens", "begin_suppress_tokens", "sequence_bias"),
-    *("forced_eos_token_id", "exponential_decay_length_penalty", "penalty_alpha"),
-}
+
+
+@dataclass(frozen=True)
+class Defaults:
+    options: dict[str, Any]  # checked values, by the option's name
+    token_rules: TokenRules
+    unapplied: dict[str, Any]  # by the setting's name
+
+    def warnings(
+        self, given: Options, settled: Options, prompt_len: int, context_len: int
+    ) -> tuple[str, ...]:
+        """Names each default that is not applied, if it would have changed this reply."""
+        if settled.max_tokens == 0:
+            return ()
+        reply = Reply(given, settled, self.unapplied, prompt_len, context_len)
+        return tuple(
+            f"The default {_listing({name: value})} is not supported, and was not applied."
+            for name, value in self.unapplied.items()
+            if (
+                getattr(given, _OPTION_OF_SETTING[name]) is None
+                if name in _OPTION_OF_SETTING
+                else would_change(name, value, reply)
+            )
+        )
 
 
 def generation_settings(card: ModelCard) -> dict[str, Any]:
     """The checkpoint's, with `min_length` as new tokens where it does not count the prompt."""
     settings = dict(card.generation_config)
     if "model_type" in settings:  # an older checkpoint keeps them in its config.json
-        known = {"do_sample", *_OPTION_OF_SETTING, *_NOT_APPLIED}
+        known = {"do_sample", *_OPTION_OF_SETTING, *TokenRules.NAMES, *NOT_OFFERED}
         settings = {key: value for key, value in settings.items() if key in known}
     if card.is_encoder_decoder and type(settings.get("min_length")) is int:
         fewest = max(0, settings.pop("min_length") - 1)  # it counts the decoder's start token
@@ -58,15 +69,16 @@ def generation_settings(card: ModelCard) -> dict[str, Any]:
 
 def server_defaults(
     generation_config: Mapping[str, Any], override: Mapping[str, Any], check: Check
-) -> dict[str, Any]:
-    """Checked values by option name. Logs where each comes from, and what is not applied."""
+) -> Defaults:
+    """Logs where each default comes from, and what is not applied."""
     shipped = {
         key: value
         for key, value in generation_config.items()
-        if key not in _READ_ELSEWHERE and not key.startswith("_")
+        if key not in WITHOUT_EFFECT and not key.startswith("_") and override.get(key) is None
     }
-    overridden = _read(override, _OVERRIDE, check)
-    kept = {k: v for k, v in _read(shipped, _CHECKPOINT, check).items() if k not in overridden}
+    overridden, unknown = _read(override, _OVERRIDE, check)
+    kept, unapplied = _read(shipped, _CHECKPOINT, check)
+    kept = {name: value for name, value in kept.items() if name not in overridden}
     sources = [
         f"{_listing(values)} from {source}"
         for source, values in ((_CHECKPOINT, kept), (_OVERRIDE, overridden))
@@ -75,20 +87,29 @@ def server_defaults(
     logger.info(
         "Defaults: %s", "; ".join([*sources, "otherwise OpenAI's"]) if sources else "OpenAI's"
     )
-    return kept | overridden
+    options, rules = kept | overridden, TokenRules()
+    for name in filter(options.__contains__, TokenRules.NAMES):
+        rules = rules.with_setting(name, options.pop(name), check)
+    return Defaults(options, rules, unapplied | unknown)
 
 
-def _read(settings: Mapping[str, Any], source: str, check: Check) -> dict[str, Any]:
+def _read(
+    settings: Mapping[str, Any], source: str, check: Check
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The values that can be applied, and those that cannot."""
     values, unapplied = dict[str, Any](), {}
     for key, value in settings.items():
         if value is None or key == "do_sample":
             continue
-        if (option := _OPTION_OF_SETTING.get(key)) is None:
-            unapplied[key] = value
-            continue
         try:
-            with field_names({option: key}):
-                values |= Options(**{option: value}).checked(check)
+            if key in TokenRules.NAMES:
+                TokenRules().with_setting(key, value, check)
+                values[key] = value
+            elif option := _OPTION_OF_SETTING.get(key):
+                with field_names({option: key}):
+                    values |= Options(**{option: value}).checked(check)
+            else:
+                unapplied[key] = value
         except InvalidRequestError as error:
             # The operator can mend a flag, but not somebody else's checkpoint.
             if source == _OVERRIDE:
@@ -100,7 +121,7 @@ def _read(settings: Mapping[str, Any], source: str, check: Check) -> dict[str, A
         values.setdefault("temperature", 1.0)
     if unapplied:
         logger.warning("Not applied from %s: %s", source, _listing(unapplied))
-    return values
+    return values, unapplied
 
 
 def _listing(values: Mapping[str, Any]) -> str:

@@ -1,34 +1,31 @@
 """Turns a text, token ids or a chat into the ids that the model reads."""
 
+import hashlib
 import math
-from bisect import bisect_left
+from array import array
 from collections.abc import Mapping, Sequence, Sized
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import NamedTuple
 
 from truetoken.cards import ModelCard
-from truetoken.chat.messages import (
-    Chat,
-    Message,
-    ToolCall,
-    read_messages,
-    turn_starts,
-    without_turns_before,
-)
-from truetoken.chat.parsers import Parsers, warn_of_unknown_calls
-from truetoken.chat.reply import ReplyFormat
+from truetoken.chat.messages import Chat, Message, ToolCall, read_messages
+from truetoken.chat.parsers import Parsers
+from truetoken.chat.reply_format import ReplyFormat
 from truetoken.chat.template import ChatTemplate, RenderedChat, tool_template
 from truetoken.config import ServiceConfig
 from truetoken.errors import ContextLengthError, InvalidRequestError, LoadError, option, setting
 from truetoken.service import checks
 from truetoken.service.options import Options
+from truetoken.service.turns import recent_turns
 from truetoken.service.workers import stop_if_abandoned
 from truetoken.text.tokenizer import Tokenizer
 from truetoken.text.truncation import NO_FRAME, Frame
 
 # A text this short is tokenised even if it cannot fit, so that the refusal gives its true length.
 _ALWAYS_COUNTED_CHARS = 100_000
+_PIECE_CHARS = 32_768  # a longer text is counted in pieces, since tokenising needs much memory
+_TOKENS_PER_SEAM = 16  # more than cutting a text in two adds to its tokens
 _CHARS_PER_VALUE = 8  # what an item of a chat's lists and objects counts, besides its text
 
 
@@ -43,10 +40,15 @@ class Prompt:
     awaits_reply: bool = False  # the output opens a new text and does not continue this one
     warnings: tuple[str, ...] = ()
     dropped_messages: int = 0  # to make room for `mean_gen_len`
+    dropped_tokens: int = 0  # likewise, of what was then still too long
     reply_format: ReplyFormat = field(default_factory=ReplyFormat)  # for a ReplyReader
     text: str = ""  # the caller's own, whole even where `ids` were truncated
     offsets: Sequence[int] = ()  # of each token, in characters of `text`
     token_bytes: Sequence[bytes] = ()
+
+    @cached_property
+    def digest(self) -> str:
+        return hashlib.sha256(array("q", self.ids)).hexdigest()
 
 
 class _Encoded(NamedTuple):
@@ -86,32 +88,37 @@ class PromptReader:
     def __init__(self, card: ModelCard, tokenizer: Tokenizer, config: ServiceConfig) -> None:
         self._card, self._tokenizer, self._config = card, tokenizer, config
         self.template_source = config.chat_template or tokenizer.chat_template
-        Parsers(config.tool_call_parser, config.reasoning_parser)
+        parsers = Parsers(config.tool_call_parser, config.reasoning_parser)
         if config.chat_template or (config.default_chat_template_kwargs and self.template_source):
             self._template  # noqa: B018  (the operator's own mistakes must fail at start-up)
-        if self.template_source and not config.tool_call_parser:
-            warn_of_unknown_calls(tool_template(tokenizer, self.template_source), card.name)
+        if self.template_source and card.generates:
+            parsers.log(tool_template(tokenizer, self.template_source), card.name)
 
     def read(self, source: PromptInput, options: Options) -> Prompt:
         """The prompt, truncated if `options` say so, and sure to fit the context."""
-        param = _param_of(source)
-        num_kept = options.truncate_prompt_tokens
-        if num_kept is None and options.mean_gen_len is None:
-            self._refuse_hopeless(source)
-        room = self._card.context_len - (options.mean_gen_len or 0)
+        param, num_kept = _param_of(source), options.truncate_prompt_tokens
         is_echoed = bool(options.echo) or options.prompt_logprobs is not None
-        text, ids, offsets, chat = self._encode(source, options, with_offsets=is_echoed)
-        num_dropped = 0
-        if options.mean_gen_len is not None and len(ids) > room and isinstance(source, Chat):
-            shorter = self._drop_turns(source, options, room)
-            num_dropped = len(source.messages) - len(shorter.messages)
-            text, ids, offsets, chat = self._encode(shorter, options, with_offsets=is_echoed)
+        room = self._card.context_len - (options.mean_gen_len or 0)
+        num_messages = num_tokens = 0  # that are dropped
+        if options.mean_gen_len is not None and isinstance(source, Chat):
+            shorter = self._without_old_turns(source, options, room)
+            source, num_messages = shorter, len(source.messages) - len(shorter.messages)
+        must_fit = num_kept is None and options.mean_gen_len is None
+        text, ids, offsets, chat = self._encode(
+            source, options, with_offsets=is_echoed, must_fit=must_fit
+        )
         if num_kept is not None:
             num_kept = max(self._card.context_len - 1, 1) if num_kept == -1 else num_kept
-        room_or_none = None if options.mean_gen_len is None else room
-        for most, side in ((num_kept, options.truncation_side), (room_or_none, "left")):
+        for name, most, side in (
+            ("truncate_prompt_tokens", num_kept, options.truncation_side),
+            ("mean_gen_len", None if options.mean_gen_len is None else room, "left"),
+        ):
             if most is not None and len(ids) > most:
                 frame = self.frame(source, ids, options.add_special_tokens)
+                if most <= sum(frame):
+                    message = f"{name} leaves only the tokenizer's own tokens, and none of the text"
+                    raise InvalidRequestError(message, name)
+                num_tokens = len(ids) - most if name == "mean_gen_len" else 0
                 ids, offsets = frame.cut(ids, most, side), frame.cut(offsets, most, side)
         if not ids:
             raise InvalidRequestError(f"{param} is empty: it must hold at least one token", param)
@@ -121,7 +128,8 @@ class PromptReader:
         return Prompt(
             ids=tuple(ids),
             awaits_reply=isinstance(source, Chat) and not source.continue_final_message,
-            dropped_messages=num_dropped,
+            dropped_messages=num_messages,
+            dropped_tokens=num_tokens,
             warnings=chat.warnings if chat else (),
             reply_format=chat.reply_format if chat else ReplyFormat(),
             text=text if is_echoed else "",
@@ -138,10 +146,8 @@ class PromptReader:
         self, source: PromptInput, add_special_tokens: bool | None, *, must_fit: bool
     ) -> Sequence[int]:
         """Ids that the model can read, for text to follow. There may be none."""
-        if must_fit:
-            self._refuse_hopeless(source)
         options, param = Options(add_special_tokens=add_special_tokens), _param_of(source)
-        ids = self._encode(source, options, with_offsets=False).ids
+        ids = self._encode(source, options, with_offsets=False, must_fit=must_fit).ids
         if must_fit and len(ids) > self._card.context_len:
             raise self._too_long(len(ids), param)
         checks.embedded(param, ids, self._card, self._tokenizer)
@@ -154,35 +160,45 @@ class PromptReader:
         is_added = isinstance(source, Chat) and add_special
         return Frame.of(ids, self._tokenizer) if is_added else NO_FRAME
 
-    def _drop_turns(self, chat: Chat, options: Options, room: int) -> Chat:
-        """The chat without the fewest old turns that let it fit. Its last turn always stays."""
+    def _without_old_turns(self, chat: Chat, options: Options, room: int) -> Chat:
+        def length(messages: list[Message]) -> int:
+            shorter = replace(chat, messages=messages)
+            try:
+                return len(self._encode(shorter, options, with_offsets=False, must_fit=True).ids)
+            except ContextLengthError as error:
+                return error.num_tokens
 
-        def starting_at(start: int) -> Chat:
-            return replace(chat, messages=without_turns_before(messages, start))
-
-        def fits(start: int) -> bool:
-            return len(self.tokenize(starting_at(start), options.add_special_tokens)) <= room
-
+        self._check_size(chat)
         messages = read_messages(chat.messages)
-        starts = turn_starts(messages)
-        if not starts:
+        if input_size(chat) <= _ALWAYS_COUNTED_CHARS and length(messages) <= room:
             return chat
-        return starting_at(starts[bisect_left(starts, True, hi=len(starts) - 1, key=fits)])
+        return replace(chat, messages=recent_turns(messages, room, length, self._fewest_tokens))
 
-    def _encode(self, source: PromptInput, options: Options, *, with_offsets: bool) -> _Encoded:
+    def _check_size(self, chat: Chat) -> None:
+        if input_size(chat, limit := self._config.limits.max_prompt_chars) > limit:
+            raise InvalidRequestError(
+                f"messages has more than the limit of {limit} characters. That counts roles, keys, "
+                f"tools and the template's variables too, and {_CHARS_PER_VALUE} for each value.",
+                "messages",
+            )
+
+    def _encode(
+        self, source: PromptInput, options: Options, *, with_offsets: bool, must_fit: bool = False
+    ) -> _Encoded:
+        """With `must_fit`, a long input that cannot fit is refused before it costs much."""
         param, limit = _param_of(source), self._config.limits.max_prompt_chars
         stop_if_abandoned()
-        if isinstance(source, Chat) and input_size(source, limit) > limit:
-            raise InvalidRequestError(
-                f"{param} has more than the limit of {limit} characters. That counts roles, keys, "
-                f"tools and the template's variables too, and {_CHARS_PER_VALUE} for each value.",
-                param,
-            )
+        if must_fit:
+            self._refuse_hopeless(source)
+        if isinstance(source, Chat):
+            self._check_size(source)
         if isinstance(source, str):
             if len(source) > limit:
                 message = f"{param} has {len(source)} characters; the limit is {limit}"
                 raise InvalidRequestError(message, param)
             text = checks.unicode_text(param, source)
+            if must_fit:
+                self._refuse_long_text(text, param)
             add = options.add_special_tokens is not False
             if with_offsets:
                 return _Encoded(
@@ -191,7 +207,7 @@ class PromptReader:
             return _Encoded(text, self._tokenizer.encode(text, add_special_tokens=add))
         chat = None
         if isinstance(source, Chat):
-            chat = self._render(source, options)
+            chat = self._render(source, options, must_fit=must_fit)
             ids: Sequence[int] = chat.ids
         else:
             ids = checks.token_ids(param, source, self._card.vocab_size)
@@ -204,7 +220,11 @@ class PromptReader:
         text, offsets = self._tokenizer.decode_with_offsets(ids, skip_special_tokens=skip)
         return _Encoded(text, ids, offsets, chat)
 
-    def _render(self, chat: Chat, options: Options) -> RenderedChat:
+    def _render(self, chat: Chat, options: Options, *, must_fit: bool) -> RenderedChat:
+        def check_text(text: str) -> None:
+            if must_fit:
+                self._refuse_long_text(text, "messages")
+
         try:
             template = self._template
         except LoadError as error:
@@ -214,6 +234,7 @@ class PromptReader:
             chat,
             add_special_tokens=bool(options.add_special_tokens),
             has_answer_form=options.structured is not None,
+            check_text=check_text,
         )
 
     @cached_property
@@ -232,6 +253,23 @@ class PromptReader:
             fewest = size // self._tokenizer.max_token_chars if is_text else size
             if fewest > self._card.context_len:
                 raise self._too_long(fewest, _param_of(source), is_bound=is_text)
+
+    def _refuse_long_text(self, text: str, param: str) -> None:
+        most = self._card.context_len
+        if len(text) > _ALWAYS_COUNTED_CHARS and (fewest := self._fewest_tokens(text, most)) > most:
+            raise self._too_long(fewest, param, is_bound=True)
+
+    def _fewest_tokens(self, text: str, most: float = math.inf) -> int:
+        """How many tokens the text has at least. Counting ends once they pass `most`."""
+        count = 0
+        for start in range(0, len(text), _PIECE_CHARS):
+            stop_if_abandoned()
+            piece = checks.unicode_text("messages", text[start : start + _PIECE_CHARS])
+            count += len(self._tokenizer.encode(piece, add_special_tokens=False))
+            count -= _TOKENS_PER_SEAM if start else 0
+            if count > most:
+                break
+        return count
 
     def _too_long(
         self, num_tokens: int, param: str, *, is_bound: bool = False

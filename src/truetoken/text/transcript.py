@@ -2,6 +2,7 @@
 
 from collections import deque
 
+from truetoken.text.answer_stops import AnswerStops
 from truetoken.text.stops import Stops
 from truetoken.text.tokenizer import Tokenizer
 from truetoken.types import Delta, Finish, OutputToken, Request, TokenScore
@@ -31,7 +32,11 @@ class Transcript:
         self._marker_ids = request.marker_ids
         self._token_bytes = tokenizer.token_bytes
         self._detokenizer = tokenizer.detokenizer(starts_text=request.starts_text)
-        self._stops = Stops(stopping.strings, keep_match=stopping.include_in_output)
+        self._stops = (
+            AnswerStops(stopping.strings, request.reasoning, keep_match=self._keep_ending)
+            if stopping.strings and request.reasoning
+            else Stops(stopping.strings, keep_match=self._keep_ending)
+        )
         self._num_tokens = 0
         self._num_chars = 0  # given out so far
         self._held: deque[OutputToken] = deque()  # they start in text that a stop may yet cut off

@@ -7,6 +7,7 @@ from typing import Any
 from pydantic import Field
 
 from truetoken.api.body import Body
+from truetoken.chat.unknown_fields import bounded, ignored
 from truetoken.errors import InvalidRequestError
 from truetoken.grammar.structured import FORMS, Structured
 
@@ -34,6 +35,9 @@ class StructuredFields(Body):
 
     def structured(self) -> Structured | None:
         asked = self._asked()
+        self.warnings.extend(
+            w for w in _unread(self.response_format or {}) if w not in self.warnings
+        )
         values: dict[str, Any] = {}
         for name, given in asked.items():
             if values.keys() & set(FORMS) and given.keys() & set(FORMS):
@@ -64,6 +68,19 @@ class StructuredFields(Body):
 
 def _without_nulls(values: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in values.items() if value is not None}
+
+
+def _unread(given: dict[str, Any]) -> tuple[str, ...]:
+    """Warnings of the keys of a `response_format` that have no effect. Its name is only a label."""
+    warnings = ignored(given, ("type", "json_schema", "schema"), "response_format")
+    if isinstance(inner := given.get("json_schema"), dict):
+        known = ("name", "description", "schema", "strict")
+        warnings += ignored(inner, known, "response_format.json_schema")
+        if inner.get("description"):
+            warnings += (
+                "The model does not see response_format's description; put it in a message.",
+            )
+    return bounded(warnings)
 
 
 def _read_format(given: dict[str, Any]) -> dict[str, Any]:

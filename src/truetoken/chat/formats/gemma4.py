@@ -5,15 +5,14 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from truetoken.chat import literals
-from truetoken.chat.format import CallFormat, ReasoningFormat
+from truetoken.chat.calls import CallCollector
+from truetoken.chat.format import Arguments, CallFormat, ReasoningFormat
 from truetoken.chat.messages import ToolCall
-from truetoken.chat.reply import CallCollector
 from truetoken.chat.scanner import Reading, Scanner, Sink
 from truetoken.chat.tools import NAME_CHARACTERS
 from truetoken.grammar.alternatives import Node
-from truetoken.grammar.schemas import Schema
 from truetoken.grammar.syntax import Syntax
-from truetoken.grammar.writer import GrammarWriter, quote
+from truetoken.grammar.writer import GrammarWriter, SyntaxWriter, quote, spaced
 
 _QUOTE = '<|"|>'
 
@@ -22,17 +21,25 @@ class Gemma4(CallFormat):
     names = ("gemma4",)
     opener, closer = "<|tool_call>", "<tool_call|>"
     markers = (_QUOTE,)
+    result_tags = ("<|tool_response>", "<tool_response|>")
+
+    @property
+    def syntax(self) -> SyntaxWriter:
+        return _Arguments.write
 
     def detect(self, template: str) -> bool:
         return self.opener in template and self.closer in template
 
-    def grammar(self, writer: GrammarWriter, tools: Mapping[str, Schema], is_single: bool) -> str:
-        call = " | ".join(
-            f"{writer.literal(f'call:{name}')} {writer.json(schema, _Arguments.write)}"
-            for name, schema in tools.items()
-        )
+    def grammar(self, writer: GrammarWriter, arguments: Arguments, is_single: bool) -> str:
+        call = " | ".join(f"{writer.literal(f'call:{n}')} {v}" for n, v in arguments.items())
         end = writer.literal(self.closer)
         return writer.series(f"({call}) {end}", self.opener, is_single=is_single)
+
+    def after_tags(
+        self, writer: GrammarWriter, arguments: Arguments, is_single: bool
+    ) -> dict[str, str]:
+        call = " | ".join(f"{spaced(f'call:{n}')} {value}" for n, value in arguments.items())
+        return {self.opener: f"({call}) {spaced(self.closer)}"}
 
     def parse(self, text: Scanner, calls: CallCollector) -> Reading[None]:
         yield from text.expect(self.opener)
@@ -44,8 +51,10 @@ class Gemma4(CallFormat):
         yield from literals.read_members(text, calls.add, _read_string, ":}")
         calls.close()
 
-    def write(self, calls: Sequence[ToolCall]) -> list[str]:
-        return [f"call:{call.name}{_written(dict(call.items))}" for call in calls]
+    def write(self, calls: Sequence[ToolCall]) -> str:
+        return "".join(
+            f"{self.opener}call:{call.name}{_written(call.value)}{self.closer}" for call in calls
+        )
 
 
 def _read_string(text: Scanner, out: Sink) -> Reading[bool]:

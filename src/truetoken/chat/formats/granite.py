@@ -1,34 +1,51 @@
 """Granite 3: a JSON list of calls after `<|tool_call|>`, and Granite 3.2's two headings."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from truetoken.chat import json_calls
-from truetoken.chat.format import CallFormat, ReasoningFormat
+from truetoken.chat.calls import CallCollector, CallStyle
+from truetoken.chat.format import Arguments, CallFormat, ReasoningFormat
 from truetoken.chat.messages import ToolCall
-from truetoken.chat.reply import CallCollector
 from truetoken.chat.scanner import Reading, Scanner
-from truetoken.grammar.schemas import Schema
-from truetoken.grammar.writer import GrammarWriter
+from truetoken.grammar.writer import GrammarWriter, spaced
+
+_PLAIN_TAG, _END_PLAIN_TAG = "<tool_call>", "</tool_call>"
 
 
 class Granite(CallFormat):
     names = ("granite",)
     opener = "<|tool_call|>"
     # A caller's system message replaces the one that names the tag, and the model then varies it.
-    starts = ("<tool_call>", "[")
+    other_tags = (_PLAIN_TAG,)
+    starts = ("[", "{")
 
     def detect(self, template: str) -> bool:
         return self.opener in template and "<|start_of_role|>" in template
 
-    def grammar(self, writer: GrammarWriter, tools: Mapping[str, Schema], is_single: bool) -> str:
-        return json_calls.list_grammar(writer, tools, is_single)
+    def grammar(self, writer: GrammarWriter, arguments: Arguments, is_single: bool) -> str:
+        return json_calls.list_grammar(writer, arguments, is_single)
+
+    def after_tags(
+        self, writer: GrammarWriter, arguments: Arguments, is_single: bool
+    ) -> dict[str, str]:
+        calls = json_calls.AnySpelling(writer, arguments, is_single).call_or_list
+        return {self.opener: calls, _PLAIN_TAG: f"{calls} {spaced(_END_PLAIN_TAG)}?"}
+
+    def untagged(self, writer: GrammarWriter, arguments: Arguments, is_single: bool) -> list[str]:
+        spelling = json_calls.AnySpelling(writer, arguments, is_single)
+        return [spelling.untagged_list(), spelling.untagged_call()]
 
     def parse(self, text: Scanner, calls: CallCollector) -> Reading[None]:
-        yield from text.accept(self.opener, self.starts[0])
+        tag = yield from text.accept(*self.tags)
         yield from json_calls.parse(text, calls)
+        yield from text.run()
+        if tag == _PLAIN_TAG and (yield from text.accept(_END_PLAIN_TAG)):
+            text.drain()
 
-    def write(self, calls: Sequence[ToolCall]) -> list[str]:
-        return [f"[{', '.join(map(json_calls.write, calls))}]"]
+    def write(self, calls: Sequence[ToolCall]) -> str:
+        number = CallStyle.of(calls[0].id).opening
+        tag = self.tags[number] if number < len(self.tags) else ""
+        return f"{tag}[{', '.join(map(json_calls.write, calls))}]"
 
 
 class Headings(ReasoningFormat):

@@ -2,17 +2,16 @@
 
 import hashlib
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from truetoken.chat import json_calls
-from truetoken.chat.format import CallFormat, ReasoningFormat
+from truetoken.chat.calls import CallCollector
+from truetoken.chat.format import Arguments, CallFormat, ReasoningFormat
 from truetoken.chat.messages import Message, ToolCall
-from truetoken.chat.reply import CallCollector
 from truetoken.chat.scanner import Reading, Scanner
 from truetoken.chat.tools import NAME_CHARACTERS
-from truetoken.grammar.schemas import Schema
-from truetoken.grammar.writer import GrammarWriter
+from truetoken.grammar.writer import SOME_SPACE, GrammarWriter
 
 _ARGS, _CALL_ID = "[ARGS]", "[CALL_ID]"
 _ID = re.compile(r"[A-Za-z0-9]{9}")
@@ -22,14 +21,19 @@ class Mistral(CallFormat):
     names = ("mistral",)
     opener = "[TOOL_CALLS]"
     markers = (_ARGS, _CALL_ID)
+    result_tags = ("[TOOL_RESULTS]", "[/TOOL_RESULTS]")
 
     def detect(self, template: str) -> bool:
         return self.opener in template and _ARGS in template
 
-    def grammar(self, writer: GrammarWriter, tools: Mapping[str, Schema], is_single: bool) -> str:
-        middle = f"({writer.literal(_CALL_ID)} /{_ID.pattern}/)? {writer.literal(_ARGS)}"
-        calls = (f"{writer.literal(name)} {middle} {writer.json(s)}" for name, s in tools.items())
-        return writer.series(" | ".join(calls), self.opener, is_single=is_single)
+    def grammar(self, writer: GrammarWriter, arguments: Arguments, is_single: bool) -> str:
+        return writer.series(_named_call(writer, arguments), self.opener, is_single=is_single)
+
+    def after_tags(
+        self, writer: GrammarWriter, arguments: Arguments, is_single: bool
+    ) -> dict[str, str]:
+        listed = json_calls.AnySpelling(writer, arguments, is_single).call_or_list
+        return {self.opener: f"{SOME_SPACE}? ({_named_call(writer, arguments)}) | {listed}"}
 
     def parse(self, text: Scanner, calls: CallCollector) -> Reading[None]:
         yield from text.expect(self.opener)
@@ -41,8 +45,8 @@ class Mistral(CallFormat):
             yield from text.through(_ARGS)
         yield from json_calls.parse_arguments(text, calls, name)
 
-    def write(self, calls: Sequence[ToolCall]) -> list[str]:
-        return [f"{call.name}{_ARGS}{call.text}" for call in calls]
+    def write(self, calls: Sequence[ToolCall]) -> str:
+        return "".join(f"{self.opener}{call.name}{_ARGS}{call.text}" for call in calls)
 
     def adapt(self, messages: list[Message]) -> list[Message]:
         """Several of the templates insist on ids of nine letters and digits."""
@@ -60,11 +64,16 @@ class MistralList(Mistral):
     def detect(self, template: str) -> bool:
         return self.opener in template and _ARGS not in template
 
-    def grammar(self, writer: GrammarWriter, tools: Mapping[str, Schema], is_single: bool) -> str:
-        return f'" "? {json_calls.list_grammar(writer, tools, is_single)}'
+    def grammar(self, writer: GrammarWriter, arguments: Arguments, is_single: bool) -> str:
+        return f'" "? {json_calls.list_grammar(writer, arguments, is_single)}'
 
-    def write(self, calls: Sequence[ToolCall]) -> list[str]:
-        return [f"[{', '.join(map(json_calls.write, calls))}]"]
+    def write(self, calls: Sequence[ToolCall]) -> str:
+        return f"{self.opener}[{', '.join(map(json_calls.write, calls))}]"
+
+
+def _named_call(writer: GrammarWriter, arguments: Arguments) -> str:
+    middle = f"({writer.literal(_CALL_ID)} /{_ID.pattern}/)? {writer.literal(_ARGS)}"
+    return " | ".join(f"{writer.literal(n)} {middle} {value}" for n, value in arguments.items())
 
 
 def _short(call_id: object) -> str:

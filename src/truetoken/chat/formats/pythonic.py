@@ -1,19 +1,18 @@
 """Calls written as Python, `[f(key="text"), g()]`: LFM, Olmo 3, and Llama 3.2's and 4's prompts."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from truetoken.chat import literals
-from truetoken.chat.format import CallFormat
+from truetoken.chat.calls import CallCollector
+from truetoken.chat.format import Arguments, CallFormat
 from truetoken.chat.messages import ToolCall
-from truetoken.chat.reply import CallCollector
 from truetoken.chat.scanner import Reading, Scanner
 from truetoken.chat.tools import NAME_CHARACTERS
 from truetoken.grammar.alternatives import Node
-from truetoken.grammar.schemas import Schema
 from truetoken.grammar.syntax import Syntax
-from truetoken.grammar.writer import GrammarWriter
+from truetoken.grammar.writer import GrammarWriter, SyntaxWriter, spaced
 
 
 class Pythonic(CallFormat):
@@ -23,17 +22,36 @@ class Pythonic(CallFormat):
     starts: tuple[str, ...] = ("[",)
     brackets, separator = ("[", "]"), ", "
 
+    @property
+    def syntax(self) -> SyntaxWriter:
+        return _Keywords.write
+
     def detect(self, template: str) -> bool:
         return False
 
-    def grammar(self, writer: GrammarWriter, tools: Mapping[str, Schema], is_single: bool) -> str:
-        call = " | ".join(
-            f"{writer.literal(f'{name}(')} {writer.json(schema, _Keywords.write)}"
-            for name, schema in tools.items()
-        )
+    def grammar(self, writer: GrammarWriter, arguments: Arguments, is_single: bool) -> str:
+        call = " | ".join(f"{writer.literal(f'{n}(')} {value}" for n, value in arguments.items())
         calls = writer.series(call, self.separator, is_single=is_single)
         before, after = self.brackets
         return f"{writer.literal(before)} {calls} {writer.literal(after + self.closer)}"
+
+    def after_tags(
+        self, writer: GrammarWriter, arguments: Arguments, is_single: bool
+    ) -> dict[str, str]:
+        if not self.opener:
+            return {}
+        calls = " ".join(_first_and_more(writer, arguments, is_single))
+        return {
+            self.opener: f"({spaced('[')} {calls} {spaced(']')} | {calls}) {spaced(self.closer)}"
+        }
+
+    def untagged(self, writer: GrammarWriter, arguments: Arguments, is_single: bool) -> list[str]:
+        if not self.starts:
+            return []
+        first = " | ".join(f"{writer.opening('[', f'{n}(')} {v}" for n, v in arguments.items())
+        _, more = _first_and_more(writer, arguments, is_single)
+        closer = f"{spaced(self.closer)}?" if self.closer else ""
+        return [f"({first}) {more} {spaced(']')} {closer}"]
 
     def parse(self, text: Scanner, calls: CallCollector) -> Reading[None]:
         yield from text.accept(self.opener)
@@ -55,17 +73,28 @@ class Pythonic(CallFormat):
                 text.drain()
                 return
 
-    def write(self, calls: Sequence[ToolCall]) -> list[str]:
+    def write(self, calls: Sequence[ToolCall]) -> str:
         def written(call: ToolCall) -> str:
-            pairs = (f"{key}={json.dumps(value, ensure_ascii=False)}" for key, value in call.items)
+            pairs = (f"{k}={json.dumps(v, ensure_ascii=False)}" for k, v in call.value.items())
             return f"{call.name}({', '.join(pairs)})"
 
-        return [self.separator.join(map(written, calls)).join(self.brackets)]
+        return (
+            self.opener + self.separator.join(map(written, calls)).join(self.brackets) + self.closer
+        )
+
+
+def _first_and_more(
+    writer: GrammarWriter, arguments: Arguments, is_single: bool
+) -> tuple[str, str]:
+    """The grammars of one call and of those that follow it, spaced freely."""
+    call = writer.rule(" | ".join(f"{spaced(f'{n}(')} {value}" for n, value in arguments.items()))
+    return call, "" if is_single else f"({spaced(',')}? {call})*"
 
 
 class Lfm(Pythonic):
     names = ("lfm2",)
     opener, closer = "<|tool_call_start|>", "<|tool_call_end|>"
+    result_tags = ("<|tool_response_start|>", "<|tool_response_end|>")
 
     def detect(self, template: str) -> bool:
         # The first templates show tools, and never a call.

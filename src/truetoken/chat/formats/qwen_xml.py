@@ -5,25 +5,29 @@ A value has no quotes, so only the tool's schema tells the text `1` from the num
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Sequence
 from contextlib import suppress
 from typing import Any
 
-from truetoken.chat.format import CallFormat
+from truetoken.chat.calls import CallCollector
+from truetoken.chat.format import Arguments, CallFormat
+from truetoken.chat.formats.hermes import END_RESULT, RESULT
 from truetoken.chat.literals import escaped, python_as_json
 from truetoken.chat.messages import ToolCall
-from truetoken.chat.reply import CallCollector
 from truetoken.chat.scanner import MalformedError, Reading, Scanner, Sink
 from truetoken.chat.tools import NAME_CHARACTERS
 from truetoken.grammar.alternatives import Node
-from truetoken.grammar.property_types import PropertyTypes
-from truetoken.grammar.schemas import Schema
 from truetoken.grammar.syntax import Syntax
-from truetoken.grammar.writer import GrammarWriter, quote
+from truetoken.grammar.writer import GrammarWriter, SyntaxWriter, quote, spaced
 
+_CALL, _END_CALL = "<tool_call>", "</tool_call>"
 _FUNCTION, _END_FUNCTION = "<function=", "</function>"
 _PARAMETER, _END_PARAMETER = "<parameter=", "</parameter>"
+_AFTER_A_VALUE = (_PARAMETER, _END_FUNCTION, _END_CALL)
+# Under a grammar no value holds these, so a model that forgets the closing tag is led to it.
+_NOT_IN_A_VALUE = (_END_PARAMETER, "\n<parameter", "\n</function")
 _KEY = re.compile(r"[^>\n]*")
+_NAME = re.compile(r"[^<>\n]*")  # of a tag inside a value, where another tag may follow at once
 # Where a parameter may be a string or this type, these texts are read as the type.
 _LOOKS_LIKE = {
     "number": r"-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?",
@@ -36,19 +40,31 @@ _LOOKS_LIKE = {
 
 class QwenXml(CallFormat):
     names = ("qwen3_xml", "qwen3_coder")
-    opener, closer = "<tool_call>", "</tool_call>"
-    starts = (_FUNCTION,)
+    opener, after_opener, closer = _CALL, "\n", _END_CALL
+    other_tags = (_FUNCTION,)
+    result_tags = (RESULT, END_RESULT)
+
+    @property
+    def syntax(self) -> SyntaxWriter:
+        return _Parameters.write
 
     def detect(self, template: str) -> bool:
         return all(tag in template for tag in (self.opener, _FUNCTION, _PARAMETER))
 
-    def grammar(self, writer: GrammarWriter, tools: Mapping[str, Schema], is_single: bool) -> str:
-        heads = (writer.literal(f"\n{_FUNCTION}{name}>\n") for name in tools)
-        bodies = (writer.json(schema, _Parameters.write) for schema in tools.values())
-        call = " | ".join(map(" ".join, zip(heads, bodies, strict=True)))
+    def grammar(self, writer: GrammarWriter, arguments: Arguments, is_single: bool) -> str:
+        heads = (writer.literal(f"\n{_FUNCTION}{name}>\n") for name in arguments)
+        call = " | ".join(map(" ".join, zip(heads, arguments.values(), strict=True)))
         end = writer.literal(f"\n{self.closer}")
         calls = writer.series(f"({call}) {end}", f"\n{self.opener}", is_single=is_single)
         return calls if is_single else f'{calls} "\\n"?'
+
+    def after_tags(
+        self, writer: GrammarWriter, arguments: Arguments, is_single: bool
+    ) -> dict[str, str]:
+        heads = (writer.literal(f"{name}>\n") for name in arguments)
+        call = writer.rule(" | ".join(map(" ".join, zip(heads, arguments.values(), strict=True))))
+        end = spaced(self.closer)
+        return {self.opener: f"{spaced(_FUNCTION)} {call} {end}", _FUNCTION: f"{call} {end}?"}
 
     def parse(self, text: Scanner, calls: CallCollector) -> Reading[None]:
         yield from text.accept(self.opener)
@@ -56,50 +72,113 @@ class QwenXml(CallFormat):
         yield from text.expect(_FUNCTION)
         name = yield from text.run(NAME_CHARACTERS)
         yield from text.expect(">")
-        types = PropertyTypes(calls.open(name).parameters)
+        types = calls.open(name).property_types
+        values = _ValueReader(text, types.names, takes_slips=not calls.is_constrained)
         calls.add("{")
         separator = ""
         yield from text.run()
-        while (yield from text.expect(_PARAMETER, _END_FUNCTION)) == _PARAMETER:
-            key = yield from text.run(_KEY)
-            yield from text.expect(">")
+        key = yield from values.next_key()
+        while key is not None:
             calls.add(f'{separator}"{escaped(key)}": ')
             separator = ", "
             if (allowed := types.of(key)) == {"string"}:
                 calls.add('"')
-                yield from _read_text(text, lambda piece: calls.add(escaped(piece)))
+                key = yield from values.read(key, lambda piece: calls.add(escaped(piece)))
                 calls.add('"')
             else:
                 pieces: list[str] = []
-                yield from _read_text(text, pieces.append)
+                key = yield from values.read(key, pieces.append)
                 calls.add(_as_json("".join(pieces), allowed))
         calls.add("}")
         calls.close()
 
-    def write(self, calls: Sequence[ToolCall]) -> list[str]:
+    def write(self, calls: Sequence[ToolCall]) -> str:
         def parameter(key: str, value: object) -> str:
             text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
             return f"{_PARAMETER}{key}>\n{text}\n{_END_PARAMETER}\n"
 
-        bodies = ("".join(parameter(*item) for item in call.items) for call in calls)
-        return [
-            f"\n{_FUNCTION}{call.name}>\n{body}{_END_FUNCTION}\n"
+        bodies = ("".join(parameter(*item) for item in call.value.items()) for call in calls)
+        return "\n".join(
+            f"{_CALL}\n{_FUNCTION}{call.name}>\n{body}{_END_FUNCTION}\n{_END_CALL}"
             for call, body in zip(calls, bodies, strict=True)
-        ]
+        )
 
 
-def _read_text(text: Scanner, out: Sink) -> Reading[None]:
-    """One line break at each end belongs to the tags. All other whitespace is the value's."""
-    yield from text.accept("\n")
-    while True:
-        yield from text.until(f"\n{_END_PARAMETER}", _END_PARAMETER, sink=out)
-        tag = yield from text.expect(f"\n{_END_PARAMETER}", _END_PARAMETER)
-        spaces = yield from text.run()
-        if (yield from text.peek(_PARAMETER, _END_FUNCTION)) or text.ends_inside(
-            _PARAMETER, _END_FUNCTION
-        ):
-            return
-        out(tag + spaces)  # the value only mentions the tag
+class _ValueReader:
+    """Finds where each value of one call ends.
+
+    Nothing in a value is escaped, so a tag there may be quoted, or may show that the model left
+    out a closing tag. Where both readings stay possible, the call is malformed.
+    """
+
+    def __init__(self, text: Scanner, listed: Collection[str], *, takes_slips: bool) -> None:
+        self._text, self._listed, self._takes_slips = text, listed, takes_slips
+        self._seen: set[str] = set()
+        self._has_slipped = False
+
+    def next_key(self) -> Reading[str | None]:
+        """Reads the next parameter's tag, or the call's end, which may lack `</function>`."""
+        if (yield from self._text.peek(_END_CALL)):
+            return None
+        if (yield from self._text.expect(*_AFTER_A_VALUE)) != _PARAMETER:
+            return None
+        key = yield from self._text.run(_KEY)
+        yield from self._text.expect(">")
+        return key
+
+    def read(self, key: str, out: Sink) -> Reading[str | None]:
+        """Reads the value of `key`, and returns the next key.
+
+        One line break at each end belongs to the tags. All other whitespace is the value's.
+        """
+        text, num_quoted = self._text, 0  # of the quoted parameters, those not yet closed
+        self._seen.add(key)
+        has_own_lines = bool((yield from text.accept("\n")))
+        tags = [f"\n{_END_PARAMETER}", _END_PARAMETER]
+        slips = (_PARAMETER, _END_FUNCTION) if self._takes_slips else ()
+        tags += [f"\n{tag}" for tag in (*slips, _FUNCTION) if slips]
+        tags += () if has_own_lines else slips
+        tag = yield from text.accept(*slips)  # an empty value's line break has been read already
+        while True:
+            if not tag:
+                yield from text.until(*tags, sink=out)
+                tag = yield from text.expect(*tags)
+            if tag.endswith(_FUNCTION):  # the value quotes a whole call
+                rest = (yield from text.through(_END_FUNCTION)) + _END_FUNCTION
+            elif tag.endswith(_PARAMETER):
+                name = yield from text.run(_NAME)
+                rest = name + (yield from text.accept(">"))
+                if rest != name and (not has_own_lines or (yield from text.peek("\n"))):
+                    if name not in self._seen and (name in self._listed or not self._listed):
+                        self._has_slipped = True
+                        return name
+                    num_quoted += 1
+            elif tag.endswith(_END_FUNCTION):
+                rest = (yield from text.run()) + (yield from text.accept(_END_CALL))
+                rest += yield from text.run()
+                if (yield from text.at_end()) or (yield from text.peek(_CALL)):
+                    _refuse_if(num_quoted > 0)
+                    return None
+            else:
+                rest = yield from text.run()
+                if (yield from text.peek(*_AFTER_A_VALUE)) or text.ends_inside(*_AFTER_A_VALUE):
+                    _refuse_if(num_quoted > 0)
+                    return (yield from self.next_key())
+                is_doubled = rest.endswith("\n") and (yield from text.accept(_END_PARAMETER))
+                # This may close what was taken for a slip, or may be one tag too many.
+                _refuse_if(not num_quoted and bool(self._has_slipped or is_doubled))
+                num_quoted = max(num_quoted - 1, 0)
+                if is_doubled:
+                    out(tag + rest[:-1])
+                    tag = f"\n{_END_PARAMETER}"
+                    continue
+            out(tag + rest)
+            tag = ""
+
+
+def _refuse_if(is_ambiguous: bool) -> None:
+    if is_ambiguous:
+        raise MalformedError
 
 
 def _as_json(text: str, types: set[str]) -> str:
@@ -128,7 +207,7 @@ class _Parameters(Syntax):
         options = []
         for case in cases:
             if case["type"] == "string":
-                text = self.raw_string(case, _END_PARAMETER) + (f" & ~({typed})" if typed else "")
+                text = self.raw_string(case, *_NOT_IN_A_VALUE) + (f" & ~({typed})" if typed else "")
                 options.append(self.terminal(f"({text}) {end}"))
             else:
                 options += (
