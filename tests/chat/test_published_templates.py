@@ -1,6 +1,7 @@
 """The published templates of the families that we serve, against the chats that agents make."""
 
 import json
+import random
 import re
 from datetime import date
 from functools import cache
@@ -8,10 +9,12 @@ from itertools import pairwise
 
 import published
 import pytest
+from chat import test_formats as formats
 from parrot import byte_tokenizer
 
 from truetoken.chat.jinja import Template
 from truetoken.chat.messages import Chat, left_out
+from truetoken.chat.parts import CallPart, Reasoning, Text
 from truetoken.chat.reply import ReplyReader
 from truetoken.chat.template import ChatTemplate
 from truetoken.errors import InvalidRequestError
@@ -223,6 +226,20 @@ def test_an_ordinary_chat_is_what_the_template_alone_makes_of_it(family):
     assert num_compared
 
 
+def sent_back(parts):
+    """The messages that an agent makes of a reply: the reply, and a result for each call."""
+    content, reasoning = (
+        "".join(part.text for part in parts if isinstance(part, kind)) for kind in (Text, Reasoning)
+    )
+    calls = [
+        {"id": part.id, "function": {"name": part.name, "arguments": part.text}}
+        for part in parts
+        if isinstance(part, CallPart)
+    ]
+    reply = said("assistant", content, reasoning=reasoning or None, tool_calls=calls)
+    return [reply, *(result(n) | {"tool_call_id": each["id"]} for n, each in enumerate(calls))]
+
+
 Q = '<|"|>'
 COMPACT = '{"bell":"north"}'
 
@@ -265,9 +282,43 @@ def test_a_call_that_is_sent_back_has_the_models_own_text(name, reply):
     # Nemo's template adds the call's id after the arguments.
     whole = reply + ', "arguments": {}}]' * ("Nemo" in name)
     reader = ReplyReader(first.reply_format, lambda number: f"call_{number:024x}")
-    *texts, made = reader.push(whole, (), Finish.EOS_TOKEN)
-    fields = {type(part).__name__: part.text for part in texts}
-    message = calling(call(1, made.text) | {"id": made.id}, text=fields.get("Text"))
-    message["reasoning"] = fields.get("Reasoning")
-    second = rendered(name, [*START, message, result(1) | {"tool_call_id": made.id}], [RING])
+    history = [*START, *sent_back(reader.push(whole, (), Finish.EOS_TOKEN))]
+    second = rendered(name, history, [RING])
+    assert history[-1]["role"] == "tool"
     assert second.text.startswith(first.text + reply)
+
+
+# By format, a template that writes it.
+WRITERS = {
+    "hermes": "Qwen-Qwen3-0.6B",
+    "llama3": "meta-llama-Llama-3.1-8B-Instruct",
+    "qwen_xml": "Qwen3.5-4B",
+    "gemma4": "google-gemma-4-31B-it",
+    "lfm": "LFM2.5-8B-A1B",
+    "olmo3": "olmo3_instruct",
+    "granite": "ibm-granite-granite-3.3-2B-Instruct",
+    "mistral": "mistralai-Ministral-3-14B-Reasoning-2512",
+    "mistral_list": "mistralai-Mistral-Nemo-Instruct-2407",
+    "harmony": "openai-gpt-oss-120b",
+}
+
+
+@pytest.mark.parametrize("form", formats.FAMILIES)
+def test_a_reply_that_is_cut_at_any_token_can_be_sent_back(form):
+    rng, (_, reasoning, calls) = random.Random(form), formats.FAMILIES[form]
+    asked = {"messages": START, "tools": formats.TOOLS}
+    if rendered(WRITERS[form], **asked).reply_format.is_reasoning_open:
+        reasoning = reasoning.removeprefix("<think>\n")
+    tokens = [tokenizer().token_bytes(i) for i in tokenizer().encode(reasoning + calls)]
+    for choice in ("auto", "required"):
+        chat = Chat(**asked, tool_choice=choice)
+        reply_format = template(WRITERS[form]).encode(chat).reply_format
+        for end in range(len(tokens) + 1):
+            # A free model may also go on with anything.
+            more = rng.choices(tokens, k=rng.choice([0, 0, 4])) if choice == "auto" else []
+            text = b"".join(tokens[:end] + more).decode(errors="replace")
+            finish = rng.choice([Finish.MAX_TOKENS, Finish.MAX_TOKENS, Finish.EOS_TOKEN])
+            reader = ReplyReader(reply_format, lambda number: f"call_{number:024x}")
+            history = [*START, *sent_back(reader.push(text, (), finish)), said("user", "USER_2")]
+            prompt = rendered(WRITERS[form], history, None).text
+            assert all(word in prompt for word in words(history)), text
