@@ -5,12 +5,13 @@ ARGS ?=
 DEVICE ?= cuda
 
 BIN := $(VENV)/bin
+PINS ?= --constraint constraints.txt --build-constraint constraints.txt
 KERNELS := $(wildcard csrc/*.h csrc/*.cpp csrc/*/*)
 
 # The dev packages are installed without bytecode, so Python must keep what it compiles.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install serve wheel test test-quick lint format sanitize fuzz soak gpu-check
+.PHONY: install serve wheel test test-quick lint format constraints sanitize fuzz soak gpu-check
 
 # make serve MODEL=openai-community/gpt2 ARGS="--port 8001"
 serve: $(VENV)/.installed
@@ -36,6 +37,12 @@ format: $(VENV)/.dev
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(KERNELS)
 
+# Tries the newest versions in an environment of their own, and pins them if all passes.
+constraints:
+	rm -rf .venv-newest
+	$(MAKE) VENV=.venv-newest PINS= lint test
+	.venv-newest/bin/python tools/constraints.py > constraints.txt
+
 # The next three take minutes, and are not part of CI.
 sanitize: $(VENV)/.dev
 	tools/sanitize.sh $(BIN)/python address,undefined tests/kernels tests/models/test_families.py \
@@ -43,7 +50,7 @@ sanitize: $(VENV)/.dev
 	tools/sanitize.sh $(BIN)/python thread tests/kernels
 
 fuzz: $(VENV)/.dev
-	$(BIN)/pip install --quiet --group fuzz
+	$(BIN)/pip install --quiet $(PINS) --group fuzz
 	$(BIN)/python tools/fuzz_api.py
 	$(BIN)/python tools/fuzz_parsers.py
 
@@ -62,15 +69,15 @@ wheel: $(VENV)/.created
 
 $(VENV)/.created:
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/python -m pip install --quiet 'pip>=25.1'
+	$(BIN)/python -m pip install --quiet 'pip>=25.3'
 	@touch $@
 
-$(VENV)/.installed: $(VENV)/.created pyproject.toml CMakeLists.txt $(KERNELS)
+$(VENV)/.installed: $(VENV)/.created pyproject.toml constraints.txt CMakeLists.txt $(KERNELS)
 	@echo "Installing truetoken and compiling its kernels; this takes a minute or two."
-	$(BIN)/pip install --quiet --editable .
+	$(BIN)/pip install --quiet $(PINS) --editable .
 	@touch $@
 
 # Most of these packages' modules are never imported, and compiling them all takes a minute.
-$(VENV)/.dev: $(VENV)/.created pyproject.toml | $(VENV)/.installed
-	$(BIN)/pip install --quiet --no-compile --group dev
+$(VENV)/.dev: $(VENV)/.created pyproject.toml constraints.txt | $(VENV)/.installed
+	$(BIN)/pip install --quiet --no-compile $(PINS) --group dev
 	@touch $@

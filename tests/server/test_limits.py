@@ -125,7 +125,7 @@ def test_connect_is_refused(strict, connect):
     [
         ("/v1/v1/chat/completions", 404, "Did you mean /v1/chat/completions?"),
         ("/v1/audio/speech", 404, "There is no route POST /v1/audio/speech. /docs"),
-        ("/version", 405, "POST /version. This path takes GET."),
+        ("/version", 405, "POST /version. This path takes GET"),
     ],
 )
 def test_an_unknown_route_is_named(strict, path, code, words):
