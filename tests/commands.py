@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from serving import COMMAND
 
 from truetoken.cli import commands
+from truetoken.cli.parser import CommandParser
 
 
 def command(model, *arguments):
@@ -49,3 +50,12 @@ def started(model, *arguments, **streams):
             yield process
         finally:
             process.kill()
+
+
+def parsed(name, *arguments):
+    """The parameters that a command would be called with."""
+    return CommandParser(name, commands.command_named(name)).read(list(map(str, arguments)))
+
+
+def server_config(*flags):
+    return parsed("serve", "MODEL", *flags)["server"].checked()

@@ -43,10 +43,12 @@ class Server:
         """A request's line is written after its reply has left."""
         return wait_until(lambda: re.search(pattern, self.log()))
 
-    def metrics(self):
+    def metrics(self, headers=None):
         """Each series of /metrics by name, summed over its labels."""
         totals = Counter()
-        for family in text_string_to_metric_families(self.http.get("/metrics").text):
+        for family in text_string_to_metric_families(
+            self.http.get("/metrics", headers=headers).text
+        ):
             for sample in family.samples:
                 totals[sample.name] += sample.value
         return dict(totals)
@@ -67,7 +69,7 @@ class Server:
         assert response.headers["content-type"].startswith("text/event-stream")
         *events, done, rest = response.text.split("\n\n")
         assert (done, rest) == ("data: [DONE]", "")
-        return [json.loads(event.removeprefix("data: ")) for event in events]
+        return [json.loads(each.removeprefix("data: ")) for each in events if each[0] != ":"]
 
 
 @contextmanager

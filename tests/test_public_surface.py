@@ -41,8 +41,8 @@ def library():
 def commands():
     for command in COMMANDS:
         text = subprocess.check_output([*COMMAND, command, "--help"], text=True)
-        for flags in re.findall(r"^  (-[\w-]+(?:(?:, | / )-[\w-]+)*)", text, re.MULTILINE):
-            yield from (f"truetoken {command} {flag}" for flag in re.split(", | / ", flags))
+        for flags in re.findall(r"^  (-[\w-]+(?:, -[\w-]+)*)", text, re.MULTILINE):
+            yield from (f"truetoken {command} {flag}" for flag in flags.split(", "))
 
 
 def routes(description):

@@ -11,8 +11,6 @@ from itertools import pairwise, product, starmap
 from pathlib import Path
 from types import SimpleNamespace
 
-from typer import BadParameter
-
 from truetoken.api.anthropic.request import MessagesRequest
 from truetoken.api.body import BodyReader
 from truetoken.api.caikit.bodies import GenerationBody, TaskReader
@@ -29,11 +27,12 @@ from truetoken.chat.tools import tool_use
 from truetoken.checkpoints.checkpoint import open_checkpoint
 from truetoken.checkpoints.gguf.architectures import ARCHITECTURES
 from truetoken.checkpoints.safetensors import list_tensors
-from truetoken.cli.flags import parse_size
+from truetoken.cli.flags import UsageError
+from truetoken.cli.parser import CommandParser
 from truetoken.cli.rows.formats import Format, Records, guess_format
 from truetoken.cli.rows.lines import FileError, open_source
 from truetoken.cli.rows.reader import TextRows, survey
-from truetoken.cli.server_flags import server_flags
+from truetoken.cli.serve import serve
 from truetoken.errors import InvalidRequestError, LoadError
 from truetoken.models.families import FAMILIES
 from truetoken.models.native import check_supported
@@ -171,13 +170,16 @@ def detokenizer(data):
     assert all(0 <= a <= b <= len(text) for a, b in pairwise([0, *starts]))
 
 
+_SERVE = CommandParser("serve", serve)
+
+
 def flags(data):
     text = data.decode(errors="surrogateescape")
-    with suppress(BadParameter):
-        assert parse_size(text) >= 1
-    for flag in ("api_key", "allowed_hosts", "allowed_origins"):
-        with suppress(LoadError):
-            server_flags(**{flag: [text]})
+    for flag in ("--api-key", "--allowed-hosts", "--allowed-origins", "--max-body-size"):
+        with suppress(UsageError):
+            read = _SERVE.read([f"{flag}={text}"])
+            assert read["service"].limits.max_body_bytes >= 1
+            assert read["server"].api_keys == ((text,) if flag == "--api-key" else ())
 
 
 def read_reply(reply_format, pieces, finish):

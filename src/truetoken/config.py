@@ -1,12 +1,17 @@
 """What an operator decides. The command line and the library both fill these in."""
 
-import re
 from collections.abc import Mapping
-from dataclasses import Field, dataclass, field
+from dataclasses import dataclass
 from datetime import date
-from typing import Any, Literal, get_args, get_origin
+from pathlib import Path
+from typing import Any, Literal
+
+from truetoken.errors import LoadError
+from truetoken.settings import SIZE, Topic, flag, parse_object, read_text
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+MODEL_HELP = "A Hugging Face name, a folder, a GGUF file or REPO:Q4_K_M."
+MODEL_FLAGS = ("--model", "-m")
 
 LoraDtype = Literal["auto", "float32", "float16", "bfloat16"]
 
@@ -14,72 +19,65 @@ LoraDtype = Literal["auto", "float32", "float16", "bfloat16"]
 # bits or of 8.
 Arithmetic = Literal["float32", "bfloat16", "int8", "w8a16", "w8a8"]
 
-_SIZE_TEXT = r"(\d{1,18}(?:\.\d+)?) ?(?:([kmgt])(i?b|i)?|b)?"
-
-
-def parse_size(text: str) -> int:
-    """As in vLLM, `4k` is 4,000 and `4K` is 4,096. `4kB` and `4KiB` say which they mean."""
-    match = re.fullmatch(_SIZE_TEXT, text, re.IGNORECASE | re.ASCII)
-    if match is None:
-        raise ValueError(f"{text!r} is not a number or a size such as 4GiB")
-    digits, prefix, unit = match.groups("")
-    is_binary = "i" in unit.lower() if unit else prefix.isupper()
-    power = " kmgt".index(prefix.lower())
-    size = int(float(digits) * (1024 if is_binary else 1000) ** power)
-    if size < 1:
-        raise ValueError("it must be at least 1")
-    return size
-
-
-def _setting(default: object, help: str | None, *, is_size: bool = False, **synonyms: str) -> Any:
-    """With `help`, it is a flag too. Its check follows from its type: an int is at least 1."""
-    return field(default=default, metadata={"help": help, "is_size": is_size, "synonyms": synonyms})
-
-
-def setting_type(declared: Field[Any]) -> Any:
-    """Its type without None or, for a Literal, the tuple of its words."""
-    kind = declared.type
-    if type(None) in get_args(kind):
-        kind = get_args(kind)[0]
-    return get_args(kind) if get_origin(kind) is Literal else kind
+_STAYS_FLOAT32 = (
+    "16-bit weights stay 16-bit, and the arithmetic is float32; --dtype bfloat16 is faster"
+)
 
 
 @dataclass(frozen=True, kw_only=True)
 class EngineConfig:
     """How a model is loaded and run. None leaves the choice to the loader."""
 
-    model: str = _setting(
-        DEFAULT_MODEL, "A Hugging Face name, a folder, a GGUF file or REPO:Q4_K_M."
+    model: str = flag(DEFAULT_MODEL, Topic.MODEL, MODEL_HELP, *MODEL_FLAGS, is_positional=True)
+    revision: str | None = flag(None, Topic.MODEL, "A branch, tag or commit of the model.")
+    tokenizer: str | None = flag(None, Topic.MODEL, "A model or folder whose tokenizer to use.")
+    download_dir: str | None = flag(
+        None, Topic.MODEL, "Keep downloads here, not in Hugging Face's cache.", metavar="DIR"
     )
-    revision: str | None = _setting(None, "A branch, tag or commit of the model.")
-    tokenizer: str | None = _setting(None, "A model or folder whose tokenizer to use instead.")
-    download_dir: str | None = _setting(None, "Keep downloads here, not in Hugging Face's cache.")
-    dtype: Literal["float32", "bfloat16", "int8"] = _setting(
-        "float32", "The arithmetic; auto is float32.", auto="float32"
+    trust_remote_code: bool = flag(False, Topic.MODEL, "Let a checkpoint run its own Python code.")
+    dtype: Literal["float32", "bfloat16", "int8"] = flag(
+        "float32",
+        Topic.ENGINE,
+        "The arithmetic; auto and half are float32.",
+        synonyms=dict.fromkeys(("auto", "float", "half", "float16"), "float32"),
+        remarks=dict.fromkeys(("half", "float16"), _STAYS_FLOAT32),
     )
-    quantization: Literal["int8"] | None = _setting(None, "Quantize weights at load.")
-    weight_packing: bool = _setting(True, "Do not pack bfloat16 weights into 12 bits.")
-    backend: Literal["auto", "native", "torch"] = _setting("auto", "What runs the model.")
-    device: str = _setting("cpu", "cpu, or a torch device such as cuda.")
-    trust_remote_code: bool = _setting(False, "Let a checkpoint run its own Python code.")
-    threads: int | None = _setting(None, "By default, one for each usable core.")
-    max_model_len: int | None = _setting(
-        None, "The context in tokens; by default the model's.", is_size=True
+    quantization: Literal["int8"] | None = flag(
+        None, Topic.ENGINE, "Quantize weights at load.", "--quantization", "-q"
     )
-    max_num_seqs: int = _setting(128, "The most sequences that run at once.")
-    max_num_batched_tokens: int | None = _setting(None, "The most in one step.", is_size=True)
-    max_queued_seqs: int = _setting(16384, "The most sequences admitted; more get a 429.")
-    kv_cache_memory: int | None = _setting(
-        None, "Bytes, or a size such as 4GiB; by default a share of what is free.", is_size=True
+    weight_packing: bool = flag(True, Topic.ENGINE, "Do not pack bfloat16 weights into 12 bits.")
+    backend: Literal["auto", "native", "torch"] = flag("auto", Topic.ENGINE, "What runs the model.")
+    device: str = flag("cpu", Topic.ENGINE, "cpu, or a torch device such as cuda.")
+    threads: int | None = flag(None, Topic.ENGINE, "By default, one for each usable core.", low=1)
+    max_model_len: int | None = flag(
+        None,
+        Topic.ENGINE,
+        "The context in tokens. By default auto: the model's, or as much of it as fits.",
+        synonyms={"auto": None, "-1": None},
+        **SIZE,
     )
-    # Bounds the default cache, though never below the context.
-    max_cache_tokens: int | None = _setting(None, None)
-    speculation: bool = _setting(True, "Do not draft tokens.")  # the help of --no-speculation
-    draft_model: str | None = _setting(None, "A small model that drafts tokens.")
-    # cli/lora_flags.py has the flags of these three. An adapter is a name and a path.
-    lora_modules: tuple[tuple[str, str], ...] = _setting((), None)
-    max_lora_rank: int | None = _setting(None, None)
-    lora_dtype: LoraDtype = _setting("auto", None)  # noqa: RUF009 (it is a Literal)
+    max_num_seqs: int = flag(128, Topic.ENGINE, "The most sequences that run at once.", low=1)
+    max_num_batched_tokens: int | None = flag(None, Topic.ENGINE, "The most in one step.", **SIZE)
+    max_queued_seqs: int = flag(
+        16384, Topic.ENGINE, "The most sequences admitted; more get a 429.", low=1
+    )
+    kv_cache_memory: int | None = flag(
+        None,
+        Topic.ENGINE,
+        "The cache of all the models, such as 4GiB; by default a share of what is free.",
+        *("--kv-cache-memory", "--kv-cache-memory-bytes"),
+        **SIZE,
+    )
+    max_cache_tokens: int | None = None  # bounds the default cache, though never below the context
+    speculation: bool = flag(True, Topic.ENGINE, "Do not draft tokens.")
+    draft_model: str | None = flag(
+        None, Topic.ENGINE, "A small model that drafts tokens.", metavar="MODEL"
+    )
+    lora_modules: tuple[tuple[str, str], ...] = ()  # each adapter's name and path
+    max_lora_rank: int | None = flag(None, Topic.ADAPTERS, "Refuse a higher rank.", low=1)
+    lora_dtype: LoraDtype = flag(
+        "auto", Topic.ADAPTERS, "float16 and bfloat16 round adapters' weights; auto keeps them."
+    )
 
     @property
     def arithmetic(self) -> Arithmetic:
@@ -92,33 +90,97 @@ class EngineConfig:
 class Limits:
     """The most that one call may bring or ask for."""
 
-    max_body_bytes: int = 16 * 2**20
+    max_body_bytes: int = flag(
+        16 * 2**20, Topic.LIMITS, "The largest request body.", "--max-body-size", **SIZE
+    )
     max_json_depth: int = 128
     max_json_containers: int = 200_000  # arrays and objects, each far larger parsed than written
-    max_prompts: int = 2048
-    max_prompt_chars: int = 2_000_000  # of one prompt or chat, before any truncation
-    max_choices: int = 128  # of one prompt
-    max_sequences: int = 8192  # prompts times choices
+    max_prompts: int = flag(2048, Topic.LIMITS, "The most prompts in a request.", low=1)
+    max_prompt_chars: int = flag(
+        2_000_000, Topic.LIMITS, "The most in a prompt or a chat, before any truncation.", **SIZE
+    )
+    max_choices: int = flag(128, Topic.LIMITS, "The largest n or best_of.", low=1)
+    max_sequences: int = flag(
+        8192, Topic.LIMITS, "The most prompts times choices.", "--max-request-seqs", low=1
+    )
     max_stop_strings: int = 256
     max_bad_words: int = 4096
     max_string_chars: int = 1024  # of a stop string, a bad word or a cache salt
     max_listed_token_ids: int = 1024  # in stop_token_ids or logprob_token_ids
     max_schema_chars: int = 2**20  # of a grammar, or of all the schemas of a call
-    max_logprobs: int | None = 20  # alternatives for each token; None allows the whole vocabulary
-    max_reply_entries: int = 8_000_000  # tokens and their alternatives, as they are produced
+    max_logprobs: int | None = flag(
+        20,
+        Topic.LIMITS,
+        "The most alternatives for a token; -1 allows the whole vocabulary.",
+        synonyms={"-1": None},
+        low=0,
+    )
+    max_reply_entries: int = flag(
+        8_000_000, Topic.LIMITS, "The most tokens and alternatives in a reply.", **SIZE
+    )
+
+
+def _read_template(value: str) -> str:
+    return value if "{{" in value or "{%" in value else read_text(value)
+
+
+def _read_generation_config(source: str) -> dict[str, Any]:
+    path = Path(source).expanduser()
+    path = path / "generation_config.json" if path.is_dir() else path
+    try:
+        return parse_object(read_text(path))
+    except ValueError as error:
+        raise LoadError(f"{path}: {error}") from None
+
+
+_JSON: dict[str, Any] = {"parse": parse_object, "metavar": "JSON"}
 
 
 @dataclass(frozen=True, kw_only=True)
 class ServiceConfig:
-    served_model_names: tuple[str, ...] = ()  # empty: the model's own name
-    chat_template: str | None = None  # Jinja source, in place of the checkpoint's
-    default_chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
-    chat_template_date: date | None = None  # what a template prints as today
-    tool_call_parser: str | None = None  # left out, the chat template decides
-    reasoning_parser: str | None = None
-    trust_special_tokens: bool = False
-    override_generation_config: Mapping[str, Any] = field(default_factory=dict)
-    generation_config: Mapping[str, Any] | None = None  # in place of the checkpoint's
-    auto_truncate: bool = False  # cuts a text to embed or classify that is too long
-    seed: int | None = None  # of the seeds that unseeded requests get
+    """How one model's calls are read and answered."""
+
+    served_model_names: tuple[str, ...] = flag(
+        (),
+        Topic.MODEL,
+        "Names for the API, in place of the model's own; replies carry the first.",
+        "--served-model-name",
+        metavar="NAME",
+        takes_many=True,
+    )
+    chat_template: str | None = flag(
+        None, Topic.CHAT, "A Jinja file, or the template itself.", parse=_read_template
+    )
+    default_chat_template_kwargs: Mapping[str, Any] = flag(
+        dict, Topic.CHAT, 'Variables for the template: {"enable_thinking": false}', **_JSON
+    )
+    chat_template_date: date | None = flag(
+        None,
+        Topic.CHAT,
+        "The day that a template prints as today.",
+        parse=date.fromisoformat,
+        metavar="YYYY-MM-DD",
+    )
+    tool_call_parser: str | None = flag(
+        None, Topic.CHAT, "The format of tool calls; by default the template's.", metavar="NAME"
+    )
+    reasoning_parser: str | None = flag(
+        None, Topic.CHAT, "The format of reasoning; by default the template's.", metavar="NAME"
+    )
+    trust_special_tokens: bool = flag(False, Topic.CHAT, "Read control tokens in messages as such.")
+    override_generation_config: Mapping[str, Any] = flag(
+        dict, Topic.REQUESTS, 'Sampling defaults: {"temperature": 0.2}', **_JSON
+    )
+    generation_config: Mapping[str, Any] | None = flag(
+        None,
+        Topic.REQUESTS,
+        "Whose sampling defaults: auto (the model's), vllm (none) or a folder's.",
+        parse=_read_generation_config,
+        synonyms={"auto": None, "vllm": {}},
+        metavar="SOURCE",
+    )
+    auto_truncate: bool = flag(
+        False, Topic.REQUESTS, "Cut a text that is too long to embed, rerank or classify."
+    )
+    seed: int | None = flag(None, Topic.REQUESTS, "Makes sampling repeat from run to run.")
     limits: Limits = Limits()

@@ -10,7 +10,8 @@ from tiny_model import tiny_model
 
 from truetoken.batch import BLOCK_SIZE
 from truetoken.checkpoints.checkpoint import open_checkpoint
-from truetoken.cli.models import models
+from truetoken.cli.models import ModelsFlags, models
+from truetoken.config import EngineConfig
 from truetoken.errors import LoadError
 from truetoken.models.footprint import footprint
 from truetoken.models.native import describe
@@ -21,7 +22,7 @@ COMMIT = "c" * 40
 @pytest.fixture
 def command(capsys):
     def command(model=None, download_dir=None):
-        models(model=model, revision=None, download_dir=download_dir, trust_remote_code=False)
+        models(ModelsFlags(model), EngineConfig(download_dir=download_dir))
         return capsys.readouterr().out
 
     return command

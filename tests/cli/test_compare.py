@@ -3,14 +3,16 @@
 import io
 import json
 import math
+import os
 import shutil
+import subprocess
 from contextlib import closing
 
 import numpy as np
 import pytest
 import random_models
 from commands import run_here
-from serving import MODEL
+from serving import COMMAND, MODEL
 
 from truetoken import LLM, TruetokenError
 from truetoken.cli.comparison import text as texts
@@ -120,3 +122,14 @@ def test_percentiles_of_few_values_and_of_zeros():
     histogram.add(np.array([0, 0, 0, 1e-9, 2.0]))
     found = [histogram.percentile(percent) for percent in (50, 75, 90, 100)]
     assert found == pytest.approx([0, 1e-9, 1.2, 2], rel=1e-3, abs=0)
+
+
+def test_an_ascii_locale_loses_no_report(model, tmp_path):
+    (tmp_path / "in.txt").write_text(TEXT)
+    command = [*COMMAND, "compare", model, model, tmp_path / "in.txt", "--b-dtype", "int8"]
+    ascii_only = os.environ | {"LC_ALL": "C", "PYTHONCOERCECLOCALE": "0", "PYTHONUTF8": "0"}
+    done = subprocess.run(
+        [*command, "--json", tmp_path / "out"], env=ascii_only, capture_output=True
+    )
+    assert (done.returncode, b"\\x" in done.stdout) == (0, True), done.stderr
+    assert json.loads((tmp_path / "out").read_bytes())["kl_mean"] > 0

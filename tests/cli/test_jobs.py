@@ -2,20 +2,32 @@
 
 import csv
 import json
+import os
 import random
 import resource
+from contextlib import nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
+import pyarrow.parquet
 import pytest
 from commands import run, run_here, started
 from serving import wait_until
 
 from truetoken import TruetokenError
+from truetoken.library.progress import Progress
 
 pytestmark = pytest.mark.slow
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+RECORD_KEYS = [
+    "version",
+    "settings",
+    "num_rows",
+    "date",
+    "has_error_column",
+    "has_reversible_guard",
+]
 TEXTS = [f'{i} "é",\nx' + "y" * (i % 40) for i in range(700)]
 
 
@@ -116,7 +128,7 @@ def test_another_run_is_not_resumed(model, tmp_path):
 
     run_here("score", source, "-o", output, "--model", model)
     stored, whole = json.loads(record.read_text()), output.read_text()
-    assert (list(stored), stored["version"]) == (["version", "settings"], 1)
+    assert (list(stored), stored["version"]) == (RECORD_KEYS, 2)
     assert stored["settings"]["its input"] == (
         "880553fca8fcea94e325ee2cfb48e5a985cc797f39a14cc6d3cedecfeb2ae4d2"  # SHA-256
     )
@@ -128,8 +140,8 @@ def test_another_run_is_not_resumed(model, tmp_path):
     output.write_text(whole)
     write_lines(source, "abd")
     refuses("differs .* in its input;")
-    record.write_text(json.dumps(stored | {"version": 2}))
-    refuses("another version")
+    record.write_text(json.dumps(stored | {"version": 3}))
+    refuses("a later version")
     record.unlink()
     refuses("is lost")
     with pytest.raises(TruetokenError, match="--resume needs a file"):
@@ -204,3 +216,83 @@ def test_run_batch_answers_each_route_and_each_bad_row(model, llm, tmp_path):
     assert bodies[2]["data"][0]["logprob"] == llm.score("a", ["b"])[0].logprob
     assert written[3]["error"]["param"] == "top_p"
     assert bodies[-1]["choices"][0]["text"] != bodies[-2]["choices"][0]["text"]
+
+
+def test_an_unfinished_run_is_erased_only_if_that_is_asked_for(case, model, tmp_path):
+    output = tmp_path / f"out{case.suffix}"
+    run_here(*case.arguments(output, "--model", model))
+    run_here(*case.arguments(output, "--model", model))  # a finished one is replaced
+    output.write_bytes(kept := case.unbroken[: len(case.unbroken) // 2])
+    with pytest.raises(
+        TruetokenError, match=r"holds \d+ of the \d+ rows .* --resume .* --overwrite"
+    ):
+        run_here(*case.arguments(output, "--model", tmp_path / "not even loaded"))
+    assert output.read_bytes() == kept
+    run_here(*case.arguments(output, "--overwrite", "--model", model))
+    assert case.results(output.read_bytes()) == case.results(case.unbroken)
+
+
+def replace_file(path):
+    write_lines(other := path.with_name("other"), ["text", "new"])
+    other.replace(path)
+
+
+def edit_in_place(path):
+    with path.open("r+b") as file:
+        file.seek(-3, 2)
+        file.write(b"zz")
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "words"),
+    [
+        ("in.csv", lambda path: os.truncate(path, 20_000), "in.csv was changed during the run"),
+        ("in.csv", edit_in_place, "in.csv was changed during the run"),
+        ("in.csv", replace_file, "in.csv was changed during the run"),
+        ("out.csv", Path.unlink, "out.csv was deleted or moved during the run"),
+        ("out.csv", replace_file, "another program changed .*out.csv"),
+        ("out.csv", lambda path: os.truncate(path, 10), "another program changed .*out.csv"),
+        ("in.csv", Path.touch, None),
+    ],
+)
+def test_a_file_that_changes_under_a_job_ends_it(model, tmp_path, monkeypatch, name, change, words):
+    texts = [f"{number:04} {'x' * 25}" for number in range(1000)]
+    source, output = write_lines(tmp_path / "in.csv", ["text", *texts]), tmp_path / "out.csv"
+    advance = Progress.advance
+
+    def advance_and_change(progress, count):
+        advance(progress, count)
+        if progress.done == 3:
+            change(tmp_path / name)
+
+    monkeypatch.setattr(Progress, "advance", advance_and_change)
+    with pytest.raises(TruetokenError, match=words) if words else nullcontext():
+        run_here("score", source, "-o", output, "--model", model)
+    if name == "in.csv":
+        written = [row["text"] for row in csv.DictReader(output.read_text().splitlines())]
+        assert written == texts[: len(written) if words else None]
+
+
+@pytest.mark.parametrize("flags", [(), ("--verbatim",)])
+@pytest.mark.parametrize("suffix", [".csv", ".tsv"])
+def test_a_text_keeps_its_score_through_our_own_table(model, tmp_path, suffix, flags):
+    texts = ["- app crashes", "'- quoted", "''=1", "'tis", "=A1", "@all", "-5", "'-5"]
+    source = write_lines(tmp_path / "in.jsonl", [{"text": text, "=note": text} for text in texts])
+    table, again = tmp_path / f"scored{suffix}", tmp_path / "again.jsonl"
+    run_here("score", source, "-o", table, "--model", model, *flags)
+    header, first, *_ = table.read_text().replace("\t", ",").splitlines()
+    assert header == "text,'=note,logprob,token_count,perplexity,error"
+    assert first.startswith("'- app crashes,'- app crashes,")
+    run_here("score", table, "-o", again, "--model", model, *flags)
+    rows = read_lines(again)
+    assert [row["text"] for row in rows] == [row["=note"] for row in rows] == texts
+    assert [float(row["logprob"]) for row in rows] == [row["logprob_2"] for row in rows]
+
+
+def test_a_parquet_cell_that_is_not_text_is_its_rows_error(model, llm, tmp_path):
+    cells = ["café".encode(), "café".encode("latin-1")]
+    pyarrow.parquet.write_table(pyarrow.table({"text": cells}), source := tmp_path / "in.parquet")
+    run_here("score", source, "-o", tmp_path / "out.jsonl", "--model", model)
+    good, bad = read_lines(tmp_path / "out.jsonl")
+    assert good["logprob"] == llm.score("", ["café"])[0].logprob
+    assert (bad["logprob"], "non-UTF-8 bytes" in bad["error"]) == (None, True)

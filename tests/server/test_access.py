@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import ssl
 import subprocess
 
@@ -9,30 +10,36 @@ import grpc
 import httpx
 import openai
 import pytest
+from commands import server_config
 from google.protobuf.message_factory import GetMessageClass
 from serving import COMPLETIONS
-from starlette.requests import Request
 from starlette.responses import Response
 from tiny_model import start_tiny_server
 
 from truetoken.api.caikit.descriptors import NLP_SERVICE, load_pool
-from truetoken.api.callers import caller_of
 from truetoken.api.errors import ErrorReplies
-from truetoken.cli.flags import normalize_arguments
-from truetoken.cli.server_flags import server_flags
-from truetoken.errors import LoadError
-from truetoken.server.access import ApiKeys, RefuseForeignSites, RequireKey
+from truetoken.errors import LoadError, TruetokenError
+from truetoken.server.access import ApiKeys, RequireKey
+from truetoken.server.config import ServerConfig
+from truetoken.server.foreign_sites import RefuseForeignSites
+from truetoken.service.callers import CALLER
 
 KEYS = ("first-secret", "-second_secret")
 KEY = {"Authorization": f"Bearer {KEYS[0]}"}
 FRIEND = "https://app.example.com"
-OPEN = {"/health", "/ping", "/version", "/metrics", "/docs", "/openapi.json", "/"}
+OPEN = {"/health", "/ping", "/version", "/docs", "/openapi.json", "/"}
 SMALL = {"prompt": "Hi", "max_tokens": 1}
 
 
 @pytest.fixture(scope="module")
 def guarded():
-    flags = ["--api-key", *KEYS, "--allowed-hosts", "llm.example.com", "--root-path", "/api"]
+    flags = [
+        *(f"--api-key={key}" for key in KEYS),
+        "--allowed-hosts",
+        "llm.example.com",
+        "--root-path",
+        "/api",
+    ]
     with start_tiny_server(
         *flags, "--grpc-port", "0", "--allowed-origins", f'["{FRIEND}/"]'
     ) as one:
@@ -76,10 +83,10 @@ def test_each_key_works_and_nothing_near_one_does(guarded):
 
 def test_a_route_learns_which_key_called_from_either_header():
     async def route(scope, receive, send):
-        await Response(caller_of(Request(scope)))(scope, receive, send)
+        await Response(CALLER.get().name)(scope, receive, send)
 
     async def answers(*all_headers):
-        app = RequireKey(route, ApiKeys(KEYS), ErrorReplies([]))
+        app = RequireKey(route, ApiKeys(ServerConfig(api_keys=KEYS)), ErrorReplies([]))
         async with httpx.AsyncClient(transport=httpx.ASGITransport(app)) as http:
             replies = [await http.get("http://localhost/v1/x", headers=h) for h in all_headers]
         return [reply.text if reply.is_success else reply.status_code for reply in replies]
@@ -109,7 +116,7 @@ def test_a_refusal_is_in_the_protocol_of_its_path(guarded):
 def test_a_root_path_may_be_cut_off_by_the_proxy_or_not(guarded):
     for prefix in ("", "/api"):
         assert guarded.http.post(prefix + COMPLETIONS, json=SMALL, headers=KEY).status_code == 200
-        assert "'/api/openapi.json'" in guarded.http.get(f"{prefix}/docs").text
+        assert 'href="openapi.json"' in guarded.http.get(f"{prefix}/docs").text
         own = guarded.http.post(f"{prefix}/api/v1/task/tokenization", headers=KEY)
         assert own.status_code != 404
     assert guarded.http.get("/openapi.json").json()["servers"] == [{"url": "/api"}]
@@ -145,15 +152,58 @@ def test_a_proxys_name_is_allowed_as_host_and_as_origin(guarded):
     assert status(Host="example.com") == status(Origin="https://example.com") == 403
 
 
-def test_off_loopback_a_probe_may_come_by_any_name():
-    config = server_flags(allowed_hosts=["llm.example.com"])
-    app = RefuseForeignSites(Response(), config, ErrorReplies([]), on_loopback=False)
+def status_off_loopback(flags, path="/v1/models", **headers):
+    app = RefuseForeignSites(Response(), server_config(*flags), ErrorReplies([]), on_loopback=False)
 
-    async def statuses(*paths):
+    async def status():
         async with httpx.AsyncClient(transport=httpx.ASGITransport(app)) as http:
-            return [(await http.get(f"http://pod.example{path}")).status_code for path in paths]
+            return (await http.get(f"http://10.0.0.5:8000{path}", headers=headers)).status_code
 
-    assert asyncio.run(statuses("/health", "/v1/models")) == [200, 403]
+    return asyncio.run(status())
+
+
+@pytest.mark.parametrize("flags", [(), ("--api-key", "k"), ("--allowed-hosts", "*")])
+def test_off_loopback_a_foreign_origin_is_refused_too(flags):
+    assert status_off_loopback(flags, Origin="https://page.example") == 403
+    assert status_off_loopback(flags, Origin="null") == 403
+    assert status_off_loopback(flags, Origin="http://10.0.0.5:8000") == 200
+    assert status_off_loopback((*flags, "--allowed-origins", FRIEND), Origin=FRIEND) == 200
+
+
+def test_off_loopback_only_a_key_or_the_operator_lets_a_public_name_in():
+    local = ("10.0.0.5", "[fd00::1]:80", "llm:8000", "pc.local", "host.docker.internal", "a.b.svc")
+    assert {status_off_loopback((), Host=name) for name in local} == {200}
+    for name in ("page.example.com", "10.0.0.5.nip.io", "local.example.com", "example.com."):
+        assert status_off_loopback((), Host=name) == 403
+        assert status_off_loopback((), "/health", Host=name) == 200
+        assert status_off_loopback(("--api-key", "k"), Host=name) == 200
+        assert status_off_loopback(("--allowed-hosts", name), Host=name) == 200
+        assert status_off_loopback(("--api-key", "k", "--allowed-hosts", "a.org"), Host=name) == 403
+
+
+def test_metrics_need_a_key_unless_the_operator_opens_them(guarded):
+    assert guarded.http.get("/metrics").status_code == 401
+    assert guarded.http.get("/metrics", headers=KEY).status_code == 200
+    assert ApiKeys(server_config("--api-key", "k", "--public-metrics")).is_open("GET", "/metrics")
+
+
+def test_the_page_of_routes_loads_nothing(guarded):
+    page = guarded.http.get("/docs")
+    assert page.headers["content-security-policy"].startswith("default-src 'none'; style-src 'sha")
+    assert not re.search(r"<script|<link|src=|//", page.text)
+    assert "POST /v1/completions" in page.text
+    assert "<code>stream_options.include_usage</code><td>boolean" in page.text
+
+
+def test_the_log_says_why_a_request_was_refused_and_quotes_none_of_it(guarded):
+    for reason, body, headers in (
+        ("error=invalid_api_key", "{}", {}),
+        ("error=origin_not_allowed", "{}", KEY | {"Origin": "null"}),
+        ("key=key-1 error=invalid_json", "{secret", KEY),
+        ("key=key-1 error=invalid_request:top_p", '{"prompt": "a", "top_p": "secret"}', KEY),
+    ):
+        name = guarded.http.post(COMPLETIONS, content=body, headers=headers).headers["x-request-id"]
+        guarded.wait_for_log(rf"id={name} client=\S+ ms=\d+ {reason}\n")
 
 
 def test_an_allowed_origin_gets_cors_without_a_key(guarded):
@@ -168,30 +218,19 @@ def test_an_allowed_origin_gets_cors_without_a_key(guarded):
         assert response.headers["access-control-allow-origin"] == FRIEND
 
 
-def test_keys_come_from_the_flag_then_our_variable_then_vllms(monkeypatch):
-    monkeypatch.setenv("VLLM_API_KEY", "v")
-    monkeypatch.setenv("TRUETOKEN_API_KEY", "")
-    assert server_flags().api_keys == ("v",)
-    monkeypatch.setenv("TRUETOKEN_API_KEY", "a b\n")
-    assert server_flags().api_keys == ("a", "b")
-    assert server_flags(api_key=["f"]).api_keys == ("f",)
-    spelled = normalize_arguments(["--api_key", "-a_b", "c", "--port", "1"])
-    assert spelled == ["--api-key", "-a_b", "--api-key", "c", "--port", "1"]
-
-
 @pytest.mark.parametrize(
     "flags",
     [
-        {"api_key": [""]},
-        {"allowed_origins": ["example.com"]},
-        {"allowed_origins": ['["https://a.example"']},
-        {"allowed_hosts": ["https://example.com"]},
-        {"root_path": "/a b"},
+        ("--api-key", ""),
+        ("--allowed-origins", "example.com"),
+        ("--allowed-origins", '["https://a.example"'),
+        ("--allowed-hosts", "https://example.com"),
+        ("--root-path", "/a b"),
     ],
 )
 def test_a_flag_that_could_never_match_is_refused_by_name(flags):
-    with pytest.raises(LoadError, match=next(iter(flags)).replace("_", "-")):
-        server_flags(**flags)
+    with pytest.raises(TruetokenError, match=flags[0]):
+        server_config(*flags)
 
 
 def make_certificate(folder, name, *options):
@@ -215,7 +254,7 @@ def test_bad_tls_files_are_one_line(tmp_path):
     }
     for (keyfile, certfile), words in cases.items():
         with pytest.raises(LoadError, match=words) as caught:
-            server_flags(ssl_keyfile=keyfile, ssl_certfile=certfile)
+            ServerConfig(ssl_keyfile=keyfile, ssl_certfile=certfile).checked()
         assert "\n" not in str(caught.value)
 
 
@@ -258,11 +297,13 @@ def test_each_grpc_call_has_one_line_with_its_id_and_status(guarded):
     with grpc.insecure_channel(guarded.grpc_address, [("grpc.enable_http_proxy", 0)]) as channel:
         sound = [("mm-model-id", guarded.model), ("authorization", KEY["Authorization"])]
         generate = channel.unary_unary(f"/{NLP_SERVICE}/{whole}")
-        before = guarded.metrics()["vllm:generation_tokens_total"]
+        before = guarded.metrics(headers=KEY)["vllm:generation_tokens_total"]
         _, call = generate.with_call(message(whole, 2), metadata=[*sound, ("x-request-id", "t-7")])
         assert dict(call.trailing_metadata())["x-request-id"] == "t-7"
-        guarded.wait_for_log(f"{whole} OK id=t-7 client=127.0.0.1 .* generated_tokens=2 ")
-        assert guarded.metrics()["vllm:generation_tokens_total"] == before + 2
+        guarded.wait_for_log(
+            f"{whole} OK id=t-7 client=127.0.0.1 .* key=key-1 .* generated_tokens=2 "
+        )
+        assert guarded.metrics(headers=KEY)["vllm:generation_tokens_total"] == before + 2
 
         for metadata, status in (([], "UNAUTHENTICATED"), (sound, "INVALID_ARGUMENT")):
             with pytest.raises(grpc.RpcError) as caught:

@@ -34,7 +34,7 @@ from truetoken.engine.runner import Runner
 from truetoken.errors import LoadError, MissingExtraError
 from truetoken.loading import load_engine
 from truetoken.server.app import build_app
-from truetoken.server.config import ServerConfig, Tls
+from truetoken.server.config import ServerConfig
 from truetoken.server.grpc.server import start_grpc
 from truetoken.service import Limits, ServedModels, Service, ServiceConfig
 from truetoken.text.transcript import Transcript
@@ -377,12 +377,12 @@ def test_tls(service, tmp_path):
     trust = grpc.ssl_channel_credentials(certificate.read_bytes())
 
     async def run():
-        async with serving(service, tls=Tls(key, certificate)) as (server, plain):
+        async with serving(service, ssl_keyfile=key, ssl_certfile=certificate) as (server, plain):
             assert await rpc(plain, GENERATE, NAME, text=QUESTION).code() == Code.UNAVAILABLE
             async with grpc.aio.secure_channel(f"{HOST}:{server.port}", trust, NO_PROXY) as secure:
                 assert (await rpc(secure, GENERATE, NAME, **SHORT)).generated_tokens == 2
         with pytest.raises(LoadError, match=r"key\.pem"):
-            await start(service, tls=Tls(certificate, key))
+            await start(service, ssl_keyfile=certificate, ssl_certfile=key)
 
     asyncio.run(run())
 

@@ -1,19 +1,22 @@
 """The command, its flags, and what only a server with tight settings can show."""
 
 import json
+import re
 import signal
 import socket
 import subprocess
+import sys
 import time
+from concurrent.futures import ThreadPoolExecutor, wait
 
+import httpx
 import openai
 import pytest
-import typer
 from guides import run_examples
 from serving import CHAT, COMMAND, COMPLETIONS
-from tiny_model import start_tiny_server
+from tiny_model import start_tiny_server, tiny_model
 
-from truetoken.cli.flags import parse_size
+from truetoken.settings import parse_size
 
 pytestmark = pytest.mark.slow
 
@@ -96,7 +99,8 @@ def test_ctrl_c_ends_a_running_stream_with_an_error_and_exits_cleanly():
 def failure_of(*arguments):
     result = subprocess.run([*COMMAND, "serve", *arguments], capture_output=True, text=True)
     assert result.returncode == 1
-    (line,) = result.stderr.splitlines()
+    *logged, line = result.stderr.splitlines()
+    assert all(" INFO " in each for each in logged)
     return line
 
 
@@ -114,11 +118,47 @@ def test_a_missing_template_file_is_one_line(tmp_path):
     assert "--chat-template" in failure_of("--chat-template", str(tmp_path / "none.jinja"))
 
 
+WAITS_TO_LOAD = """
+import sys, truetoken.loading as loading
+from truetoken.cli import main
+load_all = loading.load_all
+loading.load_all = lambda configs: (sys.stdin.readline(), load_all(configs))[1]
+main()
+"""
+
+
+@pytest.mark.parametrize("is_sound", [True, False])
+def test_while_a_model_loads_health_is_503_and_a_request_waits(tmp_path, is_sound):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    model = tiny_model() if is_sound else tmp_path
+    command = [sys.executable, "-c", WAITS_TO_LOAD, "serve", model, "--port", str(port)]
+    with (
+        httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=60, trust_env=False) as http,
+        ThreadPoolExecutor() as pool,
+        subprocess.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as one,
+    ):
+        try:
+            line = one.stderr.readline()
+            assert re.fullmatch(
+                rf"\d{{4}}-\d\d-\d\d \S+ INFO truetoken \S+ is loading {model}\n", line
+            )
+            waiting = pool.submit(http.post, COMPLETIONS, json={"prompt": "a", "max_tokens": 1})
+            health = http.get("/health")
+            assert (health.status_code, "is loading" in health.text) == (503, True)
+            assert not wait([waiting], timeout=0.3).done
+            one.stdin.close()
+            assert waiting.result().status_code == (200 if is_sound else 503)
+            assert http.get("/health").is_success if is_sound else one.wait(20) == 1
+        finally:
+            one.kill()
+
+
 def test_sizes():
     sizes = {"512": 512, "4k": 4000, "4K": 4096, "1.5GiB": 3 * 2**29, "2GB": 2 * 10**9}
     assert {text: parse_size(text) for text in sizes} == sizes
     for text in ("", "0", "-1", "lots", "9" * 400, "4\N{KELVIN SIGN}"):
-        with pytest.raises(typer.BadParameter):
+        with pytest.raises(ValueError, match=r"size|at least"):
             parse_size(text)
 
 

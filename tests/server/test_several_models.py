@@ -4,12 +4,12 @@ import logging
 import re
 
 import pytest
+from commands import parsed
 from prometheus_client.parser import text_string_to_metric_families
 from serving import CHAT, COMPLETIONS, start_server
 from tiny_model import tiny_model
 
 from truetoken.cli import commands
-from truetoken.cli.model_flags import ModelFlags
 from truetoken.errors import LoadError
 
 GREEDY = {"prompt": "Hello", "max_tokens": 8, "temperature": 0, "ignore_eos": True, "logprobs": 0}
@@ -56,24 +56,15 @@ def test_metrics_and_the_log_name_the_model(three):
 
 
 @pytest.fixture
-def read(monkeypatch, caplog):
-    """Runs `truetoken serve ARGUMENTS` as far as its configurations."""
-    configs = ModelFlags.configs
+def read(caplog):
+    """The configurations that `truetoken serve ARGUMENTS` would load."""
 
-    class Parsed(Exception):
-        pass
-
-    def stop_with_configs(*arguments):
-        raise Parsed(*configs(*arguments))
-
-    def run(*arguments):
-        with pytest.raises(Parsed) as caught:
-            commands.run(["serve", *map(str, arguments)])
-        return caught.value.args
+    def configs(*arguments):
+        given = parsed("serve", *arguments)
+        return given["chosen"].configs(given["engine"], given["service"])
 
     caplog.set_level(logging.INFO, "truetoken")
-    monkeypatch.setattr(ModelFlags, "configs", stop_with_configs)
-    return run
+    return configs
 
 
 def test_what_describes_one_checkpoint_holds_for_the_first_alone(read):

@@ -20,7 +20,7 @@ from truetoken.service import Limits
 logger = logging.getLogger(__name__)
 
 SMALL_BODY_BYTES = 128 * 1024  # a body up to this size never waits for a large one
-_FIELD_NAME = re.compile(r"[\w.-]{1,64}", re.ASCII)  # any other key may be a stray prompt
+FIELD_NAME = re.compile(r"[\w.-]{1,64}", re.ASCII)  # any other key may be a stray prompt
 _MAX_LOGGED_FIELDS = 256
 _MAX_NAMED_FIELDS = 32  # in one reply's warnings
 
@@ -100,7 +100,7 @@ class BodyReader:
 
     def _log_once(self, unknown: set[str]) -> None:
         for name in islice(unknown, _MAX_LOGGED_FIELDS):
-            short = name if _FIELD_NAME.fullmatch(name) else "(not a plain name)"
+            short = name if FIELD_NAME.fullmatch(name) else "(not a plain name)"
             if short not in self._logged_fields and len(self._logged_fields) < _MAX_LOGGED_FIELDS:
                 self._logged_fields.add(short)
                 logger.warning("Ignoring the unknown request field %r", short)

@@ -1,7 +1,9 @@
 """The one table from our errors to HTTP statuses, and the body that each route gives an error."""
 
 import logging
+import re
 from collections.abc import Callable, Iterable
+from http import HTTPStatus
 from typing import Any
 
 from fastapi import APIRouter
@@ -10,6 +12,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Scope
 
+from truetoken.api.body import FIELD_NAME
 from truetoken.api.paths import has_route, route_path
 from truetoken.api.replies import json_response
 from truetoken.errors import (
@@ -21,6 +24,8 @@ from truetoken.errors import (
 )
 
 logger = logging.getLogger(__name__)
+
+REFUSAL = "truetoken.refusal"  # the entry of the ASGI scope in which an error leaves its reason
 
 
 class BodyTooLargeError(InvalidRequestError):
@@ -83,6 +88,17 @@ def message_of(error: Exception) -> str:
     return str(error) if isinstance(error, TruetokenError) else "internal server error"
 
 
+def reason_of(error: Exception) -> str:
+    """Says for the log why a request failed. The message might quote a prompt, so it is unused."""
+    if isinstance(error, HTTPException):
+        return HTTPStatus(error.status_code).name.lower()
+    kind = re.sub(r"(?<!^)(?=[A-Z])", "_", type(error).__name__.removesuffix("Error")).lower()
+    if not isinstance(error, InvalidRequestError):
+        return kind
+    is_plain = error.param and FIELD_NAME.fullmatch(error.param)
+    return (error.code or kind) + (f":{error.param}" if is_plain else "")
+
+
 def log_unexpected(error: Exception) -> Exception:
     """For a stream, whose status has gone out, so that its fault travels as an event."""
     if not isinstance(error, TruetokenError):
@@ -131,6 +147,7 @@ class ErrorReplies:
         self._routers = [router for router in routers if isinstance(router, RouterWithErrors)]
 
     def to(self, scope: Scope, error: Exception) -> Response:
+        scope[REFUSAL] = reason_of(error)
         body = self._body_at(route_path(scope))(error)
         return json_response(body, status_of(error), headers_of(error))
 

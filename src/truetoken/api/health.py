@@ -8,6 +8,8 @@ from truetoken.api.replies import json_response
 from truetoken.errors import EngineDeadError
 from truetoken.service import ServedModels
 
+HEALTH_CHECKS = frozenset({"/health", "/ping"})
+
 
 def router(models: ServedModels, reader: BodyReader) -> APIRouter:
     routes = APIRouter(tags=["Server"])
@@ -17,7 +19,7 @@ def router(models: ServedModels, reader: BodyReader) -> APIRouter:
     @routes.head("/health", include_in_schema=False)
     @routes.post("/ping", include_in_schema=False)
     async def health() -> Response:
-        """200 with an empty body while the engine runs, and 503 once it has stopped."""
+        """200 with an empty body while the engine runs, and 503 before and after."""
         if not models.healthy:
             raise EngineDeadError("the engine has stopped")
         return Response()

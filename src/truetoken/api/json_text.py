@@ -14,17 +14,21 @@ _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 _DEPTH_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")  # as signed bytes
 
 
+class InvalidJsonError(InvalidRequestError):
+    """The body is no JSON object within the limits."""
+
+
 def parse_object(content: bytes, limits: Limits) -> dict[str, Any]:
     content = _as_utf8(content)
     if not content or content.isspace():
-        raise InvalidRequestError("the body is empty; send a JSON object")
+        raise InvalidJsonError("the body is empty; send a JSON object")
     _check_structure(content, limits)
     try:
         value = orjson.loads(content)
     except orjson.JSONDecodeError as error:
         raise _explain(content, error) from None
     if not isinstance(value, dict):
-        raise InvalidRequestError("the body must be a JSON object")
+        raise InvalidJsonError("the body must be a JSON object")
     return value
 
 
@@ -34,7 +38,7 @@ def _as_utf8(content: bytes) -> bytes:
     try:
         return content.decode("utf-16").encode()
     except UnicodeError:
-        raise InvalidRequestError("the body starts as UTF-16, but is not valid UTF-16") from None
+        raise InvalidJsonError("the body starts as UTF-16, but is not valid UTF-16") from None
 
 
 def _check_structure(content: bytes, limits: Limits) -> None:
@@ -49,10 +53,10 @@ def _check_structure(content: bytes, limits: Limits) -> None:
         brackets += outside_strings
     if len(brackets) > 2 * limits.max_json_containers:
         message = f"the body holds more than {limits.max_json_containers} arrays and objects"
-        raise InvalidRequestError(message)
+        raise InvalidJsonError(message)
     depths = accumulate(memoryview(brackets.translate(_DEPTH_STEPS)).cast("b"))
     if max(depths, default=0) > limits.max_json_depth:
-        raise InvalidRequestError(f"the body is nested more than {limits.max_json_depth} deep")
+        raise InvalidJsonError(f"the body is nested more than {limits.max_json_depth} deep")
 
 
 def _explain(content: bytes, error: orjson.JSONDecodeError) -> InvalidRequestError:
@@ -60,7 +64,7 @@ def _explain(content: bytes, error: orjson.JSONDecodeError) -> InvalidRequestErr
     try:
         fields = json.loads(content.decode())
     except UnicodeDecodeError as bad:
-        return InvalidRequestError(f"the body is not valid UTF-8 at byte {bad.start}")
+        return InvalidJsonError(f"the body is not valid UTF-8 at byte {bad.start}")
     except ValueError:
         fields = None
     for key, value in fields.items() if isinstance(fields, dict) else ():
@@ -68,7 +72,7 @@ def _explain(content: bytes, error: orjson.JSONDecodeError) -> InvalidRequestErr
         try:
             json.dumps(value, allow_nan=False, ensure_ascii=False).encode()
         except UnicodeEncodeError:
-            return InvalidRequestError(f"{name} holds half of a surrogate pair", name)
+            return InvalidJsonError(f"{name} holds half of a surrogate pair", name)
         except ValueError:
-            return InvalidRequestError(f"{name} holds a number that is not finite", name)
-    return InvalidRequestError(f"the body is not valid JSON: {error}")
+            return InvalidJsonError(f"{name} holds a number that is not finite", name)
+    return InvalidJsonError(f"the body is not valid JSON: {error}")

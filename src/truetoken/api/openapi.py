@@ -45,7 +45,7 @@ def describe_bodies(app: FastAPI, routers: Sequence[APIRouter], is_open: IsOpen 
 
 
 def _describe_key(description: dict[str, Any], is_open: IsOpen) -> None:
-    """Gives /docs its Authorize button."""
+    """Marks the routes that need a key."""
     description["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
     for path, operations in description["paths"].items():
         for method, operation in operations.items():

@@ -41,12 +41,11 @@ async def measure(
     workloads: Sequence[str],
     *,
     runs: int,
-    api_key: str | None,
     on_turn: Callable[[str, int], None],
 ) -> Results:
     """Without `workloads`, runs all that suit a target. `on_turn` gets the number of turns too."""
     async with AsyncExitStack() as stack:
-        turns = [(target, await _connect(target, api_key, stack)) for target in targets]
+        turns = [(target, await _connect(target, stack)) for target in targets]
         kinds = {client.generates for _, client in turns}
         names = workloads or [name for name, one in WORKLOADS.items() if one.generates in kinds]
         results = {name: {target.name: Result() for target in targets} for name in names}
@@ -73,9 +72,9 @@ async def _take_turn(workload: Workload, target: Target, client: Client, result:
         result.failure = str(error) or type(error).__name__
 
 
-async def _connect(target: Target, api_key: str | None, stack: AsyncExitStack) -> Client:
+async def _connect(target: Target, stack: AsyncExitStack) -> Client:
     """Finds the model's name, and warms the server up."""
-    headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
+    headers = {"Authorization": f"Bearer {target.api_key}"} if target.api_key else {}
     try:
         http = httpx.AsyncClient(
             base_url=target.url, headers=headers, timeout=_TIMEOUT_S, trust_env=False

@@ -1,13 +1,15 @@
 """What is measured: a server at a URL, or a model that we serve for the time being."""
 
+import os
 import re
+import secrets
 import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from pathlib import Path
 
 from truetoken.bench.limits import Probe, open_probe
@@ -22,11 +24,12 @@ class Target:
     url: str
     probe: Probe | None = None
     vocab_size: int | None = None
+    api_key: str | None = field(default=None, repr=False)
 
 
-def remote(name: str, url: str) -> Target:
+def remote(name: str, url: str, api_key: str | None) -> Target:
     """The SDKs' base URL ends in /v1, and people paste it."""
-    return Target(name, url.rstrip("/").removesuffix("/v1"))
+    return Target(name, url.rstrip("/").removesuffix("/v1"), api_key=api_key)
 
 
 @contextmanager
@@ -36,9 +39,14 @@ def local(name: str, config: EngineConfig) -> Iterator[Target]:
     probe = open_probe(checkpoint, config)
     vocab_size = (checkpoint.config.get("text_config") or checkpoint.config).get("vocab_size")
     command = [sys.executable, "-m", "truetoken", "serve", "--port", "0", *_arguments(config)]
-    with tempfile.NamedTemporaryFile() as log, subprocess.Popen(command, stderr=log) as server:
+    key = secrets.token_hex(24)  # in place of the user's own, which no target is ever sent
+    environment = os.environ | {"TRUETOKEN_API_KEY": key}
+    with (
+        tempfile.NamedTemporaryFile() as log,
+        subprocess.Popen(command, stderr=log, env=environment) as server,
+    ):
         try:
-            yield Target(name, _wait_for_url(server, Path(log.name)), probe, vocab_size)
+            yield Target(name, _wait_for_url(server, Path(log.name)), probe, vocab_size, key)
         finally:
             server.terminate()
 
@@ -52,9 +60,11 @@ def _arguments(config: EngineConfig) -> Iterator[str]:
 
 
 def _wait_for_url(server: "subprocess.Popen[bytes]", log: Path) -> str:
-    while not (serving := re.search(r"Serving .+ at (http\S+)\n", log.read_text())):
+    while not (
+        serving := re.search(r"Serving .+ at (http\S+)\n", log.read_text("utf-8", "replace"))
+    ):
         if server.poll() is not None:
-            *_, reason = "the server stopped", *log.read_text().splitlines()
+            *_, reason = "the server stopped", *log.read_text("utf-8", "replace").splitlines()
             raise LoadError(reason.removeprefix("error: "))
         time.sleep(0.05)
     return serving[1]

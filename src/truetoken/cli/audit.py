@@ -4,16 +4,15 @@ import json
 import sys
 from collections import Counter
 from contextlib import closing
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Exit, Option
-
-from truetoken.cli.flags import flag_groups, flags_of, service_flags
+from truetoken.cli.flags import Only
 from truetoken.cli.local import open_session
-from truetoken.config import EngineConfig
+from truetoken.config import MODEL_FLAGS, EngineConfig, ServiceConfig
 from truetoken.errors import TruetokenError
+from truetoken.settings import REQUIRED, Topic, flag
 
 if TYPE_CHECKING:
     from truetoken.audit.client import Client
@@ -21,31 +20,43 @@ if TYPE_CHECKING:
 
 _HAS_FAULT, _CANNOT_AUDIT = 1, 2
 _REPORT_VERSION = 1
-_SETTINGS = ("revision", "tokenizer", "backend", "device", "trust_remote_code", "threads")
+_SETTINGS = (
+    "revision",
+    "tokenizer",
+    "download_dir",
+    "backend",
+    "device",
+    "trust_remote_code",
+    "threads",
+)
 
 
-@flag_groups(engine=flags_of(*_SETTINGS))
+@dataclass(frozen=True, kw_only=True)
+class AuditFlags:
+    url: str = flag(REQUIRED, Topic.COMMAND, "The server, with or without /v1.", is_positional=True)
+    reference: str = flag(
+        REQUIRED, Topic.COMMAND, "The model that it should be serving.", metavar="MODEL"
+    )
+    name: str | None = flag(
+        None,
+        Topic.COMMAND,
+        "The model's name there; by default the reference's, or the first listed.",
+        *MODEL_FLAGS,
+    )
+    api_key: str | None = flag(
+        None, Topic.COMMAND, "Sent to that server.", variable="TRUETOKEN_AUDIT_API_KEY"
+    )
+    rate: float = flag(2, Topic.COMMAND, "The most requests a second.", low=0.01)
+    tolerance: float = flag(
+        0.15, Topic.COMMAND, "The largest mean logprob error that counts as rounding.", low=0
+    )
+    json_file: Path | None = flag(None, Topic.COMMAND, "Also write the findings here.", "--json")
+
+
 def audit(
-    url: Annotated[str, Argument(help="The server, with or without /v1.")],
-    reference: Annotated[str, Option(help="The model that it should be serving.")],
-    model: Annotated[
-        str | None, Option(help="Its name there; by default the reference's, or the first listed.")
-    ] = None,
-    api_key: Annotated[
-        str | None, Option(help="Sent to that server.", envvar="TRUETOKEN_AUDIT_API_KEY")
-    ] = None,
-    rate: Annotated[float, Option(help="The most requests a second.", min=0.01)] = 2,
-    tolerance: Annotated[
-        float, Option(help="The largest mean logprob error that counts as rounding.", min=0)
-    ] = 0.15,
-    json_file: Annotated[
-        Path | None, Option("--json", help="Also write the findings to this file.", dir_okay=False)
-    ] = None,
-    chat_template: Annotated[
-        str | None, Option(help="For the reference: a Jinja file, or the template itself.")
-    ] = None,
-    *,
-    engine: EngineConfig,
+    flags: AuditFlags,
+    engine: Annotated[EngineConfig, Only(*_SETTINGS)],
+    config: Annotated[ServiceConfig, Only("chat_template", "chat_template_date")],
 ) -> None:
     """Check an OpenAI-compatible server against a model that runs here.
 
@@ -55,19 +66,20 @@ def audit(
     from truetoken.audit.client import AuditError, Client
     from truetoken.audit.reference import Reference
 
+    reference, json_file = flags.reference, flags.json_file
     try:
         if json_file:
             json_file.open("a").close()  # a bad path should fail now
-        with closing(Client(url, api_key=api_key, requests_per_s=rate)) as client:
+        with closing(Client(flags.url, api_key=flags.api_key, requests_per_s=flags.rate)) as client:
             names = client.model_names()
-            model = model or (reference if reference in names or not names else names[0])
-            config, findings = service_flags(chat_template=chat_template), []
+            model = flags.name or (reference if reference in names or not names else names[0])
+            findings = []
             # The probes are short, and a small cache is enough for them.
             engine = replace(engine, model=reference, max_cache_tokens=4096)
-            with closing(open_session(engine, None, config)) as session:
+            with closing(open_session(engine, config)) as session:
                 ours = Reference(session)
                 print(f"Auditing {model!r} at {client.url}, against {reference}\n")
-                for finding in run.audit(client, ours, model, tolerance):
+                for finding in run.audit(client, ours, model, flags.tolerance):
                     findings.append(finding)
                     _show(finding, client)
         counts = Counter(finding.status for finding in findings)
@@ -93,8 +105,8 @@ def audit(
             raise AuditError("the server offers nothing that could be tested; see --model")
     except (TruetokenError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
-        raise Exit(_CANNOT_AUDIT) from None
-    raise Exit(_HAS_FAULT if counts["fault"] else 0)
+        sys.exit(_CANNOT_AUDIT)
+    sys.exit(_HAS_FAULT if counts["fault"] else 0)
 
 
 def _show(finding: "Finding", client: "Client") -> None:

@@ -5,16 +5,16 @@ import re
 import select
 import sys
 from contextlib import AbstractContextManager, closing, suppress
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Exit, Option
-
 from truetoken.cli import INTERRUPTED
-from truetoken.cli.flags import engine_flags, flag_groups, service_flags
-from truetoken.cli.local import ModelOption, open_session
-from truetoken.config import EngineConfig
+from truetoken.cli.flags import Only
+from truetoken.cli.local import OneModelConfig, open_session
+from truetoken.config import ServiceConfig
 from truetoken.errors import InvalidRequestError, field_names
 from truetoken.service import Chat, Options
+from truetoken.settings import Topic, flag
 from truetoken.types import Finish
 
 if TYPE_CHECKING:
@@ -34,28 +34,31 @@ _CUT_SHORT = {
 }
 
 
-@flag_groups(engine=engine_flags)
+@dataclass(frozen=True, kw_only=True)
+class ChatFlags:
+    system: str | None = flag(None, Topic.COMMAND, "The system message.", metavar="TEXT")
+    temperature: float | None = flag(None, Topic.COMMAND, "0 is greedy.", low=0)
+    top_p: float | None = flag(None, Topic.COMMAND, "Sample this share only.", low=0, high=1)
+    max_tokens: int | None = flag(None, Topic.COMMAND, "The most in one reply.", low=1)
+
+
 def chat(
-    system: Annotated[str | None, Option(help="The system message.")] = None,
-    temperature: Annotated[float | None, Option(help="0 is greedy.", min=0)] = None,
-    top_p: Annotated[float | None, Option(help="Sample this share only.", min=0, max=1)] = None,
-    max_tokens: Annotated[int | None, Option(help="The most in one reply.", min=1)] = None,
-    seed: Annotated[int | None, Option(help="Repeats a conversation exactly.")] = None,
-    chat_template: Annotated[
-        str | None, Option(help="A Jinja file, or the template itself.")
-    ] = None,
-    model_option: ModelOption = None,
-    *,
-    engine: EngineConfig,
+    flags: ChatFlags,
+    engine: OneModelConfig,
+    config: Annotated[ServiceConfig, Only(Topic.CHAT, "seed")],
 ) -> None:
     """Talk with a model in the terminal. From a pipe, each line is one message."""
-    options = Options(temperature=temperature, top_p=top_p, max_tokens=max_tokens, seed=seed)
-    config = service_flags(chat_template=chat_template)
+    options = Options(
+        temperature=flags.temperature,
+        top_p=flags.top_p,
+        max_tokens=flags.max_tokens,
+        seed=config.seed,
+    )
     for stream in (sys.stdin, sys.stdout):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="replace")
-    with closing(open_session(engine, model_option, config)) as session:
-        conversation = Conversation(session, options, system)
+    with closing(open_session(engine, config)) as session:
+        conversation = Conversation(session, options, flags.system)
         conversation.check()
         if sys.stdin.isatty():
             _converse(conversation, session.service.card.name)
@@ -148,7 +151,7 @@ def _converse(conversation: Conversation, model: str) -> None:
             return
         except KeyboardInterrupt:
             print()
-            raise Exit(INTERRUPTED) from None
+            sys.exit(INTERRUPTED)
         try:
             with _in_command_terms():
                 if not conversation.take(message):

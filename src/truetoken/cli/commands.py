@@ -1,14 +1,15 @@
 """Assembles the command line."""
 
+import difflib
+import inspect
 import logging
 from collections.abc import Sequence
 from importlib import import_module
-from typing import Annotated
-
-import typer
 
 from truetoken import __version__
-from truetoken.cli.flags import normalize_arguments
+from truetoken.cli.flags import UsageError
+from truetoken.cli.help_text import overview
+from truetoken.cli.parser import Command, CommandParser
 
 # Each is a function of that name in a module of that name.
 COMMANDS = (
@@ -25,32 +26,27 @@ COMMANDS = (
 
 
 def run(arguments: Sequence[str]) -> None:
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%H:%M:%S")
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", datefmt="%Y-%m-%d %H:%M:%S")
     logging.getLogger("truetoken").setLevel(logging.INFO)
-    app = typer.Typer(
-        add_completion=False,
-        no_args_is_help=True,
-        context_settings={"help_option_names": ["-h", "--help"]},
-        pretty_exceptions_enable=False,
-        rich_markup_mode=None,  # its tables cut long flag names short
-    )
-    app.callback()(_top_level)
-    # Only the command that will run is imported, so that a model starts loading sooner.
-    for name in [name for name in COMMANDS if name in arguments[:1]] or COMMANDS:
-        function = name.replace("-", "_")
-        app.command(name)(getattr(import_module(f"truetoken.cli.{function}"), function))
-    app(normalize_arguments(arguments), prog_name="truetoken")
-
-
-def _show_version(asked: bool) -> None:
-    if asked:
+    name, *rest = arguments or ["--help"]
+    if name == "--version":
         print(__version__)
-        raise typer.Exit
+    elif name in ("-h", "--help"):
+        docs = {name: inspect.getdoc(command_named(name)) or "" for name in COMMANDS}
+        print(overview({name: doc.partition("\n")[0] for name, doc in docs.items()}), end="")
+    elif name in COMMANDS:
+        command = command_named(name)
+        command(**CommandParser(name, command).read(rest))
+    else:
+        close = difflib.get_close_matches(name, COMMANDS, 1)
+        hint = f" (did you mean {close[0]}?)" if close else ""
+        raise UsageError(
+            f"there is no command {name.partition('=')[0]}{hint}; see truetoken --help"
+        )
 
 
-def _top_level(
-    version: Annotated[
-        bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
-    ] = False,
-) -> None:
-    """An LLM server whose logprobs are true and repeat bit for bit."""
+def command_named(name: str) -> Command:
+    """Imports this command alone, so that a model starts loading sooner."""
+    function = name.replace("-", "_")
+    command: Command = getattr(import_module(f"truetoken.cli.{function}"), function)
+    return command

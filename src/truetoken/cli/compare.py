@@ -6,18 +6,16 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
-
-from typer import Argument, Option
 
 from truetoken.cli.comparison.page import as_html
 from truetoken.cli.comparison.summary import as_text
 from truetoken.cli.comparison.text import Text, token_ids
-from truetoken.cli.flags import flag_groups, flags_of
-from truetoken.cli.jobs.columns import EncodingOption
-from truetoken.cli.local import StrideOption, open_session, unescape
+from truetoken.cli.flags import Only
+from truetoken.cli.jobs.columns import EncodingFlag
+from truetoken.cli.local import StrideFlag, open_session, unescape
 from truetoken.cli.rows.lines import FileError
 from truetoken.cli.rows.opening import STANDARD, naming_failure, open_input
 from truetoken.config import EngineConfig, ServiceConfig
@@ -26,6 +24,7 @@ from truetoken.library.arguments import start_ids
 from truetoken.library.progress import Progress
 from truetoken.library.rolling import Rolling
 from truetoken.service import Split, checks
+from truetoken.settings import REQUIRED, Topic, flag
 
 if TYPE_CHECKING:
     from truetoken.library.session import Session
@@ -36,43 +35,45 @@ _SHARED = ("tokenizer", "download_dir", "device", "trust_remote_code", "threads"
 _FLAGS = {"window": "--window", "stride": "--stride", "start_token": "--start-token"}
 
 
-@flag_groups(engine=flags_of(*_PER_MODEL, *_SHARED))
+@dataclass(frozen=True, kw_only=True)
+class CompareFlags(StrideFlag, EncodingFlag):
+    a: str = flag(
+        REQUIRED, Topic.COMMAND, "The reference: a model, named as for `serve`.", is_positional=True
+    )
+    b: str = flag(REQUIRED, Topic.COMMAND, "The model to measure against it.", is_positional=True)
+    file: str = flag(
+        REQUIRED, Topic.FILES, "A text, or a file of rows; - is standard input.", is_positional=True
+    )
+    column: str | None = flag(None, Topic.FILES, "In a file of rows, the texts' column.")
+    json_file: str | None = flag(
+        None, Topic.FILES, "A file for the figures; - is standard output.", "--json"
+    )
+    html_file: str | None = flag(None, Topic.FILES, "A file for a page with plots.", "--html")
+    b_revision: str | None = flag(None, Topic.MODEL, "--revision, for B alone.")
+    b_dtype: str | None = flag(None, Topic.ENGINE, "--dtype, for B alone.")
+    b_quantization: str | None = flag(None, Topic.ENGINE, "--quantization, for B alone.")
+    b_backend: str | None = flag(None, Topic.ENGINE, "--backend, for B alone.")
+    window: int | None = flag(
+        None, Topic.COMMAND, f"Tokens read at once; by default {_WINDOW}, if they fit.", low=2
+    )
+    start_token: str | None = flag(
+        None, Topic.COMMAND, "The token before the text; by default BOS, or else EOS."
+    )
+    differences: int = flag(10, Topic.COMMAND, "How many of the largest to show.", low=0, high=1000)
+
+
 def compare(
-    a: Annotated[str, Argument(help="The reference: a model, named as for `serve`.")],
-    b: Annotated[str, Argument(help="The model that is measured against it.")],
-    file: Annotated[str, Argument(help="A text, or a file of rows; - is standard input.")],
-    json_output: Annotated[
-        str | None, Option("--json", help="A file for the figures; - is standard output.")
-    ] = None,
-    html_output: Annotated[
-        str | None, Option("--html", help="A file for a page with plots.")
-    ] = None,
-    b_dtype: Annotated[str | None, Option(help="--dtype, for B alone.")] = None,
-    b_quantization: Annotated[str | None, Option(help="--quantization, for B alone.")] = None,
-    b_revision: Annotated[str | None, Option(help="--revision, for B alone.")] = None,
-    b_backend: Annotated[str | None, Option(help="--backend, for B alone.")] = None,
-    window: Annotated[
-        int | None, Option(help=f"Tokens read at once; by default {_WINDOW}, if they fit.", min=2)
-    ] = None,
-    stride: StrideOption = None,
-    start_token: Annotated[
-        str | None, Option(help="The token before the text; by default BOS, or else EOS.")
-    ] = None,
-    differences: Annotated[
-        int, Option(help="How many of the largest to show.", min=0, max=1000)
-    ] = 10,
-    column: Annotated[str | None, Option(help="In a file of rows, the texts' column.")] = None,
-    encoding: EncodingOption = None,
-    *,
-    engine: EngineConfig,
+    flags: CompareFlags, engine: Annotated[EngineConfig, Only(*_PER_MODEL, *_SHARED)]
 ) -> None:
     """Measure how two models differ on a text: perplexity, KL divergence and agreement."""
-    own = {"dtype": b_dtype, "quantization": b_quantization, "revision": b_revision}
-    own = {name: value for name, value in (own | {"backend": b_backend}).items() if value}
+    own = {name: value for name in _PER_MODEL if (value := getattr(flags, f"b_{name}"))}
+    window, json_output, html_output = flags.window, flags.json_file, flags.html_file
     with field_names({name: f"--b-{name}" for name in own}):
         checked = checks.engine_config(own)
-    first = replace(engine, model=a, speculation=False, max_cache_tokens=2 * (window or _WINDOW))
-    second = replace(first, model=b, **{name: getattr(checked, name) for name in own})
+    first = replace(
+        engine, model=flags.a, speculation=False, max_cache_tokens=2 * (window or _WINDOW)
+    )
+    second = replace(first, model=flags.b, **{name: getattr(checked, name) for name in own})
     outputs = {
         name: write for name, write in ((json_output, _as_json), (html_output, as_html)) if name
     }
@@ -82,35 +83,31 @@ def compare(
         _check_writable(name)
 
     with ExitStack() as stack:
-        source = stack.enter_context(open_input(file, *outputs, encoding=encoding))
-        text = Text(source, column)
+        source = stack.enter_context(open_input(flags.file, *outputs, encoding=flags.encoding))
+        text = Text(source, flags.column)
         if not (num_bytes := sum(len(piece.encode()) for piece in text)):
             raise FileError(f"{source.name} holds no text")
         sessions = [
-            stack.enter_context(closing(open_session(config, None, ServiceConfig())))
+            stack.enter_context(closing(open_session(config, ServiceConfig())))
             for config in (first, second)
         ]
         with field_names(_FLAGS):
-            start = start_token and unescape(start_token)
-            figures = _measure(sessions, text, num_bytes, window, stride, start, differences)
+            figures = _measure(sessions, text, num_bytes, flags)
     report = {"version": 1, "file": source.name, "bytes": num_bytes, **figures}
     report["a"]["name"], report["b"]["name"] = _name(first), _name(second)
 
-    print(as_text(report), file=sys.stderr if STANDARD in outputs else sys.stdout)
     for name, write in outputs.items():
         data = write(report).encode(errors="backslashreplace")
         with naming_failure(f"cannot write {name}"):
             (sys.stdout.buffer.write if name == STANDARD else Path(name).write_bytes)(data)
+    print(as_text(report), file=sys.stderr if STANDARD in outputs else sys.stdout)
 
 
 def _measure(
     sessions: list["Session"],
     text: Text,
     num_bytes: int,
-    window: int | None,
-    stride: int | None,
-    start_token: str | None,
-    num_differences: int,
+    flags: CompareFlags,
 ) -> dict[str, Any]:
     from truetoken.cli.comparison.measure import Divergence, Fit, share_tokens
 
@@ -119,7 +116,8 @@ def _measure(
         if card.is_encoder_decoder:
             raise InvalidRequestError(f"compare needs decoder-only models, and {card.name} is not")
     shorter = min(cards, key=lambda card: card.context_len)
-    rolling = Rolling.of(shorter, window or min(_WINDOW, shorter.context_len), stride)
+    rolling = Rolling.of(shorter, flags.window or min(_WINDOW, shorter.context_len), flags.stride)
+    start_token = flags.start_token and unescape(flags.start_token)
 
     def windows(session: "Session") -> Iterator[Split]:
         start = session.run(lambda service: start_ids(service, start_token))
@@ -129,7 +127,7 @@ def _measure(
     is_shared = share_tokens(a.service, b.service)
     with closing(Progress(num_bytes * (1 if is_shared else 2), "B")) as progress:
         if is_shared:
-            divergence = Divergence(a, b, num_bytes, num_differences)
+            divergence = Divergence(a, b, num_bytes, flags.differences)
             asyncio.run(progress.during(divergence.measure(windows(sessions[0]), progress)))
         else:
             for fit, session in zip((a, b), sessions, strict=True):

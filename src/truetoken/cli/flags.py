@@ -1,179 +1,149 @@
-"""Flags that several commands share. A group is a function from its flags to one config."""
+"""Finds the flags that a command's parameters declare, and turns their texts into values.
 
-import functools
-import inspect
-import json
-from collections.abc import Callable, Sequence
-from dataclasses import Field, fields
-from enum import StrEnum
-from pathlib import Path
-from typing import Annotated, Any, cast
+Each parameter of a command is a dataclass whose fields are declared with `settings.flag`.
+"""
 
-from typer import Argument, BadParameter, Option
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import MISSING, Field, dataclass, fields, is_dataclass
+from enum import Enum, EnumType
+from typing import Any, get_args, get_origin
 
-from truetoken import config
-from truetoken.config import EngineConfig, Limits, ServiceConfig
-from truetoken.errors import LoadError, plain, setting
+from truetoken.errors import LoadError, TruetokenError
+from truetoken.settings import Flag, Topic, flag_of, setting_type
 
-Command = Callable[..., None]
+logger = logging.getLogger(__name__)
 
-_KEYWORD = inspect.Parameter.KEYWORD_ONLY
-_SEVERAL_VALUES = (
-    "--served-model-name",
-    "--api-key",
-    "--allowed-hosts",
-    "--allowed-origins",
-    "--lora-modules",
-)
+_TRUTHS = {
+    **dict.fromkeys(("true", "yes", "on", "1"), True),
+    **dict.fromkeys(("false", "no", "off", "0"), False),
+}
 
 
-def flag_groups(**groups: Callable[..., object]) -> Callable[[Command], Command]:
-    """Replaces each named parameter of a command with a group's flags, and passes its result."""
-
-    def decorate(command: Command) -> Command:
-        flags = {name: inspect.signature(group).parameters for name, group in groups.items()}
-
-        @functools.wraps(command)
-        def run(**values: Any) -> None:
-            built = {
-                name: group(**{flag: values.pop(flag) for flag in flags[name]})
-                for name, group in groups.items()
-            }
-            command(**built, **values)
-
-        parameters = [
-            flag.replace(kind=_KEYWORD)
-            for name, parameter in inspect.signature(command).parameters.items()
-            for flag in (flags[name].values() if name in flags else [parameter])
-        ]
-        run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
-        run.__annotations__ = {flag.name: flag.annotation for flag in parameters}
-        return run
-
-    return decorate
+class UsageError(TruetokenError):
+    """The command line is wrong."""
 
 
-def normalize_arguments(arguments: Sequence[str]) -> list[str]:
-    """Accepts vLLM's spellings: `--max_model_len`, and several values after one flag."""
-    normal: list[str] = []
-    repeated = None
-    for argument in arguments:
-        if argument.startswith("--" if repeated else "-"):  # a key may start with a dash
-            flag, equals, value = argument.partition("=")
-            flag = flag.replace("_", "-")
-            repeated = flag if flag in _SEVERAL_VALUES and not equals else None
-            normal.append(flag + equals + value)
-        elif repeated and normal[-1] != repeated:
-            normal += [repeated, argument]
-        else:
-            normal.append(argument)
-    return normal
+class Only:
+    """In `Annotated[EngineConfig, Only("dtype", Topic.MODEL)]`, keeps these settings and topics."""
+
+    def __init__(self, *chosen: str | Topic, without: Sequence[str | Topic] = ()) -> None:
+        self._chosen, self._without = set(chosen), set(without)
+
+    def keeps(self, name: str, topic: Topic) -> bool:
+        is_chosen = not self._chosen or bool(self._chosen & {name, topic})
+        return is_chosen and not self._without & {name, topic}
 
 
-def parse_size(text: str) -> int:
-    try:
-        return config.parse_size(str(text))
-    except ValueError as error:
-        raise BadParameter(str(error)) from None
+@dataclass(frozen=True, eq=False)
+class Setting:
+    """One declared field, as the command line sees it."""
+
+    field: Field[Any]
+    flag: Flag
+
+    @property
+    def is_list(self) -> bool:
+        return get_origin(setting_type(self.field)) is tuple
+
+    @property
+    def is_required(self) -> bool:
+        return self.field.default is MISSING and self.field.default_factory is MISSING
+
+    @property
+    def kind(self) -> Any:
+        """The type of one value."""
+        kind = setting_type(self.field)
+        return get_args(kind)[0] if self.is_list else kind
+
+    @property
+    def words(self) -> dict[str, Any]:
+        """The values of a Literal or an Enum, by their words."""
+        if isinstance(self.kind, tuple | EnumType):
+            return {each.value if isinstance(each, Enum) else each: each for each in self.kind}
+        return {}
+
+    @property
+    def names(self) -> dict[str, bool | None]:
+        """Its flags. That of a switch comes with the value that it sets."""
+        own, default = self.field.name.replace("_", "-"), self.field.default
+        if self.kind is not bool:
+            usual = () if self.flag.is_positional else (f"--{own}",)
+            return dict.fromkeys(self.flag.names or usual)
+        if default is None:
+            return {f"--{own}": True, f"--no-{own}": False}
+        usual = (f"--no-{own}" if default else f"--{own}",)
+        return dict.fromkeys(self.flag.names or usual, not default)
+
+    @property
+    def metavar(self) -> str:
+        if self.words:
+            return "{" + ",".join(self.words) + "}"
+        by_type = {int: "N", float: "X"}.get(self.kind, self.field.name.rpartition("_")[2].upper())
+        return self.flag.metavar or by_type
+
+    @property
+    def name(self) -> str:
+        """What a message calls it."""
+        return next(iter(self.names), self.metavar)
+
+    def value(self, texts: Sequence[str]) -> Any:
+        """The field's value. Of several texts for one value, the last holds."""
+        try:
+            if not self.is_list:
+                return self._item(texts[-1])
+            parsed = map(self._item, texts)
+            return tuple(x for one in parsed for x in (one if isinstance(one, list) else [one]))
+        except ValueError as error:
+            raise UsageError(f"{self.name}: {error}") from None
+        except LoadError as error:
+            raise LoadError(f"{self.name}: {error.marked}") from None
+
+    def _item(self, text: str) -> Any:
+        flag, kind = self.flag, self.kind
+        if remark := flag.remarks.get(text):
+            logger.info("%s %s changes nothing here: %s", self.name, text, remark)
+        if text in (words := {**self.words, **flag.synonyms}):
+            return words[text]
+        if self.words:
+            raise ValueError(f"{text!r} is not one of {', '.join(self.words)}")
+        if flag.parse:
+            return flag.parse(text)
+        if kind is bool:
+            return parse_truth(text)
+        return self._number(text) if kind in (int, float) else kind(text)
+
+    def _number(self, text: str) -> Any:
+        try:
+            number = self.kind(text)
+        except ValueError:
+            wanted = "a whole number" if self.kind is int else "a number"
+            raise ValueError(f"{text!r} is not {wanted}") from None
+        # Negated, so that NaN fails.
+        if self.flag.low is not None and not number >= self.flag.low:
+            raise ValueError(f"it must be at least {self.flag.low}, not {text}")
+        if self.flag.high is not None and not number <= self.flag.high:
+            raise ValueError(f"it must be at most {self.flag.high}, not {text}")
+        return number
 
 
-def _flag(declared: Field[Any]) -> inspect.Parameter:
-    """The parameter from which Typer makes a setting's flag."""
-    kind, about, default = config.setting_type(declared), declared.metadata, declared.default
-    names, more = [], dict[str, Any]()
-    if about["is_size"]:
-        more = {"parser": parse_size, "metavar": "SIZE"}
-    elif kind is int:
-        more = {"min": 1}
-    elif kind is bool:  # a switch, which turns the default round
-        names, default = [plain(setting(declared.name, not default))], False
-    elif isinstance(kind, tuple):
-        kind = cast(Any, StrEnum)(declared.name, {w: w for w in (*about["synonyms"], *kind)})
-    flag = (Argument if declared.name == "model" else Option)(*names, help=about["help"], **more)
-    annotation: Any = Annotated[kind | None if default is None else kind, flag]
-    return inspect.Parameter(declared.name, _KEYWORD, default=default, annotation=annotation)
+def parse_truth(text: str) -> bool:
+    if text.lower() not in _TRUTHS:
+        raise ValueError(f"{text!r} is neither true nor false")
+    return _TRUTHS[text.lower()]
 
 
-def flags_of(*names: str, without: Sequence[str] = ()) -> Callable[..., EngineConfig]:
-    """The group of flags for these settings of EngineConfig, or else for all but `without`."""
-    known = {f.name: f for f in fields(EngineConfig) if f.metadata["help"]}
-
-    def group(**values: Any) -> EngineConfig:
-        for name, value in values.items():
-            if isinstance(value, bool):
-                values[name] = value != known[name].default
-            elif isinstance(value, StrEnum):
-                values[name] = known[name].metadata["synonyms"].get(value, value.value)
-        return EngineConfig(**values)
-
-    flags = [_flag(known[name]) for name in names or known if name not in without]
-    group.__signature__ = inspect.Signature(flags)  # type: ignore[attr-defined]
-    return group
+def settings_in(config: Any, only: Only) -> Iterator[Setting]:
+    """The flags of a dataclass, and of the dataclasses in its fields."""
+    for declared in fields(config):
+        if is_dataclass(declared.type):
+            yield from settings_in(declared.type, only)
+        elif (flag := flag_of(declared)) and only.keeps(declared.name, flag.topic):
+            yield Setting(declared, flag)
 
 
-engine_flags = flags_of()
-
-
-def service_flags(
-    served_model_name: Annotated[
-        list[str] | None, Option(help="One or more names for the API; replies carry the first.")
-    ] = None,
-    chat_template: Annotated[
-        str | None, Option(help="A Jinja file, or the template itself.")
-    ] = None,
-    default_chat_template_kwargs: Annotated[
-        str, Option(help='Variables for the template: {"enable_thinking": false}', metavar="JSON")
-    ] = "{}",
-    tool_call_parser: Annotated[
-        str | None, Option(help="The format of tool calls; by default the template's.")
-    ] = None,
-    reasoning_parser: Annotated[
-        str | None, Option(help="The format of reasoning; by default the template's.")
-    ] = None,
-    trust_special_tokens: Annotated[
-        bool, Option("--trust-special-tokens", help="Read control tokens in messages as such.")
-    ] = False,
-    override_generation_config: Annotated[
-        str, Option(help='Defaults for requests: {"temperature": 0.2}', metavar="JSON")
-    ] = "{}",
-    max_logprobs: Annotated[
-        int, Option(help="The most alternatives for a token; -1 is no limit.", min=-1)
-    ] = Limits.max_logprobs or -1,
-) -> ServiceConfig:
-    return ServiceConfig(
-        served_model_names=tuple(dict.fromkeys(served_model_name or ())),
-        chat_template=None if chat_template is None else _read_template(chat_template),
-        default_chat_template_kwargs=_read_object(
-            "--default-chat-template-kwargs",
-            default_chat_template_kwargs,
-            '{"enable_thinking": false}',
-        ),
-        tool_call_parser=tool_call_parser,
-        reasoning_parser=reasoning_parser,
-        trust_special_tokens=trust_special_tokens,
-        override_generation_config=_read_object(
-            "--override-generation-config", override_generation_config, '{"temperature": 0.2}'
-        ),
-        limits=Limits(max_logprobs=None if max_logprobs == -1 else max_logprobs),
-    )
-
-
-def _read_template(value: str) -> str:
-    if "{{" in value or "{%" in value:
-        return value
-    try:
-        return Path(value).expanduser().read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise LoadError(f"--chat-template: cannot read {value}: {error.strerror}") from None
-    except UnicodeError:
-        raise LoadError(f"--chat-template: {value} is not UTF-8 text") from None
-
-
-def _read_object(flag: str, text: str, example: str) -> dict[str, Any]:
-    try:
-        settings = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise LoadError(f"{flag} is not valid JSON: {error}") from None
-    if not isinstance(settings, dict):
-        raise LoadError(f"{flag} must be an object: {example}")
-    return settings
+def filled(config: Any, values: Mapping[Field[Any], Any]) -> Any:
+    """An instance of a dataclass, with the values that were given for its fields."""
+    own = {f.name: values[f] for f in fields(config) if f in values}
+    inner = {f.name: filled(f.type, values) for f in fields(config) if is_dataclass(f.type)}
+    return config(**own, **inner)

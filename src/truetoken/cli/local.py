@@ -4,22 +4,25 @@ import logging
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated
 
-from typer import BadParameter, Option
-
 from truetoken.cli import INTERRUPTED
-from truetoken.config import DEFAULT_MODEL, EngineConfig
-from truetoken.service import ServiceConfig
+from truetoken.cli.flags import Only
+from truetoken.config import EngineConfig, ServiceConfig
+from truetoken.settings import Topic, flag
 
 if TYPE_CHECKING:
     from truetoken.library.session import Session
 
-ModelOption = Annotated[str | None, Option("--model", "-m", help="Another way to give MODEL.")]
-StrideOption = Annotated[
-    int | None, Option(help="The tokens by which a window moves on; by default all but one.", min=1)
-]
+OneModelConfig = Annotated[EngineConfig, Only(without=[Topic.ADAPTERS])]
+
+
+@dataclass(frozen=True)
+class StrideFlag:
+    stride: int | None = flag(
+        None, Topic.COMMAND, "The tokens by which a window moves on; by default all but one.", low=1
+    )
 
 
 @contextmanager
@@ -32,13 +35,11 @@ def loading() -> Iterator[None]:
         os._exit(INTERRUPTED)  # the threads of a download would hold up a normal exit
 
 
-def open_session(engine: EngineConfig, model: str | None, config: ServiceConfig) -> "Session":
-    if model is not None and engine.model not in (model, DEFAULT_MODEL):
-        raise BadParameter(f"give MODEL or --model, not both {engine.model} and {model}")
+def open_session(engine: EngineConfig, config: ServiceConfig) -> "Session":
     with loading():
         from truetoken.library.session import Session
 
-        return Session(replace(engine, model=model or engine.model), config)
+        return Session(engine, config)
 
 
 def unescape(text: str) -> str:

@@ -1,135 +1,116 @@
-"""Which models `truetoken serve` loads, and which of its flags hold for each."""
+"""Which models and adapters `serve` and `run-batch` load, and which flags hold for each."""
 
 import json
 import logging
-from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Annotated, Any
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Annotated, NamedTuple
 
-from typer import Argument, BadParameter, Option
-
-from truetoken.cli.flags import flags_of, parse_size
-from truetoken.config import DEFAULT_MODEL, EngineConfig, ServiceConfig, setting_type
+from truetoken.cli.flags import Only
+from truetoken.cli.vllm_flags import VllmFlags
+from truetoken.config import DEFAULT_MODEL, MODEL_FLAGS, MODEL_HELP, EngineConfig, ServiceConfig
 from truetoken.errors import LoadError
+from truetoken.settings import Topic, flag
 
 logger = logging.getLogger(__name__)
 
-_DTYPES = setting_type(EngineConfig.__dataclass_fields__["dtype"])
-_SIZE: dict[str, Any] = {"parser": parse_size, "metavar": "SIZE"}
-# `model_flags` has these in the wider forms that vLLM takes.
-_WIDER = ("model", "dtype", "max_model_len", "kv_cache_memory")
-
-other_engine_flags = flags_of(without=_WIDER)
+SharedEngineConfig = Annotated[EngineConfig, Only(without=["model"])]
 
 
-@dataclass(frozen=True)
+class LoraModule(NamedTuple):
+    name: str
+    path: str
+    base_model_name: str | None = None
+
+
+def _parse_module(text: str) -> LoraModule:
+    try:
+        is_json = text.lstrip().startswith("{")
+        module = LoraModule(**json.loads(text)) if is_json else LoraModule(*text.split("=", 1))
+        if module.name and module.path and all(isinstance(v, str | None) for v in module):
+            return module
+    except (TypeError, ValueError, RecursionError):
+        pass
+    raise LoadError(
+        f"{text!r:.200} is neither NAME=PATH nor a JSON object "
+        'with "name", "path" and perhaps "base_model_name"'
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
 class ModelFlags:
-    models: list[str]
-    engine_settings: dict[str, Any]
-    service_settings: dict[str, Any]
+    model: tuple[str, ...] = flag(
+        (DEFAULT_MODEL,),
+        Topic.MODEL,
+        f"{MODEL_HELP} [default: {DEFAULT_MODEL}]",
+        *MODEL_FLAGS,
+        is_positional=True,
+    )
+    enable_lora: bool = flag(False, Topic.ADAPTERS, "Serve LoRA adapters beside the model.")
+    lora_modules: tuple[LoraModule, ...] = flag(
+        (),
+        Topic.ADAPTERS,
+        "Adapters, of which a request's model chooses one.",
+        parse=_parse_module,
+        metavar="NAME=PATH",
+        takes_many=True,
+    )
+    vllm: VllmFlags = field(default_factory=VllmFlags)
 
     def configs(
         self, engine: EngineConfig, service: ServiceConfig
     ) -> tuple[list[EngineConfig], list[ServiceConfig]]:
         """One of each for every model. What describes one checkpoint holds for the first alone."""
-        first, *others = self.models
-        engine = replace(engine, model=first, **self.engine_settings)
-        service = replace(service, **self.service_settings)
-        names = self._names(service.served_model_names)
+        self.vllm.check()
+        if repeated := _repeated(self.model):
+            raise LoadError(f"the model {repeated} is named twice")
+        names = self._names(tuple(dict.fromkeys(service.served_model_names)))
         shared_engine = replace(engine, revision=None, tokenizer=None, draft_model=None)
         shared_service = ServiceConfig(
+            chat_template_date=service.chat_template_date,
             trust_special_tokens=service.trust_special_tokens,
+            auto_truncate=service.auto_truncate,
             seed=service.seed,
             limits=service.limits,
         )
-        engines = [engine, *(replace(shared_engine, model=model) for model in others)]
-        services = [service, *(shared_service for _ in others)]
-        named = zip(services, names, strict=True)
-        return engines, [replace(one, served_model_names=own) for one, own in named]
+        engines, services = list[EngineConfig](), list[ServiceConfig]()
+        for model, own_names, adapters in zip(
+            self.model, names, self._adapters(names), strict=True
+        ):
+            is_first = not engines
+            engines.append(
+                replace(engine if is_first else shared_engine, model=model, lora_modules=adapters)
+            )
+            services.append(
+                replace(service if is_first else shared_service, served_model_names=own_names)
+            )
+        return engines, services
 
     def _names(self, given: tuple[str, ...]) -> list[tuple[str, ...]]:
-        if len(self.models) == 1:
+        if len(self.model) == 1:
             return [given]
-        if len(given) not in (0, 1, len(self.models)):
+        if len(given) not in (0, 1, len(self.model)):
             raise LoadError(
-                f"--served-model-name has {len(given)} different names for {len(self.models)} "
+                f"--served-model-name has {len(given)} different names for {len(self.model)} "
                 "models; give one for each, in order, or one for the first alone"
             )
-        return [given[position : position + 1] for position in range(len(self.models))]
+        return [given[position : position + 1] for position in range(len(self.model))]
+
+    def _adapters(self, served_names: list[tuple[str, ...]]) -> list[tuple[tuple[str, str], ...]]:
+        """Each adapter goes to the model that its base_model_name names, or else to the first."""
+        if repeated := _repeated([module.name for module in self.lora_modules]):
+            raise LoadError(f"--lora-modules has the name {repeated!r} twice")
+        names = [(model, *own) for model, own in zip(self.model, served_names, strict=True)]
+        adapters: list[list[tuple[str, str]]] = [[] for _ in names]
+        for name, path, base in self.lora_modules:
+            position = next((at for at, own in enumerate(names) if base in own), None)
+            if position is None and base is not None:
+                if len(names) > 1:
+                    raise LoadError(f"--lora-modules: no served model has the name {base!r}")
+                logger.info("The adapter %s names %s, and runs on %s", name, base, self.model[0])
+            adapters[position or 0].append((name, path))
+        return list(map(tuple, adapters))
 
 
-def _parse_dtype(text: str) -> str:
-    if text in ("half", "float16"):
-        logger.info(
-            "--dtype %s changes nothing here: 16-bit weights stay 16-bit, and the arithmetic is "
-            "float32; --dtype bfloat16 is faster",
-            text,
-        )
-    elif text not in ("auto", "float", *_DTYPES):
-        raise BadParameter(f"{text!r} is not one of auto, {', '.join(_DTYPES)}")
-    return text if text in _DTYPES else "float32"
-
-
-def _parse_context(text: str) -> int | None:
-    """Our default is vLLM's `auto`: the model's context, or as much of it as fits."""
-    return None if text in ("auto", "-1") else parse_size(text)
-
-
-def model_flags(
-    models: Annotated[
-        list[str] | None,
-        Argument(help=f"Hub names, folders or GGUF files. By default {DEFAULT_MODEL}."),
-    ] = None,
-    model: Annotated[list[str] | None, Option(help="Another way to name a model.")] = None,
-    dtype: Annotated[
-        str,
-        Option(
-            help="The arithmetic; auto is float32.",
-            parser=_parse_dtype,
-            metavar=f"[auto|{'|'.join(_DTYPES)}]",
-        ),
-    ] = "auto",
-    max_model_len: Annotated[
-        int | None,
-        Option(help="The longest context in tokens, or auto.", parser=_parse_context, metavar="N"),
-    ] = None,
-    kv_cache_memory: Annotated[
-        int | None,
-        Option(
-            "--kv-cache-memory",
-            "--kv-cache-memory-bytes",
-            help="For all the models, such as 4GiB; by default a share of what is free.",
-            **_SIZE,
-        ),
-    ] = None,
-    generation_config: Annotated[
-        str, Option(help="Whose sampling defaults: auto (the model's), vllm (none) or a folder's.")
-    ] = "auto",
-    seed: Annotated[int | None, Option(help="Seeds the requests that bring no seed.")] = None,
-) -> ModelFlags:
-    if models and model:
-        logger.warning("--model %s is overridden by %s", " ".join(model), " ".join(models))
-    chosen = models or model or [DEFAULT_MODEL]
-    if repeated := [name for name in chosen if chosen.count(name) > 1]:
-        raise LoadError(f"the model {repeated[0]} is named twice")
-    return ModelFlags(
-        chosen,
-        {"dtype": dtype, "max_model_len": max_model_len, "kv_cache_memory": kv_cache_memory},
-        {"generation_config": _read_generation_config(generation_config), "seed": seed},
-    )
-
-
-def _read_generation_config(source: str) -> dict[str, Any] | None:
-    if source in ("auto", "vllm"):
-        return None if source == "auto" else {}
-    path = Path(source).expanduser()
-    path = path / "generation_config.json" if path.is_dir() else path
-    try:
-        settings = json.loads(path.read_bytes())
-    except OSError as error:
-        raise LoadError(f"--generation-config: cannot read {path}: {error.strerror}") from None
-    except (ValueError, RecursionError):
-        settings = None
-    if not isinstance(settings, dict):
-        raise LoadError(f"--generation-config: {path} does not hold a JSON object")
-    return settings
+def _repeated(names: Sequence[str]) -> str | None:
+    return next((name for name in names if names.count(name) > 1), None)

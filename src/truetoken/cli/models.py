@@ -1,26 +1,31 @@
 """`truetoken models`."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Annotated
 
-from typer import Argument
-
-from truetoken.cli.flags import flag_groups, flags_of
-from truetoken.config import EngineConfig
+from truetoken.cli.flags import Only
+from truetoken.config import MODEL_FLAGS, EngineConfig
 from truetoken.errors import LoadError, plain
 from truetoken.machine import available_memory, size_text
+from truetoken.settings import Topic, flag
 
 _SHORT_CONTEXT = 2048  # what a model needs room for, to be said to fit
 
 
-@flag_groups(config=flags_of("revision", "download_dir", "trust_remote_code"))
+@dataclass(frozen=True)
+class ModelsFlags:
+    model: str | None = flag(
+        None, Topic.MODEL, "A model to look at, as for `serve`.", *MODEL_FLAGS, is_positional=True
+    )
+
+
 def models(
-    model: Annotated[str | None, Argument(help="A model to look at, named as for `serve`.")] = None,
-    *,
-    config: EngineConfig,
+    flags: ModelsFlags,
+    config: Annotated[EngineConfig, Only("revision", "download_dir", "trust_remote_code")],
 ) -> None:
     """List the downloaded models, or say how one would run without downloading its weights."""
-    for line in _listing(config) if model is None else _report(model, config):
+    for line in _listing(config) if flags.model is None else _report(flags.model, config):
         print("".join(char if char.isprintable() else "?" for char in line))
 
 

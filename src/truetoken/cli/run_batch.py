@@ -8,25 +8,22 @@ import re
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Any
 
-from typer import Option
-
-from truetoken.cli.flags import flag_groups, service_flags
-from truetoken.cli.jobs.columns import EncodingOption
-from truetoken.cli.jobs.output import check_output
-from truetoken.cli.jobs.run import CACHE_TOKENS, Job, ResumeOption, run_job
+from truetoken.cli.flags import Only, settings_in
+from truetoken.cli.jobs.columns import EncodingFlag
+from truetoken.cli.jobs.destination import OUTPUT_FLAGS, Destination, RestartFlags
+from truetoken.cli.jobs.run import CACHE_TOKENS, Job, run_job
 from truetoken.cli.local import loading
-from truetoken.cli.lora_flags import LoraFlags, lora_flags
-from truetoken.cli.model_flags import ModelFlags, model_flags, other_engine_flags
+from truetoken.cli.model_flags import ModelFlags, SharedEngineConfig
 from truetoken.cli.rows.formats import Format, Records
 from truetoken.cli.rows.opening import open_input
 from truetoken.cli.rows.reader import Notes, Row, survey
-from truetoken.cli.vllm_flags import vllm_flags
-from truetoken.config import EngineConfig, ServiceConfig
+from truetoken.config import Limits, ServiceConfig
 from truetoken.errors import EngineDeadError
 from truetoken.service import ServedModels
 from truetoken.service.preparation import SEEDS_OF_TASK
+from truetoken.settings import REQUIRED, Topic, flag
 
 if TYPE_CHECKING:
     from starlette.types import ASGIApp
@@ -36,37 +33,31 @@ _ROWS_IN_FLIGHT = 256
 _RETRY_S = 0.1
 
 
-@flag_groups(
-    chosen=model_flags,
-    engine=other_engine_flags,
-    config=service_flags,
-    lora=lora_flags,
-    _vllm=vllm_flags,
-)
+@dataclass(frozen=True, kw_only=True)
+class BatchFlags(RestartFlags, EncodingFlag):
+    input_file: str = flag(
+        REQUIRED, Topic.FILES, "JSONL or Parquet; - is standard input.", "--input-file", "-i"
+    )
+    output_file: str = flag(
+        REQUIRED, Topic.FILES, "A JSONL file to write; - is standard output.", *OUTPUT_FLAGS
+    )
+
+
 def run_batch(
-    input_file: Annotated[
-        str, Option("--input-file", "-i", help="JSONL or Parquet; - is standard input.")
-    ],
-    output_file: Annotated[
-        str, Option("--output-file", "-o", help="A JSONL file to write; - is standard output.")
-    ],
-    resume: ResumeOption = False,
-    encoding: EncodingOption = None,
-    *,
-    chosen: ModelFlags,
-    engine: EngineConfig,
-    config: ServiceConfig,
-    lora: LoraFlags,
-    _vllm: None = None,
+    flags: BatchFlags, chosen: ModelFlags, engine: SharedEngineConfig, config: ServiceConfig
 ) -> None:
     """Answer a file of requests in OpenAI's batch format, with no server."""
-    check_output(output_file, resume)
-    engines, configs = chosen.configs(replace(engine, max_cache_tokens=CACHE_TOKENS), config)
-    engines = lora.added_to(engines, configs)
-    with open_input(input_file, output_file, encoding=encoding) as source, ExitStack() as stack:
+    destination = Destination(flags.output_file, flags)
+    engine = replace(engine, max_cache_tokens=CACHE_TOKENS)
+    engines, configs = chosen.configs(engine, destination.dated(config))
+    with ExitStack() as stack:
+        source = stack.enter_context(
+            open_input(flags.input_file, destination.name, encoding=flags.encoding)
+        )
         records = Records(source, Format.parquet if source.is_parquet else Format.jsonl, "body")
         rows = _Requests(records)
         num_rows = survey(rows, records).num_rows
+        destination.refuse_to_erase(source.digest, num_rows)
         with loading():
             from truetoken.cli.services import served_models
             from truetoken.loading import load_all
@@ -87,13 +78,14 @@ def run_batch(
                 "--seed": seed,
                 "--encoding": source.encoding,
                 "--served-model-name": [service.model_names for service in models],
-                "--max-logprobs": config.limits.max_logprobs,
+                **{s.name: vars(config.limits)[s.field.name] for s in settings_in(Limits, Only())},
+                **destination.date_setting,
             },
             process=batch.answer,
             opening=lambda row: _line(batch.names(row)).removesuffix(b"}\n"),
             rows_in_flight=_ROWS_IN_FLIGHT,
         )
-        run_job(job, output_file, resume)
+        run_job(job, destination)
 
 
 @dataclass(frozen=True)

@@ -3,57 +3,50 @@
 import logging
 from contextlib import closing
 from dataclasses import dataclass, replace
-from typing import Annotated
 
-from typer import Option
-
-from truetoken.cli.flags import engine_flags, flag_groups
+from truetoken.cli.flags import UsageError
 from truetoken.cli.jobs.columns import FileFlags, open_rows
 from truetoken.cli.jobs.run import CACHE_TOKENS
-from truetoken.cli.local import ModelOption, StrideOption, open_session, unescape
+from truetoken.cli.local import OneModelConfig, StrideFlag, open_session, unescape
 from truetoken.cli.rows.reader import Notes, Row
-from truetoken.config import EngineConfig
 from truetoken.errors import InvalidRequestError
 from truetoken.library.rolling import Rolling
 from truetoken.service import Service, ServiceConfig
 from truetoken.service.scoring import perplexity
+from truetoken.settings import Topic, flag
 
 logger = logging.getLogger(__name__)
 
 _NO_SCORE = {"logprob": None, "token_count": 0, "perplexity": None, "unscored": None}
 
 
-@flag_groups(files=FileFlags, engine=engine_flags)
-def score(
-    files: FileFlags,
-    context_column: Annotated[
-        str | None, Option(help="A column that comes before the text, and is not scored.")
-    ] = None,
-    separator: Annotated[
-        str | None, Option(help=r"Goes between context and text, as in ' ' or '\n'.")
-    ] = None,
-    tokenize_apart: Annotated[
-        bool, Option("--tokenize-apart", help="Let no token span context and text.")
-    ] = False,
-    stride: StrideOption = None,
-    model_option: ModelOption = None,
-    *,
-    engine: EngineConfig,
-) -> None:
+@dataclass(frozen=True, kw_only=True)
+class ScoreFlags(StrideFlag):
+    context_column: str | None = flag(
+        None, Topic.COMMAND, "A column that comes before the text, and is not scored."
+    )
+    separator: str | None = flag(
+        None, Topic.COMMAND, r"Goes between context and text, as in ' ' or '\n'.", metavar="TEXT"
+    )
+    tokenize_apart: bool = flag(False, Topic.COMMAND, "Let no token span context and text.")
+
+
+def score(files: FileFlags, flags: ScoreFlags, engine: OneModelConfig) -> None:
     """Add each row's logprob, token count and perplexity to a file's rows."""
+    context_column, separator = flags.context_column, flags.separator
     if separator is not None and context_column is None:
-        raise InvalidRequestError("--separator needs --context-column")
+        raise UsageError("--separator needs --context-column")
     engine = replace(engine, max_cache_tokens=CACHE_TOKENS)
     with (
         open_rows(files, context_column) as file,
-        closing(open_session(engine, model_option, ServiceConfig())) as session,
+        closing(open_session(engine, ServiceConfig())) as session,
     ):
         card = session.service.card
         if card.is_encoder_decoder and context_column is None:
             logger.warning("This model scores targets; name their inputs with --context-column")
-        rolling = Rolling.of(card, None, stride)
+        rolling = Rolling.of(card, None, flags.stride)
         between = separator and unescape(separator)
-        scorer = _RowScorer(session.service, file.notes, between, tokenize_apart, rolling)
+        scorer = _RowScorer(session.service, file.notes, between, flags.tokenize_apart, rolling)
         file.add_columns(
             _NO_SCORE,
             scorer.score,
@@ -62,10 +55,10 @@ def score(
                 "the command": "score",
                 "--context-column": context_column,
                 "--separator": separator,
-                "--tokenize-apart": tokenize_apart,
-                "--stride": stride,
+                "--tokenize-apart": flags.tokenize_apart,
+                "--stride": flags.stride,
             },
-            optional={"unscored": context_column is not None, "error": card.is_encoder_decoder},
+            optional={"unscored": context_column is not None},
         )
 
 

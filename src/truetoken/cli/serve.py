@@ -1,118 +1,128 @@
 """`truetoken serve`."""
 
 import gc
-import importlib
+import logging
 import os
 import signal
+import socket
 import sys
-import threading
 from collections.abc import Sequence
-from concurrent.futures import Future
-from dataclasses import replace
-from typing import TYPE_CHECKING, Annotated
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from typer import Option
-
+from truetoken import __version__
 from truetoken.cli import INTERRUPTED
-from truetoken.cli.flags import flag_groups, service_flags
-from truetoken.cli.lora_flags import LoraFlags, UpdatingOption, lora_flags
-from truetoken.cli.model_flags import ModelFlags, model_flags, other_engine_flags
-from truetoken.cli.server_flags import limit_flags, server_flags
-from truetoken.cli.vllm_flags import vllm_flags
-from truetoken.config import EngineConfig, Limits, ServiceConfig
+from truetoken.cli.model_flags import ModelFlags, SharedEngineConfig
+from truetoken.config import EngineConfig, ServiceConfig
+from truetoken.errors import LoadError
 from truetoken.server.config import ServerConfig
 from truetoken.server.listener import listen
+from truetoken.settings import Topic, flag
 
 if TYPE_CHECKING:
     from truetoken.cluster.launch import LoadedReplicas
     from truetoken.loading import LoadedModel
+    from truetoken.server.lifecycle import Server
 
+logger = logging.getLogger(__name__)
 
 _SWITCH_INTERVAL_S = 0.0005
 _RAY_CLEANUP_S = 25.0
 
 
-@flag_groups(
-    chosen=model_flags,
-    engine=other_engine_flags,
-    config=service_flags,
-    lora=lora_flags,
-    server=server_flags,
-    limits=limit_flags,
-    _vllm=vllm_flags,
-)
+@dataclass(frozen=True, kw_only=True)
+class ServeFlags:
+    replicas: int | None = flag(None, Topic.ENGINE, "Run this many engines on Ray.", low=1)
+    ray_address: str | None = flag(None, Topic.ENGINE, "The Ray cluster for the replicas.")
+    allow_runtime_lora_updating: bool = flag(
+        False,
+        Topic.ADAPTERS,
+        "Let any client load adapters from this machine or the Hub, and unload them.",
+        variable="VLLM_ALLOW_RUNTIME_LORA_UPDATING",
+    )
+
+    @property
+    def has_replicas(self) -> bool:
+        return (self.replicas, self.ray_address) != (None, None)
+
+    def updates_adapters(self, chosen: ModelFlags) -> bool:
+        """Whether clients may load adapters. Raises LoadError if that cannot work."""
+        is_enabled = chosen.enable_lora or bool(chosen.lora_modules)
+        if self.allow_runtime_lora_updating and not is_enabled:
+            logger.warning("--allow-runtime-lora-updating has no effect without --enable-lora")
+        elif self.allow_runtime_lora_updating and self.has_replicas:
+            raise LoadError(
+                "--allow-runtime-lora-updating does not work with --replicas; "
+                "name the adapters in --lora-modules"
+            )
+        return self.allow_runtime_lora_updating and is_enabled
+
+
 def serve(
     chosen: ModelFlags,
-    engine: EngineConfig,
-    config: ServiceConfig,
-    lora: LoraFlags,
+    engine: SharedEngineConfig,
+    service: ServiceConfig,
     server: ServerConfig,
-    limits: Limits,
-    replicas: Annotated[int | None, Option(help="Run this many engines on Ray.", min=1)] = None,
-    ray_address: Annotated[str | None, Option(help="The Ray cluster for the replicas.")] = None,
-    allow_runtime_lora_updating: UpdatingOption = False,
-    _vllm: None = None,
+    flags: ServeFlags,
 ) -> None:
     """Serve one or more models over the OpenAI API. The first is the default."""
-    config = replace(config, limits=replace(limits, max_logprobs=config.limits.max_logprobs))
-    engines, configs = chosen.configs(engine, config)
-    engines, has_replicas = lora.added_to(engines, configs), (replicas, ray_address) != (None, None)
-    updates_adapters = lora.check_updating(allow_runtime_lora_updating, has_replicas=has_replicas)
+    engines, configs = chosen.configs(engine, service)
+    updates_adapters, server = flags.updates_adapters(chosen), server.checked()
     # A thread that returns from the kernels waits this long for the GIL, if another is busy.
     sys.setswitchinterval(_SWITCH_INTERVAL_S)
-    # Until the server takes over. As a container's first process, we would not hear it otherwise.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
-    with listen(server.host, server.port) as listener:
-        loaded: Sequence[LoadedModel | LoadedReplicas]
-        local: list[LoadedModel] = []
-        if not has_replicas:
-            loaded = local = _load_while_importing(engines)
-            cleanup_s = 0.0
-        else:
-            from truetoken.cluster import load_replicas
+    with listen(server.host, server.port) as listener, ExitStack() as stack:
+        _stop_on_signals(is_orderly=flags.has_replicas)
+        logger.info("truetoken %s is loading %s", __version__, ", ".join(chosen.model))
+        gc.disable()  # start-up makes many objects and little garbage
+        # Imported first and alone, so that packing weights, which releases the GIL, overlaps with
+        # the server's imports.
+        from truetoken.loading import load_all
 
-            loaded = load_replicas(engines, replicas=replicas or 1, ray_address=ray_address)
-            cleanup_s = _RAY_CLEANUP_S
+        importer = stack.enter_context(ThreadPoolExecutor(1, "truetoken-import"))
+        starting = importer.submit(_start_server, listener, server)
+        stack.callback(lambda: starting.result().close())
+        local = [] if flags.has_replicas else load_all(engines)
+        loaded: Sequence[LoadedModel | LoadedReplicas] = local or _load_replicas(engines, flags)
 
         def close_all() -> None:
             for model in loaded:
                 model.close()
 
-        try:
-            from truetoken.cli.services import served_models
-            from truetoken.server.lifecycle import run_server
-            from truetoken.server.monitoring.metrics import Metrics
+        stack.callback(close_all)
+        running = starting.result()
+        from truetoken.cli.services import served_models
 
-            metrics = Metrics()
-            models = served_models(loaded, configs, metrics)
-            if updates_adapters:  # the base models are listed first
-                loaders = (model.adapters.load for model in local)
-                models.adapter_loaders.update(zip(models, loaders, strict=False))
-            run_server(models, listener, server, metrics, close_all, cleanup_s=cleanup_s)
-        finally:
-            close_all()
+        models = served_models(loaded, configs, running.metrics)
+        if updates_adapters:  # the base models are listed first
+            loaders = (model.adapters.load for model in local)
+            models.adapter_loaders.update(zip(models, loaders, strict=False))
+        running.serve(models, close_all, cleanup_s=_RAY_CLEANUP_S if flags.has_replicas else 0.0)
 
 
-def _load_while_importing(engines: list[EngineConfig]) -> "list[LoadedModel]":
-    """Reading and packing weights releases the GIL, so it overlaps with the server's imports."""
-    result: Future[list[LoadedModel]] = Future()
+def _stop_on_signals(*, is_orderly: bool) -> None:
+    """Holds until the server takes over. A container's first process must ask for SIGTERM.
 
-    def work() -> None:
-        try:
-            result.set_result(load_all(engines))
-        except BaseException as error:
-            result.set_exception(error)
+    A download cannot be interrupted, so the process just ends. Only Ray needs an orderly stop.
+    """
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(
+            number, signal.default_int_handler if is_orderly else lambda *_: os._exit(INTERRUPTED)
+        )
 
-    gc.disable()  # start-up makes many objects and little garbage
+
+def _start_server(listener: socket.socket, config: ServerConfig) -> "Server":
     try:
-        # First and alone, so that the packing starts while there are imports left to overlap.
-        from truetoken.loading import load_all
+        from truetoken.server.lifecycle import Server
 
-        threading.Thread(target=work, name="truetoken-load", daemon=True).start()
-        importlib.import_module("truetoken.server.lifecycle")
-        return result.result()
-    except KeyboardInterrupt:
-        os._exit(INTERRUPTED)  # a download or a native call cannot be interrupted otherwise
+        return Server(listener, config)
     finally:
         gc.freeze()  # or the first collection would walk it all
         gc.enable()
+
+
+def _load_replicas(engines: list[EngineConfig], flags: ServeFlags) -> "list[LoadedReplicas]":
+    from truetoken.cluster import load_replicas
+
+    return load_replicas(engines, replicas=flags.replicas or 1, ray_address=flags.ray_address)

@@ -8,12 +8,13 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
 from truetoken import __version__
-from truetoken.api import errors, openapi
+from truetoken.api import docs_page, errors, openapi
 from truetoken.api.body import BodyReader
 from truetoken.api.paths import UnderRootPath, route_path
-from truetoken.server.access import ApiKeys, RefuseForeignSites, RequireKey, is_open
+from truetoken.server.access import ApiKeys, RequireKey
 from truetoken.server.config import ServerConfig
 from truetoken.server.disconnects import CancelOnDisconnect
+from truetoken.server.foreign_sites import RefuseForeignSites
 from truetoken.server.monitoring import routes as monitoring
 from truetoken.server.monitoring.metrics import Metrics
 from truetoken.server.monitoring.request_log import REQUEST_ID_HEADER, LogRequests
@@ -45,8 +46,8 @@ def build_app(
     api = FastAPI(
         title="truetoken",
         version=__version__,
+        docs_url=None,
         redoc_url=None,
-        swagger_ui_oauth2_redirect_url=None,
         exception_handlers={
             **dict.fromkeys(errors.HANDLED, replies.handle),
             **dict.fromkeys((404, 405), no_such_route),
@@ -54,15 +55,17 @@ def build_app(
     )
     for router in routers:
         api.include_router(router)
-    openapi.describe_bodies(api, routers, is_open if config.api_keys else None)
+    api.include_router(docs_page.router(lambda: api.openapi()))
+    keys = ApiKeys(config) if config.keys else None
+    openapi.describe_bodies(api, routers, keys.is_open if keys else None)
 
     # From the inside out. CORS lies outside the key, since a browser's preflight has none.
     app: ASGIApp = LimitUploads(
         api, max_body_bytes=models.limits.max_body_bytes, timeout_s=config.client_timeout_s
     )
     app = CancelOnDisconnect(app, replies)
-    if config.api_keys:
-        app = RequireKey(app, ApiKeys(config.api_keys), replies)
+    if keys:
+        app = RequireKey(app, keys, replies)
     if config.allowed_origins:
         app = CORSMiddleware(
             app,
@@ -71,8 +74,7 @@ def build_app(
             allow_headers=["*"],
             expose_headers=[REQUEST_ID_HEADER, "retry-after"],
         )
-    if on_loopback or config.allowed_hosts:
-        app = RefuseForeignSites(app, config, replies, on_loopback=on_loopback)
+    app = RefuseForeignSites(app, config, replies, on_loopback=on_loopback)
     if config.root_path:
         app = UnderRootPath(app, config.root_path, routers)
     return LogRequests(app, metrics)

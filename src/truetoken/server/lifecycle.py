@@ -6,22 +6,26 @@ import logging
 import resource
 import socket
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from dataclasses import replace
 from signal import SIGTERM
 from time import monotonic
 from typing import Any
 
+from starlette.types import ASGIApp
+
 from truetoken.errors import EngineDeadError
 from truetoken.logs import hide_exception_text
-from truetoken.server.access import is_loopback
+from truetoken.server.access import ApiKeys
 from truetoken.server.app import build_app
 from truetoken.server.config import ServerConfig
 from truetoken.server.grpc.server import GrpcServer, start_grpc
 from truetoken.server.http_server import HttpServer
-from truetoken.server.listener import authority
+from truetoken.server.listener import authority, is_loopback
 from truetoken.server.monitoring import request_log
 from truetoken.server.monitoring.metrics import Metrics
+from truetoken.server.starting import UntilLoaded
 from truetoken.server.watchdog import Watchdog, on_stop_signals
 from truetoken.service import ServedModels
 
@@ -32,40 +36,6 @@ _EXIT_S = 2.0  # how long the process may then take to end by itself
 _UNHEALTHY_S = 3.0  # how long /health says 503 before the process exits
 _POLL_S = 0.1
 _SPARE_FILES = 256
-
-
-def run_server(
-    models: ServedModels,
-    listener: socket.socket,
-    config: ServerConfig,
-    metrics: Metrics,
-    stop_engines: Callable[[], None],
-    *,
-    cleanup_s: float = 0.0,
-) -> None:
-    """Ctrl-C ends running requests at once, with an error; SIGTERM first lets them finish.
-
-    The process ends by force at its deadline; `cleanup_s` is extra time for `stop_engines`.
-    Raises EngineDeadError if an engine stopped unasked.
-    """
-    on_loopback = is_loopback(listener.getsockname()[0])
-    if config.api_keys:
-        logger.info("API keys: %d", len(config.api_keys))
-    elif not on_loopback:
-        logger.warning("There is no --api-key: anyone who can reach this port may use the model")
-    if not config.log_requests:
-        request_log.logger.setLevel(logging.WARNING)
-    hide_exception_text()
-    num_ports = 1 if config.grpc_port is None else 2
-    fitting = _make_room_for(num_ports * config.max_connections) // num_ports
-    config = replace(config, max_connections=fitting)
-    http = HttpServer(build_app(models, config, metrics, on_loopback=on_loopback), config)
-    lifecycle = _Lifecycle(http, models, config, stop_engines, cleanup_s)
-    gc.freeze()  # what start-up made lives for ever, and need not be walked by every collection
-    with asyncio.Runner(loop_factory=http.loop_factory) as runner:
-        runner.run(lifecycle.run(listener))
-    if lifecycle.engine_died:
-        raise EngineDeadError("the engine has died, so the server stops")
 
 
 def _make_room_for(max_connections: int) -> int:
@@ -89,36 +59,105 @@ def _log_stray_error(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -
     logger.error("A background task failed", exc_info=context.get("exception"))
 
 
-class _Lifecycle:
+class Server:
+    """Serves on a thread of its own, so that /health answers while the caller loads the models."""
+
+    def __init__(self, listener: socket.socket, config: ServerConfig) -> None:
+        """Must be closed. The listener is then no longer in use."""
+        self.metrics = Metrics()
+        self._listener, self._on_loopback = listener, is_loopback(listener.getsockname()[0])
+        if config.keys:
+            logger.info("API keys of: %s", ", ".join(ApiKeys(config).names))
+        elif not self._on_loopback:
+            logger.warning(
+                "There is no --api-key: anyone who can reach this port may use the model"
+            )
+        if not config.log_requests:
+            request_log.logger.setLevel(logging.WARNING)
+        hide_exception_text()
+        num_ports = 1 if config.grpc_port is None else 2
+        fitting = _make_room_for(num_ports * config.max_connections) // num_ports
+        self._config = replace(config, max_connections=fitting)
+        self._gate = UntilLoaded(config.root_path)
+        self._http = HttpServer(self._gate, self._config)
+        self._loaded: Future[_Serving | None] = Future()  # None if loading failed
+        thread = ThreadPoolExecutor(1, "truetoken-server")
+        self._ended = thread.submit(self._run_loop)
+        thread.shutdown(wait=False)
+
+    def serve(
+        self, models: ServedModels, stop_engines: Callable[[], None], *, cleanup_s: float = 0.0
+    ) -> None:
+        """Returns once a signal has stopped the server. Call it from the main thread.
+
+        Ctrl-C ends running requests at once, with an error; SIGTERM first lets them finish. The
+        process ends by force at its deadline; `cleanup_s` is extra time for `stop_engines`.
+        Raises EngineDeadError if an engine stopped unasked.
+        """
+        app = build_app(models, self._config, self.metrics, on_loopback=self._on_loopback)
+        serving = _Serving(self._http, app, models, self._config, stop_engines, cleanup_s)
+        gc.freeze()  # what start-up made lives for ever, and need not be walked by every collection
+        drain_s = self._config.shutdown_timeout_s
+        on_stop_signals(lambda number: serving.stop_within(drain_s if number == SIGTERM else 0.0))
+        self._loaded.set_result(serving)
+        self._ended.result()
+        if serving.engine_died:
+            raise EngineDeadError("the engine has died, so the server stops")
+
+    def close(self) -> None:
+        if not self._loaded.done():
+            self._loaded.set_result(None)
+        wait([self._ended])
+
+    def _run_loop(self) -> None:
+        with asyncio.Runner(loop_factory=self._http.loop_factory) as runner:
+            runner.get_loop().set_exception_handler(_log_stray_error)
+            runner.run(self._run())
+
+    async def _run(self) -> None:
+        address, loaded = self._listener.getsockname()[:2], asyncio.wrap_future(self._loaded)
+        await self._http.start(self._listener)
+        while not loaded.done():
+            await self._http.tick()
+            await asyncio.wait([loaded], timeout=_POLL_S)
+        try:
+            if serving := loaded.result():
+                await serving.run(self._gate, *address)
+        finally:
+            if self._gate.give_up():
+                await asyncio.wait([asyncio.ensure_future(self._http.stop())], timeout=_FLUSH_S)
+
+
+class _Serving:
+    """The time from the models' loading to the server's end."""
+
     def __init__(
         self,
         http: HttpServer,
+        app: ASGIApp,
         models: ServedModels,
         config: ServerConfig,
         stop_engines: Callable[[], None],
         cleanup_s: float,
     ) -> None:
         self.engine_died = False
-        self._http, self._models, self._config = http, models, config
+        self._http, self._app, self._models, self._config = http, app, models, config
         self._stop_engines, self._exit_s = stop_engines, _EXIT_S + cleanup_s
         self._watchdog = Watchdog()
         self._grpc: GrpcServer | None = None
         self._drain_deadlines: list[float] = []  # one for each request to stop
 
-    def _stop_within(self, drain_s: float) -> None:
+    def stop_within(self, drain_s: float) -> None:
         """Safe in a signal handler and in any thread. The earliest deadline holds."""
         self._drain_deadlines.append(monotonic() + drain_s)
         self._watchdog.exit_within(drain_s + _FLUSH_S + self._exit_s)
 
-    async def run(self, listener: socket.socket) -> None:
-        asyncio.get_running_loop().set_exception_handler(_log_stray_error)
-        config, (host, port) = self._config, listener.getsockname()[:2]
-        drain_s = config.shutdown_timeout_s
-        on_stop_signals(lambda number: self._stop_within(drain_s if number == SIGTERM else 0.0))
+    async def run(self, gate: UntilLoaded, host: str, port: int) -> None:
+        config = self._config
         if config.grpc_port is not None:
             self._grpc = await start_grpc(self._models, replace(config, host=host))
             logger.info("gRPC at %s", authority(host, self._grpc.port))
-        await self._http.start(listener)
+        gate.open(self._app)
         url = f"{'https' if config.tls else 'http'}://{authority(host, port)}"
         logger.info("Serving %s at %s", ", ".join(s.model_names[0] for s in self._models), url)
         last_healthy = monotonic()
@@ -128,7 +167,7 @@ class _Lifecycle:
             if self._models.healthy:
                 last_healthy = monotonic()
             elif monotonic() - last_healthy > _UNHEALTHY_S:
-                self._stop_within(0.0)
+                self.stop_within(0.0)
         await self._shut_down()
 
     async def _shut_down(self) -> None:

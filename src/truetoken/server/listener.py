@@ -1,5 +1,6 @@
 """The HTTP socket, which is opened first so that a taken port is reported at once."""
 
+import ipaddress
 import os
 import socket
 
@@ -7,7 +8,6 @@ from truetoken.errors import LoadError
 
 
 def listen(host: str, port: int) -> socket.socket:
-    """Connections wait in the backlog until the model is ready."""
     try:
         family, _, _, _, address = socket.getaddrinfo(
             host or None, port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE
@@ -23,3 +23,10 @@ def listen(host: str, port: int) -> socket.socket:
 
 def authority(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def is_loopback(name: str) -> bool:
+    try:
+        return name.rpartition(".")[2] == "localhost" or ipaddress.ip_address(name).is_loopback
+    except ValueError:
+        return False

@@ -13,10 +13,10 @@ logger = logging.getLogger(__name__)
 
 
 def on_stop_signals(handle: Callable[[int], None]) -> None:
-    """Calls `handle` for SIGINT and SIGTERM, once or twice each. Call it in the running loop.
+    """Calls `handle` for SIGINT and SIGTERM, once or twice each. Call it from the main thread.
 
     Python's handlers wait for the main thread, which may be in a native call. So a thread also
-    reads the wake-up descriptor, which the event loop sets for itself when it starts.
+    reads the wake-up descriptor.
     """
     heard, (reader, writer) = (signal.SIGINT, signal.SIGTERM), os.pipe()
     os.set_blocking(writer, False)

@@ -10,8 +10,9 @@ from numbers import Real
 from typing import Any
 
 from truetoken.cards import ModelCard
-from truetoken.config import EngineConfig, Limits, parse_size, setting_type
+from truetoken.config import EngineConfig, Limits
 from truetoken.errors import InvalidRequestError, setting
+from truetoken.settings import flag_of, parse_size, setting_type
 from truetoken.text.tokenizer import Tokenizer, require_unicode
 from truetoken.types import LengthPenalty
 
@@ -110,16 +111,18 @@ def engine_config(arguments: Mapping[str, Any]) -> EngineConfig:
     values: dict[str, Any] = {}
     for declared in fields(EngineConfig):
         name, kind = declared.name, setting_type(declared)
-        if (value := arguments.get(name)) is None:
+        flag, value = flag_of(declared), arguments.get(name)
+        if flag and isinstance(value, str | int):
+            value = flag.synonyms.get(str(value), value)
+        if flag is None or value is None:
             continue
-        if declared.metadata["is_size"] and isinstance(value, str):
+        if flag.parse is parse_size and isinstance(value, str):
             try:
                 value = parse_size(value)
             except ValueError as error:
                 raise InvalidRequestError(f"{name}: {error}", name) from None
         if isinstance(kind, tuple):
-            value = one_of(name, value, (*kind, *declared.metadata["synonyms"]))
-            value = declared.metadata["synonyms"].get(value, value)
+            value = one_of(name, value, kind)
         elif kind is bool:
             value = boolean(name, value)
         elif kind is int:

@@ -6,6 +6,7 @@ import json
 import secrets
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import cache
 from itertools import chain
 
 from truetoken.cards import LoadedAdapter, ModelCard
@@ -17,6 +18,7 @@ from truetoken.grammar.workers import GrammarWorkers
 from truetoken.service import checks
 from truetoken.service.adapters import AdapterClient
 from truetoken.service.call import Call
+from truetoken.service.callers import CALLER, Caller
 from truetoken.service.continuations import Continuation, Split, Splitter
 from truetoken.service.options import Options
 from truetoken.service.preparation import CallPreparer, PreparedCall
@@ -26,7 +28,7 @@ from truetoken.service.scoring import Scoring, ScoringPreparer
 from truetoken.service.workers import INLINE_SIZE, LARGE_SIZE, Workers
 from truetoken.text.token_texts import TokenTexts
 from truetoken.text.tokenizer import Tokenizer
-from truetoken.types import EngineClient, EngineStats, Grammar
+from truetoken.types import EngineClient, EngineStats, Grammar, Request
 
 _SIZE_OF_A_SEQUENCE = 16
 _SIZE_OF_A_CONTINUATION = 256  # it is tokenised behind the context's end
@@ -117,7 +119,11 @@ class Service:
 
     async def submit(self, prepared: PreparedCall) -> Call:
         """Raises OverloadedError if the queue has no room for the whole call."""
-        generation = await self._generator.submit(prepared.requests)
+        requests = prepared.requests
+        if (caller := CALLER.get()).has_own_cache:
+            size = _SIZE_OF_A_SEQUENCE * len(requests)
+            requests = await self.workers.run(size, lambda: _salted(prepared.requests, caller))
+        generation = await self._generator.submit(requests)
         limit = self.limits.max_reply_entries
         return Call(prepared, BoundedGeneration(generation, prepared.output_room, limit))
 
@@ -175,12 +181,20 @@ class Service:
 
 def _fingerprint_of(config: ServiceConfig) -> str:
     """Names the settings that can change a reply. Empty if all have their defaults."""
-    usual = replace(
-        ServiceConfig(), served_model_names=config.served_model_names, limits=config.limits
+    usual = ServiceConfig(
+        served_model_names=config.served_model_names,
+        chat_template_date=config.chat_template_date,  # like the clock, it is part of the prompt
+        limits=config.limits,
     )
     changed = {name: v for name, v in vars(config).items() if v != getattr(usual, name)}
     text = json.dumps(changed, sort_keys=True, default=repr)
     return f"-{hashlib.sha256(text.encode()).hexdigest()[:8]}" if changed else ""
+
+
+def _salted(requests: Sequence[Request], caller: Caller) -> tuple[Request, ...]:
+    """The salt keys the prefix cache, the sharing within a batch, and the choice of a replica."""
+    own_salt = cache(caller.own_salt)
+    return tuple(replace(request, cache_salt=own_salt(request.cache_salt)) for request in requests)
 
 
 def _with_grammars(prepared: PreparedCall, tried: dict[Grammar, Grammar]) -> PreparedCall:

@@ -5,13 +5,13 @@ from fastapi import APIRouter, Request, Response
 from truetoken.api.anthropic.request import CountTokensRequest, MessagesRequest, with_reply
 from truetoken.api.anthropic.writer import MessageWriter, error_body
 from truetoken.api.body import BodyReader
-from truetoken.api.callers import caller_of
 from truetoken.api.errors import NotStoredError, RouterWithErrors
 from truetoken.api.openapi import takes
 from truetoken.api.replies import json_response, warnings_of
 from truetoken.api.store import Conversation, Store
 from truetoken.api.turns import Json, respond, size_of
 from truetoken.service import ServedModels, Service, can_chat, field_names
+from truetoken.service.callers import CALLER
 
 
 def router(models: ServedModels, reader: BodyReader) -> APIRouter:
@@ -22,7 +22,7 @@ def router(models: ServedModels, reader: BodyReader) -> APIRouter:
         earlier = None
         if body.thread and body.thread.type == "continue":
             name = body.thread.previous_message_id or ""
-            if (earlier := store.get(caller_of(request), name)) is None:
+            if (earlier := store.get(CALLER.get().name, name)) is None:
                 raise NotStoredError(
                     f"The message {name[:80]!r} is not stored for this key. Only recent threads "
                     "are kept, in memory. Send the whole conversation.",
@@ -40,7 +40,7 @@ def router(models: ServedModels, reader: BodyReader) -> APIRouter:
 
         def keep(name: str, content: list[Json]) -> None:
             if body.thread:
-                store.put(caller_of(request), name, with_reply(conversation, chat, content))
+                store.put(CALLER.get().name, name, with_reply(conversation, chat, content))
 
         with field_names(body.field_names):
             conversation = await read(request, service, body)

@@ -1,6 +1,7 @@
 """The fields that completions and chat share, and their translation into Options."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from datetime import date
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, get_args
 
 from pydantic import BeforeValidator, Field, SkipValidation, create_model
@@ -151,6 +152,7 @@ class ChatFields(Body):
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] | None = None
+    chat_template_date: date | None = Field(None, description="What the template prints as today.")
     documents: Objects | None = None
     reasoning_effort: str | None = Field(None, description="none turns reasoning off.")
     thinking_token_budget: Integer | None = Field(None, description="Ends the reasoning there.")
@@ -163,6 +165,7 @@ class ChatFields(Body):
             add_generation_prompt=self.add_generation_prompt,
             continue_final_message=self.continue_final_message,
             template_kwargs=self.chat_template_kwargs,
+            date=self.chat_template_date,
             reasoning_effort=self.reasoning_effort,
             thinking_token_budget=self.thinking_token_budget,
         )

@@ -6,7 +6,6 @@ from functools import cache
 from fastapi import APIRouter, Request, Response
 
 from truetoken.api.body import BodyReader
-from truetoken.api.callers import caller_of
 from truetoken.api.errors import NotStoredError
 from truetoken.api.openapi import takes
 from truetoken.api.replies import json_response, warnings_of
@@ -17,6 +16,7 @@ from truetoken.api.responses.writer import ResponseWriter, response_of
 from truetoken.api.store import Conversation, Store
 from truetoken.api.turns import Json, fault, objects, respond, size_of, text_field
 from truetoken.service import Message, ServedModels, can_chat, field_names
+from truetoken.service.callers import CALLER
 from truetoken.service.workers import INLINE_SIZE, stop_if_abandoned
 
 
@@ -28,7 +28,7 @@ def router(models: ServedModels, reader: BodyReader) -> APIRouter:
     async def create_response(request: Request) -> Response:
         """Replies to a text or to items, which may continue a stored response."""
         body = await reader.read(request, ResponsesRequest)
-        service, caller = models.resolve(body.model, can_chat), caller_of(request)
+        service, caller = models.resolve(body.model, can_chat), CALLER.get().name
 
         def translate() -> tuple[list[Message], Tools, Json]:
             tools = Tools(body.tools, body.warn)
@@ -64,14 +64,14 @@ def router(models: ServedModels, reader: BodyReader) -> APIRouter:
         """A stored response, if the same key made it."""
         if stream:
             raise fault("stream", "is not supported for a stored response")
-        if (stored := store.get(caller_of(request), response_id)) is None:
+        if (stored := store.get(CALLER.get().name, response_id)) is None:
             raise _not_stored("response", response_id, "response_id")
         return Response(stored.reply, media_type="application/json")
 
     @routes.delete("/v1/responses/{response_id}")
     async def delete_response(request: Request, response_id: str) -> Response:
         """Forgets a stored response. Those that continued it keep their own history."""
-        if not store.delete(caller_of(request), response_id):
+        if not store.delete(CALLER.get().name, response_id):
             raise _not_stored("response", response_id, "response_id")
         return json_response({"id": response_id, "object": "response", "deleted": True})
 

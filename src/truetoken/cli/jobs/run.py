@@ -1,27 +1,22 @@
 """Runs a job: a bounded number of rows at once, each written in order as it finishes."""
 
 import asyncio
-import hashlib
 import sys
 from collections import deque
 from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import dataclass
-from typing import Annotated, Any
-
-from typer import Exit, Option
+from typing import Any
 
 from truetoken.cards import ModelCard
 from truetoken.cli import INTERRUPTED
-from truetoken.cli.jobs.output import Output, open_output
+from truetoken.cli.jobs.destination import Destination
+from truetoken.cli.jobs.output import Output, open_output, written_rows
+from truetoken.cli.jobs.record import INPUT, MODEL, JobRecord, without_release
 from truetoken.cli.rows.lines import Source
 from truetoken.cli.rows.opening import STANDARD
 from truetoken.cli.rows.reader import Row
 from truetoken.library.progress import Progress
-
-ResumeOption = Annotated[
-    bool, Option("--resume", help="Go on with the output of a run that was stopped.")
-]
 
 CACHE_TOKENS = 4096  # enough for the prefixes that neighbouring rows share
 # Enough to fill every step, and all that is ever held in memory.
@@ -42,52 +37,55 @@ class Job:
     rows_in_flight: int = ROWS_IN_FLIGHT
 
 
-def run_job(job: Job, output_name: str, resume: bool) -> None:
-    job.source.file.seek(0)
+def run_job(job: Job, destination: Destination) -> None:
     settings = {
-        "its input": hashlib.file_digest(job.source.file, "sha256").hexdigest(),  # type: ignore[call-overload]
-        "the model": [card.fingerprint for card in job.cards],
+        INPUT: job.source.digest,
+        MODEL: [without_release(card.fingerprint) for card in job.cards],
         "--max-model-len": [card.context_len for card in job.cards],
         **job.settings,
     }
+    record = JobRecord(
+        settings=settings, num_rows=job.num_rows, conventions=destination.conventions
+    )
     # Rows on a terminal show the progress themselves, and a bar would garble them.
-    is_hidden = output_name == STANDARD and sys.stdout.isatty()
+    is_hidden = destination.name == STANDARD and sys.stdout.isatty()
     progress = Progress(job.num_rows, "row", False if is_hidden else None)
-    with open_output(output_name) as output, closing(progress):
+    with open_output(destination.name, destination.path) as output, closing(progress):
         try:
             rows = iter(job.rows)
-            if resume:
-                progress.advance(_skip_finished(job, rows, output, settings))
-            if progress.done:
+            # Asked again under the output's lock: another run may have written while we loaded.
+            destination.refuse_to_erase(job.source.digest, job.num_rows)
+            if earlier := destination.resumed_job():
+                destination.check_same_job(earlier, record)
+                progress.advance(_skip_finished(job, rows, output, destination))
                 print(
                     f"Resuming after {progress.done:,} of {job.num_rows:,} rows.", file=sys.stderr
                 )
             else:
-                output.start(settings)
+                destination.begin(output, record)
                 output.write(job.header)
             asyncio.run(progress.during(_write_rows(job, rows, output, progress)))
+            output.check_intact()
         except KeyboardInterrupt:
             progress.close()
             kept = f"{progress.done:,} of {job.num_rows:,} rows were written to {output.name}"
             print(f"Interrupted: {kept}{output.advice}.", file=sys.stderr)
-            raise Exit(INTERRUPTED) from None
+            sys.exit(INTERRUPTED)
 
 
-def _skip_finished(
-    job: Job, rows: Iterator[Row], output: Output, settings: Mapping[str, object]
-) -> int:
-    """Takes from `rows` those that the output holds, and cuts off a record that is not whole."""
-    records = output.earlier_records(settings, is_table=bool(job.header))
-    if job.header and next(records, job.header) != job.header:
-        raise output.refusal("its header has been changed")
+def _skip_finished(job: Job, rows: Iterator[Row], output: Output, destination: Destination) -> int:
+    """Takes from `rows` those that the output holds, and cuts off a row that is not whole."""
+    assert destination.path is not None
+    written = written_rows(destination.path, is_table=bool(job.header))
+    if job.header and next(written) != job.header:
+        raise destination.refusal("its header has been changed")
     count, size = 0, len(job.header)
-    for count, record in enumerate(records, 1):
+    for count, line in enumerate(written, 1):
         row = next(rows, None)
-        if row is None or not record.startswith(job.opening(row)):
-            raise output.refusal(f"its row {count:,} is not the one that was written")
-        size += len(record)
-    if count:
-        output.keep(size)
+        if row is None or not line.startswith(job.opening(row)):
+            raise destination.refusal(f"its row {count:,} is not the one that was written")
+        size += len(line)
+    output.keep(size)
     return count
 
 

@@ -61,6 +61,7 @@ class Records:
     format: Format
     column: str  # a table's header has it, and a bare text goes under it
     quoting: Quoting | None = None
+    undoes_guard: bool = True  # see formulas.py
 
     def __iter__(self) -> Iterator[Record]:
         match self.format:
@@ -83,4 +84,5 @@ class Records:
 
     @cached_property
     def _table(self) -> Table:
-        return Table(self.source, self.column, self.quoting, self.format is Format.tsv)
+        is_tsv = self.format is Format.tsv
+        return Table(self.source, self.column, self.quoting, is_tsv, self.undoes_guard)

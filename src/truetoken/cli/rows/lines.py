@@ -3,12 +3,15 @@
 import codecs
 import io
 import json
+import logging
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from typing import BinaryIO
 
 from truetoken.errors import TruetokenError
+
+logger = logging.getLogger(__name__)
 
 MAX_LINE_CHARS = 2**24
 
@@ -37,7 +40,8 @@ class Source:
     file: BinaryIO  # seekable
     encoding: str
     is_parquet: bool = False
-    keeps_line_ends: bool = False  # otherwise each becomes "\n"
+    is_verbatim: bool = False  # otherwise each line end becomes "\n"
+    digest: str = ""  # the SHA-256 of its bytes
 
     def place(self, line: int) -> str:
         return f"{self.name}, {'row' if self.is_parquet else 'line'} {line}"
@@ -63,7 +67,7 @@ class Source:
         if self.is_parquet:
             raise FileError(f"{self.name} is a Parquet file, and not text")
         self.file.seek(0)
-        newline = "" if self.keeps_line_ends else None
+        newline = "" if self.is_verbatim else None
         text = io.TextIOWrapper(self.file, self.encoding, "truetoken-mark", newline)
         number = 1
         try:
@@ -88,6 +92,8 @@ def open_source(name: str, file: BinaryIO, encoding: str | None, verbatim: bool 
     file.seek(0)
     head = file.read(4096)
     if head.startswith(_PARQUET):
+        if encoding is not None:
+            logger.warning("--encoding has no effect on %s: Parquet's text is UTF-8", name)
         return Source(name, file, "utf-8", is_parquet=True)
     for magic, what in _NOT_TEXT.items():
         if head.startswith(magic):
@@ -101,4 +107,4 @@ def open_source(name: str, file: BinaryIO, encoding: str | None, verbatim: bool 
     if encoding is None and found == "utf-8" and head.count(0) > max(len(head) // 20, 1):
         raise FileError(f"{name} holds zero bytes; name its encoding, as in --encoding utf-16-le")
     encoding = found if found in _MARKED else encoding or found
-    return Source(name, file, encoding, keeps_line_ends=verbatim)
+    return Source(name, file, encoding, is_verbatim=verbatim)

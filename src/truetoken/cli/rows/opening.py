@@ -1,5 +1,6 @@
 """Opens a command's input file, and words the system's errors."""
 
+import io
 import os
 import shutil
 import stat
@@ -7,9 +8,11 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
 from truetoken.cli.rows.lines import FileError, Source, open_source
+from truetoken.cli.rows.unchanged import UnchangedFile
 
 STANDARD = "-"
 
@@ -18,7 +21,10 @@ STANDARD = "-"
 def open_input(
     name: str, *outputs: str, encoding: str | None = None, verbatim: bool = False
 ) -> Iterator[Source]:
-    """Refuses an input that is one of the outputs. A pipe is copied, since it is read twice."""
+    """Refuses an input that is one of the outputs, or that changes while it is open.
+
+    A pipe is copied, since it is read twice.
+    """
     if "://" in name:
         raise FileError(f"cannot read {name}: download it first, or pipe it in as the file -")
     shown = "standard input" if name == STANDARD else name
@@ -33,11 +39,17 @@ def open_input(
                     other = os.stat(sys.stdout.fileno() if output == STANDARD else output)  # noqa: PTH116
                     if stat.S_ISREG(own.st_mode) and os.path.samestat(own, other):
                         raise FileError("the output is the input file; choose another")
-            if not (stat.S_ISREG(own.st_mode) and file.tell() == 0):
+            is_copied = not (stat.S_ISREG(own.st_mode) and file.tell() == 0)
+            if is_copied:
                 pipe, file = file, stack.enter_context(tempfile.TemporaryFile())
                 shutil.copyfileobj(pipe, file)
-            source = open_source(shown, file, encoding, verbatim)
-        yield source
+                file.flush()
+            watched = UnchangedFile(file.fileno(), shown)
+            reader = stack.enter_context(io.BufferedReader(watched))
+            source = open_source(shown, reader, encoding, verbatim)
+        yield replace(source, digest=watched.digest)
+        with naming_failure(f"cannot read {shown}"):
+            watched.check_whole(None if is_copied or name == STANDARD else name)
 
 
 @contextmanager

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from truetoken.cli.rows.lines import FileError, Source
-from truetoken.cli.rows.records import Record
+from truetoken.cli.rows.records import NotText, Record
 from truetoken.errors import MissingExtraError
 
 _BATCH_ROWS = 256
@@ -39,7 +39,7 @@ def _plain(value: Any) -> Any:
         try:
             return value.decode()  # older writers store text as bytes
         except UnicodeDecodeError:
-            return base64.b64encode(value).decode()
+            return NotText(base64.b64encode(value).decode())
     if isinstance(value, float):
         return None if math.isnan(value) else value
-    return value if isinstance(value, str | int | None) else str(value)
+    return value if isinstance(value, str | int | None) else NotText(value)

@@ -9,7 +9,7 @@ from typing import Any
 
 from truetoken.cli.rows.formats import Records
 from truetoken.cli.rows.lines import FileError, Source
-from truetoken.cli.rows.records import matching_keys, missing_column
+from truetoken.cli.rows.records import NotText, matching_keys, missing_column
 
 logger = logging.getLogger(__name__)
 
@@ -32,7 +32,6 @@ class Row:
 @dataclass(frozen=True)
 class Survey:
     num_rows: int
-    num_bad: int
     columns: tuple[str, ...]
 
 
@@ -74,7 +73,7 @@ def survey(rows: Iterable[Row], records: Records) -> Survey:
     for note, line in records.notes.items():
         notes.add(line, note)
     notes.close()
-    return Survey(num_rows, num_bad, tuple(columns))
+    return Survey(num_rows, tuple(columns))
 
 
 class _BadCell(Exception):
@@ -118,6 +117,8 @@ class TextRows:
         text = cells[keys[0]]
         if text is None:
             return ""
+        if isinstance(text, NotText):
+            raise _BadCell(f"{keys[0]!r} must be a text, not a date, a decimal or non-UTF-8 bytes")
         if not isinstance(text, str):
             raise _BadCell(f"{keys[0]!r} must be a text, not {text!r:.60}")
         try:

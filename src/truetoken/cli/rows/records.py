@@ -13,6 +13,10 @@ class Record(NamedTuple):
     error: str | None = None  # why this record cannot be used, though the others can
 
 
+class NotText(str):
+    """Stands in the output for a value that JSON cannot hold, such as bytes or a date."""
+
+
 def text_records(source: Source, column: str) -> Iterator[Record]:
     for number, line in source.lines():
         if line.strip():

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from enum import StrEnum
 from itertools import islice
 
+from truetoken.cli.rows.formulas import unguarded
 from truetoken.cli.rows.lines import MAX_LINE_CHARS, FileError, Source
 from truetoken.cli.rows.records import Record, matching_keys, missing_column, unused_name
 
@@ -14,6 +15,7 @@ DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"
 _HEADER_LINES = 50  # titles and export details above a header take no more than this
 _QUOTED_CELL = re.compile(r'"[^"]*(?:""[^"]*)*"')
+_OUR_COLUMNS = ({"logprob", "token_count", "perplexity"}, {"label", "probability", "error"})
 _AS_TEXT = "--quoting none reads quotes as text"
 
 
@@ -34,7 +36,9 @@ class _Header:
 class Table:
     """Without `quoting`, commas and the like mean CSV's quotes, and a TSV's own lines decide."""
 
-    def __init__(self, source: Source, column: str, quoting: Quoting | None, is_tsv: bool) -> None:
+    def __init__(
+        self, source: Source, column: str, quoting: Quoting | None, is_tsv: bool, undoes_guard: bool
+    ) -> None:
         csv.field_size_limit(MAX_LINE_CHARS)
         self._source, self._is_told = source, quoting is not None
         self._header = header = _find_header(source, column)
@@ -45,7 +49,12 @@ class Table:
         is_tsv = header.delimiter == "\t" or (is_tsv and header.delimiter == _NO_DELIMITER)
         if quoting is None and is_tsv:
             quoting = self._quoting_of_tsv()
-        self._header = replace(header, quoting=quoting or Quoting.double)
+        # Taken verbatim, an apostrophe is a guard only in a table that we wrote.
+        is_ours = any(columns <= set(header.cells) for columns in _OUR_COLUMNS)
+        self._undoes_guard = undoes_guard and (is_ours or not source.is_verbatim)
+        self._notes_guard = not is_ours
+        cells = self._texts(header.cells, header.line)
+        self._header = replace(header, cells=cells, quoting=quoting or Quoting.double)
 
     def __iter__(self) -> Iterator[Record]:
         header = self._header
@@ -69,10 +78,20 @@ class Table:
                     f"{len(cells)} cells, but the header on line {header.line} has {len(names)}; "
                     f"put a text that holds {header.delimiter!r} in double quotes"
                 )
+            texts = self._texts(cells, number)
             # A column with no name, such as a data frame's index, is kept where it has values.
-            columns = zip(names, header.cells, cells + [""] * len(names), strict=False)
+            columns = zip(names, header.cells, texts + [""] * len(names), strict=False)
             kept = {name: cell for name, title, cell in columns if cell or title.strip()}
             yield Record(number, kept, error)
+
+    def _texts(self, cells: list[str], line: int) -> list[str]:
+        texts = list(map(unguarded, cells)) if self._undoes_guard else cells
+        if texts != cells and self._notes_guard:
+            note = (
+                "an apostrophe before =, +, - or @ was read as a spreadsheet's guard, and removed"
+            )
+            self.notes.setdefault(f"{note}; --verbatim takes text as it is", line)
+        return texts
 
     def _look_like_rows(self, lines: list[str]) -> bool:
         delimiter, width = self._header.delimiter, len(self._header.cells)

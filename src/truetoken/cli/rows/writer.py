@@ -4,15 +4,12 @@ import csv
 import io
 import json
 import math
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from truetoken.cli.rows.formats import Format
+from truetoken.cli.rows.formulas import guarded
 from truetoken.cli.rows.records import unused_name
-
-_FORMULA = re.compile(r"[\t\r]|\s*[=+\-@＝＋－＠]")
-_NUMBER = re.compile(r"\s*[+-]?[.,]?\d[\d.,]*(?:[eE][+-]?\d+)?%?\s*")
 
 
 class RowWriter:
@@ -28,7 +25,9 @@ class RowWriter:
         optional: Mapping[str, bool],
         *,
         with_bom: bool = False,
+        has_reversible_guard: bool = True,
     ) -> None:
+        self._has_reversible_guard = has_reversible_guard
         self._format, self._columns, self._optional = format, columns, optional
         self.is_table = format is not Format.jsonl
         # An earlier run's results are columns like any other.
@@ -59,16 +58,14 @@ class RowWriter:
         line = io.StringIO()
         # With its own line end, the writer quotes a cell that holds either kind of break.
         delimiter = "\t" if self._format is Format.tsv else ","
-        csv.writer(line, delimiter=delimiter).writerow(map(_cell, values))
+        csv.writer(line, delimiter=delimiter).writerow(map(self._cell, values))
         return line.getvalue().removesuffix("\r\n")
+
+    def _cell(self, value: Any) -> str:
+        if isinstance(value, str):
+            return guarded(value, is_reversible=self._has_reversible_guard)
+        return "" if value is None else json.dumps(value, ensure_ascii=False)
 
 
 def _encode(text: str) -> bytes:
     return text.encode(errors="backslashreplace")
-
-
-def _cell(value: Any) -> str:
-    """An apostrophe keeps a spreadsheet from running a text as a formula."""
-    if not isinstance(value, str):
-        return "" if value is None else json.dumps(value, ensure_ascii=False)
-    return f"'{value}" if _FORMULA.match(value) and not _NUMBER.fullmatch(value) else value

@@ -13,7 +13,7 @@ from starlette.exceptions import HTTPException
 
 from truetoken.api.caikit.descriptors import HEALTH_SERVICE, REFLECTION_SERVICES
 from truetoken.api.caikit.grpc_nlp import Method
-from truetoken.api.errors import message_of, status_of
+from truetoken.api.errors import message_of, reason_of, status_of
 from truetoken.errors import OverloadedError, TruetokenError
 from truetoken.server.access import ApiKeys
 from truetoken.server.config import ServerConfig
@@ -47,7 +47,7 @@ class Calls(grpc.GenericRpcHandler):
         self._methods, self._config = methods, config
         self._budget = BodyBudget(max_body_bytes)
         self._num_calls = 0
-        self._keys = ApiKeys(config.api_keys) if config.api_keys else None
+        self._keys = ApiKeys(config) if config.keys else None
 
     def service(self, handler_call_details: grpc.HandlerCallDetails) -> Any:
         return grpc.stream_stream_rpc_method_handler(
@@ -74,7 +74,7 @@ class Calls(grpc.GenericRpcHandler):
                 if not isinstance(error, TruetokenError | HTTPException):
                     logger.exception("A gRPC call failed")
                 code = _CODES.get(status_of(error), grpc.StatusCode.INTERNAL)
-                entry.status = code.name
+                entry.status, entry.refusal = code.name, reason_of(error)
                 await context.abort(code, message_of(error))
             finally:
                 self._num_calls -= 1
@@ -83,7 +83,7 @@ class Calls(grpc.GenericRpcHandler):
         self, path: str, metadata: dict[str, str], context: Any, reserve: Callable[[int], None]
     ) -> None:
         service = path.rpartition("/")[0].removeprefix("/")
-        if self._keys and service != HEALTH_SERVICE and not self._keys.identify(metadata):
+        if self._keys and service != HEALTH_SERVICE and not self._keys.sign_in(metadata):
             raise HTTPException(401, _NO_KEY)
         if path not in self._methods:
             raise HTTPException(501, f"there is no method {path[:200]}")

@@ -56,6 +56,7 @@ class _MeteredGeneration:
     ) -> None:
         self._generation, self._submitted_at = generation, submitted_at
         self._metrics, self._entry = metrics, entry
+        self._of_key = metrics.of_key(entry.key_name) if entry.key_name else None
         self._longest = 0  # of the outputs that have ended
         self._unfinished = {index: _Progress(request) for index, request in enumerate(requests)}
 
@@ -82,6 +83,10 @@ class _MeteredGeneration:
             metrics.prompt_tokens.inc(len(progress.request.prompt_ids))
             metrics.cache_queries.inc(len(progress.request.prompt_ids))
             metrics.cache_hits.inc(delta.cached_tokens)
+            self._entry.cached_tokens += delta.cached_tokens if progress.request.choice == 0 else 0
+            if self._of_key:
+                self._of_key.sequences.inc()
+                self._of_key.prompt_tokens.inc(len(progress.request.prompt_ids))
         if num_new := len(delta.tokens):
             if progress.num_tokens:
                 for _ in range(num_new):
@@ -89,10 +94,13 @@ class _MeteredGeneration:
             else:
                 progress.first_token_at = now
                 metrics.first_token_s.observe(now - self._submitted_at)
+                self._entry.first_token_s = self._entry.first_token_s or now - self._submitted_at
             progress.last_token_at = now
             progress.num_tokens += num_new
             metrics.generated_tokens.inc(num_new)
             self._entry.generated_tokens += num_new
+            if self._of_key:
+                self._of_key.generated_tokens.inc(num_new)
         if delta.finish is not None:
             self._finish(index, delta.finish, now, delta.times)
 
@@ -122,3 +130,5 @@ class _MeteredGeneration:
         metrics.decode_s.observe(decode_s)
         if progress.num_tokens > 1:
             metrics.mean_token_gap_s.observe(decode_s / (progress.num_tokens - 1))
+            if decode_s:
+                self._entry.tokens_per_s = (progress.num_tokens - 1) / decode_s

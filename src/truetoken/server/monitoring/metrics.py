@@ -1,7 +1,10 @@
-"""Every metric, under vLLM's name. As in vLLM, each sequence counts as a request."""
+"""Every metric, under vLLM's name where it has one.
+
+As in vLLM, each sequence counts as a request.
+"""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from prometheus_client import (
     CollectorRegistry,
@@ -76,10 +79,19 @@ class Metrics:
         return iter(merged.values())
 
 
+class KeyMetrics(NamedTuple):
+    """What one key has asked of one model. Cache hits are left out: they tell of its prompts."""
+
+    sequences: Counter
+    prompt_tokens: Counter
+    generated_tokens: Counter
+
+
 class ModelMetrics:
     """One model's series, which are counted as its replies pass."""
 
     def __init__(self, metrics: Metrics, model_name: str) -> None:
+        self._metrics, self._model_name = metrics, model_name
         labels = dict(zip(_LABELS, (model_name, _ENGINE), strict=True))
 
         def counter(name: str, about: str, **more_labels: str) -> Counter:
@@ -117,6 +129,17 @@ class ModelMetrics:
         )
         self.max_tokens = histogram("request_params_max_tokens", "The token limit.", _TOKENS)
         self.num_choices = histogram("request_params_n", "Choices of a prompt.", (1, 2, 5, 10, 20))
+
+    def of_key(self, key_name: str) -> KeyMetrics:
+        def counter(name: str, about: str) -> Counter:
+            labels = {"model_name": self._model_name, "key": key_name}
+            return self._metrics.series(Counter, f"truetoken:key_{name}", about, labels)
+
+        return KeyMetrics(
+            counter("requests", "Sequences of one API key."),
+            counter("prompt_tokens", "Prompt tokens of one API key, cached or not."),
+            counter("generation_tokens", "Tokens generated for one API key."),
+        )
 
 
 def _engine_metrics(model_name: str, stats: EngineStats) -> Iterator[Metric]:

@@ -13,6 +13,7 @@ from urllib.parse import quote
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from truetoken.api.errors import REFUSAL
 from truetoken.server.monitoring.metrics import Metrics
 
 logger = logging.getLogger(__name__)
@@ -27,10 +28,15 @@ class Entry:
 
     id: str = ""
     status: str = "-"
+    key_name: str = ""
+    refusal: str = ""  # why it failed, in words that quote nothing of it
     call_id: str | None = None  # by which the engine's own lines name it
     model: str = ""
     prompt_tokens: int = 0
+    cached_tokens: int = 0
     generated_tokens: int = 0
+    first_token_s: float | None = None  # from admission
+    tokens_per_s: float | None = None  # of the sequence that ended last, after its first token
     finishes: set[str] = field(default_factory=set)
 
 
@@ -56,7 +62,7 @@ def logged_request(method: str, path: str, client: str, offered_id: str | None) 
             logger.info(
                 "%s %s %s id=%s client=%s ms=%.0f%s",
                 *(method, _one_word(path), entry.status, entry.id, _one_word(client)),
-                *((monotonic() - started_at) * 1000, _describe_work(entry)),
+                *((monotonic() - started_at) * 1000, _details(entry)),
             )
 
 
@@ -64,14 +70,20 @@ def _one_word(text: str) -> str:
     return quote(text[:200], safe="/:[]", errors="replace")
 
 
-def _describe_work(entry: Entry) -> str:
-    if entry.call_id is None:
-        return ""
-    return (
-        f" prompt_tokens={entry.prompt_tokens} generated_tokens={entry.generated_tokens}"
-        f" finish={','.join(sorted(entry.finishes)) or '-'} call={entry.call_id}"
-        f" model={_one_word(entry.model)}"
-    )
+def _details(entry: Entry) -> str:
+    fields: dict[str, object] = {"key": entry.key_name or None, "error": entry.refusal or None}
+    if entry.call_id is not None:
+        fields |= {
+            "prompt_tokens": entry.prompt_tokens,
+            "cached_tokens": entry.cached_tokens,
+            "generated_tokens": entry.generated_tokens,
+            "first_token_ms": entry.first_token_s and round(entry.first_token_s * 1000),
+            "tokens_per_s": entry.tokens_per_s and round(entry.tokens_per_s, 1),
+            "finish": ",".join(sorted(entry.finishes)) or "-",
+            "call": entry.call_id,
+            "model": _one_word(entry.model),
+        }
+    return "".join(f" {name}={value}" for name, value in fields.items() if value is not None)
 
 
 class LogRequests:
@@ -85,7 +97,7 @@ class LogRequests:
 
             async def send_with_id(message: Message) -> None:
                 if message["type"] == "http.response.start":
-                    entry.status = str(message["status"])
+                    entry.status, entry.refusal = str(message["status"]), scope.get(REFUSAL, "")
                     id_header = (REQUEST_ID_HEADER.encode(), entry.id.encode())
                     message = {**message, "headers": [*message.get("headers", ()), id_header]}
                 await send(message)

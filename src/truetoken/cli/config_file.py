@@ -1,0 +1,64 @@
+"""Reads `--config`: a YAML file that maps flags to their values, as vLLM's does."""
+
+import json
+from collections.abc import Sequence
+
+from truetoken.cli.flags import Setting, parse_truth
+from truetoken.errors import LoadError
+from truetoken.settings import read_text
+
+CONFIG_FLAG = "--config"
+
+
+def read_config_file(path: str, settings: Sequence[Setting]) -> dict[Setting, list[str]]:
+    """The texts that the file gives each setting. Raises LoadError."""
+    by_name = {name: setting for setting in settings for name in setting.names}
+    texts: dict[Setting, list[str]] = {}
+    try:
+        for key, values, is_sequence in _entries(read_text(path)):
+            name = "--" + key.replace("_", "-").removeprefix("--")
+            if (setting := by_name.get(name)) is None:
+                raise ValueError(f"it has {key!r}, and there is no flag {name}")
+            if setting in texts:
+                raise ValueError(f"it gives {name} twice")
+            if is_sequence and not setting.is_list:
+                raise ValueError(f"{name} takes one value, not a list")
+            if (switched_to := setting.names[name]) is not None:
+                values = [str(parse_truth(values[0]) == switched_to)]
+            texts[setting] = values
+    except ValueError as error:
+        raise LoadError(f"{CONFIG_FLAG}: {path}: {error}") from None
+    except LoadError as error:
+        raise LoadError(f"{CONFIG_FLAG}: {error}") from None
+    return texts
+
+
+def _entries(source: str) -> list[tuple[str, list[str], bool]]:
+    """Each key, its texts, and whether they are a list. A key without a value is left out.
+
+    A scalar is taken as it is written: as a YAML value, `010` would be 8 and `1.10` would be 1.1.
+    """
+    import yaml
+
+    def text_of(node: yaml.Node) -> str:
+        if isinstance(node, yaml.ScalarNode):
+            return str(node.value)
+        return json.dumps(yaml.SafeLoader("").construct_document(node), default=str)
+
+    try:
+        root = yaml.compose(source, yaml.SafeLoader)
+        if not isinstance(root, yaml.MappingNode | None):
+            raise ValueError("it must map flags to values, as in `port: 8001`")
+        entries = []
+        for key, node in root.value if root else ():
+            is_sequence = isinstance(node, yaml.SequenceNode)
+            if node.tag != "tag:yaml.org,2002:null":
+                texts = list(map(text_of, node.value if is_sequence else [node]))
+                entries.append((text_of(key), texts, is_sequence))
+        return entries
+    except (yaml.YAMLError, RecursionError, TypeError) as error:
+        # YAML's own message quotes the line, which may hold a key.
+        mark = getattr(error, "problem_mark", None)
+        raise ValueError(
+            "it is not YAML" + (f", at line {mark.line + 1}" if mark else "")
+        ) from None

@@ -1,0 +1,123 @@
+"""Reads a command's arguments with argparse, over its environment and its `--config` file."""
+
+import argparse
+import difflib
+import inspect
+import os
+import re
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Annotated, Any, NoReturn, get_args, get_origin
+
+from truetoken.cli.config_file import CONFIG_FLAG, read_config_file
+from truetoken.cli.flags import Only, Setting, UsageError, filled, settings_in
+from truetoken.cli.help_text import command_help
+
+Command = Callable[..., None]
+Texts = dict[Setting, list[str]]
+
+_HUB_NAME = re.compile(r"(?:hf\.co/)?[\w.-]+/[\w.-]+(?::[\w.-]+)?", re.ASCII)
+
+
+class CommandParser(argparse.ArgumentParser):
+    """The parser of one command, whose parameters declare its flags."""
+
+    def __init__(self, name: str, command: Command) -> None:
+        super().__init__(f"truetoken {name}", allow_abbrev=False)
+        # As from Python 3.14 on, so that `--labels -1,0,1` has a value.
+        self._negative_number_matcher = re.compile(r"-\.?\d")
+        self._command = command
+        self._configs: dict[str, Any] = {}
+        self.settings: list[Setting] = []
+        for parameter in inspect.signature(command).parameters.values():
+            config, only = parameter.annotation, Only()
+            if get_origin(config) is Annotated:
+                config, only = get_args(config)
+            self._configs[parameter.name] = config
+            self.settings += settings_in(config, only)
+        self.add_argument(CONFIG_FLAG)
+        for setting in self.settings:
+            self._add(setting)
+
+    def read(self, arguments: Sequence[str]) -> dict[str, Any]:
+        """The command's parameters, by name. Raises UsageError or LoadError."""
+        parsed, unknown = self.parse_known_intermixed_args(arguments)
+        self._refuse_unknown(unknown)
+        texts: Texts = {}
+        for setting in self.settings:
+            if text := setting.flag.variable and os.environ.get(setting.flag.variable):
+                texts[setting] = text.split() if setting.is_list else [text]
+        if parsed.config is not None:
+            texts |= read_config_file(parsed.config, self.settings)
+        for setting in self.settings:
+            if given := self._given(setting, parsed):
+                texts[setting] = given
+            elif setting.is_required and setting not in texts:
+                self.error(f"{setting.name} is required")
+        self._refuse_swallowed_model(parsed, any(s.field.name == "model" for s in texts))
+        values = {setting.field: setting.value(given) for setting, given in texts.items()}
+        return {name: filled(config, values) for name, config in self._configs.items()}
+
+    def format_help(self) -> str:
+        return command_help(self.prog, inspect.getdoc(self._command) or "", self.settings)
+
+    def error(self, message: str) -> NoReturn:
+        if found := re.match(r"argument (-[\w-]+)\S*: expected .*(one|1) argument", message):
+            message = f"{found[1]} needs a value; one that begins with a dash is {found[1]}=VALUE"
+        raise UsageError(f"{message}; see {self.prog} --help")
+
+    def _add(self, setting: Setting) -> None:
+        """Each flag collects a list of texts for each time that it is given."""
+        if setting.flag.is_positional:
+            self.add_argument(_place_of(setting), nargs="*" if setting.is_list else "?")
+        for name, switched_to in setting.names.items():
+            # vLLM also takes underscores.
+            spellings = dict.fromkeys((name, name[:2] + name[2:].replace("-", "_")))
+            details: dict[str, Any] = {"nargs": "+" if setting.flag.takes_many else 1}
+            if switched_to is not None:
+                details = {"action": "append_const", "const": [str(switched_to)]}
+            self.add_argument(*spellings, dest=setting.name, **{"action": "append", **details})
+
+    def _given(self, setting: Setting, parsed: argparse.Namespace) -> list[str]:
+        # Before Python 3.13, argparse leaves nothing of the value in `--separator=--`.
+        runs = getattr(parsed, setting.name, None) or ()
+        flagged = [text for run in runs for text in run or ["--"]]
+        placed = getattr(parsed, _place_of(setting), None)
+        placed = [placed] if isinstance(placed, str) else placed or []
+        if placed and flagged and placed != flagged:
+            both = f"{' '.join(placed)} and {' '.join(flagged)}"
+            self.error(f"give {setting.metavar} or {setting.name}, not both {both}")
+        return placed or flagged
+
+    def _refuse_unknown(self, unknown: list[str]) -> None:
+        """Names a flag alone, since the word after a misspelled one may be a key."""
+        if flags := [word.partition("=")[0] for word in unknown if word.startswith("-")]:
+            names = [name for setting in self.settings for name in setting.names]
+            close = difflib.get_close_matches(flags[0], names, 1, cutoff=0.8)
+            hint = f" (did you mean {close[0]}?)" if close else ""
+            self.error(f"there is no flag {flags[0]}{hint}")
+        if unknown:
+            self.error(f"there is one argument too many: {unknown[0]}")
+
+    def _refuse_swallowed_model(self, parsed: argparse.Namespace, has_model: bool) -> None:
+        """In `--api-key KEY MODEL`, the model's name would be a second key."""
+        for setting in self.settings:
+            if not (setting.flag.takes_many and setting.kind is str):
+                continue
+            is_key = setting.name == "--api-key"
+            for _, *later in filter(None, getattr(parsed, setting.name) or ()):
+                could_be_model = later and not has_model and "://" not in later[-1]
+                if could_be_model or (is_key and any(map(_looks_like_model, later))):
+                    self.error(
+                        f"a later value of {setting.name} may be a model; name the models before "
+                        f"that flag, or give each of its values as {setting.name}=VALUE"
+                    )
+
+
+def _place_of(setting: Setting) -> str:
+    """The name under which argparse keeps a positional argument."""
+    return f"{setting.field.name} by place"
+
+
+def _looks_like_model(text: str) -> bool:
+    return bool(_HUB_NAME.fullmatch(text)) or (0 < len(text) < 256 and Path(text).exists())

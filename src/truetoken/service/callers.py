@@ -1,0 +1,21 @@
+"""Who made the current call. A server sets this from the API key, and other front ends do not."""
+
+import json
+from contextvars import ContextVar
+from typing import NamedTuple
+
+
+class Caller(NamedTuple):
+    """Keys of one name are one caller. On a server without keys, so is everybody."""
+
+    name: str = ""  # no secret: logs and metrics show it
+    has_own_cache: bool = False
+    num_callers: int = 1  # of the whole server, which divides its stores among them
+
+    def own_salt(self, salt: str | None) -> str:
+        """The cache salt that no other caller can bring about, whatever salt that one sends."""
+        return json.dumps([self.name, salt])
+
+
+ANYONE = Caller()
+CALLER: ContextVar[Caller] = ContextVar("caller", default=ANYONE)
