@@ -55,7 +55,9 @@ def test_thinking_text_and_calls_are_blocks_that_can_be_sent_back(api):
     result = {"type": "tool_result", "tool_use_id": use["id"], "is_error": True}
     result["content"] = [{"type": "text", "text": "No"}]
     answer = {"role": "user", "content": [result, {"type": "text", "text": "Well?"}]}
-    system = [{"type": "text", "text": text} for text in ("x-anthropic-billing-header: 1", "Be.")]
+    system = [
+        {"type": "text", "text": text} for text in ("x-anthropic-billing-header: cch=1;", "Be.")
+    ]
     body = {
         "messages": [*HI, {"role": "assistant", "content": message["content"]}, answer],
         "system": system,

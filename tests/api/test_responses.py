@@ -8,9 +8,6 @@ from parrot import parrot_server
 from pydantic import TypeAdapter
 from serving import CHAT
 
-from truetoken.api.store import Conversation, Store
-from truetoken.service import Message
-
 RESPONSES = "/v1/responses"
 EVENT = TypeAdapter(ResponseStreamEvent)
 CITY = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}
@@ -163,18 +160,6 @@ def test_a_response_is_its_keys_alone_until_it_is_deleted(api):
     assert (gone["param"], first["id"] in gone["message"]) == ("previous_response_id", True)
 
 
-def test_the_store_makes_room_at_the_cost_of_whoever_holds_most():
-    entry = Conversation(messages=[Message(role="user", content="a" * 10_000)])
-    store = Store(max_bytes=4 * entry.num_bytes())
-    store.put("quiet", "only", entry)
-    for name in range(9):
-        store.put("busy", str(name), entry)
-        assert store.get("busy", "0")
-    store.put("busy", "huge", Conversation(messages=entry.messages * 5))
-    assert [name for name in (*"012345678", "huge") if store.get("busy", name)] == ["0", "7", "8"]
-    assert store.get("quiet", "only")
-
-
 def test_what_codex_sends(api):
     grammar = {"type": "grammar", "syntax": "lark", "definition": "start: /.+/"}
     tools = [
@@ -189,9 +174,8 @@ def test_what_codex_sends(api):
     function, custom = response["output"]
     assert (function["namespace"], function["name"]) == ("mcp__sky__", "weather")
     assert (custom["type"], custom["input"]) == ("custom_tool_call", " a\n  b")
-    assert ["apply_patch" in text or "web_search" in text for text in response["warnings"]] == [
-        True
-    ] * 2
+    named = ("apply_patch", "web_search", "prompt_cache_key")
+    assert all(name in text for name, text in zip(named, response["warnings"], strict=True))
     assert "start: /.+/" in api.parrot.prompt
     result = {"type": "custom_tool_call_output", "call_id": custom["call_id"], "output": "Done"}
     api.reply(RESPONSES, input=[function, custom, {"type": "web_search_call"}, result])
@@ -222,7 +206,7 @@ def test_a_fault_in_a_stream_is_an_event_and_stores_nothing(api, monkeypatch):
         ({"input": 5}, "input", "list of objects"),
         ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input", "only text"),
         ({"input": [{"type": "function_call", "name": "f"}]}, "input", "input[0].arguments"),
-        ({"input": [{"type": "compaction", "a": 1}]}, "input", "'compaction'"),
+        ({"input": [{"type": "mesage", "a": 1}]}, "input", "'mesage'"),
         ({"input": "\ud800"}, "input", "surrogate"),
         ({"max_output_tokens": -5}, "max_output_tokens", "max_output_tokens must"),
         ({"top_logprobs": 21}, "top_logprobs", "top_logprobs must"),
@@ -233,6 +217,7 @@ def test_a_fault_in_a_stream_is_an_event_and_stores_nothing(api, monkeypatch):
             "tool_choice",
             "only a function",
         ),
+        ({"metadata": {"a": "b" * 70_000}}, "metadata", "at most 65536"),
         ({"background": True}, "background", "not supported"),
     ],
 )

@@ -51,6 +51,7 @@ def test_score_adds_the_library_s_numbers_to_each_row(model, llm):
             "logprob": str(score.logprob),
             "token_count": str(len(score.tokens)),
             "perplexity": str(score.perplexity),
+            "error": "",
         }
         for row, score in zip(given, scores, strict=True)
     ]

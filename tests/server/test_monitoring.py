@@ -91,7 +91,8 @@ def test_a_request_has_one_line_with_its_callers_id(server):
     assert response.headers["x-request-id"] == "trace-41"
     server.wait_for_log(
         rf"POST {COMPLETIONS} 200 id=trace-41 client=127.0.0.1 ms=\d+ "
-        r"prompt_tokens=3 generated_tokens=4 finish=length call=\w+ "
+        r"prompt_tokens=3 cached_tokens=\d generated_tokens=4 first_token_ms=\d+ "
+        r"(tokens_per_s=[\d.]+ )?finish=length call=\w+ "
         rf"model={server.model}\n"
     )
     assert server.log().count("trace-41") == 1

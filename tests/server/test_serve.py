@@ -13,7 +13,7 @@ import httpx
 import openai
 import pytest
 from guides import run_examples
-from serving import CHAT, COMMAND, COMPLETIONS
+from serving import CHAT, COMMAND, COMPLETIONS, wait_until
 from tiny_model import start_tiny_server, tiny_model
 
 from truetoken.settings import parse_size
@@ -165,3 +165,9 @@ def test_sizes():
 def test_the_first_pages_example_runs(server):
     printed = run_examples("docs/serving.md", server)["__stdout__"]
     assert any(line.startswith("' Paris' -") for line in printed.splitlines())
+
+
+def test_a_call_with_more_sequences_than_the_queue_holds_is_admitted_whole(tight):
+    questions = [{"type": "predicate", "instructions": f"{number}?"} for number in range(30)]
+    wait_until(lambda: has_room(tight) and not tight.metrics()["vllm:num_requests_running"])
+    assert len(tight.reply("/v1/decisions", input="a", questions=questions)["answers"]) == 30

@@ -5,7 +5,7 @@ import difflib
 import logging
 import re
 import reprlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping, Sized
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 from typing import Annotated, Any, ClassVar, TypeVar
@@ -22,7 +22,8 @@ logger = logging.getLogger(__name__)
 SMALL_BODY_BYTES = 128 * 1024  # a body up to this size never waits for a large one
 FIELD_NAME = re.compile(r"[\w.-]{1,64}", re.ASCII)  # any other key may be a stray prompt
 _MAX_LOGGED_FIELDS = 256
-_MAX_NAMED_FIELDS = 32  # in one reply's warnings
+_MAX_WARNINGS = 32  # about one body
+_INDEX = re.compile(r"\[\d+\]")
 
 
 def _refuse_boolean(value: object) -> object:
@@ -31,10 +32,22 @@ def _refuse_boolean(value: object) -> object:
     return value
 
 
+def at_most(limit: int) -> BeforeValidator:
+    """Refuses a long list or object before any of its items is checked."""
+
+    def check(value: object) -> object:
+        if isinstance(value, Sized) and not isinstance(value, str) and len(value) > limit:
+            raise ValueError(f"Input should have at most {limit} items")
+        return value
+
+    return BeforeValidator(check)
+
+
 NOT_BOOLEAN = BeforeValidator(_refuse_boolean)
 Integer = Annotated[int, NOT_BOOLEAN]
 Number = Annotated[float, NOT_BOOLEAN]
 Strings = Annotated[list[str], Field(fail_fast=True)]
+Salt = Annotated[str | None, Field(description="Only equal salts share cached prefixes.")]
 Objects = Annotated[list[dict[str, Any]], Field(fail_fast=True)]
 
 
@@ -47,11 +60,29 @@ class Body(BaseModel):
     not_offered: ClassVar[Mapping[str, tuple[object, ...]]] = {}
 
     _warnings: list[str] = PrivateAttr(default_factory=list)
+    _kinds_of_warning: set[str] = PrivateAttr(default_factory=set)
 
     @property
     def warnings(self) -> list[str]:
         """For the reply. The reader names the unknown fields, and a front end may add more."""
         return self._warnings
+
+    def warn(self, text: str) -> bool:
+        """Adds a warning, once for all the items of a list. Returns whether more would fit."""
+        warnings, kinds, kind = self._warnings, self._kinds_of_warning, _INDEX.sub("", text)
+        if kind not in kinds and len(kinds) <= _MAX_WARNINGS:
+            kinds.add(kind)
+            warnings.append(
+                text if len(kinds) <= _MAX_WARNINGS else "More unknown fields were ignored."
+            )
+        return len(kinds) <= _MAX_WARNINGS
+
+    def name_others(self, given: Mapping[str, object], read: Container[str], where: str) -> None:
+        """Warns of the fields of a nested object that are not among those `read`."""
+        for name, value in given.items():
+            is_ignored = name not in read and value is not None
+            if is_ignored and not self.warn(f"The field {f'{where}.{name[:64]}'!r} was ignored."):
+                return
 
 
 B = TypeVar("B", bound=Body)
@@ -92,10 +123,9 @@ class BodyReader:
             body = model.model_validate(fields)
         except ValidationError as error:
             raise _first_fault(error) from None
-        unknown = _unknown_fields(body, fields)
-        body.warnings.extend(dict.fromkeys(islice(unknown, _MAX_NAMED_FIELDS)))
-        if next(unknown, None):
-            body.warnings.append("More unknown fields were ignored.")
+        for warning in _unknown_fields(body, fields):
+            if not body.warn(warning):
+                break
         return body
 
     def _log_once(self, unknown: set[str]) -> None:

@@ -8,7 +8,7 @@ import orjson
 from fastapi import APIRouter, Request, Response
 from pydantic import ConfigDict, Field, SkipValidation
 
-from truetoken.api.body import BodyReader, Integer, Objects
+from truetoken.api.body import BodyReader, Integer, Objects, Salt
 from truetoken.api.choices.fields import ChatFields, TokenIds
 from truetoken.api.logprobs import FLOOR, chat_logprobs
 from truetoken.api.openapi import takes
@@ -60,7 +60,7 @@ class LoglikelihoodRequest(ChatFields):
     truncate_prompt_tokens: Integer | None = Field(
         None, description="Keeps the context's last tokens; -1 keeps as many as fit."
     )
-    cache_salt: str | None = Field(None, description="Only equal salts share cached prefixes.")
+    cache_salt: Salt = None
 
     def source(self) -> PromptInput:
         if self.messages is not None and self.context is None:

@@ -1,70 +1,141 @@
-"""Recent conversations, kept in memory so that a request can continue one by its id."""
+"""Recent turns of conversations, kept in memory so that a request can continue one by its id."""
 
-import json
-import sys
 import threading
-from collections import Counter
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from truetoken.service import Message
+from truetoken.service.callers import Caller
 
-MAX_BYTES = 64 * 2**20  # of one store; each protocol has its own
-_ENTRY_BYTES, _MESSAGE_BYTES = 1024, 512  # Python's own objects
-_PARSED_PER_CHARACTER = 16  # JSON as Python's objects, over its text
+# Each protocol has a store of its own.
+CALLER_BYTES, STORE_BYTES = 64 * 2**20, 512 * 2**20
+_LARGE_SHARE = 64  # a conversation is large if it takes more than one such part of a caller's room
+_OBJECT_BYTES = 512  # Python's own, of a turn or an entry
+NOT_STORED = "This turn is too large to be stored; send the whole conversation with the next one."
 
 
-@dataclass(frozen=True, kw_only=True)
-class Conversation:
-    messages: Sequence[Message]  # all of its history, so that it outlives earlier entries
-    tools: Sequence[Mapping[str, Any]] = ()
-    reply: bytes = b""  # as it was sent
+@dataclass(eq=False)
+class _Conversation:
+    """The entries that go back to one first turn."""
 
-    def num_bytes(self) -> int:
-        calls = [call for message in self.messages for call in message.tool_calls]
-        texts = [text for call in calls for text in (call.id, call.name, call.arguments)]
-        texts += (text for m in self.messages for text in (m.content, m.reasoning, m.tool_call_id))
-        objects = _ENTRY_BYTES + _MESSAGE_BYTES * (len(self.messages) + len(calls))
-        tools = _PARSED_PER_CHARACTER * len(json.dumps(self.tools))
-        return objects + tools + len(self.reply) + sum(map(sys.getsizeof, texts))
+    num_bytes: int = 0
+    names: dict[str, None] = field(default_factory=dict)  # least recently used first
+
+
+@dataclass(eq=False)
+class Turn:
+    """What one request and its reply added. Later turns refer to it, and do not copy it."""
+
+    data: bytes
+    previous: "Turn | None"
+    conversation: _Conversation
+    history_bytes: int  # of this turn and those before it
+    num_holders: int = 0  # its entry, and the turns that continue it
+
+    def history(self) -> list[bytes]:
+        """The data of each turn up to this one, from the first."""
+        turn: Turn | None = self
+        newest_first = []
+        while turn:
+            newest_first.append(turn.data)
+            turn = turn.previous
+        return newest_first[::-1]
+
+
+class Entry(NamedTuple):
+    turn: Turn
+    reply: bytes  # as it was sent
 
 
 class Store:
-    """Each caller sees only its own entries. Any thread may use it.
+    """Each caller has a fixed room, which no other caller's use affects. Any thread may use it."""
 
-    Room is made at the cost of the caller that holds the most, least recently used first.
-    """
-
-    def __init__(self, max_bytes: int = MAX_BYTES) -> None:
-        self._max_bytes = max_bytes
-        self._entries: dict[str, dict[str, tuple[Conversation, int]]] = {}
-        self._num_bytes: Counter[str] = Counter()
+    def __init__(self, caller_bytes: int = CALLER_BYTES) -> None:
+        self._caller_bytes = caller_bytes
+        self._rooms: dict[str, _Room] = {}
         self._lock = threading.Lock()
 
-    def put(self, caller: str, name: str, conversation: Conversation) -> None:
-        if (size := conversation.num_bytes()) > self._max_bytes:
-            return
+    def put(
+        self, caller: Caller, name: str, previous: Turn | None, data: bytes, reply: bytes = b""
+    ) -> bool:
+        """Returns False if the turn, with its history, is too large to keep."""
+        conversation = previous.conversation if previous else _Conversation()
+        history_bytes = (previous.history_bytes if previous else 0) + _OBJECT_BYTES + len(data)
+        entry = Entry(Turn(data, previous, conversation, history_bytes), reply)
         with self._lock:
-            while self._num_bytes.total() + size > self._max_bytes:
-                largest = max(self._num_bytes, key=self._num_bytes.__getitem__)
-                self._remove(largest, next(iter(self._entries[largest])))
-            self._entries.setdefault(caller, {})[name] = conversation, size
-            self._num_bytes[caller] += size
+            return self._room(caller).put(name, entry)
 
-    def get(self, caller: str, name: str) -> Conversation | None:
+    def get(self, caller: Caller, name: str) -> Entry | None:
         with self._lock:
-            entries = self._entries.get(caller, {})
-            if name not in entries:
-                return None
-            entries[name] = entries.pop(name)
-            return entries[name][0]
+            return self._room(caller).use(name)
 
-    def delete(self, caller: str, name: str) -> bool:
+    def delete(self, caller: Caller, name: str) -> bool:
         with self._lock:
-            if is_there := name in self._entries.get(caller, {}):
-                self._remove(caller, name)
-            return is_there
+            return self._room(caller).remove(name)
 
-    def _remove(self, caller: str, name: str) -> None:
-        self._num_bytes[caller] -= self._entries[caller].pop(name)[1]
+    def _room(self, caller: Caller) -> "_Room":
+        max_bytes = min(self._caller_bytes, STORE_BYTES // caller.num_callers)
+        return self._rooms.setdefault(caller.name, _Room(max_bytes))
+
+
+class _Room:
+    """One caller's entries. The least recently used go first.
+
+    Large conversations have half of the room among them, and so make room for each other.
+    """
+
+    def __init__(self, max_bytes: int) -> None:
+        self._max_bytes, self._num_bytes = max_bytes, 0
+        self._entries: dict[str, Entry] = {}
+        # Both least recently used first.
+        self._conversations: dict[_Conversation, None] = {}
+        self._large: dict[_Conversation, None] = {}
+
+    def put(self, name: str, entry: Entry) -> bool:
+        if entry.turn.history_bytes + _OBJECT_BYTES + len(entry.reply) > self._max_bytes // 2:
+            return False
+        self._entries[name] = entry
+        self._count(entry, +1)
+        self.use(name)
+        while sum(each.num_bytes for each in self._large) > self._max_bytes // 2:
+            self.remove(next(iter(next(iter(self._large)).names)))
+        while self._num_bytes > self._max_bytes:
+            self.remove(next(iter(next(iter(self._conversations)).names)))
+        return True
+
+    def use(self, name: str) -> Entry | None:
+        if entry := self._entries.get(name):
+            conversation = entry.turn.conversation
+            conversation.names[name] = conversation.names.pop(name, None)
+            self._conversations[conversation] = self._conversations.pop(conversation, None)
+            if self._is_large(conversation):
+                self._large[conversation] = self._large.pop(conversation, None)
+        return entry
+
+    def remove(self, name: str) -> bool:
+        if (entry := self._entries.pop(name, None)) is None:
+            return False
+        conversation = entry.turn.conversation
+        self._count(entry, -1)
+        del conversation.names[name]
+        if not conversation.names:
+            del self._conversations[conversation]
+        if not self._is_large(conversation):
+            self._large.pop(conversation, None)
+        return True
+
+    def _is_large(self, conversation: _Conversation) -> bool:
+        return conversation.num_bytes > self._max_bytes // _LARGE_SHARE
+
+    def _count(self, entry: Entry, sign: int) -> None:
+        """Adds or takes away an entry, and each turn that nothing else holds."""
+        turn: Turn | None = entry.turn
+        num_bytes = _OBJECT_BYTES + len(entry.reply)
+        while turn:
+            was_held = turn.num_holders > 0
+            turn.num_holders += sign
+            if was_held and turn.num_holders:
+                break
+            num_bytes += _OBJECT_BYTES + len(turn.data)
+            turn = turn.previous
+        entry.turn.conversation.num_bytes += sign * num_bytes
+        self._num_bytes += sign * num_bytes

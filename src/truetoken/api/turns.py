@@ -1,30 +1,29 @@
 """What Responses and Messages share: each gives one chat reply, as named events or whole."""
 
-import reprlib
-from collections.abc import AsyncGenerator, Iterable, Iterator, Mapping
+from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import fields
-from functools import partial
-from typing import TYPE_CHECKING, Any, ClassVar, Protocol
+from typing import TYPE_CHECKING, Any, ClassVar, Protocol, TypeVar
 
 from pydantic import create_model
 from starlette.requests import Request
 from starlette.responses import Response
 
 from truetoken.api.body import Body
-from truetoken.api.choices.fields import option_fields
+from truetoken.api.choices.fields import Day, option_fields
 from truetoken.api.errors import log_unexpected
-from truetoken.api.replies import EventStream, event, whole_choices
-from truetoken.errors import InvalidRequestError
+from truetoken.api.replies import whole_choices
+from truetoken.api.streams import EventStream, PendingCall, Starting, event
+from truetoken.api.tool_set import Json
 from truetoken.service import Call, Chat, Choice, Service, field_names
 from truetoken.service.prompts import input_size
 from truetoken.service.workers import LARGE_SIZE
 from truetoken.types import Sampling
 
-Json = dict[str, Any]
+T = TypeVar("T")
 
 _OPTIONS = {field.name for field in fields(Sampling)} - {"logit_bias"}
 _OPTIONS |= {"seed", "min_tokens", "ignore_eos", "cache_salt"}
-_MAX_WARNINGS = 32
 
 if TYPE_CHECKING:
     _SamplingFields = Body
@@ -43,17 +42,19 @@ class TurnFields(_SamplingFields):
     model: str | None = None
     stream: bool = False
     chat_template_kwargs: dict[str, Any] | None = None
+    chat_template_date: Day | None = None
 
     def sampling(self) -> Json:
         return {name: getattr(self, name) for name in self.model_fields_set & _OPTIONS}
 
-    def warn(self, text: str) -> None:
-        if len(self.warnings) < _MAX_WARNINGS and text not in self.warnings:
-            self.warnings.append(text)
-
 
 class TurnWriter(Protocol):
     """Folds a reply's parts. An event is serialized before the next is asked for."""
+
+    def opening(self) -> Iterator[Json]:
+        """A stream's first events. Its call may not have been admitted yet."""
+
+    def sign_of_life(self) -> Json: ...
 
     def events(self, part: Choice) -> Iterator[Json]: ...
 
@@ -64,59 +65,55 @@ class TurnWriter(Protocol):
 
 
 async def respond(
-    request: Request, service: Service, call: Call, writer: TurnWriter, body: TurnFields
+    request: Request,
+    service: Service,
+    body: TurnFields,
+    starting: Starting,
+    writer: TurnWriter,
+    *,
+    refused_in_stream: tuple[type[Exception], ...] = (),
 ) -> Response:
-    def size_at(part: Choice) -> int:
-        """The last part has the whole reply written, and the conversation stored."""
-        usage, width = call.usage, 1 + (call.prepared.requests[0].logprobs.output or 0)
-        return width * usage.completion_tokens + usage.prompt_tokens if part.finish else 0
+    """`starting` tells the writer of its call. Some refusals may be events instead of statuses."""
+    is_rendering = False
 
-    async def stream() -> AsyncGenerator[bytes, None]:
-        def render(part: Choice) -> bytes:
-            return _serialized(writer.events(part))
+    async def render(call: Call, part: Choice, fold: Callable[[Iterator[Json]], T]) -> T:
+        """The last part has the whole reply written and stored, which may take a thread."""
+        nonlocal is_rendering
+        size, is_rendering = 0, True
+        if part.finish:
+            usage, width = call.usage, 1 + (call.prepared.requests[0].logprobs.output or 0)
+            size = width * usage.completion_tokens + usage.prompt_tokens
+        result = await service.workers.run(size, lambda: fold(writer.events(part)))
+        is_rendering = False
+        return result
 
+    async def stream(pending: PendingCall) -> AsyncGenerator[bytes, None]:
+        yield _serialized(writer.opening())
         try:
             with field_names(body.field_names):
-                async for (part,) in call:
-                    if data := await service.workers.run(size_at(part), partial(render, part)):
+                async for (part,) in (call := await pending.admitted()):
+                    if data := await render(call, part, _serialized):
                         yield data
         except Exception as error:
             yield _serialized(writer.failure(log_unexpected(error)))
 
-    if body.stream:
-        return EventStream(call, stream())
-    (choice,) = await whole_choices(request, call)
-    await service.workers.run(size_at(choice), lambda: list(writer.events(choice)))
-    return Response(writer.whole(), media_type="application/json")
+    def sign_of_life() -> bytes | None:
+        return None if is_rendering else _serialized([writer.sign_of_life()])
+
+    with field_names(body.field_names):
+        if body.stream:
+            pending = PendingCall(starting)
+            with suppress(*refused_in_stream):
+                await pending.refuse_if_quick()
+            return EventStream(pending, stream(pending), sign_of_life)
+        (choice,) = await whole_choices(request, call := await starting)
+        await render(call, choice, list)
+        return Response(writer.whole(), media_type="application/json")
 
 
 def size_of(*data: Any) -> int:
     """Of a request's JSON, as far as the service's workers care."""
     return input_size(Chat(messages=data), LARGE_SIZE)
-
-
-def function_tool(name: object, description: object, parameters: object, strict: object) -> Json:
-    """In the chat route's shape, which is the one that templates show."""
-    given = {"name": name, "description": description, "parameters": parameters}
-    function = {key: value for key, value in given.items() if value is not None}
-    return {"type": "function", "function": function | ({"strict": strict} if strict else {})}
-
-
-def text_field(item: Mapping[str, Any], key: str, where: str) -> str:
-    if not isinstance(text := item.get(key), str):
-        raise fault(f"{where}.{key}", f"must be text, not {reprlib.repr(text)}")
-    return text
-
-
-def objects(value: object, where: str) -> Iterator[tuple[Json, str]]:
-    """The items of a list of objects, each with its place."""
-    if not isinstance(value, list) or not all(isinstance(item, dict) for item in value):
-        raise fault(where, "must be a list of objects")
-    return ((item, f"{where}[{number}]") for number, item in enumerate(value))
-
-
-def fault(where: str, reason: str) -> InvalidRequestError:
-    return InvalidRequestError(f"{where} {reason}", where.partition("[")[0].partition(".")[0])
 
 
 def _serialized(events: Iterable[Json]) -> bytes:

@@ -84,7 +84,7 @@ class Call:
         self.prepared = prepared
         self._generation = generation
         self._num_generated = 0
-        self._cached_tokens: dict[int, int] = {}  # by request, from its first delta
+        self.cached_tokens: dict[int, int] = {}  # by request, from its first delta
         self._readers: dict[int, ReplyReader] = {}  # by choice, where a reply is not plain text
 
     async def __aiter__(self) -> AsyncIterator[list[Choice]]:
@@ -114,6 +114,27 @@ class Call:
         sums = [add_deltas(deltas[index]) for index in range(len(self.prepared.requests))]
         return [self._choice(k, i, sums[i], True) for k, i in enumerate(self._winners(sums))]
 
+    def empty_choices(self) -> list[Choice]:
+        """An empty first part for each choice, with which a stream can open at once."""
+        prepared = self.prepared
+        return [
+            Choice(
+                number=number,
+                prompt=prepared.prompts[number // prepared.best_of],
+                seed=request.seed,
+                is_first=True,
+                text="",
+                parts=(),
+                tokens=(),
+                prompt_scores=(),
+                finish=None,
+                stop_reason=None,
+                reasoning_tokens=0,
+                has_whole_calls=False,
+            )
+            for number, request in enumerate(prepared.requests)
+        ]
+
     def cancel(self) -> None:
         """Frees whatever still runs. Those choices finish as CANCELLED."""
         self._generation.cancel()
@@ -123,7 +144,7 @@ class Call:
         """So far; final once the call has been read to its end."""
         # A prompt's candidates share its work, so it was cached as far as it was for all of them.
         cached: dict[int, int] = {}
-        for index, count in self._cached_tokens.items():
+        for index, count in self.cached_tokens.items():
             position = index // self.prepared.best_of
             cached[position] = min(count, cached.get(position, count))
         return Usage(
@@ -138,7 +159,7 @@ class Call:
                 raise InvalidRequestError(str(delta.error))
             if delta.finish is Finish.ERROR:
                 raise GenerationError(delta.error or "generation failed")
-            self._cached_tokens.setdefault(index, delta.cached_tokens)
+            self.cached_tokens.setdefault(index, delta.cached_tokens)
             self._num_generated += len(delta.tokens)
 
     def _winners(self, sums: Sequence[Delta]) -> Sequence[int]:

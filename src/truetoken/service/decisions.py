@@ -2,9 +2,7 @@
 
 import asyncio
 import json
-import secrets
 from collections.abc import Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass
 from math import exp, fsum
 from typing import Literal, NamedTuple
@@ -102,20 +100,10 @@ async def decide(
     service: Service, state: str, questions: Sequence[Question], cache_salt: str | None = None
 ) -> tuple[list[Answer], Usage]:
     """Each question has its own prompt. They begin with the state, and so share its prefill."""
-    options, call_id = Options(cache_salt=cache_salt), secrets.token_hex(16)
-    with field_names(_NAMES), ExitStack() as running:
+    options = Options(cache_salt=cache_salt)
+    with field_names(_NAMES):
         splits = await _split_all(service, state, questions, options)
-        scorings = []
-        for split in splits:
-            scorings.append(await service.score(split, options, call_id=call_id))
-            running.callback(scorings[-1].call.cancel)
-            await asyncio.sleep(0)
-        results = [await scoring.whole() for scoring in scorings]
-    usage = Usage(
-        prompt_tokens=sum(scoring.call.usage.prompt_tokens for scoring in scorings),
-        completion_tokens=0,
-        cached_tokens=sum(scoring.call.usage.cached_tokens for scoring in scorings),
-    )
+        results, usage = await service.score_all(splits, options)
     return [_normalised([item.logprob for item in result]) for result in results], usage
 
 

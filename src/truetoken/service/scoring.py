@@ -75,6 +75,30 @@ class Scoring:
         return replace(usage, prompt_tokens=usage.prompt_tokens + scored)
 
 
+def joined(calls: Sequence[PreparedCall]) -> PreparedCall:
+    """One call with the sequences of several, each of which counts as a prompt of its own."""
+    return PreparedCall(
+        options=calls[0].options,
+        prompts=tuple(call.prompts[0] for call in calls for _ in call.requests),
+        requests=tuple(request for call in calls for request in call.requests),
+        n=1,
+        best_of=1,
+    )
+
+
+def results_by_split(
+    splits: Sequence[Split], call: Call, choices: Sequence[Choice]
+) -> tuple[list[list[Likelihood]], Usage]:
+    """Takes a joined call apart again. In the usage, each context counts once."""
+    results, num_tokens, num_cached, end = [], 0, 0, 0
+    for split in splits:
+        start, end = end, end + len(split.continuations)
+        results.append(Scoring(call, split.continuations).likelihoods(choices[start:end]))
+        num_tokens += len(choices[start].prompt.ids) + sum(map(len, split.continuations))
+        num_cached += min(call.cached_tokens[index] for index in range(start, end))
+    return results, Usage(prompt_tokens=num_tokens, completion_tokens=0, cached_tokens=num_cached)
+
+
 class ScoringPreparer:
     """Of the options it reads those of logprobs, the temperature, truncation and the salt."""
 

@@ -17,14 +17,14 @@ from truetoken.grammar.compiler import try_grammar
 from truetoken.grammar.workers import GrammarWorkers
 from truetoken.service import checks
 from truetoken.service.adapters import AdapterClient
-from truetoken.service.call import Call
+from truetoken.service.call import Call, Usage
 from truetoken.service.callers import CALLER, Caller
 from truetoken.service.continuations import Continuation, Split, Splitter
 from truetoken.service.options import Options
 from truetoken.service.preparation import CallPreparer, PreparedCall
 from truetoken.service.prompts import PromptInput, input_size
 from truetoken.service.reply_size import BoundedGeneration
-from truetoken.service.scoring import Scoring, ScoringPreparer
+from truetoken.service.scoring import Likelihood, Scoring, ScoringPreparer, joined, results_by_split
 from truetoken.service.workers import INLINE_SIZE, LARGE_SIZE, Workers
 from truetoken.text.token_texts import TokenTexts
 from truetoken.text.tokenizer import Tokenizer
@@ -96,14 +96,19 @@ class Service:
         return await self.submit(await self.prepare(inputs, options, fallback))
 
     async def prepare(
-        self, inputs: Sequence[PromptInput], options: Options, fallback: Options = _NO_OPTIONS
+        self,
+        inputs: Sequence[PromptInput],
+        options: Options,
+        fallback: Options = _NO_OPTIONS,
+        *,
+        call_id: str | None = None,
     ) -> PreparedCall:
         """Checks and tokenises. `fallback` holds a front end's defaults, below the server's."""
         self.check_generates()
-        call_id = secrets.token_hex(16)
+        name = call_id or new_call_id()
         size = _size_of_call(inputs, options)
         prepared = await self.workers.run(
-            size, lambda: self._preparer.prepare(inputs, options, fallback, call_id)
+            size, lambda: self._preparer.prepare(inputs, options, fallback, name)
         )
         tried = {}
         for grammar in dict.fromkeys(
@@ -156,10 +161,25 @@ class Service:
         self, split: Split, options: Options = _NO_OPTIONS, *, call_id: str | None = None
     ) -> Scoring:
         """Prepares and submits. Calls that share an id run in order, and do not take turns."""
-        name = call_id or secrets.token_hex(16)
+        name = call_id or new_call_id()
         size = len(split.continuations) * (_SIZE_OF_A_SEQUENCE + len(split.context) // 64)
         prepared = await self.workers.run(size, lambda: self._scoring.prepare(split, options, name))
         return Scoring(await self.submit(prepared), split.continuations)
+
+    async def score_all(
+        self, splits: Sequence[Split], options: Options = _NO_OPTIONS
+    ) -> tuple[list[list[Likelihood]], Usage]:
+        """Scores the continuations of several contexts, which are admitted whole or not at all."""
+        name = new_call_id()
+
+        def prepare() -> PreparedCall:
+            return joined([self._scoring.prepare(split, options, name) for split in splits])
+
+        size = sum(
+            len(s.continuations) * (_SIZE_OF_A_SEQUENCE + len(s.context) // 64) for s in splits
+        )
+        call = await self.submit(await self.workers.run(size, prepare))
+        return results_by_split(splits, call, await call.whole())
 
     async def tokenize(
         self, source: str | Chat, *, add_special_tokens: bool | None = None
@@ -177,6 +197,10 @@ class Service:
             return self.tokenizer.decode(checks.token_ids("tokens", ids, vocab_size, most))
 
         return await self.workers.run(input_size(ids), decode)
+
+
+def new_call_id() -> str:
+    return secrets.token_hex(16)
 
 
 def _fingerprint_of(config: ServiceConfig) -> str:

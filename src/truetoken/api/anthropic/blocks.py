@@ -1,67 +1,223 @@
 """Reads Anthropic's messages, whose content is a list of blocks."""
 
 import json
+import re
 import reprlib
 from collections.abc import Iterator
+from dataclasses import replace
 
-from truetoken.api.turns import Json, fault, objects, text_field
+from truetoken.api.anthropic.tools import is_hosted_search, read_tool
+from truetoken.api.body import Body
+from truetoken.api.conversation import (
+    ConversationReader,
+    fault,
+    object_field,
+    objects,
+    text_field,
+)
+from truetoken.api.tool_set import Json
 from truetoken.service import Message, ToolCall
+from truetoken.service.workers import stop_if_abandoned
 
-# Claude Code puts this line first. It changes with each request, and would defeat the cache.
-_BILLING_HEADER = "x-anthropic-billing-header"
+# Claude Code puts this first. It changes with each request, and would defeat the cache.
+_BILLING_HEADER = re.compile(r"\Ax-anthropic-billing-header:(?:[ \t]*\w+=[^;\s]*;?)+\s*")
+_READ_KEYS = {
+    kind: {"type", "cache_control", *keys.split()}
+    for kind, keys in {
+        "text": "text parsed_output",
+        "thinking": "thinking signature",
+        "tool_use": "id name input caller",
+        "tool_result": "tool_use_id content is_error status",
+        "mcp_tool_use": "id name input server_name",
+        "mcp_tool_result": "tool_use_id content is_error",
+        "document": "source title context",
+        "search_result": "source title content",
+        "tool_reference": "tool_name",
+        "tool_addition": "tool",
+        "tool_removal": "tool",
+        "compaction": "content encrypted_content signature tool_changes",
+    }.items()
+}
+_NOT_TEXT = ("image", "document", "container_upload")
+# Like the results of hosted tools, these mean something only to the server that made them.
+_HOSTED_BLOCKS = ("redacted_thinking", "server_tool_use", "mcp_tool_listing", "fallback")
 
 
-def read_system(system: object) -> list[Message]:
-    texts = [text for text in _texts(system, "system") if not text.startswith(_BILLING_HEADER)]
-    return [Message(role="system", content="\n".join(texts))] if any(texts) else []
+class BlockReader(ConversationReader):
+    def __init__(self, body: Body, max_chars: int) -> None:
+        super().__init__(body, max_chars)
+        self._has_hosted_search = False
+        self._until_next_user: list[int] = []  # places of system messages that a user's will end
+        self._ended: set[int] = set()
 
+    def read_head(self, system: object, tools: object) -> None:
+        """Reads what precedes the messages."""
+        for tool, where in objects(tools, "tools"):
+            self._has_hosted_search |= is_hosted_search(tool)
+            if function := read_tool(tool, where, self):
+                self.tool_set.declare_once(function, is_deferred=bool(tool.get("defer_loading")))
+        self.add_note(*(_BILLING_HEADER.sub("", text) for text in self._texts(system, "system")))
 
-def read_turn(given: Json, where: str) -> Iterator[Message]:
-    """A user's turn gives a message for each tool's result, and then one for its own text."""
-    role = text_field(given, "role", where)
-    texts, thoughts, calls, has_results = [], [], [], False
-    for block, place in _blocks(given.get("content"), f"{where}.content"):
-        match block.get("type"), role:
-            case "tool_result", "user":
-                has_results = True
-                text = "\n".join(_texts(block.get("content") or "", f"{place}.content"))
-                if block.get("is_error") and not text.startswith("Error"):
-                    text = f"Error: {text}"
-                call_id = text_field(block, "tool_use_id", place)
-                yield Message(role="tool", content=text, tool_call_id=call_id)
-            case "tool_use", "assistant":
-                if not isinstance(block.get("input"), dict):
-                    raise fault(f"{place}.input", "must be an object")
-                call_id, name = (text_field(block, key, place) for key in ("id", "name"))
-                arguments = json.dumps(block["input"], ensure_ascii=False)
-                calls.append(ToolCall(id=call_id, name=name, arguments=arguments))
-            case "thinking", "assistant":
-                thoughts.append(text_field(block, "thinking", place))
-            case "redacted_thinking", "assistant":
-                pass  # only its maker can read it
-            case _:
-                texts.append(_text(block, place))
-    if texts or not has_results:
-        yield Message(
-            role=role,
-            content="\n".join(texts) if texts or not calls else None,
-            reasoning="\n".join(thoughts) or None,
-            tool_calls=tuple(calls),
+    def read_turns(self, turns: object) -> None:
+        for turn, where in objects(turns, "messages"):
+            stop_if_abandoned()
+            self.begin_message(role := text_field(turn, "role", where))
+            if role == "system":
+                self._read_system_turn(turn, where)
+                continue
+            self.name_others(turn, ("role", "content"), where)
+            if role == "user":
+                self._ended.update(self._until_next_user)
+                self._until_next_user.clear()
+            self.messages += self._messages(role, turn.get("content"), f"{where}.content")
+
+    def read_reply(self, content: list[Json]) -> None:
+        """Reads a stored reply of ours, which goes on from an assistant's last message."""
+        self.begin_message("assistant")
+        (reply,) = self._messages("assistant", content, "content")
+        if is_prefill(self.messages):
+            begun = self.messages.pop().content or ""
+            reply = replace(reply, content=begun + (reply.content or "") or reply.content)
+        self.messages.append(reply)
+
+    def finish(self) -> None:
+        super().finish()
+        self.messages = [m for place, m in enumerate(self.messages) if place not in self._ended]
+        can_load = self.tool_set.listed and not self._has_hosted_search
+        if not can_load and self.tool_set.list_deferred():
+            self.warn("defer_loading has no effect without a search tool of the client's.")
+
+    def _read_system_turn(self, turn: Json, where: str) -> None:
+        self.name_others(turn, ("role", "content", "clear_at", "output_config"), where)
+        if turn.get("output_config") is not None:
+            config = object_field(turn, "output_config", where)
+            self.name_others(config, ("effort",), f"{where}.output_config")
+            if config.get("effort") is not None:
+                self.effort = text_field(config, "effort", f"{where}.output_config")
+        texts = self._texts(turn.get("content") or [], f"{where}.content")
+        texts = [_BILLING_HEADER.sub("", text) for text in texts]
+        if any(texts) and turn.get("clear_at") == "next_user_message":
+            self._until_next_user.append(len(self.messages))
+        self.add_note(*texts)
+
+    def _messages(self, role: str, content: object, where: str) -> Iterator[Message]:
+        """A message for each tool's result, and then one for the turn's own text."""
+        blocks = list(self._blocks(content, where))
+        has_results = any(block["type"] == "tool_result" for block, _ in blocks)
+        texts, thoughts, calls = list[str](), list[str](), list[ToolCall]()
+
+        def own_message() -> Message:
+            message = Message(
+                role=role,
+                content="\n".join(texts) if texts or not calls else None,
+                reasoning="\n".join(thoughts) or None,
+                tool_calls=tuple(calls),
+            )
+            for each in (texts, thoughts, calls):
+                each.clear()
+            return message
+
+        for block, place in blocks:
+            match block["type"], role:
+                case "tool_result", "user":
+                    yield self._result(block, place)
+                case "mcp_tool_result", "assistant":
+                    has_results = True
+                    yield from [own_message()] if calls else []
+                    yield self._result(block, place)
+                case "tool_use" | "mcp_tool_use", "assistant":
+                    arguments = json.dumps(object_field(block, "input", place), ensure_ascii=False)
+                    call_id, name = (text_field(block, key, place) for key in ("id", "name"))
+                    calls.append(ToolCall(id=call_id, name=name, arguments=arguments))
+                case "thinking", "assistant":
+                    thoughts.append(text_field(block, "thinking", place))
+                case _:
+                    text = self._text(
+                        block, place, is_asked_about=role == "user" and not has_results
+                    )
+                    texts += [] if text is None else [text]
+        if texts or calls or not has_results:
+            yield own_message()
+
+    def _result(self, block: Json, where: str) -> Message:
+        text = "\n".join(self._texts(block.get("content") or "", f"{where}.content"))
+        has_failed = block.get("is_error") or block.get("status") == "failed"
+        if has_failed and not text.startswith("Error"):
+            text = f"Error: {text}"
+        elif block.get("status") == "running":
+            text += "\nThe tool is still running."
+        return Message(
+            role="tool", content=text, tool_call_id=text_field(block, "tool_use_id", where)
         )
 
+    def _blocks(self, content: object, where: str) -> Iterator[tuple[Json, str]]:
+        blocks = [{"type": "text", "text": content}] if isinstance(content, str) else content
+        for block, place in objects(blocks, where):
+            if (kind := text_field(block, "type", place)) in _READ_KEYS:
+                self.name_others(block, _READ_KEYS[kind], place)
+            yield block, place
 
-def _blocks(content: object, where: str) -> Iterator[tuple[Json, str]]:
-    return objects(
-        [{"type": "text", "text": content}] if isinstance(content, str) else content, where
-    )
+    def _texts(self, content: object, where: str, *, is_asked_about: bool = False) -> list[str]:
+        blocks = self._blocks(content, where)
+        texts = (self._text(*each, is_asked_about=is_asked_about) for each in blocks)
+        return [text for text in texts if text is not None]
+
+    def _text(self, block: Json, where: str, *, is_asked_about: bool) -> str | None:
+        """What the model reads of a block, if anything."""
+        match block:
+            case {"type": "text"}:
+                return text_field(block, "text", where)
+            case {"type": "document", "source": {"type": "text"} as source}:
+                return _titled(block, [text_field(source, "data", f"{where}.source")])
+            case {"type": "document", "source": {"type": "content"} as source}:
+                inner, place = source.get("content"), f"{where}.source.content"
+                return _titled(block, self._texts(inner, place, is_asked_about=is_asked_about))
+            case {"type": "search_result"}:
+                texts = self._texts(block.get("content"), f"{where}.content")
+                return _titled(block, [f"Source: {text_field(block, 'source', where)}", *texts])
+            case {"type": "browser_state"}:
+                return json.dumps({k: v for k, v in block.items() if k != "cache_control"})
+            case {"type": "tool_reference"}:
+                name = text_field(block, "tool_name", where)
+                return self._offer(name, where) or f"Found the tool {name}."
+            case {"type": "tool_addition" | "tool_removal"}:
+                return self._change_tools(block, where) or None
+            case {"type": "compaction"}:
+                changes = self._texts(block.get("tool_changes") or [], f"{where}.tool_changes")
+                summary = text_field(block, "content", where) if block.get("content") else ""
+                return "\n".join([summary, *changes]) or None
+        if (kind := block["type"]) in _NOT_TEXT:
+            return self.stand_in(kind, where, is_asked_about=is_asked_about)
+        if kind in _HOSTED_BLOCKS or kind.endswith("_tool_result"):
+            self.warn(f"Blocks of the type {reprlib.repr(kind)} were left out: none is made here.")
+            return None
+        raise fault(where, f"has the type {reprlib.repr(kind)}, which is not supported there")
+
+    def _change_tools(self, block: Json, where: str) -> str:
+        tool, where = object_field(block, "tool", where), f"{where}.tool"
+        match block["type"], tool.get("type"):
+            case "tool_addition", "tool_definition":
+                function = read_tool(object_field(tool, "definition", where), where, self)
+                return self.tool_set.offer(self.tool_set.declare(function)) if function else ""
+            case "tool_addition", "tool_reference":
+                return self._offer(text_field(tool, "name", where), where)
+            case "tool_removal", "tool_reference":
+                return self.tool_set.withdraw(text_field(tool, "name", where))
+        self.warn(f"{where} was ignored: it is no reference to a tool of the client's.")
+        return ""
+
+    def _offer(self, name: str, where: str) -> str:
+        if name in self.tool_set:
+            return self.tool_set.offer(name)
+        self.warn(f"{where} refers to {reprlib.repr(name)}, which is not among tools.")
+        return ""
 
 
-def _texts(content: object, where: str) -> list[str]:
-    return [_text(*each) for each in _blocks(content, where)]
+def is_prefill(messages: list[Message]) -> bool:
+    """Whether the last message is the start of the reply."""
+    return bool(messages) and messages[-1].role == "assistant" and not messages[-1].tool_calls
 
 
-def _text(block: Json, where: str) -> str:
-    if block.get("type") != "text":
-        kind = reprlib.repr(block.get("type"))
-        raise fault(where, f"has the type {kind}, which is not supported there")
-    return text_field(block, "text", where)
+def _titled(block: Json, texts: list[str]) -> str:
+    heads = (str(block[key]) for key in ("title", "context") if block.get(key))
+    return "\n".join([*heads, *texts])

@@ -1,25 +1,25 @@
 """The bodies of POST /v1/messages and of its count_tokens, and their translation."""
 
-import reprlib
 from collections.abc import Mapping
-from dataclasses import replace
+from itertools import takewhile
 from typing import Any, ClassVar, Literal
 
 from pydantic import ConfigDict, Field, SkipValidation
 
-from truetoken.api.anthropic.blocks import read_system, read_turn
+from truetoken.api.anthropic.blocks import BlockReader, is_prefill
 from truetoken.api.body import Body, Integer, Objects, Strings
-from truetoken.api.store import Conversation
-from truetoken.api.turns import Json, TurnFields, fault, function_tool, objects, text_field
-from truetoken.service import Chat, Message, Options, Structured
+from truetoken.api.conversation import fault
+from truetoken.api.tool_set import Json
+from truetoken.api.turns import TurnFields
+from truetoken.service import Chat, Options, Structured
 
 _HELLO: Any = [{"role": "user", "content": "Hello!"}]
 
 
 class Thinking(Body):
-    type: Literal["enabled", "adaptive", "disabled"]
+    type: Literal["enabled", "adaptive", "between_tools", "disabled"]
     budget_tokens: Integer | None = Field(None, description="Ends the reasoning there.")
-    display: Literal["summarized", "omitted"] | None = None
+    display: Literal["summarized", "omitted", "updates", "titles"] | None = None
 
 
 class ToolChoice(Body):
@@ -67,44 +67,37 @@ class CountTokensRequest(TurnFields):
     cache_control: dict[str, Any] | None = None
     service_tier: str | None = None
 
-    def conversation(self, earlier: Conversation | None) -> Conversation:
-        """A thread keeps the system prompt and the tools that it was created with."""
-        if earlier and (self.system or self.tools):
-            raise fault("thread", "keeps its system and tools; do not send them again")
-        messages = list(earlier.messages) if earlier else read_system(self.system)
-        for turn, where in objects(self.messages, "messages"):
-            messages += read_turn(turn, where)
-        if not self.messages and not earlier:
+    def chat(self, reader: BlockReader) -> Chat:
+        if not (messages := reader.messages):
             raise fault("messages", "must hold at least one message")
-        return Conversation(messages=messages, tools=earlier.tools if earlier else self._tools())
-
-    def chat(self, conversation: Conversation) -> Chat:
-        *earlier, last = messages = conversation.messages
-        effort, thinking = self.output_config.effort, self.thinking
-        if thinking:
-            effort = "none" if thinking.type == "disabled" else effort or "medium"
-        is_prefill = last.role == "assistant" and not last.tool_calls
+        if self.service_tier not in (None, "auto", "standard_only"):
+            self.warn("service_tier has no effect.")
+        if self.tool_choice.type == "tool" and self.tool_choice.name:
+            reader.tool_set.list_deferred(self.tool_choice.name)
+        has_prefill, thinking = is_prefill(messages), self.thinking
         return Chat(
-            messages=earlier if is_prefill and not last.content else messages,
-            tools=conversation.tools,
+            messages=messages[:-1] if has_prefill and not messages[-1].content else messages,
+            tools=reader.tool_set.listed + reader.tool_set.described,
             tool_choice=self._tool_choice(),
             parallel_tool_calls=not self.tool_choice.disable_parallel_tool_use,
-            continue_final_message=is_prefill and bool(last.content),
+            continue_final_message=has_prefill and bool(messages[-1].content),
             template_kwargs=self.chat_template_kwargs,
-            reasoning_effort=effort,
+            date=self.chat_template_date,
+            reasoning_effort=self._effort(reader),
             thinking_token_budget=thinking.budget_tokens if thinking else None,
         )
 
-    def _tools(self) -> list[Json]:
-        functions = []
-        for tool, where in objects(self.tools, "tools"):
-            if tool.get("type") not in (None, "custom"):
-                kind = reprlib.repr(tool["type"])
-                self.warn(f"The tool {kind} was left out: only tools with an input_schema work.")
-                continue
-            details = map(tool.get, ("description", "input_schema", "strict"))
-            functions.append(function_tool(text_field(tool, "name", where), *details))
-        return functions
+    def _effort(self, reader: BlockReader) -> str | None:
+        effort = reader.effort or self.output_config.effort
+        if self.thinking is None:
+            return effort
+        if self.thinking.display in ("updates", "titles"):
+            self.warn(f"thinking.display {self.thinking.display!r} shows the whole thinking.")
+        thinks = self.thinking.type != "disabled"
+        if self.thinking.type == "between_tools":
+            spoken = (m.role for m in reversed(reader.messages) if m.role != "system")
+            thinks = "tool" in takewhile(lambda role: role != "assistant", spoken)
+        return (effort or "medium") if thinks else "none"
 
     def _tool_choice(self) -> str | Json:
         if self.tool_choice.type != "tool":
@@ -124,6 +117,9 @@ class MessagesRequest(CountTokensRequest):
 
     def options(self) -> Options:
         structured = None
+        self.name_others(
+            self.output_config.format or {}, ("type", "schema"), "output_config.format"
+        )
         match self.output_config.format:
             case {"type": "json_schema", "schema": dict(schema)}:
                 structured = Structured(json=schema)
@@ -133,12 +129,3 @@ class MessagesRequest(CountTokensRequest):
         return Options(
             **self.sampling(), max_tokens=self.max_tokens, stop=stop, structured=structured
         )
-
-
-def with_reply(conversation: Conversation, chat: Chat, content: list[Json]) -> Conversation:
-    """The conversation that a later request of the thread continues."""
-    (reply,) = read_turn({"role": "assistant", "content": content}, "content")
-    messages = [message for message in chat.messages if isinstance(message, Message)]
-    if chat.continue_final_message:
-        reply = replace(reply, content=f"{messages.pop().content}{reply.content or ''}")
-    return replace(conversation, messages=[*messages, reply])

@@ -1,55 +1,46 @@
 """POST /v1/messages and /v1/messages/count_tokens."""
 
+import orjson
+import pydantic_core
 from fastapi import APIRouter, Request, Response
 
-from truetoken.api.anthropic.request import CountTokensRequest, MessagesRequest, with_reply
+from truetoken.api.anthropic.blocks import BlockReader
+from truetoken.api.anthropic.request import CountTokensRequest, MessagesRequest
 from truetoken.api.anthropic.writer import MessageWriter, error_body
 from truetoken.api.body import BodyReader
+from truetoken.api.conversation import fault
 from truetoken.api.errors import NotStoredError, RouterWithErrors
 from truetoken.api.openapi import takes
 from truetoken.api.replies import json_response, warnings_of
-from truetoken.api.store import Conversation, Store
-from truetoken.api.turns import Json, respond, size_of
-from truetoken.service import ServedModels, Service, can_chat, field_names
+from truetoken.api.store import Store, Turn
+from truetoken.api.tool_set import Json
+from truetoken.api.turns import respond, size_of
+from truetoken.service import Call, Chat, ServedModels, Service, can_chat, field_names
 from truetoken.service.callers import CALLER
+from truetoken.service.workers import INLINE_SIZE
 
 
 def router(models: ServedModels, reader: BodyReader) -> APIRouter:
     routes = RouterWithErrors(error_body, prefix="/v1/messages", tags=["Anthropic"])
     store = Store()
 
-    async def read(request: Request, service: Service, body: CountTokensRequest) -> Conversation:
-        earlier = None
-        if body.thread and body.thread.type == "continue":
-            name = body.thread.previous_message_id or ""
-            if (earlier := store.get(CALLER.get().name, name)) is None:
-                raise NotStoredError(
-                    f"The message {name[:80]!r} is not stored for this key. Only recent threads "
-                    "are kept, in memory. Send the whole conversation.",
-                    "thread",
-                    "thread_not_found",
-                )
-        size = size_of(body.messages, body.system, body.tools)
-        return await service.workers.run(size, lambda: body.conversation(earlier))
-
     @routes.post("", openapi_extra=takes(MessagesRequest))
     async def create_message(request: Request) -> Response:
         """Replies to a history of messages, in Anthropic's shapes."""
         body = await reader.read(request, MessagesRequest)
         service = models.resolve(body.model, can_chat)
+        turn = _NewTurn(body, service, store)
+        shows = not (body.thinking and body.thinking.display == "omitted")
+        writer = MessageWriter(service, turn.keep, shows_thinking=shows)
 
-        def keep(name: str, content: list[Json]) -> None:
-            if body.thread:
-                store.put(CALLER.get().name, name, with_reply(conversation, chat, content))
+        async def start() -> Call:
+            chat = await turn.chat()
+            prepared = await service.prepare([chat], body.options(), call_id=writer.call_id)
+            call = await service.submit(prepared)
+            writer.admit(call, warnings_of(body, prepared))
+            return call
 
-        with field_names(body.field_names):
-            conversation = await read(request, service, body)
-            chat = body.chat(conversation)
-            call = await service.start([chat], body.options())
-            shows = not (body.thinking and body.thinking.display == "omitted")
-            warnings = warnings_of(body, call.prepared)
-            writer = MessageWriter(service, call, warnings, keep, shows_thinking=shows)
-            return await respond(request, service, call, writer, body)
+        return await respond(request, service, body, start(), writer)
 
     @routes.post("/count_tokens", openapi_extra=takes(CountTokensRequest))
     async def count_tokens(request: Request) -> Response:
@@ -57,7 +48,62 @@ def router(models: ServedModels, reader: BodyReader) -> APIRouter:
         body = await reader.read(request, CountTokensRequest)
         service = models.resolve(body.model, can_chat)
         with field_names(body.field_names):
-            ids = await service.tokenize(body.chat(await read(request, service, body)))
+            ids = await service.tokenize(await _NewTurn(body, service, store).chat())
         return json_response({"input_tokens": len(ids), **warnings_of(body)})
 
     return routes
+
+
+class _NewTurn:
+    """One request: its thread's history from the store, and its own place there."""
+
+    def __init__(self, body: CountTokensRequest, service: Service, store: Store) -> None:
+        self._body, self._service, self._store, self._caller = body, service, store, CALLER.get()
+        self._previous: Turn | None = None
+        self._given = b""
+
+    async def chat(self) -> Chat:
+        body, size = self._body, 0
+        if body.thread and body.thread.type == "continue":
+            # Never inline: a few bytes may name a long stored conversation.
+            self._previous, size = self._stored(body.thread.previous_message_id or ""), INLINE_SIZE
+        size += size_of(body.messages, body.system, body.tools)
+        return await self._service.workers.run(size, self._translate)
+
+    def keep(self, name: str, content: list[Json]) -> bool:
+        """A stored turn is the list of what was given and of the reply's content."""
+        if not self._body.thread:
+            return True
+        data = b"[%s,%s]" % (self._given, pydantic_core.to_json(content, inf_nan_mode="null"))
+        return self._store.put(self._caller, name, self._previous, data)
+
+    def _stored(self, name: str) -> Turn:
+        if (entry := self._store.get(self._caller, name)) is None:
+            raise NotStoredError(
+                f"The message {name[:80]!r} is not stored for this key. Only recent threads "
+                "are kept, in memory. Send the whole conversation.",
+                "thread",
+                "thread_not_found",
+            )
+        return entry.turn
+
+    def _translate(self) -> Chat:
+        body, previous = self._body, self._previous
+        if previous and (body.system or body.tools):
+            raise fault("thread", "keeps its system and tools; do not send them again")
+        if not (body.messages or previous):
+            raise fault("messages", "must hold at least one message")
+        reader = BlockReader(body, self._service.limits.max_prompt_chars)
+        reader.is_stored = True
+        for data in previous.history() if previous else ():
+            (system, tools, messages), content = pydantic_core.from_json(data)
+            reader.read_head(system, tools)
+            reader.read_turns(messages)
+            reader.read_reply(content)
+        reader.is_stored = False
+        reader.read_head(body.system, body.tools)
+        reader.read_turns(body.messages)
+        reader.finish()
+        if body.thread:
+            self._given = orjson.dumps([body.system, body.tools, body.messages])
+        return body.chat(reader)

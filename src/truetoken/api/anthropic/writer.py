@@ -5,10 +5,15 @@ from collections.abc import Callable, Iterator
 import pydantic_core
 
 from truetoken.api.errors import NotStoredError, message_of, status_of
-from truetoken.api.turns import Json
+from truetoken.api.store import NOT_STORED
+from truetoken.api.tool_set import Json
 from truetoken.chat.parts import CallPart, Part, Reasoning
-from truetoken.service import Call, Choice, Service
+from truetoken.errors import ContextLengthError
+from truetoken.service import Call, Choice, Service, Usage
+from truetoken.service.service import new_call_id
+from truetoken.types import Finish
 
+_NO_USAGE = Usage(prompt_tokens=0, completion_tokens=0, cached_tokens=0)
 _SIGNATURE = "unsigned"  # clients want one, and send it back; nothing checks it
 _DELTAS = {
     "text": ("text_delta", "text"),
@@ -28,37 +33,46 @@ def error_body(error: Exception) -> Json:
     status = status_of(error)
     kind = _ERROR_TYPES.get(status, "api_error" if status >= 500 else "invalid_request_error")
     fields: Json = {"type": kind, "message": message_of(error)}
+    if isinstance(error, ContextLengthError):  # its clients compact when they read these words
+        fields["message"] = f"prompt is too long: {error.num_tokens} tokens > {error.limit} maximum"
     if isinstance(error, NotStoredError):  # Anthropic's client then sends the whole thread again
         fields["details"] = {"error_code": error.code}
     return {"type": "error", "error": fields, "request_id": None}
 
 
 class MessageWriter:
-    """`on_end` gets the message's id and its content, before the last event goes out."""
+    """`keep` gets the message's id and its content, and says whether all is well."""
 
     def __init__(
-        self,
-        service: Service,
-        call: Call,
-        fields: Json,
-        on_end: Callable[[str, list[Json]], None],
-        *,
-        shows_thinking: bool,
+        self, service: Service, keep: Callable[[str, list[Json]], bool], *, shows_thinking: bool
     ) -> None:
-        self._call, self._on_end, self._shows_thinking = call, on_end, shows_thinking
+        self._keep, self._shows_thinking, self.call_id = keep, shows_thinking, new_call_id()
+        self._call: Call | None = None
+        self._has_unsent_warnings = False  # it has some that `message_start` did not
         self._content: list[Json] = []
         self._message: Json = {
-            "id": f"msg_{call.prepared.requests[0].call_id}",
+            "id": f"msg_{self.call_id}",
             "type": "message",
             "role": "assistant",
             "model": service.model_names[0],
             "system_fingerprint": service.card.fingerprint,
             "content": self._content,
             **dict.fromkeys(("stop_reason", "stop_sequence", "stop_details", "container")),
-            **fields,
         }
         self._open: Part | None = None  # the first part of the block that is being written
         self._pieces: list[str] = []
+
+    def admit(self, call: Call, fields: Json) -> None:
+        self._call = call
+        self._message |= fields
+
+    def opening(self) -> Iterator[Json]:
+        """What the cache holds is not known yet. Clients take it from `message_delta`."""
+        yield {"type": "message_start", "message": self._message | {"usage": self._usage(0)}}
+        self._has_unsent_warnings = self._call is None
+
+    def sign_of_life(self) -> Json:
+        return {"type": "ping"}
 
     def whole(self) -> bytes:
         # A call's integers may be too long for orjson.
@@ -66,9 +80,6 @@ class MessageWriter:
 
     def events(self, part: Choice) -> Iterator[Json]:
         reason = part.finish_reason
-        if part.is_first:
-            usage = self._usage(0) | {"output_tokens": 0}
-            yield {"type": "message_start", "message": self._message | {"usage": usage}}
         for piece in part.parts:
             if type(piece) is not type(self._open) or (
                 isinstance(piece, CallPart) and piece.is_first
@@ -83,7 +94,9 @@ class MessageWriter:
             return
         yield from self._close()
         stop = part.stop_reason if reason == "stop" and isinstance(part.stop_reason, str) else None
-        names = {"length": "max_tokens", "tool_calls": "tool_use"}
+        is_full = part.finish is Finish.TOKEN_LIMIT
+        cut = "model_context_window_exceeded" if is_full else "max_tokens"
+        names = {"length": cut, "tool_calls": "tool_use"}
         ending = {
             "stop_reason": names.get(reason, "stop_sequence" if stop else "end_turn"),
             "stop_sequence": stop,
@@ -91,8 +104,13 @@ class MessageWriter:
             "container": None,
         }
         self._message |= ending | {"usage": self._usage(part.reasoning_tokens)}
-        self._on_end(self._message["id"], self._content)
-        yield {"type": "message_delta", "delta": ending, "usage": self._message["usage"]}
+        if not self._keep(self._message["id"], self._content):
+            self._message["warnings"] = [*self._message.get("warnings", ()), NOT_STORED]
+            self._has_unsent_warnings = True
+        last = {"type": "message_delta", "delta": ending, "usage": self._message["usage"]}
+        if self._has_unsent_warnings and "warnings" in self._message:
+            last["warnings"] = self._message["warnings"]
+        yield last
         yield {"type": "message_stop"}
 
     def failure(self, error: Exception) -> Iterator[Json]:
@@ -123,7 +141,7 @@ class MessageWriter:
         yield self._event("stop")
 
     def _usage(self, reasoning_tokens: int) -> Json:
-        usage = self._call.usage
+        usage = self._call.usage if self._call else _NO_USAGE
         return {
             "input_tokens": usage.prompt_tokens - usage.cached_tokens,  # as Anthropic counts
             "cache_read_input_tokens": usage.cached_tokens,

@@ -7,12 +7,11 @@ from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 
 from truetoken.api.body import B, BodyReader
-from truetoken.api.caikit.parameters import ClosedBody, Parameters
+from truetoken.api.caikit.parameters import MAX_FAULTS, ClosedBody, Parameters
 from truetoken.api.errors import message_of, status_of
 from truetoken.api.json_text import parse_object
 from truetoken.errors import InvalidRequestError
 
-_MAX_FAULTS = 16
 _JSON_TYPES = {bool: "boolean", int: "integer", float: "number", str: "string"}
 
 
@@ -28,6 +27,7 @@ class TaskBody(ClosedBody):
 
 class GenerationBody(TaskBody):
     parameters: Parameters | None = None
+    cache_salt: str | None = None
 
 
 class TokenizationBody(TaskBody):
@@ -40,7 +40,7 @@ class MisshapenBodyError(HTTPException):
     def __init__(self, error: ValidationError) -> None:
         self.faults = [
             {"type": f["type"], "loc": [_shorten(step) for step in f["loc"]], "msg": f["msg"]}
-            for f in error.errors(include_url=False, include_input=False)[:_MAX_FAULTS]
+            for f in error.errors(include_url=False, include_input=False)[:MAX_FAULTS]
         ]
         places = (f"{'.'.join(map(str, f['loc']))}: {f['msg']}" for f in self.faults)
         super().__init__(422, "; ".join(places))

@@ -10,7 +10,7 @@ from google.protobuf.message_factory import GetMessageClass
 
 from truetoken.api.caikit.descriptors import NLP_SERVICE
 from truetoken.api.caikit.parameters import Parameters
-from truetoken.api.caikit.tasks import Result, Tasks
+from truetoken.api.caikit.tasks import Result, Tasks, TextGeneration
 from truetoken.errors import InvalidRequestError
 from truetoken.service import ServedModels
 
@@ -18,7 +18,9 @@ M = TypeVar("M", bound=Message)
 Method = Callable[[bytes, Mapping[str, str]], AsyncGenerator[bytes, None]]
 """From a request and the call's metadata to the replies."""
 
-_MODEL_KEY = "mm-model-id"
+_STREAMING = "ServerStreamingTextGenerationTaskPredict"
+STREAMING_PATH = f"/{NLP_SERVICE}/{_STREAMING}"
+_MODEL_KEY, _SALT_KEY = "mm-model-id", "cache-salt"
 
 
 def nlp_methods(models: ServedModels, pool: DescriptorPool) -> dict[str, Method]:
@@ -26,13 +28,21 @@ def nlp_methods(models: ServedModels, pool: DescriptorPool) -> dict[str, Method]
     tasks = Tasks(models, model_field=_MODEL_KEY, text_field="text")
     descriptors = pool.FindServiceByName(NLP_SERVICE).methods_by_name
 
-    async def generate(model: str | None, text: str, **fields: Any) -> AsyncGenerator[Result, None]:
-        generation = await tasks.generate(model, text, Parameters(**fields))
+    async def start(metadata: Mapping[str, str], text: str, fields: Result) -> TextGeneration:
+        model, salt = metadata.get(_MODEL_KEY), metadata.get(_SALT_KEY)
+        return await tasks.generate(model, text, Parameters(**fields), salt)
+
+    async def generate(
+        metadata: Mapping[str, str], text: str, **fields: Any
+    ) -> AsyncGenerator[Result, None]:
+        generation = await start(metadata, text, fields)
         (choice,) = await generation.call.whole()
         yield generation.result(choice)
 
-    async def stream(model: str | None, text: str, **fields: Any) -> AsyncGenerator[Result, None]:
-        generation = await tasks.generate(model, text, Parameters(**fields))
+    async def stream(
+        metadata: Mapping[str, str], text: str, **fields: Any
+    ) -> AsyncGenerator[Result, None]:
+        generation = await start(metadata, text, fields)
         try:
             async with aclosing(generation.stream()) as results:
                 async for result in results:
@@ -40,8 +50,8 @@ def nlp_methods(models: ServedModels, pool: DescriptorPool) -> dict[str, Method]
         finally:
             generation.call.cancel()
 
-    async def tokenize(model: str | None, text: str) -> AsyncGenerator[Result, None]:
-        yield await tasks.tokenize(model, text)
+    async def tokenize(metadata: Mapping[str, str], text: str) -> AsyncGenerator[Result, None]:
+        yield await tasks.tokenize(metadata.get(_MODEL_KEY), text)
 
     def on_the_wire(name: str, task: Callable[..., AsyncGenerator[Result, None]]) -> Method:
         request_type = GetMessageClass(descriptors[name].input_type)
@@ -49,7 +59,7 @@ def nlp_methods(models: ServedModels, pool: DescriptorPool) -> dict[str, Method]
 
         async def method(data: bytes, metadata: Mapping[str, str]) -> AsyncGenerator[bytes, None]:
             fields = {"text": "", **_fields_of(parse_message(request_type, data))}
-            async with aclosing(task(metadata.get(_MODEL_KEY), **fields)) as results:
+            async with aclosing(task(metadata, **fields)) as results:
                 async for result in results:
                     yield reply_type(**result).SerializeToString()
 
@@ -57,7 +67,7 @@ def nlp_methods(models: ServedModels, pool: DescriptorPool) -> dict[str, Method]
 
     by_name: dict[str, Callable[..., AsyncGenerator[Result, None]]] = {
         "TextGenerationTaskPredict": generate,
-        "ServerStreamingTextGenerationTaskPredict": stream,
+        _STREAMING: stream,
         "TokenizationTaskPredict": tokenize,
     }
     return {f"/{NLP_SERVICE}/{name}": on_the_wire(name, task) for name, task in by_name.items()}

@@ -1,6 +1,6 @@
 """caikit's tasks over HTTP."""
 
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Awaitable
 from contextlib import aclosing
 
 import orjson
@@ -16,11 +16,12 @@ from truetoken.api.caikit.bodies import (
     takes,
 )
 from truetoken.api.caikit.parameters import Parameters
-from truetoken.api.caikit.tasks import Tasks, TextGeneration
+from truetoken.api.caikit.tasks import NO_RESULT, Tasks, TextGeneration
 from truetoken.api.errors import RouterWithErrors, headers_of, log_unexpected, status_of
-from truetoken.api.replies import EventStream, event, json_response, whole_choices
+from truetoken.api.replies import json_response, whole_choices
+from truetoken.api.streams import EventStream, PendingCall, event
 from truetoken.errors import TruetokenError
-from truetoken.service import ServedModels
+from truetoken.service import Call, ServedModels
 
 
 def router(models: ServedModels, reader: BodyReader) -> APIRouter:
@@ -29,7 +30,8 @@ def router(models: ServedModels, reader: BodyReader) -> APIRouter:
     read = TaskReader(models.limits).read
 
     async def start(body: GenerationBody) -> TextGeneration:
-        return await tasks.generate(body.model_id, body.text(), body.parameters or Parameters())
+        parameters = body.parameters or Parameters()
+        return await tasks.generate(body.model_id, body.text(), parameters, body.cache_salt)
 
     @routes.post("/text-generation", openapi_extra=takes(GenerationBody))
     async def text_generation(request: Request) -> Response:
@@ -44,13 +46,14 @@ def router(models: ServedModels, reader: BodyReader) -> APIRouter:
         body = None
         try:
             body = await read(request, GenerationBody)
-            generation = await start(body)
+            stream = _Stream(start(body))
+            await stream.call.refuse_if_quick()
         except (TruetokenError, HTTPException) as error:
             is_complete = body is not None and body.model_id and body.inputs is not None
             if is_complete and status_of(error) in (400, 404):
                 return Response(event(error_body(error)), media_type="text/event-stream")
             return _refusal_of_stream(error)
-        return EventStream(generation.call, _events(generation))
+        return EventStream(stream.call, stream.events(), stream.sign_of_life)
 
     @routes.post("/tokenization", openapi_extra=takes(TokenizationBody))
     async def tokenization(request: Request) -> Response:
@@ -61,14 +64,29 @@ def router(models: ServedModels, reader: BodyReader) -> APIRouter:
     return routes
 
 
-async def _events(generation: TextGeneration) -> AsyncGenerator[bytes, None]:
+class _Stream:
     """Only `data:` lines: caikit-nlp-client fails on `event:` lines, comments and `[DONE]`."""
-    try:
-        async with aclosing(generation.stream()) as results:
-            async for result in results:
-                yield event(result)
-    except Exception as error:
-        yield event(error_body(log_unexpected(error)))
+
+    def __init__(self, starting: Awaitable[TextGeneration]) -> None:
+        self._generation: TextGeneration | None = None
+        self.call = PendingCall(self._start(starting))
+
+    async def _start(self, starting: Awaitable[TextGeneration]) -> Call:
+        self._generation = await starting
+        return self._generation.call
+
+    async def events(self) -> AsyncGenerator[bytes, None]:
+        try:
+            await self.call.admitted()
+            assert self._generation is not None
+            async with aclosing(self._generation.stream()) as results:
+                async for result in results:
+                    yield event(result)
+        except Exception as error:
+            yield event(error_body(log_unexpected(error)))
+
+    def sign_of_life(self) -> bytes:
+        return event(self._generation.empty_result() if self._generation else NO_RESULT)
 
 
 def _refusal_of_stream(error: Exception) -> Response:

@@ -1,8 +1,9 @@
 """caikit's generation parameters, and their translation into Options. HTTP and gRPC share them."""
 
 from dataclasses import replace
+from itertools import islice
 
-from pydantic import ConfigDict
+from pydantic import ConfigDict, model_validator
 
 from truetoken.api.body import Body, Integer, Number, Strings
 from truetoken.errors import InvalidRequestError
@@ -18,6 +19,8 @@ FIELD_NAMES = {
     "stop": "stop_sequences",
 }
 
+MAX_FAULTS = 16  # in one error
+
 # The limits of TGIS, caikit's remote engine.
 _MIN_TEMPERATURE = 0.05
 _MAX_STOPS = 6
@@ -28,6 +31,13 @@ class ClosedBody(Body):
     """As in caikit, an unknown field is refused. None means left out."""
 
     model_config = ConfigDict(extra="forbid")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _few_faults(cls, given: object) -> object:
+        """Each unknown field would be an error of its own, and only the first are reported."""
+        most = len(cls.model_fields) + MAX_FAULTS
+        return dict(islice(given.items(), most)) if isinstance(given, dict) else given
 
 
 class DecayPenalty(ClosedBody):

@@ -1,7 +1,7 @@
 """caikit's three tasks. A result is a dict that serves as JSON and as a message's fields."""
 
 from collections.abc import AsyncGenerator, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import zip_longest
 from typing import Any
 
@@ -14,6 +14,13 @@ from truetoken.types import Finish, TokenScore
 
 Result = dict[str, Any]
 
+NO_RESULT: Result = {
+    "generated_text": "",
+    "tokens": [],
+    "details": None,
+    "producer_id": None,
+    "input_tokens": [],
+}
 _PRODUCER = {"name": "Text Generation", "version": "0.1.0"}  # the module that we stand in for
 
 
@@ -37,22 +44,22 @@ class TextGeneration:
 
     async def stream(self) -> AsyncGenerator[Result, None]:
         """GeneratedTextStreamResults. The first does not wait for the model."""
-        # A seed that we chose is the only way to repeat a sample, so a stream reports it.
-        used = self.call.prepared.requests[0].seed
-        seed = used if self.parameters.samples else self.parameters.seed
-        opening: Result = {
-            "generated_text": self._preserved_text(),
-            "tokens": [],
-            "details": self._details(None, seed),
-            "producer_id": None,
-            "input_tokens": [],
-        }
-        yield opening
+        opening = self.empty_result()
+        yield opening | {"generated_text": self._preserved_text()}
         async for (part,) in self.call:
             tokens = self._token_lists(part)
             if part.text or part.finish or any(tokens.values()):
-                details = self._details(part.finish, seed)
+                details = self._details(part.finish, self._streamed_seed())
                 yield {**opening, "generated_text": part.text, "details": details, **tokens}
+
+    def empty_result(self) -> Result:
+        """A GeneratedTextStreamResult that adds nothing."""
+        return NO_RESULT | {"details": self._details(None, self._streamed_seed())}
+
+    def _streamed_seed(self) -> int | None:
+        """A seed that we chose is the only way to repeat a sample, so a stream reports it."""
+        used = self.call.prepared.requests[0].seed
+        return used if self.parameters.samples else self.parameters.seed
 
     def _preserved_text(self) -> str:
         return self.text if self.parameters.preserve_input_text else ""
@@ -95,12 +102,12 @@ class Tasks:
         self._names = FIELD_NAMES | {"prompt": text_field}
 
     async def generate(
-        self, model_id: str | None, text: str, parameters: Parameters
+        self, model_id: str | None, text: str, parameters: Parameters, cache_salt: str | None
     ) -> TextGeneration:
         service = self._resolve(model_id)
         options = parameters.options(predicts_input=not service.card.is_encoder_decoder)
         with field_names(self._names):
-            call = await service.start([text], options, DEFAULTS)
+            call = await service.start([text], replace(options, cache_salt=cache_salt), DEFAULTS)
         return TextGeneration(call, text, parameters, service.completion_token_texts)
 
     async def tokenize(self, model_id: str | None, text: str) -> Result:

@@ -9,12 +9,12 @@ from pydantic import ConfigDict, Field
 
 from truetoken.api.body import Integer, Objects
 from truetoken.api.choices.envelope import finish_fields, respond
-from truetoken.api.choices.fields import ChatFields, GenerationFields
+from truetoken.api.choices.fields import NO_CACHE_KEY, ChatFields, GenerationFields
 from truetoken.api.choices.message import MessageWriter
 from truetoken.api.logprobs import chat_logprobs, prompt_logprobs
 from truetoken.chat.messages import read_message
 from truetoken.errors import InvalidRequestError
-from truetoken.service import Chat, Choice, Options, Service, field_names
+from truetoken.service import Chat, Choice, Options, Service
 from truetoken.text.token_texts import TokenTexts, spell_id
 
 
@@ -49,7 +49,7 @@ class ChatCompletionRequest(GenerationFields, ChatFields):
     top_logprobs: Integer | None = Field(None, description="Alternatives for each token.")
     metadata: dict[str, Any] | None = Field(None, description="Labels; they change nothing.")
     safety_identifier: str | None = Field(None, description="A label; it changes nothing.")
-    prompt_cache_key: str | None = Field(None, description="A hint; every prefix is cached.")
+    prompt_cache_key: str | None = Field(None, description="No effect; see cache_salt.")
 
     def chat(self, messages: Objects, tools: Objects | None = None) -> Chat:
         return replace(
@@ -75,6 +75,8 @@ class ChatCompletionRequest(GenerationFields, ChatFields):
     def options(self) -> Options:
         """As in vLLM, `echo` repeats an assistant's last message and scores the prompt."""
         options = super().options()
+        if self.prompt_cache_key:
+            self.warn(NO_CACHE_KEY)
         if self.echo and self.prompt_logprobs is None:
             options = replace(options, prompt_logprobs=options.logprobs)
         return replace(options, echo=None) if self.echo else options
@@ -108,15 +110,14 @@ class ChatWriter:
         )
         self._token_texts = TokenTexts(spell_id) if body.return_tokens_as_token_ids else token_texts
         self._echoed_text, self._includes_reasoning = body.echoed_text(), body.include_reasoning
+        self.has_empty_chunks = options.prompt_logprobs is None
         self._writers: dict[int, MessageWriter] = {}
 
     def whole(self, choice: Choice) -> dict[str, Any]:
         message = self._writer(choice).whole()
         return {"index": choice.number, "message": message, **self._details(choice)}
 
-    def chunk(self, part: Choice) -> dict[str, Any] | None:
-        if not (part.is_first or part.text or part.tokens or part.finish):
-            return None
+    def chunk(self, part: Choice) -> dict[str, Any]:
         delta = self._writer(part).delta(part)
         return {"index": part.number, "delta": delta, **self._details(part)}
 
@@ -153,11 +154,8 @@ class ChatWriter:
 
 
 async def reply(request: Request, service: Service, body: ChatCompletionRequest) -> Response:
-    chat, options = body.chat(body.messages), body.options()
-    with field_names(body.field_names()):
-        prepared = await service.prepare([chat], options)
-        writer = ChatWriter(
-            body, prepared.options, service.chat_token_texts, service.tokenizer.token_bytes
-        )
-        call = await service.submit(prepared)
-    return await respond(request, service, body, call, writer)
+    def make_writer(options: Options) -> ChatWriter:
+        return ChatWriter(body, options, service.chat_token_texts, service.tokenizer.token_bytes)
+
+    starting = service.start([body.chat(body.messages)], body.options())
+    return await respond(request, service, body, starting, make_writer)

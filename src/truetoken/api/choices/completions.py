@@ -10,7 +10,7 @@ from truetoken.api.choices.envelope import finish_fields, respond
 from truetoken.api.choices.fields import GenerationFields
 from truetoken.api.logprobs import completion_logprobs, prompt_logprobs
 from truetoken.errors import InvalidRequestError
-from truetoken.service import Choice, Options, PromptInput, Service, field_names
+from truetoken.service import Choice, Options, PromptInput, Service
 from truetoken.text.token_texts import TokenTexts, spell_id
 
 _DEFAULTS = Options(max_tokens=16)
@@ -45,6 +45,7 @@ class CompletionRequest(GenerationFields):
 class CompletionWriter:
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
+    has_empty_chunks = False
 
     def __init__(self, body: GenerationFields, options: Options, token_texts: TokenTexts) -> None:
         self._options, self._sends_ids = options, body.return_token_ids
@@ -64,10 +65,8 @@ class CompletionWriter:
             item["prompt_token_ids"] = choice.prompt.ids if choice.is_first else None
         return item
 
-    def chunk(self, part: Choice) -> dict[str, Any] | None:
-        if part.is_first or part.text or part.tokens or part.finish:
-            return self.whole(part)
-        return None
+    def chunk(self, part: Choice) -> dict[str, Any]:
+        return self.whole(part)
 
     def top_level(self, choice: Choice) -> dict[str, Any]:
         return {}
@@ -82,8 +81,8 @@ async def reply(
     body: CompletionRequest,
     writer_type: type[CompletionWriter] = CompletionWriter,
 ) -> Response:
-    inputs, options = body.inputs(), body.options()
-    with field_names(body.field_names()):
-        call = await service.start(inputs, options, _DEFAULTS)
-    writer = writer_type(body, call.prepared.options, service.completion_token_texts)
-    return await respond(request, service, body, call, writer)
+    def make_writer(options: Options) -> CompletionWriter:
+        return writer_type(body, options, service.completion_token_texts)
+
+    starting = service.start(body.inputs(), body.options(), _DEFAULTS)
+    return await respond(request, service, body, starting, make_writer)

@@ -15,6 +15,14 @@ from truetoken.service.options import DECLARED
 # The service checks ids, much faster than a validator for each item would.
 TokenIds = SkipValidation[list[int]]
 
+Day = Annotated[
+    date,
+    BeforeValidator(lambda value: date.fromisoformat(str(value))),
+    Field(description="What the template prints as today, as in 2026-01-31."),
+]
+
+NO_CACHE_KEY = "prompt_cache_key has no effect: every prefix is cached, and cache_salt parts them."
+
 _TOKEN_LIMITS = ("max_completion_tokens", "max_tokens", "max_gen_len", "n_predict")
 
 
@@ -152,7 +160,7 @@ class ChatFields(Body):
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] | None = None
-    chat_template_date: date | None = Field(None, description="What the template prints as today.")
+    chat_template_date: Day | None = None
     documents: Objects | None = None
     reasoning_effort: str | None = Field(None, description="none turns reasoning off.")
     thinking_token_budget: Integer | None = Field(None, description="Ends the reasoning there.")

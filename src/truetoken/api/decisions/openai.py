@@ -10,7 +10,7 @@ from pydantic import BeforeValidator, ConfigDict, Field, StrictBool, StrictStr, 
 from truetoken.api.body import Body, BodyReader
 from truetoken.api.openapi import takes
 from truetoken.api.replies import json_response, warnings_of
-from truetoken.errors import field_names
+from truetoken.errors import InvalidRequestError, field_names
 from truetoken.service import ServedModels
 from truetoken.service.decisions import (
     MAX_CHOICES,
@@ -80,7 +80,7 @@ class ChoiceOption(Body):
 
 class ChoiceQuestion(_Asked):
     type: Literal["choice"]
-    choices: list[ChoiceOption] = Field(min_length=2, max_length=MAX_CHOICES)
+    choices: list[ChoiceOption] = Field(min_length=2, max_length=MAX_CHOICES, fail_fast=True)
 
     @field_validator("choices")
     @classmethod
@@ -111,7 +111,7 @@ class ScoreLevel(Body):
 
 class ScoreQuestion(_Asked):
     type: Literal["score"]
-    levels: list[ScoreLevel] = Field(min_length=2, max_length=MAX_LEVELS)
+    levels: list[ScoreLevel] = Field(min_length=2, max_length=MAX_LEVELS, fail_fast=True)
 
     def question(self) -> Question:
         names = [level.label for level in self.levels]
@@ -147,9 +147,18 @@ class DecisionRequest(Body):
     input: Annotated[str, BeforeValidator(_transcript, str | list[dict[str, Any]])]
     questions: list[
         Annotated[PredicateQuestion | ChoiceQuestion | ScoreQuestion, Field(discriminator="type")]
-    ] = Field(min_length=1, max_length=MAX_QUESTIONS)
+    ] = Field(min_length=1, max_length=MAX_QUESTIONS, fail_fast=True)
     prompt_cache_key: str | None = Field(None, description="Only equal keys share the cache.")
+    cache_salt: str | None = Field(None, description="Another name of prompt_cache_key.")
     safety_identifier: str | None = Field(None, description="A label; it changes nothing.")
+
+    def salt(self) -> str | None:
+        if self.cache_salt is None:
+            return self.prompt_cache_key or None
+        if self.prompt_cache_key not in (None, "", self.cache_salt):
+            message = "cache_salt is another name of prompt_cache_key here; give one"
+            raise InvalidRequestError(message, "cache_salt")
+        return self.cache_salt
 
 
 def router(models: ServedModels, reader: BodyReader) -> APIRouter:
@@ -161,10 +170,9 @@ def router(models: ServedModels, reader: BodyReader) -> APIRouter:
         body = await reader.read(request, DecisionRequest)
         service = models.resolve(body.model)
         questions = [item.question() for item in body.questions]
-        with field_names({"state": "input", "cache_salt": "prompt_cache_key"}):
-            answers, usage = await decide(
-                service, body.input, questions, body.prompt_cache_key or None
-            )
+        salt_field = "prompt_cache_key" if body.cache_salt is None else "cache_salt"
+        with field_names({"state": "input", "cache_salt": salt_field}):
+            answers, usage = await decide(service, body.input, questions, body.salt())
         cached = {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0}
         reply = {
             "model": service.model_names[0],

@@ -7,7 +7,7 @@ from fastapi import APIRouter, Request, Response
 from pydantic import BeforeValidator, ConfigDict, Field
 from starlette.exceptions import HTTPException
 
-from truetoken.api.body import Body, BodyReader
+from truetoken.api.body import Body, BodyReader, Salt, at_most
 from truetoken.api.errors import RouterWithErrors, message_of, status_of
 from truetoken.api.openapi import takes
 from truetoken.api.replies import json_response
@@ -60,7 +60,11 @@ class Noul(Body):
 class NamedChoice(Body):
     type: Literal["choice"]
     instructions: Text | None = None
-    criteria: dict[str, Text | None] = Field(min_length=2, max_length=MAX_CHOICES)
+    criteria: Annotated[
+        dict[str, Text | None],
+        Field(min_length=2, max_length=MAX_CHOICES, fail_fast=True),
+        at_most(MAX_CHOICES),
+    ]
 
     def question(self) -> Question:
         names, descriptions = list(self.criteria), list(self.criteria.values())
@@ -77,7 +81,7 @@ class NamedChoice(Body):
 class Scale(Body):
     type: Literal["score"]
     instructions: Text | None = None
-    criteria: list[Text] = Field(min_length=2, max_length=MAX_LEVELS)
+    criteria: list[Text] = Field(min_length=2, max_length=MAX_LEVELS, fail_fast=True)
 
     def question(self) -> Question:
         return Question(
@@ -107,10 +111,15 @@ class SystemOneRequest(Body):
 
     model: str | None = None
     state: Text
-    questions: dict[
-        Annotated[str, Field(min_length=1)],
-        Annotated[Noul | NamedChoice | Scale, Field(discriminator="type")],
-    ] = Field(min_length=1, max_length=MAX_QUESTIONS)
+    questions: Annotated[
+        dict[
+            Annotated[str, Field(min_length=1)],
+            Annotated[Noul | NamedChoice | Scale, Field(discriminator="type")],
+        ],
+        Field(min_length=1, max_length=MAX_QUESTIONS, fail_fast=True),
+        at_most(MAX_QUESTIONS),
+    ]
+    cache_salt: Salt = None
 
 
 class _InvalidBodyError(HTTPException):
@@ -141,7 +150,7 @@ def router(models: ServedModels, reader: BodyReader) -> APIRouter:
             is_served = any(body.model in service.model_names for service in models)
             service = models.resolve(body.model if is_served or body.model != _DEFAULT_NAME else "")
             questions = [item.question() for item in body.questions.values()]
-            answers, usage = await decide(service, body.state, questions)
+            answers, usage = await decide(service, body.state, questions, body.cache_salt)
         except InvalidRequestError as error:
             if status_of(error) != 400:
                 raise

@@ -5,7 +5,7 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import ConfigDict, Field
 
-from truetoken.api.body import NOT_BOOLEAN, Body, Integer, Strings
+from truetoken.api.body import NOT_BOOLEAN, Body, Integer, Salt, Strings
 from truetoken.api.logprobs import FLOOR
 from truetoken.errors import InvalidRequestError
 from truetoken.service import Call, Choice, Options, PromptInput, Service, checks, field_names
@@ -54,6 +54,7 @@ class MegatronApiRequest(Body):
     stop_on_double_eol: bool = False
     stop_token: Integer | None = None
     truncate_prompt_tokens: Integer | None = Field(None, description="Keeps the last tokens.")
+    cache_salt: Salt = None
 
     def options(self) -> Options:
         if self.tokens_to_generate == 0 and not self.logprobs:
@@ -74,6 +75,7 @@ class MegatronApiRequest(Body):
             logprobs=0 if self.logprobs else None,
             prompt_logprobs=0 if self.logprobs else None,
             truncate_prompt_tokens=self.truncate_prompt_tokens,
+            cache_salt=self.cache_salt,
         )
 
 

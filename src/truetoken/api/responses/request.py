@@ -9,11 +9,23 @@ import orjson
 from pydantic import ConfigDict, Field, SkipValidation
 
 from truetoken.api.body import Body, Integer, Objects, Strings
-from truetoken.api.responses.tools import Tools
-from truetoken.api.turns import Json, TurnFields, fault
+from truetoken.api.choices.fields import NO_CACHE_KEY
+from truetoken.api.conversation import fault
+from truetoken.api.responses.items import ItemReader
+from truetoken.api.responses.tools import echoed_tools
+from truetoken.api.tool_set import Json
+from truetoken.api.turns import TurnFields
 from truetoken.service import Chat, Message, Options, Structured
 
 _LOGPROBS = "message.output_text.logprobs"
+_MAX_METADATA_CHARS = 2**16  # as JSON; OpenAI's own limits allow about 10,000
+# Hints that ask for something, with the values that ask for no more than is done anyway.
+_HINTS: Mapping[str, tuple[object, ...]] = {
+    "service_tier": ("auto", "default"),
+    "prompt_cache_options": ({}, {"mode": "implicit"}),
+    "prompt_cache_retention": ("in_memory", "in-memory"),
+    "stream_options": ({}, {"include_obfuscation": False}),
+}
 _ECHOED = (
     *("instructions", "previous_response_id", "store", "max_output_tokens", "max_tool_calls"),
     *("truncation", "metadata", "safety_identifier", "prompt_cache_key"),
@@ -52,7 +64,9 @@ class ResponsesRequest(TurnFields):
     instructions: str | None = Field(None, description="A system message, for this request alone.")
     previous_response_id: str | None = Field(None, description="A stored response to continue.")
     store: bool = Field(True, description="Keeps the response in memory for a while.")
-    tools: Objects = Field([], description="Functions, custom tools, and namespaces of those.")
+    tools: Objects = Field(
+        [], description="Functions, namespaces, and others that the client runs."
+    )
     tool_choice: str | dict[str, Any] | None = None
     parallel_tool_calls: bool | None = None
     max_tool_calls: Integer | None = Field(None, description="Only 1 has an effect.")
@@ -75,37 +89,47 @@ class ResponsesRequest(TurnFields):
     prompt_cache_retention: str | None = None
     stream_options: dict[str, Any] | None = None
 
-    def chat(self, messages: list[Message], tools: Tools) -> Chat:
+    def chat(self, reader: ItemReader) -> Chat:
         if self.max_tool_calls not in (None, 1):
             self.warn("max_tool_calls is not enforced, unless it is 1.")
         system = [Message(role="system", content=self.instructions)] if self.instructions else []
+        choice = reader.tools.choice(self.tool_choice)  # first, since it may load deferred tools
         return Chat(
-            messages=system + messages,
-            tools=tools.functions,
-            tool_choice=tools.choice(self.tool_choice),
+            messages=system + reader.messages,
+            tools=reader.tool_set.listed + reader.tool_set.described,
+            tool_choice=choice,
             parallel_tool_calls=False if self.max_tool_calls == 1 else self.parallel_tool_calls,
             template_kwargs=self.chat_template_kwargs,
-            reasoning_effort=self.reasoning.effort,
+            date=self.chat_template_date,
+            reasoning_effort=reader.effort or self.reasoning.effort,
             thinking_token_budget=self.thinking_token_budget,
         )
 
-    def options(self, context_len: int) -> Options:
+    def options(self, reader: ItemReader, context_len: int) -> Options:
         # Reasoning comes back in the clear, so there is nothing to encrypt.
         for name in set(self.include[:64]) - {_LOGPROBS, "reasoning.encrypted_content"}:
             self.warn(f"{reprlib.repr(name)} in include has no effect.")
         if self.text.verbosity not in (None, "medium"):
             self.warn("text.verbosity has no effect.")
+        if self.prompt_cache_key:
+            self.warn(NO_CACHE_KEY)
+        for name, usual in _HINTS.items():
+            if getattr(self, name) not in (None, *usual):
+                self.warn(f"{name} has no effect.")
         has_logprobs = _LOGPROBS in self.include or bool(self.top_logprobs)
         room = min(max(self.max_output_tokens or context_len, 1), context_len // 4)
         return Options(
             **self.sampling(),
             max_tokens=self.max_output_tokens,
-            structured=self._structured(),
+            structured=self._structured(reader.format or self.text.format),
             logprobs=(self.top_logprobs or 0) if has_logprobs else None,
             mean_gen_len=room if self.truncation == "auto" else None,
+            truncates=False
+            if "truncation" in self.model_fields_set and self.truncation == "disabled"
+            else None,
         )
 
-    def echo(self, tools: Tools) -> Json:
+    def echo(self) -> Json:
         """The response's fields that repeat the request."""
         form = self.text.format or {"type": "text"}
         if form.get("type") == "json_schema":
@@ -116,7 +140,7 @@ class ResponsesRequest(TurnFields):
                 "strict": form.get("strict") is True,
             }
         fields = {name: getattr(self, name) for name in _ECHOED} | {
-            "tools": tools.echo,
+            "tools": echoed_tools(self.tools),
             "tool_choice": self.tool_choice or "auto",
             "parallel_tool_calls": self.parallel_tool_calls is not False,
             "text": {"format": form},
@@ -125,19 +149,23 @@ class ResponsesRequest(TurnFields):
         written = {}
         for name, value in fields.items():
             try:  # orjson refuses huge integers and lone surrogates, which a caller may have sent
-                written[name] = orjson.Fragment(json.dumps(value, allow_nan=False))
+                text = json.dumps(value, allow_nan=False)
             except ValueError:
                 raise fault(name, "holds a number that JSON cannot") from None
+            if name == "metadata" and len(text) > _MAX_METADATA_CHARS:
+                raise fault(name, f"must be at most {_MAX_METADATA_CHARS} characters as JSON")
+            written[name] = orjson.Fragment(text)
         return written
 
-    def _structured(self) -> Structured | None:
-        match self.text.format:
+    def _structured(self, form: Json | None) -> Structured | None:
+        self.name_others(form or {}, ("type", "name", "schema", "strict"), "text.format")
+        match form:
             case None | {"type": "text"}:
                 return None
             case {"type": "json_object"}:
                 return Structured(json_object=True)
-            case {"type": "json_schema", "schema": dict(schema)} as form:
-                strict = form.get("strict") is True or None
+            case {"type": "json_schema", "schema": dict(schema)} as given:
+                strict = given.get("strict") is True or None
                 return Structured(
                     json=schema, disable_relaxing=strict, disable_additional_properties=strict
                 )

@@ -8,12 +8,17 @@ import orjson
 
 from truetoken.api.errors import error_body
 from truetoken.api.logprobs import chat_logprobs
+from truetoken.api.responses.client_tools import CLIENT_TOOLS
 from truetoken.api.responses.tools import Origin, custom_input
-from truetoken.api.turns import Json
+from truetoken.api.store import NOT_STORED
+from truetoken.api.tool_set import Json
 from truetoken.chat.parts import CallPart, Part, Reasoning, Text
+from truetoken.errors import ContextLengthError
 from truetoken.service import Call, Choice, Service
-from truetoken.types import OutputToken
+from truetoken.service.service import new_call_id
+from truetoken.types import OutputToken, Sampling
 
+_SAMPLED = ("temperature", "top_p", "presence_penalty", "frequency_penalty")
 _ID_PREFIXES = {
     "message": "msg",
     "reasoning": "rs",
@@ -28,23 +33,16 @@ def response_of(item_id: str) -> str:
 
 
 class ResponseWriter:
-    """`on_end` gets the response's id, its output and its text, before the last event goes out."""
+    """`keep` gets the response's id, its output and its text, and says whether all is well."""
 
     def __init__(
-        self,
-        service: Service,
-        call: Call,
-        fields: Json,
-        origins: Mapping[str, Origin],
-        on_end: Callable[[str, list[Json], bytes], None],
+        self, service: Service, defaults: Json, keep: Callable[[str, list[Json], bytes], bool]
     ) -> None:
-        self._service, self._call, self._origins, self._on_end = service, call, origins, on_end
-        request = call.prepared.requests[0]
-        self._name, self._num_alternatives = request.call_id, call.prepared.options.logprobs
+        """`defaults` stand in for the request's fields until its call is admitted."""
+        self._service, self._keep, self.call_id = service, keep, new_call_id()
         self._output: list[Json] = []
-        sampled = ("temperature", "top_p", "presence_penalty", "frequency_penalty")
         self._response: Json = {
-            "id": f"resp_{self._name}",
+            "id": f"resp_{self.call_id}",
             "object": "response",
             "created_at": int(time.time()),
             "status": "in_progress",
@@ -52,11 +50,11 @@ class ResponseWriter:
             "system_fingerprint": service.card.fingerprint,
             "output": self._output,
             **dict.fromkeys(("completed_at", "incomplete_details", "error", "usage")),
-            **{name: getattr(request.sampling, name) for name in sampled},
-            "top_logprobs": self._num_alternatives or 0,
+            **{name: getattr(Sampling, name) for name in _SAMPLED},
+            "top_logprobs": 0,
             "background": False,
             "service_tier": "default",
-            **fields,
+            **defaults,
         }
         self._sequence = count()
         self._open: Part | None = None  # the first part of the item that is being written
@@ -66,14 +64,26 @@ class ResponseWriter:
         self._logprobs: list[Json] = []
         self._whole = b""
 
+    def admit(self, call: Call, fields: Json, origins: Mapping[str, Origin]) -> None:
+        self._call, self._origins = call, origins
+        self._num_alternatives = call.prepared.options.logprobs
+        sampling = call.prepared.requests[0].sampling
+        self._response |= {name: getattr(sampling, name) for name in _SAMPLED}
+        self._response |= {"top_logprobs": self._num_alternatives or 0, **fields}
+
+    def opening(self) -> Iterator[Json]:
+        yield self._event("created", response=self._response)
+        yield self.sign_of_life()
+
+    def sign_of_life(self) -> Json:
+        """Codex's timer sees no comment, and strict clients refuse an unknown event."""
+        return self._event("in_progress", response=self._response | {"output": []})
+
     def whole(self) -> bytes:
         return self._whole
 
     def events(self, part: Choice) -> Iterator[Json]:
         reason = part.finish_reason
-        if part.is_first:
-            yield self._event("created", response=self._response)
-            yield self._event("in_progress", response=self._response)
         self._tokens += part.tokens
         self._num_reasoning = part.reasoning_tokens
         # Where a call may follow, a message's tokens are known only at its end.
@@ -98,7 +108,9 @@ class ResponseWriter:
         else:
             self._response["incomplete_details"] = {"reason": "max_output_tokens"}
         self._whole = orjson.dumps(self._response)
-        self._on_end(self._response["id"], self._output, self._whole)
+        if not self._keep(self._response["id"], self._output, self._whole):
+            warnings = [*self._response.get("warnings", ()), NOT_STORED]
+            self._whole = orjson.dumps(self._response | {"store": False, "warnings": warnings})
         yield self._event(status, response=orjson.Fragment(self._whole))
 
     def failure(self, error: Exception) -> Iterator[Json]:
@@ -106,6 +118,7 @@ class ResponseWriter:
         # OpenAI's clients read the fields at the top, and Open Responses' under `error`.
         yield fault | {"type": "error", "error": fault, "sequence_number": next(self._sequence)}
         code = "invalid_prompt" if fault["type"] == "invalid_request_error" else "server_error"
+        code = fault["code"] if isinstance(error, ContextLengthError) else code
         self._response |= {"status": "failed", "error": {"code": code, "message": fault["message"]}}
         yield self._event("failed", response=self._response)
 
@@ -114,15 +127,10 @@ class ResponseWriter:
         if isinstance(first, Reasoning):
             item = {"type": "reasoning", "summary": []}
         elif isinstance(first, CallPart):
-            name, namespace, is_custom = self._origins[first.name]
-            kind, key = (
-                ("custom_tool_call", "input") if is_custom else ("function_call", "arguments")
-            )
-            item = {"type": kind, "call_id": first.id, "name": name, key: ""}
-            item |= {"namespace": namespace} if namespace else {}
+            item = _call_item(self._origins.get(first.name) or Origin(first.name), first.id)
         number = len(self._output)
         item |= {
-            "id": f"{_ID_PREFIXES[item['type']]}_{self._name}_{number}",
+            "id": f"{_ID_PREFIXES.get(item['type'], 'tc')}_{self.call_id}_{number}",
             "status": "in_progress",
         }
         self._output.append(item)
@@ -167,10 +175,16 @@ class ResponseWriter:
             case "function_call":
                 item["arguments"] = text
                 yield self._inner("function_call_arguments.done", name=item["name"], arguments=text)
-            case _:
+            case "custom_tool_call":
                 item["input"] = custom_input(text)
                 yield self._inner("custom_tool_call_input.delta", delta=item["input"])
                 yield self._inner("custom_tool_call_input.done", input=item["input"])
+            case kind:
+                tool = CLIENT_TOOLS[kind.removesuffix("_call")]
+                # The client must not run half of a command or of a patch.
+                if (arguments := _whole_arguments(text)) is None:
+                    status = "in_progress" if kind == "apply_patch_call" else "incomplete"
+                item[tool.key] = tool.write(arguments or {})
         item["status"], self._open = status, None
         yield self._event("output_item.done", output_index=len(self._output) - 1, item=item)
 
@@ -211,6 +225,27 @@ class ResponseWriter:
 
     def _event(self, name: str, /, **fields: object) -> Json:
         return {"type": f"response.{name}", "sequence_number": next(self._sequence), **fields}
+
+
+def _call_item(origin: Origin, call_id: str) -> Json:
+    """The item of a call that has just begun."""
+    name, namespace, kind = origin
+    if tool := CLIENT_TOOLS.get(kind):
+        fields = {tool.key: tool.write({}), **tool.more_fields}
+        return {"type": f"{kind}_call", "call_id": call_id, **fields}
+    kind, key = (
+        ("custom_tool_call", "input") if kind == "custom" else ("function_call", "arguments")
+    )
+    item = {"type": kind, "call_id": call_id, "name": name, key: ""}
+    return item | ({"namespace": namespace} if namespace else {})
+
+
+def _whole_arguments(text: str) -> Json | None:
+    try:
+        arguments = orjson.loads(text)
+    except ValueError:
+        return None
+    return arguments if isinstance(arguments, dict) else None
 
 
 def _output_text(text: str, logprobs: list[Json]) -> Json:

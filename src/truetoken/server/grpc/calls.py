@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Awaitable, Callable, Mapping
-from contextlib import aclosing
+from contextlib import aclosing, nullcontext
 from functools import partial
 from typing import Any
 from urllib.parse import unquote
@@ -12,8 +12,9 @@ import grpc
 from starlette.exceptions import HTTPException
 
 from truetoken.api.caikit.descriptors import HEALTH_SERVICE, REFLECTION_SERVICES
-from truetoken.api.caikit.grpc_nlp import Method
+from truetoken.api.caikit.grpc_nlp import STREAMING_PATH, Method
 from truetoken.api.errors import message_of, reason_of, status_of
+from truetoken.api.keep_alive import kept_alive
 from truetoken.errors import OverloadedError, TruetokenError
 from truetoken.server.access import ApiKeys
 from truetoken.server.config import ServerConfig
@@ -89,11 +90,17 @@ class Calls(grpc.GenericRpcHandler):
             raise HTTPException(501, f"there is no method {path[:200]}")
         if self._num_calls > self._config.max_connections:
             raise OverloadedError("the server has too many gRPC calls")
+
+        async def write(reply: bytes) -> None:
+            await self._in_time(context.write(reply), "read")
+
         while isinstance(request := await self._in_time(context.read(), "sent"), bytes):
             reserve(len(request))
-            async with aclosing(self._methods[path](request, metadata)) as replies:
+            # No bytes at all are a result that adds nothing.
+            writer = kept_alive(write, bytes) if path == STREAMING_PATH else nullcontext(write)
+            async with writer as send, aclosing(self._methods[path](request, metadata)) as replies:
                 async for reply in replies:
-                    await self._in_time(context.write(reply), "read")
+                    await send(reply)
             if service not in REFLECTION_SERVICES:  # the others take one request
                 return
         if service not in REFLECTION_SERVICES:

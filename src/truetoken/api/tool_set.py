@@ -1,0 +1,104 @@
+"""The tools of a conversation, which may be deferred, arrive in its course, or be withdrawn."""
+
+import json
+import reprlib
+from typing import Any
+
+from truetoken.errors import InvalidRequestError
+
+Json = dict[str, Any]
+
+MAX_DECLARED = 8192  # deferred ones too; the chat's own limit holds for those that can be called
+
+
+def function_tool(name: str, description: object, parameters: object, strict: object) -> Json:
+    """A tool in the chat route's shape, which is the one that templates show."""
+    given = {"name": name, "description": description, "parameters": parameters}
+    function = {key: value for key, value in given.items() if value is not None}
+    return {"type": "function", "function": function | ({"strict": strict} if strict else {})}
+
+
+class ToolSet:
+    """The template lists the tools that are there from the start.
+
+    One that arrives after the model has spoken is described where it arrives, so that the earlier
+    turns keep their tokens and stay cached.
+    """
+
+    def __init__(self, max_chars: int) -> None:
+        self.has_begun = False  # the model has spoken
+        self._max_chars, self._num_chars = max_chars, 0
+        self._declared: dict[str, Json] = {}
+        self._deferred: set[str] = set()
+        self._listed: dict[str, None] = {}
+        self._described: dict[str, None] = {}
+
+    @property
+    def listed(self) -> list[Json]:
+        return [self._declared[name] for name in self._listed or self._described]
+
+    @property
+    def described(self) -> list[Json]:
+        """Those that can be called although the template does not list them."""
+        return [self._declared[name] for name in self._described] if self._listed else []
+
+    @property
+    def available_names(self) -> list[str]:
+        return [*self._listed, *self._described]
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._declared
+
+    def declare(self, tool: Json, *, is_deferred: bool = False) -> str:
+        """Adds or redefines a tool, which `offer` then makes available. Returns its name."""
+        name: str = tool["function"]["name"]
+        if self._declared.get(name) != tool:
+            self._described.pop(name, None)
+        if is_deferred and name not in self._declared:
+            self._deferred.add(name)
+        self._declared[name] = tool
+        if len(self._declared) > MAX_DECLARED:
+            raise InvalidRequestError(f"tools must be at most {MAX_DECLARED} in all", "tools")
+        return name
+
+    def declare_once(self, tool: Json, *, is_deferred: bool) -> None:
+        """For the request's own `tools`."""
+        if (name := tool["function"]["name"]) in self:
+            raise InvalidRequestError(f"tools names {reprlib.repr(name)} twice", "tools")
+        self.declare(tool, is_deferred=is_deferred)
+        if not is_deferred:
+            self.offer(name)
+
+    def offer(self, name: str) -> str:
+        """Makes a declared tool available. Returns the text that describes it here, if any."""
+        self._deferred.discard(name)
+        if name in self._listed or name in self._described:
+            return ""
+        if not (self.has_begun and self._listed):
+            self._listed[name] = None
+            return ""
+        self._described[name] = None
+        text = json.dumps(self._declared[name], ensure_ascii=False)
+        self.count_copy(len(text))
+        return f"This tool can now be called too: {text}"
+
+    def withdraw(self, name: str) -> str:
+        """Returns the text that says so, if the tool's description stays in the conversation."""
+        self._deferred.discard(name)
+        self._listed.pop(name, None)
+        was_described = self._described.pop(name, False) is None
+        return f"The tool {name} can no longer be called." if was_described else ""
+
+    def list_deferred(self, *names: str) -> bool:
+        """Lists the deferred tools among these, or among all. Returns whether there were any."""
+        wanted = self._deferred.intersection(names) if names else set(self._deferred)
+        self._listed |= dict.fromkeys(name for name in self._declared if name in wanted)
+        self._deferred -= wanted
+        return bool(wanted)
+
+    def count_copy(self, num_chars: int) -> None:
+        """Must precede each copy of a part of the body, since a small body can ask for many."""
+        self._num_chars += num_chars
+        if self._num_chars > self._max_chars:
+            message = f"tools would take more than {self._max_chars} characters of the prompt"
+            raise InvalidRequestError(message, "tools")
