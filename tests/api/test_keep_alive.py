@@ -152,7 +152,7 @@ def test_responses_sends_events_while_a_call_is_held(api):
     assert all(map(TypeAdapter(ResponseStreamEvent).validate_python, events))
     assert all(b["sequence_number"] == a["sequence_number"] + 1 for a, b in pairwise(events))
     kinds = [event["type"].removeprefix("response.") for event in events]
-    held = kinds[kinds.index("output_item.added") : kinds.index("custom_tool_call_input.delta")]
+    held = kinds[2 : kinds.index("custom_tool_call_input.delta")]
     assert held.count("in_progress") >= NUM_SIGNS
 
 

@@ -10,6 +10,7 @@ import sys
 import psutil
 import pytest
 from adapter_files import write_adapter
+from callers_apart import KEYS, check_every_route
 from serving import COMMAND, COMPLETIONS, MODEL, start_server, wait_until
 from tiny_model import tiny_model
 
@@ -166,3 +167,8 @@ def test_the_missing_extra_is_one_line():
     program = "import sys; sys.modules['ray'] = None; from truetoken.cli import main; main()"
     line = refusal("--replicas", "2", command=(sys.executable, "-c", program))
     assert 'pip install ".[ray]"' in line
+
+
+def test_replicas_keep_keys_apart():
+    with start_server(tiny_model(), "--replicas", "2", "--api-key", *KEYS) as server:
+        check_every_route(server)

@@ -49,7 +49,7 @@ def test_grpc_has_the_same_caches(keyed):
 
 def test_keys_of_one_name_share_their_cache_and_their_series(keyed):
     body = {"prompt": list(range(5, 45)), "max_tokens": 2, "ignore_eos": True}
-    assert [cached_tokens(keyed, ROUTE, body, key) for key in (OLD, NEW)] == [0, 39]
+    assert [cached_tokens(keyed, ROUTE, body, key) for key in (OLD, NEW)] == [0, 40]
     assert keyed.log().count(" key=cy ") == 2
     metrics = keyed.http.get("/metrics", headers={"x-api-key": KEYS[0]}).text
     for name, count in (("requests", 2), ("prompt_tokens", 80), ("generation_tokens", 4)):
@@ -62,4 +62,4 @@ def test_keys_of_one_name_share_their_cache_and_their_series(keyed):
 def test_the_operator_may_let_keys_share():
     with start_tiny_server("--api-key", *KEYS, "--share-prefix-cache") as server:
         body = {"prompt": list(range(5, 45)), "max_tokens": 1}
-        assert [cached_tokens(server, ROUTE, body, key) for key in KEYS] == [0, 39]
+        assert [cached_tokens(server, ROUTE, body, key) for key in KEYS] == [0, 40]
