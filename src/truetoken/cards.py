@@ -18,6 +18,13 @@ class LoadedAdapter(NamedTuple):
     weights: object = None  # the backend's; this reference keeps them in memory
 
 
+class ChatInput(NamedTuple):
+    """How an embedding model that reads each text as a user's message calls its chat template."""
+
+    has_parts: bool  # a message's content is a list of parts, not a string
+    variables: Mapping[str, Any]
+
+
 @dataclass(frozen=True, kw_only=True)
 class PoolingCard:
     """What the front ends know of a model that embeds or, if it has labels, classifies."""
@@ -30,12 +37,16 @@ class PoolingCard:
     default_prompt: str = ""
     pools_prompt: bool = True
     lowercases: bool = False
+    default_size: int | None = None  # unless a call says otherwise, finished vectors are cut to it
+    similarity: str = "cosine"  # or dot, euclidean or manhattan
+    adds_special_tokens: bool = True
+    chat_input: ChatInput | None = None
 
     @property
     def job(self) -> str:
         """What it does, for a message."""
         if not self.labels:
-            return f"makes embeddings of {self.size} dimensions"
+            return f"makes embeddings of {self.default_size or self.size} dimensions"
         return "reranks" if self.size == 1 else f"classifies with {self.size} labels"
 
 

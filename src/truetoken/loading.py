@@ -24,6 +24,7 @@ from truetoken.errors import LoadError, setting
 from truetoken.kernels._native import Kernels
 from truetoken.kernels.selection import open_kernels
 from truetoken.machine import size_text, usable_cores
+from truetoken.models.jobs import check_job
 from truetoken.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -94,6 +95,7 @@ def _load(configs: Sequence[EngineConfig], memory_share: float) -> list[tuple[En
 
 def _open(config: EngineConfig, kernels_for: Callable[..., Kernels]) -> _Opened:
     checkpoint = open_checkpoint(config.model, config.revision, config.download_dir)
+    check_job(checkpoint)
     kernels = kernels_for(
         config.threads or usable_cores(), config.arithmetic, packs_weights=config.weight_packing
     )

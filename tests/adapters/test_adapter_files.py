@@ -7,11 +7,12 @@ import numpy as np
 import pytest
 from adapter_files import LAYER, WIDTH, write_adapter
 from gguf_files import write_llama
-from safetensors.numpy import load_file
+from safetensors.numpy import load_file, save_file
 from tiny_model import tiny_model
 
 from truetoken import LLM
 from truetoken.checkpoints.catalog import look_up
+from truetoken.checkpoints.checkpoint import open_checkpoint
 from truetoken.errors import LoadError
 
 SMALL = {"threads": 1, "kv_cache_memory": 1 << 24, "max_model_len": 64}
@@ -55,6 +56,15 @@ def llm():
         ({"extra": {f"{Q}.lora_A.weight": ones(4, WIDTH, 1)}}, "not a linear module"),
         ({"extra": {f"{Q}.lora_B.bias": ones(3)}}, r"lora_B.bias has shape \[3\]"),
         ({"extra": {"base_model.model.score.weight": ones(2, WIDTH)}}, "score.weight"),
+        ({"use_something_new": True}, "sets use_something_new, which truetoken does not know"),
+        (
+            {"task_type": "SEQ_CLS", "extra": {"base_model.model.score.weight": ones(2, WIDTH)}},
+            r"a head for another job .*score.weight, for SEQ_CLS",
+        ),
+        (
+            {"extra": {f"{Q}.lora_A.{name}.weight": ones(4, WIDTH) for name in ("a", "b")}},
+            r"several adapters \(a, b\)",
+        ),
         ({"change": lambda values: values * np.inf}, "not all finite"),
         ({"change": lambda values: values.astype(np.int32)}, "stored as 'I32'"),
     ],
@@ -91,11 +101,39 @@ def test_what_has_no_effect_on_text_is_accepted(llm, tmp_path):
     assert np.array_equal(first, second)
 
 
-def test_an_unknown_setting_and_an_unused_template_draw_warnings(llm, tmp_path, caplog):
-    write_adapter(tmp_path, use_something_new=True, something_off=None)
+def test_tensors_may_keep_the_adapters_own_name(llm, tmp_path):
+    plain, named = (write_adapter(tmp_path / name) for name in ("plain", "named"))
+    tensors = load_file(weights := f"{named}/adapter_model.safetensors")
+    save_file({k.replace(".weight", ".default.weight"): v for k, v in tensors.items()}, weights)
+    first, second = (llm.with_adapter(path).distributions("abc") for path in (plain, named))
+    assert np.array_equal(first, second)
+
+
+def test_as_the_model_its_template_and_tokens_need_no_vocabulary_beside_them(tmp_path):
+    write_adapter(tmp_path)
+    unchanged = open_checkpoint(str(tmp_path)).read_tokenizer().identity
+    assert unchanged == open_checkpoint(str(tiny_model())).read_tokenizer().identity
+    (tmp_path / "chat_template.jinja").write_text("{{ messages[0].content }}{{ eos_token }}")
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps({"eos_token": "<|done|>"}))
+    assert open_checkpoint(str(tmp_path)).read_tokenizer().identity != unchanged
+    with LLM(tmp_path, **SMALL) as own:
+        assert own.tokenize([{"role": "user", "content": "a"}]) == [*own.tokenize("a"), 257]
+        assert own.generate("a", logit_bias={257: 100}, max_tokens=3).finish_reason == "stop"
+
+
+def test_a_quantised_base_leads_to_lora_modules(tmp_path):
+    base = shutil.copytree(tiny_model(), tmp_path / "base")
+    config = json.loads((base / "config.json").read_text())
+    config["quantization_config"] = {"quant_method": "bitsandbytes"}
+    (base / "config.json").write_text(json.dumps(config))
+    with pytest.raises(LoadError, match=r"base is quantised.*bitsandbytes.* --lora-modules"):
+        LLM(write_adapter(tmp_path / "adapter", base_model_name_or_path=str(base)), **SMALL)
+
+
+def test_an_unused_template_draws_a_warning(llm, tmp_path, caplog):
+    write_adapter(tmp_path, something_off=None)
     (tmp_path / "chat_template.jinja").write_text("{{ messages[0].content }}")
     llm.with_adapter(tmp_path)
-    assert "['use_something_new']" in caplog.text
     assert "a chat template of its own" in caplog.text
 
 

@@ -127,6 +127,24 @@ def test_a_tag_chooses_one_model(tag, first):
     assert choice.choose("m", {f"{name}.gguf": 1 for name in files.split()}, tag)[0] == first
 
 
+@pytest.mark.parametrize(
+    "draft", ["dspark-m-Q8_0.gguf", "m-Q8_0-MTP.gguf", "m-MTP-Q8_0.gguf", "MTP/m-Q8_0.gguf"]
+)
+def test_a_draft_is_chosen_only_by_its_name(draft):
+    files = {"m-Q4_K_M.gguf": 9, draft: 1}
+    assert choice.choose("m", files, None) == ["m-Q4_K_M.gguf"]
+    assert choice.choose("m", files | {"m-Q8_0.gguf": 9}, "Q8_0") == ["m-Q8_0.gguf"]
+    assert choice.choose("m", files, draft) == [draft]
+    with pytest.raises(LoadError, match="no GGUF file for 'Q8_0'"):
+        choice.choose("m", files, "Q8_0")
+
+
+def test_models_that_all_include_a_draft_head_are_models():
+    assert choice.choose("m", {"m-MTP-Q8_0.gguf": 2, "m-MTP-Q4_0.gguf": 1}, "Q8_0") == [
+        "m-MTP-Q8_0.gguf"
+    ]
+
+
 def test_safetensors_of_any_name_come_before_a_gguf_file():
     assert choice.is_gguf_only(["m.gguf", "config.json", "vision/model.safetensors"])
     assert not choice.is_gguf_only(["m.gguf", "model.safetensors-00001-of-00001.safetensors"])

@@ -18,6 +18,8 @@ from gguf_files import write_llama
 pytestmark = pytest.mark.slow
 
 COMMIT = "c0ffee" + "0" * 34
+MODEL = "model.safetensors"
+SHOW_FILE = "print(next(iter(checkpoint.stored_tensors)).path.name)"
 HEADER = json.dumps({"a": {"dtype": "F32", "shape": [1], "data_offsets": [0, 4]}}).encode()
 WEIGHTS = len(HEADER).to_bytes(8, "little") + HEADER + bytes(4)
 SMALL = {
@@ -46,14 +48,18 @@ class Handler(BaseHTTPRequestHandler):
         match unquote(urlsplit(self.path).path).strip("/").split("/"):
             case ["api", "models", "org", "model", _, "absent"]:
                 self.reply(404, error="RevisionNotFound")
-            case ["api", "models", "org", "model", "tree", *_]:
+            case [*_, "tree" | "revision", commit] if commit in hub.squashed:
+                self.reply(404, error="RevisionNotFound")
+            case ["org", "model", "resolve", commit, *_] if commit in hub.squashed:
+                self.reply(404, error="RevisionNotFound")
+            case ["api", "models", "org", "model", "tree", commit]:
                 listing = [
                     {"type": "file", "path": name, "size": len(data), "oid": digest(data)}
-                    for name, data in hub.files.items()
+                    for name, data in hub.earlier.get(commit, hub.files).items()
                 ]
                 self.reply(200, json.dumps(listing).encode())
             case ["api", "models", "org", "model", *_]:
-                self.reply(200, json.dumps({"id": "org/model", "sha": COMMIT}).encode())
+                self.reply(200, json.dumps({"id": "org/model", "sha": hub.commit}).encode())
             case ["org", "model", "resolve", _, *name]:
                 self.send_file("/".join(name))
             case _:
@@ -76,7 +82,7 @@ class Handler(BaseHTTPRequestHandler):
         self.send_response(status)
         self.send_header("Content-Length", str(len(body)))
         self.send_header("ETag", f'"{digest(body)}"')
-        self.send_header("X-Repo-Commit", COMMIT)
+        self.send_header("X-Repo-Commit", self.server.commit)
         if error:
             self.send_header("X-Error-Code", error)
         self.end_headers()
@@ -98,6 +104,22 @@ class Hub(ThreadingHTTPServer):
         self.files = SMALL | OTHER | {"model.safetensors": WEIGHTS}
         self.gated, self.broken = False, set()
         self.downloads, self.num_requests = [], 0
+        self.commit, self.earlier, self.squashed = COMMIT, {}, set()
+
+    def push(self, files, *, squash=False):
+        """Adds files in a new commit."""
+        self.earlier[self.commit] = self.files
+        self.squashed |= {self.commit} if squash else set()
+        self.files, self.commit = self.files | files, digest(self.commit.encode())
+
+    def fill_as_another_tool(self, *names):
+        """Puts files in the cache, with no list of what else the commit has."""
+        repository = self.home / "hub/models--org--model"
+        (repository / "refs").mkdir(parents=True)
+        (repository / "refs/main").write_text(self.commit)
+        (snapshot := repository / "snapshots" / self.commit).mkdir(parents=True)
+        for name in names:
+            (snapshot / name).write_bytes(self.files[name])
 
     def open(self, then="", model="org/model", revision=None, download_dir=None, **variables):
         """Opens a checkpoint in a fresh process, runs `then`, and returns what that printed."""
@@ -153,16 +175,63 @@ def test_weights_come_on_first_use_and_a_restart_needs_no_network(hub):
     assert (hub.open(report), hub.num_requests) == ("a False", 0)
 
 
-def test_an_embedder_that_transformers_downloaded_gets_its_pooling_files(hub):
-    hub.files = hub.files | {"config.json": b'{"architectures": ["BertModel"]}'}
-    hub.open("checkpoint.tensors")
-    shutil.rmtree(hub.home / "hub/models--org--model/trees", ignore_errors=True)
-    shutil.rmtree(hub.home / "assets", ignore_errors=True)
+@pytest.mark.parametrize(("name", "squash"), [("BertModel", False), ("Qwen3ForCausalLM", True)])
+def test_an_embedder_that_transformers_downloaded_gets_its_pooling_files(hub, name, squash):
     pooling = {"modules.json": b"[]", "1_Pooling/config.json": b"{}"}
-    hub.files |= pooling
+    hub.files |= pooling | {"config.json": json.dumps({"architectures": [name]}).encode()}
+    hub.fill_as_another_tool("config.json", "tokenizer.json", "tokenizer_config.json", MODEL)
+    assert "the cache may lack the modules.json" in hub.open(HF_HUB_OFFLINE="1")
+    if squash:
+        hub.push({}, squash=True)
+    assert hub.open("print((checkpoint.folder / 'modules.json').exists())") == "True"
     assert hub.open("print('opened')", HF_HUB_OFFLINE="1") == "opened"
+
+
+def test_a_generator_that_transformers_downloaded_starts_offline_and_is_listed_once(hub):
+    hub.fill_as_another_tool(*SMALL, MODEL)
+    assert hub.open("print(*checkpoint.tensors)", HF_HUB_OFFLINE="1") == "a"
+    assert (hub.open(), hub.downloads) == ("", [])
+    assert (hub.open(), hub.num_requests) == ("", 0)
+
+
+def test_weights_come_from_a_squashed_repository(hub):
     hub.open()
-    assert sorted(hub.downloads) == sorted(pooling)
+    hub.push({}, squash=True)
+    assert hub.open("print(*checkpoint.tensors)") == "a"
+
+
+def test_a_downloaded_model_keeps_its_commit(hub):
+    hub.open("checkpoint.tensors")
+    hub.push({"generation_config.json": b'{"top_k": 4}'})
+    assert (hub.open("print(checkpoint.generation_config)"), hub.num_requests) == (
+        "{'top_k': 3}",
+        0,
+    )
+
+
+def test_a_cached_file_does_not_stand_in_for_the_one_that_was_asked_for(hub, tmp_path):
+    whole = write_llama(tmp_path / "m.gguf").read_bytes()
+    hub.files = {"m-UD-Q4_K_M.gguf": whole, "m-Q4_K_M.gguf": whole}
+    hub.fill_as_another_tool("m-UD-Q4_K_M.gguf")
+    assert "HF_HUB_OFFLINE is set" in hub.open(SHOW_FILE, "org/model:Q4_K_M", HF_HUB_OFFLINE="1")
+    assert "has several GGUF files" in hub.open(SHOW_FILE)
+    assert hub.open(SHOW_FILE, "org/model:Q4_K_M") == "m-Q4_K_M.gguf"
+
+
+@pytest.mark.parametrize("squash", [False, True])
+def test_a_file_that_was_added_later_is_found_and_the_earlier_one_stays(hub, tmp_path, squash):
+    whole = write_llama(tmp_path / "m.gguf").read_bytes()
+    hub.files = {"m-UD-Q4_K_M.gguf": whole}
+    assert hub.open(SHOW_FILE, "org/model:Q4_K_M") == "m-UD-Q4_K_M.gguf"
+    hub.push({"m-Q4_K_M.gguf": whole}, squash=squash)
+    assert hub.open(SHOW_FILE, "org/model:Q4_K_M") == "m-Q4_K_M.gguf"
+    for tag in ("Q4_K_M", "UD-Q4_K_M"):
+        assert (hub.open(SHOW_FILE, f"org/model:{tag}"), hub.num_requests) == (f"m-{tag}.gguf", 0)
+
+
+def test_a_pasted_address_names_its_file(hub, tmp_path):
+    hub.files = dict.fromkeys(("a.gguf", "b.gguf"), write_llama(tmp_path / "m.gguf").read_bytes())
+    assert hub.open(SHOW_FILE, "https://huggingface.co/org/model/blob/main/b.gguf") == "b.gguf"
 
 
 def test_an_interrupted_download_is_noticed_and_finished(hub):

@@ -112,7 +112,7 @@ def test_tensorflows_names_for_norms_are_read(llm, folder):
     ("modules", "settings", "message"),
     [
         ([("Pooling", {}), ("LayerNorm", {})], {}, "lists Pooling, LayerNorm"),
-        ([("Normalize", None)], {}, "lists Normalize"),
+        ([("Normalize", None)], {}, "lists Transformer, Normalize"),
         ([("Pooling", {"pooling_mode": "median"})], {}, "pooling_mode = 'median'"),
         ([("Pooling", {}), ("Dense", {"out_features": 2})], {}, "model.safetensors is missing"),
         ([("Pooling", {})], {"backend": "torch"}, "needs the native backend"),

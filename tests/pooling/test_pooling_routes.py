@@ -17,6 +17,7 @@ from truetoken import LLM
 pytestmark = pytest.mark.slow
 
 EMBEDDINGS = "/v1/embeddings"
+TRUNCATE, PER_DOC = "truncate_prompt_tokens", "max_tokens_per_doc"
 QUERY, TEXTS = "is it blue?", ["the sky is blue.", "a lemon", "b", "a lemon"]
 RERANK = {"query": QUERY, "documents": TEXTS}
 
@@ -92,6 +93,27 @@ def test_each_text_of_a_pair_can_be_cut(server):
     )
 
 
+def test_coheres_route_cuts_long_documents_and_names_them(server):
+    body = {"query": "a", "documents": ["b", "c " * 99, "d", "e " * 200_000]}
+    reply, asked = (
+        server.reply("/v2/rerank", **body),
+        server.reply("/rerank", **body, truncate=True),
+    )
+    assert reply["results"] == asked["results"]
+    assert reply["warnings"] == [
+        "Cut to fit the model's context of 48 tokens: documents[1], documents[3]."
+    ]
+    assert "warnings" not in asked
+
+
+def test_fields_of_documents_that_are_not_read_are_named(server):
+    documents = [{"text": "a"}, {"text": "b", "title": "c", "id": None}, {"text": "d", "title": ""}]
+    (warning,) = server.reply("/rerank", query="a", documents=documents)["warnings"]
+    assert "'documents[1].title' was ignored" in warning
+    best, other = server.reply("/rerank", query="a", texts=["a", "b"], rank_fields=["title"])
+    assert "rank_fields was ignored" in best["warnings"][0] and "warnings" not in other
+
+
 def test_a_classifier_gives_its_labels(server):
     reply = server.reply("/classify", input=TEXTS, colour=1)
     logits = server.reply("/classify", input=TEXTS, use_activation=False)
@@ -135,6 +157,19 @@ def test_a_request_that_names_no_model_goes_to_the_first_that_can(server):
         ("/rerank", {"query": "a", "texts": ["a " * 47]}, "texts", "texts[0] makes 51"),
         ("/rerank", {"query": "a"}, "documents", "either documents or texts"),
         ("/rerank", {"query": "a", "documents": [{"a": 1}]}, "documents", "objects with 'text'"),
+        (
+            "/v2/rerank",
+            {"query": "a", "texts": ["a " * 47], "truncate": False},
+            "texts",
+            "makes 51",
+        ),
+        ("/rerank", RERANK | {"rank_fields": ["text"] * 100_000}, "rank_fields", "limit is 256"),
+        (EMBEDDINGS, {"input": "a", TRUNCATE: 2}, TRUNCATE, "no room for the text"),
+        (EMBEDDINGS, {"input": [[0, 5, 2]], TRUNCATE: 1}, TRUNCATE, "no room for the text"),
+        (EMBEDDINGS, {"input": "a", "prompt_name": "query", TRUNCATE: 4}, TRUNCATE, "no room"),
+        ("/classify", {"input": "a", TRUNCATE: 2}, TRUNCATE, "no room for the text"),
+        ("/rerank", RERANK | {TRUNCATE: 4}, TRUNCATE, "no room for the text"),
+        ("/rerank", RERANK | {"model": "embedder", PER_DOC: 2}, PER_DOC, "no room for the text"),
         ("/rerank", RERANK | {"top_n": -1}, "top_n", "at least 0"),
         ("/score", {"text_1": ["a", "b"], "text_2": TEXTS}, "text_1", "one text or 4"),
         ("/score", {"text_1": "a", "items": "b"}, "queries", "one of these pairs"),

@@ -10,7 +10,8 @@ from truetoken.checkpoints.gguf.checkpoint import GgufCheckpoint
 from truetoken.config import EngineConfig
 from truetoken.errors import UnsupportedModelError
 from truetoken.models.footprint import Footprint, footprint
-from truetoken.models.native import describe, is_encoder
+from truetoken.models.jobs import check_job, native_only_job
+from truetoken.models.native import describe
 from truetoken.models.pooling import read_pooling
 
 
@@ -25,6 +26,7 @@ class Forecast:
 def forecast(entry: Entry, config: EngineConfig, *, asks_transformers: bool) -> Forecast:
     """Raises LoadError if it would not run. Asking transformers takes seconds."""
     checkpoint = entry.checkpoint
+    check_job(checkpoint)
     settings = checkpoint.config
     stored = str(settings.get("dtype") or settings.get("torch_dtype") or "float32")
     num_weights = entry.weight_bytes // (2 if stored.endswith("16") else 4)
@@ -34,7 +36,9 @@ def forecast(entry: Entry, config: EngineConfig, *, asks_transformers: bool) -> 
         if entry.is_pickled:
             raise UnsupportedModelError("it has only pickled weights")
     except UnsupportedModelError as error:
-        if isinstance(checkpoint, GgufCheckpoint | AdapterCheckpoint) or is_encoder(checkpoint):
+        if isinstance(checkpoint, GgufCheckpoint | AdapterCheckpoint) or native_only_job(
+            checkpoint
+        ):
             raise
         reason = error.marked
     else:

@@ -12,7 +12,8 @@ from truetoken.checkpoints.checkpoint import Checkpoint, open_checkpoint
 from truetoken.config import EngineConfig
 from truetoken.errors import LoadError, MissingExtraError, UnsupportedModelError, plain, setting
 from truetoken.kernels._native import Kernels
-from truetoken.models.native import is_encoder
+from truetoken.models.jobs import check_job, native_only_job
+from truetoken.models.native import check_supported
 from truetoken.text.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -54,6 +55,8 @@ def open_tokenizer(checkpoint: Checkpoint, config: EngineConfig) -> Tokenizer:
     except UnsupportedModelError:
         if config.backend == "native":
             raise
+    if native_only_job(checkpoint):
+        check_supported(checkpoint)  # or installing torch would lead only to the next refusal
     with needing_torch(f"{checkpoint.name} has no tokenizer.json, and transformers must make one"):
         from truetoken.backends.torch.tokenizer import convert_tokenizer
     return convert_tokenizer(checkpoint, trust_remote_code=config.trust_remote_code)
@@ -71,6 +74,7 @@ def open_draft(
     if not (shape.batch_invariant and shape.generates) or shape.decoder_start_id is not None:
         raise LoadError(f"{asked} needs a decoder-only model on the native backend")
     checkpoint = open_checkpoint(config.draft_model, None, config.download_dir)
+    check_job(checkpoint)
     own = checkpoint.read_tokenizer()
     draft = NativeBackend(checkpoint, kernels, config.arithmetic)
     if draft.shape.decoder_start_id is not None or not draft.shape.generates:
@@ -100,13 +104,16 @@ def _open_native(checkpoint: Checkpoint, kernels: Kernels, config: EngineConfig)
 def _open_torch(
     checkpoint: Checkpoint, kernels: Kernels, config: EngineConfig, reason: str
 ) -> Backend:
-    if is_encoder(checkpoint):
-        raise LoadError(
-            f"{checkpoint.name} is an encoder and needs the native backend, but {reason}"
-        )
+    if job := native_only_job(checkpoint):
+        raise LoadError(f"{checkpoint.name} is {job} and needs the native backend, but {reason}")
     for name in ("quantization", "draft_model"):
         if getattr(config, name) is not None:
             raise LoadError(f"{setting(name)} needs the native backend, but {reason}")
+    if isinstance(checkpoint, AdapterCheckpoint) and "quantization_config" in checkpoint.config:
+        checkpoint.adapter.fail(
+            f"its base is quantised, and {reason}; serve the unquantised model or a GGUF file of "
+            "it, and add the adapter with --lora-modules or LLM.with_adapter"
+        )
     if config.lora_modules or isinstance(checkpoint, AdapterCheckpoint):
         raise LoadError(
             f"LoRA adapters need the native backend, but {reason}; "

@@ -1,9 +1,8 @@
 """A LoRA adapter as PEFT saves it: adapter_config.json and adapter_model.safetensors."""
 
-import logging
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
@@ -14,8 +13,6 @@ from truetoken.checkpoints.layouts import WRAPPERS
 from truetoken.checkpoints.safetensors import list_tensors
 from truetoken.checkpoints.tensors import Tensor
 from truetoken.errors import LoadError
-
-logger = logging.getLogger(__name__)
 
 CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 NAME_THE_BASE = "to choose the base yourself, use --lora-modules or LLM.with_adapter"
@@ -34,13 +31,19 @@ _HARMLESS = (
     *("layers_to_transform", "lora_dropout", "megatron_config", "megatron_core", "peft_version"),
     *("modules_to_save", "qalora_group_size", "revision", "runtime_config", "target_modules"),
     *("task_type", "astra_config", "corda_config", "eva_config", "loftq_config", "lora_ga_config"),
-    "velora_config",
+    *("velora_config", "enable_lora", "merge_weights"),
+    *("lora_dtype", "lorap_lr_ratio", "lorap_emb_lr"),  # ms-swift's
 )
 # The other ways to initialise an adapter change the base's weights as well.
 _PLAIN_INITS = (None, True, False, "gaussian", "eva", "orthogonal")
 _WRAPPER = re.compile("|".join((*WRAPPERS, r"(?<=\.)(?:base_layer|modules_to_save)\.")))
 _LORA_TENSOR = re.compile(
     r"(.+)\.lora_(A\.weight|B\.weight|B\.bias|embedding_[AB]|magnitude_vector)(?:\.weight)?"
+)
+# A state dict that was saved without PEFT's help still has the adapter's own name in each key.
+_NAMED = re.compile(
+    r"(\.(?:lora_(?:[AB]|embedding_[AB]|magnitude_vector)|modules_to_save))"
+    r"\.(?!(?:weight|bias)$)([^.]+)"
 )
 # Which of these a name carries depends on the class that held the model.
 _PREFIX = re.compile(r"^(?:(?:model|language_model|transformer|gpt_neox|bert|roberta)\.)+")
@@ -74,15 +77,13 @@ class PeftAdapter:
 
     def __init__(self, name: str, source: Path | hub.Snapshot) -> None:
         self.name, self.is_local = name, isinstance(source, Path)
-        if isinstance(source, hub.Snapshot) and not source.has(WEIGHTS):
-            source.fetch_small_files()  # the weights come last, and so mark a whole download
         self.folder = _fetch(name, source, CONFIG)
         self.config = read_json(self.folder / CONFIG)
         self._check_settings()
         path = _fetch(name, source, WEIGHTS) / WEIGHTS
         self.saved: dict[str, Tensor] = {}  # whole tensors, which replace the base's
         parts: dict[str, dict[str, Tensor]] = {}
-        for stored, tensor in list_tensors(path).items():
+        for stored, tensor in self._without_its_name(list_tensors(path)).items():
             plain = _WRAPPER.sub("", _WRAPPER.sub("", stored))
             # PEFT may also save the module that a copy in modules_to_save stands in for.
             if _NOT_TEXT.match(core_name(plain)) or ".original_module." in plain:
@@ -106,6 +107,19 @@ class PeftAdapter:
     def fail(self, reason: str) -> NoReturn:
         raise LoadError(f"the adapter {self.name} cannot be applied: {reason}")
 
+    def _without_its_name(self, tensors: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+        found = filter(None, map(_NAMED.search, tensors))
+        names = sorted({match[2] for match in found if match[1] != ".modules_to_save"})
+        if len(names) > 1:
+            self.fail(
+                f"{WEIGHTS} holds several adapters ({', '.join(names):.200}); "
+                "save one with PEFT's save_pretrained"
+            )
+        return {
+            _NAMED.sub(lambda match: match[1] if match[2] in names else match[0], key): tensor
+            for key, tensor in tensors.items()
+        }
+
     def _check_settings(self) -> None:
         config = self.config
         if config.get("peft_type") != "LORA":
@@ -121,8 +135,15 @@ class PeftAdapter:
         if not isinstance(config.get("modules_to_save") or [], list):
             self.fail("modules_to_save must be a list")
         known = {*_REFUSED, *_READ, *_HARMLESS}
-        if unknown := [key for key, value in config.items() if value and key not in known]:
-            logger.warning("Not applied from %s of %s: %.200s", CONFIG, self.name, unknown)
+        if unknown := [
+            key
+            for key, value in config.items()
+            if value and not (key in known or key.startswith("unsloth"))
+        ]:
+            self.fail(
+                f"{CONFIG} sets {unknown[0]:.80}, which truetoken does not know; merge the adapter "
+                "with PEFT's merge_and_unload, or remove the key if it only concerns training"
+            )
 
     def _per_module(self, key: str, kind: str) -> Callable[[str], float]:
         """As in PEFT, the first pattern that matches the end of a module's name decides."""

@@ -1,13 +1,14 @@
 """An adapter that is served as the model itself."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import cached_property
 from typing import TYPE_CHECKING
 
 from truetoken.checkpoints.adapter import PeftAdapter
 from truetoken.checkpoints.adapter_merging import merged_config, merged_tensors
 from truetoken.checkpoints.files import is_file, read_json, short_digest
-from truetoken.checkpoints.tensors import Tensor
+from truetoken.checkpoints.sentence_transformers import Pipeline, read_pipeline
+from truetoken.checkpoints.tensors import StoredTensor, Tensor
 from truetoken.text.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -22,6 +23,7 @@ class AdapterCheckpoint:
         self.name, self.folder = adapter.name, base.folder
         self.holds_base = base.name == adapter.name  # in the adapter's own folder
         self.config = merged_config(adapter, base.config)
+        self.config_source = base.config_source
         self.generation_config = base.generation_config
         if is_file(own := adapter.folder / "generation_config.json"):
             self.generation_config = read_json(own)
@@ -29,6 +31,16 @@ class AdapterCheckpoint:
     @cached_property
     def tensors(self) -> Mapping[str, Tensor]:
         return merged_tensors(self.adapter, self.config, self._base.tensors)
+
+    @property
+    def stored_tensors(self) -> Collection[StoredTensor]:
+        return self._base.stored_tensors
+
+    @cached_property
+    def pipeline(self) -> Pipeline:
+        """sentence-transformers saves an adapter with its own pooling and prompts."""
+        own = read_pipeline(self.adapter.folder)
+        return own if own.modules else self._base.pipeline
 
     @property
     def weight_bytes(self) -> int:
@@ -42,7 +54,7 @@ class AdapterCheckpoint:
         """Training may have added tokens or a chat template, so the adapter's own comes first."""
         if any(is_file(self.adapter.folder / file) for file in ("tokenizer.json", "vocab.json")):
             return Tokenizer.from_folder(self.adapter.folder, self.config)
-        return self._base.read_tokenizer()
+        return self._base.read_tokenizer().with_settings_of(self.adapter.folder)
 
     def fetch_weights(self) -> None:
         self._base.fetch_weights()

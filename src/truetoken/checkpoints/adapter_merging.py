@@ -35,6 +35,8 @@ def check_shareable(adapter: PeftAdapter, base: Mapping[str, Tensor]) -> None:
     if embedding := _embedding_name(tensors):
         tensors.setdefault(_OUTPUT, tensors[embedding])
     for name, saved in adapter.saved.items():
+        if name not in tensors:
+            _refuse_new_head(adapter, name)
         if name not in tensors or not _equal(saved, tensors[name]):
             adapter.fail(f"it replaces {name} (modules_to_save, bias or new tokens), {alone}")
 
@@ -72,6 +74,7 @@ def merged_tensors(
         tensors.setdefault(_OUTPUT, tensors[embedding])
     for name in (*saved, *modules):
         if name not in tensors:
+            _refuse_new_head(adapter, name)
             adapter.fail(f"the base has no tensor {name}")
         if config.get("linear_value_heads_tiled") and ".linear_attn." in name:
             adapter.fail(f"it changes {name}, whose heads a GGUF file reorders; use safetensors")
@@ -119,6 +122,14 @@ class _Merge:
                 lengths = np.sqrt(np.square(rows, dtype=np.float64).cumsum(axis=1)[:, -1])
                 rows *= (magnitude[at : at + step] / lengths).astype(np.float32)[:, None]
         return Weight("F32", merged)
+
+
+def _refuse_new_head(adapter: PeftAdapter, name: str) -> None:
+    if (task := adapter.config.get("task_type")) in ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS"):
+        adapter.fail(
+            f"it brings a head for another job than the base's ({name}, for {task}); "
+            "merge it with PEFT's merge_and_unload"
+        )
 
 
 def _is_table(name: str) -> bool:

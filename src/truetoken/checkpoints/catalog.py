@@ -39,20 +39,26 @@ def downloads(download_dir: str | None) -> Iterator[Download]:
     for repository in sorted(repositories, key=lambda repository: repository.repo_id.lower()):
         if repository.repo_type != "model" or not repository.revisions:
             continue
-        revision = max(repository.revisions, key=lambda r: ("main" in r.refs, r.last_modified))
-        name, folder = repository.repo_id, revision.snapshot_path
-        sizes = layouts.weight_files(folder)
-        for tag, parts in choice.models_among(sizes).items():
-            yield Download(f"{name}:{tag}", folder / parts[0], sum(sizes.get(p, 0) for p in parts))
-        if saved := {file: size for file, size in sizes.items() if not file.endswith(".gguf")}:
-            yield Download(name, folder, sum(saved.values()))
+        name, seen = repository.repo_id, set()
+        revisions = sorted(repository.revisions, key=lambda r: ("main" in r.refs, r.last_modified))
+        # A repository's GGUF files may have been downloaded at different commits.
+        for folder in (revision.snapshot_path for revision in reversed(revisions)):
+            sizes = layouts.weight_files(folder)
+            for tag, parts in choice.models_among(sizes).items():
+                if tag not in seen:
+                    seen.add(tag)
+                    num_bytes = sum(sizes.get(part, 0) for part in parts)
+                    yield Download(f"{name}:{tag}", folder / parts[0], num_bytes)
+        sizes = layouts.weight_files(folder := revisions[-1].snapshot_path)
+        if saved := [size for file, size in sizes.items() if not file.endswith(".gguf")]:
+            yield Download(name, folder, sum(saved))
 
 
 def look_up(model: str, revision: str | None, download_dir: str | None) -> Entry:
     """Downloads no weights: of a GGUF file on the Hub, it reads only the header."""
     source, tag = locate(model, revision, download_dir)
     if isinstance(source, hub.Snapshot):
-        parts = source.choose_gguf(tag)
+        parts = source.find_model(tag)
         if absent := [part for part in parts if not source.has(part)]:
             read = partial(_remote_header, source)
             remote = GgufCheckpoint(model, [Path(part) for part in parts], None, read)

@@ -1,6 +1,6 @@
 """What the rest of truetoken needs from a model's files, and how a name leads to them."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -10,7 +10,9 @@ from truetoken.checkpoints.adapter_checkpoint import AdapterCheckpoint
 from truetoken.checkpoints.files import expand_user, is_file, reading
 from truetoken.checkpoints.folder import FolderCheckpoint
 from truetoken.checkpoints.gguf import choice
-from truetoken.checkpoints.tensors import Tensor
+from truetoken.checkpoints.hub_names import parse_hub_name
+from truetoken.checkpoints.sentence_transformers import Pipeline
+from truetoken.checkpoints.tensors import StoredTensor, Tensor
 from truetoken.errors import LoadError, setting
 from truetoken.text.tokenizer import Tokenizer
 
@@ -21,10 +23,18 @@ class Checkpoint(Protocol):
     name: str
     folder: Path
     config: dict[str, Any]
+    config_source: str  # where `config` comes from, for a message
     generation_config: dict[str, Any]
 
     @property
     def tensors(self) -> Mapping[str, Tensor]: ...
+
+    @property
+    def stored_tensors(self) -> Collection[StoredTensor]:
+        """The tensors as the files hold them."""
+
+    @property
+    def pipeline(self) -> Pipeline: ...
 
     @property
     def weight_bytes(self) -> int: ...
@@ -62,6 +72,9 @@ def open_adapter(name: str, download_dir: str | None = None) -> PeftAdapter:
     source, tag = locate(name, None, download_dir)
     if tag is not None or (isinstance(source, Path) and is_file(source)):
         raise LoadError(f"{name} is no PEFT adapter: give the folder that holds {adapter.CONFIG}")
+    if isinstance(source, hub.Snapshot):
+        source.update_unless_downloaded()
+        source.fetch_small_files()
     return PeftAdapter(name, source)
 
 
@@ -89,14 +102,15 @@ def _open(
     source, tag = locate(model, revision, download_dir)
     takes_adapter = default_config is None and tag is None
     if isinstance(source, hub.Snapshot):
-        if takes_adapter and source.has(adapter.CONFIG):
-            return PeftAdapter(model, source)
-        if parts := source.choose_gguf(tag):
+        is_tokenizer_here = default_config is not None and source.has("tokenizer.json")
+        if not (is_tokenizer_here and tag is None) and (parts := source.find_model(tag)):
             source.fetch(parts)
             return _open_gguf(model, [source.folder / part for part in parts], default_config)
         source.fetch_small_files()
         if takes_adapter and source.has(adapter.CONFIG):
             return PeftAdapter(model, source)
+        if default_config is None:
+            source.check_job_is_known()
         return FolderCheckpoint(model, source.folder, source, default_config)
     if is_file(source):
         if default_config is not None and source.name == "tokenizer.json":
@@ -128,14 +142,13 @@ def locate(
                     option = setting("revision")
                     raise LoadError(f"{option} is for models on the Hub, and {name} is a path")
                 return path, None if name == model else tag
-    if hub.is_hub_name(untagged) and tag:
-        return hub.Snapshot(untagged, revision, download_dir), tag
+    found = parse_hub_name(model, revision)
     # A repository's own name seldom ends so.
-    if model.endswith(".gguf"):
+    if model.endswith(".gguf") and not (found and (found.tag or "://" in model)):
         raise LoadError(f"{model} does not exist; name a file on the Hub as REPO:FILE.gguf")
-    if not hub.is_hub_name(model):
+    if found is None:
         raise LoadError(f"{model!r} is neither a folder nor a Hugging Face model name")
-    return hub.Snapshot(model, revision, download_dir), None
+    return hub.Snapshot(found.repository, found.revision, download_dir), found.tag
 
 
 def _open_gguf(name: str, parts: list[Path], default_config: dict[str, Any] | None) -> Checkpoint:

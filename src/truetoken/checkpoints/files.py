@@ -2,10 +2,10 @@
 
 import json
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
-from typing import Any, BinaryIO, NamedTuple, TypeVar
+from typing import Any, BinaryIO, NamedTuple
 
 import xxhash
 
@@ -13,7 +13,6 @@ from truetoken.errors import LoadError
 
 _REMEMBER_FROM_BYTES = 64 << 20
 _BYTES_HASHED_AT_ONCE = 1 << 20
-_T = TypeVar("_T")
 
 
 class Stamp(NamedTuple):
@@ -104,20 +103,15 @@ def content_digest(path: Path) -> str:
         if stat.st_size < _REMEMBER_FROM_BYTES:
             return xxhash.xxh3_128_hexdigest(path.read_bytes())
         state = stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
-        return remembered(("xxh3-128", str(path.resolve()), state), lambda: _checksum(path))
+        digest: str | None = recall(key := ("xxh3-128", str(path.resolve()), state))
+        if digest is None:
+            remember(key, digest := _checksum(path))
+        return digest
 
 
 def short_digest(*parts: object) -> str:
     """Of values that JSON can hold."""
     return xxhash.xxh3_64_hexdigest(json.dumps(parts, sort_keys=True).encode())[:12]
-
-
-def remembered(key: object, compute: Callable[[], _T]) -> _T:
-    """`compute()`, kept as JSON in the assets cache. `key` must name all that it depends on."""
-    value: _T | None = recall(key)
-    if value is None:
-        remember(key, value := compute())
-    return value
 
 
 def recall(key: object) -> Any:
@@ -128,6 +122,7 @@ def recall(key: object) -> Any:
 
 
 def remember(key: object, value: object) -> None:
+    """Keeps `value` as JSON in the assets cache. `key` must name all that it depends on."""
     with suppress(OSError):  # a read-only cache costs only time
         (path := _asset_path(key)).parent.mkdir(parents=True, exist_ok=True)
         path.write_text(json.dumps({"value": value}))

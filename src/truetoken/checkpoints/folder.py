@@ -1,6 +1,6 @@
 """A checkpoint as transformers saves it: config.json, weights and tokenizer in one folder."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,10 +11,10 @@ from truetoken.checkpoints.files import (
     is_file,
     read_json,
     short_digest,
-    stays_inside,
 )
 from truetoken.checkpoints.safetensors import list_tensors
-from truetoken.checkpoints.tensors import Tensor
+from truetoken.checkpoints.sentence_transformers import Pipeline, read_pipeline
+from truetoken.checkpoints.tensors import StoredTensor, Tensor
 from truetoken.errors import LoadError, UnsupportedModelError
 from truetoken.text.files import read_config
 from truetoken.text.tokenizer import Tokenizer
@@ -25,6 +25,8 @@ _PICKLES = ("pytorch_model.bin", "pytorch_model.bin.index.json")
 
 
 class FolderCheckpoint:
+    config_source = "config.json"
+
     def __init__(
         self,
         name: str,
@@ -53,8 +55,16 @@ class FolderCheckpoint:
             self.generation_config = _flattened(self.config)
 
     @cached_property
+    def stored_tensors(self) -> Collection[StoredTensor]:
+        return [tensor for path in self._weight_files for tensor in list_tensors(path).values()]
+
+    @cached_property
+    def pipeline(self) -> Pipeline:
+        return read_pipeline(self.folder)
+
+    @cached_property
     def tensors(self) -> Mapping[str, Tensor]:
-        stored = {n: t for path in self._weight_files for n, t in list_tensors(path).items()}
+        stored = {tensor.name: tensor for tensor in self.stored_tensors}
         tensors = quantized.join_scales(self._scheme, stored) if self._scheme else stored
         names = layouts.plain_names(self.name, tensors)
         return {names[name]: tensor for name, tensor in tensors.items()}
@@ -66,7 +76,9 @@ class FolderCheckpoint:
     @cached_property
     def identity(self) -> str:
         weights = [content_digest(path) for path in self._weight_files]
-        return short_digest(self.config, repr(self._scheme), self.generation_config, weights)
+        parts = self.config, repr(self._scheme), self.generation_config, weights
+        # Applying this key changed the numbers that the same files give.
+        return short_digest(*parts, *["attn_factor"] * _has_attn_factor(self.config))
 
     def read_tokenizer(self) -> Tokenizer:
         if self._snapshot and "added_tokens_decoder" not in read_config(self.folder):
@@ -94,7 +106,7 @@ class FolderCheckpoint:
         files = [entry]
         if entry.endswith(".index.json"):
             self._fetch(files)
-            files = _shard_names(self.folder / entry)
+            files = layouts.shard_names(self.folder / entry)
         self._fetch(files)
         return [self.folder / file for file in files]
 
@@ -131,14 +143,10 @@ class FolderCheckpoint:
         return is_file(self.folder / file)
 
 
-def _shard_names(index: Path) -> list[str]:
-    weight_map = read_json(index).get("weight_map")
-    if not isinstance(weight_map, dict) or not weight_map:
-        raise LoadError(f"{index} has no weight_map")
-    for name in weight_map.values():
-        if not stays_inside(name):
-            raise LoadError(f"{index} names a shard outside its folder: {name!r:.80}")
-    return sorted(set(weight_map.values()))
+def _has_attn_factor(config: object) -> bool:
+    return isinstance(config, dict) and (
+        config.get("attn_factor") not in (None, 1) or any(map(_has_attn_factor, config.values()))
+    )
 
 
 def _flattened(config: dict[str, Any]) -> dict[str, Any]:

@@ -3,24 +3,25 @@
 import glob
 import logging
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import NamedTuple
 
 from truetoken.checkpoints import sentence_transformers
-from truetoken.checkpoints.files import expand_user, is_file, read_json, remembered
+from truetoken.checkpoints.files import expand_user, is_file, read_json, recall, remember
 from truetoken.checkpoints.gguf import choice
-from truetoken.checkpoints.layouts import weight_files
+from truetoken.checkpoints.hub_errors import explaining_failure
+from truetoken.checkpoints.layouts import has_whole_weights, weight_files
 from truetoken.errors import LoadError
-from truetoken.text.files import FILES, OLDER_FILES
+from truetoken.text.files import FILES, OLDER_FILES, TEKKEN_FILE
 
 logger = logging.getLogger(__name__)
 
-_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*", re.ASCII)
 _COMMIT = re.compile(r"[0-9a-f]{40}")
-_HEAD = re.compile("CausalLM|LMHead|ConditionalGeneration|SequenceClassification")
-_USUAL_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json")
+_GENERATOR = re.compile("CausalLM|LMHead|ConditionalGeneration")
+_TIMEOUT_SECONDS = 10  # for the first request, where the files on disk may be enough without it
 _SMALL_FILES = (
     *("config.json", "generation_config.json", "adapter_config.json"),
     *FILES,
@@ -28,8 +29,12 @@ _SMALL_FILES = (
 )
 
 
-def is_hub_name(model: str) -> bool:
-    return _NAME.fullmatch(model) is not None
+class _Downloaded(NamedTuple):
+    """A GGUF model that is on disk."""
+
+    folder: Path
+    parts: list[str]
+    is_certain: bool  # no file on the Hub can answer the name better
 
 
 class Snapshot:
@@ -40,7 +45,8 @@ class Snapshot:
         self._cache = cache_folder(download_dir)
         self._revision = revision or "main"
         self._folder = _cached_folder(self._cache, name, self._revision)
-        self._sizes = self._cached_sizes()
+        self._sizes = self._cached_sizes(self._folder)
+        self._earlier_commits_key = "earlier", str(self._cache), name, self._revision
 
     @property
     def folder(self) -> Path:
@@ -51,11 +57,7 @@ class Snapshot:
     def matching(self, patterns: Sequence[str]) -> dict[str, int]:
         """The sizes of the repository's files that match, on disk or not. May ask the Hub."""
         if self._sizes is None:
-            with _explaining_failure(self.name, self._revision):
-                from huggingface_hub import RepoFile, list_repo_tree
-
-                tree = list_repo_tree(self.name, revision=self._commit, recursive=True)
-                self._sizes = {file.path: file.size for file in tree if isinstance(file, RepoFile)}
+            self._sizes = self._ask_for_sizes(self._commit)
         return {f: n for f, n in self._sizes.items() if any(fnmatchcase(f, p) for p in patterns)}
 
     def listed_or(self, sizes: dict[str, int]) -> dict[str, int]:
@@ -64,7 +66,7 @@ class Snapshot:
 
     def read_start(self, file: str, num_bytes: int) -> bytes:
         """At most so many bytes of a file on the Hub. Nothing is kept."""
-        with _explaining_failure(self.name, self._revision):
+        with explaining_failure(self.name, self._revision):
             from huggingface_hub import get_session, hf_hub_url, hf_raise_for_status
             from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
 
@@ -76,7 +78,7 @@ class Snapshot:
 
     def fetch(self, files: Iterable[str]) -> None:
         if missing := [glob.escape(file) for file in files if not self.has(file)]:
-            with _explaining_failure(self.name, self._revision):
+            with explaining_failure(self.name, self._revision):
                 from huggingface_hub import snapshot_download
 
                 logger.info("Downloading from %s", self.name)
@@ -90,72 +92,159 @@ class Snapshot:
                 )
 
     def fetch_if_listed(self, patterns: Sequence[str]) -> None:
-        files: Iterable[str] = ()
-        with suppress(LoadError):  # with no list and no network, what is on disk may be enough
-            files = self.matching(patterns)
-        self.fetch(files)
+        """With no list of files and no network, what is on disk may be enough."""
+        with suppress(LoadError):
+            self._learn_sizes()
+        self.fetch_if_known(patterns)
 
     def fetch_if_known(self, patterns: Sequence[str]) -> None:
         """Never asks the Hub for its list of files."""
         if self._sizes is not None:
             self.fetch(self.matching(patterns))
 
-    def choose_gguf(self, tag: str | None) -> list[str]:
-        """The parts of the GGUF model that is meant; none in a repository of another kind."""
-        if self._sizes is None and self._folder is not None:  # what is on disk may be enough
-            on_disk = weight_files(self._folder)
-            if tag is None and not choice.is_gguf_only(on_disk) and self.has("config.json"):
-                return []
-            with suppress(LoadError):
-                return choice.choose(self.name, on_disk, tag)
-        sizes = self.matching(["*"])
-        if tag is None and not choice.is_gguf_only(sizes):
+    def find_model(self, tag: str | None) -> list[str]:
+        """Settles the commit, and gives the parts of the GGUF model that is meant, if one is.
+
+        A model that is here keeps its commit. Any other is looked up afresh: files get added, and
+        a squashed repository loses its commits.
+        """
+        if tag is None and self._folder and has_whole_weights(self._folder):
             return []
-        return choice.choose(self.name, sizes, tag)
+        downloaded = self._downloaded_gguf(tag)
+        if downloaded and downloaded.is_certain:
+            return self._settle_on(downloaded)
+        try:
+            commit = self._latest_commit()
+            is_cached = self._sizes is not None and commit == self._commit
+            sizes = self.matching(["*"]) if is_cached else self._ask_for_sizes(commit)
+        except LoadError:
+            if downloaded:
+                return self._settle_on(downloaded)
+            if tag is None and self.has("config.json"):
+                return []
+            raise
+        is_gguf = tag is not None or choice.is_gguf_only(sizes)
+        parts = choice.choose(self.name, sizes, tag) if is_gguf else []
+        if downloaded and parts == downloaded.parts:
+            return self._settle_on(downloaded)
+        self._move_to(commit)
+        self._sizes = sizes
+        return parts
+
+    def update_unless_downloaded(self) -> None:
+        if self._folder and not has_whole_weights(self._folder):
+            self._move_to(self._latest_commit())
 
     def fetch_small_files(self) -> None:
         """Fetches the configuration and the tokenizer, unless they are here already."""
-        if self._sizes is not None or not self.has("config.json"):
-            self.fetch(self.matching(_SMALL_FILES))
-        elif not self._looks_whole():
-            self.fetch_if_listed(_SMALL_FILES)
+        if self._folder is None:
+            self.matching(["*"])
+        self.fetch_if_listed(_SMALL_FILES)
         if not self.has("tokenizer.json"):
-            self.fetch_if_listed(OLDER_FILES)
+            self.fetch_if_known([*OLDER_FILES, TEKKEN_FILE])
+
+    def check_job_is_known(self) -> None:
+        """Refuses to guess from a cache that may lack modules.json, which says how a model embeds.
+
+        transformers never fetches that file, and it fetches generation_config.json only for a
+        model that it loads to generate.
+        """
+        if self._sizes is not None or not self.has("config.json"):
+            return
+        classes = str(read_json(self.folder / "config.json").get("architectures"))
+        if (
+            self._was_asked_for("modules.json")
+            or self.has(".gitattributes")  # only a download of everything brings it
+            or "ForSequenceClassification" in classes
+            or (_GENERATOR.search(classes) and self._was_asked_for("generation_config.json"))
+        ):
+            return
+        try:
+            self._move_to(self._latest_commit())
+            self.matching(["*"])
+        except LoadError as error:
+            raise LoadError(
+                f"the cache may lack the modules.json of {self.name}, which says whether and how "
+                f"it embeds ({error}); start it once with a network, or name {self.folder}"
+            ) from None
+        self.fetch_small_files()
+
+    def has(self, file: str) -> bool:
+        return self._folder is not None and is_file(self._folder / file)
 
     @property
     def _commit(self) -> str:
         return self._folder.name if self._folder else self._revision
 
-    def has(self, file: str) -> bool:
-        return self._folder is not None and is_file(self._folder / file)
+    def _was_asked_for(self, file: str) -> bool:
+        """Whether the file is here, or the Hub's client has noted that the commit lacks it."""
+        return self.has(file) or is_file(self.folder.parents[1] / ".no_exist" / self._commit / file)
 
-    def _looks_whole(self) -> bool:
-        """Weights are fetched last, so with them here no download of the rest was cut short.
+    def _downloaded_gguf(self, tag: str | None) -> _Downloaded | None:
+        """The best answer to `tag` among the files of this commit, and of those before it."""
+        earlier = recall(self._earlier_commits_key) or []
+        folders = [self._folder, *(_cached_folder(self._cache, self.name, c) for c in earlier)]
+        found = []
+        for folder in filter(None, folders):
+            on_disk, listed = weight_files(folder), self._cached_sizes(folder)
+            files = listed or on_disk
+            exact = None if tag is None else choice.named_exactly(files, tag)
+            # Without the list, a near match on disk may stand in for a file that was asked for.
+            may_choose = choice.is_gguf_only(files) if tag is None else exact or listed
+            models = list(choice.matching(files, tag).values()) if may_choose else []
+            if len(models) == 1 and on_disk.keys() >= {*models[0]}:
+                is_certain = bool(listed if tag is None else exact)
+                found.append(_Downloaded(folder, models[0], is_certain))
+        return max(found, key=lambda downloaded: downloaded.is_certain, default=None)
 
-        But transformers never fetches modules.json, which says how a model with no head is pooled.
-        """
-        has_weights = any(self.folder.glob("*.safetensors")) or any(self.folder.glob("*.bin"))
-        if not (has_weights and all(map(self.has, _USUAL_FILES))):
-            return False
-        classes = read_json(self.folder / "config.json").get("architectures")
-        return self.has("modules.json") or _HEAD.search(str(classes)) is not None
+    def _settle_on(self, downloaded: _Downloaded) -> list[str]:
+        self._folder, self._sizes = downloaded.folder, self._cached_sizes(downloaded.folder)
+        return downloaded.parts
 
-    def _cached_sizes(self) -> dict[str, int] | None:
+    def _move_to(self, commit: str) -> None:
+        """Leaves the cached commit for another. The next download then moves the cache's ref."""
+        if self._folder and commit != self._commit:
+            earlier = recall(self._earlier_commits_key) or []
+            remember(self._earlier_commits_key, list(dict.fromkeys([self._commit, *earlier])))
+            self._folder = self._sizes = None
+
+    def _latest_commit(self) -> str:
+        if _COMMIT.fullmatch(self._revision) and self._sizes is not None:
+            return self._revision
+        with explaining_failure(self.name, self._revision):
+            from huggingface_hub import model_info
+
+            info = model_info(self.name, revision=self._revision, timeout=_TIMEOUT_SECONDS)
+            return str(info.sha)
+
+    def _learn_sizes(self) -> None:
+        if self._sizes is None:
+            self._latest_commit()  # listing has no timeout, so this shows that the Hub answers
+            self.matching(["*"])
+
+    def _ask_for_sizes(self, commit: str) -> dict[str, int]:
+        with explaining_failure(self.name, self._revision):
+            from huggingface_hub import RepoFile, list_repo_tree
+
+            tree = list_repo_tree(self.name, revision=commit, recursive=True)
+            sizes = {file.path: file.size for file in tree if isinstance(file, RepoFile)}
+        if _COMMIT.fullmatch(commit):
+            remember(("files", self.name, commit), sizes)
+        return sizes
+
+    def _cached_sizes(self, folder: Path | None) -> dict[str, int] | None:
         """None if a tool filled the cache that keeps no list of the commit's files."""
-
-        def read() -> dict[str, int]:
+        if folder is None:
+            return None
+        # A commit never changes, and importing the Hub's client would slow every start.
+        sizes: dict[str, int] | None = recall(key := ("files", self.name, folder.name))
+        if sizes is None:
             from huggingface_hub import errors, get_cached_repo_tree
 
-            try:
-                tree = get_cached_repo_tree(self.name, revision=self._commit, cache_dir=self._cache)
-            except (errors.CachedRepoTreeNotFoundError, errors.HFValidationError):
-                raise LookupError from None
-            return {file.path: file.size for file in tree}
-
-        # A commit never changes, and importing the Hub's client would slow every start.
-        with suppress(LookupError):
-            return remembered(("files", self.name, self._commit), read) if self._folder else None
-        return None
+            with suppress(errors.CachedRepoTreeNotFoundError, errors.HFValidationError):
+                tree = get_cached_repo_tree(self.name, revision=folder.name, cache_dir=self._cache)
+                remember(key, sizes := {file.path: file.size for file in tree})
+        return sizes
 
 
 def cache_folder(download_dir: str | None) -> Path:
@@ -173,34 +262,3 @@ def _cached_folder(cache: Path, name: str, revision: str) -> Path | None:
         return folder if _COMMIT.fullmatch(revision) and folder.is_dir() else None
     except (OSError, ValueError):
         return None
-
-
-@contextmanager
-def _explaining_failure(name: str, revision: str | None) -> Iterator[None]:
-    try:
-        yield
-    except Exception as error:  # the client's transports share no root class
-        raise LoadError(_explain(error, name, revision)) from error
-
-
-def _explain(error: Exception, name: str, revision: str | None) -> str:
-    from huggingface_hub import constants, errors
-
-    if isinstance(error, errors.GatedRepoError):
-        return (
-            f"{name} is gated: ask for access at https://huggingface.co/{name}, "
-            "then run `hf auth login` or set HF_TOKEN"
-        )
-    if isinstance(error, errors.RevisionNotFoundError):
-        return f"{name} has no revision {revision!r}"
-    cause = error.__cause__ or error
-    status = getattr(getattr(cause, "response", None), "status_code", None)
-    if isinstance(error, errors.RepositoryNotFoundError) or status in (401, 403, 404):
-        return (
-            f"{name} is neither a folder nor a model that the Hugging Face Hub lets you read; "
-            "check the name, and for a private model run `hf auth login` or set HF_TOKEN"
-        )
-    if constants.HF_HUB_OFFLINE:
-        return f"{name} is not fully downloaded, and HF_HUB_OFFLINE is set"
-    reason = str(cause).strip().partition("\n")[0] or type(cause).__name__
-    return f"cannot download {name}: {reason}"

@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection
 from pathlib import Path
 
-from truetoken.checkpoints.files import is_file, read_json_list, reading, stays_inside
+from truetoken.checkpoints.files import is_file, read_json, read_json_list, reading, stays_inside
 from truetoken.errors import LoadError
 
 # What torch.compile, DistributedDataParallel, FSDP, Lightning and PEFT add to a tensor's name.
@@ -48,6 +48,26 @@ def weight_files(folder: Path) -> dict[str, int]:
     with reading(folder):
         paths = [path for pattern in patterns for path in folder.glob(pattern) if path.is_file()]
         return {path.relative_to(folder).as_posix(): path.stat().st_size for path in paths}
+
+
+def shard_names(index: Path) -> list[str]:
+    weight_map = read_json(index).get("weight_map")
+    if not isinstance(weight_map, dict) or not weight_map:
+        raise LoadError(f"{index} has no weight_map")
+    for name in weight_map.values():
+        if not stays_inside(name):
+            raise LoadError(f"{index} names a shard outside its folder: {name!r:.80}")
+    return sorted(set(weight_map.values()))
+
+
+def has_whole_weights(folder: Path) -> bool:
+    """Whether the folder holds all of a model's or an adapter's weights, other than as GGUF."""
+    for name in ("model.safetensors", "pytorch_model.bin", "adapter_model.safetensors"):
+        index = folder / f"{name}.index.json"
+        files = shard_names(index) if is_file(index) and not is_file(folder / name) else [name]
+        if all(is_file(folder / file) for file in files):
+            return True
+    return False
 
 
 def advice(folder: Path, missing: str) -> str:

@@ -30,9 +30,10 @@ class Module(NamedTuple):
 class Pipeline:
     """Empty for a plain transformers folder."""
 
-    modules: tuple[Module, ...] = ()  # those that follow the transformer
+    modules: tuple[Module, ...] = ()  # those that follow the first
     settings: dict[str, Any] = field(default_factory=dict)  # of the whole, such as the prompts
     transformer: dict[str, Any] = field(default_factory=dict)  # such as max_seq_length
+    first: str = "Transformer"  # the class of the module that runs the model
 
 
 def read_pipeline(folder: Path) -> Pipeline:
@@ -41,13 +42,14 @@ def read_pipeline(folder: Path) -> Pipeline:
         if not is_file(path := root / "modules.json"):
             continue
         modules = [_module(path, entry) for entry in read_json_list(path)]
-        if modules and modules[0] == ("Transformer", folder):
+        if modules and folder in (root, modules[0].folder):
             settings = root / "config_sentence_transformers.json"
             own = min(folder.glob("sentence_*_config.json"), default=None)
             return Pipeline(
                 tuple(modules[1:]),
                 read_json(settings) if is_file(settings) else {},
                 read_json(own) if own else {},
+                modules[0].kind,
             )
     return Pipeline()
 

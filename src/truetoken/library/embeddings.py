@@ -27,8 +27,8 @@ class Ranked:
 async def embed_all(
     service: Service, texts: Sequence[object], options: PoolingOptions, progress: Progress
 ) -> Floats:
-    if not texts and service.card.pooling and can_embed(service):
-        return np.empty((0, options.dimensions or service.card.pooling.size), np.float32)
+    if not texts and (card := service.card.pooling) and can_embed(service):
+        return np.empty((0, options.dimensions or card.default_size or card.size), np.float32)
     with field_names({"input": "texts"}):
         return (await _paced_call(service, options, progress).embed(texts)).rows
 

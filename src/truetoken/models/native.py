@@ -10,6 +10,7 @@ from truetoken.models.decoder import Decoder
 from truetoken.models.families import FAMILIES
 from truetoken.models.families.bert import ENCODERS, Encoder
 from truetoken.models.families.t5 import T5
+from truetoken.models.jobs import check_unused
 from truetoken.models.limits import decoder_start_id
 from truetoken.models.pooler import Pooler
 from truetoken.models.pooling import read_pooling
@@ -35,12 +36,6 @@ def check_supported(checkpoint: Checkpoint) -> None:
     read_pooling(checkpoint, describe(checkpoint))
 
 
-def is_encoder(checkpoint: Checkpoint) -> bool:
-    """Only the native backend runs these."""
-    config = checkpoint.config
-    return str(config.get("model_type")) in ENCODERS and not config.get("is_decoder")
-
-
 def record(checkpoint: Checkpoint, kernels: _native.Kernels, arithmetic: Arithmetic) -> NativeModel:
     """Packs the weights and records the forward pass."""
     model = describe(checkpoint)
@@ -63,6 +58,7 @@ def record(checkpoint: Checkpoint, kernels: _native.Kernels, arithmetic: Arithme
     if pooling and not isinstance(model, T5):
         pooler = pooling.load(model, weights, program)
         default_context = min(default_context, pooling.max_length or default_context)
+    check_unused(checkpoint, weights.unused)
     return NativeModel(
         program=program,
         vocab_size=model.vocab_size,
@@ -77,7 +73,7 @@ def record(checkpoint: Checkpoint, kernels: _native.Kernels, arithmetic: Arithme
 
 
 def describe(checkpoint: Checkpoint) -> Decoder | T5 | Encoder:
-    config = Settings(checkpoint.config)
+    config = Settings(checkpoint.config, source=checkpoint.config_source)
     model_type = config.text("model_type")
     read = FAMILIES.get(model_type) or ENCODERS.get(model_type)
     if read is None:

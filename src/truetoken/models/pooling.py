@@ -7,12 +7,14 @@ from truetoken.cards import PoolingCard
 from truetoken.checkpoints.checkpoint import Checkpoint
 from truetoken.checkpoints.files import content_digest, is_file, short_digest
 from truetoken.checkpoints.safetensors import list_tensors
-from truetoken.checkpoints.sentence_transformers import Module, Pipeline, read_pipeline
+from truetoken.checkpoints.sentence_transformers import Module
 from truetoken.errors import LoadError, UnsupportedModelError
 from truetoken.kernels.program import Program
 from truetoken.models.decoder import Decoder
 from truetoken.models.families.bert import Encoder
+from truetoken.models.jobs import is_bare, native_only_job
 from truetoken.models.pooler import ACTIVATIONS, MODES, Dense, Pooler
+from truetoken.models.pooling_settings import max_length, with_settings
 from truetoken.models.settings import Settings
 from truetoken.models.weights import Weights
 from truetoken.text.files import read_config
@@ -56,40 +58,33 @@ class Pooling:
             layers.append(_dense(own, "linear", outputs, size, _activation(config), has_bias))
             size = outputs
         dense = [(m.config, content_digest(f)) for m, f in zip(self.dense, files, strict=True)]
-        identity = short_digest(vars(self.card), self.modes, dense)
+        identity = short_digest(_identity_fields(self.card), self.modes, dense)
         return Pooler(self.card, identity, self.modes, tuple(layers))
 
 
 def read_pooling(checkpoint: Checkpoint, model: object) -> Pooling | None:
     """None for a model that only generates."""
     if not isinstance(model, Decoder | Encoder):
+        if native_only_job(checkpoint):
+            raise UnsupportedModelError("truetoken does not embed with T5's encoder")
         return None
-    pipeline, size = read_pipeline(checkpoint.folder), model.hidden_size
+    pipeline, size = checkpoint.pipeline, model.hidden_size
     if isinstance(model, Encoder) and model.classifies and not pipeline.modules:
         found = Pooling(card=_classifier(Settings(checkpoint.config)), modes=("cls",))
-    elif pipeline.modules and (isinstance(model, Encoder) or pipeline.modules[0].kind == "Pooling"):
+    elif pipeline.modules:
         found = _from_modules(pipeline.modules, size)
     elif isinstance(model, Encoder):
         found = Pooling(card=PoolingCard(size=size), modes=("mean",), is_assumed=True)
-    elif _is_bare(checkpoint):
+    elif is_bare(checkpoint):
         card = PoolingCard(size=size, normalizes=True)
         found = Pooling(card=card, modes=("lasttoken",), is_assumed=True)
     else:
         return None
-    own = Settings(pipeline.transformer, "sentence_bert_config.")
-    card = replace(_with_prompts(found.card, pipeline), lowercases=own.flag("do_lower_case", False))
-    length = own.count("max_seq_length") if own.has("max_seq_length") else None
+    card, length = with_settings(found.card, pipeline), max_length(pipeline)
     of_tokenizer = read_config(checkpoint.folder).get("model_max_length")
     if length is None and type(of_tokenizer) is int and of_tokenizer > 0:
         length = of_tokenizer
     return replace(found, card=card, max_length=length)
-
-
-def _is_bare(checkpoint: Checkpoint) -> bool:
-    """Whether it was saved from a bare class such as MistralModel, with no output layer."""
-    names = checkpoint.config.get("architectures")
-    name = str(names[0]) if isinstance(names, list) and names else ""
-    return name.endswith("Model") and "Head" not in name
 
 
 def _classifier(config: Settings) -> PoolingCard:
@@ -104,6 +99,7 @@ def _classifier(config: Settings) -> PoolingCard:
 
 
 def _from_modules(modules: tuple[Module, ...], hidden_size: int) -> Pooling:
+    modules = tuple(module for module in modules if module.kind != "Dropout")
     normalizes = modules[-1].kind == "Normalize"
     first, *dense = (modules[:-1] if normalizes else modules) or modules
     if first.kind != "Pooling" or any(module.kind != "Dense" for module in dense):
@@ -119,29 +115,28 @@ def _from_modules(modules: tuple[Module, ...], hidden_size: int) -> Pooling:
     if not MODES.keys() >= set(modes):
         config.unsupported("pooling_mode")
     size = hidden_size * len(modes)
-    for layer in map(_settings, dense):
-        layer.unsupported_if_set("use_residual")
+    for module in modules[1:]:
+        # Older versions save no file for Normalize.
+        layer = _settings(module) if is_file(module.folder / "config.json") else Settings({})
         for key in ("module_input_name", "module_output_name"):
             if layer.text(key, "sentence_embedding") != "sentence_embedding":
                 layer.unsupported(key)
+    for layer in map(_settings, dense):
+        layer.unsupported_if_set("use_residual")
         size = layer.count("out_features")
     pools_prompt = config.flag("include_prompt", True)
     card = PoolingCard(size=size, normalizes=normalizes, pools_prompt=pools_prompt)
     return Pooling(card=card, modes=modes, dense=tuple(dense))
 
 
-def _with_prompts(card: PoolingCard, pipeline: Pipeline) -> PoolingCard:
-    settings = Settings(pipeline.settings, "config_sentence_transformers.")
-    section = settings.section("prompts")
-    prompts = {name: section.text(name, "") for name in section.values}
-    default = settings.text("default_prompt_name", "")
-    if default and default not in prompts:
-        settings.invalid("default_prompt_name", "the name of a prompt")
-    return replace(card, prompts=prompts, default_prompt=prompts.get(default, ""))
+def _identity_fields(card: PoolingCard) -> dict[str, object]:
+    """A field that came after the identity was first stored counts only where it is set."""
+    later = ("default_size", "similarity", "adds_special_tokens", "chat_input")
+    return {k: v for k, v in vars(card).items() if k not in later or v != getattr(PoolingCard, k)}
 
 
 def _settings(module: Module) -> Settings:
-    return Settings(module.config, f"{module.folder.name}.")
+    return Settings(module.config, source=f"{module.folder.name}/config.json")
 
 
 def _activation(config: Settings) -> str:

@@ -44,7 +44,7 @@ def rope_of_layer_type(config: Settings, kind: str, theta: float) -> Settings:
         config.unsupported("rope_parameters")
     scaling = config.section("rope_scaling") if kind == "full_attention" else Settings({})
     rope = by_kind.section(kind) if by_kind.has(kind) else Settings({"rope_type": "default"})
-    rope = Settings({"rope_theta": theta, **rope.values, **scaling.values})
+    rope = Settings({"rope_theta": theta, **rope.values, **scaling.values}, source=config.source)
     # transformers reads neither of these here, though it does where one set serves all layers.
     if scaling.has("type") and scaling.text("type") != rope_type(rope):
         scaling.unsupported("type")
@@ -69,7 +69,7 @@ def read_rotary(rope: Settings, *, head_size: int, context: int, partial: bool =
         rope.unsupported("partial_rotary_factor")
     width = int(head_size * fraction)
     if not 0 < width + width % 2 <= head_size:
-        raise LoadError(f"config.json: cannot rotate {width} of a head's {head_size} dimensions")
+        raise LoadError(f"{rope.source}: cannot rotate {width} of a head's {head_size} dimensions")
     try:
         with np.errstate(all="raise", under="ignore"):
             theta = float(np.float32(rope.number("rope_theta")))
@@ -81,7 +81,7 @@ def read_rotary(rope: Settings, *, head_size: int, context: int, partial: bool =
                 rotary = replace(rotary, inv_freq=_floats(inv_freq))
             return replace(rotary, settings=rope.values)
     except (ArithmeticError, ValueError) as error:
-        raise LoadError(f"config.json: the {kind} rotary settings are out of range") from error
+        raise LoadError(f"{rope.source}: the {kind} rotary settings are out of range") from error
 
 
 def _floats(values: NDArray[np.floating]) -> tuple[float, ...]:
@@ -129,9 +129,6 @@ def _yarn(rope: Settings, powers: Floats, width: int, context: int) -> Rotary:
         log_theta = math.log(rope.number("rope_theta"))
         return width * math.log(original / (turns * 2 * math.pi)) / (2 * log_theta)
 
-    def magnitude(weight: float) -> float:
-        return 0.1 * weight * math.log(factor) + 1 if factor > 1 else 1.0
-
     low, high = dimension("beta_fast", 32), dimension("beta_slow", 1)
     if rope.flag("truncate", True):
         low, high = math.floor(low), math.ceil(high)
@@ -139,11 +136,19 @@ def _yarn(rope: Settings, powers: Floats, width: int, context: int) -> Rotary:
     ramp = (np.arange(len(powers), dtype=np.float32) - low) / (high - low or 0.001)
     kept = 1 - np.clip(ramp, 0, 1)
     inv_freq = 1 / (factor * powers) * (1 - kept) + 1 / powers * kept
+    return Rotary(_floats(inv_freq), yarn_scale(rope, factor))
+
+
+def yarn_scale(rope: Settings, factor: float) -> float:
+    """What YaRN multiplies queries and keys by."""
+
+    def magnitude(weight: float) -> float:
+        return 0.1 * weight * math.log(factor) + 1 if factor > 1 else 1.0
 
     weight, divisor = (rope.number(key, 0, zero=True) for key in ("mscale", "mscale_all_dim"))
     scale = magnitude(weight) / magnitude(divisor) if weight and divisor else magnitude(1)
     scale *= rope.number("attn_factor", 1)  # vLLM's key, which transformers does not read
-    return Rotary(_floats(inv_freq), rope.number("attention_factor", scale))
+    return rope.number("attention_factor", scale)
 
 
 def _longrope(rope: Settings, powers: Floats, width: int, context: int) -> Rotary:

@@ -29,16 +29,20 @@ ACTIVATIONS: dict[str, Activation] = {
 class Settings:
     """One object of config.json. A key that is missing or null takes the reader's `default`."""
 
-    def __init__(self, values: Mapping[str, Any], prefix: str = "") -> None:
+    def __init__(
+        self, values: Mapping[str, Any], prefix: str = "", source: str = "config.json"
+    ) -> None:
+        """`source` names the file in errors, and `prefix` the object within it."""
         self.values = values
+        self.source = source
         self._prefix = prefix
 
     def with_defaults(self, **defaults: Any) -> "Settings":
         """Fills in missing keys only, for those where null has a meaning of its own."""
-        return Settings({**defaults, **self.values}, self._prefix)
+        return Settings({**defaults, **self.values}, self._prefix, self.source)
 
     def with_values(self, **values: Any) -> "Settings":
-        return Settings({**self.values, **values}, self._prefix)
+        return Settings({**self.values, **values}, self._prefix, self.source)
 
     def has(self, key: str) -> bool:
         return self.values.get(key) is not None
@@ -85,7 +89,7 @@ class Settings:
         value = self._get(key, {})
         if not isinstance(value, dict):
             self.invalid(key, "an object")
-        return Settings(value, f"{self._prefix}{key}.")
+        return Settings(value, f"{self._prefix}{key}.", self.source)
 
     def activation(self, key: str, default: str) -> Activation:
         name = self.text(key, default)
@@ -107,7 +111,7 @@ class Settings:
     def invalid(self, key: str, expected: str) -> NoReturn:
         """The value makes no sense."""
         raise LoadError(
-            f"config.json: {self._prefix}{key} must be {expected}, and is {self._show(key)}"
+            f"{self.source}: {self._prefix}{key} must be {expected}, and is {self._show(key)}"
         )
 
     def _get(self, key: str, default: Any) -> Any:

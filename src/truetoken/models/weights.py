@@ -23,6 +23,7 @@ class Weights:
         self._tensors = tensors
         self._program = program
         self._tables: list[tuple[Tensor, Matrix]] = []
+        self.unused = set(tensors)
 
     def has(self, name: str) -> bool:
         return any(prefix + name in self._tensors for prefix in _PREFIXES)
@@ -48,9 +49,11 @@ class Weights:
 
     def _find(self, names: Sequence[str], shape: tuple[int, ...]) -> Tensor:
         full = (prefix + name for name in names for prefix in _PREFIXES)
-        tensor = next((self._tensors[name] for name in full if name in self._tensors), None)
-        if tensor is None:
+        found = next((name for name in full if name in self._tensors), None)
+        if found is None:
             raise LoadError(f"the checkpoint has no tensor {names[0]}, which its config calls for")
+        tensor = self._tensors[found]
+        self.unused.discard(found)
         if tensor.shape != shape:
             raise LoadError(
                 f"tensor {tensor.name} has shape {list(tensor.shape)}, "

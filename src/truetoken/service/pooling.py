@@ -13,23 +13,32 @@ from truetoken.cards import PoolingCard
 from truetoken.errors import GenerationError, InvalidRequestError
 from truetoken.service import checks
 from truetoken.service.options import Options
-from truetoken.service.pooling_inputs import Input, InputReader, PoolingOptions
+from truetoken.service.pooling_inputs import Input, InputReader, Place, PoolingOptions
 from truetoken.service.preparation import PreparedCall
 from truetoken.service.prompts import Prompt, input_size
 from truetoken.service.service import Service
 from truetoken.types import Request, Stopping
 
 Floats = NDArray[np.float32]
+Vectors = NDArray[np.float64]
 Runner = Callable[["PoolingCall", Sequence[Input]], Awaitable[list[Floats]]]
 
 _SIZE_OF_AN_INPUT = 64
 _NO_OUTPUT = Stopping(max_tokens=0)
 _PROMPTS_OF_DOCUMENTS = ("document", "passage", "corpus")
+# By sentence-transformers' names. A cosine is the dot product of unit vectors.
+_SIMILARITIES: dict[str, Callable[[Vectors, Vectors], Vectors]] = {
+    "cosine": lambda a, b: (a * b).sum(1),
+    "dot": lambda a, b: (a * b).sum(1),
+    "euclidean": lambda a, b: -np.sqrt(np.square(a - b).sum(1)),
+    "manhattan": lambda a, b: -np.abs(a - b).sum(1),
+}
 
 
 class Result(NamedTuple):
     rows: Floats  # one for each input; a pair's is one number
     num_tokens: int
+    cut_unasked: Sequence[Place] = ()  # the inputs that were too long, under `auto_truncate`
 
 
 def can_embed(service: Service) -> bool:
@@ -59,25 +68,19 @@ class PoolingCall:
 
     async def embed(self, sources: Sequence[Any]) -> Result:
         """Of texts or of lists of token ids."""
-        call, card = self._checked(can_embed(self.service), "make embeddings")
-        vectors, num_tokens = await call._of_singles(sources)
-        options = call.options
-        normalizes = card.normalizes if options.normalize is None else options.normalize
-        rows = vectors[:, : options.dimensions]
-        return Result(_unit(rows).astype(np.float32) if normalizes else rows, num_tokens)
+        call, _ = self._checked(can_embed(self.service), "make embeddings")
+        result = await call._of_singles(sources)
+        return await call._finished(result, call._embeddings)
 
     async def classify(self, sources: Sequence[Any]) -> Result:
         """Each label's probability, or its logit."""
         call, _ = self._checked(can_classify(self.service), "classify with labels of its own")
-        logits, num_tokens = await call._of_singles(sources)
-        return Result(
-            await self.service.workers.run(logits.size, lambda: call._activated(logits)), num_tokens
-        )
+        return await call._finished(await call._of_singles(sources), call._activated)
 
     async def score(self, queries: Sequence[Any], documents: Sequence[Any]) -> Result:
         """One query with each document, or each with its own.
 
-        A cross-encoder reads each pair. An embedding model gives the cosine of the two.
+        A cross-encoder reads each pair. An embedding model gives the similarity of the two.
         """
         reads_pairs = is_cross_encoder(self.service)
         call, card = self._checked(reads_pairs or can_embed(self.service), "score pairs of texts")
@@ -89,29 +92,40 @@ class PoolingCall:
         if len(queries) not in (1, len(documents)):
             message = f"query must hold one text or {len(documents)}, not {len(queries)}"
             raise InvalidRequestError(message, "query")
-        reader, options = call._reader(), call.options
+        reader = call._reader()
 
         def pairs() -> Iterable[Input]:
+            if len(queries) == 1:
+                reader.check_repeats(
+                    Place("query"), queries[0], card.default_prompt, len(documents)
+                )
             for index, text in enumerate(documents):
-                query = queries[index % len(queries)]
-                yield reader.pair("documents", f"[{index}]", query, text, card.default_prompt)
+                place, query = Place("documents", f"[{index}]"), queries[index % len(queries)]
+                yield reader.pair(place, query, text, card.default_prompt)
 
         def apart() -> Iterable[Input]:
-            for name, texts, roles, most in (
-                ("query", queries, ("query",), options.max_tokens_per_query),
-                ("documents", documents, _PROMPTS_OF_DOCUMENTS, options.max_tokens_per_doc),
+            for name, texts, roles in (
+                ("query", queries, ("query",)),
+                ("documents", documents, _PROMPTS_OF_DOCUMENTS),
             ):
                 prompt = next(filter(None, map(card.prompts.get, roles)), card.default_prompt)
                 for index, text in enumerate(texts):
-                    yield reader.text(name, _place(index, texts), text, prompt, most)
+                    yield reader.text(_place(name, index, texts), text, prompt, roles[0])
+
+        def scores(rows: Floats) -> Floats:
+            if reads_pairs:
+                return call._activated(rows)[:, 0]
+            if card.similarity == "cosine":
+                vectors = _unit(rows[:, : card.default_size])
+            else:
+                vectors = call._embeddings(rows).astype(np.float64)
+            compare = _SIMILARITIES[card.similarity]
+            return compare(vectors[: len(queries)], vectors[len(queries) :]).astype(np.float32)
 
         read = pairs() if reads_pairs else apart()
-        rows, num_tokens = await call._vectors([*queries, *documents], read)
-        if reads_pairs:
-            return Result(call._activated(rows)[:, 0], num_tokens)
-        units = _unit(rows)
-        cosines = (units[: len(queries)] * units[len(queries) :]).sum(1)
-        return Result(cosines.astype(np.float32), num_tokens)
+        return await call._finished(
+            await call._vectors(reader, [*queries, *documents], read), scores
+        )
 
     async def run(self, inputs: Sequence[Input]) -> list[Floats]:
         """Submits inputs that have been read, and waits for their vectors."""
@@ -146,7 +160,7 @@ class PoolingCall:
         if not is_able:
             raise self.service.unable_to(job)
         card, check = self._card, checks.Check(self.service.card, self.service.limits)
-        flags = ("add_special_tokens", "normalize", "use_activation")
+        flags = ("add_special_tokens", "normalize", "use_activation", "auto_truncate")
         rules: dict[str, Callable[[str, Any], Any]] = {
             **dict.fromkeys(flags, check.flag),
             "truncate_prompt_tokens": check.kept_tokens,
@@ -171,27 +185,40 @@ class PoolingCall:
             raise InvalidRequestError(f"{name} must not be empty", name)
 
     def _reader(self) -> InputReader:
-        service = self.service
-        return InputReader(
-            service.card, self._card, service.tokenizer, service.limits, self.options
-        )
+        return InputReader(self.service, self._card, self.options)
 
     async def _of_singles(self, sources: Sequence[Any]) -> Result:
         self._check_count("input", sources)
         reader, name = self._reader(), self.options.prompt_name
         prompt = self._card.default_prompt if name is None else self._card.prompts[name]
         inputs = (
-            reader.single("input", _place(i, sources), x, prompt) for i, x in enumerate(sources)
+            reader.single(_place("input", i, sources), x, prompt) for i, x in enumerate(sources)
         )
-        return await self._vectors(sources, inputs)
+        return await self._vectors(reader, sources, inputs)
 
-    async def _vectors(self, sources: Sequence[Any], unread: Iterable[Input]) -> Result:
+    async def _vectors(
+        self, reader: InputReader, sources: Sequence[Any], unread: Iterable[Input]
+    ) -> Result:
         size = sum(_SIZE_OF_AN_INPUT + input_size(source) for source in sources)
         inputs = await self.service.workers.run(size, lambda: list(unread))
         rows = np.stack(await self.runner(self, inputs))
         if not np.isfinite(rows).all():
             raise GenerationError("the model's output is not finite")
-        return Result(rows, sum(len(ids) for ids, _ in inputs))
+        return Result(rows, sum(len(ids) for ids, _ in inputs), reader.cut_unasked)
+
+    async def _finished(self, result: Result, finish: Callable[[Floats], Floats]) -> Result:
+        rows = await self.service.workers.run(result.rows.size // 16, lambda: finish(result.rows))
+        return result._replace(rows=rows)
+
+    def _embeddings(self, pooled: Floats) -> Floats:
+        card, options = self._card, self.options
+        if options.dimensions is None and options.normalize is None:
+            # sentence-transformers cuts to the model's own size last, and does not normalise again.
+            whole = _unit(pooled).astype(np.float32) if card.normalizes else pooled
+            return whole[:, : card.default_size]
+        rows = pooled[:, : options.dimensions or card.default_size]
+        normalizes = card.normalizes if options.normalize is None else options.normalize
+        return _unit(rows).astype(np.float32) if normalizes else rows
 
     def _activated(self, logits: Floats) -> Floats:
         kind = self._card.activation
@@ -206,11 +233,11 @@ def best_first(scores: Floats, top_n: int | None) -> list[tuple[int, float]]:
     return sorted(enumerate(scores.tolist()), key=lambda item: -item[1])[: top_n or None]
 
 
-def _place(index: int, items: Sequence[Any]) -> str:
-    return f"[{index}]" if len(items) > 1 else ""
+def _place(param: str, index: int, items: Sequence[Any]) -> Place:
+    return Place(param, f"[{index}]" if len(items) > 1 else "")
 
 
-def _unit(rows: Floats) -> NDArray[np.float64]:
+def _unit(rows: Floats) -> Vectors:
     wide = rows.astype(np.float64)
     return np.asarray(wide / np.maximum(np.sqrt((wide * wide).sum(1, keepdims=True)), 1e-12))
 

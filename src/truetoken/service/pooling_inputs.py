@@ -5,16 +5,16 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from truetoken.cards import ModelCard, PoolingCard
-from truetoken.config import Limits
+from truetoken.cards import PoolingCard
 from truetoken.errors import InvalidRequestError, option
 from truetoken.service import checks
+from truetoken.service.pooling_texts import ALWAYS_COUNTED_CHARS, Framed, TextEncoder
+from truetoken.service.service import Service
 from truetoken.service.workers import stop_if_abandoned
-from truetoken.text.tokenizer import Tokenizer
-from truetoken.text.truncation import NO_FRAME, Frame, framing_ids
+from truetoken.text.truncation import NO_FRAME
 from truetoken.types import Pooled
 
-_ALWAYS_COUNTED_CHARS = 100_000  # a longer text that cannot fit is refused without tokenising
+_TRUNCATE = "truncate_prompt_tokens"
 _LANGCHAIN = (
     "If LangChain's OpenAIEmbeddings sent these, they are tiktoken's ids: "
     "give it check_embedding_ctx_length=False, and it sends text."
@@ -26,6 +26,7 @@ class PoolingOptions:
     """None leaves the choice to the model."""
 
     truncate_prompt_tokens: int | None = None  # -1: as many as fit
+    auto_truncate: bool | None = None  # without the above: cuts what does not fit, and says so
     truncation_side: str | None = None
     add_special_tokens: bool | None = None
     prompt_name: str | None = None
@@ -51,64 +52,87 @@ class _PairFrame(NamedTuple):
     num_of_first_type: int | None  # of `between`; None if the second text has no type of its own
 
 
+class Place(NamedTuple):
+    """Where an input stands in its call."""
+
+    param: str
+    index_text: str = ""  # such as "[2]"; empty where the field holds one input
+
+    def __str__(self) -> str:
+        return option(self.param) + self.index_text
+
+
 class InputReader:
-    """Reads the inputs of one call, on any thread. `param` names an input's field in errors."""
+    """Reads the inputs of one call, on any thread."""
 
-    def __init__(
-        self,
-        card: ModelCard,
-        pooling: PoolingCard,
-        tokenizer: Tokenizer,
-        limits: Limits,
-        options: PoolingOptions,
-    ) -> None:
-        self._card, self._pooling, self._tokenizer, self._limits = card, pooling, tokenizer, limits
-        self._options, asked = options, options.truncate_prompt_tokens
-        self._cuts = asked is not None
-        self._most = (
-            card.context_len if asked is None or asked < 0 else min(asked, card.context_len)
-        )
+    def __init__(self, service: Service, pooling: PoolingCard, options: PoolingOptions) -> None:
+        self._card, self._tokenizer, self._limits = service.card, service.tokenizer, service.limits
+        self._pooling, self._options = pooling, options
+        asked, context_len = options.truncate_prompt_tokens, service.card.context_len
+        self._cuts = asked is not None or bool(options.auto_truncate)
+        self._most = context_len if asked is None or asked < 0 else min(asked, context_len)
         self._side = options.truncation_side or "right"
-        self._encoded: dict[str, list[int]] = {}  # a query comes with each of its documents
+        adds_special = options.add_special_tokens
+        adds_special = pooling.adds_special_tokens if adds_special is None else adds_special
+        self._texts = TextEncoder(pooling, service.tokenizer, service.chat_template, adds_special)
+        self._readable: dict[str, str] = {}
+        self.cut_unasked: list[Place] = []  # by `auto_truncate`
 
-    def single(self, param: str, place: str, source: object, prompt: str) -> Input:
+    def single(self, place: Place, source: object, prompt: str) -> Input:
         if not isinstance(source, str):
-            return self._from_ids(param, place, source)
-        return self.text(param, place, source, prompt)
+            return self._from_ids(place, source)
+        return self.text(place, source, prompt)
 
-    def text(
-        self, param: str, place: str, text: str, prompt: str, most: int | None = None
-    ) -> Input:
-        ids = self._cut(self._encode(param, place, prompt + text, cuts=bool(most)), most)
-        before, after = self._frame
+    def text(self, place: Place, text: str, prompt: str, task: str | None = None) -> Input:
+        """`task` is "query" or "document" where the text is one of a pair."""
+        readable = self._checked_text(place, text, task)
+        framed = self._within_own_limit(self._texts.framed(readable, prompt, task), task)
         num_skipped = 0
-        if prompt and not self._pooling.pools_prompt:
-            num_skipped = len(before) + len(self._encode(param, place, prompt))
-        frame = Frame(len(before), len(after))
-        return Input(self._fit(param, place, [*before, *ids, *after], frame), Pooled(num_skipped))
+        if framed.num_of_prompt and not self._pooling.pools_prompt:
+            num_skipped = len(framed.before) + framed.num_of_prompt
+        ids = self._fit(place, framed, is_whole=len(readable) == len(text))
+        return Input(ids, Pooled(num_skipped))
 
-    def pair(self, param: str, place: str, query: str, document: str, prompt: str) -> Input:
+    def pair(self, place: Place, query: str, document: str, prompt: str) -> Input:
         """Where it must be cut, the longer text loses tokens first, as in transformers."""
         before, between, after, num_of_first_type = self._pair_frame
-        first, second = (
-            self._cut(self._encode(param, place, text, cuts=bool(most)), most)
-            for text, most in (
-                (prompt + query, self._options.max_tokens_per_query),
-                (document, self._options.max_tokens_per_doc),
-            )
-        )
-        room = max(0, self._most - len(before) - len(between) - len(after))
+        first, num_of_prompt = self._side_of_pair(place, query, prompt, "query")
+        second, _ = self._side_of_pair(place, document, "", "document")
+        room = self._most - len(before) - len(between) - len(after)
         if self._cuts and len(first) + len(second) > room:
             shorter = min(len(first), len(second), room // 2)
             num_first = shorter if len(first) <= len(second) else room - shorter
-            first, second = self._cut(first, num_first), self._cut(second, room - num_first)
-        ids = self._fit(param, place, [*before, *first, *between, *second, *after], NO_FRAME)
+            first = self._cut(first, num_first, num_of_prompt, _TRUNCATE)
+            second = self._cut(second, room - num_first, 0, _TRUNCATE)
+            self._note_cut(place)
+        is_whole = all(len(self._readable[text]) == len(text) for text in (query, document))
+        whole = Framed((), [*before, *first, *between, *second, *after], ())
+        ids = self._fit(place, whole, is_whole=is_whole)
         if num_of_first_type is None:
             return Input(ids, Pooled())
         return Input(ids, Pooled(second_text_at=len(before) + len(first) + num_of_first_type))
 
-    def _from_ids(self, param: str, place: str, source: object) -> Input:
+    def check_repeats(self, place: Place, query: str, prompt: str, num_documents: int) -> None:
+        """A cross-encoder reads the query again with each document."""
+        length = min(len(self._side_of_pair(place, query, prompt, "query")[0]), self._most)
+        if length * num_documents > (limit := self._limits.max_prompt_chars):
+            raise InvalidRequestError(
+                f"{place} has {length} tokens, which are read with each of {num_documents} "
+                f"documents, and the limit is {limit} in all; send fewer documents at a time",
+                place.param,
+            )
+
+    def _side_of_pair(
+        self, place: Place, text: str, prompt: str, task: str
+    ) -> tuple[Sequence[int], int]:
+        """Its ids, and how many of them are the prompt's."""
+        ids = self._texts.encode(self._checked_text(place, text, task), prompt)
+        framed = self._within_own_limit(Framed((), ids, (), len(self._texts.encode(prompt))), task)
+        return framed.inner, framed.num_of_prompt
+
+    def _from_ids(self, place: Place, source: object) -> Input:
         """Ids are taken as they are, so they get no prompt."""
+        param = place.param
         if self._options.prompt_name is not None:
             raise InvalidRequestError("prompt_name needs texts, not token ids", "prompt_name")
         if not isinstance(source, list | tuple) or not source:
@@ -119,70 +143,96 @@ class InputReader:
         except InvalidRequestError as error:
             hint = f". {_LANGCHAIN}" if all(type(item) is int for item in source) else ""
             raise InvalidRequestError(error.marked + hint, param) from None
-        before, after = self._frame
+        before, after = self._texts.frame
         if self._options.add_special_tokens:
-            ids = [*before, *ids, *after]
-        elif self._options.add_special_tokens is None and not self._look_like_ours(ids):
+            return Input(self._fit(place, Framed(before, ids, after)), Pooled())
+        if self._options.add_special_tokens is None and not self._look_like_ours(ids):
             raise InvalidRequestError(
-                f"{option(param)}{place} has token ids that this model's tokenizer would not make "
-                f"of any text. {_LANGCHAIN} If they are meant, set "
-                f"{option('add_special_tokens')} to true or false.",
+                f"{place} has token ids that this model's tokenizer would not make of any text. "
+                f"{_LANGCHAIN} If they are meant, set {option('add_special_tokens')} to true or "
+                "false.",
                 param,
             )
-        return Input(self._fit(param, place, ids, Frame(len(before), len(after))), Pooled())
+        start = len(before)
+        end = max(start, len(ids) - len(after))
+        return Input(self._fit(place, Framed(ids[:start], ids[start:end], ids[end:])), Pooled())
 
     def _look_like_ours(self, ids: list[int]) -> bool:
         """They have the special tokens or, where there are none, their text gives them back."""
-        before, after = self._frame
+        before, after = self._texts.frame
         if before or after:
             return ids[: len(before)] == before and ids[len(ids) - len(after) :] == after
         start = ids[: self._most]
         text = self._tokenizer.decode(start)
+        again = self._tokenizer.encode(text, add_special_tokens=False)
         # A slice of a longer text may start or end inside a character.
-        return "\ufffd" in (text[:1], text[-1:]) or self._tokenizer.encode(text) == start
+        return "\ufffd" in (text[:1], text[-1:]) or again == start
 
-    def _encode(self, param: str, place: str, text: str, *, cuts: bool = False) -> list[int]:
-        if (ids := self._encoded.get(text)) is not None:
+    def _checked_text(self, place: Place, text: str, task: str | None) -> str:
+        """The text, without any of it that lies far past what the model can read."""
+        if text not in self._readable:
+            if len(text) > (limit := self._limits.max_prompt_chars):
+                message = f"{place} has {len(text)} characters; the limit is {limit}"
+                raise InvalidRequestError(message, place.param)
+            if len(text) > ALWAYS_COUNTED_CHARS and not (self._cuts or self._own_limit(task)[1]):
+                fewest = len(text) // self._tokenizer.max_token_chars
+                if fewest > self._most:
+                    raise self._too_long(place, f"at least {fewest}")
+            checks.unicode_text(place.param, text)
+            self._readable[text] = self._texts.shortened(text, self._most, self._side)
+        return self._readable[text]
+
+    def _own_limit(self, task: str | None) -> tuple[str, int | None]:
+        """The name and the value of the option that cuts a query or a document."""
+        if task == "query":
+            return "max_tokens_per_query", self._options.max_tokens_per_query
+        return "max_tokens_per_doc", self._options.max_tokens_per_doc if task else None
+
+    def _within_own_limit(self, framed: Framed, task: str | None) -> Framed:
+        name, most = self._own_limit(task)
+        if most is None:
+            return framed
+        return framed._replace(inner=self._cut(framed.inner, most, framed.num_of_prompt, name))
+
+    def _cut(self, ids: Sequence[int], most: int, num_of_prompt: int, name: str) -> Sequence[int]:
+        """Refuses a cut that leaves none of the text, since every text would then be the same."""
+        if len(ids) <= most:
             return ids
-        stop_if_abandoned()
-        if len(text) > (limit := self._limits.max_prompt_chars):
-            message = f"{option(param)}{place} has {len(text)} characters; the limit is {limit}"
-            raise InvalidRequestError(message, param)
-        if len(text) > _ALWAYS_COUNTED_CHARS and not (self._cuts or cuts):
-            fewest = len(text) // self._tokenizer.max_token_chars
-            if fewest > self._most:
-                raise self._too_long(param, place, f"at least {fewest}")
-        checks.unicode_text(param, text)
-        read = text.lower() if self._pooling.lowercases else text
-        ids = self._encoded[text] = self._tokenizer.encode(read, add_special_tokens=False)
+        if most <= (num_of_prompt if self._side == "right" else 0):
+            raise InvalidRequestError(
+                f"{name} leaves no room for the text beside the special tokens and the prompt, "
+                "so every input would give the same result; raise it",
+                name,
+            )
+        return NO_FRAME.cut(ids, most, self._side)
+
+    def _fit(self, place: Place, framed: Framed, *, is_whole: bool = True) -> tuple[int, ...]:
+        before, inner, after, num_of_prompt = framed
+        count = len(before) + len(inner) + len(after)
+        if not count:
+            message = f"{place} is empty: it must hold at least one token"
+            raise InvalidRequestError(message, place.param)
+        if count > self._most:
+            if not self._cuts:
+                raise self._too_long(place, f"{'' if is_whole else 'at least '}{count}")
+            room = self._most - len(before) - len(after)
+            inner = self._cut(inner, room, num_of_prompt, _TRUNCATE)
+            self._note_cut(place)
+        ids = (*before, *inner, *after)
+        checks.embedded(place.param, ids, self._card, self._tokenizer)
         return ids
 
-    def _cut(self, ids: Sequence[int], most: int | None) -> Sequence[int]:
-        return ids if most is None else NO_FRAME.cut(ids, most, self._side)
+    def _note_cut(self, place: Place) -> None:
+        if self._options.truncate_prompt_tokens is None:
+            self.cut_unasked.append(place)
 
-    def _fit(self, param: str, place: str, ids: list[int], frame: Frame) -> tuple[int, ...]:
-        if not ids:
-            message = f"{option(param)}{place} is empty: it must hold at least one token"
-            raise InvalidRequestError(message, param)
-        if len(ids) > self._most and not self._cuts:
-            raise self._too_long(param, place, str(len(ids)))
-        kept = frame.cut(ids, self._most, self._side)
-        checks.embedded(param, kept, self._card, self._tokenizer)
-        return kept
-
-    def _too_long(self, param: str, place: str, num_tokens: str) -> InvalidRequestError:
+    def _too_long(self, place: Place, num_tokens: str) -> InvalidRequestError:
         return InvalidRequestError(
-            f"This model's maximum context length is {self._most} tokens, but "
-            f"{option(param)}{place} makes {num_tokens} tokens. Shorten it, or set "
-            f"{option('truncate_prompt_tokens')} to have it cut.",
-            param,
+            f"This model's maximum context length is {self._most} tokens, but {place} makes "
+            f"{num_tokens} tokens. Shorten it, or set {option(_TRUNCATE)} to have it cut.",
+            place.param,
             "context_length_exceeded",
         )
-
-    @cached_property
-    def _frame(self) -> tuple[list[int], list[int]]:
-        is_bare = self._options.add_special_tokens is False
-        return ([], []) if is_bare else framing_ids(self._tokenizer)
 
     @cached_property
     def _pair_frame(self) -> _PairFrame:

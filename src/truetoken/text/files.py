@@ -1,7 +1,8 @@
 """Reads the tokenizer's files in a checkpoint folder."""
 
 import json
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, cast
 
@@ -9,6 +10,7 @@ import tokenizers
 import xxhash
 
 from truetoken.errors import LoadError, UnsupportedModelError, setting
+from truetoken.text import tekken
 from truetoken.text.tokenizer_settings import add_listed_tokens, with_prefix_space
 
 FILES = (
@@ -21,12 +23,15 @@ FILES = (
 )
 # What a tokenizer is built from where there is no tokenizer.json.
 OLDER_FILES = ("vocab.*", "merges.txt", "*.model", "*.spm", "*tiktoken")
+TEKKEN_FILE = "tekken.json"
 
 
 def read_config(folder: Path) -> dict[str, Any]:
     """tokenizer_config.json, with what only the older special_tokens_map.json names."""
     older = _read_json(folder / "special_tokens_map.json")
     config = _read_json(folder / "tokenizer_config.json")
+    if _has_only_tekken(folder):
+        older = tekken.ROLES | older
     return config | {name: token for name, token in older.items() if config.get(name) is None}
 
 
@@ -39,14 +44,25 @@ def read_backend(
         backend = build(folder, config)
     except Exception as error:  # tokenizers raises nothing narrower
         raise _unreadable(folder / file, error) from None
-    older = _read_json(folder / "added_tokens.json")
-    try:
+    with _reading_settings(folder):
         backend = with_prefix_space(backend, config, model_type)
-        add_listed_tokens(backend, config, older)
+    add_tokens_of(folder, config, backend)
+    return set_to_encode_whole(backend)
+
+
+def add_tokens_of(folder: Path, config: Mapping[str, Any], backend: tokenizers.Tokenizer) -> None:
+    """Adds the tokens that the folder's settings list and the vocabulary lacks."""
+    with _reading_settings(folder):
+        add_listed_tokens(backend, config, _read_json(folder / "added_tokens.json"))
+
+
+@contextmanager
+def _reading_settings(folder: Path) -> Iterator[None]:
+    try:
+        yield
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         reason = f"its added or special tokens are not valid ({error!r})"
         raise _unreadable(folder / "tokenizer_config.json", reason) from None
-    return set_to_encode_whole(backend)
 
 
 def set_to_encode_whole(backend: tokenizers.Tokenizer) -> tokenizers.Tokenizer:
@@ -67,7 +83,7 @@ def digest(folder: Path, *settings: object) -> str:
     A file that is not used must not count: any program may add one to the Hub's cache.
     """
     hashed = xxhash.xxh3_64(json.dumps(settings, sort_keys=True).encode())
-    whole = folder / "tokenizer.json"
+    whole = folder / (TEKKEN_FILE if _has_only_tekken(folder) else "tokenizer.json")
     older = [folder / name for name in ("vocab.json", "merges.txt", "vocab.txt")]
     for path in [whole] if whole.is_file() else filter(Path.is_file, older):
         try:
@@ -128,6 +144,8 @@ def _choose_reader(
     """The older files omit the rules for splitting and framing, so the family must be known."""
     if (folder / "tokenizer.json").is_file():
         return "tokenizer.json", _read_whole
+    if _has_only_tekken(folder):
+        return TEKKEN_FILE, _read_tekken
     family = str(config.get("tokenizer_class") or model_type or "gpt2")
     family = family.removesuffix("Fast").removesuffix("Tokenizer").lower()
     if family == "gpt2" and all((folder / f).is_file() for f in ("vocab.json", "merges.txt")):
@@ -143,6 +161,15 @@ def _choose_reader(
         f"{folder} has no tokenizer.json and no other tokenizer files; "
         f"name the model that it was trained from with {setting('tokenizer')}"
     )
+
+
+def _has_only_tekken(folder: Path) -> bool:
+    others = (path for pattern in ("tokenizer.json", *OLDER_FILES) for path in folder.glob(pattern))
+    return (folder / TEKKEN_FILE).is_file() and not any(others)
+
+
+def _read_tekken(folder: Path, config: Mapping[str, Any]) -> tokenizers.Tokenizer:
+    return tekken.build_tekken(json.loads((folder / TEKKEN_FILE).read_bytes()))
 
 
 def _read_whole(folder: Path, config: Mapping[str, Any]) -> tokenizers.Tokenizer:

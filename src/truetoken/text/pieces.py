@@ -15,7 +15,7 @@ _BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 
 @cache
-def _byte_alphabet() -> dict[str, int]:
+def byte_alphabet() -> dict[str, int]:
     """Byte-level pieces show a printable byte as itself and number the others from U+0100."""
     printable = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
     others = sorted(set(range(256)) - printable)
@@ -64,7 +64,7 @@ class PieceDecoder:
         if self.byte_fallback and (byte := _BYTE_PIECE.fullmatch(piece)):
             return bytes.fromhex(byte[1])
         if self.byte_level:
-            alphabet = _byte_alphabet()
+            alphabet = byte_alphabet()
             if all(char in alphabet for char in piece):
                 return bytes(alphabet[char] for char in piece)
         return self.text_bytes(piece)

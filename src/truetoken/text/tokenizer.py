@@ -66,6 +66,27 @@ class Tokenizer:
             tokenizer.identity += "-bos"
         return tokenizer
 
+    def with_settings_of(self, folder: Path) -> "Tokenizer":
+        """With the templates and tokens of a folder that has no vocabulary. This one is used up."""
+        config = files.read_config(folder)
+        templates = files.read_chat_templates(folder, config) or self.chat_templates
+        special_tokens = self.special_tokens | files.name_special_tokens(config, {}, str)
+        files.add_tokens_of(folder, config, self.backend)
+        added, before = (
+            {token_id: repr(token) for token_id, token in tokens.items()}
+            for tokens in (self.backend.get_added_tokens_decoder(), self.added_tokens)
+        )
+        if (templates, special_tokens, added) == (self.chat_templates, self.special_tokens, before):
+            return self
+        identity = files.digest(folder, self.identity, templates, special_tokens, added)
+        merged = {**self.config, **config}
+        changed = Tokenizer(
+            self.backend, merged, special_tokens, templates, identity, aliases=self._aliases
+        )
+        changed.adds_bos_to_chats = self.adds_bos_to_chats
+        changed.adds_bos_to_scored_text = self.adds_bos_to_scored_text
+        return changed
+
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """Control-token text becomes that token."""
         require_unicode(text, "prompt")

@@ -1,7 +1,8 @@
 """The requests of the pooling routes."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import fields
+from itertools import islice
 from typing import Any, ClassVar, Literal
 
 from pydantic import ConfigDict, Field, SkipValidation
@@ -12,6 +13,8 @@ from truetoken.service import checks
 from truetoken.service.pooling_inputs import PoolingOptions
 
 Texts = SkipValidation[str | list[str] | None]
+_MAX_RANK_FIELDS = 256
+_MAX_NAMED_FIELDS = 8  # of documents, in the warnings
 _PAIRS = (
     ("queries", "documents"),
     ("queries", "items"),
@@ -38,7 +41,9 @@ class PoolingBody(Body):
     truncate_prompt_tokens: Integer | None = Field(
         None, description="Cuts each input to so many tokens; -1 keeps as many as fit."
     )
-    truncate: bool = Field(False, description="The same as truncate_prompt_tokens: -1.")
+    truncate: bool | None = Field(
+        None, description="True is truncate_prompt_tokens: -1. False refuses a long input."
+    )
     truncation_side: Literal["left", "right"] | None = Field(None, description="By default, right.")
     cache_salt: str | None = Field(None, description="Only equal salts share cached prefixes.")
 
@@ -46,6 +51,7 @@ class PoolingBody(Body):
         values = {field.name: getattr(self, field.name, None) for field in fields(PoolingOptions)}
         if self.truncate and self.truncate_prompt_tokens is None:
             values["truncate_prompt_tokens"] = -1
+        values["auto_truncate"] = self.truncate
         return PoolingOptions(**values)
 
 
@@ -131,20 +137,41 @@ class RerankRequest(PairBody):
         return PoolingOptions(**values)
 
     def candidates(self, most: int) -> list[Any]:
-        """The text of each. The service checks that they are texts."""
+        """The text of each. The service checks that they are texts. Adds to the warnings."""
         if (self.documents is None) == (self.texts is None):
             raise InvalidRequestError("give either documents or texts", "documents")
+        listed = checks.items("rank_fields", self.rank_fields or ["text"], _MAX_RANK_FIELDS)
+        names, objects = dict.fromkeys(listed), {}
         if self.texts is not None:
-            return list(checks.items("texts", self.texts, most))
-        return list(map(self._text_of, checks.items("documents", self.documents, most)))
+            given = list(checks.items("texts", self.texts, most))
+        else:
+            given = list(checks.items("documents", self.documents, most))
+            objects = {at: item for at, item in enumerate(given) if isinstance(item, dict)}
+        for at, item in objects.items():
+            given[at] = _text_of(item, names)
+        self._warn_of_unread(objects, names)
+        if self.rank_fields and not objects:
+            self.warnings.append("rank_fields was ignored, since no document is an object.")
+        return given
 
-    def _text_of(self, document: object) -> object:
-        if not isinstance(document, dict):
-            return document
-        names = list(dict.fromkeys(self.rank_fields or ["text"]))
-        for name in names:
-            if not isinstance(document.get(name), str):
-                raise checks.refusal("documents", f"texts, or objects with {name!r:.80}", document)
-        if len(names) == 1:
-            return document[names[0]]
-        return "\n".join(f"{name}: {document[name]}" for name in names)
+    def _warn_of_unread(self, objects: Mapping[int, dict[str, Any]], read: Collection[str]) -> None:
+        """Names each key once, where it first appears."""
+        first: dict[str, int] = {}
+        for at, item in objects.items():
+            unread = (key for key, value in item.items() if key not in read and value is not None)
+            for key in islice(unread, _MAX_NAMED_FIELDS + 1):
+                first.setdefault(key, at)
+        for key, at in islice(first.items(), _MAX_NAMED_FIELDS):
+            place = f"documents[{at}].{key[:64]}"
+            self.warnings.append(f"The field {place!r} was ignored, since rank_fields lacks it.")
+        if len(first) > _MAX_NAMED_FIELDS:
+            self.warnings.append("More fields of documents were ignored.")
+
+
+def _text_of(document: dict[str, Any], names: Collection[str]) -> str:
+    """Each name must be a key of the document, so the work is bounded by the document's size."""
+    for name in names:
+        if not isinstance(document.get(name), str):
+            raise checks.refusal("documents", f"texts, or objects with {name!r:.80}", document)
+    labelled = len(names) > 1
+    return "\n".join(f"{name}: {document[name]}" if labelled else document[name] for name in names)

@@ -3,7 +3,8 @@
 import base64
 import secrets
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any
 
 import orjson
@@ -27,6 +28,8 @@ from truetoken.service.pooling import (
     can_embed,
     is_cross_encoder,
 )
+
+_COHERE_PATH = "/v2/rerank"
 
 
 def router(models: ServedModels, reader: BodyReader) -> APIRouter:
@@ -78,29 +81,31 @@ def router(models: ServedModels, reader: BodyReader) -> APIRouter:
         """The relevance of each pair of texts."""
         body = await reader.read(request, ScoreRequest)
         service, (first, second) = scorer(body.model), body.pair_names()
-        with field_names({"query": first, "documents": second}):
+        with field_names(names := {"query": first, "documents": second}):
             call = PoolingCall(service, body.options())
             result = await call.score(body.texts(first), body.texts(second))
         scores = enumerate(result.rows.tolist())
         items = ({"index": index, "object": "score", "score": value} for index, value in scores)
-        return await _listing("score", service, body, result, items)
+        return await _listing("score", service, body, result, items, names)
 
     async def rerank(request: Request) -> Response:
         """Documents by their relevance to a query, best first."""
         body = await reader.read(request, RerankRequest)
         service, texts = scorer(body.model), body.candidates(models.limits.max_prompts)
         top_n = checks.integer("top_n", body.top_n or 0, 0)
-        is_tei = body.documents is None
-        with field_names({"documents": "texts"} if is_tei else {}):
-            result = await PoolingCall(service, body.options()).score([body.query], texts)
+        is_tei, options = body.documents is None, body.options()
+        if options.auto_truncate is None and request.url.path.endswith(_COHERE_PATH):
+            options = replace(options, auto_truncate=True)  # as Cohere's own route does
+        with field_names(names := {"documents": "texts"} if is_tei else {}):
+            result = await PoolingCall(service, options).score([body.query], texts)
+        _warn_of_cuts(service, body, result, names)
         ranked = best_first(result.rows, top_n)
         if is_tei:
-            return json_response(
-                [
-                    {"index": i, "score": value} | ({"text": texts[i]} if body.return_text else {})
-                    for i, value in ranked
-                ]
+            best, *rest = (
+                {"index": i, "score": value} | ({"text": texts[i]} if body.return_text else {})
+                for i, value in ranked
             )
+            return json_response([best | warnings_of(body), *rest])  # a bare array has no envelope
         results = [
             {"index": i, "relevance_score": value}
             | ({"document": {"text": texts[i]}} if body.return_documents else {})
@@ -110,7 +115,7 @@ def router(models: ServedModels, reader: BodyReader) -> APIRouter:
 
     for path in ("/score", "/v1/score"):
         routes.post(path, openapi_extra=takes(ScoreRequest))(score)
-    for path in ("/rerank", "/v1/rerank", "/v2/rerank"):
+    for path in ("/rerank", "/v1/rerank", _COHERE_PATH):
         routes.post(path, openapi_extra=takes(RerankRequest))(rerank)
     return routes
 
@@ -120,14 +125,30 @@ def _has_classes(service: Service) -> bool:
 
 
 async def _listing(
-    kind: str, service: Service, body: Body, result: Result, items: Iterable[dict[str, Any]]
+    kind: str,
+    service: Service,
+    body: Body,
+    result: Result,
+    items: Iterable[dict[str, Any]],
+    names: Mapping[str, str] | None = None,
 ) -> Response:
+    _warn_of_cuts(service, body, result, names or {})
+
     def render() -> Response:
         data = [orjson.Fragment(orjson.dumps(item)) for item in items]
         listing = {"object": "list", "created": int(time.time()), "data": data}
         return json_response(listing | _envelope(kind, service, body, result))
 
     return await service.workers.run(result.rows.size // 16, render)
+
+
+def _warn_of_cuts(service: Service, body: Body, result: Result, names: Mapping[str, str]) -> None:
+    """`names` has the route's own names for the service's fields."""
+    if places := [names.get(param, param) + index for param, index in result.cut_unasked]:
+        body.warnings.append(
+            f"Cut to fit the model's context of {service.card.context_len} tokens: "
+            f"{', '.join(places)}."
+        )
 
 
 def _envelope(kind: str, service: Service, body: Body, result: Result) -> dict[str, Any]:

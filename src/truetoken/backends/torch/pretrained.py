@@ -14,6 +14,8 @@ from truetoken.checkpoints.checkpoint import Checkpoint
 from truetoken.checkpoints.layouts import WRAPPERS
 from truetoken.errors import LoadError, setting
 from truetoken.machine import size_text
+from truetoken.models.rotary import yarn_scale
+from truetoken.models.settings import Settings
 
 logger = logging.getLogger(__name__)
 
@@ -85,9 +87,20 @@ def _read_config(checkpoint: Checkpoint, trust_remote_code: bool) -> PreTrainedC
     config._attn_implementation = config._experts_implementation = None
     for part in (config, *(getattr(config, name, None) for name in config.sub_configs)):
         if part is not None:
+            _apply_attn_factor(getattr(part, "rope_parameters", None))
             part.return_dict = True
             part.output_attentions = part.output_hidden_states = False
     return config
+
+
+def _apply_attn_factor(rope: Any) -> None:
+    """Restates vLLM's multiplier of YaRN's scale, which transformers ignores, as the scale."""
+    if not isinstance(rope, dict):
+        return
+    for of_layer_type in rope.values():
+        _apply_attn_factor(of_layer_type)
+    if rope.get("rope_type") == "yarn" and "attn_factor" in rope and rope.get("factor"):
+        rope["attention_factor"] = yarn_scale(Settings(rope), rope["factor"])
 
 
 def _auto_class(checkpoint: Checkpoint, config: PreTrainedConfig, trust_remote_code: bool) -> Any:

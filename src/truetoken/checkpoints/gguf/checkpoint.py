@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
@@ -16,7 +16,8 @@ from truetoken.checkpoints.gguf.ollama import in_standard_layout
 from truetoken.checkpoints.gguf.tensor_types import GgufTensor, check_readable
 from truetoken.checkpoints.gguf.translation import Translation
 from truetoken.checkpoints.gguf.vocabulary import Vocabulary
-from truetoken.checkpoints.tensors import Tensor
+from truetoken.checkpoints.sentence_transformers import Pipeline
+from truetoken.checkpoints.tensors import StoredTensor, Tensor
 from truetoken.errors import LoadError, UnsupportedModelError
 from truetoken.text.tokenizer import Tokenizer
 
@@ -45,6 +46,8 @@ _RANK_POOLING = 4  # of pooling_type; 0 is none, and the others make one vector 
 
 
 class GgufCheckpoint:
+    pipeline = Pipeline()
+
     def __init__(
         self,
         name: str,
@@ -55,6 +58,7 @@ class GgufCheckpoint:
         """With `default_config`, only the tokenizer is wanted. `read` gives a part's header."""
         self.name = name
         self.folder = parts[0].parent
+        self.config_source = f"{parts[0]}, whose metadata is given here by transformers' names"
         self._parts = parts
         if read is None and (missing := [part for part in parts if not is_file(part)]):
             raise LoadError(f"{name} is incomplete: {missing[0].name} is missing")
@@ -86,6 +90,10 @@ class GgufCheckpoint:
                 f"{sum(tensor.num_bytes for tensor in widened) / 2**20:,.1f}",
             )
         return self._tensors
+
+    @property
+    def stored_tensors(self) -> Collection[StoredTensor]:
+        return self._stored.values()
 
     @cached_property
     def weight_bytes(self) -> int:

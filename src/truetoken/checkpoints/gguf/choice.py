@@ -14,7 +14,11 @@ _QUANTIZATION = re.compile(
     re.IGNORECASE,
 )
 # Vision towers, draft heads and importance matrices lie beside the models.
-_COMPANION = re.compile(r"mmproj|^(mtp|eagle3?|dflash)[-_.]|imatrix\w*\.gguf$", re.IGNORECASE)
+_COMPANION = re.compile(
+    r"mmproj|^(mtp|eagle3?|dflash|dspark)[-_.]|imatrix\w*\.gguf$", re.IGNORECASE
+)
+# Beside other models, these are drafts. Alone, they are models that include their draft heads.
+_MAY_BE_DRAFT = re.compile(r"(^|[-_./])(mtp|eagle3|dflash|dspark)[-_./]", re.IGNORECASE)
 
 
 def parts_of(file: str) -> list[str]:
@@ -33,6 +37,7 @@ def models_among(files: Iterable[str]) -> dict[str, list[str]]:
         for file in files
         if file.lower().endswith(".gguf") and not _COMPANION.search(PurePosixPath(file).name)
     }
+    firsts = {file for file in firsts if not _MAY_BE_DRAFT.search(file)} or firsts
     by_type = defaultdict(list)
     for first in sorted(firsts):
         found = _QUANTIZATION.findall(_PART.sub("", first))
@@ -50,19 +55,25 @@ def is_gguf_only(files: Collection[str]) -> bool:
     return bool(models_among(files)) and not any(map(saved.fullmatch, files))
 
 
-def matching(files: Iterable[str], tag: str | None) -> dict[str, list[str]]:
+def named_exactly(files: Collection[str], tag: str) -> list[str] | None:
+    """The parts of the model whose type or file's name is `tag`, whatever other files there are."""
+    wanted = tag.lower()
+    for file in files:
+        if wanted in (file.lower(), _PART.sub("", file).lower()) and wanted.endswith(".gguf"):
+            return parts_of(file)
+    certain = [file for file in files if not _MAY_BE_DRAFT.search(file)]
+    return models_among(certain).get(tag.upper())
+
+
+def matching(files: Collection[str], tag: str | None) -> dict[str, list[str]]:
     """The models that `tag` may mean. It is a type, a file's name, or whole words of one."""
     models = models_among(files)
     if tag is None:
         return models
-    wanted = tag.lower()
-    words = re.compile(rf"(^|[-./]){re.escape(wanted)}($|[-./])")
-    exact = {
-        name: parts
-        for name, parts in models.items()
-        if wanted in (name.lower(), *map(str.lower, parts))
-    }
-    return exact or {n: p for n, p in models.items() if words.search(_PART.sub("", p[0]).lower())}
+    if parts := named_exactly(files, tag) or models.get(tag.upper()):
+        return {tag: parts}
+    words = re.compile(rf"(^|[-./]){re.escape(tag.lower())}($|[-./])")
+    return {n: p for n, p in models.items() if words.search(_PART.sub("", p[0]).lower())}
 
 
 def choose(source: str, sizes: Mapping[str, int], tag: str | None) -> list[str]:

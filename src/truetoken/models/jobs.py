@@ -1,0 +1,103 @@
+"""What a checkpoint was made for, so that it never starts as something else."""
+
+import logging
+import re
+from collections.abc import Collection
+
+from truetoken.checkpoints.checkpoint import Checkpoint
+from truetoken.errors import LoadError
+from truetoken.models.families.bert import ENCODERS
+
+logger = logging.getLogger(__name__)
+
+_GENERATOR = re.compile("CausalLM|LMHead|ConditionalGeneration")
+# By the end of transformers' name for the class.
+_OTHER_JOBS = {
+    "SequenceClassification": "scores or classifies whole texts",
+    "TokenClassification": "labels each token",
+    "QuestionAnswering": "finds answers in a text",
+    "MultipleChoice": "chooses among answers",
+    "NextSentencePrediction": "says whether one text follows another",
+    "RewardModel": "gives rewards",
+    "ForRanking": "reranks",
+    "ColBERT": "gives a vector for each token",
+}
+_ENCODER_CLASS = re.compile("ForMaskedLM|EncoderModel")
+_ENCODER_TYPE = re.compile(r".*bert.*|electra|new|gte|longformer|funnel|(xlm-)?roformer|xmod")
+_HEAD = re.compile(r"(score|classifier|classification_head|qa_outputs|v_head|linear)\.")
+# What text never passes through, buffers that are computed, and tables that are tied.
+_NEVER_NEEDED = re.compile(
+    r"vis(ion|ual)|audio|multi_?modal|(^|\.)(mtp|pooler)\.|inv_freq|position_ids|_scales?(_inv)?$"
+    r"|_blocks$|\.(masked_)?bias$|embed_tokens|lm_head\.weight|relative_attention_bias"
+)
+
+
+def check_job(checkpoint: Checkpoint) -> None:
+    """Refuses a checkpoint whose job no backend does. It needs no weights."""
+    name, pipeline = _class_name(checkpoint), checkpoint.pipeline
+    kinds = [pipeline.first, *(module.kind for module in pipeline.modules)]
+    maker = pipeline.settings.get("model_type")
+    pools = kinds[:2] == ["Transformer", "Pooling"] and maker in (None, "SentenceTransformer")
+    if pools:
+        return
+    if kinds != ["Transformer"] or maker not in (None, "SentenceTransformer", "CrossEncoder"):
+        reranks = maker == "CrossEncoder" or "LogitScore" in kinds
+        raise LoadError(
+            f"{checkpoint.name} is {'a reranker' if reranks else 'an embedding model'} of a kind "
+            f"that truetoken does not run: its modules.json lists {', '.join(kinds):.200}, and "
+            "truetoken runs Transformer, Pooling, then any Dense modules, then Normalize"
+        )
+    for ending, job in _OTHER_JOBS.items():
+        if name.endswith(ending):
+            if ending == "SequenceClassification" and _is_native_encoder(checkpoint):
+                return
+            only = f" in {', '.join(ENCODERS)} only" if ending == "SequenceClassification" else ""
+            raise LoadError(
+                f"{checkpoint.name} does not generate text: it is a {name:.80}, which {job}, and "
+                f"truetoken {'runs that head' + only if only else 'does not run that head'}"
+            )
+
+
+def native_only_job(checkpoint: Checkpoint) -> str | None:
+    """What it is, if torch cannot stand in for the native backend: torch only generates."""
+    config, name = checkpoint.config, _class_name(checkpoint)
+    is_decoder = config.get("is_decoder") or config.get("is_encoder_decoder")
+    has_type = _ENCODER_TYPE.fullmatch(str(config.get("model_type"))) and not is_decoder
+    if (
+        _is_native_encoder(checkpoint)
+        or _ENCODER_CLASS.search(name)
+        or (has_type and not _GENERATOR.search(name))
+    ):
+        return "an encoder"
+    return "an embedding model" if checkpoint.pipeline.modules else None
+
+
+def is_bare(checkpoint: Checkpoint) -> bool:
+    """Whether it was saved from a bare class such as MistralModel, with no output layer."""
+    name = _class_name(checkpoint)
+    return name.endswith("Model") and "Head" not in name
+
+
+def check_unused(checkpoint: Checkpoint, unused: Collection[str]) -> None:
+    """Names the tensors that were not read, and refuses a head that may be the model's job."""
+    names = sorted(name for name in unused if not _NEVER_NEEDED.search(name))
+    is_job_stated = checkpoint.pipeline.modules or _GENERATOR.search(_class_name(checkpoint))
+    if not is_job_stated and (head := next(filter(_HEAD.match, names), None)):
+        raise LoadError(
+            f"{checkpoint.name} has a head, {head:.80}, and its config.json names no class that "
+            "truetoken runs with it; without it the model would do another job"
+        )
+    if names:
+        more = f" and {len(names) - 1} more" if len(names) > 1 else ""
+        message = "Weights of %s that the model does not use: %.80s%s"
+        logger.warning(message, checkpoint.name, names[0], more)
+
+
+def _is_native_encoder(checkpoint: Checkpoint) -> bool:
+    config = checkpoint.config
+    return str(config.get("model_type")) in ENCODERS and not config.get("is_decoder")
+
+
+def _class_name(checkpoint: Checkpoint) -> str:
+    names = checkpoint.config.get("architectures")
+    return str(names[0]) if isinstance(names, list) and names else ""

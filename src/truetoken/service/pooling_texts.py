@@ -1,0 +1,104 @@
+"""Tokenises a text for a pooling model: with its prompt, and in its special tokens or its chat."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+from truetoken.cards import ChatInput, PoolingCard
+from truetoken.chat.jinja import Template
+from truetoken.errors import InvalidRequestError, LoadError, setting
+from truetoken.service.workers import stop_if_abandoned
+from truetoken.text.tokenizer import Tokenizer
+from truetoken.text.truncation import framing_ids
+
+ALWAYS_COUNTED_CHARS = 100_000  # a text up to this long is tokenised whole
+_MARGIN_TOKENS = 64  # so far from where a text was cut, its tokens are those of the whole
+
+_compiled = lru_cache(8)(Template)
+
+
+class Framed(NamedTuple):
+    """A text's ids, in parts. Truncation takes only from `inner`."""
+
+    before: Sequence[int]
+    inner: Sequence[int]
+    after: Sequence[int]
+    num_of_prompt: int = 0  # of the first ids of `inner`
+
+
+class TextEncoder:
+    """Serves one call, on any thread."""
+
+    def __init__(
+        self, card: PoolingCard, tokenizer: Tokenizer, template: str | None, adds_special: bool
+    ) -> None:
+        self._card, self._tokenizer, self._template = card, tokenizer, template
+        self._chat = card.chat_input if adds_special else None
+        self.frame = framing_ids(tokenizer) if adds_special and not self._chat else ([], [])
+        self._encoded: dict[tuple[str, str], list[int]] = {}
+
+    def encode(self, text: str, prompt: str = "") -> list[int]:
+        """Without special tokens. A query comes with each of its documents, so ids are kept."""
+        if (ids := self._encoded.get((prompt, text))) is None:
+            stop_if_abandoned()
+            read = (prompt + text).lower() if self._card.lowercases else prompt + text
+            ids = self._tokenizer.encode(read, add_special_tokens=False)
+            self._encoded[prompt, text] = ids
+        return ids
+
+    def shortened(self, text: str, most: int, side: str) -> str:
+        """The text, or an end of it that still has more than `most` tokens. `side` loses the rest.
+
+        Tokenising takes hundreds of bytes for each character, so what cannot be read is spared.
+        """
+        size = ALWAYS_COUNTED_CHARS
+        while size < len(text):
+            part = text[:size] if side == "right" else text[-size:]
+            if len(self.encode(part)) > most + _MARGIN_TOKENS:
+                return part
+            size *= 2
+        return text
+
+    def framed(self, text: str, prompt: str, task: str | None) -> Framed:
+        """`task` is "query" or "document", for a chat template that tells them apart."""
+        if self._chat is None:
+            before, after = self.frame
+            return Framed(before, self.encode(text, prompt), after, len(self.encode(prompt)))
+        ids, first, second = (
+            self.encode(self._render(self._chat, content, prompt, task))
+            for content in (text, "0", "1 2")
+        )
+        # The template's own tokens are those that two unlike texts have in common.
+        num_before = _shared_length(first, second, ids)
+        num_after = _shared_length(*(row[num_before:][::-1] for row in (first, second, ids)))
+        end = len(ids) - num_after
+        return Framed(ids[:num_before], ids[num_before:end], ids[end:])
+
+    def _render(self, chat: ChatInput, text: str, prompt: str, task: str | None) -> str:
+        """As in sentence-transformers, the prompt is a system message."""
+        turns = [("system", prompt), ("user", text)] if prompt else [("user", text)]
+        messages = [
+            {"role": role, "content": [{"type": "text", "text": said}] if chat.has_parts else said}
+            for role, said in turns
+        ]
+        variables: dict[str, object] = {
+            "add_generation_prompt": False,
+            "tools": None,
+            "documents": None,
+        }
+        variables |= {"task": task} if task else {}
+        try:
+            if self._template is None:
+                raise LoadError("this model reads texts through a chat template, and has none")
+            template = _compiled(self._template)
+        except LoadError as error:
+            message = f"{error.marked}; give one with {setting('chat_template')}"
+            raise InvalidRequestError(message, "model") from None
+        tokens = self._tokenizer.special_tokens
+        return template.render({**tokens, **variables, **chat.variables, "messages": messages})
+
+
+def _shared_length(*rows: Sequence[int]) -> int:
+    """How many first ids all the rows have in common."""
+    differences = (at for at, ids in enumerate(zip(*rows, strict=False)) if len(set(ids)) > 1)
+    return next(differences, min(map(len, rows)))
