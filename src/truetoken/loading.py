@@ -23,7 +23,7 @@ from truetoken.engine.thread import EngineThread
 from truetoken.errors import LoadError, setting
 from truetoken.kernels._native import Kernels
 from truetoken.kernels.selection import open_kernels
-from truetoken.machine import size_text, usable_cores
+from truetoken.machine import available_memory, available_text, size_text, usable_cores
 from truetoken.models.jobs import check_job
 from truetoken.text.tokenizer import Tokenizer
 
@@ -90,7 +90,10 @@ def _load(configs: Sequence[EngineConfig], memory_share: float) -> list[tuple[En
         return [(_assemble(model, *sizes[at]), model.adapters) for at, model in enumerate(models)]
     except MemoryError:
         names = ", ".join(config.model for config in configs)
-        raise LoadError(f"too little memory for {names} and the cache") from None
+        raise LoadError(
+            f"too little memory for {names} and the cache: {available_text(available_memory())}; "
+            f"see {setting('kv_cache_memory')} and {setting('quantization')}"
+        ) from None
 
 
 def _open(config: EngineConfig, kernels_for: Callable[..., Kernels]) -> _Opened:
@@ -101,6 +104,14 @@ def _open(config: EngineConfig, kernels_for: Callable[..., Kernels]) -> _Opened:
     )
     tokenizer = open_tokenizer(checkpoint, config)
     backend = open_backend(checkpoint, kernels, config)
+    logger.info(
+        "Loaded %s: %s, on the %s backend in %s, with %s of weights",
+        checkpoint.name,
+        checkpoint.config.get("model_type"),
+        backend.name,
+        config.arithmetic,
+        size_text(backend.weight_bytes),
+    )
     draft = open_draft(config, kernels, backend, tokenizer)
     max_rows = config.max_num_batched_tokens or _default_budget(config, kernels)
     adapters = Adapters(checkpoint, backend, tokenizer, config)

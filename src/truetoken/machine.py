@@ -1,9 +1,10 @@
-"""The cores and the memory that this process may use, within its container's limits."""
+"""The cores and the memory that this process may use, within its own and its container's limits."""
 
 import math
 import os
 import platform
 import re
+import resource
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -11,6 +12,8 @@ import psutil
 
 _CGROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
+# Of a limited address space, this is left for the stacks and heaps of threads that start later.
+_SPARE_ADDRESS_BYTES = 512 << 20
 
 
 def usable_cores() -> int:
@@ -42,7 +45,24 @@ def available_memory() -> int:
             stats = dict(line.split() for line in _read(group / "memory.stat").splitlines())
             kept = ("anon", "shmem") if "anon" in stats else ("total_rss", "total_shmem")
             available = min(available, min(limits) - sum(int(stats.get(key, 0)) for key in kept))
-    return max(0, available)
+    room = address_room()
+    return max(0, available if room is None else min(available, room))
+
+
+def address_room() -> int | None:
+    """The bytes that may still be mapped, used or not, under `ulimit -v` and `ulimit -d`."""
+    used, rooms = psutil.Process().memory_info(), []
+    for kind, field in ((resource.RLIMIT_AS, "vms"), (resource.RLIMIT_DATA, "data")):
+        if (limit := resource.getrlimit(kind)[0]) != resource.RLIM_INFINITY:
+            room = max(0, limit - getattr(used, field, 0))
+            rooms.append(room - min(room // 2, _SPARE_ADDRESS_BYTES))
+    return min(rooms, default=None)
+
+
+def available_text(num_bytes: int) -> str:
+    """For a message that memory is short. It names `ulimit` where that sets a limit."""
+    limited = "" if address_room() is None else " under this process's ulimit -v or -d"
+    return f"{size_text(num_bytes)} are available{limited}"
 
 
 def size_text(num_bytes: int) -> str:

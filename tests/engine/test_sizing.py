@@ -1,11 +1,17 @@
+import re
+import subprocess
+import sys
 from dataclasses import replace
 
+import gguf
+import numpy as np
 import psutil
 import pytest
 from driving import generating, open_engine, run
+from gguf_files import Type, llama_parts, random_blocks, write, write_llama
 
 from truetoken import machine
-from truetoken.backends import native
+from truetoken.backends import native, weight_memory
 from truetoken.batch import ModelShape
 from truetoken.config import EngineConfig
 from truetoken.engine.cache.sizing import Demand, size_cache
@@ -87,11 +93,66 @@ def test_what_cannot_work_is_refused_at_load(folder, config, message):
         pass
 
 
-@pytest.mark.slow
-def test_weights_that_do_not_fit_are_refused(folder, monkeypatch):
-    monkeypatch.setattr(native, "available_memory", lambda: 1000)
-    with pytest.raises(LoadError, match=r"too little memory .* weights"), open_engine(folder):
+def wide_llama(tmp_path, kind):
+    """A GGUF file of three layers whose matrices all have one type, with usual values."""
+    rng, (keys, tensors) = np.random.default_rng(0), llama_parts(256, num_layers=3)
+    for name, values in tensors.items():
+        if values.ndim == 2 and kind == Type.IQ3_S:
+            tensors[name] = random_blocks(kind, values.shape, rng), kind
+        elif values.ndim == 2:
+            tensors[name] = gguf.quants.quantize(values, kind), kind
+    return write(tmp_path / "m.gguf", "llama", keys, tensors)
+
+
+@pytest.mark.parametrize("kind", ["F32", "F16", "BF16", "Q8_0", "Q4_0", "IQ3_S"])
+@pytest.mark.parametrize("config", [{}, {"dtype": "int8"}, {"quantization": "int8"}], ids=str)
+def test_weights_are_refused_if_they_would_not_fit_and_only_then(
+    tmp_path, monkeypatch, kind, config
+):
+    path = wide_llama(tmp_path, Type[kind])
+    with open_engine(path, threads=1, **config) as engine:
+        taken = engine.pool.backend.weight_bytes
+    monkeypatch.setattr(weight_memory, "available_memory", lambda: int(1.05 * taken))
+    with open_engine(path, threads=1, **config):
         pass
+    monkeypatch.setattr(weight_memory, "available_memory", lambda: int(0.95 * taken))
+    figures = r"too little memory .* weights need about [\d.]+ .iB, and [\d.]+ .iB are available"
+    with pytest.raises(LoadError, match=figures) as caught, open_engine(path, threads=1, **config):
+        pass
+    would_help = kind not in ("Q8_0", "Q4_0") and "quantization" not in config
+    assert ("--quantization int8" in str(caught.value)) == would_help
+
+
+def test_the_log_names_each_model_and_its_memory(tmp_path, caplog):
+    path = wide_llama(tmp_path, Type.F32)
+    with caplog.at_level("INFO"), open_engine(path, threads=1):
+        pass
+    (line,) = (message for message in caplog.messages if message.startswith("Loaded"))
+    start = f"Loaded {path}: llama, on the native backend in float32, with "
+    size = float(line.removeprefix(start).removesuffix(" MiB of weights"))
+    assert size * MIB == pytest.approx(path.stat().st_size, rel=0.03)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("limit", ["RLIMIT_AS", "RLIMIT_DATA"])
+def test_the_cache_fits_a_limited_address_space(tmp_path, limit):
+    window = {"llama.attention.sliding_window": 16}  # so that the cache has two stores
+    script = f"""if True:
+        import resource, psutil
+        from truetoken import LLM, LoadError
+        import truetoken.loading
+        room = psutil.Process().memory_info().vms + (1 << 30)
+        resource.setrlimit(resource.{limit}, (room, room))
+        path = {str(write_llama(tmp_path / "m.gguf", window))!r}
+        print(len(LLM(path, threads=1).generate("a", max_tokens=3, ignore_eos=True).tokens))
+        try:
+            LLM(path, threads=1, kv_cache_memory=2 << 30)
+        except LoadError as error:
+            print(error)
+    """
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert re.match(r"3\n.*kv_cache_memory asks for 2,048 MiB.* ulimit -v", done.stdout)
 
 
 @pytest.mark.slow

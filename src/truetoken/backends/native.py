@@ -2,12 +2,12 @@
 
 from collections.abc import Sequence
 
+from truetoken.backends.weight_memory import check_weights_fit
 from truetoken.batch import Batch, LogitsResult, ModelShape, Span, StepCost, Store
 from truetoken.checkpoints.adapter import PeftAdapter
 from truetoken.checkpoints.adapter_checkpoint import AdapterCheckpoint
 from truetoken.checkpoints.checkpoint import Checkpoint
 from truetoken.config import LoraDtype
-from truetoken.errors import LoadError
 from truetoken.kernels._native import Kernels
 from truetoken.kernels.logits import typed_results
 from truetoken.kernels.program import Arithmetic
@@ -17,18 +17,14 @@ from truetoken.models.native import check_supported, record
 
 
 class NativeBackend:
+    name = "native"
+
     def __init__(self, checkpoint: Checkpoint, kernels: Kernels, arithmetic: Arithmetic) -> None:
         check_supported(checkpoint)  # before any weights are fetched
-        # At best, 16 bits are packed into 12, or 32 are rounded to 12 or to 8.
-        least = {"float32": 12 / 16, "w8a16": 8 / 32, "w8a8": 8 / 32}.get(arithmetic, 12 / 32)
-        needed = int(checkpoint.weight_bytes * least)
-        if needed > (available := available_memory()):
-            raise LoadError(
-                f"too little memory for {checkpoint.name}: its weights need at least "
-                f"{needed >> 20:,} MiB, and {available >> 20:,} MiB are available"
-            )
+        check_weights_fit(checkpoint, kernels, arithmetic)
         model = record(checkpoint, kernels, arithmetic)
         self.program = model.program.native
+        self.weight_bytes = model.program.weight_bytes
         self._recorded, self._config = model.program, checkpoint.config
         self._own_adapter = None
         if isinstance(checkpoint, AdapterCheckpoint):

@@ -4,6 +4,7 @@ import logging
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Protocol
 
 from truetoken.backends.native import NativeBackend
 from truetoken.batch import Backend
@@ -21,7 +22,12 @@ logger = logging.getLogger(__name__)
 _DEVICE = re.compile(r"cpu|(cuda|mps)(:[0-9]{1,3})?")
 
 
-def open_backend(checkpoint: Checkpoint, kernels: Kernels, config: EngineConfig) -> Backend:
+class LoadedBackend(Backend, Protocol):
+    name: str
+    weight_bytes: int  # in memory
+
+
+def open_backend(checkpoint: Checkpoint, kernels: Kernels, config: EngineConfig) -> LoadedBackend:
     """Raises LoadError."""
     if not _DEVICE.fullmatch(config.device):
         raise LoadError(
@@ -84,7 +90,7 @@ def open_draft(
     return draft
 
 
-def _open_native(checkpoint: Checkpoint, kernels: Kernels, config: EngineConfig) -> Backend:
+def _open_native(checkpoint: Checkpoint, kernels: Kernels, config: EngineConfig) -> LoadedBackend:
     backend = NativeBackend(checkpoint, kernels, config.arithmetic)
     if config.quantization and config.dtype == "bfloat16":
         logger.warning("--dtype sets the matmuls' arithmetic, and --quantization replaces it")
@@ -103,7 +109,7 @@ def _open_native(checkpoint: Checkpoint, kernels: Kernels, config: EngineConfig)
 
 def _open_torch(
     checkpoint: Checkpoint, kernels: Kernels, config: EngineConfig, reason: str
-) -> Backend:
+) -> LoadedBackend:
     if job := native_only_job(checkpoint):
         raise LoadError(f"{checkpoint.name} is {job} and needs the native backend, but {reason}")
     for name in ("quantization", "draft_model"):

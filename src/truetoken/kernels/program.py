@@ -217,6 +217,7 @@ class Program:
         self.encoder = Stage(self.native.encoder)
         self.decoder = Stage(self.native.decoder)
         self.kv_layers: list[KvLayer] = []
+        self.weight_bytes = 0  # of the matrices that it has packed
         # By a linear module's name, less the checkpoint's prefix: the matrix that holds it, and
         # the row there of each of its outputs. A gated matrix has the gate's rows first.
         self.modules: dict[str, tuple[Matrix, NDArray[np.intp]]] = {}
@@ -236,15 +237,19 @@ class Program:
 
         An `exact` matrix multiplies in float32, whatever the program's arithmetic.
         """
-        return pack_matrix(
-            self._kernels, parts, "float32" if exact else self._arithmetic, bias=bias
-        )
+        arithmetic = "float32" if exact else self._arithmetic
+        return self._counted(pack_matrix(self._kernels, parts, arithmetic, bias=bias))
 
     def gated_matrix(
         self, gate: Weight | Floats, up: Weight | Floats, *, bias: Weight | Floats | None = None
     ) -> Matrix:
         """Packs both halves of a gated MLP's first layer. `bias` is the gate's, then the up's."""
-        return pack_matrix(self._kernels, (gate, up), self._arithmetic, bias=bias, gated=True)
+        matrix = pack_matrix(self._kernels, (gate, up), self._arithmetic, bias=bias, gated=True)
+        return self._counted(matrix)
+
+    def _counted(self, matrix: Matrix) -> Matrix:
+        self.weight_bytes += matrix.num_bytes
+        return matrix
 
     def output(
         self, hidden: Buffer, matrix: Matrix, *, scale: float = 1.0, softcap: float | None = None

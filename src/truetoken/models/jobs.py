@@ -25,9 +25,10 @@ _OTHER_JOBS = {
 _ENCODER_CLASS = re.compile("ForMaskedLM|EncoderModel")
 _ENCODER_TYPE = re.compile(r".*bert.*|electra|new|gte|longformer|funnel|(xlm-)?roformer|xmod")
 _HEAD = re.compile(r"(score|classifier|classification_head|qa_outputs|v_head|linear)\.")
-# What text never passes through, buffers that are computed, and tables that are tied.
+NOT_TEXT = re.compile(r"vis(ion|ual)|audio|multi_?modal|(^|\.)mtp\.")  # towers and draft heads
+# Those, buffers that are computed, quantised tensors' parts, and tables that are tied.
 _NEVER_NEEDED = re.compile(
-    r"vis(ion|ual)|audio|multi_?modal|(^|\.)(mtp|pooler)\.|inv_freq|position_ids|_scales?(_inv)?$"
+    rf"{NOT_TEXT.pattern}|(^|\.)pooler\.|inv_freq|position_ids|_scales?(_inv)?$"
     r"|_blocks$|\.(masked_)?bias$|embed_tokens|lm_head\.weight|relative_attention_bias"
 )
 

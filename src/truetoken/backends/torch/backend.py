@@ -23,6 +23,8 @@ _LOGIT_ROWS = 64  # held at one time
 
 
 class TorchBackend:
+    name = "torch"
+
     def __init__(self, checkpoint: Checkpoint, kernels: Kernels, config: EngineConfig) -> None:
         """Raises LoadError."""
         self._kernels = kernels
@@ -32,6 +34,7 @@ class TorchBackend:
             self.device = devices.open_device(config.device)
             trusted = config.trust_remote_code
             model = load_model(checkpoint, self.device, dtype, trust_remote_code=trusted)
+        self.weight_bytes: int = model.get_memory_footprint()  # type: ignore[no-untyped-call]
         logger.info("Trying which way of running the model gives its own numbers")
         with loading(f"transformers cannot run {checkpoint.name}"), torch.inference_mode():
             default_context, max_context = limits.context_limits(model)

@@ -10,7 +10,7 @@ from truetoken.config import EngineConfig
 from truetoken.engine.cache.blocks import blocks_for
 from truetoken.engine.cache.pages import MemoryBudget
 from truetoken.errors import LoadError, setting
-from truetoken.machine import size_text
+from truetoken.machine import address_room, available_text, size_text
 
 logger = logging.getLogger(__name__)
 
@@ -59,6 +59,9 @@ def size_cache(
         )
 
     shapes = [shape for demand in demands for shape in demand.shapes]
+    if (room := address_room()) is not None:
+        # Each store of each model maps the whole budget, though together they touch it only once.
+        free = min(free, room // sum(bool(size) for shape in shapes for size in shape.page_bytes))
     longest = max(demand.context_len for demand in demands)
     memory = idle_limit = config.kv_cache_memory
     if memory is None:
@@ -74,7 +77,7 @@ def size_cache(
     elif memory > free:
         raise LoadError(
             f"too little memory: {setting('kv_cache_memory')} asks for {size_text(memory)}, "
-            f"and {size_text(free)} are available"
+            f"and {available_text(free)}"
         )
     memory = min(memory, _MAX_PAGES * min(size for s in shapes for size in s.page_bytes if size))
 

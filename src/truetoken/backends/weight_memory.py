@@ -1,0 +1,70 @@
+"""Whether a checkpoint's weights would fit in memory on the native backend, before any is kept."""
+
+import math
+import re
+from collections import defaultdict
+
+from truetoken.checkpoints.checkpoint import Checkpoint
+from truetoken.checkpoints.gguf.tensor_types import GgufTensor
+from truetoken.checkpoints.tensors import StoredTensor, Tensor
+from truetoken.config import Arithmetic
+from truetoken.errors import LoadError, setting
+from truetoken.kernels._native import Kernels
+from truetoken.kernels.weights import SCALAR_ENCODINGS, pack_matrix
+from truetoken.machine import available_memory, available_text, size_text
+from truetoken.models.jobs import NOT_TEXT
+
+_SAMPLE_ROWS = 64  # whole panels, on every instruction set
+_NUM_SAMPLES = 3
+_OUTPUT = re.compile(r"(.*\.)?lm_head\.weight")
+
+
+def check_weights_fit(checkpoint: Checkpoint, kernels: Kernels, arithmetic: Arithmetic) -> None:
+    """Raises LoadError with the figures, and with the flag that would help if there is one."""
+    needed, available = loading_bytes(checkpoint, kernels, arithmetic), available_memory()
+    if needed <= available:
+        return
+    advice = "choose a smaller model, or a GGUF file with fewer bits"
+    if (rounded := loading_bytes(checkpoint, kernels, "w8a16")) <= available:
+        advice = f"with {setting('quantization', 'int8')} they would need {size_text(rounded)}"
+    raise LoadError(
+        f"too little memory for {checkpoint.name}: its weights need about {size_text(needed)}, "
+        f"and {available_text(available)}; {advice}"
+    )
+
+
+def loading_bytes(checkpoint: Checkpoint, kernels: Kernels, arithmetic: Arithmetic) -> int:
+    """The most memory that the weights take, at the end of loading or while the largest is packed.
+
+    How small a type packs depends on the arithmetic and on its values, so samples are packed.
+    """
+    tied = checkpoint.config.get("tie_word_embeddings")
+    by_encoding = defaultdict(list)
+    for tensor in checkpoint.stored_tensors:
+        if not NOT_TEXT.search(tensor.name) and not (tied and _OUTPUT.fullmatch(tensor.name)):
+            by_encoding[tensor.encoding].append(tensor)
+    total = peak = 0.0
+    for tensors in by_encoding.values():
+        ratio = _packed_ratio(tensors, kernels, arithmetic)
+        total += ratio * sum(tensor.num_bytes for tensor in tensors)
+        peak = max(peak, (1 + ratio) * max(tensor.num_bytes for tensor in tensors))
+    return int(max(total, peak))
+
+
+def _packed_ratio(tensors: list[StoredTensor], kernels: Kernels, arithmetic: Arithmetic) -> float:
+    """The bytes in memory for each byte in the file, for tensors of one type."""
+    matrices = [
+        tensor
+        for tensor in tensors
+        if (tensor.encoding in SCALAR_ENCODINGS or isinstance(tensor, GgufTensor))
+        and len(tensor.shape) in (2, 3)
+        and tensor.shape[-2] >= _SAMPLE_ROWS
+        and tensor.num_bytes
+    ]
+    ratios = []
+    for tensor in matrices[:: -(-len(matrices) // _NUM_SAMPLES) or 1]:
+        matrix: Tensor = tensor.item(0) if len(tensor.shape) == 3 else tensor
+        sample = matrix.rows(0, _SAMPLE_ROWS)
+        stored = tensor.num_bytes * math.prod(sample.shape) / math.prod(tensor.shape)
+        ratios.append(pack_matrix(kernels, [sample.view()], arithmetic).num_bytes / stored)
+    return min(ratios, default=1.0)
