@@ -10,7 +10,7 @@ from truetoken.backends.adapters import Adapters
 from truetoken.backends.selection import open_backend, open_draft, open_tokenizer
 from truetoken.batch import Backend
 from truetoken.cards import ModelCard
-from truetoken.checkpoints.checkpoint import Checkpoint, open_checkpoint
+from truetoken.checkpoints.checkpoint import Checkpoint, eos_ids, open_checkpoint
 from truetoken.checkpoints.files import short_digest
 from truetoken.config import EngineConfig
 from truetoken.engine.cache.pages import MemoryBudget, PagePool
@@ -185,7 +185,9 @@ def _assemble(model: _Opened, budget: MemoryBudget, context_len: int) -> Engine:
         name=checkpoint.name,
         vocab_size=shape.vocab_size,
         context_len=context_len,
-        eos_ids=_eos_ids(checkpoint, model.tokenizer, shape.vocab_size),
+        eos_ids=frozenset(
+            i for i in eos_ids(checkpoint, model.tokenizer) if 0 <= i < shape.vocab_size
+        ),
         is_encoder_decoder=is_encoder_decoder,
         num_layers=shape.num_layers,
         fingerprint=f"truetoken-{__version__}-{model.backend.fingerprint}-"
@@ -210,9 +212,3 @@ def _default_budget(config: EngineConfig, kernels: Kernels) -> int:
     """Enough rows to keep the cores busy, and few enough that running replies barely pause."""
     rows = 2048 if config.device != "cpu" else min(2048, max(288, 48 * kernels.num_threads))
     return max(rows, 2 * config.max_num_seqs)
-
-
-def _eos_ids(checkpoint: Checkpoint, tokenizer: Tokenizer, vocab_size: int) -> frozenset[int]:
-    named = checkpoint.generation_config.get("eos_token_id", checkpoint.config.get("eos_token_id"))
-    ids = [*(named if isinstance(named, list) else [named]), tokenizer.eos_id]
-    return frozenset(id_ for id_ in ids if type(id_) is int and 0 <= id_ < vocab_size)

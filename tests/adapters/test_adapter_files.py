@@ -130,6 +130,26 @@ def test_a_quantised_base_leads_to_lora_modules(tmp_path):
         LLM(write_adapter(tmp_path / "adapter", base_model_name_or_path=str(base)), **SMALL)
 
 
+@pytest.mark.parametrize(
+    ("file", "content", "words"),
+    [
+        ("tokenizer_config.json", {"eos_token": "<|done|>"}, "lacks its EOS token '<.done.>'"),
+        ("tokenizer_config.json", {"eos_token": "!"}, "ends replies with the token 1,"),
+        ("generation_config.json", {"eos_token_id": [0, 9]}, "ends replies with the token 9,"),
+        (
+            "modules.json",
+            [{"path": "", "type": "Transformer"}, {"path": "1", "type": "Pooling"}],
+            "pools otherwise",
+        ),
+    ],
+)
+def test_what_only_the_base_can_set_is_refused_beside_it(llm, tmp_path, file, content, words):
+    write_adapter(tmp_path)
+    (tmp_path / file).write_text(json.dumps(content))
+    with pytest.raises(LoadError, match=f"{words}.* as the model itself"):
+        llm.with_adapter(tmp_path)
+
+
 def test_an_unused_template_draws_a_warning(llm, tmp_path, caplog):
     write_adapter(tmp_path, something_off=None)
     (tmp_path / "chat_template.jinja").write_text("{{ messages[0].content }}")

@@ -148,7 +148,7 @@ for folder in sys.argv[1:]:
     [
         ({"model_type": "unheard_of"}, "'unheard_of', which transformers .* does not know"),
         ({"model_type": "vit", "architectures": None}, "does not generate text from text"),
-        ({"architectures": ["BloomForSequenceClassification"]}, "does not generate text"),
+        ({"architectures": ["BloomForSequenceClassification"]}, "classifies whole texts"),
         ({"n_head": "many"}, "transformers cannot load .*n_head"),
     ],
 )

@@ -58,6 +58,17 @@ def test_a_tensor_that_was_read_outlives_its_file(model_and_file):
     np.testing.assert_array_equal(weight.to_float32(), before)
 
 
+@pytest.mark.slow
+def test_a_model_on_torch_does_not_change_with_its_file(tmp_path):
+    folder = shutil.copytree(tiny_model(), tmp_path / "m")
+    file = folder / "model.safetensors"
+    with LLM(folder, backend="torch", threads=1) as llm:
+        before = llm.distributions("abc")
+        with file.open("r+b") as opened:
+            opened.write(bytes(file.stat().st_size))
+        np.testing.assert_allclose(llm.distributions("abc"), before, atol=1e-5)
+
+
 @pytest.mark.parametrize("change", [cut, overwrite])
 def test_an_adapter_that_is_saved_while_it_loads(tmp_path, change, monkeypatch):
     folder, pack = write_adapter(tmp_path), NativeBackend.pack_adapter

@@ -74,6 +74,11 @@ def test_a_cross_encoder_that_it_saved(tmp_path):
     assert ranked == pytest.approx(dict(enumerate(logits.tolist())), abs=1e-4)
 
 
+def test_a_model_with_none_of_these_settings_keeps_the_identity_that_jobs_have_stored():
+    with LLM(tiny_encoder(), threads=1) as llm:
+        assert "-native-float32-1426788d566e-" in llm.fingerprint
+
+
 def test_dimensions_replace_the_models_own_size(tmp_path):
     folder = shutil.copytree(tiny_encoder(), tmp_path / "model")
     write_modules(folder, ("Pooling", {}), ("Normalize", None), settings={"truncate_dim": 7})

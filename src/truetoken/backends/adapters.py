@@ -9,9 +9,10 @@ from truetoken.batch import Backend
 from truetoken.cards import AdapterCard, LoadedAdapter
 from truetoken.checkpoints.adapter import PeftAdapter
 from truetoken.checkpoints.adapter_checkpoint import AdapterCheckpoint
-from truetoken.checkpoints.adapter_merging import check_shareable
-from truetoken.checkpoints.checkpoint import Checkpoint, open_adapter
+from truetoken.checkpoints.adapter_merging import SERVE_ALONE, check_shareable
+from truetoken.checkpoints.checkpoint import Checkpoint, eos_ids, open_adapter
 from truetoken.checkpoints.files import short_digest
+from truetoken.checkpoints.sentence_transformers import read_pipeline
 from truetoken.config import EngineConfig
 from truetoken.errors import setting
 from truetoken.text import files
@@ -50,15 +51,38 @@ class Adapters(Mapping[str, object]):
         if not isinstance(self._backend, NativeBackend):
             adapter.fail(f"{base.name} runs on the torch backend, and adapters need the native one")
         check_shareable(adapter, base.tensors)
+        own, shared = (
+            [module.kind for module in pipeline.modules]
+            for pipeline in (read_pipeline(adapter.folder), base.pipeline)
+        )
+        if own and own != shared:
+            adapter.fail(f"its modules.json pools otherwise than the base does, {SERVE_ALONE}")
         rank = max((module.rank for module in adapter.modules.values()), default=0)
         if rank > (config.max_lora_rank or rank):
             adapter.fail(f"its rank is {rank}, and {setting('max_lora_rank')} is lower")
+        self._check_tokens(adapter)
         self._warn_of_template(adapter)
         is_rounded = config.lora_dtype in ("float16", "bfloat16")
         id_ = short_digest(adapter.identity, config.lora_dtype) if is_rounded else adapter.identity
         weights = self._by_id.get(id_) or self._backend.pack_adapter(adapter, config.lora_dtype)
         logger.info("Adapter %s: %d modules, of rank up to %d", name, len(adapter.modules), rank)
         return LoadedAdapter(AdapterCard(name, path, id_), self._by_id.setdefault(id_, weights))
+
+    def _check_tokens(self, adapter: PeftAdapter) -> None:
+        """The vocabulary and the EOS tokens are the engine's, and so the base's."""
+        settings, id_of = files.read_config(adapter.folder), self._tokenizer.backend.token_to_id
+        roles = files.name_special_tokens(settings, {}, str)
+        named = (adapter.generation_config or {}).get("eos_token_id")
+        ends = [*(named if isinstance(named, list) else [named])]
+        if (text := roles.get("eos_token")) is not None:
+            if id_of(text) is None:
+                adapter.fail(f"the base lacks its EOS token {text!r:.80}, {SERVE_ALONE}")
+            ends.append(id_of(text))
+        known = eos_ids(self._checkpoint, self._tokenizer)
+        if others := [i for i in ends if type(i) is int and i not in known]:
+            adapter.fail(
+                f"it ends replies with the token {others[0]}, unlike the base, {SERVE_ALONE}"
+            )
 
     def _warn_of_template(self, adapter: PeftAdapter) -> None:
         templates = files.read_chat_templates(adapter.folder, files.read_config(adapter.folder))

@@ -80,6 +80,8 @@ class PeftAdapter:
         self.folder = _fetch(name, source, CONFIG)
         self.config = read_json(self.folder / CONFIG)
         self._check_settings()
+        own = self.folder / "generation_config.json"
+        self.generation_config = read_json(own) if is_file(own) else None
         path = _fetch(name, source, WEIGHTS) / WEIGHTS
         self.saved: dict[str, Tensor] = {}  # whole tensors, which replace the base's
         parts: dict[str, dict[str, Tensor]] = {}

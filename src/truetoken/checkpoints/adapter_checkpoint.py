@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from truetoken.checkpoints.adapter import PeftAdapter
 from truetoken.checkpoints.adapter_merging import merged_config, merged_tensors
-from truetoken.checkpoints.files import is_file, read_json, short_digest
+from truetoken.checkpoints.files import is_file, short_digest
 from truetoken.checkpoints.sentence_transformers import Pipeline, read_pipeline
 from truetoken.checkpoints.tensors import StoredTensor, Tensor
 from truetoken.text.tokenizer import Tokenizer
@@ -24,9 +24,8 @@ class AdapterCheckpoint:
         self.holds_base = base.name == adapter.name  # in the adapter's own folder
         self.config = merged_config(adapter, base.config)
         self.config_source = base.config_source
-        self.generation_config = base.generation_config
-        if is_file(own := adapter.folder / "generation_config.json"):
-            self.generation_config = read_json(own)
+        own = adapter.generation_config
+        self.generation_config = base.generation_config if own is None else own
 
     @cached_property
     def tensors(self) -> Mapping[str, Tensor]:

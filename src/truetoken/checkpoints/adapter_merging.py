@@ -15,6 +15,7 @@ from truetoken.checkpoints.tensors import ComputedTensor, Tensor
 from truetoken.kernels.weights import Weight
 
 _EMBEDDING = re.compile(r"(embed_tokens|wte|embed_in)\.weight")
+SERVE_ALONE = "so it cannot share a model; serve the adapter's folder as the model itself"
 _OUTPUT = "lm_head.weight"
 _ITEMS_AT_ONCE = 1 << 16  # they stay in the CPU's cache
 
@@ -25,12 +26,11 @@ def must_merge(name: str, module: LoraModule) -> bool:
 
 def check_shareable(adapter: PeftAdapter, base: Mapping[str, Tensor]) -> None:
     """PEFT also saves tables that it did not train. Those that equal the base's are harmless."""
-    alone = "so it cannot share a model; serve the adapter's folder as the model itself"
     if adapter.config.get("use_dora"):
-        adapter.fail(f"use_dora rescales the base's weights, {alone}")
+        adapter.fail(f"use_dora rescales the base's weights, {SERVE_ALONE}")
     for name, module in adapter.modules.items():
         if must_merge(name, module):
-            adapter.fail(f"it adapts {name}, {alone}")
+            adapter.fail(f"it adapts {name}, {SERVE_ALONE}")
     tensors = {core_name(name): tensor for name, tensor in base.items()}
     if embedding := _embedding_name(tensors):
         tensors.setdefault(_OUTPUT, tensors[embedding])
@@ -38,7 +38,7 @@ def check_shareable(adapter: PeftAdapter, base: Mapping[str, Tensor]) -> None:
         if name not in tensors:
             _refuse_new_head(adapter, name)
         if name not in tensors or not _equal(saved, tensors[name]):
-            adapter.fail(f"it replaces {name} (modules_to_save, bias or new tokens), {alone}")
+            adapter.fail(f"it replaces {name} (modules_to_save, bias or new tokens), {SERVE_ALONE}")
 
 
 def merged_config(adapter: PeftAdapter, config: dict[str, Any]) -> dict[str, Any]:

@@ -67,6 +67,13 @@ def open_checkpoint(
     return found
 
 
+def eos_ids(checkpoint: Checkpoint, tokenizer: Tokenizer) -> set[int]:
+    """The set in the generation settings, and the tokenizer's."""
+    named = checkpoint.generation_config.get("eos_token_id", checkpoint.config.get("eos_token_id"))
+    ids = [*(named if isinstance(named, list) else [named]), tokenizer.eos_id]
+    return {token_id for token_id in ids if type(token_id) is int}
+
+
 def open_adapter(name: str, download_dir: str | None = None) -> PeftAdapter:
     """`name` is a folder or a name on the Hub."""
     source, tag = locate(name, None, download_dir)

@@ -52,11 +52,10 @@ def check_job(checkpoint: Checkpoint) -> None:
         if name.endswith(ending):
             if ending == "SequenceClassification" and _is_native_encoder(checkpoint):
                 return
-            only = f" in {', '.join(ENCODERS)} only" if ending == "SequenceClassification" else ""
-            raise LoadError(
-                f"{checkpoint.name} does not generate text: it is a {name:.80}, which {job}, and "
-                f"truetoken {'runs that head' + only if only else 'does not run that head'}"
-            )
+            head = "does not run that head"
+            if ending == "SequenceClassification":
+                head = f"runs that head only on {', '.join(ENCODERS)}"
+            raise LoadError(f"{checkpoint.name} is a {name:.80}, which {job}; truetoken {head}")
 
 
 def native_only_job(checkpoint: Checkpoint) -> str | None:

@@ -1,7 +1,7 @@
 """Tokenises a text for a pooling model: with its prompt, and in its special tokens or its chat."""
 
 from collections.abc import Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 from truetoken.cards import ChatInput, PoolingCard
@@ -13,6 +13,7 @@ from truetoken.text.truncation import framing_ids
 
 ALWAYS_COUNTED_CHARS = 100_000  # a text up to this long is tokenised whole
 _MARGIN_TOKENS = 64  # so far from where a text was cut, its tokens are those of the whole
+_NUM_KEPT_TEXTS = 8  # a query, the prompt and the probes come again with each document
 
 _compiled = lru_cache(8)(Template)
 
@@ -32,19 +33,14 @@ class TextEncoder:
     def __init__(
         self, card: PoolingCard, tokenizer: Tokenizer, template: str | None, adds_special: bool
     ) -> None:
-        self._card, self._tokenizer, self._template = card, tokenizer, template
+        self._tokenizer, self._template = tokenizer, template
         self._chat = card.chat_input if adds_special else None
         self.frame = framing_ids(tokenizer) if adds_special and not self._chat else ([], [])
-        self._encoded: dict[tuple[str, str], list[int]] = {}
+        self._encode = lru_cache(_NUM_KEPT_TEXTS)(partial(_encode, tokenizer, card.lowercases))
 
     def encode(self, text: str, prompt: str = "") -> list[int]:
-        """Without special tokens. A query comes with each of its documents, so ids are kept."""
-        if (ids := self._encoded.get((prompt, text))) is None:
-            stop_if_abandoned()
-            read = (prompt + text).lower() if self._card.lowercases else prompt + text
-            ids = self._tokenizer.encode(read, add_special_tokens=False)
-            self._encoded[prompt, text] = ids
-        return ids
+        """Without special tokens."""
+        return self._encode(text, prompt)
 
     def shortened(self, text: str, most: int, side: str) -> str:
         """The text, or an end of it that still has more than `most` tokens. `side` loses the rest.
@@ -96,6 +92,12 @@ class TextEncoder:
             raise InvalidRequestError(message, "model") from None
         tokens = self._tokenizer.special_tokens
         return template.render({**tokens, **variables, **chat.variables, "messages": messages})
+
+
+def _encode(tokenizer: Tokenizer, lowercases: bool, text: str, prompt: str) -> list[int]:
+    stop_if_abandoned()
+    read = prompt + text
+    return tokenizer.encode(read.lower() if lowercases else read, add_special_tokens=False)
 
 
 def _shared_length(*rows: Sequence[int]) -> int:

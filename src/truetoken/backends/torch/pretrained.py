@@ -50,6 +50,10 @@ def load_model(
             "and pickles are loaded weights-only"
         ) from error
     _check_report(checkpoint.name, report)
+    if device.type == "cpu":
+        # A tensor that needed no conversion is a mapping of its file, and would change with it.
+        for tensor in (*model.parameters(), *model.buffers()):
+            tensor.data = tensor.data.clone()
     placed: PreTrainedModel = model.eval()
     return placed
 
