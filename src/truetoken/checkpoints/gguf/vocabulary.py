@@ -1,7 +1,6 @@
 """A GGUF file's tokenizer, rebuilt so that it gives the ids of the one that it was made from."""
 
 import re
-from collections import Counter
 from collections.abc import Mapping
 from functools import cached_property
 from itertools import groupby
@@ -12,6 +11,7 @@ import tokenizers
 from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers
 
 from truetoken.checkpoints.files import short_digest
+from truetoken.checkpoints.gguf.duplicates import rename_duplicates
 from truetoken.checkpoints.gguf.header import Header
 from truetoken.checkpoints.gguf.metadata import Metadata
 from truetoken.checkpoints.gguf.pre_tokenizers import SPLITTINGS
@@ -22,7 +22,7 @@ from truetoken.text.tokenizer import Tokenizer
 from truetoken.text.tokenizer_settings import sentencepiece_decoder
 from truetoken.text.truncation import framing_ids
 
-_SPACE, _BYTE_ORDER_MARK = "▁", "\ufeff"
+_SPACE = "▁"
 # The keys under tokenizer.ggml that are read where they apply, or that change no id.
 _KNOWN_KEY = re.compile(
     r"\w+_token_ids?|add_\w+_token|model|pre|tokens|token_type(_count)?|scores|merges|added_tokens"
@@ -188,34 +188,8 @@ class Vocabulary:
         """By id, and all different."""
         pieces = self._keys.texts("tokens")
         if len(set(pieces)) < len(pieces):
-            self._tell_duplicates_apart(pieces)
+            self._aliases = rename_duplicates(pieces, self.special.kinds, self._keys)
         return pieces
-
-    def _tell_duplicates_apart(self, pieces: list[str]) -> None:
-        """Of the ids that share a piece, one keeps it, and the others become its aliases.
-
-        A converter that strips byte order marks makes such pairs. Where the merges still join the
-        mark to the piece, the other id gets its mark back, and is no alias.
-        """
-        counts, kinds = Counter(pieces), self.special.kinds
-        merges = set(self._keys.texts("merges")) if "merges" in self._keys else set()
-        groups: dict[str, list[int]] = {}
-        for token_id, piece in enumerate(pieces):
-            if counts[piece] > 1:
-                groups.setdefault(piece, []).append(token_id)
-        is_byte_level = self._keys.text("model") == "gpt2"
-        for piece, ids in groups.items():
-            # The earlier of two merged pieces is the more frequent. SentencePiece numbers single
-            # characters after all merged pieces.
-            if len(piece) == 1 and not is_byte_level:
-                ids.reverse()
-            ids.sort(key=lambda i: (kinds[i] != Kind.CONTROL, kinds[i] == Kind.UNUSED))
-            for token_id in ids[1:]:
-                name = _BYTE_ORDER_MARK + piece
-                if name in counts or f"{_BYTE_ORDER_MARK} {piece}" not in merges:
-                    name = f"{_BYTE_ORDER_MARK}{token_id}{name}"
-                    self._aliases[token_id] = ids[0]
-                pieces[token_id], counts[name] = name, 1
 
     def _scores(self) -> list[float]:
         scores: list[float] = self._keys.array("scores", len(self._pieces)).tolist()
@@ -229,9 +203,10 @@ class Vocabulary:
         return dict(zip(self._pieces, range(count), strict=False))
 
     def _merges(self) -> list[tuple[str, str]]:
+        pieces = self._pieces  # which also finds the aliases
         merges = [merge.partition(" ")[::2] for merge in self._keys.texts("merges")]
         if self._aliases:  # some merges may lead to the piece that an alias lost
-            known = set(self._pieces)
+            known = set(pieces)
             merges = [pair for pair in merges if known.issuperset((*pair, "".join(pair)))]
         return merges
 
