@@ -264,6 +264,10 @@ COMPACT = '{"bell":"north"}'
             f'<tool_call>[{{"name": "ring", "arguments": {COMPACT}}}]',
         ),
         ("ibm-granite-granite-3.3-2B-Instruct", f'[{{"name": "ring", "arguments": {COMPACT}}}]'),
+        (
+            "ibm-granite-granite-3.3-2B-Instruct",
+            f'<tool_call>[{{"arguments": {COMPACT}, "name": "ring"}}]',
+        ),
         ("gemma4", f"So.<|tool_call>call:ring{{bell:{Q}north{Q}}}<tool_call|>"),
         (
             "openai-gpt-oss-120b",

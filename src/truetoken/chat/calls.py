@@ -9,7 +9,7 @@ from truetoken.chat.parts import CallPart, Part
 from truetoken.chat.scanner import MalformedError, Scanner
 from truetoken.chat.tools import Tool, ToolUse, is_tool_name
 
-_STYLED_ID = re.compile(r"call_[0-9a-f]{24}_([0-9])(v?)")
+_STYLED_ID = re.compile(r"call_[0-9a-f]{24}_([0-9])(v?)(n?)")
 
 
 class CallStyle(NamedTuple):
@@ -21,15 +21,16 @@ class CallStyle(NamedTuple):
 
     opening: int = 0  # the format's own number for it
     is_verbatim: bool = False  # the text of the arguments may not be spaced as `tojson` would
+    is_name_last: bool = False  # in a call that is one JSON object, as Granite 3.1 writes it
 
     @classmethod
     def of(cls, call_id: object) -> "CallStyle":
         match = _STYLED_ID.fullmatch(call_id) if isinstance(call_id, str) else None
-        return cls(int(match[1]), bool(match[2])) if match else cls()
+        return cls(int(match[1]), bool(match[2]), bool(match[3])) if match else cls()
 
     @property
     def suffix(self) -> str:
-        return f"_{self.opening}{'v' * self.is_verbatim}" if any(self) else ""
+        return f"_{self.opening}{'v' * self.is_verbatim}{'n' * self.is_name_last}" * any(self)
 
 
 class CallCollector:
@@ -48,18 +49,20 @@ class CallCollector:
         self._tools = use.by_name
         self._text, self._parts, self._call_id = text, parts, call_id
         self._held: list[str] = []
+        self._is_name_last = False
         self.current: CallPart | None = None  # the call that is not yet whole
         self.num_calls = 0
         self.opening = 0  # for the style of the next call
         # Text with no tag, such as a JSON answer, is a call only if it names a listed tool.
         self.is_meant_as_call = False
 
-    def open(self, name: object) -> Tool:
+    def open(self, name: object, *, is_name_last: bool = False) -> Tool:
         takes_any = self.is_meant_as_call and not self.is_constrained
         if not (is_tool_name(name) and (name in self._tools or takes_any)):
             raise MalformedError
         self.current = CallPart(self.num_calls, self._call_id(self.num_calls), name, True, "")
         self._held, self.is_meant_as_call = [], True
+        self._is_name_last = is_name_last
         self.add("")
         return self._tools.get(name) or Tool(name, {}, is_strict=False)
 
@@ -81,7 +84,8 @@ class CallCollector:
         call = self.current
         assert call is not None
         if call.is_first:
-            call = call._replace(id=call.id + CallStyle(self.opening, is_verbatim).suffix)
+            style = CallStyle(self.opening, is_verbatim, self._is_name_last)
+            call = call._replace(id=call.id + style.suffix)
             self.num_calls += 1
         self._parts.append(call._replace(text="".join(self._held)))
         self.current, self._held = call._replace(is_first=False), []

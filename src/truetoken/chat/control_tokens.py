@@ -61,6 +61,8 @@ class ControlTokens:
 
     def encode(self, text: str, marked_at: Collection[int]) -> list[int]:
         """The tokenizer's ids, but a control token that begins at a marked position stays text."""
+        if not marked_at and self._tokenizer.backend.normalizer is None:
+            return self._tokenizer.encode(text, add_special_tokens=False)  # it needs no offsets
         encoding = self._tokenizer.backend.encode_batch([text], add_special_tokens=False)[0]
         ids: list[int] = encoding.ids
         # -1 where only the normalizer made it one, as from full-width brackets.

@@ -11,7 +11,7 @@ from truetoken.chat import formats
 from truetoken.chat.calls import CallCollector
 from truetoken.chat.messages import Message, ToolCall
 from truetoken.chat.scanner import Reading, Scanner, Sink
-from truetoken.grammar.writer import GrammarWriter, SyntaxWriter
+from truetoken.grammar.writer import GrammarWriter, SyntaxWriter, in_any_space
 from truetoken.types import ReasoningMarkers
 
 Arguments = Mapping[str, str]  # by a tool's name, the grammar of its arguments
@@ -109,7 +109,7 @@ class ReasoningFormat:
     def opening_grammar(self, writer: GrammarWriter, is_text_free: bool) -> str:
         """The opener. It is lazy, so that free text cannot claim it as its own beginning."""
         if is_text_free:
-            return writer.opening(self.opener)
+            return writer.opening(in_any_space(self.opener))
         return writer.rule(writer.literal(self.opener), is_lazy=True)
 
     def closing_grammar(self, writer: GrammarWriter) -> str:

@@ -5,7 +5,6 @@ import math
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
 from datetime import date
 from typing import Any, NoReturn
 
@@ -18,48 +17,28 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from truetoken.chat.messages import ParsedArguments
 from truetoken.errors import InvalidRequestError, LoadError
 
-# Some templates scan all messages for each message. This many reads serve 4,000 on Gemma 4's.
-_MAX_READS = 10_000_000
+_max_chars: ContextVar[float] = ContextVar("max_chars", default=math.inf)
 
 
 class RefusedError(InvalidRequestError):
     """The template failed on its input, and may take the same chat in another form."""
 
 
-@dataclass
-class _Allowance:
-    num_reads: float = math.inf  # of attributes and items, left for all renderings together
-    max_chars: float = math.inf  # of each rendering
-
-
-_allowance: ContextVar[_Allowance] = ContextVar("allowance", default=_Allowance())  # noqa: B039
-
-
 @contextmanager
 def limited_rendering(max_chars: int) -> Iterator[None]:
-    """Bounds what templates do meanwhile, since they can multiply one part of a chat by another."""
-    token = _allowance.set(_Allowance(_MAX_READS, max_chars))
+    """Bounds each rendering meanwhile, since a template may repeat the tools in every message."""
+    token = _max_chars.set(max_chars)
     try:
         yield
     finally:
-        _allowance.reset(token)
-
-
-class _Environment(ImmutableSandboxedEnvironment):
-    def getattr(self, obj: Any, attribute: str) -> Any:
-        _count_read()
-        return super().getattr(obj, attribute)
-
-    def getitem(self, obj: Any, argument: Any) -> Any:
-        _count_read()
-        return super().getitem(obj, argument)
+        _max_chars.reset(token)
 
 
 class Template:
     """One compiled template. It runs in a sandbox and cannot change its input."""
 
     def __init__(self, source: str) -> None:
-        environment = _Environment(
+        environment = ImmutableSandboxedEnvironment(
             trim_blocks=True,
             lstrip_blocks=True,
             extensions=[_Generation, "jinja2.ext.loopcontrols"],
@@ -71,6 +50,7 @@ class Template:
             self.variables = {node.name for node in tree.find_all(nodes.Name)}
             self.constants = frozenset(node.value for node in tree.find_all(nodes.Const))
             self.roles = _compared_roles(tree)
+            self.is_quadratic = _rescans_messages(tree)
             self._compiled = environment.from_string(tree)
         except (jinja2.TemplateSyntaxError, SyntaxError) as error:
             reason = _one_line(error)
@@ -121,6 +101,12 @@ def _compared_roles(tree: nodes.Template) -> frozenset[str]:
     return frozenset(roles)
 
 
+def _rescans_messages(tree: nodes.Template) -> bool:
+    """Whether a loop runs from the place of the loop round it, as in Gemma 4's and gpt-oss's."""
+    ranges = (loop.iter for loop in tree.find_all(nodes.For))
+    return any(name.name == "loop" for each in ranges for name in each.find_all(nodes.Name))
+
+
 def _to_json(
     value: object,
     ensure_ascii: bool = False,
@@ -140,21 +126,13 @@ def _to_json(
 
 
 def _joined(pieces: Iterable[str]) -> str:
-    kept, size, most = [], 0, _allowance.get().max_chars
+    kept, size, most = [], 0, _max_chars.get()
     for piece in pieces:
         if (size := size + len(piece)) > most:
             message = f"The chat template makes more than {most} characters of these messages."
             raise InvalidRequestError(message, "messages")
         kept.append(piece)
     return "".join(kept)
-
-
-def _count_read() -> None:
-    allowance = _allowance.get()
-    allowance.num_reads -= 1
-    if allowance.num_reads < 0:
-        message = "The chat template takes too many steps over so many messages; send fewer."
-        raise InvalidRequestError(message, "messages")
 
 
 def _refuse(message: str) -> NoReturn:

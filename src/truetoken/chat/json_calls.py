@@ -3,19 +3,21 @@
 import json
 import re
 
-from truetoken.chat.calls import CallCollector
+from truetoken.chat.calls import CallCollector, CallStyle
 from truetoken.chat.format import Arguments
 from truetoken.chat.messages import ToolCall
 from truetoken.chat.scanner import MalformedError, Reading, Scanner, UnfinishedError
 from truetoken.chat.tools import NAME_CHARACTERS
-from truetoken.grammar.writer import GrammarWriter, spaced
+from truetoken.grammar.writer import GrammarWriter, in_any_space, spaced
 
 _HEAD = re.compile(
     r'\{\s*(?:"type"\s*:\s*"function"\s*,\s*)?"name"\s*:\s*"([^"\\]*)"\s*,'
     r'\s*"(?:arguments|parameters)"\s*:\s*(?=\{)'
 )
+_ARGUMENTS_FIRST = re.compile(r'\{\s*"(?:arguments|parameters)"\s*:\s*(?=\{)')
 _KEYS = frozenset({"name", "arguments", "parameters", "type", "id"})
 _TYPE = ('"type"', ":", '"function"', ",")  # Llama 3 often writes this before the name
+_NAME = ('"name"', ":")
 _ARGUMENT_KEYS = ('"arguments"', '"parameters"')
 
 
@@ -37,37 +39,49 @@ class AnySpelling:
     def __init__(
         self, writer: GrammarWriter, arguments: Arguments, is_single: bool, key: str = "arguments"
     ) -> None:
-        self._writer = writer
-        end = spaced("}")
+        self._writer, self._key = writer, f'"{key}"'
+        # A lexeme with whitespace is costly, so all tools share those.
+        end, named = spaced("}"), spaced(*_NAME, '"')
         middle = writer.rule(" | ".join(spaced(",", each, ":", "") for each in _ARGUMENT_KEYS))
-        # By the words that show a call to be one, the rest of it.
-        self._rests: dict[tuple[str, ...], str] = {}
-        named_last = []
-        for name, value in arguments.items():
-            named = ('"name"', ":", f'"{name}"')
-            rest = writer.rule(f"{middle} {value} {end}")
-            self._rests |= {("{", *named): rest, ("{", *_TYPE, *named): rest}
-            named_last.append(f"{value} {spaced(',', *named, '}')}")
-        rest = writer.rule(f"{spaced(':', '')} ({' | '.join(named_last)})")
-        self._rests["{", f'"{key}"'] = rest
-        self.call = writer.rule(" | ".join(f"{spaced(*w)} {r}" for w, r in self._rests.items()))
+        self._after_name = {n: writer.rule(f"{middle} {v} {end}") for n, v in arguments.items()}
+        names = {name: writer.literal(f'{name}"') for name in arguments}
+        first = " | ".join(f"{names[name]} {rest}" for name, rest in self._after_name.items())
+        last = " | ".join(f"{v} {spaced(',')} {named} {names[n]}" for n, v in arguments.items())
+        self._after_key = writer.rule(f"{spaced(':', '')} ({last}) {end}")
+        self.call = writer.rule(
+            f"{spaced('{')} ({spaced(*_TYPE)}? {named} ({first})"
+            f" | {spaced(self._key)} {self._after_key})"
+        )
         more = "" if is_single else f"({spaced(',')} {self.call})*"
         self._list_end = writer.rule(f"{more} {spaced(']')}")
         self.call_or_list = writer.rule(f"{self.call} | {spaced('[')} {self.call} {self._list_end}")
 
-    def untagged_call(self, *before: str) -> str:
-        """A call behind the words `before`, where the reply may also be free text."""
-        opening = self._writer.opening
-        return self._writer.rule(
-            " | ".join(f"{opening(*before, *words)} {rest}" for words, rest in self._rests.items())
-        )
+    def untagged_call(self) -> str:
+        """A call at the start of a reply that may also be free text."""
+        return self._untagged("")
 
-    def untagged_list(self, *before: str) -> str:
-        return f"{self.untagged_call(*before, '[')} {self._list_end}"
+    def untagged_list(self) -> str:
+        return f"{self._untagged(in_any_space('['))} {self._list_end}"
+
+    def untagged_after(self, word: str) -> str:
+        """A call or a list. They share their lexemes, which a grammar of many tools is short of."""
+        before = f"{in_any_space(word)}({in_any_space('[')})?"
+        return f"{self._untagged(before)} {self._list_end}?"
+
+    def _untagged(self, before: str) -> str:
+        writer, start = self._writer, before + in_any_space("{")
+        head = f"{start}({in_any_space(*_TYPE)})?"
+        calls = []
+        for name, rest in self._after_name.items():
+            named = in_any_space(*_NAME, f'"{name}"')
+            calls.append(f"{writer.opening(head + named)} {rest}")
+        calls.append(f"{writer.opening(start + in_any_space(self._key))} {self._after_key}")
+        return writer.rule(" | ".join(calls))
 
 
 def write(call: ToolCall, key: str = "arguments") -> str:
-    return f'{{"name": {json.dumps(call.name, ensure_ascii=False)}, "{key}": {call.text}}}'
+    members = [f'"name": {json.dumps(call.name, ensure_ascii=False)}', f'"{key}": {call.text}']
+    return f"{{{', '.join(members[::-1] if CallStyle.of(call.id).is_name_last else members)}}}"
 
 
 def parse(text: Scanner, calls: CallCollector, key: str = "arguments") -> Reading[None]:
@@ -122,7 +136,7 @@ def _parse_constrained(text: Scanner, calls: CallCollector, key: str) -> Reading
     yield from _word(text, '"')
     name = yield from text.run(NAME_CHARACTERS)
     yield from text.expect('"')
-    calls.open(name)
+    calls.open(name, is_name_last=bool(pieces))
     calls.add("".join(pieces))
     if not pieces:
         for words in ((",",), _ARGUMENT_KEYS, (":",)):
@@ -149,16 +163,16 @@ def _parse_free(text: Scanner, calls: CallCollector) -> Reading[None]:
         raise
     except (ValueError, RecursionError):
         raise MalformedError from None
-    calls.open(call.get("name"))
+    calls.open(call.get("name"), is_name_last=bool(_ARGUMENTS_FIRST.match(written)))
     calls.add(arguments)
     calls.close()
 
 
 def _arguments_text(call: str, arguments: object) -> str:
-    """The model's own text of the arguments, if the call has the usual order."""
+    """The model's own text of the arguments, if they come first or follow the name."""
     if isinstance(arguments, str):
         arguments = json.loads(arguments, strict=False)
-    elif head := _HEAD.match(call):
+    elif head := _HEAD.match(call) or _ARGUMENTS_FIRST.match(call):
         value, end = json.JSONDecoder().raw_decode(call, head.end())
         if value == arguments:
             return call[head.end() : end]

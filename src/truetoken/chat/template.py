@@ -24,6 +24,7 @@ from truetoken.text.truncation import framing_ids
 
 _KWARGS = "chat_template_kwargs"
 _MAX_COMPLAINT_CHARS = 1000
+_MAX_QUADRATIC_ITEMS = 4096
 _RESERVED = frozenset(
     {"messages", "tools", "documents", "add_generation_prompt", "continue_final_message"}
     | {f"{role}_token" for role in ("bos", "eos", "unk", "sep", "pad", "cls", "mask")}
@@ -73,11 +74,12 @@ class ChatTemplate:
         *,
         add_special_tokens: bool = False,
         has_answer_form: bool = False,
-        check_text: Callable[[str], None] = lambda text: None,
+        needed_span: Callable[[str], tuple[int, int]] = lambda text: (0, len(text)),
     ) -> RenderedChat:
         """Raises InvalidRequestError if the input is bad or the template refuses it.
 
-        `check_text` may refuse the prompt before it is tokenised, which costs far more memory.
+        Tokenising costs far more memory than rendering. So `needed_span` first sees the text, and
+        may refuse it or pick the part that a truncation will leave.
         """
         continues = chat.continue_final_message
         if chat.add_generation_prompt and continues:
@@ -100,11 +102,11 @@ class ChatTemplate:
             is_open = text.rstrip().endswith(reasoning.opener)
             text += f"\n{reasoning.closer}{reasoning.gap}" if is_open else ""
         plain, marked_at = self._marker.controls.unmark(text)
-        check_text(plain)
+        start, end = needed_span(plain)
         if self._trust_special_tokens:
-            ids = self._tokenizer.encode(plain, add_special_tokens=False)
+            ids = self._tokenizer.encode(plain[start:end], add_special_tokens=False)
         else:
-            ids = self._marker.controls.encode(plain, marked_at)
+            ids = self._marker.controls.encode(plain[start:end], {at - start for at in marked_at})
         ids = self._add_special_tokens(ids) if add_special_tokens else ids
         calls = CallRules(dialect.calls, use, has_answer_form) if use else None
         # A marker that stayed text, at the end of a user's message, must not open the reasoning.
@@ -124,6 +126,14 @@ class ChatTemplate:
                 f"The chat template has no place for documents; see {setting('chat_template')}."
             )
             raise InvalidRequestError(message, "documents")
+        num_items = len(messages) + sum(len(message.tool_calls) for message in messages)
+        if template.is_quadratic and num_items > _MAX_QUADRATIC_ITEMS:
+            raise InvalidRequestError(
+                f"messages has {num_items} messages and tool calls. This chat template compares "
+                f"each with the others, so the limit is {_MAX_QUADRATIC_ITEMS}.",
+                "messages",
+                "context_length_exceeded",
+            )
         effort, of_effort = effort_variables(chat.reasoning_effort, dialect)
         kwargs = self._check_kwargs(chat.template_kwargs or {})
         tools, of_tools = listed_tools(

@@ -19,7 +19,7 @@ _TOOL_KEYS = frozenset({"type", "function"})
 _FUNCTION_KEYS = frozenset({"name", "description", "parameters", "strict", "return"})
 _DEFINITIONS = ("$defs", "definitions")
 _NO_PARAMETERS = {"type": "object", "properties": {}}
-_MAX_GROWTH = 8  # of a schema whose references are written out
+_MAX_GROWTH = 4  # of a schema whose references are written out
 _LABEL = re.compile("9[0-9]{6}")
 
 
@@ -132,6 +132,11 @@ class _Labeller:
             if branches := listed(copy, key):
                 pairs = zip(node[key], branches, strict=True)
                 copy[key] = [self._visible(given, branch, owner) for given, branch in pairs]
+        for key in _DEFINITIONS:
+            if definitions := named(node, key):
+                copy[key] = {
+                    k: self._visible(v, copy[key][k], owner) for k, v in definitions.items()
+                }
         if node.get("description"):
             copy["description"] = self.label(owner)
         if values := listed(node, "enum"):
@@ -175,12 +180,12 @@ def _mapped(node: Node, change: Callable[[Any], Any], skipped: tuple[str, ...] =
     return dict(changed())
 
 
-def _plain(root: Node) -> Node:
+def _plain(root: Node, growth: int = _MAX_GROWTH) -> Node:
     """The schema with its references written out, and with `nullable` for an optional value.
 
-    A reference stays if it leads back to itself, or once the schema has grown too much.
+    A reference stays if it leads back to itself. All stay if the schema would grow too much.
     """
-    references, room, has_references = References(root), _MAX_GROWTH * len(repr(root)), False
+    references, room, has_references = References(root), growth * len(repr(root)), False
     sizes: dict[int, int] = {}
 
     def plain(node: Any, inside: frozenset[int]) -> Any:
@@ -204,6 +209,8 @@ def _plain(root: Node) -> Node:
         return own
 
     written: Node = plain(root, frozenset({id(root)}))
+    if growth and room <= 0:
+        return _plain(root, 0)
     return written | {key: root[key] for key in _DEFINITIONS if key in root and has_references}
 
 

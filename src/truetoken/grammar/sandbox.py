@@ -23,6 +23,9 @@ _MAX_WAIT_S = 60
 _MAX_RUNS = 3  # for one grammar; in the last, every part is at its simplest
 _MAX_MEMORY_BYTES = 2 * 2**30
 _STACK_BYTES = 2 * 2**20  # a quarter of what the server's own threads get
+# llguidance's own limits are too low for 512 tools, each with all the openings of its format.
+_MAX_ALTERNATIVES = 10_000  # at one place of a text
+_LEXER_FUEL = 800_000  # for one mask
 _MAX_REASON_CHARS = 300
 _TOO_COSTLY = (
     "it is too costly to compile: its rules are chained too deeply, or it needs more than "
@@ -90,7 +93,9 @@ def open_matcher(tokenizer: "LLTokenizer", source: str) -> "LLMatcher":
     """A matcher whose first mask is known to exist. Raises SandboxError."""
     from llguidance import LLMatcher, LLParserLimits
 
-    limits = LLParserLimits(verbose_errors=False)
+    limits = LLParserLimits(
+        verbose_errors=False, max_items_in_row=_MAX_ALTERNATIVES, step_lexer_fuel=_LEXER_FUEL
+    )
     matcher = LLMatcher(tokenizer, source, log_level=0, limits=limits)
     if not matcher.is_error():
         matcher.compute_bitmask()

@@ -48,9 +48,9 @@ class GrammarWriter:
         """Any text, up to and including the first `tag`."""
         return self.rule(f"/(?s:.*){escape(tag)}/", is_lazy=True)
 
-    def opening(self, *words: str) -> str:
-        """The words, each behind any whitespace. Free text that begins so counts as this."""
-        return self.rule(f"/{''.join(f'{_SPACE}*{escape(word)}' for word in words)}/", is_lazy=True)
+    def opening(self, regex: str) -> str:
+        """The start of a text. Free text that begins so counts as this, and not as free."""
+        return self.rule(f"/{regex}/", is_lazy=True)
 
     def series(self, item: str, separator: str, *, is_single: bool) -> str:
         """One `item` or more."""
@@ -95,6 +95,9 @@ class GrammarWriter:
                 if syntax
                 else schemas.text_for_llguidance(version.schema, schema.style)
             )
+            if not text and schema.style.disable_relaxing:
+                message = f"{schema.name} cannot be enforced: nothing fits it, or it is too large"
+                raise InvalidRequestError(message, schema.param)
             part = GrammarPart(
                 kind, text, schema.name, schema.param, _warnings(schema, version), part
             )
@@ -137,6 +140,11 @@ def quote(text: str) -> str:
 def spaced(*words: str) -> str:
     """One lexeme of the words, each of which may have some whitespace before it."""
     return f"/{''.join(f'{_SPACE}{{0,{_MAX_SPACES}}}{escape(word)}' for word in words)}/"
+
+
+def in_any_space(*words: str) -> str:
+    """A regex for the words, each behind as much whitespace as free text could have."""
+    return "".join(f"{_SPACE}*{escape(word)}" for word in words)
 
 
 def escape(text: str) -> str:

@@ -38,7 +38,7 @@ class Reply(NamedTuple):
 
     @property
     def has_beams(self) -> bool:
-        return self.settings.get("num_beams", 1) != 1
+        return bool(self.settings.get("num_beams", 1) != 1)
 
     @property
     def has_limit(self) -> bool:

@@ -1,7 +1,7 @@
 """The server's defaults: generation_config.json, then the operator's overrides."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +16,7 @@ from truetoken.service.checkpoint_settings import (
 )
 from truetoken.service.checks import Check
 from truetoken.service.options import DECLARED, Options
+from truetoken.service.prompts import Prompt
 
 logger = logging.getLogger(__name__)
 
@@ -52,6 +53,18 @@ class Defaults:
                 else would_change(name, value, reply)
             )
         )
+
+
+def cut_warnings(prompts: Sequence[Prompt], options: Options) -> tuple[str, ...]:
+    """Names what a default `mean_gen_len` took from the prompts."""
+    num_dropped = sum(prompt.dropped_messages for prompt in prompts)
+    losses = [f"{num_dropped} oldest messages"] * bool(num_dropped)
+    losses += ["first tokens"] * any(prompt.lost_first_tokens for prompt in prompts)
+    return tuple(
+        f"The prompt lost its {loss} to the server's default mean_gen_len, which keeps "
+        f"{options.mean_gen_len} tokens of the context for the reply."
+        for loss in losses
+    )
 
 
 def generation_settings(card: ModelCard) -> dict[str, Any]:

@@ -14,7 +14,8 @@ from truetoken.chat.reply_grammar import write_grammar
 from truetoken.config import ServiceConfig
 from truetoken.errors import InvalidRequestError, option
 from truetoken.service.checks import Check
-from truetoken.service.defaults import generation_settings, server_defaults
+from truetoken.service.copies import check_prefill_copies, check_suffix_copies
+from truetoken.service.defaults import cut_warnings, generation_settings, server_defaults
 from truetoken.service.options import Options
 from truetoken.service.prompts import Prompt, PromptInput, PromptReader
 from truetoken.service.reply_size import room_for_output
@@ -26,7 +27,6 @@ from truetoken.types import Grammar, Logprobs, Request, Sampling, Stopping
 # Each could forbid the one token that a grammar allows next.
 _AGAINST_GRAMMARS = ("allowed_token_ids", "bad_words", "min_tokens", "ignore_eos")
 _SAMPLING_FIELDS = {field.name for field in fields(Sampling)}
-_MAX_PREFILL_STEPS = 10_000
 # Set by a task whose unseeded requests must repeat, whatever other tasks do.
 SEEDS_OF_TASK: ContextVar[random.Random] = ContextVar("seeds")
 
@@ -64,11 +64,11 @@ class CallPreparer:
         given, options = options, self._settle(options, fallback)
         n, best_of = self._fan_out(len(inputs), options)
         logprobs = self._logprobs(options, ranks_candidates=best_of > n)
-        self._check_suffix_copies(options.suffix or "", len(inputs))
+        check_suffix_copies(options.suffix or "", len(inputs), self._limits.max_prompt_chars)
         prompts = tuple(
             self.reader.read(self._with_suffix(source, options), options) for source in inputs
         )
-        _check_prefill_copies(prompts, best_of)
+        check_prefill_copies(prompts, best_of)
         grammars = self._grammars(prompts, options)
         if grammar := next(filter(None, grammars), None):
             options = _fit_for_grammar(options, given, grammar.param)
@@ -102,7 +102,7 @@ class CallPreparer:
         )
         warnings = tuple(dict.fromkeys(text for prompt in prompts for text in prompt.warnings))
         if given.mean_gen_len is None:
-            warnings += _cut_warnings(prompts, options)
+            warnings += cut_warnings(prompts, options)
         shortest = 0 if self._card.is_encoder_decoder else min(len(p.ids) for p in prompts)
         warnings += self._defaults.warnings(given, options, shortest, self._card.context_len)
         return PreparedCall(
@@ -143,14 +143,6 @@ class CallPreparer:
     @cached_property
     def _infill(self) -> Infill | None:
         return Infill.of(self._tokenizer)
-
-    def _check_suffix_copies(self, suffix: str, num_prompts: int) -> None:
-        if (size := len(suffix) * num_prompts) > self._limits.max_prompt_chars:
-            raise InvalidRequestError(
-                f"suffix is read once for each prompt, which makes {size} characters; the limit "
-                f"is {self._limits.max_prompt_chars}",
-                "suffix",
-            )
 
     def _with_suffix(self, source: PromptInput, options: Options) -> PromptInput:
         if not options.suffix:
@@ -259,31 +251,6 @@ class CallPreparer:
     def _seed(self, given: int | None) -> int:
         seeds = SEEDS_OF_TASK.get(self._seeds)
         return seeds.getrandbits(64) if given is None or given == -1 else given % 2**64
-
-
-def _check_prefill_copies(prompts: Sequence[Prompt], num_choices: int) -> None:
-    """Each choice's parser reads the message that it continues, and does so on the event loop."""
-    for prompt in prompts:
-        if (steps := prompt.reply_format.prefill_steps * num_choices) > _MAX_PREFILL_STEPS:
-            raise InvalidRequestError(
-                f"continue_final_message would have tool calls looked for among {steps} brackets, "
-                f"quotes and the like, over all choices; the limit is {_MAX_PREFILL_STEPS}",
-                "continue_final_message",
-            )
-
-
-def _cut_warnings(prompts: Sequence[Prompt], options: Options) -> tuple[str, ...]:
-    """Of what a `mean_gen_len` took away that the caller did not ask for."""
-    losses = {
-        "oldest messages": sum(prompt.dropped_messages for prompt in prompts),
-        "first tokens": sum(prompt.dropped_tokens for prompt in prompts),
-    }
-    return tuple(
-        f"The prompt lost its {count} {what} to the server's default mean_gen_len, which keeps "
-        f"{options.mean_gen_len} tokens of the context for the reply."
-        for what, count in losses.items()
-        if count
-    )
 
 
 def _fit_for_grammar(settled: Options, given: Options, param: str) -> Options:

@@ -5,7 +5,7 @@ import math
 from array import array
 from collections.abc import Mapping, Sequence, Sized
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 from truetoken.cards import ModelCard
@@ -16,6 +16,7 @@ from truetoken.chat.template import ChatTemplate, RenderedChat, tool_template
 from truetoken.config import ServiceConfig
 from truetoken.errors import ContextLengthError, InvalidRequestError, LoadError, option, setting
 from truetoken.service import checks
+from truetoken.service.long_texts import fewest_tokens, span_for_tokens
 from truetoken.service.options import Options
 from truetoken.service.turns import recent_turns
 from truetoken.service.workers import stop_if_abandoned
@@ -24,8 +25,6 @@ from truetoken.text.truncation import NO_FRAME, Frame
 
 # A text this short is tokenised even if it cannot fit, so that the refusal gives its true length.
 _ALWAYS_COUNTED_CHARS = 100_000
-_PIECE_CHARS = 32_768  # a longer text is counted in pieces, since tokenising needs much memory
-_TOKENS_PER_SEAM = 16  # more than cutting a text in two adds to its tokens
 _CHARS_PER_VALUE = 8  # what an item of a chat's lists and objects counts, besides its text
 
 
@@ -40,7 +39,7 @@ class Prompt:
     awaits_reply: bool = False  # the output opens a new text and does not continue this one
     warnings: tuple[str, ...] = ()
     dropped_messages: int = 0  # to make room for `mean_gen_len`
-    dropped_tokens: int = 0  # likewise, of what was then still too long
+    lost_first_tokens: bool = False  # likewise, since it was still too long
     reply_format: ReplyFormat = field(default_factory=ReplyFormat)  # for a ReplyReader
     text: str = ""  # the caller's own, whole even where `ids` were truncated
     offsets: Sequence[int] = ()  # of each token, in characters of `text`
@@ -56,6 +55,12 @@ class _Encoded(NamedTuple):
     ids: Sequence[int]
     offsets: Sequence[int] = ()
     chat: RenderedChat | None = None
+
+
+class _Cut(NamedTuple):
+    option: str  # that asks for it
+    most: int  # tokens that stay
+    side: str | None  # that goes
 
 
 def input_size(source: object, most: float = math.inf) -> int:
@@ -96,30 +101,24 @@ class PromptReader:
 
     def read(self, source: PromptInput, options: Options) -> Prompt:
         """The prompt, truncated if `options` say so, and sure to fit the context."""
-        param, num_kept = _param_of(source), options.truncate_prompt_tokens
+        param, cuts = _param_of(source), self._cuts(options)
         is_echoed = bool(options.echo) or options.prompt_logprobs is not None
-        room = self._card.context_len - (options.mean_gen_len or 0)
-        num_messages = num_tokens = 0  # that are dropped
+        num_dropped, lost_first_tokens = 0, False
         if options.mean_gen_len is not None and isinstance(source, Chat):
-            shorter = self._without_old_turns(source, options, room)
-            source, num_messages = shorter, len(source.messages) - len(shorter.messages)
-        must_fit = num_kept is None and options.mean_gen_len is None
+            shorter = self._without_old_turns(source, options, cuts[-1].most)
+            source, num_dropped = shorter, len(source.messages) - len(shorter.messages)
+        # An echo has the whole text, and offsets in it.
         text, ids, offsets, chat = self._encode(
-            source, options, with_offsets=is_echoed, must_fit=must_fit
+            source, options, with_offsets=is_echoed, cuts=None if cuts and is_echoed else cuts
         )
-        if num_kept is not None:
-            num_kept = max(self._card.context_len - 1, 1) if num_kept == -1 else num_kept
-        for name, most, side in (
-            ("truncate_prompt_tokens", num_kept, options.truncation_side),
-            ("mean_gen_len", None if options.mean_gen_len is None else room, "left"),
-        ):
-            if most is not None and len(ids) > most:
+        for name, most, side in cuts:
+            if len(ids) > most:
                 frame = self.frame(source, ids, options.add_special_tokens)
                 if most <= sum(frame):
                     message = f"{name} leaves only the tokenizer's own tokens, and none of the text"
                     raise InvalidRequestError(message, name)
-                num_tokens = len(ids) - most if name == "mean_gen_len" else 0
                 ids, offsets = frame.cut(ids, most, side), frame.cut(offsets, most, side)
+                lost_first_tokens = name == "mean_gen_len"
         if not ids:
             raise InvalidRequestError(f"{param} is empty: it must hold at least one token", param)
         if len(ids) > self._card.context_len:
@@ -128,8 +127,8 @@ class PromptReader:
         return Prompt(
             ids=tuple(ids),
             awaits_reply=isinstance(source, Chat) and not source.continue_final_message,
-            dropped_messages=num_messages,
-            dropped_tokens=num_tokens,
+            dropped_messages=num_dropped,
+            lost_first_tokens=lost_first_tokens,
             warnings=chat.warnings if chat else (),
             reply_format=chat.reply_format if chat else ReplyFormat(),
             text=text if is_echoed else "",
@@ -147,7 +146,7 @@ class PromptReader:
     ) -> Sequence[int]:
         """Ids that the model can read, for text to follow. There may be none."""
         options, param = Options(add_special_tokens=add_special_tokens), _param_of(source)
-        ids = self._encode(source, options, with_offsets=False, must_fit=must_fit).ids
+        ids = self._encode(source, options, with_offsets=False, cuts=() if must_fit else None).ids
         if must_fit and len(ids) > self._card.context_len:
             raise self._too_long(len(ids), param)
         checks.embedded(param, ids, self._card, self._tokenizer)
@@ -160,11 +159,20 @@ class PromptReader:
         is_added = isinstance(source, Chat) and add_special
         return Frame.of(ids, self._tokenizer) if is_added else NO_FRAME
 
+    def _cuts(self, options: Options) -> list[_Cut]:
+        cuts, context_len = [], self._card.context_len
+        if (most := options.truncate_prompt_tokens) is not None:
+            most = max(context_len - 1, 1) if most == -1 else most
+            cuts.append(_Cut("truncate_prompt_tokens", most, options.truncation_side))
+        if options.mean_gen_len is not None:
+            cuts.append(_Cut("mean_gen_len", context_len - options.mean_gen_len, "left"))
+        return cuts
+
     def _without_old_turns(self, chat: Chat, options: Options, room: int) -> Chat:
         def length(messages: list[Message]) -> int:
             shorter = replace(chat, messages=messages)
             try:
-                return len(self._encode(shorter, options, with_offsets=False, must_fit=True).ids)
+                return len(self._encode(shorter, options, with_offsets=False, cuts=()).ids)
             except ContextLengthError as error:
                 return error.num_tokens
 
@@ -172,7 +180,8 @@ class PromptReader:
         messages = read_messages(chat.messages)
         if input_size(chat) <= _ALWAYS_COUNTED_CHARS and length(messages) <= room:
             return chat
-        return replace(chat, messages=recent_turns(messages, room, length, self._fewest_tokens))
+        count = partial(fewest_tokens, self._tokenizer)
+        return replace(chat, messages=recent_turns(messages, room, length, count))
 
     def _check_size(self, chat: Chat) -> None:
         if input_size(chat, limit := self._config.limits.max_prompt_chars) > limit:
@@ -183,12 +192,17 @@ class PromptReader:
             )
 
     def _encode(
-        self, source: PromptInput, options: Options, *, with_offsets: bool, must_fit: bool = False
+        self,
+        source: PromptInput,
+        options: Options,
+        *,
+        with_offsets: bool,
+        cuts: Sequence[_Cut] | None = None,
     ) -> _Encoded:
-        """With `must_fit`, a long input that cannot fit is refused before it costs much."""
+        """Given the `cuts` that will follow, a long input is refused or shortened early."""
         param, limit = _param_of(source), self._config.limits.max_prompt_chars
         stop_if_abandoned()
-        if must_fit:
+        if cuts is not None and not cuts:
             self._refuse_hopeless(source)
         if isinstance(source, Chat):
             self._check_size(source)
@@ -197,8 +211,7 @@ class PromptReader:
                 message = f"{param} has {len(source)} characters; the limit is {limit}"
                 raise InvalidRequestError(message, param)
             text = checks.unicode_text(param, source)
-            if must_fit:
-                self._refuse_long_text(text, param)
+            text = text[slice(*self._needed_span(text, param, cuts))]
             add = options.add_special_tokens is not False
             if with_offsets:
                 return _Encoded(
@@ -207,7 +220,7 @@ class PromptReader:
             return _Encoded(text, self._tokenizer.encode(text, add_special_tokens=add))
         chat = None
         if isinstance(source, Chat):
-            chat = self._render(source, options, must_fit=must_fit)
+            chat = self._render(source, options, cuts)
             ids: Sequence[int] = chat.ids
         else:
             ids = checks.token_ids(param, source, self._card.vocab_size)
@@ -220,11 +233,7 @@ class PromptReader:
         text, offsets = self._tokenizer.decode_with_offsets(ids, skip_special_tokens=skip)
         return _Encoded(text, ids, offsets, chat)
 
-    def _render(self, chat: Chat, options: Options, *, must_fit: bool) -> RenderedChat:
-        def check_text(text: str) -> None:
-            if must_fit:
-                self._refuse_long_text(text, "messages")
-
+    def _render(self, chat: Chat, options: Options, cuts: Sequence[_Cut] | None) -> RenderedChat:
         try:
             template = self._template
         except LoadError as error:
@@ -234,7 +243,7 @@ class PromptReader:
             chat,
             add_special_tokens=bool(options.add_special_tokens),
             has_answer_form=options.structured is not None,
-            check_text=check_text,
+            needed_span=lambda text: self._needed_span(text, "messages", cuts),
         )
 
     @cached_property
@@ -254,22 +263,17 @@ class PromptReader:
             if fewest > self._card.context_len:
                 raise self._too_long(fewest, _param_of(source), is_bound=is_text)
 
-    def _refuse_long_text(self, text: str, param: str) -> None:
+    def _needed_span(self, text: str, param: str, cuts: Sequence[_Cut] | None) -> tuple[int, int]:
+        """The part of a text that the first of `cuts` may leave. With no cut, the text must fit."""
+        if cuts is None or len(text) <= _ALWAYS_COUNTED_CHARS:
+            return 0, len(text)
+        if cuts:
+            at_end = cuts[0].side != "right"
+            return span_for_tokens(self._tokenizer, text, cuts[0].most, at_end=at_end)
         most = self._card.context_len
-        if len(text) > _ALWAYS_COUNTED_CHARS and (fewest := self._fewest_tokens(text, most)) > most:
+        if (fewest := fewest_tokens(self._tokenizer, text, most)) > most:
             raise self._too_long(fewest, param, is_bound=True)
-
-    def _fewest_tokens(self, text: str, most: float = math.inf) -> int:
-        """How many tokens the text has at least. Counting ends once they pass `most`."""
-        count = 0
-        for start in range(0, len(text), _PIECE_CHARS):
-            stop_if_abandoned()
-            piece = checks.unicode_text("messages", text[start : start + _PIECE_CHARS])
-            count += len(self._tokenizer.encode(piece, add_special_tokens=False))
-            count -= _TOKENS_PER_SEAM if start else 0
-            if count > most:
-                break
-        return count
+        return 0, len(text)
 
     def _too_long(
         self, num_tokens: int, param: str, *, is_bound: bool = False

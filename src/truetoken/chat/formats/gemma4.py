@@ -12,7 +12,7 @@ from truetoken.chat.scanner import Reading, Scanner, Sink
 from truetoken.chat.tools import NAME_CHARACTERS
 from truetoken.grammar.alternatives import Node
 from truetoken.grammar.syntax import Syntax
-from truetoken.grammar.writer import GrammarWriter, SyntaxWriter, quote, spaced
+from truetoken.grammar.writer import SOME_SPACE, GrammarWriter, SyntaxWriter, quote, spaced
 
 _QUOTE = '<|"|>'
 
@@ -38,8 +38,8 @@ class Gemma4(CallFormat):
     def after_tags(
         self, writer: GrammarWriter, arguments: Arguments, is_single: bool
     ) -> dict[str, str]:
-        call = " | ".join(f"{spaced(f'call:{n}')} {value}" for n, value in arguments.items())
-        return {self.opener: f"({call}) {spaced(self.closer)}"}
+        call = " | ".join(f"{writer.literal(f'call:{n}')} {v}" for n, v in arguments.items())
+        return {self.opener: f"{SOME_SPACE}? ({call}) {spaced(self.closer)}"}
 
     def parse(self, text: Scanner, calls: CallCollector) -> Reading[None]:
         yield from text.expect(self.opener)

@@ -15,7 +15,7 @@ _PLAIN_TAG, _END_PLAIN_TAG = "<tool_call>", "</tool_call>"
 class Granite(CallFormat):
     names = ("granite",)
     opener = "<|tool_call|>"
-    # A caller's system message replaces the one that names the tag, and the model then varies it.
+    # Granite 3.1 writes this tag more often than the one that its template names.
     other_tags = (_PLAIN_TAG,)
     starts = ("[", "{")
 

@@ -43,7 +43,7 @@ class Hermes(CallFormat):
         more = "" if is_single else f"({spelling.call} | {fenced})*"
         return [
             f"{spelling.untagged_call()} {spaced(self.closer)}? {more}",
-            f"({spelling.untagged_call(_FENCE)} | {spelling.untagged_list(_FENCE)}) {end} {more}",
+            f"{spelling.untagged_after(_FENCE)} {end} {more}",
         ]
 
     def parse(self, text: Scanner, calls: CallCollector) -> Reading[None]:

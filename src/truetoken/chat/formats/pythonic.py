@@ -12,7 +12,7 @@ from truetoken.chat.scanner import Reading, Scanner
 from truetoken.chat.tools import NAME_CHARACTERS
 from truetoken.grammar.alternatives import Node
 from truetoken.grammar.syntax import Syntax
-from truetoken.grammar.writer import GrammarWriter, SyntaxWriter, spaced
+from truetoken.grammar.writer import SOME_SPACE, GrammarWriter, SyntaxWriter, in_any_space, spaced
 
 
 class Pythonic(CallFormat):
@@ -30,8 +30,7 @@ class Pythonic(CallFormat):
         return False
 
     def grammar(self, writer: GrammarWriter, arguments: Arguments, is_single: bool) -> str:
-        call = " | ".join(f"{writer.literal(f'{n}(')} {value}" for n, value in arguments.items())
-        calls = writer.series(call, self.separator, is_single=is_single)
+        calls = writer.series(_call(writer, arguments), self.separator, is_single=is_single)
         before, after = self.brackets
         return f"{writer.literal(before)} {calls} {writer.literal(after + self.closer)}"
 
@@ -48,7 +47,9 @@ class Pythonic(CallFormat):
     def untagged(self, writer: GrammarWriter, arguments: Arguments, is_single: bool) -> list[str]:
         if not self.starts:
             return []
-        first = " | ".join(f"{writer.opening('[', f'{n}(')} {v}" for n, v in arguments.items())
+        first = " | ".join(
+            f"{writer.opening(in_any_space('[', f'{n}('))} {v}" for n, v in arguments.items()
+        )
         _, more = _first_and_more(writer, arguments, is_single)
         closer = f"{spaced(self.closer)}?" if self.closer else ""
         return [f"({first}) {more} {spaced(']')} {closer}"]
@@ -83,11 +84,15 @@ class Pythonic(CallFormat):
         )
 
 
+def _call(writer: GrammarWriter, arguments: Arguments) -> str:
+    return " | ".join(f"{writer.literal(f'{name}(')} {value}" for name, value in arguments.items())
+
+
 def _first_and_more(
     writer: GrammarWriter, arguments: Arguments, is_single: bool
 ) -> tuple[str, str]:
     """The grammars of one call and of those that follow it, spaced freely."""
-    call = writer.rule(" | ".join(f"{spaced(f'{n}(')} {value}" for n, value in arguments.items()))
+    call = writer.rule(f"{SOME_SPACE}? ({_call(writer, arguments)})")
     return call, "" if is_single else f"({spaced(',')}? {call})*"
 
 
