@@ -21,7 +21,7 @@ def small():
         yield running
 
 
-def test_the_fewest_old_turns_go_and_the_system_message_stays(small):
+def test_old_turns_go_and_the_system_message_stays(small):
     def ids(dropped):
         return small.reply("/tokenize", messages=[SYSTEM, *TURNS[dropped:]])["tokens"]
 
@@ -30,10 +30,11 @@ def test_the_fewest_old_turns_go_and_the_system_message_stays(small):
     dropped = reply["dropped_messages"]
     assert dropped % 2 == 0
     assert reply["prompt_token_ids"] == ids(dropped)
-    assert len(ids(dropped)) <= ROOM < len(ids(dropped - 2))
+    assert ROOM / 4 < len(ids(dropped)) <= ROOM
+    assert f"{dropped} oldest messages" in reply["warnings"][0]
     assert reply["usage"]["completion_tokens"] == 3
     assert small.chunks(CHAT, **body)[0]["dropped_messages"] == dropped
-    assert small.reply(CHAT, **body, mean_gen_len=90)["dropped_messages"] > dropped
+    assert small.reply(CHAT, **body, mean_gen_len=100)["dropped_messages"] == len(TURNS) - 1
     assert small.reply(CHAT, messages=TURNS[:3])["dropped_messages"] == 0
 
 

@@ -211,6 +211,18 @@ def test_a_relaxed_tool_is_named_in_the_warnings(qwen_like):
     assert qwen_like.chunks(CHAT, **body)[0]["warnings"] == [warning]
 
 
+def test_what_a_response_format_holds_in_vain_is_named(qwen_like):
+    schema = {"name": "a", "schema": CITY, "description": "A city.", "colour": 1}
+    form = {"type": "json_schema", "json_schema": schema}
+    first, second = qwen_like.reply(CHAT, messages=GO, response_format=form)["warnings"]
+    assert "'colour'" in first and "description" in second
+
+
+def test_an_empty_stop_is_no_stop(qwen_like):
+    assert ask(qwen_like, "Rome", stop="")["content"] == "Rome"
+    assert ask(qwen_like, "Rome", stop=["", "m"])["content"] == "Ro"
+
+
 def test_reasoning_can_be_left_out_cut_short_or_turned_off(qwen_like):
     hidden = ask(qwen_like, THOUGHT + "Rome", include_reasoning=False)
     assert (hidden["reasoning"], hidden["content"], hidden["reasoning_tokens"]) == (

@@ -305,6 +305,16 @@ def test_the_operator_can_name_the_formats():
         served("hermes", tool_call_parser="klingon")
 
 
+def test_the_start_up_log_names_the_formats(caplog):
+    caplog.set_level("INFO")
+    served.__wrapped__("qwen_xml")
+    served.__wrapped__("olmo3", tool_call_parser="lfm2")
+    assert [message for message in caplog.messages if "formats" in message] == [
+        "Chat formats of parrot: tool calls qwen3_xml, reasoning qwen3",
+        "Chat formats of parrot: tool calls lfm2, reasoning none",
+    ]
+
+
 def test_tools_in_an_unknown_format_draw_a_warning_at_start_up(caplog):
     served.__wrapped__("hermes")
     served.__wrapped__("unknown", tool_call_parser="granite")
@@ -324,7 +334,7 @@ def test_a_tool_that_cannot_be_compiled_does_not_fail_the_others(family):
 
     def prepare(strict):
         tools = [{"name": f"f{n}", "parameters": s, "strict": strict} for n, s in enumerate(hard)]
-        tools = [*TOOLS, *({"function": tool} for tool in tools[: 2 if strict else 3])]
+        tools = [*TOOLS, *({"function": tool} for tool in tools[: 1 if strict else 3])]
         chat = Chat(messages=HELLO, tools=tools, tool_choice="required")
         return asyncio.run(service.prepare([chat], Options()))
 

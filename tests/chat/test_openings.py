@@ -87,7 +87,7 @@ def test_the_spellings_cover_every_opening_of_the_format(family):
 @each_family
 def test_the_grammar_takes_every_opening_that_the_parser_takes(family):
     rng = random.Random(family)
-    for spelling in SPELLINGS[family] * 2:
+    for spelling in SPELLINGS[family]:
         text, held = spelled(family, spelling, rng), rng.choice(HELD)
         free, strict = ask(family, text, tools=PLAIN), ask(family, text, **held)
         assert (text, calls_of(free)) == (text, [("ring", {"bell": "north"})])

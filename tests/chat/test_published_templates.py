@@ -132,6 +132,13 @@ def shared_start(first, second):
     return first[: next((n for n, (a, b) in pairs if a != b), len(second))]
 
 
+@cache
+def moves_tools(name):
+    """Whether the template itself writes the tools or the system message at the newest question."""
+    plain = [rendered(name, chat, [RING]).text for chat in (START, START + ANSWERED)]
+    return "USER_1" not in shared_start(*plain)
+
+
 def faults(name, steps):
     """What is wrong with the prompts of one session."""
     chats = [[m for step in steps[: n + 1] for m in step] for n in range(len(steps))]
@@ -147,14 +154,12 @@ def faults(name, steps):
     ]
     if IMAGE["type"] in json.dumps(steps) and left_out("image") not in prompts[-1]:
         found.append("nothing stands for the image")
-    # Some templates move the tools to the newest question, and some rewrite the turn before it.
-    plain = [rendered(name, chat, [RING]).text for chat in (START, START + ANSWERED)]
-    moves_tools = "USER_1" not in shared_start(*plain)
     for (chat, prompt), (longer, following) in pairwise(zip(chats, prompts, strict=True)):
         kept, roles = words(chat), [message["role"] for message in longer[len(chat) :]]
+        # At a new question, some templates rewrite the turn before it.
         if "user" in roles or (chat[-1]["role"] == "user" and roles[0] == "system"):
             last_user = max(n for n, message in enumerate(chat) if message["role"] == "user")
-            kept = [] if moves_tools else words(chat[: last_user + 1])
+            kept = [] if moves_tools(name) else words(chat[: last_user + 1])
         found += [f"{w} is read again" for w in kept if w not in shared_start(prompt, following)]
     return found
 

@@ -26,7 +26,7 @@ RICH = """{{ bos_token }}{{ strftime_now('%Y') | length }}
 {% endif %}
 {% for document in documents or [] %}{{ document }}{% endfor %}
 {% for m in messages %}
-    {% if m.role == 'tool' %}{% continue %}{% endif %}
+    {% if m.content == 'unsaid' %}{% continue %}{% endif %}
     {% if m.role == 'narrator' %}{{ raise_exception('No narrators,\\n' + m.content) }}{% endif %}
     {% set state.turns = state.turns + 1 %}
     {% generation %}{{ m.name }}{{ m.thinking }}:{{ m.content }}{% endgeneration %}
@@ -103,6 +103,7 @@ def test_the_whole_dialect_matches_transformers(same_as_transformers):
         {"role": "user", "content": "Hi", "name": None},
         {"role": "assistant", "content": None, "tool_calls": [call], "reasoning": "Hm"},
         {"role": "tool", "content": "12"},
+        {"role": "user", "content": "unsaid"},
     ]
     tools = [{"type": "function", "function": {"name": "f", "description": "a < b & 'é'"}}]
     documents = [{"title": "T", "text": "words"}]
@@ -323,7 +324,8 @@ def test_histories_fit_the_templates_of_harmony_and_mistral(load):
     each = "{{ m.thinking }}{{ m.tool_calls[0].function.name if m.tool_calls }}{{ m.content }}"
     assert text("<|start|><|channel|><|message|>", each) == "Hm.So.gGfF"
     each = "{% for call in m.tool_calls %}{{ call.id }} {% endfor %}{{ m.tool_call_id }} "
-    f, g, *answered = text("[TOOL_CALLS]", each).split()
+    each += "{{ m.content if m.role == 'tool' }} "
+    f, g, *answered = (word for word in text("[TOOL_CALLS]", each).split() if len(word) > 1)
     assert (answered, len(f), f.isalnum(), f == g) == ([g, f], 9, True, False)
 
 
@@ -356,3 +358,15 @@ def test_an_effort_becomes_what_the_template_has_for_it(source, fields, text, nu
 def test_a_default_variable_cannot_replace_the_messages(load):
     with pytest.raises(LoadError, match="--default-chat-template-kwargs cannot set messages"):
         ChatTemplate(load("gemma"), "", ServiceConfig(default_chat_template_kwargs={"messages": 1}))
+
+
+def test_a_template_that_would_teach_calls_that_we_cannot_read_gets_the_hermes_prompt(load):
+    source = (
+        "{{ 'Write CALL name.' if tools }}{% for m in messages %}{{ m.content }}"
+        "{% for call in m.tool_calls %}CALL {{ call.function.name }}{% endfor %}{% endfor %}"
+    )
+    chat, tools = [user("a"), CALLED, said("tool", "b")], [{"function": {"name": "f"}}]
+    text = ChatTemplate(load("gemma"), source).encode(chat, tools=tools).text
+    assert "CALL" not in text and '<tool_call>\n{"name": "f"' in text
+    named = ChatTemplate(load("gemma"), source, ServiceConfig(tool_call_parser="hermes"))
+    assert named.encode(chat, tools=tools).text == "Write CALL name.aCALL fb"

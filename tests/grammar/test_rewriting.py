@@ -34,6 +34,15 @@ def tagged(tag):
 @pytest.mark.parametrize(
     ("schema", "allowed", "refused"),
     [
+        (TEXT | {"nullable": True, "maxLength": 1}, None, "ab"),
+        (TEXT | {"nullable": True, "enum": ["a"]}, None, "b"),
+        (TEXT | {"nullable": False}, "a", None),
+        (
+            obj(a={"$ref": "#/$defs/a", "nullable": True}) | {"$defs": {"a": TEXT}},
+            {"a": None},
+            {"a": 1},
+        ),
+        ({"oneOf": [TEXT | {"nullable": True}, WHOLE]}, None, True),
         (TEXT | {"format": "path"}, "/a b", 1),
         (TEXT | {"format": "uri-reference"}, "../a?b#c", "a b"),
         (TEXT | {"uniqueItems": True, "maxLength": 2.0, "minLength": None}, "ab", "abc"),

@@ -4,8 +4,9 @@ from dataclasses import replace
 import pytest
 
 from truetoken.cards import ModelCard
+from truetoken.engine.sampling import SamplingState
 from truetoken.errors import LoadError
-from truetoken.service import Limits
+from truetoken.service import Limits, Structured
 from truetoken.service.checks import Check
 from truetoken.service.defaults import generation_settings, server_defaults
 
@@ -57,3 +58,71 @@ def test_min_length_applies_where_it_counts_output_alone(is_encoder_decoder, exp
 def test_a_bad_override_stops_the_start():
     with pytest.raises(LoadError, match="--override-generation-config: max_new_tokens must be"):
         server_defaults({}, {"max_new_tokens": "many"}, CHECKS)
+
+
+@pytest.fixture
+def prepared(make_service, prepare):
+    return lambda settings, **options: prepare(
+        make_service(generation_config=settings), "one two", **options
+    )
+
+
+def test_settings_that_name_tokens_are_applied(prepared):
+    settings = {
+        "suppress_tokens": [5],
+        "begin_suppress_tokens": [6],
+        "bad_words_ids": [[7, 8], [2]],
+        "sequence_bias": [[[9], -1.5], [[10], 2.0]],
+        "exponential_decay_length_penalty": [3, 1.5],
+    }
+    call = prepared(settings, logit_bias={10: 1})
+    (request,) = call.requests
+    state = SamplingState(request, eos_ids=frozenset([2]), forced_first_id=None)
+    assert [sorted(state.after(out).banned) for out in ([], [1], [7])] == [[5, 6], [5], [5, 8]]
+    assert dict(request.sampling.logit_bias) == {9: -1.5, 10: 1}
+    assert (state.after([1] * 4).boost, call.warnings) == (0.5, ())
+    forced = SamplingState(request, eos_ids=frozenset([2]), forced_first_id=1)
+    assert sorted(forced.after([1]).banned) == [5, 6]
+    (allowing,) = prepared(settings, allowed_token_ids=[5, 6]).requests
+    assert (allowing.sampling.banned_after([]), allowing.sampling.banned_first_ids) == ([], ())
+
+
+def test_the_operator_can_lift_a_checkpoints_setting():
+    shipped = {"suppress_tokens": [5], "num_beams": 4}
+    defaults = server_defaults(shipped, {"suppress_tokens": [], "num_beams": 1}, CHECKS)
+    assert (defaults.token_rules.banned, defaults.unapplied) == ((), {"num_beams": 1})
+
+
+@pytest.mark.parametrize(
+    ("settings", "changed", "unchanged"),
+    [
+        ({"num_beams": 4}, {}, {"max_tokens": 0}),
+        ({"no_repeat_ngram_size": 3}, {"temperature": 0}, {"max_tokens": 0}),
+        ({"eta_cutoff": 0.1}, {}, {"temperature": 0}),
+        ({"penalty_alpha": 0.6}, {"temperature": 0}, {}),
+        ({"max_length": 20}, {}, {"max_tokens": 5}),
+        ({"min_length": 20}, {}, {"min_tokens": 0}),
+        ({"num_return_sequences": 2}, {}, {"n": 1}),
+        ({"top_p": 7}, {}, {"top_p": 1}),
+        ({"sequence_bias": [[[1, 2], 1.0]]}, {}, {"max_tokens": 0}),
+        ({"suppress_tokens": [10**9]}, {}, {"max_tokens": 0}),
+        ({"mirostat": 2}, {}, {"max_tokens": 0}),
+    ],
+)
+def test_a_default_that_we_lack_is_named_where_it_would_have_changed_the_reply(
+    prepared, settings, changed, unchanged
+):
+    (warning,) = prepared(settings, **changed).warnings
+    assert f"{next(iter(settings))}=" in warning
+    assert prepared(settings, **unchanged).warnings == ()
+
+
+def test_a_default_that_changes_nothing_is_never_named(prepared):
+    settings = {"num_beams": 1, "length_penalty": 2.0, "early_stopping": True, "min_length": 1}
+    settings |= {"no_repeat_ngram_size": 0, "max_length": 64, "return_dict_in_generate": True}
+    assert prepared(settings).warnings == ()
+
+
+def test_a_default_that_gives_way_to_a_grammar_is_named(prepared):
+    (warning,) = prepared({"stop_strings": "a"}, structured=Structured(choice=["a"])).warnings
+    assert "default stop was not applied" in warning

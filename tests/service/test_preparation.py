@@ -53,6 +53,11 @@ def test_every_other_cut_of_a_text_keeps_its_bos_and_ids_stay_as_given(make_serv
     assert asyncio.run(scored()).call.prepared.requests[0].prompt_ids == (1, *ids[-2:], 9)
 
 
+def test_a_cut_that_leaves_none_of_the_text_is_refused(make_service, prepare):
+    with pytest.raises(InvalidRequestError, match="none of the text"):
+        prepare(make_service(framed("<|im_start|> $A")), "a b c", truncate_prompt_tokens=1)
+
+
 def test_a_token_that_the_embedding_lacks_is_the_callers_mistake(make_service, prepare):
     service = make_service(vocab_size=30_000, context_len=100)
     rare = shared_tokenizer().decode([40_000])

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from truetoken.chat import arrangements
 from truetoken.chat.calls import CallStyle
 from truetoken.chat.control_tokens import secret_word
+from truetoken.chat.formats.hermes import HERMES
 from truetoken.chat.habits import Fields, Habits
 from truetoken.chat.jinja import RefusedError, Template
 from truetoken.chat.messages import SYSTEM_ROLES, Message, ToolCall
@@ -32,9 +33,11 @@ class Dialect:
 
     def __init__(self, template: Template, parsers: Parsers) -> None:
         self.template = template
-        self.calls, is_foreign = parsers.served_calls(template.source)
-        self.reasoning = parsers.reasoning(template.source)
-        self.habits = Habits(template, is_foreign=is_foreign)
+        found = parsers.calls_if_used(template.source)
+        self.calls, self.reasoning = found or HERMES, parsers.reasoning(template.source)
+        self.habits = Habits(template, is_foreign=False)
+        if found is None and self.habits.teaches_own_calls():
+            self.habits = Habits(template, is_foreign=True)
         self._anchor = secret_word()  # with a number, it shows where a call's name was rendered
 
     def render(

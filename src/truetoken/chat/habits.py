@@ -1,5 +1,6 @@
 """Finds out what a template does with each kind of message, by rendering made-up chats."""
 
+import re
 from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
@@ -33,6 +34,10 @@ _ASK, _AGAIN = _said("user", "(ask)"), _said("user", "(again)")
 _ANSWER = _said("assistant", "(answer)")
 _CALL = Message(role="assistant", tool_calls=(_call(_FIRST),))
 _RESULT = Message(role="tool", content="(result)", tool_call_id=_FIRST)
+# Signs of call formats that we cannot read.
+_FOREIGN = ("<function=", "<arg_key>", "<|channel|>", "tool▁call", "<|tool_call")
+_NAMED = re.compile(rf"(?<!\(){_FIRST}")
+_BARE_JSON = re.compile(rf'(?<!\[)\{{"name": "{_FIRST}"')
 
 
 class Habits:
@@ -47,6 +52,13 @@ class Habits:
         self._template = template
         self.shows_tools = "tools" in template.variables and not is_foreign
         self._knows_calls = "tool_calls" in template.source and not is_foreign
+
+    def teaches_own_calls(self) -> bool:
+        """For a template of no known format: whether it writes calls that Hermes' parser misses."""
+        if any(sign in self._template.source for sign in _FOREIGN):
+            return True
+        text = self._render(_ASK, _CALL) if self.shows_tools and self._knows_calls else None
+        return bool(text and _NAMED.search(text) and not _BARE_JSON.search(text))
 
     @cached_property
     def shows_calls(self) -> bool:

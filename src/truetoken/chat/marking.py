@@ -30,6 +30,8 @@ class Marker:
         written = {tag for form in calls for tag in (*form.tags, form.closer, *form.markers)}
         written |= {t for f in reasoning_formats() for t in (f.opener, f.closer, *f.markers)}
         known = written | {tag for form in calls for tag in form.result_tags}
+        # Harmony's markers also open and close turns, and its parser leaves none in a message.
+        written -= {tag for f in reasoning_formats() if f.answer_opener for tag in f.markers}
         markers = {
             text
             for text in added

@@ -14,9 +14,6 @@ from truetoken.errors import LoadError, plain, setting
 
 logger = logging.getLogger(__name__)
 
-# Signs of call formats that we cannot read, and whose templates would teach them to the model.
-_FOREIGN = ("<function=", "<arg_key>", "<|channel|>", "tool▁call", "<|tool_call")
-
 F = TypeVar("F", CallFormat, ReasoningFormat)
 
 
@@ -45,10 +42,9 @@ class Parsers:
     def reasoning(self, template: str) -> ReasoningFormat | None:
         return _choose(reasoning_formats(), self.reasoning_parser, template)
 
-    def served_calls(self, template: str) -> tuple[CallFormat, bool]:
-        """The format in which calls are read, and whether the template teaches another."""
-        found = self.calls(template) if self.tool_call_parser or _uses_tools(template) else None
-        return found or HERMES, found is None and any(sign in template for sign in _FOREIGN)
+    def calls_if_used(self, template: str) -> CallFormat | None:
+        """As `calls`, but a template that takes no tools says nothing about the format."""
+        return self.calls(template) if self.tool_call_parser or _uses_tools(template) else None
 
     def log(self, template: str, model: str) -> None:
         """Says which formats are used. Only the source is read, so a broken one does no harm."""
@@ -56,13 +52,12 @@ class Parsers:
         logger.info(
             "Chat formats of %s: tool calls %s, reasoning %s",
             model,
-            self.tool_call_parser or self.served_calls(template)[0].names[0],
+            self.tool_call_parser or (self.calls_if_used(template) or HERMES).names[0],
             self.reasoning_parser or (reasoning.names[0] if reasoning else "none"),
         )
         if _uses_tools(template) and self.calls(template) is None:
             logger.warning(
-                "The chat template of %s has tools in an unknown format. Calls are read in Hermes' "
-                "format, and others stay in the text; see %s",
+                "The chat template of %s has tools in an unknown format, so Hermes' is used; see %s",
                 model,
                 plain(setting("tool_call_parser")),
             )

@@ -37,6 +37,14 @@ class Defaults:
     token_rules: TokenRules
     unapplied: dict[str, Any]  # by the setting's name
 
+    def against_grammar(self, before: Options, after: Options) -> tuple[str, ...]:
+        """Names the defaults that were taken out of `before`, since they could break a grammar."""
+        return tuple(
+            f"The default {name} was not applied, since a grammar shapes this reply."
+            for name in self.options
+            if getattr(before, name) and getattr(after, name) is None
+        )
+
     def warnings(
         self, given: Options, settled: Options, prompt_len: int, context_len: int
     ) -> tuple[str, ...]:

@@ -70,8 +70,10 @@ class CallPreparer:
         )
         check_prefill_copies(prompts, best_of)
         grammars = self._grammars(prompts, options)
+        warnings = tuple(dict.fromkeys(text for prompt in prompts for text in prompt.warnings))
         if grammar := next(filter(None, grammars), None):
-            options = _fit_for_grammar(options, given, grammar.param)
+            settled, options = options, _fit_for_grammar(options, given, grammar.param)
+            warnings += self._defaults.against_grammar(settled, options)
         if options.suffix and self._infill and not options.ignore_eos:
             ends = (i for i in self._infill.end_ids if i < self._card.vocab_size)
             options = replace(options, stop_token_ids=(*(options.stop_token_ids or ()), *ends))
@@ -100,7 +102,6 @@ class CallPreparer:
             for prompt, seed, grammar in zip(prompts, seeds, grammars, strict=True)
             for candidate in range(best_of)
         )
-        warnings = tuple(dict.fromkeys(text for prompt in prompts for text in prompt.warnings))
         if given.mean_gen_len is None:
             warnings += cut_warnings(prompts, options)
         shortest = 0 if self._card.is_encoder_decoder else min(len(p.ids) for p in prompts)

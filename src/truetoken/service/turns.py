@@ -3,12 +3,16 @@
 from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate, pairwise
 
-from truetoken.chat.messages import SYSTEM_ROLES, Message
+from truetoken.chat.messages import SYSTEM_ROLES, Message, ToolCall
 
 # Dropping changes the start of the prompt, so all that stays is read again. Large steps make that
 # rare, and this share still leaves a quarter of the room to the newest turns.
 _STEP_SHARE = 0.75
 _ASK, _ANSWER = Message(role="user", content="a"), Message(role="assistant", content="a")
+_ROUND = (
+    Message(role="assistant", tool_calls=(ToolCall(id="a", name="a", arguments="{}"),)),
+    Message(role="tool", content="a", tool_call_id="a"),
+)
 
 
 def recent_turns(
@@ -20,12 +24,20 @@ def recent_turns(
     """The messages without as many steps of old turns as it takes to fit `room` tokens.
 
     The steps are laid out from the chat's start, so that each request of a growing chat finds the
-    same ones and shares its prefix with the last. System messages stay, as does the last turn.
+    same ones and shares its prefix with the last. System messages stay, as does the last question.
     """
     first = next((n for n, m in enumerate(messages) if m.role not in SYSTEM_ROLES), len(messages))
-    fixed = chat_length([*messages[:first], _ASK])
-    each = max(chat_length([*messages[:first], _ASK, _ANSWER, _ASK]) - fixed, 0) // 2
-    sizes = (0 if m.role in SYSTEM_ROLES else each + text_length(_text_of(m)) for m in messages)
+    head = [*messages[:first], _ASK]
+    fixed = chat_length(head)
+    # What the template adds to each message, and to each call with its result.
+    per_message, per_call = max(chat_length([*head, _ANSWER, _ASK]) - fixed, 0) // 2, 0
+    if any(message.tool_calls for message in messages):
+        per_call = max(chat_length([*head, *_ROUND]) - fixed - 2 * per_message, 0)
+    sizes = (
+        (per_message + per_call * len(m.tool_calls) + text_length(_text_of(m)))
+        * (m.role not in SYSTEM_ROLES)
+        for m in messages
+    )
     before = [0, *accumulate(sizes)]  # the tokens before each message, roughly
     kept = list(messages)
     starts = list(_steps(messages, before, _STEP_SHARE * (room - fixed)))
@@ -45,8 +57,9 @@ def _steps(messages: Sequence[Message], before: list[int], step: float) -> Itera
     for start, end in _parts(messages, before, step):
         if before[end] - before[last] > step and before[start] > before[last]:
             yield (last := start)
-    if start != last:
-        yield start
+    # The sizes are estimates, so even a turn that seemed small may have to come apart.
+    rounds = _rounds(messages, start, len(messages))
+    yield from (at for at in (start, *rounds[-1:]) if at > last)
 
 
 def _parts(
@@ -59,14 +72,15 @@ def _parts(
     """
     turns = [n for n, message in enumerate(messages) if message.role == "user"]
     for start, end in pairwise([*turns, len(messages)]):
-        rounds, has_results = [], False
-        for at in range(start, end) if before[end] - before[start] > step else ():
-            if messages[at].role == "assistant" and has_results:
-                rounds.append(at)
-            has_results = messages[at].role == "tool" or (
-                has_results and messages[at].role in SYSTEM_ROLES
-            )
-        yield from pairwise([start, *rounds, end])
+        is_large = before[end] - before[start] > step
+        yield from pairwise([start, *(_rounds(messages, start, end) if is_large else ()), end])
+
+
+def _rounds(messages: Sequence[Message], start: int, end: int) -> list[int]:
+    """Where the assistant goes on after results."""
+    spoken = (n for n in range(start, end) if messages[n].role not in SYSTEM_ROLES)
+    pairs = ((n, messages[before].role, messages[n].role) for before, n in pairwise(spoken))
+    return [n for n, *roles in pairs if roles == ["tool", "assistant"]]
 
 
 def _from(messages: Sequence[Message], start: int) -> list[Message]:

@@ -36,6 +36,13 @@ _LOOKS_LIKE = {
     "object": r"\{(?s:.*)\}",
     "array": r"\[(?s:.*)\]",
 }
+# A grammar must know a string from such a value before its closing tag, since llguidance's lexer
+# never steps back.
+_BEGINS_LIKE = {
+    **{kind: rf"({regex})(\n(?s:.*))?" for kind, regex in _LOOKS_LIKE.items()},
+    "object": r"\{(?s:.*)",
+    "array": r"\[(?s:.*)",
+}
 
 
 class QwenXml(CallFormat):
@@ -203,7 +210,7 @@ class _Parameters(Syntax):
         end = quote(f"\n{_END_PARAMETER}\n")
         cases = [{"type": "string"}] if schema in ({}, True) else self.cases(schema)
         kinds = {case["type"].replace("integer", "number") for case in cases} - {"string"}
-        typed = " | ".join(f"/{_LOOKS_LIKE[kind]}/" for kind in sorted(kinds))
+        typed = " | ".join(f"/{_BEGINS_LIKE[kind]}/" for kind in sorted(kinds))
         options = []
         for case in cases:
             if case["type"] == "string":
