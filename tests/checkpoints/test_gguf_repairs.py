@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from gguf_files import PIECES, byte_vocabulary, llama_parts, logprobs, write, write_llama
 
-from truetoken import LLM, LoadError
+from truetoken import LLM, LoadError, TruetokenWarning
 from truetoken.checkpoints.checkpoint import open_checkpoint
 from truetoken.checkpoints.files import content_digest, short_digest
 from truetoken.models.native import describe
@@ -102,6 +102,12 @@ def test_a_list_of_eos_ids_ends_replies(tmp_path):
 def test_suppressed_tokens_become_a_generation_setting(tmp_path):
     path = write_llama(tmp_path / "a.gguf", {"tokenizer.ggml.suppress_tokens": [7, 9, 9999]})
     assert opened(path).generation_config["suppress_tokens"] == [7, 9]
+
+
+def test_a_sampling_default_that_is_no_number_is_named_in_replies(tmp_path):
+    path = write_llama(tmp_path / "a.gguf", {"general.sampling.sequence": "temperature;top_k"})
+    with LLM(path, threads=1) as llm, pytest.warns(TruetokenWarning, match="sequence"):
+        llm.generate("he", max_tokens=1)
 
 
 def test_a_token_that_is_there_twice_has_one_id_and_two_texts(tmp_path):

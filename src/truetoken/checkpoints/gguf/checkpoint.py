@@ -203,5 +203,8 @@ def _check_all_is_read(translation: Translation, architecture: str) -> None:
 
 def _sampling(header: Header) -> dict[str, Any]:
     """What the converter kept of generation_config.json. The service checks the values."""
-    kept = Metadata(header.path, header.metadata, "general.sampling.").values
-    return {_SAMPLING_NAMES.get(k, k): v for k, v in kept.items() if isinstance(v, int | float)}
+    keys = Metadata(header.path, header.metadata, "general.sampling.")
+    return {
+        _SAMPLING_NAMES.get(key, key): value if isinstance(value, int | float) else keys.show(key)
+        for key, value in keys.values.items()
+    }
