@@ -57,7 +57,7 @@ class Parsers:
         )
         if _uses_tools(template) and self.calls(template) is None:
             logger.warning(
-                "The chat template of %s has tools in an unknown format, so Hermes' is used; see %s",
+                "The template of %s has tools in an unknown format, so Hermes' is used; see %s",
                 model,
                 plain(setting("tool_call_parser")),
             )
