@@ -4,7 +4,9 @@ import random
 
 import pytest
 from chat.test_formats import FAMILIES, FINAL, ask
+from tiny_model import tiny_model
 
+from truetoken import LLM
 from truetoken.chat.format import reasoning_formats
 from truetoken.text.answer_stops import AnswerStops
 from truetoken.types import Finish
@@ -64,3 +66,19 @@ def test_where_the_tokens_end_changes_nothing(form):
         shown, stop = read([text], stops, is_open)
         assert read(text, stops, is_open) == (shown, stop)
         assert text.startswith(shown + stop) if stop else shown == text
+
+
+@pytest.mark.parametrize("speculation", [False, True])
+def test_the_library_does_not_stop_inside_the_reasoning(speculation):
+    template = "{{ messages[0].content }}{{ '<think>' if opens }}"
+    with LLM(tiny_model(), chat_template=template, speculation=speculation, threads=1) as llm:
+
+        def chat(opens, **options):
+            options |= {"temperature": 0, "max_tokens": 40, "allowed_token_ids": range(65, 69)}
+            return llm.chat("abcd" * 9, chat_template_kwargs={"opens": opens}, **options)
+
+        stops = list("abcd")
+        assert chat(False, stop=stops).stop_reason in stops
+        stopped = chat(True, stop=stops)
+        assert (stopped.stop_reason, stopped.reasoning) == (None, chat(True).reasoning)
+        assert len(stopped.reasoning) == 40
