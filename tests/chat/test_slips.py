@@ -1,9 +1,14 @@
 """The slips that models make give the call that was meant or none, and never other arguments."""
 
-import pytest
-from chat.test_formats import ask, calls_of
+import json
+import random
 
+import pytest
+from chat.test_formats import ask, calls_of, read
+
+from truetoken.chat.parts import CallPart
 from truetoken.service import ToolCall
+from truetoken.types import Finish
 
 RING = {"properties": {"bell": {"type": "string"}, "times": {"type": "integer"}}}
 TOOLS = [{"function": {"name": "ring", "parameters": RING}}]
@@ -58,6 +63,10 @@ def test_a_value_may_quote_the_tags(value):
     [
         BELL + "<parameter=other>\n2\n" + END,
         BELL + BELL + END,
+        BELL + END + BELL.replace("north", "south") + END,
+        BELL.rstrip() + TIMES + END,
+        BELL + "  " + TIMES + END,
+        BELL + "<parameter=times>2" + END,
         BELL + END + END,
         BELL + TIMES + END + "more\n" + END,
     ],
@@ -65,6 +74,18 @@ def test_a_value_may_quote_the_tags(value):
 def test_a_call_with_two_readings_stays_text(body):
     choice = ask("qwen_xml", OPEN + body + CLOSE, tools=TOOLS)
     assert (choice.content, choice.tool_calls) == (OPEN + body + CLOSE, [])
+
+
+def test_no_loss_of_tags_gives_other_arguments_in_any_pieces():
+    rng, form = random.Random(0), ask("qwen_xml", tools=TOOLS).prompt.reply_format
+    call = ["<tool_call>\n", "<function=ring>\n", BELL, END, TIMES, END, "</function>\n"]
+    pieces = ["<think>\nHm.\n", "</think>\n\n", *[*call, "</tool_call>\n"] * 2]
+    for _ in range(400):
+        text = "".join(piece for piece in pieces if piece in (BELL, TIMES) or rng.random() < 0.8)
+        parts = read(form, text, (), Finish.EOS_TOKEN)
+        assert read(form, text, range(len(text)), Finish.EOS_TOKEN) == parts
+        calls = [json.loads(part.text) for part in parts if isinstance(part, CallPart)]
+        assert all(arguments == MEANT[1] for arguments in calls), text
 
 
 def test_a_grammar_lets_no_value_swallow_the_next_parameter():

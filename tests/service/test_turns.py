@@ -12,7 +12,8 @@ from truetoken.config import EngineConfig
 from truetoken.loading import load
 from truetoken.service import Chat, Message, Options, Service, ServiceConfig, ToolCall
 
-TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}assistant:"
+TEMPLATE = """\
+{% for m in messages %}{{ m.role }}: {{ m.content }}{{ m.reasoning }}</s>{% endfor %}assistant:"""
 SYSTEM = Message(role="system", content="Be brief.")
 
 
@@ -69,6 +70,15 @@ def test_an_agents_one_long_turn_loses_its_old_rounds_and_keeps_its_task(shown):
         assert f"<{number}>" in text
         starts.add(text[:160])
     assert 1 < len(starts) < 15
+
+
+def test_the_reasoning_of_an_agents_rounds_counts_towards_a_step(make_service, prepare):
+    config = ServiceConfig(chat_template=TEMPLATE)
+    service = make_service(byte_tokenizer(), config=config, context_len=8000)
+    call = ToolCall(id="1", name="f", arguments="{}")
+    one = [Message(role="assistant", reasoning="a" * 500, tool_calls=(call,)), said("tool", "7")]
+    chat = Chat(messages=[said("user", "Task."), *one * 15])
+    assert 2000 < len(prepare(service, chat, mean_gen_len=0).prompts[0].ids) <= 8000
 
 
 def test_a_cut_that_the_caller_did_not_ask_for_is_named_or_forbidden(shown):

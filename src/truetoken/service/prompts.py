@@ -173,8 +173,10 @@ class PromptReader:
             shorter = replace(chat, messages=messages)
             try:
                 return len(self._encode(shorter, options, with_offsets=False, cuts=()).ids)
-            except ContextLengthError as error:
-                return error.num_tokens
+            except InvalidRequestError as error:
+                if error.code != "context_length_exceeded":
+                    raise
+                return self._card.context_len + 1
 
         self._check_size(chat)
         messages = read_messages(chat.messages)

@@ -1,7 +1,9 @@
 """Drops the oldest turns of a chat that has outgrown the context."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from itertools import accumulate, pairwise
+from operator import add
 
 from truetoken.chat.messages import SYSTEM_ROLES, Message, ToolCall
 
@@ -33,21 +35,21 @@ def recent_turns(
     per_message, per_call = max(chat_length([*head, _ANSWER, _ASK]) - fixed, 0) // 2, 0
     if any(message.tool_calls for message in messages):
         per_call = max(chat_length([*head, *_ROUND]) - fixed - 2 * per_message, 0)
-    sizes = (
+    sizes = [
         (per_message + per_call * len(m.tool_calls) + text_length(_text_of(m)))
         * (m.role not in SYSTEM_ROLES)
         for m in messages
+    ]
+    # Templates keep the reasoning before a call, but only until the user speaks again.
+    thoughts = (
+        text_length(str(m.reasoning)) if m.reasoning and m.tool_calls else 0 for m in messages
     )
-    before = [0, *accumulate(sizes)]  # the tokens before each message, roughly
-    kept = list(messages)
-    starts = list(_steps(messages, before, _STEP_SHARE * (room - fixed)))
-    for start in starts:
-        # Rendering what is far too long would multiply the steps by the messages.
-        if before[-1] - before[start] <= 2 * room or start == starts[-1]:
-            kept = _from(messages, start)
-            if chat_length(kept) <= room:
-                break
-    return kept
+    fewest = [0, *accumulate(sizes)]  # the tokens before each message, roughly
+    most = [0, *accumulate(map(add, sizes, thoughts))]
+    *starts, last = _steps(messages, most, _STEP_SHARE * (room - fixed))
+    starts = [start for start in starts if fewest[-1] - fewest[start] <= 2 * room]
+    found = bisect_left(starts, True, key=lambda start: chat_length(_from(messages, start)) <= room)
+    return _from(messages, [*starts, last][found])
 
 
 def _steps(messages: Sequence[Message], before: list[int], step: float) -> Iterator[int]:
@@ -94,5 +96,4 @@ def _from(messages: Sequence[Message], start: int) -> list[Message]:
 
 
 def _text_of(message: Message) -> str:
-    """Without the reasoning, which most templates drop from earlier turns."""
     return (message.content or "") + "".join(call.name + call.text for call in message.tool_calls)

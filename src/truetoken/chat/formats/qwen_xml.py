@@ -139,27 +139,32 @@ class _ValueReader:
         One line break at each end belongs to the tags. All other whitespace is the value's.
         """
         text, num_quoted = self._text, 0  # of the quoted parameters, those not yet closed
+        _refuse_if(self._takes_slips and key in self._seen)  # two calls may have run together
         self._seen.add(key)
         has_own_lines = bool((yield from text.accept("\n")))
-        tags = [f"\n{_END_PARAMETER}", _END_PARAMETER]
-        slips = (_PARAMETER, _END_FUNCTION) if self._takes_slips else ()
-        tags += [f"\n{tag}" for tag in (*slips, _FUNCTION) if slips]
-        tags += () if has_own_lines else slips
-        tag = yield from text.accept(*slips)  # an empty value's line break has been read already
+        names_a_due_key = False
+        slips = (_PARAMETER, _END_FUNCTION, _FUNCTION) if self._takes_slips else ()
+        tags = [_END_PARAMETER, *(f"\n{tag}" for tag in (_END_PARAMETER, *slips))]
+        tags += slips[:1] if has_own_lines else slips
+        # An empty value's line break has been read already.
+        tag = first = yield from text.accept(*slips)
         while True:
             if not tag:
                 yield from text.until(*tags, sink=out)
                 tag = yield from text.expect(*tags)
+            is_placed = bool(first) or tag.startswith("\n") or not has_own_lines  # as a real tag is
             if tag.endswith(_FUNCTION):  # the value quotes a whole call
                 rest = (yield from text.through(_END_FUNCTION)) + _END_FUNCTION
             elif tag.endswith(_PARAMETER):
                 name = yield from text.run(_NAME)
                 rest = name + (yield from text.accept(">"))
+                is_due = name not in self._seen and (name in self._listed or not self._listed)
+                names_a_due_key |= is_due
                 if rest != name and (not has_own_lines or (yield from text.peek("\n"))):
-                    if name not in self._seen and (name in self._listed or not self._listed):
+                    if is_due and is_placed:
                         self._has_slipped = True
                         return name
-                    num_quoted += 1
+                    num_quoted += is_due or is_placed
             elif tag.endswith(_END_FUNCTION):
                 rest = (yield from text.run()) + (yield from text.accept(_END_CALL))
                 rest += yield from text.run()
@@ -169,7 +174,7 @@ class _ValueReader:
             else:
                 rest = yield from text.run()
                 if (yield from text.peek(*_AFTER_A_VALUE)) or text.ends_inside(*_AFTER_A_VALUE):
-                    _refuse_if(num_quoted > 0)
+                    _refuse_if(num_quoted > 0 or (names_a_due_key and not is_placed))
                     return (yield from self.next_key())
                 is_doubled = rest.endswith("\n") and (yield from text.accept(_END_PARAMETER))
                 # This may close what was taken for a slip, or may be one tag too many.
@@ -177,10 +182,10 @@ class _ValueReader:
                 num_quoted = max(num_quoted - 1, 0)
                 if is_doubled:
                     out(tag + rest[:-1])
-                    tag = f"\n{_END_PARAMETER}"
+                    tag, first = f"\n{_END_PARAMETER}", ""
                     continue
             out(tag + rest)
-            tag = ""
+            tag = first = ""
 
 
 def _refuse_if(is_ambiguous: bool) -> None:
