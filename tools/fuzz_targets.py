@@ -11,15 +11,15 @@ from itertools import pairwise, product, starmap
 from pathlib import Path
 from types import SimpleNamespace
 
+from truetoken.api.anthropic.blocks import BlockReader
 from truetoken.api.anthropic.request import MessagesRequest
 from truetoken.api.body import BodyReader
 from truetoken.api.caikit.bodies import GenerationBody, TaskReader
+from truetoken.api.conversation import objects
 from truetoken.api.json_text import parse_object
 from truetoken.api.openapi import takes
-from truetoken.api.responses.items import add_item
+from truetoken.api.responses.items import ItemReader
 from truetoken.api.responses.request import ResponsesRequest
-from truetoken.api.responses.tools import Tools
-from truetoken.api.turns import objects
 from truetoken.chat.format import call_formats, reasoning_formats
 from truetoken.chat.parts import CallPart, join_parts
 from truetoken.chat.reply import CallRules, ReplyFormat, ReplyReader
@@ -58,16 +58,22 @@ def depth_of(value):
 
 
 def translate_response(data):
-    request, messages = READER.parse(data, ResponsesRequest), []
+    request = READER.parse(data, ResponsesRequest)
+    reader = ItemReader(request, LIMITS.max_prompt_chars)
+    reader.tools.declare(request.tools)
     for item, where in objects(request.input, "input"):
-        add_item(messages, item, where, request.warn)
-    tools = Tools(request.tools, request.warn)
-    return request.chat(messages, tools), request.options(64), request.echo(tools)
+        reader.read(item, where)
+    reader.finish()
+    return request.echo(), request.chat(reader), request.options(reader, 64)
 
 
 def translate_message(data):
     request = READER.parse(data, MessagesRequest)
-    return request.chat(request.conversation(None)), request.options()
+    reader = BlockReader(request, LIMITS.max_prompt_chars)
+    reader.read_head(request.system, request.tools)
+    reader.read_turns(request.messages)
+    reader.finish()
+    return request.chat(reader), request.options()
 
 
 def body(data):

@@ -1,12 +1,15 @@
 """What agents put in a conversation on Responses and Messages: tools, media and foreign items."""
 
 import base64
+import collections
+import functools
 import json
+import random
 import typing
 
 import pytest
-from anthropic.types.beta import BetaContentBlockParam
-from openai.types.responses import Response, ResponseInputItemParam, ResponseStreamEvent
+from anthropic.types.beta import BetaContentBlockParam, BetaToolUnionParam
+from openai.types.responses import Response, ResponseInputItemParam, ResponseStreamEvent, ToolParam
 from parrot import parrot_server
 from pydantic import TypeAdapter
 
@@ -260,6 +263,42 @@ def example(kind):
     if origin in (typing.Required, typing.Union, typing.Annotated):
         return example(inner[0])
     return {str: "a", int: 1, float: 1, bool: True, object: {}, dict: {}}.get(origin or kind, [])
+
+
+def full_example(kind, rng):
+    """A value of one of an SDK's types with all of its fields, a few of them of a wrong type."""
+    origin, inner = typing.get_origin(kind), typing.get_args(kind)
+    if rng.random() < 0.04:
+        return rng.choice([None, 1, True, "", "a", [], [1], [[]], [{}], {}, {"type": []}])
+    if origin is typing.Literal:
+        return rng.choice(inner)
+    if hasattr(kind, "__required_keys__"):
+        return {k: full_example(v, rng) for k, v in hints_of(kind).items()}
+    if origin is typing.Union:
+        return full_example(rng.choice(inner), rng)
+    if inner and origin not in (dict, typing.IO):
+        return [full_example(inner[0], rng)]
+    return example(kind)
+
+
+hints_of = functools.cache(typing.get_type_hints)
+
+
+def test_no_item_block_or_tool_with_a_wrong_field_is_a_fault_of_ours(api):
+    rng, statuses = random.Random(0), collections.Counter()
+    for _ in range(400):
+        tool, item = (full_example(kind, rng) for kind in (ToolParam, ResponseInputItemParam))
+        statuses[
+            api.post(RESPONSES, input=[ASK, DONE, item, ASK], tools=[KNOCK, tool]).status_code
+        ] += 1
+        tool, block = (
+            full_example(kind, rng) for kind in (BetaToolUnionParam, BetaContentBlockParam)
+        )
+        turn = {"role": rng.choice(["user", "assistant", "system"]), "content": [block]}
+        body = {"messages": [ASK, DONE, turn, ASK], "tools": [FIND, tool], "max_tokens": 1}
+        statuses[api.post(MESSAGES, **body).status_code] += 1
+    assert statuses.keys() <= {200, 400, 404}
+    assert statuses[200] > statuses[400] > 40
 
 
 def test_every_item_that_openais_sdk_knows_can_be_in_a_history(api):

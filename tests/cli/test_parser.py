@@ -66,6 +66,8 @@ def test_a_config_files_values_arrive_as_they_were_typed(tmp_path):
     assert (given["engine"].revision, given["chosen"].vllm.enforce_eager) == ("1.10", False)
     for text, words in [
         ("api-key: a\napi_key: b", "twice"),
+        ("api-key:", "api-key has no value"),
+        ("api_key: []", "api_key has no value"),
         ("port: [1, 2]", "one value"),
         ("trust-remote-code: maybe", "neither true nor false"),
         ("api-key: secret: x", "not YAML, at line 1$"),

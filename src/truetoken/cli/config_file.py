@@ -19,6 +19,12 @@ def read_config_file(path: str, settings: Sequence[Setting]) -> dict[Setting, li
             name = "--" + key.replace("_", "-").removeprefix("--")
             if (setting := by_name.get(name)) is None:
                 raise ValueError(f"it has {key!r}, and there is no flag {name}")
+            if not values:
+                if name.startswith(
+                    "--api-key"
+                ):  # or a template's unset variable would open the server
+                    raise ValueError(f"{key} has no value")
+                continue
             if setting in texts:
                 raise ValueError(f"it gives {name} twice")
             if is_sequence and not setting.is_list:
@@ -34,7 +40,7 @@ def read_config_file(path: str, settings: Sequence[Setting]) -> dict[Setting, li
 
 
 def _entries(source: str) -> list[tuple[str, list[str], bool]]:
-    """Each key, its texts, and whether they are a list. A key without a value is left out.
+    """Each key, its texts, and whether they are a list.
 
     A scalar is taken as it is written: as a YAML value, `010` would be 8 and `1.10` would be 1.1.
     """
@@ -52,9 +58,9 @@ def _entries(source: str) -> list[tuple[str, list[str], bool]]:
         entries = []
         for key, node in root.value if root else ():
             is_sequence = isinstance(node, yaml.SequenceNode)
-            if node.tag != "tag:yaml.org,2002:null":
-                texts = list(map(text_of, node.value if is_sequence else [node]))
-                entries.append((text_of(key), texts, is_sequence))
+            items = node.value if is_sequence else [node]
+            texts = [text_of(item) for item in items if item.tag != "tag:yaml.org,2002:null"]
+            entries.append((text_of(key), texts, is_sequence))
         return entries
     except (yaml.YAMLError, RecursionError, TypeError) as error:
         # YAML's own message quotes the line, which may hold a key.
