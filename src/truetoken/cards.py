@@ -11,6 +11,9 @@ class AdapterCard(NamedTuple):
     name: str
     path: str
     id: str  # a hash of its content
+    # Its own, where they differ from the base's.
+    chat_templates: Mapping[str, str] | None = None
+    generation_config: Mapping[str, Any] | None = None
 
 
 class LoadedAdapter(NamedTuple):

@@ -96,7 +96,10 @@ def test_what_has_no_effect_on_text_is_accepted(llm, tmp_path):
     output = load_file(tiny_model() / "model.safetensors")["lm_head.weight"]
     extra = {"base_model.model.lm_head.weight": output}
     extra |= lora("base_model.model.model.visual.blocks.0.attn.qkv") | lora(f"{LAYER}.unused", 0)
-    plain, padded = write_adapter(tmp_path / "a"), write_adapter(tmp_path / "b", extra=extra)
+    plain, padded = (
+        write_adapter(tmp_path / "a", something_off=None),
+        write_adapter(tmp_path / "b", extra=extra),
+    )
     first, second = (llm.with_adapter(path).distributions("abc") for path in (plain, padded))
     assert np.array_equal(first, second)
 
@@ -150,11 +153,16 @@ def test_what_only_the_base_can_set_is_refused_beside_it(llm, tmp_path, file, co
         llm.with_adapter(tmp_path)
 
 
-def test_an_unused_template_draws_a_warning(llm, tmp_path, caplog):
-    write_adapter(tmp_path, something_off=None)
-    (tmp_path / "chat_template.jinja").write_text("{{ messages[0].content }}")
-    llm.with_adapter(tmp_path)
-    assert "a chat template of its own" in caplog.text
+def test_beside_the_base_it_brings_its_own_template_and_defaults(llm, tmp_path):
+    chat, plain = [{"role": "user", "content": "a"}], llm.with_adapter(write_adapter(tmp_path))
+    (tmp_path / "chat_template.jinja").write_text("<{{ messages[0].content }}>")
+    (tmp_path / "generation_config.json").write_text(json.dumps({"max_new_tokens": 3}))
+    own = llm.with_adapter(tmp_path)
+    assert own.detokenize(own.tokenize(chat)) == "<a>"
+    assert len(own.generate("a", ignore_eos=True).tokens) == 3
+    assert own.fingerprint != plain.fingerprint
+    for other in (llm, plain):
+        assert other.detokenize(other.tokenize(chat)) == "user: a</s>assistant:"
 
 
 def test_as_the_model_it_brings_its_own_tokenizer_and_defaults(tmp_path):

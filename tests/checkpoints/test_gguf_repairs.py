@@ -50,13 +50,20 @@ def test_a_sound_file_is_identified_by_its_bytes_alone(tmp_path):
     assert checkpoint.identity == checkpoint.read_tokenizer().identity == hash_of_bytes(path)
 
 
-@pytest.mark.parametrize("adds_bos", [True, False])
-def test_chats_get_bos_where_texts_do(tmp_path, adds_bos):
-    keys = {"tokenizer.ggml.add_bos_token": adds_bos, "tokenizer.chat_template": NO_BOS_TEMPLATE}
+@pytest.mark.parametrize(
+    ("adds_bos", "opening", "first"),
+    [(True, "", [2]), (True, "{{ bos_token }}", [2]), (True, "<s>", [2]), (False, "", [])],
+)
+def test_a_chat_gets_one_bos_where_a_text_does(tmp_path, adds_bos, opening, first):
+    template, chat = opening + NO_BOS_TEMPLATE, [{"role": "user", "content": "he"}]
+    keys = {"tokenizer.ggml.add_bos_token": adds_bos, "tokenizer.chat_template": template}
     path = write_llama(tmp_path / "a.gguf", keys)
-    tokenizer = opened(path).read_tokenizer()
-    assert tokenizer.adds_bos_to_chats == adds_bos
-    assert (tokenizer.identity != hash_of_bytes(path)) == adds_bos
+    for settings in ({}, {"chat_template": NO_BOS_TEMPLATE}):
+        with LLM(path, threads=1, **settings) as llm:
+            assert llm.tokenize(chat) == [*first, 259, 260]
+            assert llm.tokenize(chat, add_special_tokens=True) == [*first, 259, 260]
+    is_repaired = opened(path).read_tokenizer().identity != hash_of_bytes(path)
+    assert is_repaired == (adds_bos and not opening)
 
 
 @pytest.mark.parametrize(

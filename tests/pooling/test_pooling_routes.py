@@ -106,6 +106,17 @@ def test_coheres_route_cuts_long_documents_and_names_them(server):
     assert "warnings" not in asked
 
 
+def test_the_operator_can_have_long_inputs_cut_and_named(server):
+    texts = ["a " * 99, "b", "c " * 99]
+    with start_server(tiny_encoder(), "--auto-truncate") as cutting:
+        reply = cutting.reply(EMBEDDINGS, input=texts)
+        assert cutting.post(EMBEDDINGS, input=texts, truncate=False).status_code == 400
+        pairs = cutting.reply("/score", text_1=texts[0], text_2=texts[1:])
+    assert reply["data"] == server.reply(EMBEDDINGS, input=texts, truncate=True)["data"]
+    assert reply["warnings"][0].endswith("48 tokens: input[0], input[2].")
+    assert pairs["warnings"][0].endswith("48 tokens: text_1, text_2[1].")
+
+
 def test_fields_of_documents_that_are_not_read_are_named(server):
     documents = [{"text": "a"}, {"text": "b", "title": "c", "id": None}, {"text": "d", "title": ""}]
     (warning,) = server.reply("/rerank", query="a", documents=documents)["warnings"]

@@ -61,12 +61,16 @@ class Adapters(Mapping[str, object]):
         if rank > (config.max_lora_rank or rank):
             adapter.fail(f"its rank is {rank}, and {setting('max_lora_rank')} is lower")
         self._check_tokens(adapter)
-        self._warn_of_template(adapter)
         is_rounded = config.lora_dtype in ("float16", "bfloat16")
         id_ = short_digest(adapter.identity, config.lora_dtype) if is_rounded else adapter.identity
+        templates, settings = self._own_templates(adapter), adapter.generation_config
+        settings = None if settings == base.generation_config else settings
+        if templates is not None or settings is not None:
+            id_ = short_digest(id_, templates, settings)
         weights = self._by_id.get(id_) or self._backend.pack_adapter(adapter, config.lora_dtype)
         logger.info("Adapter %s: %d modules, of rank up to %d", name, len(adapter.modules), rank)
-        return LoadedAdapter(AdapterCard(name, path, id_), self._by_id.setdefault(id_, weights))
+        card = AdapterCard(name, path, id_, templates, settings)
+        return LoadedAdapter(card, self._by_id.setdefault(id_, weights))
 
     def _check_tokens(self, adapter: PeftAdapter) -> None:
         """The vocabulary and the EOS tokens are the engine's, and so the base's."""
@@ -84,11 +88,6 @@ class Adapters(Mapping[str, object]):
                 f"it ends replies with the token {others[0]}, unlike the base, {SERVE_ALONE}"
             )
 
-    def _warn_of_template(self, adapter: PeftAdapter) -> None:
+    def _own_templates(self, adapter: PeftAdapter) -> dict[str, str] | None:
         templates = files.read_chat_templates(adapter.folder, files.read_config(adapter.folder))
-        if templates.get("default") not in (None, self._tokenizer.chat_template):
-            logger.warning(
-                "%s has a chat template of its own, and on a shared model the base's is used; "
-                "give it with --chat-template, or serve the adapter as the model itself",
-                adapter.name,
-            )
+        return templates if templates and templates != self._tokenizer.chat_templates else None

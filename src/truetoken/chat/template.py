@@ -107,6 +107,9 @@ class ChatTemplate:
             ids = self._tokenizer.encode(plain[start:end], add_special_tokens=False)
         else:
             ids = self._marker.controls.encode(plain[start:end], {at - start for at in marked_at})
+        bos = self._tokenizer.bos_id
+        if self._tokenizer.adds_bos_to_chats and bos is not None and ids[:1] != [bos]:
+            ids = [bos, *ids]
         ids = self._add_special_tokens(ids) if add_special_tokens else ids
         calls = CallRules(dialect.calls, use, has_answer_form) if use else None
         # A marker that stayed text, at the end of a user's message, must not open the reasoning.

@@ -172,6 +172,7 @@ class PoolingCall:
             "max_tokens_per_doc": lambda name, x: check.count(name, x) or None,
         }
         given = {name: value for name, value in vars(self.options).items() if value is not None}
+        given.setdefault("auto_truncate", self.service.auto_truncate)
         plain = {name: rules[name](name, value) for name, value in given.items()}
         return replace(self, options=PoolingOptions(**plain), call_id=secrets.token_hex(16)), card
 

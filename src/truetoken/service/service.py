@@ -55,9 +55,18 @@ class Service:
         self.workers = Workers()
         self._generator = generator
         self._sandbox = GrammarWorkers(try_grammar)
-        self._preparer = CallPreparer(card, tokenizer, config)
-        self._splitter = Splitter(card, tokenizer, self._preparer.reader, config.limits)
         self._scoring = ScoringPreparer(card, config.limits)
+        self._config = config
+        self._build_readers()
+
+    def _build_readers(self) -> None:
+        """These depend on the chat template and the generation settings."""
+        self._preparer = CallPreparer(self.card, self.tokenizer, self._config)
+        self._splitter = Splitter(self.card, self.tokenizer, self._preparer.reader, self.limits)
+
+    @property
+    def auto_truncate(self) -> bool:
+        return self._config.auto_truncate
 
     @property
     def healthy(self) -> bool:
@@ -68,12 +77,18 @@ class Service:
         return self._preparer.reader.template_source
 
     def with_adapter(self, adapter: LoadedAdapter) -> "Service":
-        """It shares the engine, the tokenizer and the settings with this one."""
-        name, path, id_ = adapter.card
+        """It shares the engine, the vocabulary and the operator's settings with this one."""
+        name, path, id_, templates, generation_config = adapter.card
         adapted, fingerprint = copy.copy(self), f"{self.card.fingerprint}-lora-{id_}"
         adapted.card = replace(self.card, name=path, fingerprint=fingerprint, adapters=())
         adapted.model_names, adapted.parent = (name,), self.model_names[0]
         adapted._generator = AdapterClient(self._generator, adapter)
+        if templates is not None:
+            adapted.tokenizer = self.tokenizer.with_chat_templates(templates)
+        if generation_config is not None:
+            adapted.card = replace(adapted.card, generation_config=generation_config)
+        if templates is not None or generation_config is not None:
+            adapted._build_readers()
         return adapted
 
     def unable_to(self, job: str) -> InvalidRequestError:

@@ -1,5 +1,6 @@
 """Text to ids as tokenizer.json says, and ids to text through each token's own bytes."""
 
+import copy
 from collections.abc import Iterable, Mapping
 from functools import cached_property
 from pathlib import Path
@@ -65,6 +66,12 @@ class Tokenizer:
             tokenizer.adds_bos_to_scored_text = True
             tokenizer.identity += "-bos"
         return tokenizer
+
+    def with_chat_templates(self, templates: Mapping[str, str]) -> "Tokenizer":
+        """A tokenizer that shares this one's vocabulary."""
+        other = copy.copy(self)
+        other.chat_templates, other.chat_template = dict(templates), templates.get("default")
+        return other
 
     def with_settings_of(self, folder: Path) -> "Tokenizer":
         """With the templates and tokens of a folder that has no vocabulary. This one is used up."""
