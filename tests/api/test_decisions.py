@@ -133,3 +133,13 @@ def test_each_route_has_its_own_errors_and_warnings(server):
     ):
         response = server.post(DECISIONS, **good | bad)
         assert (response.status_code, response.json()["error"]["param"]) == (400, *bad)
+
+
+def test_unknown_keys_in_items_and_parts_are_named(server):
+    part = {"type": "input_text", "text": "a", "colour": 1}
+    items = [{"role": "user", "content": [part], "images": ["x"], "id": "msg_1"}]
+    question = {"type": "predicate", "instructions": [part]}
+    assert server.reply(DECISIONS, input=items, questions=[question])["warnings"] == [
+        f"The field '{name}' was ignored."
+        for name in ("input.images", "input.content.colour", "questions.instructions.colour")
+    ]

@@ -145,7 +145,7 @@ def test_a_fault_in_a_stream_is_an_event(api, monkeypatch):
         ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, 400, "'image'"),
         ({"messages": [{"role": "user"}]}, 400, "messages[0].content"),
         ({"system": 5}, 400, "system must"),
-        ({"stop_sequences": [""]}, 400, "stop_sequences must"),
+        ({"stop_sequences": [1]}, 400, "stop_sequences"),
         ({"tools": TOOLS, "tool_choice": {"type": "tool"}}, 400, "needs a name"),
         ({"thinking": {"type": "enabled", "budget_tokens": -9}}, 400, "thinking.budget_tokens"),
         ({"model": "other"}, 404, "--served-model-name"),

@@ -59,3 +59,12 @@ def test_llama_cpps_names_take_effect(server):
     theirs = server.reply(COMPLETIONS, **asked, max_tokens=-1, n_predict=3, repeat_penalty=9)
     assert "warnings" not in theirs and "ha" not in theirs["choices"][0]["text"].split()
     assert theirs["choices"] == ours["choices"]
+
+
+@pytest.mark.parametrize(
+    ("path", "more"), [("/tokenize", {}), ("/v1/loglikelihood", {"continuations": ["a"]})]
+)
+def test_routes_that_do_not_generate_name_what_a_chat_lost(server, path, more):
+    messages = [{"role": "user", "content": "Hi", "images": ["x"]}]
+    (warning,) = server.reply(path, messages=messages, **more)["warnings"]
+    assert "'images'" in warning

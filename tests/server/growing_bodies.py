@@ -1,8 +1,8 @@
 """Grows each pair of lists, objects or texts in each route's body, and prints what that costs.
 
 The engine refuses every call, so a body is refused at its admission or sooner. Costs are the peak
-of resident memory and the processor time between two turns of the event loop. Neither depends on
-what else the machine is doing. Usage: growing_bodies.py [SEED]
+of resident memory and the processor time between two turns of the event loop.
+Usage: growing_bodies.py [SEED]
 """
 
 import asyncio
@@ -14,6 +14,7 @@ import re
 import sys
 import time
 from dataclasses import replace
+from functools import partial
 from itertools import combinations_with_replacement
 from pathlib import Path
 
@@ -56,7 +57,10 @@ BODIES = {
         {"prompt": ["a"], "stop": ["a"], "bad_words": ["a"]},
         {"prompt": [[1]], "logit_bias": {"1": 1}, "allowed_token_ids": [1], "guided_choice": ["a"]},
     ],
-    "POST /completions": [{"prompt": ["a"], "stop_token_ids": [1], "echo": True}],
+    "POST /completions": [
+        {"prompt": ["a"], "stop_token_ids": [1], "echo": True},
+        {"prompt": "a", "echo": True, "truncate_prompt_tokens": -1},
+    ],
     "POST /v1/chat/completions": [
         {"messages": CALLED},
         {"messages": [USER], "tools": [{"function": {"name": "f", "parameters": SCHEMA}}]},
@@ -64,7 +68,10 @@ BODIES = {
     "POST /chat/completions": [
         {"messages": [USER], "chat_template_kwargs": {"a": "a"}, "mean_gen_len": 1}
     ],
-    "PUT /api": [{"prompts": ["a"], "add_BOS": True}],
+    "PUT /api": [
+        {"prompts": ["a"], "add_BOS": True},
+        {"prompts": ["a"], "add_BOS": True, "truncate_prompt_tokens": 9},
+    ],
     "POST /v1/responses": [
         {"input": [{"role": "assistant", "content": "a"}, UPDATE], "tools": [NAMESPACE]},
         {
@@ -89,6 +96,7 @@ BODIES = {
     "POST /v1/loglikelihood": [
         {"context": "a", "continuations": ["a"], "logprob_token_ids": [1]},
         {"context": [1], "continuations": [[1]]},
+        {"context": "a", "continuations": ["a"], "truncate_prompt_tokens": -1},
     ],
     "POST /v1/decisions": [
         {
@@ -228,6 +236,14 @@ async def cost_of(request):
     }
 
 
+async def least_cost(send):
+    """A busy neighbour on the same core only adds time, so a long hold is measured again."""
+    costs = [await cost_of(send())]
+    while len(costs) < 4 and costs[-1]["held_s"] > 0.15:
+        costs.append(await cost_of(send()))
+    return costs[0] | {"held_s": min(cost["held_s"] for cost in costs)}
+
+
 async def main(rng):
     transport = httpx.ASGITransport(application())
     async with httpx.AsyncClient(transport=transport, base_url="http://localhost") as http:
@@ -238,7 +254,7 @@ async def main(rng):
                 for paths in combinations_with_replacement(places(seed), 2):
                     content = grown(seed, dict.fromkeys(paths), rng)
                     started = time.monotonic()
-                    cost = await cost_of(http.request(*route.split(), content=content))
+                    cost = await least_cost(partial(http.request, *route.split(), content=content))
                     cost |= {"size": len(content), "seconds": time.monotonic() - started}
                     print(json.dumps({"route": route, "grown": paths, **cost}), flush=True)
 

@@ -26,7 +26,7 @@ def test_large_inputs_take_turns_and_others_pass_them(monkeypatch):
         large = asyncio.gather(*(service.tokenize("1" * 200_000) for _ in range(40)))
         try:
             await asyncio.sleep(0)
-            assert len(await asyncio.wait_for(service.tokenize("1" * 5000), 20)) == 5000
+            assert len((await asyncio.wait_for(service.tokenize("1" * 5000), 20)).ids) == 5000
             assert len(started) <= 1
         finally:
             may_end.set()

@@ -25,7 +25,7 @@ def tokenised(monkeypatch):
 def test_a_context_that_cannot_fit_is_refused_before_any_continuation(make_service, tokenised):
     service = make_service(context_len=8192)
     with pytest.raises(InvalidRequestError) as caught:
-        asyncio.run(service.split(ENDS_INSIDE_A_WORD, ["e"] * 8192, must_fit=True))
+        asyncio.run(service.split(ENDS_INSIDE_A_WORD, ["e"] * 8192, overflow="refuse"))
     assert (caught.value.param, caught.value.code) == ("context", "context_length_exceeded")
     assert not tokenised
 
@@ -77,3 +77,27 @@ def test_work_stops_when_nobody_waits(make_service, monkeypatch):
     monkeypatch.setattr(PromptReader, "read", slow_read)
     asyncio.run(leave())
     assert len(threads) == 1 and threads[0] is not threading.current_thread()
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_an_echo_of_a_long_text_that_is_cut_has_its_offsets_in_the_whole(
+    make_service, prepare, side
+):
+    service, text = make_service(), " ".join(map(str, range(50_000)))
+    options = {"echo": True, "truncate_prompt_tokens": 50, "truncation_side": side}
+    (prompt,) = prepare(service, text, **options).prompts
+    ids, offsets = service.tokenizer.encode_with_offsets(text)
+    kept = slice(-50, None) if side == "left" else slice(50)
+    assert (prompt.text, list(prompt.ids), list(prompt.offsets)) == (text, ids[kept], offsets[kept])
+
+
+def test_a_long_context_that_will_be_cut_keeps_its_end(make_service):
+    service, context = make_service(), " ".join(map(str, range(50_000)))
+    whole, short = (
+        asyncio.run(service.split(context, [" a"], overflow=overflow))
+        for overflow in ("keep", "shorten")
+    )
+    count = service.card.context_len
+    assert count < len(short.context) < len(whole.context)
+    assert short.context[-count:] == whole.context[-count:]
+    assert short.continuations == whole.continuations

@@ -96,7 +96,7 @@ def router(models: ServedModels, reader: BodyReader) -> APIRouter:
             body.source(),
             body.continuations,
             add_special_tokens=body.add_special_tokens,
-            must_fit=body.truncate_prompt_tokens is None,
+            overflow="refuse" if body.truncate_prompt_tokens is None else "shorten",
             apart=bool(body.tokenize_apart),
         )
         with field_names({"logprobs": "top_logprobs"}):

@@ -10,7 +10,7 @@ from starlette.responses import Response
 from starlette.types import Receive
 
 from truetoken.api.body import Body
-from truetoken.service import Call, Choice, PreparedCall
+from truetoken.service import Call, Choice, PreparedCall, Prompt
 
 
 def json_response(
@@ -19,9 +19,9 @@ def json_response(
     return Response(orjson.dumps(value), status, headers, "application/json")
 
 
-def warnings_of(body: Body, call: PreparedCall | None = None) -> dict[str, list[str]]:
+def warnings_of(body: Body, read: PreparedCall | Prompt | None = None) -> dict[str, list[str]]:
     """The field for a reply, or for a stream's first event. It is left out if it has no item."""
-    warnings = [*body.warnings, *(call.warnings if call else ())]
+    warnings = [*body.warnings, *(read.warnings if read else ())]
     return {"warnings": warnings} if warnings else {}
 
 

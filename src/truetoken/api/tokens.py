@@ -50,7 +50,8 @@ def router(models: ServedModels, reader: BodyReader) -> APIRouter:
         body = await reader.read(request, TokenizeRequest)
         service = models.resolve(body.model, can_chat if body.messages else can_tokenize)
         token_texts = service.completion_token_texts
-        ids = await service.tokenize(body.source(), add_special_tokens=body.add_special_tokens)
+        prompt = await service.tokenize(body.source(), add_special_tokens=body.add_special_tokens)
+        ids = prompt.ids
 
         def render() -> Response:
             return json_response(
@@ -59,7 +60,7 @@ def router(models: ServedModels, reader: BodyReader) -> APIRouter:
                     "max_model_len": service.card.context_len,
                     "tokens": ids,
                     "token_strs": [token_texts[i] for i in ids] if body.return_token_strs else None,
-                    **warnings_of(body),
+                    **warnings_of(body, prompt),
                 }
             )
 

@@ -19,7 +19,7 @@ class Reference:
     def prompt_ids(self, request: Request) -> tuple[int, ...]:
         """Raises InvalidRequestError if the checkpoint cannot render the request's messages."""
         source = request.body.get("prompt") or Chat(messages=request.body["messages"])
-        return tuple(self._session.run(lambda service: service.tokenize(source)))
+        return self._session.run(lambda service: service.tokenize(source)).ids
 
     def scores(self, context: Sequence[int], ids: Sequence[int]) -> tuple[TokenScore, ...]:
         async def score(service: Service) -> tuple[TokenScore, ...]:

@@ -97,6 +97,7 @@ class Chat:
 
     messages: Sequence[Message | Mapping[str, Any]]
     tools: Sequence[Mapping[str, Any]] | None = None
+    described_tools: Sequence[Mapping[str, Any]] = ()  # callable too; a message describes each
     tool_choice: str | Mapping[str, Any] | None = None  # under "none" the model sees no tools
     parallel_tool_calls: bool | None = None
     documents: Sequence[Mapping[str, Any]] | None = None

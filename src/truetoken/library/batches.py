@@ -153,7 +153,10 @@ async def _checked_split(
 
 
 async def ids_of(
-    service: Service, inputs: Sequence[PromptInput], add_special_tokens: bool | None
+    service: Service,
+    inputs: Sequence[PromptInput],
+    add_special_tokens: bool | None,
+    warnings: list[str],
 ) -> list[list[int]]:
     if add_special_tokens is not None:
         checks.boolean("add_special_tokens", add_special_tokens)
@@ -161,7 +164,9 @@ async def ids_of(
     for index, source in enumerate(inputs):
         with naming_item(index, len(inputs)):
             if isinstance(source, str | Chat):
-                source = await service.tokenize(source, add_special_tokens=add_special_tokens)
+                prompt = await service.tokenize(source, add_special_tokens=add_special_tokens)
+                warnings += prompt.warnings
+                source = prompt.ids
             rows.append(list(checks.token_ids("prompt", source, service.card.vocab_size)))
         await asyncio.sleep(0)
     return rows

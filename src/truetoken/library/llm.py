@@ -360,8 +360,7 @@ class LLM:
     ) -> list[int] | list[list[int]]:
         """The ids that a text or messages have as a prompt. A list gives a list of them."""
         inputs, is_single = read_inputs("prompt", prompt, {})
-        with in_library_terms():
-            rows = self._session.run(lambda service: ids_of(service, inputs, add_special_tokens))
+        rows = self._ids_of(inputs, add_special_tokens)
         return rows[0] if is_single else rows
 
     def detokenize(self, ids: Iterable[int]) -> str:
@@ -433,8 +432,14 @@ class LLM:
         inputs, is_single = read_inputs("prompt", prompt, {})
         if not is_single:
             raise InvalidRequestError(f"{name} takes one prompt, not a list of them", "prompt")
+        return tuple(self._ids_of(inputs, add_special_tokens)[0])
+
+    def _ids_of(self, inputs: Sequence[PromptInput], add_special: bool | None) -> list[list[int]]:
+        found: list[str] = []
         with in_library_terms():
-            return tuple(self._session.run(lambda s: ids_of(s, inputs, add_special_tokens))[0])
+            rows = self._session.run(lambda service: ids_of(service, inputs, add_special, found))
+        _warn(found)
+        return rows
 
     def _score(self, questions: Sequence[Question], rules: ScoringRules) -> list[list[Score]]:
         total = sum(len(continuations) for _, continuations in questions)

@@ -9,7 +9,7 @@ from truetoken.chat.messages import Chat
 from truetoken.config import Limits
 from truetoken.errors import InvalidRequestError, field_names
 from truetoken.service import checks
-from truetoken.service.prompts import PromptInput, PromptReader
+from truetoken.service.prompts import Overflow, PromptInput, PromptReader
 from truetoken.service.workers import stop_if_abandoned
 from truetoken.text.tokenizer import Tokenizer
 from truetoken.text.truncation import NO_FRAME, Frame
@@ -61,10 +61,10 @@ class Splitter:
         continuations: Sequence[Continuation],
         add_special_tokens: bool | None,
         *,
-        must_fit: bool = False,
+        overflow: Overflow = "keep",
         apart: bool = False,
     ) -> Split:
-        """With `must_fit`, a context that is too long is refused before any more work.
+        """`overflow` is the context's. Unless it is "keep", the continuations must fit too.
 
         With `apart`, no token spans the boundary, and so the whole continuation is scored.
         """
@@ -72,7 +72,9 @@ class Splitter:
         context, spaces = _without_trailing_spaces(context, continuations)
         self._check_repeats(len(spaces), len(continuations))
         texts = [spaces + item for item in continuations if isinstance(item, str)]
-        ids = self._context_ids(context, add_special_tokens, must_fit)
+        for text in texts if overflow != "keep" else ():
+            self._reader.check_may_fit(text, "continuations")
+        ids, warnings = self._context_ids(context, add_special_tokens, overflow)
         frame = self._reader.frame(context, ids, add_special_tokens)
         if self._lacks_bos(context, ids, add_special_tokens):
             ids, frame = (self._first_id(), *ids), frame._replace(before=1)
@@ -101,7 +103,8 @@ class Splitter:
             ),
             frame=frame,
             unscored=unscored,
-            warnings=_boundary_warnings(unscored, [shifts.get(text, 0) for text in whole]),
+            warnings=warnings
+            + _boundary_warnings(unscored, [shifts.get(text, 0) for text in whole]),
         )
 
     def _check(self, continuations: Sequence[Continuation]) -> None:
@@ -129,19 +132,24 @@ class Splitter:
                 "context",
             )
 
-    def _context_ids(self, context: PromptInput, add_special: bool | None, must_fit: bool) -> Ids:
+    def _context_ids(
+        self, context: PromptInput, add_special: bool | None, overflow: Overflow
+    ) -> tuple[Ids, tuple[str, ...]]:
+        """The ids, and a chat's warnings."""
         is_empty = isinstance(context, str) and not context
         if is_empty and not self._card.is_encoder_decoder:
-            return ()
+            return (), ()
         with field_names({} if isinstance(context, Chat) else {"prompt": "context"}):
-            ids = tuple(self._reader.context_ids(context, add_special, must_fit=must_fit))
+            prompt = self._reader.tokenize(context, add_special, overflow)
+        ids, param = prompt.ids, "messages" if isinstance(context, Chat) else "context"
+        checks.embedded(param, ids, self._card, self._tokenizer)
         eos = self._tokenizer.special_tokens.get("eos_token", "")
         # A decoder's text goes on, so an EOS that the tokenizer appended does not belong here.
         if isinstance(context, str) and not (
             self._card.is_encoder_decoder or context.endswith(eos)
         ):
-            return ids[:-1] if ids[-1:] == (self._tokenizer.eos_id,) else ids
-        return ids
+            ids = ids[:-1] if ids[-1:] == (self._tokenizer.eos_id,) else ids
+        return ids, prompt.warnings
 
     def _lacks_bos(self, context: PromptInput, ids: Ids, add_special: bool | None) -> bool:
         """Whether the model needs a BOS that its tokenizer did not put before this text."""

@@ -117,7 +117,7 @@ async def _split_all(
     splits, num_ids, most_ids = [], 0, _IDS_PER_ENTRY * limits.max_reply_entries
     for question in questions:
         labels = [f" {label}" for label in question.labels]
-        split = await service.split(_prompt(service, state, question), labels, must_fit=True)
+        split = await service.split(_prompt(service, state, question), labels, overflow="refuse")
         service.check_scoring(split, options)
         if len(set(split.continuations)) < len(labels):
             message = "questions cannot be asked of this model: its tokenizer confuses the labels"

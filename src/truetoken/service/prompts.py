@@ -6,7 +6,7 @@ from array import array
 from collections.abc import Mapping, Sequence, Sized
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from truetoken.cards import ModelCard
 from truetoken.chat.messages import Chat, Message, ToolCall, read_messages
@@ -29,6 +29,9 @@ _CHARS_PER_VALUE = 8  # what an item of a chat's lists and objects counts, besid
 
 
 PromptInput = str | Sequence[int] | Chat
+# What becomes of an input that is longer than the context. After "shorten" it is still too long,
+# but lacks some of the start that a truncation would take.
+Overflow = Literal["keep", "refuse", "shorten"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,6 +74,7 @@ def input_size(source: object, most: float = math.inf) -> int:
     pending: list[object] = [
         source.messages,
         source.tools,
+        source.described_tools,
         source.documents,
         source.template_kwargs,
     ]
@@ -107,9 +111,10 @@ class PromptReader:
         if options.mean_gen_len is not None and isinstance(source, Chat):
             shorter = self._without_old_turns(source, options, cuts[-1].most)
             source, num_dropped = shorter, len(source.messages) - len(shorter.messages)
-        # An echo has the whole text, and offsets in it.
+        # A chat's echo is decoded from its ids, so it needs them all.
+        needs_all = cuts and is_echoed and isinstance(source, Chat)
         text, ids, offsets, chat = self._encode(
-            source, options, with_offsets=is_echoed, cuts=None if cuts and is_echoed else cuts
+            source, options, with_offsets=is_echoed, cuts=None if needs_all else cuts
         )
         for name, most, side in cuts:
             if len(ids) > most:
@@ -136,21 +141,23 @@ class PromptReader:
             token_bytes=tuple(map(self._tokenizer.token_bytes, ids)) if is_echoed else (),
         )
 
-    def tokenize(self, source: str | Chat, add_special_tokens: bool | None) -> Sequence[int]:
-        """The ids alone, whether or not they fit the context."""
-        options = Options(add_special_tokens=add_special_tokens)
-        return self._encode(source, options, with_offsets=False).ids
+    def tokenize(
+        self, source: PromptInput, add_special_tokens: bool | None, overflow: Overflow
+    ) -> Prompt:
+        """The ids, of which there may be none, and a chat's warnings."""
+        options, most = Options(add_special_tokens=add_special_tokens), self._card.context_len
+        cuts = {"keep": None, "refuse": (), "shorten": (_Cut("", most, "left"),)}[overflow]
+        _, ids, _, chat = self._encode(source, options, with_offsets=False, cuts=cuts)
+        if overflow == "refuse" and len(ids) > most:
+            raise self._too_long(len(ids), _param_of(source))
+        return Prompt(ids=tuple(ids), warnings=chat.warnings if chat else ())
 
-    def context_ids(
-        self, source: PromptInput, add_special_tokens: bool | None, *, must_fit: bool
-    ) -> Sequence[int]:
-        """Ids that the model can read, for text to follow. There may be none."""
-        options, param = Options(add_special_tokens=add_special_tokens), _param_of(source)
-        ids = self._encode(source, options, with_offsets=False, cuts=() if must_fit else None).ids
-        if must_fit and len(ids) > self._card.context_len:
-            raise self._too_long(len(ids), param)
-        checks.embedded(param, ids, self._card, self._tokenizer)
-        return ids
+    def check_may_fit(self, text: str, param: str) -> None:
+        """Refuses a long text that cannot fit the context, without tokenising all of it."""
+        most = self._card.context_len
+        is_long = len(text) > _ALWAYS_COUNTED_CHARS
+        if is_long and (fewest := fewest_tokens(self._tokenizer, text, most)) > most:
+            raise self._too_long(fewest, param, is_bound=True)
 
     def frame(self, source: PromptInput, ids: Sequence[int], add_special: bool | None) -> Frame:
         """The tokens of `ids` that truncation must keep."""
@@ -212,14 +219,13 @@ class PromptReader:
             if len(source) > limit:
                 message = f"{param} has {len(source)} characters; the limit is {limit}"
                 raise InvalidRequestError(message, param)
-            text = checks.unicode_text(param, source)
-            text = text[slice(*self._needed_span(text, param, cuts))]
-            add = options.add_special_tokens is not False
-            if with_offsets:
-                return _Encoded(
-                    text, *self._tokenizer.encode_with_offsets(text, add_special_tokens=add)
-                )
-            return _Encoded(text, self._tokenizer.encode(text, add_special_tokens=add))
+            start, end = self._needed_span(checks.unicode_text(param, source), param, cuts)
+            part, add = source[start:end], options.add_special_tokens is not False
+            if not with_offsets:
+                return _Encoded("", self._tokenizer.encode(part, add_special_tokens=add))
+            found, within = self._tokenizer.encode_with_offsets(part, add_special_tokens=add)
+            ends = {len(part): len(source), 0: 0}  # where the tokenizer's own tokens stand
+            return _Encoded(source, found, [ends.get(at, start + at) for at in within])
         chat = None
         if isinstance(source, Chat):
             chat = self._render(source, options, cuts)
@@ -272,9 +278,7 @@ class PromptReader:
         if cuts:
             at_end = cuts[0].side != "right"
             return span_for_tokens(self._tokenizer, text, cuts[0].most, at_end=at_end)
-        most = self._card.context_len
-        if (fewest := fewest_tokens(self._tokenizer, text, most)) > most:
-            raise self._too_long(fewest, param, is_bound=True)
+        self.check_may_fit(text, param)
         return 0, len(text)
 
     def _too_long(

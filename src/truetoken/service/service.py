@@ -22,7 +22,7 @@ from truetoken.service.callers import CALLER, Caller
 from truetoken.service.continuations import Continuation, Split, Splitter
 from truetoken.service.options import Options
 from truetoken.service.preparation import CallPreparer, PreparedCall
-from truetoken.service.prompts import PromptInput, input_size
+from truetoken.service.prompts import Overflow, Prompt, PromptInput, input_size
 from truetoken.service.reply_size import BoundedGeneration
 from truetoken.service.scoring import Likelihood, Scoring, ScoringPreparer, joined, results_by_split
 from truetoken.service.workers import INLINE_SIZE, LARGE_SIZE, Workers
@@ -153,10 +153,10 @@ class Service:
         continuations: Sequence[Continuation],
         *,
         add_special_tokens: bool | None = None,
-        must_fit: bool = False,
+        overflow: Overflow = "keep",
         apart: bool = False,
     ) -> Split:
-        """Tokenises for `score`. With `must_fit`, a context that is too long is refused early."""
+        """Tokenises for `score`."""
         self.check_generates()
         size = _SIZE_OF_A_CONTINUATION * input_size(continuations)
         if size:
@@ -164,7 +164,7 @@ class Service:
         return await self.workers.run(
             size,
             lambda: self._splitter.split(
-                context, continuations, add_special_tokens, must_fit=must_fit, apart=apart
+                context, continuations, add_special_tokens, overflow=overflow, apart=apart
             ),
         )
 
@@ -197,12 +197,16 @@ class Service:
         return results_by_split(splits, call, await call.whole())
 
     async def tokenize(
-        self, source: str | Chat, *, add_special_tokens: bool | None = None
-    ) -> Sequence[int]:
-        """The ids that `source` would have as a prompt, even if they pass the context."""
+        self,
+        source: str | Chat,
+        *,
+        add_special_tokens: bool | None = None,
+        overflow: Overflow = "keep",
+    ) -> Prompt:
+        """The ids and the warnings that `source` would have as a prompt."""
         reader = self._preparer.reader
         return await self.workers.run(
-            _size_of([source]), lambda: reader.tokenize(source, add_special_tokens)
+            _size_of([source]), lambda: reader.tokenize(source, add_special_tokens, overflow)
         )
 
     async def detokenize(self, ids: Sequence[int]) -> str:
@@ -257,4 +261,6 @@ def _size_of(parts: Iterable[object], size: int = 0) -> int:
         if size > LARGE_SIZE:
             break
         size += input_size(part, LARGE_SIZE - size)
+        if isinstance(part, Chat):  # a first use compiles the template, and each tool probes it
+            size += INLINE_SIZE
     return size

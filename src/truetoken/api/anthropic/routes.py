@@ -48,8 +48,8 @@ def router(models: ServedModels, reader: BodyReader) -> APIRouter:
         body = await reader.read(request, CountTokensRequest)
         service = models.resolve(body.model, can_chat)
         with field_names(body.field_names):
-            ids = await service.tokenize(await _NewTurn(body, service, store).chat())
-        return json_response({"input_tokens": len(ids), **warnings_of(body)})
+            prompt = await service.tokenize(await _NewTurn(body, service, store).chat())
+        return json_response({"input_tokens": len(prompt.ids), **warnings_of(body, prompt)})
 
     return routes
 

@@ -114,7 +114,7 @@ class Tasks:
         """A TokenizationResults."""
         service = self._resolve(model_id)
         with field_names(self._names):
-            return {"results": None, "token_count": len(await service.tokenize(text))}
+            return {"results": None, "token_count": len((await service.tokenize(text)).ids)}
 
     def _resolve(self, model_id: str | None) -> Service:
         if not model_id:

@@ -1,11 +1,20 @@
 """POST /v1/decisions, in OpenAI's shapes."""
 
-from collections.abc import Mapping
-from typing import Annotated, Any, ClassVar, Literal
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any, ClassVar, Literal, Self
 
 import orjson
 from fastapi import APIRouter, Request, Response
-from pydantic import BeforeValidator, ConfigDict, Field, StrictBool, StrictStr, field_validator
+from pydantic import (
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ModelWrapValidatorHandler,
+    StrictBool,
+    StrictStr,
+    field_validator,
+    model_validator,
+)
 
 from truetoken.api.body import Body, BodyReader
 from truetoken.api.openapi import takes
@@ -19,6 +28,12 @@ from truetoken.service.decisions import (
     Answer,
     Question,
     decide,
+)
+
+# Of the items and their parts. An id, a status and annotations say nothing about the text.
+_READ_KEYS = frozenset(
+    {"type", "role", "content", "name", "call_id", "arguments", "input", "output"}
+    | {"text", "refusal", "data", "id", "status", "annotations"}
 )
 
 
@@ -56,6 +71,15 @@ def _item_text(item: Any) -> str:
 def _transcript(items: object) -> object:
     """The questions are about this conversation; the model takes no part in it."""
     return "\n\n".join(map(_item_text, items)) if isinstance(items, list) else items
+
+
+def _objects(value: object, where: str) -> Iterator[tuple[dict[str, Any], str]]:
+    """The items or parts of a value that has been read, and the parts of those items."""
+    for item in value if isinstance(value, list) else ():
+        if isinstance(item, dict):
+            yield item, where
+            for key in ("content", "output"):
+                yield from _objects(item.get(key), f"{where}.{key}")
 
 
 class _Asked(Body):
@@ -151,6 +175,17 @@ class DecisionRequest(Body):
     prompt_cache_key: str | None = Field(None, description="Only equal keys share the cache.")
     cache_salt: str | None = Field(None, description="Another name of prompt_cache_key.")
     safety_identifier: str | None = Field(None, description="A label; it changes nothing.")
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _name_ignored_keys(cls, fields: Any, read: ModelWrapValidatorHandler[Self]) -> Self:
+        body = read(fields)
+        places = [(fields["input"], "input")]
+        places += [(item["instructions"], "questions.instructions") for item in fields["questions"]]
+        for value, where in places:
+            for item, place in _objects(value, where):
+                body.name_others(item, _READ_KEYS, place)
+        return body
 
     def salt(self) -> str | None:
         if self.cache_salt is None:

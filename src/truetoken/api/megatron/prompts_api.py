@@ -96,9 +96,9 @@ async def _with_bos(service: Service, text: str, options: Options) -> Sequence[i
     bos = tokenizer.eos_id if tokenizer.bos_id is None else tokenizer.bos_id
     if bos is None or service.card.is_encoder_decoder:
         raise InvalidRequestError("add_BOS: this model has no token that starts a text", "add_BOS")
-    ids = list(await service.tokenize(text))
-    ids = ids if ids[:1] == [bos] else [bos, *ids]
     most = options.truncate_prompt_tokens or 0
+    ids = list((await service.tokenize(text, overflow="shorten" if most else "refuse")).ids)
+    ids = ids if ids[:1] == [bos] else [bos, *ids]
     most = service.card.context_len - 1 if most == -1 else most
     return Frame(before=1).cut(ids, most) if most > 0 else ids
 

@@ -96,7 +96,8 @@ class ResponsesRequest(TurnFields):
         choice = reader.tools.choice(self.tool_choice)  # first, since it may load deferred tools
         return Chat(
             messages=system + reader.messages,
-            tools=reader.tool_set.listed + reader.tool_set.described,
+            tools=reader.tool_set.listed,
+            described_tools=reader.tool_set.described,
             tool_choice=choice,
             parallel_tool_calls=False if self.max_tool_calls == 1 else self.parallel_tool_calls,
             template_kwargs=self.chat_template_kwargs,

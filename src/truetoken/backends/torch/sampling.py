@@ -21,7 +21,7 @@ from truetoken.types import Sampling
 _SHORT = 512  # the tokens in a short row
 _MIN_TEMPERATURE = 1e-3  # below it, and above 0, dividing the logits may overflow
 # The fields of Sampling that short rows allow for. A row that sets any other is copied whole.
-_SCALING = {"temperature"}
+_UNFILTERED = {"temperature", "banned_sequences", "banned_first_ids"}  # bans come as spec.banned
 _FILTERS = {"top_k", "top_p", "min_p", "typical_p"}
 
 
@@ -34,7 +34,7 @@ def read_on_device(
     for row, query in enumerate(queries):
         spec = query.token
         if isinstance(spec, SampleSpec) and query.num_top is None and _is_unadjusted(spec):
-            keeps_all = spec.sampling.temperature and _sets_only(spec.sampling, _SCALING)
+            keeps_all = spec.sampling.temperature and _sets_only(spec.sampling, _UNFILTERED)
             (unfiltered if keeps_all else filtered)[row] = spec
     tokens: dict[int, int] = {}
     if logits.shape[1] > _SHORT:
@@ -51,7 +51,7 @@ def _is_unadjusted(spec: SampleSpec) -> bool:
     sampling = spec.sampling
     adjusts = spec.history or spec.banned or spec.boosted or spec.mask is not None
     is_too_cold = 0 < sampling.temperature < _MIN_TEMPERATURE
-    return not (adjusts or is_too_cold) and _sets_only(sampling, _SCALING | _FILTERS)
+    return not (adjusts or is_too_cold) and _sets_only(sampling, _UNFILTERED | _FILTERS)
 
 
 def _sets_only(sampling: Sampling, names: set[str]) -> bool:

@@ -11,6 +11,7 @@ from truetoken.cli.flags import UsageError
 from truetoken.cli.jobs.output import Output, written_rows
 from truetoken.cli.jobs.record import (
     INPUT,
+    MODEL,
     Conventions,
     JobRecord,
     UnreadableRecordError,
@@ -79,7 +80,10 @@ class Destination:
         """A setting that the earlier release did not record cannot differ."""
         settings = json.loads(record.as_json())["settings"]
         if changed := [name for name, was in earlier.settings.items() if settings.get(name) != was]:
-            raise self.refusal(f"this run differs from the earlier one in {', '.join(changed)}")
+            reason = f"this run differs from the earlier one in {', '.join(changed)}"
+            if changed == [MODEL] and earlier.num_rows is None:
+                reason += "; if you changed nothing, 0.2.0 misread this model (see the changelog)"
+            raise self.refusal(reason)
 
     def refusal(self, reason: str) -> FileError:
         advice = "--overwrite, in place of --resume, starts again"

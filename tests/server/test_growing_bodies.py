@@ -1,0 +1,31 @@
+import json
+import subprocess
+import sys
+
+import growing_bodies
+import pytest
+
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")]
+
+
+def test_every_route_with_a_body_is_grown():
+    paths = growing_bodies.application().openapi()["paths"]
+    with_body = {
+        f"{method.upper()} {path}"
+        for path, methods in paths.items()
+        for method, described in methods.items()
+        if "requestBody" in described
+    }
+    assert with_body <= growing_bodies.BODIES.keys()
+
+
+def test_a_body_under_2_mb_is_refused_cheaply():
+    """In a process of its own, whose memory and processor time no other test shares."""
+    command = [sys.executable, growing_bodies.__file__]
+    lines = subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout.splitlines()
+    cases = list(map(json.loads, lines))
+    assert max(case["size"] for case in cases) < 2_000_000
+    assert not [case for case in cases if case["status"] >= 500]
+    refused = [case for case in cases if case["status"] != 200]
+    assert {case["route"] for case in refused} == growing_bodies.BODIES.keys()
+    assert not [case for case in refused if case["bytes"] >= 100e6 or case["held_s"] >= 0.2]
