@@ -50,7 +50,7 @@ def test_tokenizer_info_has_plain_strings(server):
 
 
 def test_the_description_holds_every_body(server):
-    assert "/openapi.json" in server.http.get("/docs").text
+    assert 'href="openapi.json"' in server.http.get("/docs").text
     response = server.http.get("/openapi.json")
     schemas = response.json()["components"]["schemas"]
     assert set(re.findall(r'"#/components/schemas/([^"]+)"', response.text)) <= schemas.keys()

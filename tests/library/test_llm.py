@@ -111,7 +111,7 @@ def test_results_print_briefly_and_stay_text_in_a_notebook(tiny):
         (lambda m: m.score("a", "b"), InvalidRequestError, "continuations must be a list"),
         (lambda m: m.score("a", ["b"] * 200 + [""]), InvalidRequestError, r"\[200\] is empty"),
         (lambda m: m.score(["a", [999]], ["b"]), InvalidRequestError, "item 1: context holds"),
-        (lambda m: LLM("x", dtype="half"), InvalidRequestError, "dtype must"),
+        (lambda m: LLM("x", dtype="quarter"), InvalidRequestError, "dtype must"),
         (lambda m: LLM("x", threads=0), InvalidRequestError, "threads must"),
     ],
 )

@@ -2,14 +2,15 @@
 
 import gc
 import logging
+import weakref
 
-import psutil
 import pytest
 import random_models
 import safetensors.torch
 from driving import open_engine, request, run
 
 from truetoken.checkpoints.checkpoint import open_checkpoint
+from truetoken.checkpoints.tensors import StoredTensor
 from truetoken.errors import LoadError
 from truetoken.kernels import _native
 from truetoken.kernels.program import Program
@@ -149,20 +150,22 @@ def test_context(tmp_path, caplog, scaling, default_context, max_context, capped
     assert (f"capped at {max_context} tokens" in caplog.text) == capped
 
 
-@pytest.mark.skipif(not psutil.LINUX, reason="needs the list of a process's mappings")
 @pytest.mark.parametrize("model_type", ["qwen3", "gpt_neox", "t5", "gpt_oss", "qwen3_5_text"])
-def test_no_weight_stays_mapped(tmp_path, model_type):
+def test_no_matrix_stays_in_memory_beside_its_packed_copy(tmp_path, model_type, monkeypatch):
     checkpoint = open_checkpoint(str(random_models.build(tmp_path, model_type)), None)
+    read, matrices = StoredTensor.bytes, []
 
-    def is_mapped():
-        return any(str(tmp_path) in region.path for region in psutil.Process().memory_maps())
+    def spy(stored):
+        data = read(stored)
+        if len(stored.shape) > 1:
+            matrices.append(weakref.ref(data))
+        return data
 
-    view = next(iter(checkpoint.tensors.values())).view()
-    assert is_mapped()
-    del view
-    gc.disable()  # the mappings must end without waiting for a collection
+    monkeypatch.setattr(StoredTensor, "bytes", spy)
+    gc.disable()  # they must go without waiting for a collection
     try:
         model = record(checkpoint, _native.Kernels("portable", 1, False), "float32")
-        assert model.program and not is_mapped()
+        assert model.program and matrices
+        assert all(matrix() is None for matrix in matrices)
     finally:
         gc.enable()

@@ -8,8 +8,8 @@ import pytest
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")]
 
 
-def test_every_route_with_a_body_is_grown():
-    paths = growing_bodies.application().openapi()["paths"]
+def test_every_route_with_a_body_is_grown(server):
+    paths = server.http.get("/openapi.json").json()["paths"]
     with_body = {
         f"{method.upper()} {path}"
         for path, methods in paths.items()

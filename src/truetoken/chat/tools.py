@@ -80,7 +80,8 @@ def choice_warnings(choice: object) -> tuple[str, ...]:
     if not isinstance(choice, Mapping):
         return ()
     warnings = ignored(choice, ("type", "function", "allowed_tools"), "tool_choice")
-    for key, known in (("function", ("name",)), ("allowed_tools", ("mode", "tools"))):
+    function_keys = ("name", "description", "parameters", "strict")  # a whole tool names itself
+    for key, known in (("function", function_keys), ("allowed_tools", ("mode", "tools"))):
         if isinstance(inner := choice.get(key), Mapping):
             warnings += ignored(inner, known, f"tool_choice.{key}")
     return warnings
