@@ -27,6 +27,7 @@ RECORD_KEYS = [
     "date",
     "has_error_column",
     "has_reversible_guard",
+    "separates_labels",
 ]
 TEXTS = [f'{i} "é",\nx' + "y" * (i % 40) for i in range(700)]
 

@@ -2,6 +2,7 @@
 
 import datetime
 import json
+import math
 import os
 
 import pytest
@@ -101,3 +102,15 @@ def test_a_job_keeps_the_date_on_which_it_began(model, llm, tmp_path, version):
     replies = [json.loads(line)["response"]["body"] for line in output.read_text().splitlines()]
     prompts = [llm.detokenize(reply["tokens"]) for reply in replies]
     assert prompts == ["06 05 2020!", "06 05 2020!", "03 02 2001!"]
+
+
+def test_a_job_of_0_2_0_keeps_its_way_with_a_label_that_starts_another(model, llm, tmp_path):
+    source, output = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    source.write_text('{"text": "a"}\n{"text": "a"}\n')
+    run_here(*(command := ("classify", source, "-o", output, "--model", model, "--labels", "1,10")))
+    as_version_1(output)
+    stop_after(output, 1)
+    run_here(*command, "--resume")
+    new, old = (json.loads(line)["p_10"] for line in output.read_text().splitlines())
+    short, long = map(math.exp, llm.classify("a", ["1", "10"]).logprobs.values())
+    assert (new, old) == pytest.approx((long / short, long / (short + long)))

@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 import random_models
 import torch
+from serving import MODEL
 
-from truetoken import LLM, InvalidRequestError, TruetokenWarning
+from truetoken import LLM, InvalidRequestError
 
 pytestmark = pytest.mark.slow
 
@@ -155,9 +156,16 @@ def test_labels_get_the_shares_of_their_scores(llm):
     result = llm.classify("a", labels, prompt=[{"role": "user", "content": "Is {text}?"}])
     scores = llm.score([{"role": "user", "content": "Is a?"}], ["yes", "nope"])
     assert list(result.logprobs.values()) == [score.logprob for score in scores]
-    with pytest.warns(TruetokenWarning, match="'art' is the start of 'art history'") as caught:
-        llm.classify("a", ["art history", "art"])
-    assert caught[0].filename == __file__
+
+
+def test_a_label_that_starts_another_leaves_it_its_probability():
+    labels, prompt = ["New", "New York", "New York City", "Paris"], "The {text} is in"
+    with LLM(MODEL) as real:
+        result = real.classify("Empire State Building", labels, prompt=prompt)
+    new, york, city, paris = np.exp(list(result.logprobs.values()))
+    shares = np.array([new - york, york - city, city, paris]) / (new + paris)
+    assert list(result.probabilities.values()) == pytest.approx(shares)
+    assert result.label.startswith("New York")
 
 
 def test_results_become_json_rows_and_harmless_html(llm):

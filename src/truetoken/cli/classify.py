@@ -1,7 +1,6 @@
 """`truetoken classify`."""
 
 import hashlib
-import logging
 from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal
@@ -16,8 +15,6 @@ from truetoken.errors import field_names
 from truetoken.library.classification import DEFAULT_PROMPT, Classifier
 from truetoken.service import Likelihood, Service, ServiceConfig
 from truetoken.settings import Topic, flag
-
-logger = logging.getLogger(__name__)
 
 _FLAGS = {"labels": "the labels", "prompt": "the prompt", "truncate_prompt_tokens": None}
 _MAX_PROMPT_CHARS = 2**20
@@ -58,13 +55,12 @@ def classify(
     with field_names(_FLAGS):
         source = [{"role": "user", "content": template}] if flags.chat else template
         classifier = Classifier(names, source, flags.normalize, flags.calibrate)
-    for warning in classifier.warnings:
-        logger.warning("%s", warning)
     engine = replace(engine, max_cache_tokens=CACHE_TOKENS)
     with (
         open_rows(files) as file,
         closing(open_session(engine, file.destination.dated(config))) as session,
     ):
+        classifier.separates_labels = file.destination.conventions.separates_labels
         # Even with no calibration, this shows a prompt that cannot be used before any row runs.
         neutral = session.run(lambda s: _scores(s, classifier, classifier.content_free or "a"))
         if flags.calibrate:

@@ -5,7 +5,6 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
 from typing import Any
 
 from truetoken.cards import ModelCard
@@ -19,6 +18,7 @@ DEFAULT_PROMPT = "Give each text one of these labels: {labels}.\n\nText: {text}\
 NORMALIZATIONS = ("tokens", "characters")
 
 _CONTENT_FREE = "N/A"  # as in Zhao et al., "Calibrate Before Use" (2021)
+_LEAST_SHARE = 2.0**-24  # a float32 logprob cannot tell a smaller one from none
 _PLACEHOLDER = re.compile(r"\{(text|labels)\}")
 
 
@@ -32,7 +32,7 @@ class Classification:
     probabilities: dict[str, float]
     """In the labels' order. They add up to 1."""
     logprobs: dict[str, float]
-    """Each label's own, before it is normalised or calibrated."""
+    """Each label's own, before it is parted from longer labels, normalised or calibrated."""
 
     def to_dict(self) -> dict[str, Any]:
         logprobs = {label: finite(logprob) for label, logprob in self.logprobs.items()}
@@ -83,6 +83,7 @@ class Classifier:
             self.content_free = calibrate
         self._normalize, self._template_kwargs = normalize, template_kwargs
         self._offsets = [0.0] * len(self.labels)
+        self.separates_labels = True  # see _apart; a job that 0.2.0 began goes on without it
         self._prompt = DEFAULT_PROMPT if prompt is None else prompt
         if not isinstance(self._prompt, str):
             self._prompt = as_list("prompt", prompt)
@@ -91,15 +92,6 @@ class Classifier:
             raise InvalidRequestError(message, "chat_template_kwargs")
         if self._context("a") == self._context("b"):
             raise InvalidRequestError("prompt must hold {text}, where each text goes", "prompt")
-
-    @property
-    def warnings(self) -> list[str]:
-        ordered = sorted(self._bare)
-        return [
-            f"the label {short!r} is the start of {long!r}, and so takes in its probability"
-            for short, long in pairwise(ordered)
-            if long.startswith(short) and not long[len(short)].isalpha()
-        ][:1]
 
     def question(self, text: str, card: ModelCard) -> tuple[PromptInput, list[str]]:
         """A label follows a space, unless it opens a reply or the prompt has its own."""
@@ -125,12 +117,15 @@ class Classifier:
         )
 
     def _values(self, scores: Sequence[Score | Likelihood]) -> list[float]:
-        lengths = [1] * len(scores)
+        ids = [tuple(t.id for t in x.tokens) if isinstance(x, Score) else x.ids for x in scores]
+        logprobs, lengths = [score.logprob for score in scores], [1] * len(scores)
+        if self.separates_labels:
+            logprobs = _apart(ids, logprobs)
         if self._normalize == "characters":
             lengths = list(map(len, self._bare))
         elif self._normalize == "tokens":
-            lengths = [len(x.tokens if isinstance(x, Score) else x.ids) for x in scores]
-        return [score.logprob / length for score, length in zip(scores, lengths, strict=True)]
+            lengths = list(map(len, ids))
+        return [logprob / length for logprob, length in zip(logprobs, lengths, strict=True)]
 
     def _context(self, text: str) -> PromptInput:
         values = {"text": text, "labels": ", ".join(self._bare)}
@@ -145,3 +140,18 @@ class Classifier:
         if isinstance(self._prompt, str):
             return str(filled(self._prompt))
         return Chat(messages=filled(self._prompt), template_kwargs=self._template_kwargs)
+
+
+def _apart(labels: Sequence[tuple[int, ...]], logprobs: Sequence[float]) -> list[float]:
+    """Each label's logprob without that of the labels that begin with its tokens.
+
+    "art" is at least as likely as "art history", which could otherwise never win.
+    """
+    numbers, taken = {ids: number for number, ids in enumerate(labels)}, [0.0] * len(labels)
+    for ids, logprob in zip(labels, logprobs, strict=True):
+        starts = (numbers.get(ids[:end]) for end in range(len(ids) - 1, 0, -1))
+        nearest = next((number for number in starts if number is not None), None)
+        if nearest is not None and logprob > -math.inf:
+            taken[nearest] += math.exp(logprob - logprobs[nearest])
+    shares = (max(1 - share, _LEAST_SHARE) for share in taken)
+    return [logprob + math.log(share) for logprob, share in zip(logprobs, shares, strict=True)]

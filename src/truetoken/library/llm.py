@@ -284,7 +284,6 @@ class LLM:
         """
         classifier = Classifier(labels, prompt, normalize, calibrate, chat_template_kwargs)
         items, is_single = read_texts("texts", texts)
-        _warn(classifier.warnings)
         extra = [] if classifier.content_free is None else [classifier.content_free]
         questions = [classifier.question(text, self._card) for text in (*items, *extra)]
         with field_names({"truncate_prompt_tokens": None}):

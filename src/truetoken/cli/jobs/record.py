@@ -3,7 +3,8 @@
 It is written once, when the job begins. The output alone says how far the job has come.
 
     {"version": 2, "settings": {...}, "num_rows": 1500,
-     "date": "2026-12-31", "has_error_column": true, "has_reversible_guard": true}
+     "date": "2026-12-31", "has_error_column": true, "has_reversible_guard": true,
+     "separates_labels": true}
 """
 
 import datetime
@@ -24,11 +25,10 @@ INPUT, MODEL = "its input", "the model"  # two of the settings
 class Conventions:
     """What a job settles by itself when it begins, and keeps when it is resumed."""
 
-    date: datetime.date = field(
-        default_factory=datetime.date.today
-    )  # for a chat template that prints it
+    date: datetime.date = field(default_factory=datetime.date.today)  # for a chat template
     has_error_column: bool = True
     has_reversible_guard: bool = True  # see rows/formulas.py
+    separates_labels: bool = True  # where one label is the start of another
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,6 +73,7 @@ def read_record(output: Path) -> JobRecord:
             date=datetime.date.fromisoformat(stored["date"]),
             has_error_column=bool(stored["has_error_column"]),
             has_reversible_guard=bool(stored["has_reversible_guard"]),
+            separates_labels=bool(stored["separates_labels"]),
         )
         settings, num_rows = dict(stored["settings"]), int(stored["num_rows"])
         return JobRecord(settings=settings, num_rows=num_rows, conventions=conventions)
@@ -91,6 +92,7 @@ def _from_version_1(settings: dict[str, Any], output: Path) -> JobRecord:
         date=datetime.date.fromtimestamp(record_path(output).stat().st_mtime),
         has_error_column=bool(re.search(rb"[,\t]error(_\d+)?\n$", header)),
         has_reversible_guard=False,
+        separates_labels=False,
     )
     settings[MODEL] = list(map(without_release, settings[MODEL]))
     return JobRecord(settings=settings, num_rows=None, conventions=conventions)
