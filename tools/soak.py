@@ -97,7 +97,8 @@ class Traffic:
         *events, done, _ = response.text.split("\n\n")
         if done != "data: [DONE]":
             raise SoakError("a stream was cut short")
-        return fold(json.loads(event.removeprefix("data: ")) for event in events)
+        chunks = (event for event in events if not event.startswith(":"))
+        return fold(json.loads(chunk.removeprefix("data: ")) for chunk in chunks)
 
     async def repeat(self):
         route, body, first = self.rng.choice(self.known)
