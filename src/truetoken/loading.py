@@ -23,7 +23,13 @@ from truetoken.engine.thread import EngineThread
 from truetoken.errors import LoadError, setting
 from truetoken.kernels._native import Kernels
 from truetoken.kernels.selection import open_kernels
-from truetoken.machine import available_memory, available_text, size_text, usable_cores
+from truetoken.machine import (
+    available_memory,
+    available_text,
+    save_address_space,
+    size_text,
+    usable_cores,
+)
 from truetoken.models.jobs import check_job
 from truetoken.text.tokenizer import Tokenizer
 
@@ -83,6 +89,7 @@ def load_engines(configs: Sequence[EngineConfig], *, memory_share: float = 1.0) 
 
 
 def _load(configs: Sequence[EngineConfig], memory_share: float) -> list[tuple[Engine, Adapters]]:
+    save_address_space()
     try:
         shared_kernels = functools.cache(open_kernels)
         models = [_open(config, shared_kernels) for config in configs]

@@ -1,5 +1,6 @@
 """The cores and the memory that this process may use, within its own and its container's limits."""
 
+import ctypes
 import math
 import os
 import platform
@@ -14,6 +15,7 @@ _CGROUPS = Path("/sys/fs/cgroup")
 _MEMBERSHIP = Path("/proc/self/cgroup")
 # Of a limited address space, this is left for the stacks and heaps of threads that start later.
 _SPARE_ADDRESS_BYTES = 512 << 20
+_M_ARENA_MAX = -8  # as in glibc's malloc.h
 
 
 def usable_cores() -> int:
@@ -57,6 +59,13 @@ def address_room() -> int | None:
             room = max(0, limit - getattr(used, field, 0))
             rooms.append(room - min(room // 2, _SPARE_ADDRESS_BYTES))
     return min(rooms, default=None)
+
+
+def save_address_space() -> None:
+    """Under `ulimit -v`, threads share one heap: glibc would reserve 64 MiB for each one's own."""
+    is_limited = resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY
+    if is_limited and platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
 
 
 def available_text(num_bytes: int) -> str:

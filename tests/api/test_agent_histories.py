@@ -50,7 +50,7 @@ def found(*content):
     return ASK, {"role": "assistant", "content": [use]}, {"role": "user", "content": [result]}
 
 
-def test_a_found_tool_can_be_called_and_earlier_turns_keep_their_tokens(api):
+def test_a_found_tool_is_listed_and_can_be_called(api):
     tools = [SEARCH, RING | {"defer_loading": True}]
     first = api.reply(RESPONSES, call("tool_search", query="bell"), input=[ASK], tools=tools)
     before, (search,) = api.parrot.prompt, Response.model_validate(first).output
@@ -65,8 +65,7 @@ def test_a_found_tool_can_be_called_and_earlier_turns_keep_their_tokens(api):
     second = api.reply(
         RESPONSES, "OK", input=[output], tools=tools, previous_response_id=first["id"]
     )
-    assert api.parrot.prompt.startswith(before)
-    assert "Rings a bell" in api.parrot.prompt
+    assert "Rings a bell" in api.parrot.prompt.partition("user: ")[0]
     choice = {"type": "function", "name": "ring", "namespace": "bells"}
     third = api.reply(
         RESPONSES,
@@ -186,8 +185,7 @@ def test_a_referenced_or_added_tool_can_be_called_on_messages(api):
         choice = {"type": "tool", "name": name}
         reply = message(api, *history, script="?", tools=tools, tool_choice=choice)
         assert isinstance(reply["content"][-1]["input"]["loud"], bool)
-        assert api.parrot.prompt.startswith(before)
-        assert "Rings a bell" in api.parrot.prompt
+        assert "Rings a bell" in api.parrot.prompt.partition("user: ")[0]
     history = [*found(reference), changing("tool_removal", named)]
     choice = {"type": "tool", "name": "ring"}
     assert (
@@ -247,9 +245,19 @@ def test_a_picture_is_a_line_of_text_unless_the_user_has_just_sent_it(api):
     assert api.post(MESSAGES, messages=[asked], max_tokens=1).status_code == 400
     result = {"type": "function_call_output", "call_id": "c", "output": [PHOTO]}
     called = {"type": "function_call", "call_id": "c", "name": "f", "arguments": "{}"}
-    for items in ([ASK, called, result], [{"role": "user", "content": [PHOTO]}, DONE, ASK]):
+    shown = {"role": "user", "content": [PHOTO]}
+    behind_result = [ASK, called, result | {"output": "See the file."}, shown]
+    for items in ([ASK, called, result], [shown, DONE, ASK], behind_result):
         assert "'input_image'" in api.reply(RESPONSES, input=items)["warnings"][0]
         assert "[image left out" in api.parrot.prompt
+
+
+def test_a_chats_picture_behind_a_result_is_a_line_of_text(api):
+    shown = {"role": "user", "content": [{"type": "image_url", "image_url": {"url": "data:,"}}]}
+    called = {"role": "assistant", "tool_calls": [{"id": "c", "function": {"name": "f"}}]}
+    messages = [ASK, called, {"role": "tool", "tool_call_id": "c", "content": "See it."}, shown]
+    assert "'image_url'" in api.reply("/v1/chat/completions", messages=messages)["warnings"][0]
+    assert api.post("/v1/chat/completions", messages=[ASK, DONE, shown]).status_code == 400
 
 
 def example(kind):

@@ -191,6 +191,21 @@ def test_truncation_drops_old_turns_only_if_asked(api):
     assert "oldest 1" in api.reply(RESPONSES, input=turns, truncation="auto")["warnings"][0]
 
 
+def test_truncation_cuts_the_middle_of_a_long_message_and_keeps_the_rest(api):
+    body = {
+        "instructions": "In French.",
+        "input": f"Why? {'a' * 17_000} Say!",
+        "truncation": "auto",
+    }
+    assert "lost their middles" in api.reply(RESPONSES, **body)["warnings"][0]
+    for kept in ("system: In French.", "Why? aaa", "[text left out", "aaa Say!"):
+        assert kept in api.parrot.prompt
+    assert len(api.parrot.prompt) > 10_000
+    tools = [{"type": "function", "name": "f", "description": "a" * 17_000}]
+    refusal = api.post(RESPONSES, **body, tools=tools).json()["error"]
+    assert refusal["code"] == "context_length_exceeded"
+
+
 def test_a_fault_in_a_stream_is_an_event_and_stores_nothing(api, monkeypatch):
     monkeypatch.setattr(api.parrot, "fails", True)
     *_, error, failed = api.chunks(RESPONSES, "Hello", input="Hi")

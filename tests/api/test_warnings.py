@@ -68,3 +68,10 @@ def test_routes_that_do_not_generate_name_what_a_chat_lost(server, path, more):
     messages = [{"role": "user", "content": "Hi", "images": ["x"]}]
     (warning,) = server.reply(path, messages=messages, **more)["warnings"]
     assert "'images'" in warning
+
+
+def test_a_misspelled_keyword_is_named_and_an_annotation_is_not(server):
+    schema = {"type": "string", "maxlength": 2, "title": "a", "examples": ["a"], "minItems": 1}
+    (warning,) = server.reply(COMPLETIONS, prompt="a", max_tokens=1, guided_json=schema)["warnings"]
+    assert "'maxlength'" in warning
+    assert "Did you mean 'maxLength'?" in warning

@@ -136,3 +136,15 @@ def test_a_grammar_takes_each_type_of_a_parameter_that_may_be_text(value):
     text = form.write([ToolCall(name="f", arguments={"a": value})])
     choice = ask("qwen_xml", text, tools=tools, tool_choice="required")
     assert calls_of(choice) == [("f", {"a": value})]
+
+
+@pytest.mark.parametrize(
+    ("family", "text"),
+    [
+        ("granite", '<tool_call>[{"arguments": {"bell": "a"}, "name": "ring"}}]'),
+        ("hermes", '<tool_call>\n{"name": "ring", "arguments": {"bell": "a"}}}\n</tool_call>'),
+    ],
+)
+def test_a_brace_too_many_leaves_no_text(family, text):
+    choice = ask(family, text, tools=TOOLS)
+    assert (choice.content, calls_of(choice)) == ("", [("ring", {"bell": "a"})])

@@ -13,6 +13,7 @@ import pyarrow.parquet
 import pytest
 from commands import run, run_here, started
 from serving import wait_until
+from tiny_encoders import tiny_encoder
 
 from truetoken import TruetokenError
 from truetoken.library.progress import Progress
@@ -297,3 +298,12 @@ def test_a_parquet_cell_that_is_not_text_is_its_rows_error(model, llm, tmp_path)
     good, bad = read_lines(tmp_path / "out.jsonl")
     assert good["logprob"] == llm.score("", ["café"])[0].logprob
     assert (bad["logprob"], "non-UTF-8 bytes" in bad["error"]) == (None, True)
+
+
+def test_a_model_that_cannot_score_leaves_an_earlier_output_alone(model, tmp_path):
+    source, output = write_lines(tmp_path / "in.jsonl", [{"text": "a"}]), tmp_path / "out.jsonl"
+    run_here("score", source, model, "-o", output)
+    before = output.read_bytes()
+    with pytest.raises(TruetokenError, match="cannot generate text or give logprobs"):
+        run_here("score", source, tiny_encoder(0), "-o", output)
+    assert output.read_bytes() == before

@@ -109,6 +109,13 @@ def test_a_flag_that_commands_share_is_declared_once():
         ("serve --dtype fp8", "--dtype: 'fp8' is not one of float32, "),
         ("serve --max-model 5", "did you mean --max-model-len"),
         ("serve --chat-template-date 31/12/2026", "--chat-template-date"),
+        (
+            "serve --swap-space 4 --kv-cache-dtype auto",
+            "no flag --swap-space, nor --kv-cache-dtype",
+        ),
+        ("serve m --api-key k max-model-len 1024", "write --max-model-len"),
+        ("serve m --api-key k \u2013max-model-len 1024", "typographic dash"),
+        ("serve m --api-key ${KEY}", "looks like a variable"),
         ("chat --temperature nan", "at least 0"),
         ("score", "FILE is required"),
         ("score a b c", "one argument too many: c"),

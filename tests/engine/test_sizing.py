@@ -223,3 +223,24 @@ def test_memory_that_running_sequences_took_goes_back_to_the_system(tmp_path, mo
             peak = max(peak, psutil.Process().memory_info().rss)
         after = psutil.Process().memory_info().rss
     assert after - before < 64 * MIB < 100 * MIB < peak - before
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="glibc reserves a heap for each thread")
+def test_threads_that_start_later_leave_the_cache_its_address_space(tmp_path):
+    script = f"""if True:
+        import resource, psutil
+        from truetoken import LLM
+        import truetoken.loading
+        from concurrent.futures import ThreadPoolExecutor
+        from threading import Barrier
+        size = lambda: psutil.Process().memory_info().vms
+        resource.setrlimit(resource.RLIMIT_AS, (size() + (2 << 30),) * 2)
+        llm = LLM({str(write_llama(tmp_path / "m.gguf"))!r}, threads=1)
+        before, together = size(), Barrier(6)
+        with ThreadPoolExecutor(6) as threads:
+            list(threads.map(lambda _: (bytearray(10_000), together.wait()), range(6)))
+        print((size() - before) >> 20)
+    """
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, check=True)
+    assert int(done.stdout) < 6 * 64

@@ -91,7 +91,7 @@ def tagged(tag):
     ],
 )
 def test_what_generators_write_is_enforced_without_a_warning(schema, allowed, refused):
-    rewritten, left_out = rewrite(schema)
+    rewritten, left_out, _ = rewrite(schema)
     assert not left_out
     assert grammar_accepts(rewritten, allowed)
     assert not grammar_accepts(rewritten, refused)
@@ -110,7 +110,7 @@ def test_what_generators_write_is_enforced_without_a_warning(schema, allowed, re
     ],
 )
 def test_the_rest_is_named_and_its_neighbours_still_hold(schema, keyword, allowed, refused):
-    rewritten, left_out = rewrite(obj(v=schema))
+    rewritten, left_out, _ = rewrite(obj(v=schema))
     assert left_out == {keyword: "#/properties/v"}
     assert grammar_accepts(rewritten, {"v": allowed})
     assert not grammar_accepts(rewritten, {"v": refused})
@@ -172,7 +172,7 @@ def test_whatever_the_rewritten_schema_allows_the_original_allows(simplifies):
         if not isinstance(schema := random_schema(rng), dict):
             continue
         schema["$defs"] = {"shared": random_schema(rng, 0)}
-        rewritten, left_out = rewrite(schema, simplifies=simplifies)
+        rewritten, left_out, _ = rewrite(schema, simplifies=simplifies)
         assert all(f'"{keyword}"' in json.dumps(schema) for keyword in left_out), schema
         if not left_out:
             original = Draft202012Validator(schema)

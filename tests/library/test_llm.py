@@ -260,3 +260,10 @@ next(stream)
     done = subprocess.run(command, capture_output=True, text=True, timeout=120)
     assert (done.returncode, done.stderr) == (0, "")
     assert all(hasattr(truetoken, name) for name in truetoken.__all__)
+
+
+def test_generation_settings_can_be_overridden(tiny, tiny_folder):
+    (usual,) = tiny.generate("a", max_tokens=1, temperature=0).tokens
+    settings = {"suppress_tokens": [usual.id]}
+    with LLM(tiny_folder, threads=1, override_generation_config=settings) as llm:
+        assert llm.generate("a", max_tokens=1, temperature=0).tokens[0].id != usual.id

@@ -48,12 +48,14 @@ def test_a_file_of_keys_as_people_type_it(tmp_path, text):
     ("text", "words"),
     [
         ("# none yet\n", "holds no key"),
-        (f"API keys\nann {ONE}\n", "line 1: .* begin a title with #"),
+        (f"API keys\nann {ONE}\n", "line 1: .* begin any other line with #"),
         (f"ann={ONE}\n", "line 1: write a name, a space and the key"),
         (f"\nann,{ONE}\n", "line 2: write a name"),
         (f"Ann Lee {ONE}\n", "write a name"),
-        (f"{ONE * 2} {TWO}\n", "a name has up to 31"),
-        (f"key-1 {ONE}\n", "is not key-N"),
+        (f"{ONE * 2} {TWO}\n", "has up to 31"),
+        (f"key-1 {ONE}\n", "neither key-N"),
+        (f"sk-1111111111 {ONE}\n", "a name comes before its key"),
+        ("ann ${THE_KEY_OF_ANN_LEE}\n", "looks like a variable"),
         (f"ann {ONE}\nbob {ONE}\n", "the key of bob is given for another caller"),
     ],
 )

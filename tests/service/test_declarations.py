@@ -34,7 +34,7 @@ NOT_IN_THE_LIBRARY = {
     *("n", "logprobs", "structured"),  # under other names
     *("best_of", "echo", "prompt_logprobs", "prompt_logprobs_start", "logprob_token_ids"),
     *("logprobs_mode", "repetition_penalty_scope", "length_penalty", "mean_gen_len", "cache_salt"),
-    "truncates",
+    *("truncates", "shortens_messages"),
 }
 
 
@@ -51,7 +51,8 @@ def prepared(service, **options):
 
 # These need another tokenizer or a default, and are in test_preparation.py.
 @pytest.mark.parametrize(
-    "name", sorted(DECLARED.keys() - {"add_special_tokens", "suffix", "truncates"})
+    "name",
+    sorted(DECLARED.keys() - {"add_special_tokens", "suffix", "truncates", "shortens_messages"}),
 )
 def test_every_option_changes_the_prepared_call_and_refuses_nonsense(service, name):
     by_type = {int: 2, float: 0.5, bool: True}.get(get_args(DECLARED[name].type)[0], [5])
@@ -69,6 +70,7 @@ def test_the_library_offers_each_option_with_its_declared_type():
 
 def test_the_librarys_arguments_are_settings_with_their_defaults():
     declared = {f.name: f.default for kind in (EngineConfig, ServiceConfig) for f in fields(kind)}
+    declared["override_generation_config"] = None  # the setting's own is a new dict
     for name, parameter in inspect.signature(LLM).parameters.items():
         assert name == "progress" or parameter.default == declared[name], name
 

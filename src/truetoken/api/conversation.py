@@ -31,7 +31,6 @@ class ConversationReader:
             self._body.name_others(given, read, where)
 
     def begin_message(self, role: str) -> None:
-        self.tool_set.has_begun |= role == "assistant"
         if role in ("user", "assistant"):
             self._unanswerable = None
 

@@ -1,6 +1,5 @@
 """The tools of a conversation, which may be deferred, arrive in its course, or be withdrawn."""
 
-import json
 import reprlib
 from typing import Any
 
@@ -19,32 +18,25 @@ def function_tool(name: str, description: object, parameters: object, strict: ob
 
 
 class ToolSet:
-    """The template lists the tools that are there from the start.
+    """The template lists every tool that can be called, even one that arrived late.
 
-    One that arrives after the model has spoken is described where it arrives, so that the earlier
-    turns keep their tokens and stay cached.
+    Describing such a tool where it arrives would keep the earlier turns cached, but small models
+    call only what their template lists.
     """
 
     def __init__(self, max_chars: int) -> None:
-        self.has_begun = False  # the model has spoken
         self._max_chars, self._num_chars = max_chars, 0
         self._declared: dict[str, Json] = {}
         self._deferred: set[str] = set()
         self._listed: dict[str, None] = {}
-        self._described: dict[str, None] = {}
 
     @property
     def listed(self) -> list[Json]:
-        return [self._declared[name] for name in self._listed or self._described]
-
-    @property
-    def described(self) -> list[Json]:
-        """Those that can be called although the template does not list them."""
-        return [self._declared[name] for name in self._described] if self._listed else []
+        return [self._declared[name] for name in self._listed]
 
     @property
     def available_names(self) -> list[str]:
-        return [*self._listed, *self._described]
+        return list(self._listed)
 
     def __contains__(self, name: str) -> bool:
         return name in self._declared
@@ -52,8 +44,6 @@ class ToolSet:
     def declare(self, tool: Json, *, is_deferred: bool = False) -> str:
         """Adds or redefines a tool, which `offer` then makes available. Returns its name."""
         name: str = tool["function"]["name"]
-        if self._declared.get(name) != tool:
-            self._described.pop(name, None)
         if is_deferred and name not in self._declared:
             self._deferred.add(name)
         self._declared[name] = tool
@@ -69,25 +59,14 @@ class ToolSet:
         if not is_deferred:
             self.offer(name)
 
-    def offer(self, name: str) -> str:
-        """Makes a declared tool available. Returns the text that describes it here, if any."""
+    def offer(self, name: str) -> None:
+        """Makes a declared tool available."""
         self._deferred.discard(name)
-        if name in self._listed or name in self._described:
-            return ""
-        if not (self.has_begun and self._listed):
-            self._listed[name] = None
-            return ""
-        self._described[name] = None
-        text = json.dumps(self._declared[name], ensure_ascii=False)
-        self.count_copy(len(text))
-        return f"This tool can now be called too: {text}"
+        self._listed[name] = None
 
-    def withdraw(self, name: str) -> str:
-        """Returns the text that says so, if the tool's description stays in the conversation."""
+    def withdraw(self, name: str) -> None:
         self._deferred.discard(name)
         self._listed.pop(name, None)
-        was_described = self._described.pop(name, False) is None
-        return f"The tool {name} can no longer be called." if was_described else ""
 
     def list_deferred(self, *names: str) -> bool:
         """Lists the deferred tools among these, or among all. Returns whether there were any."""

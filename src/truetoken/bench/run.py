@@ -85,5 +85,7 @@ async def _connect(target: Target, stack: AsyncExitStack) -> Client:
         await client.warm_up()
     except _FAILURES as error:
         reason = (str(error) or type(error).__name__).splitlines()[0]
+        if isinstance(error, httpx.HTTPStatusError) and error.response.status_code == 401:
+            reason = "it wants a valid key; give one with --api-key or TRUETOKEN_BENCH_API_KEY"
         raise LoadError(f"cannot benchmark {target.url}: {reason}") from None
     return client

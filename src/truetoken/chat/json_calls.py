@@ -94,6 +94,8 @@ def parse(text: Scanner, calls: CallCollector, key: str = "arguments") -> Readin
             yield from _parse_constrained(text, calls, key)
         else:
             yield from _parse_free(text, calls)
+            if (yield from text.accept("}")):  # one too many
+                text.drain()
         if not is_list:
             return
         if (yield from _word(text, ",", "]")) == "]":

@@ -97,7 +97,6 @@ class Chat:
 
     messages: Sequence[Message | Mapping[str, Any]]
     tools: Sequence[Mapping[str, Any]] | None = None
-    described_tools: Sequence[Mapping[str, Any]] = ()  # callable too; a message describes each
     tool_choice: str | Mapping[str, Any] | None = None  # under "none" the model sees no tools
     parallel_tool_calls: bool | None = None
     documents: Sequence[Mapping[str, Any]] | None = None
@@ -119,6 +118,8 @@ def read_messages(given: Sequence[object]) -> list[Message]:
         raise InvalidRequestError("messages must be a list of at least one message.", "messages")
     roles = [m.get("role") if isinstance(m, Mapping) else getattr(m, "role", None) for m in given]
     newest = max((n for n, role in enumerate(roles) if role == "user"), default=None)
+    if newest and roles[newest - 1] == "tool":  # this is how agents send a tool's picture
+        newest = None
     return [
         read_message(message, f"messages[{n}]", is_question=n == newest)
         for n, message in enumerate(given)

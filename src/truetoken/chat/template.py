@@ -85,8 +85,7 @@ class ChatTemplate:
         if chat.add_generation_prompt and continues:
             message = "continue_final_message needs add_generation_prompt to be false."
             raise InvalidRequestError(message, "continue_final_message")
-        tools = [*(chat.tools or ()), *chat.described_tools] if chat.described_tools else chat.tools
-        use = tool_use(tools, chat.tool_choice, chat.parallel_tool_calls)
+        use = tool_use(chat.tools, chat.tool_choice, chat.parallel_tool_calls)
         dialect = self._tool_dialect if use else self._dialect
         messages = read_messages(chat.messages)
         try:

@@ -17,7 +17,7 @@ from truetoken.checkpoints.gguf.header import Header, header_from
 
 @dataclass(frozen=True, kw_only=True)
 class Entry:
-    checkpoint: Checkpoint  # whose weights must not be asked for
+    checkpoint: Checkpoint  # whose weights must not be asked for while any are missing
     weight_bytes: int
     missing_bytes: int  # still to download
     is_pickled: bool = False

@@ -32,6 +32,6 @@ def _explain(error: Exception, name: str, revision: str | None) -> str:
             "check the name, and for a private model run `hf auth login` or set HF_TOKEN"
         )
     if constants.HF_HUB_OFFLINE:
-        return f"{name} is not fully downloaded, and HF_HUB_OFFLINE is set"
+        return f"{name} is no folder, is not fully downloaded, and HF_HUB_OFFLINE is set"
     reason = str(cause).strip().partition("\n")[0] or type(cause).__name__
     return f"cannot download {name}: {reason}"

@@ -75,6 +75,8 @@ def bench(
     Console().print(report.as_table(opened, results))
     if json_file:
         _write(json_file, json.dumps(report.as_json(opened, results), indent=2) + "\n", "w")
+    if all(result.failure for row in results.values() for result in row.values()):
+        raise LoadError("every workload failed")
 
 
 def _workloads(only: str | None) -> list[str]:

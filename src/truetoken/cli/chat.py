@@ -45,7 +45,7 @@ class ChatFlags:
 def chat(
     flags: ChatFlags,
     engine: OneModelConfig,
-    config: Annotated[ServiceConfig, Only(Topic.CHAT, "seed")],
+    config: Annotated[ServiceConfig, Only(Topic.CHAT, "seed", "override_generation_config")],
 ) -> None:
     """Talk with a model in the terminal. From a pipe, each line is one message."""
     options = Options(

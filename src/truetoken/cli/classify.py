@@ -22,7 +22,12 @@ _MAX_PROMPT_CHARS = 2**20
 
 @dataclass(frozen=True, kw_only=True)
 class ClassifyFlags:
-    labels: str | None = flag(None, Topic.COMMAND, "The labels, with commas between them.")
+    labels: tuple[str, ...] = flag(
+        (),
+        Topic.COMMAND,
+        "The labels, with commas between them.",
+        parse=lambda text: text.split(","),
+    )
     label: tuple[str, ...] = flag(
         (), Topic.COMMAND, "One label, which may hold a comma. Repeat the flag."
     )
@@ -46,8 +51,7 @@ def classify(
     config: Annotated[ServiceConfig, Only("chat_template", "chat_template_date")],
 ) -> None:
     """Add the likeliest label, and each label's probability, to a file's rows."""
-    listed = flags.labels.split(",") if flags.labels else ()
-    if not (names := [name.strip() for name in (*listed, *flags.label)]):
+    if not (names := [name.strip() for name in (*flags.labels, *flags.label)]):
         raise UsageError("name the labels, as in --labels positive,negative")
     if config != ServiceConfig() and not flags.chat:
         raise UsageError("the chat template's flags need --chat")

@@ -16,6 +16,7 @@ from truetoken.cli.help_text import command_help
 Command = Callable[..., None]
 Texts = dict[Setting, list[str]]
 
+_TYPESET_FLAG = re.compile("[\u2010-\u2015\u2212]{1,2}-?([a-z-]+)(?:=|$)")
 _HUB_NAME = re.compile(r"(?:hf\.co/)?[\w.-]+/[\w.-]+(?::[\w.-]+)?", re.ASCII)
 
 
@@ -35,12 +36,16 @@ class CommandParser(argparse.ArgumentParser):
                 config, only = get_args(config)
             self._configs[parameter.name] = config
             self.settings += settings_in(config, only)
+        self._names = [name for setting in self.settings for name in setting.names]
         self.add_argument(CONFIG_FLAG)
         for setting in self.settings:
             self._add(setting)
 
     def read(self, arguments: Sequence[str]) -> dict[str, Any]:
         """The command's parameters, by name. Raises UsageError or LoadError."""
+        for pasted in filter(None, map(_TYPESET_FLAG.match, arguments)):
+            if f"--{pasted[1]}" in self._names:
+                self.error(f"--{pasted[1]} is written with a typographic dash")
         parsed, unknown = self.parse_known_intermixed_args(arguments)
         self._refuse_unknown(unknown)
         texts: Texts = {}
@@ -92,10 +97,10 @@ class CommandParser(argparse.ArgumentParser):
     def _refuse_unknown(self, unknown: list[str]) -> None:
         """Names a flag alone, since the word after a misspelled one may be a key."""
         if flags := [word.partition("=")[0] for word in unknown if word.startswith("-")]:
-            names = [name for setting in self.settings for name in setting.names]
-            close = difflib.get_close_matches(flags[0], names, 1, cutoff=0.8)
+            close = difflib.get_close_matches(flags[0], self._names, 1, cutoff=0.8)
             hint = f" (did you mean {close[0]}?)" if close else ""
-            self.error(f"there is no flag {flags[0]}{hint}")
+            others = "".join(f", nor {flag}" for flag in flags[1:] if flag.startswith("--"))
+            self.error(f"there is no flag {flags[0]}{hint}{others}")
         if unknown:
             self.error(f"there is one argument too many: {unknown[0]}")
 
@@ -106,6 +111,8 @@ class CommandParser(argparse.ArgumentParser):
                 continue
             is_key = setting.name == "--api-key"
             for _, *later in filter(None, getattr(parsed, setting.name) or ()):
+                if lost := [word for word in later if f"--{word.replace('_', '-')}" in self._names]:
+                    self.error(f"{lost[0]} would be a value of {setting.name}; write --{lost[0]}")
                 could_be_model = later and not has_model and "://" not in later[-1]
                 if could_be_model or (is_key and any(map(_looks_like_model, later))):
                     self.error(

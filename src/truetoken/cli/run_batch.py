@@ -142,7 +142,8 @@ class _Batch:
             SEEDS_OF_TASK.set(random.Random(digest))  # a resumed run samples the same
             status, body = await self._post(row)
             if status != 200:
-                self._notes.add(row.line, f"the request failed with status {status}")
+                reason = ": its model or its URL is not served here" * (status == 404)
+                self._notes.add(row.line, f"the request failed with status {status}{reason}")
         response = {"status_code": status, "request_id": f"req_{digest[24:48]}", "body": body}
         if status == 200:
             return _line({**self.names(row), "response": response, "error": None})

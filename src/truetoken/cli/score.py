@@ -41,6 +41,7 @@ def score(files: FileFlags, flags: ScoreFlags, engine: OneModelConfig) -> None:
         open_rows(files, context_column) as file,
         closing(open_session(engine, ServiceConfig())) as session,
     ):
+        session.service.check_generates()
         card = session.service.card
         if card.is_encoder_decoder and context_column is None:
             logger.warning("This model scores targets; name their inputs with --context-column")

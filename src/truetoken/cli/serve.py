@@ -70,6 +70,12 @@ def serve(
     """Serve one or more models over the OpenAI API. The first is the default."""
     engines, configs = chosen.configs(engine, service)
     updates_adapters, server = flags.updates_adapters(chosen), server.checked()
+    if service.tool_call_parser or service.reasoning_parser:
+        from truetoken.chat.parsers import Parsers
+
+        Parsers(
+            service.tool_call_parser, service.reasoning_parser
+        )  # refuses a name before the load
     # A thread that returns from the kernels waits this long for the GIL, if another is busy.
     sys.setswitchinterval(_SWITCH_INTERVAL_S)
     with listen(server.host, server.port) as listener, ExitStack() as stack:

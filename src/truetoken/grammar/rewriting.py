@@ -4,6 +4,7 @@ What constrains nothing is dropped, and what has an equivalent is replaced. The 
 and reported. Apart from that, the result never allows a value that the original does not.
 """
 
+import difflib
 import math
 from itertools import permutations
 from typing import Any, NamedTuple
@@ -40,6 +41,8 @@ _KEYWORDS_OF = {
 }
 _COMBINING = ("$ref", "allOf", "anyOf", "oneOf", "not", "if")
 _FOR_ANY_TYPE = ("type", "enum", "const", *_COMBINING, "$dynamicRef", "$recursiveRef")
+_BY_LOWER_CASE = {k.lower(): k for keys in (_FOR_ANY_TYPE, *_KEYWORDS_OF.values()) for k in keys}
+_MAX_OTHER_KEYS = 64  # that are compared with the keywords
 _FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid")
 # The standard's other formats. Any name beyond these is only a label, and constrains nothing.
 _URI_REFERENCE = {"pattern": r"^([a-z]+://)?[A-Za-z0-9._~!$&'()*+,;=/?-]*(#[A-Za-z0-9._~/-]*)?$"}
@@ -65,6 +68,7 @@ _MAX_CONDITIONS = 3  # of one object; each doubles its grammar
 class Rewritten(NamedTuple):
     schema: Node  # every `$ref` is `#/$defs/NAME`
     left_out: dict[str, str]  # each keyword that is not enforced, with the first place that has it
+    misspelled: tuple[tuple[str, str, str], ...] = ()  # a key, its place, and the keyword meant
 
 
 def rewrite(root: Node, *, simplifies: bool = False) -> Rewritten:
@@ -83,6 +87,7 @@ class _Rewriter:
         self._names: dict[int, str] = {}  # in `$defs`, by the identity of what a `$ref` names
         self._targets: list[tuple[Any, str]] = []
         self._left_out: dict[str, str] = {}
+        self._other_keys: dict[str, str] = {}  # each with its first place
         self._seen: set[int] = set()
         self._growth = 0
 
@@ -90,7 +95,15 @@ class _Rewriter:
         schema = self._schema(self._root, "#")
         # Rewriting one target may add more to the list.
         definitions = {str(n): self._schema(*target) for n, target in enumerate(self._targets)}
-        return Rewritten(schema | ({"$defs": definitions} if definitions else {}), self._left_out)
+        misspelled = tuple(
+            (key, at, _BY_LOWER_CASE[close])
+            for key, at in self._other_keys.items()
+            for close in difflib.get_close_matches(key.lower(), _BY_LOWER_CASE, 1, cutoff=0.86)
+            if _BY_LOWER_CASE[close] != key
+            and not key.startswith(("_", "x-"))  # set aside on purpose
+        )
+        whole = schema | ({"$defs": definitions} if definitions else {})
+        return Rewritten(whole, self._left_out, misspelled)
 
     def _schema(self, given: Any, at: str) -> Any:
         if not isinstance(given, dict):
@@ -101,6 +114,9 @@ class _Rewriter:
         self._seen.add(id(given))
         keywords = {*_FOR_ANY_TYPE, *(k for t in types_of(given) for k in _KEYWORDS_OF.get(t, ()))}
         node = {k: v for k, v in given.items() if k in keywords and (v is not None or k == "const")}
+        for key in given:
+            if key not in keywords and len(self._other_keys) < _MAX_OTHER_KEYS:
+                self._other_keys.setdefault(str(key)[:_MAX_PLACE_CHARS], at)
         if self._simplifies:
             self._simplify(node, at)
         self._restate_array(node, given, at)

@@ -53,7 +53,7 @@ class Syntax(ABC):
     """A subclass says how one object of arguments is written. Methods return Lark expressions."""
 
     def __init__(self, version: Rewritten) -> None:
-        self._root, self._left_out = version
+        self._root, self._left_out = version.schema, version.left_out
         self._lines: list[str] = []
         self._num_chars = self._num_values = 0
         self._names: dict[str, str] = {}  # by what the rule or terminal is for

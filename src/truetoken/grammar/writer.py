@@ -123,13 +123,19 @@ class GrammarWriter:
 
 
 def _warnings(schema: Schema, version: Rewritten) -> tuple[str, ...]:
-    """One for each keyword that was left out. Under `strict` the first is an error."""
+    """One for each keyword that was misspelled or left out. The latter raises under `strict`."""
     places = [f"{key} at {at!a}" for key, at in version.left_out.items()]
     if places and schema.style.disable_relaxing:
         message = f"{schema.name} cannot be enforced: it has {places[0]}; drop that, or strict"
         raise InvalidRequestError(message, schema.param)
     name = "the schema" if schema.name == STRUCTURED else schema.name
-    return tuple(f"In {name}, {place} is not enforced." for place in places)
+    return (
+        *(f"In {name}, {place} is not enforced." for place in places),
+        *(
+            f"In {name}, {key!a} at {at!a} is no keyword and was ignored. Did you mean {meant!r}?"
+            for key, at, meant in version.misspelled
+        ),
+    )
 
 
 def quote(text: str) -> str:

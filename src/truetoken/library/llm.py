@@ -76,13 +76,17 @@ class LLM:
         tool_call_parser: str | None = None,
         reasoning_parser: str | None = None,
         trust_special_tokens: bool = False,
+        override_generation_config: Mapping[str, Any] | None = None,
         progress: bool | None = None,
     ) -> None:
         engine = checks.engine_config(locals())
         if chat_template is not None and "{" not in str(chat_template):
             message = "chat_template must be the Jinja source itself, not a file's name"
             raise InvalidRequestError(message, "chat_template")
+        if not isinstance(override_generation_config, Mapping | None):
+            raise checks.refusal("override_generation_config", "a dict", override_generation_config)
         config = ServiceConfig(
+            override_generation_config=dict(override_generation_config or {}),
             chat_template=chat_template,
             tool_call_parser=tool_call_parser,
             reasoning_parser=reasoning_parser,

@@ -9,8 +9,9 @@ from truetoken.settings import read_text
 
 _VARIABLES = ("TRUETOKEN_API_KEY", "VLLM_API_KEY")
 _KEY = re.compile(r"[!-~]+")
-# A name is too short to be a likely key, and is not one of those that unnamed keys get.
-_NAME = re.compile(r"(?!key-\d+$)[\w.@-]{1,31}")
+_UNEXPANDED = re.compile(r"\$\{.*\}|\$\(.*\)|\$[A-Z_]+|\{\{.*\}\}|%[A-Z_]+%")
+# A name is logged, so it must not be a likely key. Nor is it one of those that unnamed keys get.
+_NAME = re.compile(r"(?!key-\d+$|sk[-_])[\w.@-]{1,31}")
 _COMMENT = re.compile(r"(?:^|\s)#.*")
 # Base64 ends a key with `=`. Anywhere else, one of these marks may as well follow a name.
 _SEPARATOR = re.compile(r"\s*[:=,;|]\s+|\s+[:=,;|]\s*|\s+")
@@ -27,6 +28,8 @@ def parse_key(text: str) -> str:
     # An empty one is most likely a shell variable that was not set.
     if not _KEY.fullmatch(text):
         raise ValueError("a key must be printable ASCII without spaces, and not empty")
+    if _UNEXPANDED.fullmatch(text):
+        raise ValueError("a key looks like a variable, and variables are not expanded here")
     return text
 
 
@@ -63,10 +66,13 @@ def _named_key(line: str) -> NamedKey:
         raise ValueError("write a name, a space and the key; begin any other line with #")
     if len(parse_key(key)) < _MIN_FILE_KEY_CHARS:
         raise ValueError(
-            f"a key in a file has at least {_MIN_FILE_KEY_CHARS} characters; begin a title with #"
+            f"a key here has at least {_MIN_FILE_KEY_CHARS} characters; begin any other line with #"
         )
     if names and not _NAME.fullmatch(names[0]):
-        raise ValueError("a name has up to 31 letters, digits or any of _.@-, and is not key-N")
+        raise ValueError(
+            "a name comes before its key, has up to 31 letters, digits or any of _.@-, "
+            "and is neither key-N nor sk-..."
+        )
     return NamedKey(names[0] if names else None, key)
 
 

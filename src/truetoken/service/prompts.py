@@ -18,13 +18,14 @@ from truetoken.errors import ContextLengthError, InvalidRequestError, LoadError,
 from truetoken.service import checks
 from truetoken.service.long_texts import fewest_tokens, span_for_tokens
 from truetoken.service.options import Options
-from truetoken.service.turns import recent_turns
+from truetoken.service.turns import recent_turns, without_middles
 from truetoken.service.workers import stop_if_abandoned
 from truetoken.text.tokenizer import Tokenizer
 from truetoken.text.truncation import NO_FRAME, Frame
 
 # A text this short is tokenised even if it cannot fit, so that the refusal gives its true length.
 _ALWAYS_COUNTED_CHARS = 100_000
+_SHORTENED = "The longest messages lost their middles, to fit the context."
 _CHARS_PER_VALUE = 8  # what an item of a chat's lists and objects counts, besides its text
 
 
@@ -74,7 +75,6 @@ def input_size(source: object, most: float = math.inf) -> int:
     pending: list[object] = [
         source.messages,
         source.tools,
-        source.described_tools,
         source.documents,
         source.template_kwargs,
     ]
@@ -107,10 +107,13 @@ class PromptReader:
         """The prompt, truncated if `options` say so, and sure to fit the context."""
         param, cuts = _param_of(source), self._cuts(options)
         is_echoed = bool(options.echo) or options.prompt_logprobs is not None
-        num_dropped, lost_first_tokens = 0, False
+        num_dropped, lost_first_tokens, warnings = 0, False, tuple[str, ...]()
         if options.mean_gen_len is not None and isinstance(source, Chat):
             shorter = self._without_old_turns(source, options, cuts[-1].most)
             source, num_dropped = shorter, len(source.messages) - len(shorter.messages)
+            if options.shortens_messages:
+                source = self._without_middles(shorter, options, cuts.pop().most)
+                warnings = (_SHORTENED,) * (source is not shorter)
         # A chat's echo is decoded from its ids, so it needs them all.
         needs_all = cuts and is_echoed and isinstance(source, Chat)
         text, ids, offsets, chat = self._encode(
@@ -134,7 +137,7 @@ class PromptReader:
             awaits_reply=isinstance(source, Chat) and not source.continue_final_message,
             dropped_messages=num_dropped,
             lost_first_tokens=lost_first_tokens,
-            warnings=chat.warnings if chat else (),
+            warnings=chat.warnings + warnings if chat else (),
             reply_format=chat.reply_format if chat else ReplyFormat(),
             text=text if is_echoed else "",
             offsets=offsets,
@@ -176,21 +179,28 @@ class PromptReader:
         return cuts
 
     def _without_old_turns(self, chat: Chat, options: Options, room: int) -> Chat:
-        def length(messages: list[Message]) -> int:
-            shorter = replace(chat, messages=messages)
-            try:
-                return len(self._encode(shorter, options, with_offsets=False, cuts=()).ids)
-            except InvalidRequestError as error:
-                if error.code != "context_length_exceeded":
-                    raise
-                return self._card.context_len + 1
-
         self._check_size(chat)
-        messages = read_messages(chat.messages)
+        messages, length = read_messages(chat.messages), partial(self._length, chat, options)
         if input_size(chat) <= _ALWAYS_COUNTED_CHARS and length(messages) <= room:
             return chat
         count = partial(fewest_tokens, self._tokenizer)
         return replace(chat, messages=recent_turns(messages, room, length, count))
+
+    def _without_middles(self, chat: Chat, options: Options, room: int) -> Chat:
+        """The same chat if it fits `room`, and also if no cut makes it fit."""
+        messages, length = read_messages(chat.messages), partial(self._length, chat, options)
+        shorter = without_middles(messages, room, length) if length(messages) > room else None
+        return replace(chat, messages=shorter) if shorter else chat
+
+    def _length(self, chat: Chat, options: Options, messages: list[Message]) -> int:
+        """The tokens of the chat with these messages. Past the context, only a lower bound."""
+        other = replace(chat, messages=messages)
+        try:
+            return len(self._encode(other, options, with_offsets=False, cuts=()).ids)
+        except InvalidRequestError as error:
+            if error.code != "context_length_exceeded":
+                raise
+            return self._card.context_len + 1
 
     def _check_size(self, chat: Chat) -> None:
         if input_size(chat, limit := self._config.limits.max_prompt_chars) > limit:

@@ -1,7 +1,8 @@
-"""Drops the oldest turns of a chat that has outgrown the context."""
+"""Drops the oldest turns of a chat that has outgrown the context, and shortens long messages."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from itertools import accumulate, pairwise
 from operator import add
 
@@ -10,6 +11,9 @@ from truetoken.chat.messages import SYSTEM_ROLES, Message, ToolCall
 # Dropping changes the start of the prompt, so all that stays is read again. Large steps make that
 # rare, and this share still leaves a quarter of the room to the newest turns.
 _STEP_SHARE = 0.75
+# The lengths to which messages are cut. They are fixed, so that later requests cut them alike.
+_LENGTHS = [int(200 * 1.1**step) for step in range(100)]
+_GAP = "\n[text left out, to fit the context]\n"
 _ASK, _ANSWER = Message(role="user", content="a"), Message(role="assistant", content="a")
 _ROUND = (
     Message(role="assistant", tool_calls=(ToolCall(id="a", name="a", arguments="{}"),)),
@@ -50,6 +54,25 @@ def recent_turns(
     starts = [start for start in starts if fewest[-1] - fewest[start] <= 2 * room]
     found = bisect_left(starts, True, key=lambda start: chat_length(_from(messages, start)) <= room)
     return _from(messages, [*starts, last][found])
+
+
+def without_middles(
+    messages: list[Message], room: int, chat_length: Callable[[list[Message]], int]
+) -> list[Message] | None:
+    """Cuts the longest messages' middles until the chat fits. None if that is not enough."""
+
+    def cut(length: int) -> list[Message]:
+        return [
+            replace(m, content=m.content[: length // 2] + _GAP + m.content[-length // 2 :])
+            if m.content and len(m.content) > length + len(_GAP)
+            else m
+            for m in messages
+        ]
+
+    longest = max(len(message.content or "") for message in messages)
+    lengths = _LENGTHS[: bisect_left(_LENGTHS, longest)]
+    num_fitting = bisect_left(lengths, True, key=lambda length: chat_length(cut(length)) > room)
+    return cut(lengths[num_fitting - 1]) if num_fitting else None
 
 
 def _steps(messages: Sequence[Message], before: list[int], step: float) -> Iterator[int]:

@@ -178,10 +178,11 @@ class BlockReader(ConversationReader):
             case {"type": "browser_state"}:
                 return json.dumps({k: v for k, v in block.items() if k != "cache_control"})
             case {"type": "tool_reference"}:
-                name = text_field(block, "tool_name", where)
-                return self._offer(name, where) or f"Found the tool {name}."
+                self._offer(name := text_field(block, "tool_name", where), where)
+                return f"Found the tool {name}."
             case {"type": "tool_addition" | "tool_removal"}:
-                return self._change_tools(block, where) or None
+                self._change_tools(block, where)
+                return None
             case {"type": "compaction"}:
                 changes = self._texts(block.get("tool_changes") or [], f"{where}.tool_changes")
                 summary = text_field(block, "content", where) if block.get("content") else ""
@@ -193,24 +194,24 @@ class BlockReader(ConversationReader):
             return None
         raise fault(where, f"has the type {reprlib.repr(kind)}, which is not supported there")
 
-    def _change_tools(self, block: Json, where: str) -> str:
+    def _change_tools(self, block: Json, where: str) -> None:
         tool, where = object_field(block, "tool", where), f"{where}.tool"
         match block["type"], tool.get("type"):
             case "tool_addition", "tool_definition":
-                function = read_tool(object_field(tool, "definition", where), where, self)
-                return self.tool_set.offer(self.tool_set.declare(function)) if function else ""
+                if function := read_tool(object_field(tool, "definition", where), where, self):
+                    self.tool_set.offer(self.tool_set.declare(function))
             case "tool_addition", "tool_reference":
-                return self._offer(text_field(tool, "name", where), where)
+                self._offer(text_field(tool, "name", where), where)
             case "tool_removal", "tool_reference":
-                return self.tool_set.withdraw(text_field(tool, "name", where))
-        self.warn(f"{where} was ignored: it is no reference to a tool of the client's.")
-        return ""
+                self.tool_set.withdraw(text_field(tool, "name", where))
+            case _:
+                self.warn(f"{where} was ignored: it is no reference to a tool of the client's.")
 
-    def _offer(self, name: str, where: str) -> str:
+    def _offer(self, name: str, where: str) -> None:
         if name in self.tool_set:
-            return self.tool_set.offer(name)
-        self.warn(f"{where} refers to {reprlib.repr(name)}, which is not among tools.")
-        return ""
+            self.tool_set.offer(name)
+        else:
+            self.warn(f"{where} refers to {reprlib.repr(name)}, which is not among tools.")
 
 
 def is_prefill(messages: list[Message]) -> bool:

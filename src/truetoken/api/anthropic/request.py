@@ -78,7 +78,6 @@ class CountTokensRequest(TurnFields):
         return Chat(
             messages=messages[:-1] if has_prefill and not messages[-1].content else messages,
             tools=reader.tool_set.listed,
-            described_tools=reader.tool_set.described,
             tool_choice=self._tool_choice(),
             parallel_tool_calls=not self.tool_choice.disable_parallel_tool_use,
             continue_final_message=has_prefill and bool(messages[-1].content),

@@ -101,9 +101,8 @@ class ItemReader(ConversationReader):
             case _ if (name := client_tool_of(kind)) and kind in _READ_KEYS:
                 self._read_client_item(name, item, where)
             case "additional_tools":
-                given = objects(item.get("tools"), f"{where}.tools")
-                arrivals = (self.tools.arrive(*each, may_defer=True) for each in given)
-                self.add_note(*(line for lines in arrivals for line in lines))
+                for each in objects(item.get("tools"), f"{where}.tools"):
+                    self.tools.arrive(*each, may_defer=True)
             case "configuration_update":
                 self._read_update(item, where)
             case "current_time_reminder":
@@ -128,7 +127,11 @@ class ItemReader(ConversationReader):
 
     def _read_message(self, item: Json, where: str) -> None:
         self.begin_message(role := text_field(item, "role", where))
-        text = self._text(item, "content", where, is_asked_about=role == "user")
+        # Agents send a tool's picture in a user's message behind its result.
+        follows_result = not self._reply and [m.role for m in self.messages[-1:]] == ["tool"]
+        text = self._text(
+            item, "content", where, is_asked_about=role == "user" and not follows_result
+        )
         if role != "assistant" or (self._reply and self._reply.texts and not self._reply.calls):
             self._end_reply()
         if role == "assistant":
@@ -142,9 +145,10 @@ class ItemReader(ConversationReader):
             self._add_call(item, name, json.dumps(arguments, ensure_ascii=False))
         elif name == "tool_search":
             found = list(objects(item.get("tools"), f"{where}.tools"))
-            lines = [line for each in found for line in self.tools.arrive(*each) if line]
+            for each in found:
+                self.tools.arrive(*each)
             names = ", ".join(str(tool.get("name") or tool["type"]) for tool, _ in found)
-            self._add_result(item, "\n".join([f"Found: {names or 'nothing'}", *lines]))
+            self._add_result(item, f"Found: {names or 'nothing'}")
         elif name == "shell":
             runs = objects(item.get("output"), f"{where}.output")
             self._add_result(item, "\n".join(self._shell_output(*each) for each in runs))
@@ -169,7 +173,7 @@ class ItemReader(ConversationReader):
         if item.get("text") is not None:
             self.format = object_field(object_field(item, "text", where), "format", f"{where}.text")
         if item.get("tools") is not None:
-            self.add_note(*self.tools.update(object_field(item, "tools", where), f"{where}.tools"))
+            self.tools.update(object_field(item, "tools", where), f"{where}.tools")
 
     def _add_call(self, item: Json, name: str, arguments: str) -> None:
         self._open_reply().calls.append(ToolCall(id=_call_id(item), name=name, arguments=arguments))

@@ -97,7 +97,6 @@ class ResponsesRequest(TurnFields):
         return Chat(
             messages=system + reader.messages,
             tools=reader.tool_set.listed,
-            described_tools=reader.tool_set.described,
             tool_choice=choice,
             parallel_tool_calls=False if self.max_tool_calls == 1 else self.parallel_tool_calls,
             template_kwargs=self.chat_template_kwargs,
@@ -125,6 +124,7 @@ class ResponsesRequest(TurnFields):
             structured=self._structured(reader.format or self.text.format),
             logprobs=(self.top_logprobs or 0) if has_logprobs else None,
             mean_gen_len=room if self.truncation == "auto" else None,
+            shortens_messages=True if self.truncation == "auto" else None,
             truncates=False
             if "truncation" in self.model_fields_set and self.truncation == "disabled"
             else None,

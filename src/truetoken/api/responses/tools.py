@@ -48,18 +48,17 @@ class Tools:
             for function, is_deferred in self._functions(tool, where):
                 self._set.declare_once(function, is_deferred=is_deferred)
 
-    def arrive(self, tool: Json, where: str, *, may_defer: bool = False) -> list[str]:
-        """Reads a tool that the conversation brings. Returns the lines that describe it there."""
-        lines = []
+    def arrive(self, tool: Json, where: str, *, may_defer: bool = False) -> None:
+        """Reads a tool that the conversation brings."""
         for function, is_deferred in self._functions(tool, where):
             name = self._set.declare(function, is_deferred=is_deferred and may_defer)
-            lines += [] if is_deferred and may_defer else [self._set.offer(name)]
-        return lines
+            if not (is_deferred and may_defer):
+                self._set.offer(name)
 
-    def update(self, update: Json, where: str) -> list[str]:
-        """Applies the `tools` of a configuration update. Returns the lines that tell of it."""
+    def update(self, update: Json, where: str) -> None:
+        """Applies the `tools` of a configuration update."""
         self._reader.name_others(update, ("add", "remove", "replace"), where)
-        lines, key = [], "add" if update.get("replace") is None else "replace"
+        key = "add" if update.get("replace") is None else "replace"
         removed = dict.fromkeys(self._set.available_names if key == "replace" else ())
         self._set.count_copy(len(removed))
         for reference in objects(update.get("remove") or [], f"{where}.remove"):
@@ -72,8 +71,9 @@ class Tools:
                 names = self._referred(object_field(entry, "reference", place), place)
             for name in names:
                 removed.pop(name, None)
-                lines.append(self._set.offer(name))
-        return [*map(self._set.withdraw, removed), *lines]
+                self._set.offer(name)
+        for name in removed:
+            self._set.withdraw(name)
 
     def choice(self, given: str | Json | None) -> Any:
         """`tool_choice` in the chat route's shape. Call it once the conversation has been read."""
@@ -133,8 +133,9 @@ class Tools:
     def _function(self, tool: Json, where: str, namespace: Json) -> Json | None:
         kind = text_field(tool, "type", where)
         if kind not in ("function", "custom") and not _is_run_by_client(tool):
+            hint = ' Only execution "client" is.' * (kind == "tool_search")
             self._reader.warn(
-                f"The tool {reprlib.repr(kind)} was left out: it is not offered here."
+                f"The tool {reprlib.repr(kind)} was left out: it is not offered here.{hint}"
             )
             return None
         self._reader.name_others(tool, _READ_KEYS.get(kind, ("type",)), where)
