@@ -410,3 +410,9 @@ def test_a_servers_default_cuts_nothing_where_truncation_is_disabled():
         assert api.post(RESPONSES, input=turns, truncation="disabled").status_code == 400
         assert len(api.reply(RESPONSES, input=turns)["warnings"]) == 1
         assert len(api.reply(RESPONSES, input=turns, truncation="auto")["warnings"]) == 1
+
+
+def test_a_last_message_of_thinking_alone_is_named(api):
+    thought = {"type": "thinking", "thinking": "Hm", "signature": "s"}
+    reply = message(api, ASK, {"role": "assistant", "content": [thought]})
+    assert "thinking alone" in reply["warnings"][0]

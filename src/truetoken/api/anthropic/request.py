@@ -75,6 +75,8 @@ class CountTokensRequest(TurnFields):
         if self.tool_choice.type == "tool" and self.tool_choice.name:
             reader.tool_set.list_deferred(self.tool_choice.name)
         has_prefill, thinking = is_prefill(messages), self.thinking
+        if has_prefill and messages[-1].reasoning and not messages[-1].content:
+            self.warn("The last message was left out: thinking alone cannot be continued.")
         return Chat(
             messages=messages[:-1] if has_prefill and not messages[-1].content else messages,
             tools=reader.tool_set.listed,
