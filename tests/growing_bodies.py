@@ -2,7 +2,7 @@
 
 The engine refuses every call, so a body is refused at its admission or sooner. Costs are the peak
 of resident memory and the processor time between two turns of the event loop.
-Usage: growing_bodies.py [SEED]
+Usage: growing_bodies.py SEED [ROUTE ...]
 """
 
 import asyncio
@@ -244,11 +244,11 @@ async def least_cost(send):
     return costs[0] | {"held_s": min(cost["held_s"] for cost in costs)}
 
 
-async def main(rng):
+async def main(rng, routes):
     transport = httpx.ASGITransport(application())
     async with httpx.AsyncClient(transport=transport, base_url="http://localhost") as http:
-        for route, seeds in BODIES.items():
-            for seed in seeds:
+        for route in routes:
+            for seed in BODIES[route]:
                 await http.request(*route.split(), json=seed)  # whatever is built on first use
                 gc.freeze()
                 for paths in combinations_with_replacement(places(seed), 2):
@@ -261,4 +261,4 @@ async def main(rng):
 
 if __name__ == "__main__":
     sys.setswitchinterval(0.0005)  # as the server has it
-    asyncio.run(main(random.Random(int(sys.argv[1]) if sys.argv[1:] else 0)))
+    asyncio.run(main(random.Random(int(sys.argv[1])), sys.argv[2:] or BODIES))

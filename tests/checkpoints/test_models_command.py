@@ -1,11 +1,14 @@
 """`truetoken models`. What it does with the Hub is in test_hub.py."""
 
 import json
+import shutil
 from dataclasses import replace
 
+import numpy as np
 import pytest
 from driving import open_engine
 from gguf_files import llama_parts, write, write_llama
+from safetensors.numpy import save_file
 from tiny_model import tiny_model
 
 from truetoken.batch import BLOCK_SIZE
@@ -31,7 +34,7 @@ def command(capsys):
 def saved(folder, **config):
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))
-    (folder / "model.safetensors").write_bytes(bytes(2 << 20))
+    save_file({"weight": np.zeros(2 << 20, np.uint8)}, folder / "model.safetensors")
     return folder
 
 
@@ -101,3 +104,11 @@ def test_a_mixer_that_the_footprint_does_not_know_is_an_error():
     (layer,) = model.layers
     with pytest.raises(NotImplementedError, match="the cache of Mlp is not counted"):
         footprint(replace(model, layers=(layer._replace(mixer=layer.feed_forward),)))
+
+
+@pytest.mark.parametrize("file", ["model.safetensors", "tokenizer.json"])
+def test_a_model_with_a_damaged_file_would_not_run(command, tmp_path, file):
+    path = shutil.copytree(tiny_model(), tmp_path / "model") / file
+    path.write_bytes(path.read_bytes()[:-100])
+    with pytest.raises(LoadError, match=file):
+        command(str(path.parent))

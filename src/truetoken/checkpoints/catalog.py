@@ -85,6 +85,13 @@ def look_up(model: str, revision: str | None, download_dir: str | None) -> Entry
     )
 
 
+def check_files(checkpoint: Checkpoint) -> None:
+    """Raises LoadError if the weights' headers or the tokenizer are damaged."""
+    checkpoint.tensors  # noqa: B018
+    if is_file(checkpoint.folder / "tokenizer.json"):  # without one, --tokenizer may name another
+        checkpoint.read_tokenizer()
+
+
 def _first_of(sizes: Mapping[str, int], *patterns: str) -> dict[str, int]:
     """The top-level files that match the first pattern that any does."""
     own = {f: n for f, n in sizes.items() if "/" not in f and not f.startswith("consolidated")}

@@ -60,9 +60,8 @@ def _report(model: str, config: EngineConfig) -> Iterator[str]:
 
     entry = catalog.look_up(model, config.revision, config.download_dir)
     found = forecast(entry, config, asks_transformers=True)
-    if not (entry.missing_bytes or found.why_torch):  # these notice a file that is damaged
-        entry.checkpoint.read_tokenizer()
-        entry.checkpoint.tensors  # noqa: B018
+    if not (entry.missing_bytes or found.why_torch):
+        catalog.check_files(entry.checkpoint)
     needed, available = found.weight_bytes, available_memory()
     yield f"Model:    {model} ({entry.checkpoint.config.get('model_type')})"
     yield f"Backend:  {f'torch, because {plain(found.why_torch)}' if found.why_torch else 'native'}"
