@@ -42,6 +42,14 @@ class ConversationReader:
         self.warn(f"{where}, of the type {reprlib.repr(kind)}, was left out: it is not text.")
         return left_out(kind[:32].removeprefix("input_"))
 
+    def read_effort(self, holder: Json, key: str, where: str) -> None:
+        """Reads the object in which a message or an item may set the effort of later replies."""
+        if holder.get(key) is not None:
+            config, place = object_field(holder, key, where), f"{where}.{key}"
+            self.name_others(config, ("effort",), place)
+            if config.get("effort") is not None:
+                self.effort = text_field(config, "effort", place)
+
     def add_note(self, *lines: str) -> None:
         """Adds a system message of those lines that are not empty, if there are any."""
         if any(lines):

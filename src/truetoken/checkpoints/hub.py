@@ -13,14 +13,13 @@ from truetoken.checkpoints import sentence_transformers
 from truetoken.checkpoints.files import expand_user, is_file, read_json, recall, remember
 from truetoken.checkpoints.gguf import choice
 from truetoken.checkpoints.hub_errors import explaining_failure
-from truetoken.checkpoints.layouts import has_whole_weights, weight_files
+from truetoken.checkpoints.layouts import GENERATOR_CLASS, has_whole_weights, weight_files
 from truetoken.errors import LoadError
 from truetoken.text.files import FILES, OLDER_FILES, TEKKEN_FILE
 
 logger = logging.getLogger(__name__)
 
 _COMMIT = re.compile(r"[0-9a-f]{40}")
-_GENERATOR = re.compile("CausalLM|LMHead|ConditionalGeneration")
 _TIMEOUT_SECONDS = 10  # for the first request, where the files on disk may be enough without it
 _SMALL_FILES = (
     *("config.json", "generation_config.json", "adapter_config.json"),
@@ -156,7 +155,7 @@ class Snapshot:
             self._was_asked_for("modules.json")
             or self.has(".gitattributes")  # only a download of everything brings it
             or "ForSequenceClassification" in classes
-            or (_GENERATOR.search(classes) and self._was_asked_for("generation_config.json"))
+            or (GENERATOR_CLASS.search(classes) and self._was_asked_for("generation_config.json"))
         ):
             return
         try:

@@ -29,6 +29,8 @@ _ADVICE = {
     "*.pt": "{file} is a training state, so export it with save_pretrained",
     "*.onnx": "{file} is for ONNX, which truetoken does not read",
 }
+# In the name of the class that config.json lists, if the model was saved to generate.
+GENERATOR_CLASS = re.compile("CausalLM|LMHead|ConditionalGeneration")
 
 
 def find_model(name: str, folder: Path) -> tuple[str, Path]:

@@ -20,9 +20,8 @@ def read_config_file(path: str, settings: Sequence[Setting]) -> dict[Setting, li
             if (setting := by_name.get(name)) is None:
                 raise ValueError(f"it has {key!r}, and there is no flag {name}")
             if not values:
-                if name.startswith(
-                    "--api-key"
-                ):  # or a template's unset variable would open the server
+                # A template's unset variable must not open the server.
+                if name.startswith("--api-key"):
                     raise ValueError(f"{key} has no value")
                 continue
             if setting in texts:

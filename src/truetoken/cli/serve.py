@@ -73,9 +73,8 @@ def serve(
     if service.tool_call_parser or service.reasoning_parser:
         from truetoken.chat.parsers import Parsers
 
-        Parsers(
-            service.tool_call_parser, service.reasoning_parser
-        )  # refuses a name before the load
+        # This refuses an unknown name before the models load.
+        Parsers(service.tool_call_parser, service.reasoning_parser)
     # A thread that returns from the kernels waits this long for the GIL, if another is busy.
     sys.setswitchinterval(_SWITCH_INTERVAL_S)
     with listen(server.host, server.port) as listener, ExitStack() as stack:

@@ -5,12 +5,12 @@ import re
 from collections.abc import Collection
 
 from truetoken.checkpoints.checkpoint import Checkpoint
+from truetoken.checkpoints.layouts import GENERATOR_CLASS
 from truetoken.errors import LoadError
 from truetoken.models.families.bert import ENCODERS
 
 logger = logging.getLogger(__name__)
 
-_GENERATOR = re.compile("CausalLM|LMHead|ConditionalGeneration")
 # By the end of transformers' name for the class.
 _OTHER_JOBS = {
     "SequenceClassification": "scores or classifies whole texts",
@@ -66,7 +66,7 @@ def native_only_job(checkpoint: Checkpoint) -> str | None:
     if (
         _is_native_encoder(checkpoint)
         or _ENCODER_CLASS.search(name)
-        or (has_type and not _GENERATOR.search(name))
+        or (has_type and not GENERATOR_CLASS.search(name))
     ):
         return "an encoder"
     return "an embedding model" if checkpoint.pipeline.modules else None
@@ -81,7 +81,7 @@ def is_bare(checkpoint: Checkpoint) -> bool:
 def check_unused(checkpoint: Checkpoint, unused: Collection[str]) -> None:
     """Names the tensors that were not read, and refuses a head that may be the model's job."""
     names = sorted(name for name in unused if not _NEVER_NEEDED.search(name))
-    is_job_stated = checkpoint.pipeline.modules or _GENERATOR.search(_class_name(checkpoint))
+    is_job_stated = checkpoint.pipeline.modules or GENERATOR_CLASS.search(_class_name(checkpoint))
     if not is_job_stated and (head := next(filter(_HEAD.match, names), None)):
         raise LoadError(
             f"{checkpoint.name} has a head, {head:.80}, and its config.json names no class that "

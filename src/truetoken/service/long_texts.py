@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from truetoken.service.workers import stop_if_abandoned
 from truetoken.text.tokenizer import Tokenizer
 
+# A text this short is tokenised even if it cannot fit, so that the refusal gives its true length.
+ALWAYS_COUNTED_CHARS = 100_000
 _PIECE_CHARS = 32_768
 _TOKENS_PER_SEAM = 16  # more than cutting a text in two adds to its tokens
 

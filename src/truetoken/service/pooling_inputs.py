@@ -8,7 +8,8 @@ from typing import NamedTuple
 from truetoken.cards import PoolingCard
 from truetoken.errors import InvalidRequestError, option
 from truetoken.service import checks
-from truetoken.service.pooling_texts import ALWAYS_COUNTED_CHARS, Framed, TextEncoder
+from truetoken.service.long_texts import ALWAYS_COUNTED_CHARS
+from truetoken.service.pooling_texts import Framed, TextEncoder
 from truetoken.service.service import Service
 from truetoken.service.workers import stop_if_abandoned
 from truetoken.text.truncation import NO_FRAME

@@ -7,11 +7,11 @@ from typing import NamedTuple
 from truetoken.cards import ChatInput, PoolingCard
 from truetoken.chat.jinja import Template
 from truetoken.errors import InvalidRequestError, LoadError, setting
+from truetoken.service.long_texts import ALWAYS_COUNTED_CHARS
 from truetoken.service.workers import stop_if_abandoned
 from truetoken.text.tokenizer import Tokenizer
 from truetoken.text.truncation import framing_ids
 
-ALWAYS_COUNTED_CHARS = 100_000  # a text up to this long is tokenised whole
 _MARGIN_TOKENS = 64  # so far from where a text was cut, its tokens are those of the whole
 _NUM_KEPT_TEXTS = 8  # a query, the prompt and the probes come again with each document
 

@@ -16,15 +16,13 @@ from truetoken.chat.template import ChatTemplate, RenderedChat, tool_template
 from truetoken.config import ServiceConfig
 from truetoken.errors import ContextLengthError, InvalidRequestError, LoadError, option, setting
 from truetoken.service import checks
-from truetoken.service.long_texts import fewest_tokens, span_for_tokens
+from truetoken.service.long_texts import ALWAYS_COUNTED_CHARS, fewest_tokens, span_for_tokens
 from truetoken.service.options import Options
 from truetoken.service.turns import recent_turns, without_middles
 from truetoken.service.workers import stop_if_abandoned
 from truetoken.text.tokenizer import Tokenizer
 from truetoken.text.truncation import NO_FRAME, Frame
 
-# A text this short is tokenised even if it cannot fit, so that the refusal gives its true length.
-_ALWAYS_COUNTED_CHARS = 100_000
 _SHORTENED = "The longest messages lost their middles, to fit the context."
 _CHARS_PER_VALUE = 8  # what an item of a chat's lists and objects counts, besides its text
 
@@ -109,10 +107,13 @@ class PromptReader:
         is_echoed = bool(options.echo) or options.prompt_logprobs is not None
         num_dropped, lost_first_tokens, warnings = 0, False, tuple[str, ...]()
         if options.mean_gen_len is not None and isinstance(source, Chat):
-            shorter = self._without_old_turns(source, options, cuts[-1].most)
-            source, num_dropped = shorter, len(source.messages) - len(shorter.messages)
+            room = cuts[-1].most
+            shorter = self._without_old_turns(source, options, room)
+            did_fit, num_dropped = shorter is source, len(source.messages) - len(shorter.messages)
+            source = shorter
             if options.shortens_messages:
-                source = self._without_middles(shorter, options, cuts.pop().most)
+                cuts.pop()
+                source = shorter if did_fit else self._without_middles(shorter, options, room)
                 warnings = (_SHORTENED,) * (source is not shorter)
         # A chat's echo is decoded from its ids, so it needs them all.
         needs_all = cuts and is_echoed and isinstance(source, Chat)
@@ -158,7 +159,7 @@ class PromptReader:
     def check_may_fit(self, text: str, param: str) -> None:
         """Refuses a long text that cannot fit the context, without tokenising all of it."""
         most = self._card.context_len
-        is_long = len(text) > _ALWAYS_COUNTED_CHARS
+        is_long = len(text) > ALWAYS_COUNTED_CHARS
         if is_long and (fewest := fewest_tokens(self._tokenizer, text, most)) > most:
             raise self._too_long(fewest, param, is_bound=True)
 
@@ -179,9 +180,10 @@ class PromptReader:
         return cuts
 
     def _without_old_turns(self, chat: Chat, options: Options, room: int) -> Chat:
+        """The same object only if it is known to fit `room`."""
         self._check_size(chat)
         messages, length = read_messages(chat.messages), partial(self._length, chat, options)
-        if input_size(chat) <= _ALWAYS_COUNTED_CHARS and length(messages) <= room:
+        if input_size(chat) <= ALWAYS_COUNTED_CHARS and length(messages) <= room:
             return chat
         count = partial(fewest_tokens, self._tokenizer)
         return replace(chat, messages=recent_turns(messages, room, length, count))
@@ -275,7 +277,7 @@ class PromptReader:
         if isinstance(source, Chat):  # the template may never write its variables
             source = replace(source, template_kwargs=None)
         size = input_size(source, self._config.limits.max_prompt_chars)
-        if size > _ALWAYS_COUNTED_CHARS:
+        if size > ALWAYS_COUNTED_CHARS:
             is_text = isinstance(source, str | Chat)
             fewest = size // self._tokenizer.max_token_chars if is_text else size
             if fewest > self._card.context_len:
@@ -283,7 +285,7 @@ class PromptReader:
 
     def _needed_span(self, text: str, param: str, cuts: Sequence[_Cut] | None) -> tuple[int, int]:
         """The part of a text that the first of `cuts` may leave. With no cut, the text must fit."""
-        if cuts is None or len(text) <= _ALWAYS_COUNTED_CHARS:
+        if cuts is None or len(text) <= ALWAYS_COUNTED_CHARS:
             return 0, len(text)
         if cuts:
             at_end = cuts[0].side != "right"

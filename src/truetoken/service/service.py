@@ -177,7 +177,7 @@ class Service:
     ) -> Scoring:
         """Prepares and submits. Calls that share an id run in order, and do not take turns."""
         name = call_id or new_call_id()
-        size = len(split.continuations) * (_SIZE_OF_A_SEQUENCE + len(split.context) // 64)
+        size = _size_of_split(split)
         prepared = await self.workers.run(size, lambda: self._scoring.prepare(split, options, name))
         return Scoring(await self.submit(prepared), split.continuations)
 
@@ -190,9 +190,7 @@ class Service:
         def prepare() -> PreparedCall:
             return joined([self._scoring.prepare(split, options, name) for split in splits])
 
-        size = sum(
-            len(s.continuations) * (_SIZE_OF_A_SEQUENCE + len(s.context) // 64) for s in splits
-        )
+        size = sum(map(_size_of_split, splits))
         call = await self.submit(await self.workers.run(size, prepare))
         return results_by_split(splits, call, await call.whole())
 
@@ -254,6 +252,10 @@ def _size_of_call(inputs: Sequence[PromptInput], options: Options) -> int:
     size += input_size(options.suffix) * len(inputs)
     size += INLINE_SIZE if options.bad_words or options.structured else 0
     return _size_of(chain(inputs, (options.logit_bias, options.allowed_token_ids)), size)
+
+
+def _size_of_split(split: Split) -> int:
+    return len(split.continuations) * (_SIZE_OF_A_SEQUENCE + len(split.context) // 64)
 
 
 def _size_of(parts: Iterable[object], size: int = 0) -> int:

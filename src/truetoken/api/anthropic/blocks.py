@@ -89,11 +89,7 @@ class BlockReader(ConversationReader):
 
     def _read_system_turn(self, turn: Json, where: str) -> None:
         self.name_others(turn, ("role", "content", "clear_at", "output_config"), where)
-        if turn.get("output_config") is not None:
-            config = object_field(turn, "output_config", where)
-            self.name_others(config, ("effort",), f"{where}.output_config")
-            if config.get("effort") is not None:
-                self.effort = text_field(config, "effort", f"{where}.output_config")
+        self.read_effort(turn, "output_config", where)
         texts = self._texts(turn.get("content") or [], f"{where}.content")
         texts = [_BILLING_HEADER.sub("", text) for text in texts]
         if any(texts) and turn.get("clear_at") == "next_user_message":

@@ -117,8 +117,7 @@ class ItemReader(ConversationReader):
                 raise fault(where, f"has the type {reprlib.repr(kind)}, which is not supported")
 
     def add_note(self, *lines: str) -> None:
-        if any(lines):
-            self._end_reply()
+        self._end_reply()
         super().add_note(*lines)
 
     def finish(self) -> None:
@@ -165,11 +164,7 @@ class ItemReader(ConversationReader):
         return "\n".join([*(text.removesuffix("\n") for text in texts), ending])
 
     def _read_update(self, item: Json, where: str) -> None:
-        if item.get("reasoning") is not None:
-            reasoning = object_field(item, "reasoning", where)
-            self.name_others(reasoning, ("effort",), f"{where}.reasoning")
-            if reasoning.get("effort") is not None:
-                self.effort = text_field(reasoning, "effort", f"{where}.reasoning")
+        self.read_effort(item, "reasoning", where)
         if item.get("text") is not None:
             self.format = object_field(object_field(item, "text", where), "format", f"{where}.text")
         if item.get("tools") is not None:
