@@ -1,5 +1,5 @@
 import pytest
-from serving import start_server
+from support.serving import start_server
 
 
 def pytest_configure(config):

@@ -10,7 +10,7 @@ import subprocess
 from pathlib import Path
 
 from google.protobuf.descriptor_pb2 import FileDescriptorSet
-from serving import COMMAND
+from support.serving import COMMAND
 
 import truetoken
 from truetoken.cli.commands import COMMANDS

@@ -14,9 +14,9 @@ import tempfile
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from serving import start_server
-from tiny_encoders import tiny_encoder
-from tiny_model import tiny_model
+from support.serving import start_server
+from support.tiny_encoders import tiny_encoder
+from support.tiny_model import tiny_model
 
 # A made-up model's name or an empty prompt ends a request early, so most cases get sound ones.
 HOOKS = """

@@ -13,13 +13,13 @@ from types import SimpleNamespace
 
 from truetoken.api.anthropic.blocks import BlockReader
 from truetoken.api.anthropic.request import MessagesRequest
-from truetoken.api.body import BodyReader
 from truetoken.api.caikit.bodies import GenerationBody, TaskReader
-from truetoken.api.conversation import objects
-from truetoken.api.json_text import parse_object
-from truetoken.api.openapi import takes
-from truetoken.api.responses.items import ItemReader
-from truetoken.api.responses.request import ResponsesRequest
+from truetoken.api.common.body import BodyReader
+from truetoken.api.common.conversation import objects
+from truetoken.api.common.json_text import parse_object
+from truetoken.api.common.openapi import takes
+from truetoken.api.openai.responses.items import ItemReader
+from truetoken.api.openai.responses.request import ResponsesRequest
 from truetoken.chat.format import call_formats, reasoning_formats
 from truetoken.chat.parts import CallPart, join_parts
 from truetoken.chat.reply import CallRules, ReplyFormat, ReplyReader
@@ -27,13 +27,12 @@ from truetoken.chat.tools import tool_use
 from truetoken.checkpoints.checkpoint import open_checkpoint
 from truetoken.checkpoints.gguf.architectures import ARCHITECTURES
 from truetoken.checkpoints.safetensors import list_tensors
-from truetoken.cli.flags import UsageError
 from truetoken.cli.parser import CommandParser
-from truetoken.cli.rows.formats import Format, Records, guess_format
-from truetoken.cli.rows.lines import FileError, open_source
-from truetoken.cli.rows.reader import TextRows, survey
 from truetoken.cli.serve import serve
-from truetoken.errors import InvalidRequestError, LoadError
+from truetoken.errors import InvalidRequestError, LoadError, UsageError
+from truetoken.files.formats import Format, Records, guess_format
+from truetoken.files.lines import FileError, open_source
+from truetoken.files.reader import TextRows, survey
 from truetoken.models.families import FAMILIES
 from truetoken.models.native import check_supported
 from truetoken.server.routes import ROUTERS

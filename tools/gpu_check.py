@@ -25,8 +25,8 @@ from truetoken.machine import usable_cores
 from truetoken.types import Finish, Logprobs, Sampling, Stopping
 
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
-from driving import open_engine, request, run
-from random_models import EOS_ID, PAD_ID, save_tokenizer
+from support.driving import open_engine, request, run
+from support.random_models import EOS_ID, PAD_ID, save_tokenizer
 
 _DECODER = {"num_key_value_heads": 8, "max_position_embeddings": 4096, "tie_word_embeddings": True}
 # The sizes of Qwen3-0.6B, Llama 3.2 1B and T5 Base, which runs a pass for each sequence.

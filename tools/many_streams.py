@@ -21,7 +21,7 @@ import psutil
 from google.protobuf.message_factory import GetMessageClass
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from serving import COMPLETIONS, MODEL, start_server
+from support.serving import COMPLETIONS, MODEL, start_server
 
 from truetoken.api.caikit.descriptors import NLP_SERVICE, load_pool
 

@@ -20,7 +20,7 @@ import httpx
 import psutil
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from serving import CHAT, COMPLETIONS, MODEL, start_server
+from support.serving import CHAT, COMPLETIONS, MODEL, start_server
 
 WORDS = ["the", "keeper", "opened", "door", "and", "light", "fell", "on", "café", "海", "42", "\n"]
 SCHEMA = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"]}

@@ -73,6 +73,10 @@ class TruetokenWarning(UserWarning):
     """Something that was asked for was relaxed or left out. A reply lists these in `warnings`."""
 
 
+class UsageError(TruetokenError):
+    """The command line is wrong."""
+
+
 class LoadError(TruetokenError):
     """The model or the server cannot start."""
 

@@ -15,8 +15,8 @@ from truetoken.checkpoints.files import short_digest
 from truetoken.config import EngineConfig
 from truetoken.engine.cache.pages import MemoryBudget, PagePool
 from truetoken.engine.cache.sizing import Demand, sequence_bytes, size_cache
+from truetoken.engine.client import LocalEngineClient
 from truetoken.engine.engine import Engine
-from truetoken.engine.runner import Runner
 from truetoken.engine.speculation.draft_model import DraftModel
 from truetoken.engine.speculation.speculator import Speculator
 from truetoken.engine.thread import EngineThread
@@ -40,11 +40,11 @@ logger = logging.getLogger(__name__)
 class LoadedModel:
     card: ModelCard
     tokenizer: Tokenizer
-    generator: Runner
+    engine: LocalEngineClient
     adapters: Adapters
 
     def close(self) -> None:
-        self.generator.close()
+        self.engine.close()
 
 
 @dataclass(frozen=True)
@@ -72,7 +72,7 @@ def load_all(configs: Sequence[EngineConfig], *, memory_share: float = 1.0) -> l
         LoadedModel(
             e.card,
             e.tokenizer,
-            Runner(e, max_queued_seqs=c.max_queued_seqs, thread=thread),
+            LocalEngineClient(e, max_queued_seqs=c.max_queued_seqs, thread=thread),
             adapters,
         )
         for (e, adapters), c in zip(engines, configs, strict=True)

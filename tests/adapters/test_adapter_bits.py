@@ -6,10 +6,10 @@ import random
 import gguf
 import numpy as np
 import pytest
-from adapter_files import write_adapter
-from driving import INSTRUCTION_SETS, generating, open_engine, run
-from gguf_files import llama_parts, logprobs, random_blocks, write_llama
-from tiny_model import tiny_model
+from support.adapter_files import write_adapter
+from support.driving import INSTRUCTION_SETS, generating, open_engine, run
+from support.gguf_files import llama_parts, logprobs, random_blocks, write_llama
+from support.tiny_model import tiny_model
 
 from truetoken import LLM
 from truetoken.errors import GenerationError, InvalidRequestError, LoadError

@@ -5,10 +5,10 @@ import shutil
 
 import numpy as np
 import pytest
-from adapter_files import LAYER, WIDTH, write_adapter
-from gguf_files import write_llama
 from safetensors.numpy import load_file, save_file
-from tiny_model import tiny_model
+from support.adapter_files import LAYER, WIDTH, write_adapter
+from support.gguf_files import write_llama
+from support.tiny_model import tiny_model
 
 from truetoken import LLM
 from truetoken.checkpoints.catalog import look_up

@@ -4,10 +4,10 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from adapter_files import write_adapter
-from commands import run_here
-from serving import CHAT, COMPLETIONS, start_server
-from tiny_model import start_tiny_server, tiny_model
+from support.adapter_files import write_adapter
+from support.commands import run_here
+from support.serving import CHAT, COMPLETIONS, start_server
+from support.tiny_model import start_tiny_server, tiny_model
 
 from truetoken import LLM
 from truetoken.errors import LoadError

@@ -2,10 +2,10 @@
 
 import shutil
 
-import llama_cpp_converter
 import pytest
-from driving import open_engine, request, run
-from gguf_files import TOKEN_IDS, logprobs
+from support import llama_cpp_converter
+from support.driving import open_engine, request, run
+from support.gguf_files import TOKEN_IDS, logprobs
 
 from truetoken.errors import LoadError
 from truetoken.types import Logprobs, Stopping
@@ -55,8 +55,8 @@ MERGED = {
 def train(tmp_path, model_type, config, lora):
     """A base's folder, a random adapter's folder, and PEFT's logprobs of TOKEN_IDS with both."""
     import peft
-    import random_models
     import torch
+    from support import random_models
 
     base = random_models.build(tmp_path / "base", model_type, **config)
     model, lora = random_models.load_reference(base), dict(lora)
@@ -116,7 +116,7 @@ def test_what_changes_the_base_is_applied_as_the_model_and_refused_beside_it(tmp
 
 
 def test_an_adapter_beside_the_weights_is_applied_as_transformers_does(tmp_path):
-    import random_models
+    from support import random_models
 
     base, adapter, expected = train(tmp_path, "llama", {}, {})
     both = shutil.move(base, tmp_path / "both")  # the base that the adapter names is gone

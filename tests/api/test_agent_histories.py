@@ -10,8 +10,8 @@ import typing
 import pytest
 from anthropic.types.beta import BetaContentBlockParam, BetaToolUnionParam
 from openai.types.responses import Response, ResponseInputItemParam, ResponseStreamEvent, ToolParam
-from parrot import parrot_server
 from pydantic import TypeAdapter
+from support.parrot import parrot_server
 
 RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"
 ASK, DONE = {"role": "user", "content": "Ring."}, {"role": "assistant", "content": "Done."}

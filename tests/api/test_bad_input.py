@@ -3,7 +3,7 @@ import json
 
 import openai
 import pytest
-from serving import CHAT, COMPLETIONS
+from support.serving import CHAT, COMPLETIONS
 
 pytestmark = pytest.mark.slow
 

@@ -1,5 +1,5 @@
 import pytest
-from serving import CHAT
+from support.serving import CHAT
 
 QUESTION = [{"role": "user", "content": "What is the capital of France?"}]
 BEGUN = [*QUESTION, {"role": "assistant", "content": "The capital is"}]

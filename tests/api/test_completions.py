@@ -1,7 +1,7 @@
 import math
 
 import pytest
-from serving import COMPLETIONS
+from support.serving import COMPLETIONS
 
 pytestmark = pytest.mark.slow
 

@@ -9,11 +9,11 @@ import httpx2
 import openai
 import pytest
 from openai.types.responses import ResponseStreamEvent
-from parrot import parrot_server
 from pydantic import TypeAdapter
-from serving import CHAT, COMPLETIONS
+from support.parrot import parrot_server
+from support.serving import CHAT, COMPLETIONS
 
-from truetoken.api import keep_alive, streams
+from truetoken.api.common import keep_alive, streams
 from truetoken.errors import OverloadedError
 
 RESPONSES, MESSAGES = "/v1/responses", "/v1/messages"

@@ -3,7 +3,7 @@
 from math import fsum
 
 import pytest
-from serving import CHAT, COMPLETIONS
+from support.serving import CHAT, COMPLETIONS
 
 pytestmark = pytest.mark.slow
 

@@ -1,7 +1,7 @@
 import json
 
 import pytest
-from serving import CHAT, COMPLETIONS, MODEL, start_server
+from support.serving import CHAT, COMPLETIONS, MODEL, start_server
 
 pytestmark = pytest.mark.slow
 

@@ -4,8 +4,8 @@ import json
 
 import pytest
 from anthropic.types import Message, RawMessageStreamEvent
-from parrot import parrot_server
 from pydantic import TypeAdapter
+from support.parrot import parrot_server
 
 MESSAGES = "/v1/messages"
 EVENT = TypeAdapter(RawMessageStreamEvent)

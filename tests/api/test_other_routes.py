@@ -2,7 +2,7 @@ import re
 
 import openai
 import pytest
-from serving import CHAT, COMPLETIONS
+from support.serving import CHAT, COMPLETIONS
 
 from truetoken import __version__
 

@@ -7,8 +7,8 @@ import json
 from pathlib import Path
 
 import pytest
-from serving import MODEL, start_server
-from tiny_encoders import tiny_encoder
+from support.serving import MODEL, start_server
+from support.tiny_encoders import tiny_encoder
 
 pytestmark = pytest.mark.slow
 

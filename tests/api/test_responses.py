@@ -4,9 +4,9 @@ import json
 
 import pytest
 from openai.types.responses import Response, ResponseStreamEvent
-from parrot import parrot_server
 from pydantic import TypeAdapter
-from serving import CHAT
+from support.parrot import parrot_server
+from support.serving import CHAT
 
 RESPONSES = "/v1/responses"
 EVENT = TypeAdapter(ResponseStreamEvent)

@@ -2,9 +2,9 @@
 
 import random
 
-from parrot import parrot_server
+from support.parrot import parrot_server
 
-from truetoken.api.store import STORE_BYTES, Store
+from truetoken.api.common.store import STORE_BYTES, Store
 from truetoken.service.callers import ANYONE, Caller
 
 MIB = 2**20
@@ -72,7 +72,7 @@ def test_what_is_reachable_never_passes_the_room():
 
 
 def test_a_reply_that_was_not_stored_says_so(monkeypatch):
-    monkeypatch.setattr("truetoken.api.store.STORE_BYTES", 20_000)
+    monkeypatch.setattr("truetoken.api.common.store.STORE_BYTES", 20_000)
     with parrot_server() as api:
         for text, is_stored in (("a", True), ("a" * 12_000, False)):
             whole = api.reply("/v1/responses", input=text)

@@ -5,8 +5,8 @@ from typing import Literal
 import jsonschema
 import pydantic
 import pytest
-from guides import run_examples
-from serving import CHAT, COMPLETIONS
+from support.guides import run_examples
+from support.serving import CHAT, COMPLETIONS
 
 pytestmark = pytest.mark.slow
 

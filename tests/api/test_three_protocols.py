@@ -4,7 +4,7 @@ import json
 
 import anthropic
 import pytest
-from guides import run_examples
+from support.guides import run_examples
 
 pytestmark = pytest.mark.slow
 

@@ -1,6 +1,6 @@
 import math
 
-from truetoken.api.logprobs import chat_logprobs, completion_logprobs
+from truetoken.api.common.logprobs import chat_logprobs, completion_logprobs
 from truetoken.text.token_texts import TokenTexts
 from truetoken.types import Alternative, OutputToken, TokenScore
 

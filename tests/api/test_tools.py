@@ -4,9 +4,9 @@ import json
 
 import jsonschema
 import pytest
-from guides import run_examples
-from parrot import parrot_server
-from serving import CHAT
+from support.guides import run_examples
+from support.parrot import parrot_server
+from support.serving import CHAT
 
 LLAMA_LIKE = """\
 {% if tools %}{{ tools | tojson }}{% endif %}

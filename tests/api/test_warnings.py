@@ -1,7 +1,7 @@
 """Whatever has no effect is named in the reply."""
 
 import pytest
-from serving import CHAT, COMPLETIONS
+from support.serving import CHAT, COMPLETIONS
 
 pytestmark = pytest.mark.slow
 

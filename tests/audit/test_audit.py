@@ -5,9 +5,9 @@ import threading
 from contextlib import closing
 
 import pytest
-from faulty_proxy import Proxy, choices, edit_text, noise, requests, values, without
-from guides import blocks
-from serving import COMMAND, MODEL
+from support.faulty_proxy import Proxy, choices, edit_text, noise, requests, values, without
+from support.guides import blocks
+from support.serving import COMMAND, MODEL
 
 from truetoken.audit import client as client_module
 from truetoken.audit.client import AuditError, Client

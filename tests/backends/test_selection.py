@@ -10,9 +10,9 @@ import pytest
 import tokenizers
 import torch
 import transformers
-from driving import open_engine, request, run
-from random_models import build, edit_config, save_tokenizer
 from safetensors.torch import load_file, save_file
+from support.driving import open_engine, request, run
+from support.random_models import build, edit_config, save_tokenizer
 
 from truetoken.errors import LoadError, UnsupportedModelError
 from truetoken.types import Logprobs, Stopping

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from driving import open_engine, request, run
-from random_models import EOS_ID, build, load_reference, reference_logprobs
+from support.driving import open_engine, request, run
+from support.random_models import EOS_ID, build, load_reference, reference_logprobs
 
 from truetoken.backends.torch import attention, probe
 from truetoken.backends.torch.network import Network, find_body

@@ -5,11 +5,11 @@ import subprocess
 
 import numpy as np
 import pytest
-from gguf_files import write_llama
-from random_models import build
 from rich.console import Console
-from serving import COMMAND
-from tiny_encoders import tiny_encoder
+from support.gguf_files import write_llama
+from support.random_models import build
+from support.serving import COMMAND
+from support.tiny_encoders import tiny_encoder
 
 from truetoken.bench.limits import open_probe
 from truetoken.bench.report import as_table

@@ -4,7 +4,7 @@ import random
 
 import pytest
 from chat.test_formats import FAMILIES, FINAL, ask
-from tiny_model import tiny_model
+from support.tiny_model import tiny_model
 
 from truetoken import LLM
 from truetoken.chat.format import reasoning_formats

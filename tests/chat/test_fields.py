@@ -4,7 +4,7 @@ from datetime import date
 
 import pytest
 import tokenizers
-from parrot import TEMPLATE, byte_tokenizer
+from support.parrot import TEMPLATE, byte_tokenizer
 
 from truetoken.chat.messages import Chat, left_out
 from truetoken.chat.template import ChatTemplate

@@ -8,7 +8,7 @@ from itertools import pairwise
 
 import jsonschema
 import pytest
-from parrot import Parrot
+from support.parrot import Parrot
 
 from truetoken.chat.format import call_formats, reasoning_formats
 from truetoken.chat.parsers import Parsers

@@ -7,10 +7,10 @@ from datetime import date
 from functools import cache
 from itertools import pairwise
 
-import published
 import pytest
 from chat import test_formats as formats
-from parrot import byte_tokenizer
+from support import published
+from support.parrot import byte_tokenizer
 
 from truetoken.chat.jinja import Template
 from truetoken.chat.messages import Chat, left_out

@@ -6,9 +6,9 @@ import shutil
 import numpy as np
 import pytest
 import xxhash
-from adapter_files import write_adapter
-from gguf_files import logprobs, write_llama
-from tiny_model import tiny_model
+from support.adapter_files import write_adapter
+from support.gguf_files import logprobs, write_llama
+from support.tiny_model import tiny_model
 
 from truetoken import LLM, LoadError
 from truetoken.backends.native import NativeBackend

@@ -2,9 +2,9 @@
 
 import math
 
-import llama_cpp_converter
 import pytest
-from gguf_files import logprobs, rewrite
+from support import llama_cpp_converter
+from support.gguf_files import logprobs, rewrite
 
 from truetoken.checkpoints.checkpoint import open_checkpoint
 from truetoken.checkpoints.gguf.architectures import ARCHITECTURES
@@ -110,7 +110,7 @@ OLLAMA = {
 @pytest.fixture(scope="module")
 def converted(tmp_path_factory):
     """By case, the GGUF file. It lies in the folder that it was made from."""
-    import random_models
+    from support import random_models
 
     root = tmp_path_factory.mktemp("families")
     for name, (model_type, config) in CASES.items():

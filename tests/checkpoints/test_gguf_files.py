@@ -7,7 +7,7 @@ import struct
 import gguf
 import numpy as np
 import pytest
-from gguf_files import Type, llama_parts, logprobs, random_blocks, write, write_llama
+from support.gguf_files import Type, llama_parts, logprobs, random_blocks, write, write_llama
 
 from truetoken import LLM
 from truetoken.checkpoints.checkpoint import open_checkpoint

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 import pytest
-from gguf_files import PIECES, byte_vocabulary, llama_parts, logprobs, write, write_llama
+from support.gguf_files import PIECES, byte_vocabulary, llama_parts, logprobs, write, write_llama
 
 from truetoken import LLM, LoadError, TruetokenWarning
 from truetoken.checkpoints.checkpoint import open_checkpoint

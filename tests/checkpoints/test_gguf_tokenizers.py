@@ -6,8 +6,8 @@ import json
 
 import pytest
 import tokenizers
-from gguf_files import byte_vocabulary, write
 from huggingface_hub import hf_hub_download
+from support.gguf_files import byte_vocabulary, write
 
 from truetoken.checkpoints.checkpoint import open_checkpoint
 from truetoken.checkpoints.gguf.pre_tokenizers import SPLITTINGS

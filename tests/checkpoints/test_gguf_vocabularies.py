@@ -4,8 +4,8 @@ import functools
 import unicodedata
 from dataclasses import replace
 
-import published
 import pytest
+from support import published
 
 from truetoken import LoadError
 from truetoken.checkpoints.gguf.checkpoint import GgufCheckpoint

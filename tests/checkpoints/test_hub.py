@@ -12,8 +12,8 @@ from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 import pytest
-from adapter_files import write_adapter
-from gguf_files import write_llama
+from support.adapter_files import write_adapter
+from support.gguf_files import write_llama
 
 pytestmark = pytest.mark.slow
 

@@ -6,10 +6,10 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from driving import open_engine
-from gguf_files import llama_parts, write, write_llama
 from safetensors.numpy import save_file
-from tiny_model import tiny_model
+from support.driving import open_engine
+from support.gguf_files import llama_parts, write, write_llama
+from support.tiny_model import tiny_model
 
 from truetoken.batch import BLOCK_SIZE
 from truetoken.checkpoints.checkpoint import open_checkpoint
@@ -82,7 +82,7 @@ def test_a_model_for_torch(command, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("model_type", ["llama", "t5", "qwen3_5_text", "lfm2"])
 def test_the_cache_is_as_large_as_was_said(tmp_path, model_type):
-    import random_models
+    from support import random_models
 
     sizes = {
         "llama": {"head_dim": 256},

@@ -5,7 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
-from gguf_files import logprobs
+from support.gguf_files import logprobs
 
 from truetoken.errors import LoadError
 
@@ -39,8 +39,8 @@ def quantize(folder, target, settings, change):
     ],
 )
 def test_fp8(tmp_path, width, block, scale_type):
-    import random_models
     import torch
+    from support import random_models
 
     generator = torch.Generator().manual_seed(0)
 
@@ -70,8 +70,8 @@ def test_fp8(tmp_path, width, block, scale_type):
 
 
 def test_mxfp4(tmp_path):
-    import random_models
     import torch
+    from support import random_models
     from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
     rng = np.random.default_rng(0)

@@ -12,7 +12,7 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture(scope="module")
 def original(tmp_path_factory):
-    import random_models
+    from support import random_models
 
     return random_models.build(tmp_path_factory.mktemp("original"))
 

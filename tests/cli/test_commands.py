@@ -12,8 +12,8 @@ from contextlib import contextmanager
 from math import fsum
 
 import pytest
-from commands import run, run_here, started
-from guides import ROOT
+from support.commands import run, run_here, started
+from support.guides import ROOT
 
 from truetoken import TruetokenError
 

@@ -10,15 +10,15 @@ from contextlib import closing
 
 import numpy as np
 import pytest
-import random_models
-from commands import run_here
-from serving import COMMAND, MODEL
+from support import random_models
+from support.commands import run_here
+from support.serving import COMMAND, MODEL
 
 from truetoken import LLM, TruetokenError
 from truetoken.cli.comparison import text as texts
 from truetoken.cli.comparison.statistics import Histogram
-from truetoken.cli.rows.lines import open_source
 from truetoken.config import EngineConfig, ServiceConfig
+from truetoken.files.lines import open_source
 from truetoken.library.session import Session
 
 pytestmark = pytest.mark.slow

@@ -11,9 +11,9 @@ from pathlib import Path
 
 import pyarrow.parquet
 import pytest
-from commands import run, run_here, started
-from serving import wait_until
-from tiny_encoders import tiny_encoder
+from support.commands import run, run_here, started
+from support.serving import wait_until
+from support.tiny_encoders import tiny_encoder
 
 from truetoken import TruetokenError
 from truetoken.library.progress import Progress

@@ -4,14 +4,13 @@ import subprocess
 from collections import defaultdict
 
 import pytest
-from commands import parsed
-from serving import COMMAND
+from support.commands import parsed
+from support.serving import COMMAND
 
 from truetoken.cli.bench import _keys
 from truetoken.cli.commands import COMMANDS, command_named
-from truetoken.cli.flags import UsageError
 from truetoken.cli.parser import CommandParser
-from truetoken.errors import LoadError
+from truetoken.errors import LoadError, UsageError
 
 
 def test_a_flag_after_a_list_is_no_item_of_it():

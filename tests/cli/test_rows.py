@@ -8,13 +8,13 @@ import math
 import unicodedata
 
 import pytest
-from guides import ROOT
+from support.guides import ROOT
 
-from truetoken.cli.rows.formats import Format, Records, guess_format
-from truetoken.cli.rows.lines import FileError, open_source
-from truetoken.cli.rows.reader import TextRows, survey
-from truetoken.cli.rows.tables import Quoting
-from truetoken.cli.rows.writer import RowWriter
+from truetoken.files.formats import Format, Records, guess_format
+from truetoken.files.lines import FileError, open_source
+from truetoken.files.reader import TextRows, survey
+from truetoken.files.tables import Quoting
+from truetoken.files.writer import RowWriter
 
 SAMPLES = {
     kind: (ROOT / f"examples/sentences.{kind}").read_text(encoding="utf-8")

@@ -6,7 +6,7 @@ import math
 import os
 
 import pytest
-from commands import run_here
+from support.commands import run_here
 
 from truetoken import TruetokenError
 

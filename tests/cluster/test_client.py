@@ -8,14 +8,14 @@ from contextlib import ExitStack, closing
 from dataclasses import replace
 
 import pytest
-from driving import request, run
-from scripted import scripted_engine, shared_tokenizer
+from support.driving import request, run
+from support.scripted import scripted_engine, shared_tokenizer
 
 from truetoken.cluster.client import ClusterClient
 from truetoken.cluster.dispatch import Timeouts
 from truetoken.cluster.replica_server import LogBuffer, ReplicaServer
 from truetoken.config import EngineConfig
-from truetoken.engine.runner import Runner
+from truetoken.engine.client import LocalEngineClient
 from truetoken.errors import EngineDeadError, LoadError, OverloadedError
 from truetoken.types import Finish, Logprobs, Stopping, add_deltas
 
@@ -41,7 +41,7 @@ class Place:
             return [mutate(reading) for reading in readings] if mutate else readings
 
         engine.backend.run = run_batch
-        self.runner = Runner(engine, max_queued_seqs=sys.maxsize)
+        self.runner = LocalEngineClient(engine, max_queued_seqs=sys.maxsize)
         self.host = ReplicaServer(
             replace(engine.card, fingerprint=fingerprint), self.runner, LogBuffer()
         )

@@ -9,10 +9,10 @@ import sys
 
 import psutil
 import pytest
-from adapter_files import write_adapter
-from callers_apart import KEYS, check_every_route
-from serving import COMMAND, COMPLETIONS, MODEL, start_server, wait_until
-from tiny_model import tiny_model
+from support.adapter_files import write_adapter
+from support.callers_apart import KEYS, check_every_route
+from support.serving import COMMAND, COMPLETIONS, MODEL, start_server, wait_until
+from support.tiny_model import tiny_model
 
 from truetoken import LLM
 

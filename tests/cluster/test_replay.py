@@ -2,10 +2,10 @@ import functools
 import itertools
 
 import pytest
-from driving import request
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from scripted import scripted_engine
+from support.driving import request
+from support.scripted import scripted_engine
 
 from truetoken.cluster.replay import Delivered
 from truetoken.types import Delta, Finish, Logprobs, OutputToken, Stopping, TokenScore, add_deltas

@@ -2,7 +2,7 @@ import random
 from collections import Counter
 
 import pytest
-from driving import request
+from support.driving import request
 
 from truetoken.cluster.routing import Router
 from truetoken.cluster.sizing import cpus_per_replica, with_share_of_cores

@@ -1,6 +1,6 @@
 import pytest
 from compat.caikit_callers import CAIKIT_NAME, SHORT_CONTEXT, T5, Caller
-from serving import MODEL, start_server
+from support.serving import MODEL, start_server
 
 from truetoken.checkpoints.checkpoint import open_checkpoint
 

@@ -20,7 +20,7 @@ from compat.caikit_callers import (
     rpc,
     whole_of,
 )
-from serving import COMPLETIONS
+from support.serving import COMPLETIONS
 
 pytestmark = pytest.mark.slow
 

@@ -2,7 +2,7 @@
 
 import pytest
 from compat.caikit_callers import ANSWER, COUNTING, QUESTION
-from serving import CHAT, COMPLETIONS
+from support.serving import CHAT, COMPLETIONS
 
 pytestmark = pytest.mark.slow
 

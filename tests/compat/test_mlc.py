@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from compat.caikit_callers import COUNTING, SHORT_CONTEXT
-from serving import CHAT, COMMAND, COMPLETIONS, MODEL, start_server
+from support.serving import CHAT, COMMAND, COMPLETIONS, MODEL, start_server
 
 pytestmark = pytest.mark.slow
 

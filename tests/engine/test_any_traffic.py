@@ -4,8 +4,8 @@ import random
 from collections import Counter, defaultdict
 
 import pytest
-from driving import request
-from scripted import (
+from support.driving import request
+from support.scripted import (
     ADAPTERS,
     START,
     ScriptedBackend,

@@ -2,7 +2,7 @@
 
 import random
 
-from scripted import STATE_BYTES, ScriptedBackend
+from support.scripted import STATE_BYTES, ScriptedBackend
 
 from truetoken.batch import Copy, Store
 from truetoken.engine.cache.block_table import BlockTable

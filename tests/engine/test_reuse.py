@@ -1,8 +1,8 @@
 """How much is computed again on models with recurrent layers or windows."""
 
 import pytest
-from driving import generating, run
-from scripted import STATE_BYTES, rows_computed, scripted_engine
+from support.driving import generating, run
+from support.scripted import STATE_BYTES, rows_computed, scripted_engine
 
 from truetoken.batch import NO_BLOCK
 from truetoken.types import Logprobs

@@ -5,8 +5,8 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from driving import generating, open_engine, request, run
-from random_models import build
+from support.driving import generating, open_engine, request, run
+from support.random_models import build
 
 from truetoken.cluster.replay import Delivered
 from truetoken.engine.cache.sizing import sequence_bytes

@@ -2,8 +2,8 @@ import weakref
 from dataclasses import astuple
 
 import pytest
-from driving import generating, request, run
-from scripted import rows_computed, scripted_engine
+from support.driving import generating, request, run
+from support.scripted import rows_computed, scripted_engine
 
 from truetoken.batch import NO_TOKEN_LEFT, LogitsResult
 from truetoken.types import Finish, Logprobs, Stopping

@@ -7,8 +7,8 @@ import gguf
 import numpy as np
 import psutil
 import pytest
-from driving import generating, open_engine, run
-from gguf_files import Type, llama_parts, random_blocks, write, write_llama
+from support.driving import generating, open_engine, run
+from support.gguf_files import Type, llama_parts, random_blocks, write, write_llama
 
 from truetoken import machine
 from truetoken.backends import native, weight_memory
@@ -73,7 +73,7 @@ def test_small_sizes_are_given_in_their_own_units():
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    from random_models import build
+    from support.random_models import build
 
     return build(tmp_path_factory.mktemp("llama"))
 
@@ -205,7 +205,7 @@ def test_a_containers_limits_count(tmp_path, monkeypatch, membership, files):
 
 @pytest.mark.slow
 def test_memory_that_running_sequences_took_goes_back_to_the_system(tmp_path, monkeypatch):
-    from random_models import build
+    from support.random_models import build
 
     # 64 KiB a token, so that one context takes 129 MiB, where a quarter is 48.
     sizes = {"num_key_value_heads": 4, "head_dim": 1024, "max_position_embeddings": 2048}

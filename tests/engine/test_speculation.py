@@ -4,8 +4,8 @@ from dataclasses import replace
 from itertools import islice
 
 import pytest
-from driving import generating, run
-from scripted import STEP_COST, scripted_engine
+from support.driving import generating, run
+from support.scripted import STEP_COST, scripted_engine
 
 from truetoken.engine.speculation.prompt_lookup import PromptLookup
 from truetoken.types import Sampling

@@ -3,9 +3,9 @@ import re
 from dataclasses import replace
 
 import pytest
-from driving import open_engine, request, run
-from random_models import build
-from serving import MODEL
+from support.driving import open_engine, request, run
+from support.random_models import build
+from support.serving import MODEL
 
 from truetoken.types import Finish, Grammar, Logprobs, Sampling, Stopping
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 import torch
-from driving import INSTRUCTION_SETS, open_engine, request, run
+from support.driving import INSTRUCTION_SETS, open_engine, request, run
 from transformers import AutoModelForCausalLM
 
 from truetoken.types import Logprobs, Sampling, Stopping

@@ -3,8 +3,8 @@
 import gguf
 import numpy as np
 import pytest
-from driving import INSTRUCTION_SETS
-from one_operation import assert_close, evaluate, normal
+from support.driving import INSTRUCTION_SETS
+from support.one_operation import assert_close, evaluate, normal
 
 from truetoken.kernels._native import Kernels
 from truetoken.kernels.weights import BLOCK_ENCODINGS, Weight, pack_matrix, read_matrix

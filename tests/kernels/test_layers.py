@@ -4,7 +4,7 @@ import sys
 
 import numpy as np
 import pytest
-from driving import INSTRUCTION_SETS
+from support.driving import INSTRUCTION_SETS
 
 from truetoken.batch import NO_BLOCK, Batch, Copy, Span, Store
 from truetoken.kernels._native import Kernels

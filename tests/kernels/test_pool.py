@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import psutil
 import pytest
-from driving import INSTRUCTION_SETS
+from support.driving import INSTRUCTION_SETS
 
 from truetoken.batch import LogitsQuery
 from truetoken.kernels._native import Kernels

@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 import pytest
-from driving import INSTRUCTION_SETS
-from one_operation import assert_close, build, evaluate, log_softmax, normal
+from support.driving import INSTRUCTION_SETS
+from support.one_operation import assert_close, build, evaluate, log_softmax, normal
 
 from truetoken.batch import Batch, Copy, LogitsQuery, SampleSpec, Span
 from truetoken.errors import LoadError

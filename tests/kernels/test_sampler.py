@@ -4,7 +4,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from driving import INSTRUCTION_SETS
+from support.driving import INSTRUCTION_SETS
 
 from truetoken.batch import NO_TOKEN_LEFT, LogitsQuery, SampleSpec
 from truetoken.kernels._native import Kernels

@@ -1,5 +1,5 @@
 import pytest
-import random_models
+from support import random_models
 
 from truetoken import LLM
 

@@ -6,9 +6,9 @@ import re
 
 import numpy as np
 import pytest
-import random_models
 import torch
-from serving import MODEL
+from support import random_models
+from support.serving import MODEL
 
 from truetoken import LLM, InvalidRequestError
 

@@ -7,10 +7,10 @@ from typing import Literal
 import numpy as np
 import pydantic
 import pytest
-import random_models
 import transformers
-from commands import run_here
-from serving import CHAT, COMPLETIONS, MODEL
+from support import random_models
+from support.commands import run_here
+from support.serving import CHAT, COMPLETIONS, MODEL
 
 from truetoken import LLM, InvalidRequestError, ToolCall, TruetokenWarning
 

@@ -4,10 +4,10 @@ import random
 
 import numpy as np
 import pytest
-import random_models
 import torch
-from driving import INSTRUCTION_SETS, open_engine, request, run
-from family_cases import CASES
+from support import random_models
+from support.driving import INSTRUCTION_SETS, open_engine, request, run
+from support.family_cases import CASES
 
 from truetoken.batch import Batch, Span
 from truetoken.models.families import FAMILIES

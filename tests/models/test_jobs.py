@@ -5,11 +5,11 @@ import shutil
 
 import numpy as np
 import pytest
-from adapter_files import write_adapter
-from gguf_files import write_llama
 from safetensors.numpy import load_file, save_file
-from tiny_encoders import tiny_encoder, write_modules
-from tiny_model import tiny_model
+from support.adapter_files import write_adapter
+from support.gguf_files import write_llama
+from support.tiny_encoders import tiny_encoder, write_modules
+from support.tiny_model import tiny_model
 
 from truetoken import LLM, LoadError
 from truetoken.backends.forecast import forecast

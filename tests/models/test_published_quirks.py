@@ -3,7 +3,7 @@
 import math
 
 import pytest
-from gguf_files import TOKEN_IDS, logprobs
+from support.gguf_files import TOKEN_IDS, logprobs
 
 from truetoken import LLM
 from truetoken.checkpoints.checkpoint import open_checkpoint
@@ -17,7 +17,7 @@ YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 
 @pytest.mark.parametrize("backend", ["native", "torch"])
 def test_attn_factor_multiplies_the_scale_of_yarn(tmp_path, backend):
     """DeepSeek-R1-0528-Qwen3-8B has this value, which brings the scale back to 1."""
-    import random_models
+    from support import random_models
 
     meant = random_models.build(tmp_path, "qwen3", rope_parameters=YARN | {"attention_factor": 1.0})
     rows = random_models.reference_logprobs(random_models.load_reference(meant), TOKEN_IDS)
@@ -34,7 +34,7 @@ def test_attn_factor_multiplies_the_scale_of_yarn(tmp_path, backend):
 
 @pytest.mark.parametrize(("model_type", "first"), [("gemma4_text", [2]), ("llama", [])])
 def test_gemma_is_scored_from_bos_though_its_tokenizer_adds_none(tmp_path, model_type, first):
-    import random_models
+    from support import random_models
 
     with LLM(random_models.build(tmp_path, model_type), threads=1) as llm:
 

@@ -5,9 +5,9 @@ import logging
 import weakref
 
 import pytest
-import random_models
 import safetensors.torch
-from driving import open_engine, request, run
+from support import random_models
+from support.driving import open_engine, request, run
 
 from truetoken.checkpoints.checkpoint import open_checkpoint
 from truetoken.checkpoints.tensors import StoredTensor

@@ -7,9 +7,9 @@ import subprocess
 import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
-from serving import COMMAND
-from tiny_encoders import CONTEXT, PROMPTS, WIDTH, tiny_encoder, write_modules
-from tiny_model import tiny_model
+from support.serving import COMMAND
+from support.tiny_encoders import CONTEXT, PROMPTS, WIDTH, tiny_encoder, write_modules
+from support.tiny_model import tiny_model
 
 from truetoken import LLM, InvalidRequestError, LoadError
 from truetoken.config import EngineConfig

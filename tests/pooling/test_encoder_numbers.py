@@ -4,7 +4,7 @@ import asyncio
 
 import numpy as np
 import pytest
-from tiny_encoders import PIECES, write_modules, write_tokenizer
+from support.tiny_encoders import PIECES, write_modules, write_tokenizer
 
 from truetoken import LLM
 from truetoken.config import EngineConfig
@@ -90,7 +90,7 @@ def test_a_classifiers_activation_follows_its_problem(tmp_path, problem):
     run, _ = build(tmp_path, "distilbert", kind, num_labels=3, problem_type=problem)
     model = load(EngineConfig(model=str(tmp_path), threads=1))
     try:
-        call = PoolingCall(Service(model.card, model.tokenizer, model.generator), PoolingOptions())
+        call = PoolingCall(Service(model.card, model.tokenizer, model.engine), PoolingOptions())
         rows = asyncio.run(call.classify(TEXTS)).rows
     finally:
         model.close()

@@ -5,7 +5,7 @@ import contextlib
 
 import numpy as np
 import pytest
-from tiny_encoders import tiny_encoder
+from support.tiny_encoders import tiny_encoder
 
 from truetoken import InvalidRequestError
 from truetoken.config import EngineConfig, Limits, ServiceConfig
@@ -26,7 +26,7 @@ def serving(folder, **settings):
             lengths.append(len(text)) or encode(text, **more)
         )
         yield (
-            Service(model.card, model.tokenizer, model.generator, ServiceConfig(**settings)),
+            Service(model.card, model.tokenizer, model.engine, ServiceConfig(**settings)),
             lengths,
         )
 

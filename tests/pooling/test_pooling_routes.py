@@ -8,9 +8,9 @@ from urllib.parse import urlsplit
 
 import numpy as np
 import pytest
-from serving import start_server, wait_until
-from tiny_encoders import WIDTH, tiny_encoder
-from tiny_model import _PACED, tiny_model
+from support.serving import start_server, wait_until
+from support.tiny_encoders import WIDTH, tiny_encoder
+from support.tiny_model import _PACED, tiny_model
 
 from truetoken import LLM
 

@@ -5,7 +5,7 @@ import shutil
 
 import numpy as np
 import pytest
-from tiny_encoders import tiny_encoder, write_modules
+from support.tiny_encoders import tiny_encoder, write_modules
 
 from truetoken import LLM, LoadError
 
@@ -34,9 +34,9 @@ CASES = {
 @pytest.mark.slow
 @pytest.mark.parametrize(("template", "transformer", "whole"), CASES.values(), ids=CASES)
 def test_their_vectors_and_scores(tmp_path, template, transformer, whole):
-    import random_models
     from sentence_transformers import SentenceTransformer
     from sentence_transformers.sentence_transformer import modules
+    from support import random_models
 
     base = random_models.build(tmp_path / "base", "qwen3", max_position_embeddings=96)
     random_models.save_tokenizer(base, appends_eos=True)

@@ -10,14 +10,14 @@ import grpc
 import httpx
 import openai
 import pytest
-from commands import server_config
 from google.protobuf.message_factory import GetMessageClass
-from serving import COMPLETIONS
 from starlette.responses import Response
-from tiny_model import start_tiny_server
+from support.commands import server_config
+from support.serving import COMPLETIONS
+from support.tiny_model import start_tiny_server
 
 from truetoken.api.caikit.descriptors import NLP_SERVICE, load_pool
-from truetoken.api.errors import ErrorReplies
+from truetoken.api.common.errors import ErrorReplies
 from truetoken.errors import LoadError, TruetokenError
 from truetoken.server.access import ApiKeys, RequireKey
 from truetoken.server.config import ServerConfig

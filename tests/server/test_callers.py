@@ -2,9 +2,9 @@
 
 import grpc
 import pytest
-from callers_apart import KEYS, bodies, cached_tokens, check_every_route
-from serving import COMPLETIONS
-from tiny_model import start_tiny_server
+from support.callers_apart import KEYS, bodies, cached_tokens, check_every_route
+from support.serving import COMPLETIONS
+from support.tiny_model import start_tiny_server
 
 pytestmark = pytest.mark.slow
 

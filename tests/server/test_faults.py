@@ -6,8 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
-from serving import COMPLETIONS, wait_until
-from tiny_model import start_tiny_server
+from support.serving import COMPLETIONS, wait_until
+from support.tiny_model import start_tiny_server
 
 pytestmark = pytest.mark.slow
 

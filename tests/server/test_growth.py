@@ -6,10 +6,10 @@ import tracemalloc
 from contextlib import closing
 
 import pytest
-from serving import MODEL
+from support.serving import MODEL
 
-from truetoken.api.body import BodyReader
-from truetoken.api.choices.completions import CompletionRequest
+from truetoken.api.common.body import BodyReader
+from truetoken.api.openai.completions import CompletionRequest
 from truetoken.config import EngineConfig, ServiceConfig
 from truetoken.loading import load
 from truetoken.service import Chat, Limits, Options

@@ -26,11 +26,11 @@ from google.protobuf.descriptor_pb2 import FileDescriptorProto, FileDescriptorSe
 from grpc_health.v1.health_pb2 import HealthCheckRequest, HealthCheckResponse
 from grpc_health.v1.health_pb2_grpc import HealthStub
 from grpc_reflection.v1alpha.reflection_pb2 import ServerReflectionRequest, ServerReflectionResponse
-from tiny_model import tiny_model
+from support.tiny_model import tiny_model
 
 from truetoken.api.caikit.descriptors import NLP_SERVICE, load_pool
 from truetoken.config import EngineConfig
-from truetoken.engine.runner import Runner
+from truetoken.engine.client import LocalEngineClient
 from truetoken.errors import LoadError, MissingExtraError
 from truetoken.loading import load_engine
 from truetoken.server.app import build_app
@@ -46,7 +46,7 @@ SHORT = {"text": QUESTION, "min_new_tokens": 2, "max_new_tokens": 2}
 ENDLESS = {"text": QUESTION, "min_new_tokens": 20_000, "max_new_tokens": 20_000}
 
 
-class WatchedRunner(Runner):
+class WatchedRunner(LocalEngineClient):
     """Tells how each sequence ended, also where nobody reads the reply any more."""
 
     def __init__(self, engine):
@@ -321,7 +321,7 @@ def test_large_messages_share_a_budget(engine):
         for call in held:
             call.cancel()
 
-    with closing(Runner(engine, max_queued_seqs=99)) as runner:
+    with closing(LocalEngineClient(engine, max_queued_seqs=99)) as runner:
         config = ServiceConfig(served_model_names=(NAME,), limits=limits)
         with_channel(Service(engine.card, engine.tokenizer, runner, config), test)
 

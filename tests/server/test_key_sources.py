@@ -1,7 +1,7 @@
 """Where keys come from, and what they are called."""
 
 import pytest
-from commands import server_config
+from support.commands import server_config
 
 from truetoken.errors import LoadError
 from truetoken.server.access import ApiKeys

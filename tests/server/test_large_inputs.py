@@ -4,7 +4,7 @@ import asyncio
 import threading
 from contextlib import closing
 
-from tiny_model import tiny_model
+from support.tiny_model import tiny_model
 
 from truetoken.config import EngineConfig
 from truetoken.loading import load
@@ -34,4 +34,4 @@ def test_large_inputs_take_turns_and_others_pass_them(monkeypatch):
 
     monkeypatch.setattr(PromptReader, "tokenize", held_if_large)
     with closing(load(EngineConfig(model=str(tiny_model()), threads=1))) as model:
-        asyncio.run(run(Service(model.card, model.tokenizer, model.generator)))
+        asyncio.run(run(Service(model.card, model.tokenizer, model.engine)))

@@ -6,8 +6,8 @@ from contextlib import suppress
 
 import psutil
 import pytest
-from serving import COMPLETIONS, wait_until
-from tiny_model import start_tiny_server
+from support.serving import COMPLETIONS, wait_until
+from support.tiny_model import start_tiny_server
 
 MAX_BODY = 2**20
 MAX_CONNECTIONS = 12

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
-from serving import CHAT, COMPLETIONS, wait_until
+from support.serving import CHAT, COMPLETIONS, wait_until
 
 # Dashboards rely on these, so none may go.
 PINNED = {

@@ -12,9 +12,9 @@ from concurrent.futures import ThreadPoolExecutor, wait
 import httpx
 import openai
 import pytest
-from guides import run_examples
-from serving import CHAT, COMMAND, COMPLETIONS, wait_until
-from tiny_model import start_tiny_server, tiny_model
+from support.guides import run_examples
+from support.serving import CHAT, COMMAND, COMPLETIONS, wait_until
+from support.tiny_model import start_tiny_server, tiny_model
 
 from truetoken.settings import parse_size
 

@@ -4,10 +4,10 @@ import logging
 import re
 
 import pytest
-from commands import parsed
 from prometheus_client.parser import text_string_to_metric_families
-from serving import CHAT, COMPLETIONS, start_server
-from tiny_model import tiny_model
+from support.commands import parsed
+from support.serving import CHAT, COMPLETIONS, start_server
+from support.tiny_model import tiny_model
 
 from truetoken.cli import commands
 from truetoken.errors import LoadError

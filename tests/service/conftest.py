@@ -1,7 +1,7 @@
 import asyncio
 
 import pytest
-from scripted import shared_tokenizer
+from support.scripted import shared_tokenizer
 
 from truetoken.cards import ModelCard
 from truetoken.service import Limits, Options, Service, ServiceConfig

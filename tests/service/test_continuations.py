@@ -7,7 +7,7 @@ import tokenizers
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from lm_eval.api.model import TemplateLM
-from serving import MODEL
+from support.serving import MODEL
 from tokenizers import decoders, models, pre_tokenizers
 
 from truetoken.cards import ModelCard

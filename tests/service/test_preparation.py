@@ -4,7 +4,7 @@ import random
 
 import pytest
 import tokenizers
-from scripted import shared_tokenizer
+from support.scripted import shared_tokenizer
 
 from truetoken.errors import InvalidRequestError
 from truetoken.service import Chat, Limits, Options, ServiceConfig

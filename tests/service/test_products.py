@@ -5,7 +5,7 @@ import pickle
 import tracemalloc
 
 import pytest
-from parrot import TEMPLATE, byte_tokenizer
+from support.parrot import TEMPLATE, byte_tokenizer
 
 from truetoken.errors import ContextLengthError, InvalidRequestError
 from truetoken.service import Chat, Limits, Options, ServiceConfig

@@ -29,7 +29,7 @@ def model():
 
 @pytest.fixture(scope="module")
 def service(model):
-    return Service(model.card, model.tokenizer, model.generator)
+    return Service(model.card, model.tokenizer, model.engine)
 
 
 def prepare(service, source=QUESTION, **options):
@@ -97,7 +97,7 @@ def test_errors_can_use_a_front_ends_names(service):
 def test_the_caller_beats_the_server_which_beats_the_front_end(model):
     card = replace(model.card, generation_config={"top_k": 5, "min_new_tokens": 4})
     config = ServiceConfig(override_generation_config={"stop": ["x"], "top_p": 0.5})
-    service = Service(card, model.tokenizer, model.generator, config)
+    service = Service(card, model.tokenizer, model.engine, config)
     given, fallback = Options(stop=[], max_tokens=2), Options(top_k=9, min_p=0.1)
     (request,) = asyncio.run(service.prepare([QUESTION], given, fallback)).requests
     assert (request.sampling.top_k, request.sampling.top_p, request.sampling.min_p) == (5, 0.5, 0.1)
@@ -113,5 +113,5 @@ def test_a_stopped_engine_is_503():
             return health.status_code, completion.status_code
 
     with closing(load(CONFIG)) as model:
-        app = build_app(ServedModels([Service(model.card, model.tokenizer, model.generator)]))
+        app = build_app(ServedModels([Service(model.card, model.tokenizer, model.engine)]))
     assert asyncio.run(statuses(app)) == (503, 503)

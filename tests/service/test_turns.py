@@ -5,8 +5,8 @@ import random
 from contextlib import closing
 
 import pytest
-from parrot import byte_tokenizer
-from tiny_model import tiny_model
+from support.parrot import byte_tokenizer
+from support.tiny_model import tiny_model
 
 from truetoken.config import EngineConfig
 from truetoken.loading import load
@@ -34,7 +34,7 @@ def test_200_turns_take_most_of_their_prompts_from_the_cache():
         return usages
 
     with closing(load(EngineConfig(model=str(tiny_model()), threads=1, max_model_len=1024))) as m:
-        usages = asyncio.run(converse(Service(m.card, m.tokenizer, m.generator)))
+        usages = asyncio.run(converse(Service(m.card, m.tokenizer, m.engine)))
     assert len(usages) > 180
     assert all(960 / 4 < usage.prompt_tokens <= 960 for usage in usages)
     assert sum(u.cached_tokens for u in usages) >= 0.8 * sum(u.prompt_tokens for u in usages)

@@ -3,8 +3,8 @@
 import base64
 import json
 
-import published
 import pytest
+from support import published
 
 from truetoken import LoadError
 from truetoken.text.tokenizer import Tokenizer

@@ -7,8 +7,8 @@ import sys
 
 import pytest
 from playwright.sync_api import expect
-from serving import CHAT, COMPLETIONS, start_server
-from tiny_model import tiny_model
+from support.serving import CHAT, COMPLETIONS, start_server
+from support.tiny_model import tiny_model
 
 pytestmark = pytest.mark.slow
 

@@ -6,7 +6,7 @@ import re
 
 import pytest
 from playwright.sync_api import expect
-from serving import CHAT, COMPLETIONS
+from support.serving import CHAT, COMPLETIONS
 
 pytestmark = pytest.mark.slow
 

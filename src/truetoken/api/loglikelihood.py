@@ -8,11 +8,11 @@ import orjson
 from fastapi import APIRouter, Request, Response
 from pydantic import ConfigDict, Field, SkipValidation
 
-from truetoken.api.body import BodyReader, Integer, Objects, Salt
-from truetoken.api.choices.fields import ChatFields, TokenIds
-from truetoken.api.logprobs import FLOOR, chat_logprobs
-from truetoken.api.openapi import takes
-from truetoken.api.replies import json_response, warnings_of, whole_choices
+from truetoken.api.common.body import BodyReader, Integer, Objects, Salt
+from truetoken.api.common.fields import ChatFields, TokenIds
+from truetoken.api.common.logprobs import FLOOR, chat_logprobs
+from truetoken.api.common.openapi import takes
+from truetoken.api.common.replies import json_response, warnings_of, whole_choices
 from truetoken.errors import InvalidRequestError
 from truetoken.service import (
     Likelihood,

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 from fastapi import APIRouter, Response
 
-from truetoken.api.body import BodyReader
-from truetoken.api.replies import json_response
+from truetoken.api.common.body import BodyReader
+from truetoken.api.common.replies import json_response
 from truetoken.service import ServedModels
 from truetoken.types import EngineStats
 

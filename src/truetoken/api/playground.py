@@ -5,8 +5,8 @@ from pathlib import Path
 from fastapi import APIRouter, HTTPException, Response
 from fastapi.responses import FileResponse
 
-from truetoken.api.body import BodyReader
-from truetoken.api.replies import json_response
+from truetoken.api.common.body import BodyReader
+from truetoken.api.common.replies import json_response
 from truetoken.service import ServedModels, can_generate
 
 _FOLDER = Path(__file__).parents[1] / "web"

@@ -5,7 +5,7 @@ from functools import cached_property
 
 from truetoken.audit.replies import Request
 from truetoken.library.session import Session
-from truetoken.service import Chat, Options, Service, Split
+from truetoken.service import Chat, Options, Service, TokenizedContinuations
 from truetoken.types import TokenScore
 
 _NUM_TOP = 64  # far more than is asked of the server, so that its alternatives are among them
@@ -23,7 +23,7 @@ class Reference:
 
     def scores(self, context: Sequence[int], ids: Sequence[int]) -> tuple[TokenScore, ...]:
         async def score(service: Service) -> tuple[TokenScore, ...]:
-            split = Split(tuple(context), (tuple(ids),))
+            split = TokenizedContinuations(tuple(context), (tuple(ids),))
             (result,) = await (await service.score(split, Options(logprobs=_NUM_TOP))).whole()
             return result.scores
 

@@ -4,8 +4,7 @@ import io
 import os
 import sys
 
-from truetoken.cli.flags import UsageError
-from truetoken.errors import TruetokenError
+from truetoken.errors import TruetokenError, UsageError
 
 INTERRUPTED = 130  # the shell's status for Ctrl-C
 _WRONG_USAGE = 2

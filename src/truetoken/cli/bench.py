@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated
 
-from truetoken.cli.flags import Only, UsageError
+from truetoken.cli.flags import Only
 from truetoken.config import DEFAULT_MODEL, EngineConfig
-from truetoken.errors import LoadError
+from truetoken.errors import LoadError, UsageError
 from truetoken.settings import Topic, flag
 
 

@@ -5,13 +5,13 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Annotated, Any, Literal
 
-from truetoken.cli.flags import Only, UsageError
-from truetoken.cli.jobs.columns import FileFlags, open_rows
-from truetoken.cli.jobs.run import CACHE_TOKENS, ROWS_IN_FLIGHT
+from truetoken.cli.flags import Only
 from truetoken.cli.local import OneModelConfig, open_session, unescape
-from truetoken.cli.rows.opening import open_input
-from truetoken.cli.rows.reader import Row
-from truetoken.errors import field_names
+from truetoken.errors import UsageError, field_names
+from truetoken.files.jobs.columns import FileFlags, open_rows
+from truetoken.files.jobs.run import CACHE_TOKENS, ROWS_IN_FLIGHT
+from truetoken.files.opening import open_input
+from truetoken.files.reader import Row
 from truetoken.library.classification import DEFAULT_PROMPT, Classifier
 from truetoken.service import Likelihood, Service, ServiceConfig
 from truetoken.settings import Topic, flag

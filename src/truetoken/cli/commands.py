@@ -7,9 +7,9 @@ from collections.abc import Sequence
 from importlib import import_module
 
 from truetoken import __version__
-from truetoken.cli.flags import UsageError
 from truetoken.cli.help_text import overview
 from truetoken.cli.parser import Command, CommandParser
+from truetoken.errors import UsageError
 
 # Each is a function of that name in a module of that name.
 COMMANDS = (

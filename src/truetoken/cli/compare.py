@@ -10,20 +10,20 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from truetoken.cli.comparison.page import as_html
-from truetoken.cli.comparison.summary import as_text
 from truetoken.cli.comparison.text import Text, token_ids
 from truetoken.cli.flags import Only
-from truetoken.cli.jobs.columns import EncodingFlag
 from truetoken.cli.local import StrideFlag, open_session, unescape
-from truetoken.cli.rows.lines import FileError
-from truetoken.cli.rows.opening import STANDARD, naming_failure, open_input
 from truetoken.config import EngineConfig, ServiceConfig
 from truetoken.errors import InvalidRequestError, field_names
+from truetoken.files.jobs.columns import EncodingFlag
+from truetoken.files.lines import FileError
+from truetoken.files.opening import STANDARD, naming_failure, open_input
 from truetoken.library.arguments import start_ids
 from truetoken.library.progress import Progress
 from truetoken.library.rolling import Rolling
-from truetoken.service import Split, checks
+from truetoken.reports.html import as_html
+from truetoken.reports.summary import as_text
+from truetoken.service import TokenizedContinuations, checks
 from truetoken.settings import REQUIRED, Topic, flag
 
 if TYPE_CHECKING:
@@ -119,7 +119,7 @@ def _measure(
     rolling = Rolling.of(shorter, flags.window or min(_WINDOW, shorter.context_len), flags.stride)
     start_token = flags.start_token and unescape(flags.start_token)
 
-    def windows(session: "Session") -> Iterator[Split]:
+    def windows(session: "Session") -> Iterator[TokenizedContinuations]:
         start = session.run(lambda service: start_ids(service, start_token))
         return rolling.windows(start, token_ids(session, text))
 

@@ -9,7 +9,7 @@ from dataclasses import MISSING, Field, dataclass, fields, is_dataclass
 from enum import Enum, EnumType
 from typing import Any, get_args, get_origin
 
-from truetoken.errors import LoadError, TruetokenError
+from truetoken.errors import LoadError, UsageError
 from truetoken.settings import Flag, Topic, flag_of, setting_type
 
 logger = logging.getLogger(__name__)
@@ -18,10 +18,6 @@ _TRUTHS = {
     **dict.fromkeys(("true", "yes", "on", "1"), True),
     **dict.fromkeys(("false", "no", "off", "0"), False),
 }
-
-
-class UsageError(TruetokenError):
-    """The command line is wrong."""
 
 
 class Only:

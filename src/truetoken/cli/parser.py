@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import Annotated, Any, NoReturn, get_args, get_origin
 
 from truetoken.cli.config_file import CONFIG_FLAG, read_config_file
-from truetoken.cli.flags import Only, Setting, UsageError, filled, settings_in
+from truetoken.cli.flags import Only, Setting, filled, settings_in
 from truetoken.cli.help_text import command_help
+from truetoken.errors import UsageError
 
 Command = Callable[..., None]
 Texts = dict[Setting, list[str]]

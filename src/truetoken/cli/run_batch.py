@@ -11,16 +11,16 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from truetoken.cli.flags import Only, settings_in
-from truetoken.cli.jobs.columns import EncodingFlag
-from truetoken.cli.jobs.destination import OUTPUT_FLAGS, Destination, RestartFlags
-from truetoken.cli.jobs.run import CACHE_TOKENS, Job, run_job
 from truetoken.cli.local import loading
 from truetoken.cli.model_flags import ModelFlags, SharedEngineConfig
-from truetoken.cli.rows.formats import Format, Records
-from truetoken.cli.rows.opening import open_input
-from truetoken.cli.rows.reader import Notes, Row, survey
 from truetoken.config import Limits, ServiceConfig
 from truetoken.errors import EngineDeadError
+from truetoken.files.formats import Format, Records
+from truetoken.files.jobs.columns import EncodingFlag
+from truetoken.files.jobs.destination import OUTPUT_FLAGS, Destination, RestartFlags
+from truetoken.files.jobs.run import CACHE_TOKENS, Job, run_job
+from truetoken.files.opening import open_input
+from truetoken.files.reader import Notes, Row, survey
 from truetoken.service import ServedModels
 from truetoken.service.preparation import SEEDS_OF_TASK
 from truetoken.settings import REQUIRED, Topic, flag

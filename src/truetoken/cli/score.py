@@ -4,12 +4,11 @@ import logging
 from contextlib import closing
 from dataclasses import dataclass, replace
 
-from truetoken.cli.flags import UsageError
-from truetoken.cli.jobs.columns import FileFlags, open_rows
-from truetoken.cli.jobs.run import CACHE_TOKENS
 from truetoken.cli.local import OneModelConfig, StrideFlag, open_session, unescape
-from truetoken.cli.rows.reader import Notes, Row
-from truetoken.errors import InvalidRequestError
+from truetoken.errors import InvalidRequestError, UsageError
+from truetoken.files.jobs.columns import FileFlags, open_rows
+from truetoken.files.jobs.run import CACHE_TOKENS
+from truetoken.files.reader import Notes, Row
 from truetoken.library.rolling import Rolling
 from truetoken.service import Service, ServiceConfig
 from truetoken.service.scoring import perplexity

@@ -22,6 +22,6 @@ def served_models(
     for position, config in enumerate(configs):
         model = loaded[position]
         name = (*config.served_model_names, model.card.name)[0]
-        client = MeteredClient(model.generator, metrics, name)
+        client = MeteredClient(model.engine, metrics, name)
         services.append(Service(model.card, model.tokenizer, client, config))
     return ServedModels(services)

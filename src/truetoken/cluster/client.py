@@ -12,7 +12,7 @@ from typing import TypeVar
 from truetoken.cluster.dispatch import Dispatcher, Timeouts
 from truetoken.cluster.protocol import Link
 from truetoken.config import EngineConfig
-from truetoken.engine.runner import Mailbox
+from truetoken.engine.client import Mailbox
 from truetoken.errors import EngineDeadError
 from truetoken.grammar.compiler import GrammarCompiler
 from truetoken.text.tokenizer import Tokenizer

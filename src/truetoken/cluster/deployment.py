@@ -56,7 +56,7 @@ class Replica:
                 [replace(config, max_queued_seqs=sys.maxsize) for config in configs],
                 memory_share=1.0 if configs[0].device == "cuda" else share,
             )
-            self._servers = [ReplicaServer(model.card, model.generator, logs) for model in models]
+            self._servers = [ReplicaServer(model.card, model.engine, logs) for model in models]
         except LoadError as error:
             self._failure = str(error)
         self._was_called = False

@@ -17,7 +17,7 @@ from truetoken.cluster.replay import Delivered
 from truetoken.cluster.replica_client import ReplicaClient, add_stats
 from truetoken.cluster.routing import Router
 from truetoken.config import EngineConfig
-from truetoken.engine.runner import Mailbox, require_room
+from truetoken.engine.client import Mailbox, require_room
 from truetoken.errors import EngineDeadError, LoadError
 from truetoken.types import Delta, EngineStats, Finish, Request
 

@@ -21,7 +21,7 @@ from truetoken.text.tokenizer import Tokenizer
 class LoadedReplicas:
     card: ModelCard
     tokenizer: Tokenizer
-    generator: ClusterClient
+    engine: ClusterClient
     _resources: ExitStack
     _closing: threading.Lock
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from truetoken.grammar.workers import large_stack
 
 if TYPE_CHECKING:
-    from truetoken.engine.runner import Runner
+    from truetoken.engine.client import LocalEngineClient
 
 
 class EngineThread:
@@ -18,10 +18,12 @@ class EngineThread:
 
     def __init__(self) -> None:
         self.changed = threading.Condition()  # notified when an engine gets work
-        self._seconds: dict[Runner, float] = {}  # that each engine has had, over its share
+        self._seconds: dict[
+            LocalEngineClient, float
+        ] = {}  # that each engine has had, over its share
         self._thread: threading.Thread | None = None
 
-    def add(self, engine: "Runner") -> None:
+    def add(self, engine: "LocalEngineClient") -> None:
         with self.changed:
             self._seconds[engine] = 0.0
             if self._thread is None:
@@ -30,7 +32,7 @@ class EngineThread:
                 with large_stack():  # it computes grammars' masks
                     self._thread.start()
 
-    def wait_for_exit(self, engine: "Runner") -> None:
+    def wait_for_exit(self, engine: "LocalEngineClient") -> None:
         """Returns once an engine that was told to stop is no longer in use."""
         thread = self._thread
         # After a fork, the thread exists only in the parent.

@@ -21,7 +21,7 @@ from truetoken.service import (
     PreparedCall,
     PromptInput,
     Service,
-    Split,
+    TokenizedContinuations,
     checks,
 )
 from truetoken.service.continuations import Continuation, Ids
@@ -84,7 +84,7 @@ async def score_all(
     if (rules.window, rules.stride) != (None, None):
         rolling = Rolling.of(service.card, rules.window, rules.stride)
 
-    async def score(split: Split) -> list[Likelihood]:
+    async def score(split: TokenizedContinuations) -> list[Likelihood]:
         results = await (await service.score(split, options, call_id=call_id)).whole()
         progress.advance(len(results))
         return results
@@ -128,7 +128,7 @@ async def _checked_split(
     continuations: Sequence[Continuation],
     rules: ScoringRules,
     is_rolling: bool,
-) -> Split:
+) -> TokenizedContinuations:
     split = await service.split(
         context,
         continuations,
@@ -141,7 +141,9 @@ async def _checked_split(
         split = replace(split, context=await start_ids(service, rules.start_token))
     checked = split
     if is_rolling:  # any length will do
-        checked = Split(split.context[-1:], tuple(ids[:1] for ids in split.continuations))
+        checked = TokenizedContinuations(
+            split.context[-1:], tuple(ids[:1] for ids in split.continuations)
+        )
     try:
         service.check_scoring(checked, rules.options)
     except InvalidRequestError as error:

@@ -7,7 +7,15 @@ from typing import TYPE_CHECKING
 
 from truetoken.cards import ModelCard
 from truetoken.errors import InvalidRequestError
-from truetoken.service import Likelihood, Options, Scoring, Service, Split, arrays, checks
+from truetoken.service import (
+    Likelihood,
+    Options,
+    Scoring,
+    Service,
+    TokenizedContinuations,
+    arrays,
+    checks,
+)
 from truetoken.service.continuations import Ids, rolling_windows
 from truetoken.types import TokenScore
 
@@ -36,7 +44,7 @@ class Rolling:
         most = max(size - 1, 1)
         return cls(size, most if stride is None else checks.integer("stride", stride, 1, most))
 
-    def windows(self, context: Ids, ids: Iterable[int]) -> Iterator[Split]:
+    def windows(self, context: Ids, ids: Iterable[int]) -> Iterator[TokenizedContinuations]:
         return rolling_windows(context, ids, self.size, self.stride)
 
     async def score(
@@ -59,7 +67,7 @@ class Rolling:
 
 async def distribution_blocks(
     service: Service,
-    window: Split,
+    window: TokenizedContinuations,
     temperature: float | None = None,
     with_next: bool = False,
     step: int | None = None,

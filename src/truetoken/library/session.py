@@ -41,7 +41,7 @@ class Session:
             on_failure.callback(model.close)
             config = replace(config, limits=_NO_LIMITS)
             self._service: Service | None = Service(
-                model.card, model.tokenizer, model.generator, config
+                model.card, model.tokenizer, model.engine, config
             )
             self._adapters: Adapters | None = model.adapters
             self._base: Session | None = None  # of an adapter's session

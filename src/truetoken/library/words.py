@@ -18,7 +18,7 @@ from truetoken.library.batches import naming_item, run_in_order
 from truetoken.library.progress import Progress
 from truetoken.library.results import Token, finite, score_of, shortened
 from truetoken.library.rolling import Rolling, distribution_blocks
-from truetoken.service import Service, Split, checks
+from truetoken.service import Service, TokenizedContinuations, checks
 from truetoken.service.continuations import Ids
 
 _SEQUENCES_OF_A_TEXT = 32  # keeps few blocks of distributions in memory at once
@@ -134,7 +134,7 @@ class WordScorer:
             raise InvalidRequestError("score_words needs a decoder-only model")
         rolling = Rolling.of(service.card, rules.window, rules.stride)
         start = await start_ids(service, rules.start_token)
-        service.check_scoring(Split(start, (start,)), rules.options)
+        service.check_scoring(TokenizedContinuations(start, (start,)), rules.options)
 
         async def score(text: _Text) -> list[WordScores]:
             result = await rolling.score(service, start, text.ids, call_id, rules.options)
@@ -161,7 +161,7 @@ class WordScorer:
         tokenizer = self._service.tokenizer
         checks.unicode_text("text", text)
         ids, offsets = tokenizer.encode_with_offsets(text, add_special_tokens=False)
-        checks.embedded("text", ids, self._service.card, tokenizer)
+        checks.require_in_vocabulary("text", ids, self._service.card, tokenizer)
         return _Text(text, tuple(ids), [*offsets, len(text)])
 
     async def _masses(

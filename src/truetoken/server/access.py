@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from truetoken.api.errors import ErrorReplies, UnauthorizedError
-from truetoken.api.health import HEALTH_CHECKS
-from truetoken.api.paths import route_path
+from truetoken.api.common.errors import ErrorReplies, UnauthorizedError
+from truetoken.api.common.paths import route_path
+from truetoken.api.vllm.health import HEALTH_CHECKS
 from truetoken.server.config import ServerConfig
 from truetoken.server.monitoring.request_log import current_entry
 from truetoken.service.callers import ANYONE, CALLER, Caller

@@ -8,9 +8,10 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp
 
 from truetoken import __version__
-from truetoken.api import docs_page, errors, openapi
-from truetoken.api.body import BodyReader
-from truetoken.api.paths import UnderRootPath, route_path
+from truetoken.api import docs_page
+from truetoken.api.common import errors, openapi
+from truetoken.api.common.body import BodyReader
+from truetoken.api.common.paths import UnderRootPath, route_path
 from truetoken.server.access import ApiKeys, RequireKey
 from truetoken.server.config import ServerConfig
 from truetoken.server.disconnects import CancelOnDisconnect

@@ -5,7 +5,7 @@ import asyncio
 from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from truetoken.api.errors import ErrorReplies
+from truetoken.api.common.errors import ErrorReplies
 
 
 class CancelOnDisconnect:

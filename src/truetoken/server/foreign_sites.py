@@ -9,9 +9,9 @@ import ipaddress
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from truetoken.api.errors import ErrorReplies, ForbiddenError
-from truetoken.api.health import HEALTH_CHECKS
-from truetoken.api.paths import route_path
+from truetoken.api.common.errors import ErrorReplies, ForbiddenError
+from truetoken.api.common.paths import route_path
+from truetoken.api.vllm.health import HEALTH_CHECKS
 from truetoken.server.config import ServerConfig
 from truetoken.server.listener import is_loopback
 

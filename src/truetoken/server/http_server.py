@@ -13,7 +13,7 @@ import uvicorn
 from starlette.types import ASGIApp
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol, RequestResponseCycle
 
-from truetoken.api.errors import error_body
+from truetoken.api.common.errors import error_body
 from truetoken.errors import OverloadedError
 from truetoken.server.config import ServerConfig
 

@@ -1,15 +1,14 @@
 """Every front end's routes. Each entry takes the served models and the body reader."""
 
-from truetoken.api import health, loglikelihood, lora, mlc, playground, tokens
+from truetoken.api import loglikelihood, mlc, playground, systemone
 from truetoken.api.anthropic import routes as anthropic
 from truetoken.api.caikit import http as caikit
-from truetoken.api.decisions import openai as decisions
-from truetoken.api.decisions import systemone
 from truetoken.api.megatron import routes as megatron
-from truetoken.api.openai import models
+from truetoken.api.openai import decisions, models
 from truetoken.api.openai import routes as openai
+from truetoken.api.openai.responses import routes as responses
 from truetoken.api.pooling import routes as pooling
-from truetoken.api.responses import routes as responses
+from truetoken.api.vllm import health, lora, tokens
 
 ROUTERS = (
     openai.router,

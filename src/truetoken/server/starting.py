@@ -4,9 +4,9 @@ import asyncio
 
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from truetoken.api.errors import error_body
-from truetoken.api.health import HEALTH_CHECKS
-from truetoken.api.replies import json_response
+from truetoken.api.common.errors import error_body
+from truetoken.api.common.replies import json_response
+from truetoken.api.vllm.health import HEALTH_CHECKS
 from truetoken.errors import EngineDeadError
 
 

@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from truetoken.api.body import SMALL_BODY_BYTES
-from truetoken.api.errors import BodyTooLargeError, UploadTimeoutError
+from truetoken.api.common.body import SMALL_BODY_BYTES
+from truetoken.api.common.errors import BodyTooLargeError, UploadTimeoutError
 from truetoken.errors import OverloadedError
 
 _FULL_BODIES_AT_ONCE = 8

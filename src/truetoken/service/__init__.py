@@ -5,7 +5,7 @@ from truetoken.config import Limits, ServiceConfig
 from truetoken.errors import field_names
 from truetoken.grammar.structured import Structured
 from truetoken.service.call import Call, Choice, Usage
-from truetoken.service.continuations import Split
+from truetoken.service.continuations import TokenizedContinuations
 from truetoken.service.models import ServedModels, can_chat, can_generate, can_tokenize
 from truetoken.service.options import Options
 from truetoken.service.preparation import PreparedCall
@@ -28,8 +28,8 @@ __all__ = [
     "ServedModels",
     "Service",
     "ServiceConfig",
-    "Split",
     "Structured",
+    "TokenizedContinuations",
     "ToolCall",
     "Usage",
     "can_chat",

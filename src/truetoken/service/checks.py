@@ -96,7 +96,9 @@ def _distinct(values: Iterable[Any]) -> Iterator[Any]:
     yield from dict.fromkeys(values)
 
 
-def embedded(name: str, ids: Sequence[int], card: ModelCard, tokenizer: Tokenizer) -> None:
+def require_in_vocabulary(
+    name: str, ids: Sequence[int], card: ModelCard, tokenizer: Tokenizer
+) -> None:
     """Refuses a token that the tokenizer has and the model's embedding lacks."""
     if (token_id := max(ids, default=0)) >= card.vocab_size:
         raise InvalidRequestError(

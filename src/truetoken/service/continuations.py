@@ -12,7 +12,7 @@ from truetoken.service import checks
 from truetoken.service.prompts import Overflow, PromptInput, PromptReader
 from truetoken.service.workers import stop_if_abandoned
 from truetoken.text.tokenizer import Tokenizer
-from truetoken.text.truncation import NO_FRAME, Frame
+from truetoken.text.truncation import NO_ADDED_TOKENS, AddedSpecialTokens
 
 Ids = tuple[int, ...]
 Continuation = str | Sequence[int]
@@ -26,24 +26,24 @@ _CHARS_PER_BATCH = 64 * 1024
 
 
 @dataclass(frozen=True)
-class Split:
+class TokenizedContinuations:
     """Valid ids, of any length. The context is not empty, but a continuation may be."""
 
     context: Ids
     continuations: tuple[Ids, ...]
     warnings: tuple[str, ...] = ()
-    frame: Frame = NO_FRAME  # of the context
+    added: AddedSpecialTokens = NO_ADDED_TOKENS  # of the context
     unscored: tuple[str, ...] = ()  # of each continuation's text, the start that its ids lack
 
 
 def rolling_windows(
     context: Ids, ids: Iterable[int], size: int, stride: int | None = None
-) -> Iterator[Split]:
+) -> Iterator[TokenizedContinuations]:
     """Each of `ids` once, after as many earlier tokens as fit. Windows move on by `stride`."""
     rest, stride = iter(ids), stride or max(size - 1, 1)
     while scored := tuple(islice(rest, max(size - len(context), stride))):
         context = context[min(len(scored) - size, -1) :]
-        yield Split(context, (scored,))
+        yield TokenizedContinuations(context, (scored,))
         context += scored
 
 
@@ -63,7 +63,7 @@ class Splitter:
         *,
         overflow: Overflow = "keep",
         apart: bool = False,
-    ) -> Split:
+    ) -> TokenizedContinuations:
         """`overflow` is the context's. Unless it is "keep", the continuations must fit too.
 
         With `apart`, no token spans the boundary, and so the whole continuation is scored.
@@ -75,9 +75,9 @@ class Splitter:
         for text in texts if overflow != "keep" else ():
             self._reader.check_may_fit(text, "continuations")
         ids, warnings = self._context_ids(context, add_special_tokens, overflow)
-        frame = self._reader.frame(context, ids, add_special_tokens)
+        added = self._reader.added_tokens(context, ids, add_special_tokens)
         if self._lacks_bos(context, ids, add_special_tokens):
-            ids, frame = (self._first_id(), *ids), frame._replace(before=1)
+            ids, added = (self._first_id(), *ids), added._replace(before=1)
         shifts: dict[str, int] = {}
         if not ids:
             ids = (self._first_id(),)
@@ -92,8 +92,8 @@ class Splitter:
         unscored = tuple(text[: max(shifts.get(text, 0), 0)] for text in whole)
         rows, vocab_size = iter(encoded), self._card.vocab_size
         for row in encoded:
-            checks.embedded("continuations", row, self._card, self._tokenizer)
-        return Split(
+            checks.require_in_vocabulary("continuations", row, self._card, self._tokenizer)
+        return TokenizedContinuations(
             ids,
             tuple(
                 next(rows)
@@ -101,7 +101,7 @@ class Splitter:
                 else checks.token_ids("continuations", item, vocab_size)
                 for item in continuations
             ),
-            frame=frame,
+            added=added,
             unscored=unscored,
             warnings=warnings
             + _boundary_warnings(unscored, [shifts.get(text, 0) for text in whole]),
@@ -142,7 +142,7 @@ class Splitter:
         with field_names({} if isinstance(context, Chat) else {"prompt": "context"}):
             prompt = self._reader.tokenize(context, add_special, overflow)
         ids, param = prompt.ids, "messages" if isinstance(context, Chat) else "context"
-        checks.embedded(param, ids, self._card, self._tokenizer)
+        checks.require_in_vocabulary(param, ids, self._card, self._tokenizer)
         eos = self._tokenizer.special_tokens.get("eos_token", "")
         # A decoder's text goes on, so an EOS that the tokenizer appended does not belong here.
         if isinstance(context, str) and not (

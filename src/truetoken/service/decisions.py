@@ -10,7 +10,7 @@ from typing import Literal, NamedTuple
 from truetoken.chat.messages import Chat, Message
 from truetoken.errors import InvalidRequestError, field_names
 from truetoken.service.call import Usage
-from truetoken.service.continuations import Split
+from truetoken.service.continuations import TokenizedContinuations
 from truetoken.service.options import Options
 from truetoken.service.prompts import PromptInput
 from truetoken.service.service import Service
@@ -109,7 +109,7 @@ async def decide(
 
 async def _split_all(
     service: Service, state: str, questions: Sequence[Question], options: Options
-) -> list[Split]:
+) -> list[TokenizedContinuations]:
     limits = service.limits
     if (count := sum(len(question.names) for question in questions)) > limits.max_sequences:
         message = f"questions have {count} answers in all; the limit is {limits.max_sequences}"

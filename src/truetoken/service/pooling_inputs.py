@@ -12,7 +12,7 @@ from truetoken.service.long_texts import ALWAYS_COUNTED_CHARS
 from truetoken.service.pooling_texts import Framed, TextEncoder
 from truetoken.service.service import Service
 from truetoken.service.workers import stop_if_abandoned
-from truetoken.text.truncation import NO_FRAME
+from truetoken.text.truncation import NO_ADDED_TOKENS
 from truetoken.types import Pooled
 
 _TRUNCATE = "truncate_prompt_tokens"
@@ -205,7 +205,7 @@ class InputReader:
                 "so every input would give the same result; raise it",
                 name,
             )
-        return NO_FRAME.cut(ids, most, self._side)
+        return NO_ADDED_TOKENS.cut(ids, most, self._side)
 
     def _fit(self, place: Place, framed: Framed, *, is_whole: bool = True) -> tuple[int, ...]:
         before, inner, after, num_of_prompt = framed
@@ -220,7 +220,7 @@ class InputReader:
             inner = self._cut(inner, room, num_of_prompt, _TRUNCATE)
             self._note_cut(place)
         ids = (*before, *inner, *after)
-        checks.embedded(place.param, ids, self._card, self._tokenizer)
+        checks.require_in_vocabulary(place.param, ids, self._card, self._tokenizer)
         return ids
 
     def _note_cut(self, place: Place) -> None:

@@ -21,7 +21,7 @@ from truetoken.service.options import Options
 from truetoken.service.turns import recent_turns, without_middles
 from truetoken.service.workers import stop_if_abandoned
 from truetoken.text.tokenizer import Tokenizer
-from truetoken.text.truncation import NO_FRAME, Frame
+from truetoken.text.truncation import NO_ADDED_TOKENS, AddedSpecialTokens
 
 _SHORTENED = "The longest messages lost their middles, to fit the context."
 _CHARS_PER_VALUE = 8  # what an item of a chat's lists and objects counts, besides its text
@@ -122,17 +122,17 @@ class PromptReader:
         )
         for name, most, side in cuts:
             if len(ids) > most:
-                frame = self.frame(source, ids, options.add_special_tokens)
-                if most <= sum(frame):
+                added = self.added_tokens(source, ids, options.add_special_tokens)
+                if most <= sum(added):
                     message = f"{name} leaves only the tokenizer's own tokens, and none of the text"
                     raise InvalidRequestError(message, name)
-                ids, offsets = frame.cut(ids, most, side), frame.cut(offsets, most, side)
+                ids, offsets = added.cut(ids, most, side), added.cut(offsets, most, side)
                 lost_first_tokens = name == "mean_gen_len"
         if not ids:
             raise InvalidRequestError(f"{param} is empty: it must hold at least one token", param)
         if len(ids) > self._card.context_len:
             raise self._too_long(len(ids), param)
-        checks.embedded(param, ids, self._card, self._tokenizer)
+        checks.require_in_vocabulary(param, ids, self._card, self._tokenizer)
         return Prompt(
             ids=tuple(ids),
             awaits_reply=isinstance(source, Chat) and not source.continue_final_message,
@@ -163,12 +163,18 @@ class PromptReader:
         if is_long and (fewest := fewest_tokens(self._tokenizer, text, most)) > most:
             raise self._too_long(fewest, param, is_bound=True)
 
-    def frame(self, source: PromptInput, ids: Sequence[int], add_special: bool | None) -> Frame:
+    def added_tokens(
+        self, source: PromptInput, ids: Sequence[int], add_special: bool | None
+    ) -> AddedSpecialTokens:
         """The tokens of `ids` that truncation must keep."""
         if isinstance(source, str):
-            return NO_FRAME if add_special is False else Frame.of(ids, self._tokenizer)
+            return (
+                NO_ADDED_TOKENS
+                if add_special is False
+                else AddedSpecialTokens.of(ids, self._tokenizer)
+            )
         is_added = isinstance(source, Chat) and add_special
-        return Frame.of(ids, self._tokenizer) if is_added else NO_FRAME
+        return AddedSpecialTokens.of(ids, self._tokenizer) if is_added else NO_ADDED_TOKENS
 
     def _cuts(self, options: Options) -> list[_Cut]:
         cuts, context_len = [], self._card.context_len

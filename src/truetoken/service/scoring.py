@@ -11,7 +11,7 @@ from truetoken.errors import GenerationError, InvalidRequestError, option
 from truetoken.service import checks
 from truetoken.service.call import Call, Choice, Usage
 from truetoken.service.checks import Check
-from truetoken.service.continuations import Ids, Split
+from truetoken.service.continuations import Ids, TokenizedContinuations
 from truetoken.service.options import Options
 from truetoken.service.preparation import PreparedCall
 from truetoken.service.prompts import Prompt
@@ -87,7 +87,7 @@ def joined(calls: Sequence[PreparedCall]) -> PreparedCall:
 
 
 def results_by_split(
-    splits: Sequence[Split], call: Call, choices: Sequence[Choice]
+    splits: Sequence[TokenizedContinuations], call: Call, choices: Sequence[Choice]
 ) -> tuple[list[list[Likelihood]], Usage]:
     """Takes a joined call apart again. In the usage, each context counts once."""
     results, num_tokens, num_cached, end = [], 0, 0, 0
@@ -106,7 +106,7 @@ class ScoringPreparer:
         self._card, self._limits = card, limits
         self._check = Check(card, limits)
 
-    def check(self, split: Split, options: Options) -> Options:
+    def check(self, split: TokenizedContinuations, options: Options) -> Options:
         """Refuses what cannot be scored, and returns the options in their plain form."""
         options = Options(**options.checked(self._check))
         scoring_temperature(options.temperature)
@@ -127,12 +127,14 @@ class ScoringPreparer:
                 )
         return options
 
-    def prepare(self, split: Split, options: Options, call_id: str) -> PreparedCall:
+    def prepare(
+        self, split: TokenizedContinuations, options: Options, call_id: str
+    ) -> PreparedCall:
         options = self.check(split, options)
         kept = [self._num_kept(split.context, ids, options) for ids in split.continuations]
         num_top = (options.logprobs or 0) + len(options.logprob_token_ids or ())
         self._check_size(split, sum(kept), num_top)
-        contexts = {count: split.frame.cut(split.context, count) for count in set(kept)}
+        contexts = {count: split.added.cut(split.context, count) for count in set(kept)}
         requests = tuple(
             self._request(contexts[count], ids, options, call_id)
             for count, ids in zip(kept, split.continuations, strict=True)
@@ -153,7 +155,9 @@ class ScoringPreparer:
             most = max(self._card.context_len - len(continuation), 1)
         return min(len(context), most or len(context))
 
-    def _check_size(self, split: Split, num_context_ids: int, num_top: int) -> None:
+    def _check_size(
+        self, split: TokenizedContinuations, num_context_ids: int, num_top: int
+    ) -> None:
         entries = sum(map(len, split.continuations)) * (1 + num_top)
         entries = max(entries, num_context_ids // _IDS_PER_ENTRY)
         if entries > self._limits.max_reply_entries:

@@ -19,7 +19,7 @@ from truetoken.service import checks
 from truetoken.service.adapters import AdapterClient
 from truetoken.service.call import Call, Usage
 from truetoken.service.callers import CALLER, Caller
-from truetoken.service.continuations import Continuation, Split, Splitter
+from truetoken.service.continuations import Continuation, Splitter, TokenizedContinuations
 from truetoken.service.options import Options
 from truetoken.service.preparation import CallPreparer, PreparedCall
 from truetoken.service.prompts import Overflow, Prompt, PromptInput, input_size
@@ -42,7 +42,7 @@ class Service:
         self,
         card: ModelCard,
         tokenizer: Tokenizer,
-        generator: EngineClient,
+        engine: EngineClient,
         config: ServiceConfig | None = None,
     ) -> None:
         config = config or ServiceConfig()
@@ -53,7 +53,7 @@ class Service:
         self.chat_token_texts = TokenTexts.as_text(tokenizer.token_bytes)
         self.completion_token_texts = TokenTexts.as_text(tokenizer.token_bytes, "bytes:")
         self.workers = Workers()
-        self._generator = generator
+        self._engine = engine
         self._sandbox = GrammarWorkers(try_grammar)
         self._scoring = ScoringPreparer(card, config.limits)
         self._config = config
@@ -70,7 +70,7 @@ class Service:
 
     @property
     def healthy(self) -> bool:
-        return self._generator.healthy
+        return self._engine.healthy
 
     @property
     def chat_template(self) -> str | None:
@@ -82,7 +82,7 @@ class Service:
         adapted, fingerprint = copy.copy(self), f"{self.card.fingerprint}-lora-{id_}"
         adapted.card = replace(self.card, name=path, fingerprint=fingerprint, adapters=())
         adapted.model_names, adapted.parent = (name,), self.model_names[0]
-        adapted._generator = AdapterClient(self._generator, adapter)
+        adapted._engine = AdapterClient(self._engine, adapter)
         if templates is not None:
             adapted.tokenizer = self.tokenizer.with_chat_templates(templates)
         if generation_config is not None:
@@ -102,7 +102,7 @@ class Service:
             raise self.unable_to("generate text or give logprobs")
 
     async def stats(self) -> EngineStats:
-        return await self._generator.stats()
+        return await self._engine.stats()
 
     async def start(
         self, inputs: Sequence[PromptInput], options: Options, fallback: Options = _NO_OPTIONS
@@ -143,7 +143,7 @@ class Service:
         if (caller := CALLER.get()).has_own_cache:
             size = _SIZE_OF_A_SEQUENCE * len(requests)
             requests = await self.workers.run(size, lambda: _salted(prepared.requests, caller))
-        generation = await self._generator.submit(requests)
+        generation = await self._engine.submit(requests)
         limit = self.limits.max_reply_entries
         return Call(prepared, BoundedGeneration(generation, prepared.output_room, limit))
 
@@ -155,7 +155,7 @@ class Service:
         add_special_tokens: bool | None = None,
         overflow: Overflow = "keep",
         apart: bool = False,
-    ) -> Split:
+    ) -> TokenizedContinuations:
         """Tokenises for `score`."""
         self.check_generates()
         size = _SIZE_OF_A_CONTINUATION * input_size(continuations)
@@ -168,12 +168,16 @@ class Service:
             ),
         )
 
-    def check_scoring(self, split: Split, options: Options) -> None:
+    def check_scoring(self, split: TokenizedContinuations, options: Options) -> None:
         """Raises what `score` would, apart from the size of one call."""
         self._scoring.check(split, options)
 
     async def score(
-        self, split: Split, options: Options = _NO_OPTIONS, *, call_id: str | None = None
+        self,
+        split: TokenizedContinuations,
+        options: Options = _NO_OPTIONS,
+        *,
+        call_id: str | None = None,
     ) -> Scoring:
         """Prepares and submits. Calls that share an id run in order, and do not take turns."""
         name = call_id or new_call_id()
@@ -182,7 +186,7 @@ class Service:
         return Scoring(await self.submit(prepared), split.continuations)
 
     async def score_all(
-        self, splits: Sequence[Split], options: Options = _NO_OPTIONS
+        self, splits: Sequence[TokenizedContinuations], options: Options = _NO_OPTIONS
     ) -> tuple[list[list[Likelihood]], Usage]:
         """Scores the continuations of several contexts, which are admitted whole or not at all."""
         name = new_call_id()
@@ -254,7 +258,7 @@ def _size_of_call(inputs: Sequence[PromptInput], options: Options) -> int:
     return _size_of(chain(inputs, (options.logit_bias, options.allowed_token_ids)), size)
 
 
-def _size_of_split(split: Split) -> int:
+def _size_of_split(split: TokenizedContinuations) -> int:
     return len(split.continuations) * (_SIZE_OF_A_SEQUENCE + len(split.context) // 64)
 
 

@@ -16,14 +16,14 @@ def framing_ids(tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
     return probe.ids[:num_before], probe.ids[len(probe.ids) - num_after :]
 
 
-class Frame(NamedTuple):
+class AddedSpecialTokens(NamedTuple):
     """How many of a prompt's first and last tokens the tokenizer added."""
 
     before: int = 0
     after: int = 0
 
     @classmethod
-    def of(cls, ids: Sequence[int], tokenizer: Tokenizer) -> "Frame":
+    def of(cls, ids: Sequence[int], tokenizer: Tokenizer) -> "AddedSpecialTokens":
         """For ids that were encoded with special tokens."""
         before, after = framing_ids(tokenizer)
         return cls(
@@ -40,4 +40,4 @@ class Frame(NamedTuple):
         return (*items[: self.before], *items[start : start + count], *items[end:])[:most]
 
 
-NO_FRAME = Frame()
+NO_ADDED_TOKENS = AddedSpecialTokens()

@@ -7,15 +7,15 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from truetoken.api.anthropic.tools import is_hosted_search, read_tool
-from truetoken.api.body import Body
-from truetoken.api.conversation import (
+from truetoken.api.common.body import Body
+from truetoken.api.common.conversation import (
     ConversationReader,
     fault,
     object_field,
     objects,
     text_field,
 )
-from truetoken.api.tool_set import Json
+from truetoken.api.common.tool_set import Json
 from truetoken.service import Message, ToolCall
 from truetoken.service.workers import stop_if_abandoned
 

@@ -7,14 +7,14 @@ from fastapi import APIRouter, Request, Response
 from truetoken.api.anthropic.blocks import BlockReader
 from truetoken.api.anthropic.request import CountTokensRequest, MessagesRequest
 from truetoken.api.anthropic.writer import MessageWriter, error_body
-from truetoken.api.body import BodyReader
-from truetoken.api.conversation import fault
-from truetoken.api.errors import NotStoredError, RouterWithErrors
-from truetoken.api.openapi import takes
-from truetoken.api.replies import json_response, warnings_of
-from truetoken.api.store import Store, Turn
-from truetoken.api.tool_set import Json
-from truetoken.api.turns import respond, size_of
+from truetoken.api.common.body import BodyReader
+from truetoken.api.common.conversation import fault
+from truetoken.api.common.errors import NotStoredError, RouterWithErrors
+from truetoken.api.common.openapi import takes
+from truetoken.api.common.replies import json_response, warnings_of
+from truetoken.api.common.store import Store, Turn
+from truetoken.api.common.tool_set import Json
+from truetoken.api.common.turns import respond, size_of
 from truetoken.service import Call, Chat, ServedModels, Service, can_chat, field_names
 from truetoken.service.callers import CALLER
 from truetoken.service.workers import INLINE_SIZE

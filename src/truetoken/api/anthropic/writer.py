@@ -4,9 +4,9 @@ from collections.abc import Callable, Iterator
 
 import pydantic_core
 
-from truetoken.api.errors import NotStoredError, message_of, status_of
-from truetoken.api.store import NOT_STORED
-from truetoken.api.tool_set import Json
+from truetoken.api.common.errors import NotStoredError, message_of, status_of
+from truetoken.api.common.store import NOT_STORED
+from truetoken.api.common.tool_set import Json
 from truetoken.chat.parts import CallPart, Part, Reasoning
 from truetoken.errors import ContextLengthError
 from truetoken.service import Call, Choice, Service, Usage

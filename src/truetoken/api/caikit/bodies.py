@@ -6,10 +6,10 @@ from typing import Any, get_args, get_origin
 from pydantic import ValidationError
 from starlette.exceptions import HTTPException
 
-from truetoken.api.body import B, BodyReader
 from truetoken.api.caikit.parameters import MAX_FAULTS, ClosedBody, Parameters
-from truetoken.api.errors import message_of, status_of
-from truetoken.api.json_text import parse_object
+from truetoken.api.common.body import B, BodyReader
+from truetoken.api.common.errors import message_of, status_of
+from truetoken.api.common.json_text import parse_object
 from truetoken.errors import InvalidRequestError
 
 _JSON_TYPES = {bool: "boolean", int: "integer", float: "number", str: "string"}

@@ -7,7 +7,6 @@ import orjson
 from fastapi import APIRouter, Request, Response
 from starlette.exceptions import HTTPException
 
-from truetoken.api.body import BodyReader
 from truetoken.api.caikit.bodies import (
     GenerationBody,
     TaskReader,
@@ -17,9 +16,10 @@ from truetoken.api.caikit.bodies import (
 )
 from truetoken.api.caikit.parameters import Parameters
 from truetoken.api.caikit.tasks import NO_RESULT, Tasks, TextGeneration
-from truetoken.api.errors import RouterWithErrors, headers_of, log_unexpected, status_of
-from truetoken.api.replies import json_response, whole_choices
-from truetoken.api.streams import EventStream, PendingCall, event
+from truetoken.api.common.body import BodyReader
+from truetoken.api.common.errors import RouterWithErrors, headers_of, log_unexpected, status_of
+from truetoken.api.common.replies import json_response, whole_choices
+from truetoken.api.common.streams import EventStream, PendingCall, event
 from truetoken.errors import TruetokenError
 from truetoken.service import Call, ServedModels
 

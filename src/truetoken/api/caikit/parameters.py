@@ -5,7 +5,7 @@ from itertools import islice
 
 from pydantic import ConfigDict, model_validator
 
-from truetoken.api.body import Body, Integer, Number, Strings
+from truetoken.api.common.body import Body, Integer, Number, Strings
 from truetoken.errors import InvalidRequestError
 from truetoken.service import Options, checks
 from truetoken.types import LengthPenalty

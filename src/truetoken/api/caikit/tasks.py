@@ -6,7 +6,7 @@ from itertools import zip_longest
 from typing import Any
 
 from truetoken.api.caikit.parameters import DEFAULTS, FIELD_NAMES, Parameters
-from truetoken.api.logprobs import FLOOR
+from truetoken.api.common.logprobs import FLOOR
 from truetoken.errors import InvalidRequestError
 from truetoken.service import Call, Choice, ServedModels, Service, field_names
 from truetoken.text.token_texts import TokenTexts

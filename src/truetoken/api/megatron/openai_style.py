@@ -7,10 +7,10 @@ from typing import Any, ClassVar
 import orjson
 from pydantic import Field, field_validator
 
-from truetoken.api.body import Number
-from truetoken.api.choices.chat import ChatCompletionRequest
-from truetoken.api.choices.completions import CompletionRequest, CompletionWriter
-from truetoken.api.choices.fields import GenerationFields
+from truetoken.api.common.body import Number
+from truetoken.api.common.fields import GenerationFields
+from truetoken.api.openai.chat import ChatCompletionRequest
+from truetoken.api.openai.completions import CompletionRequest, CompletionWriter
 from truetoken.errors import InvalidRequestError
 from truetoken.service import Choice, Options
 

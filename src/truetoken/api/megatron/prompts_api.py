@@ -5,12 +5,12 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import ConfigDict, Field
 
-from truetoken.api.body import NOT_BOOLEAN, Body, Integer, Salt, Strings
-from truetoken.api.logprobs import FLOOR
+from truetoken.api.common.body import NOT_BOOLEAN, Body, Integer, Salt, Strings
+from truetoken.api.common.logprobs import FLOOR
 from truetoken.errors import InvalidRequestError
 from truetoken.service import Call, Choice, Options, PromptInput, Service, checks, field_names
 from truetoken.text.token_texts import TokenTexts
-from truetoken.text.truncation import Frame
+from truetoken.text.truncation import AddedSpecialTokens
 
 _DEFAULTS = Options(max_tokens=64)
 _FIELD_NAMES = {
@@ -100,7 +100,7 @@ async def _with_bos(service: Service, text: str, options: Options) -> Sequence[i
     ids = list((await service.tokenize(text, overflow="shorten" if most else "refuse")).ids)
     ids = ids if ids[:1] == [bos] else [bos, *ids]
     most = service.card.context_len - 1 if most == -1 else most
-    return Frame(before=1).cut(ids, most) if most > 0 else ids
+    return AddedSpecialTokens(before=1).cut(ids, most) if most > 0 else ids
 
 
 def reply(

@@ -5,17 +5,17 @@ from typing import Any
 
 from fastapi import APIRouter, Request, Response
 
-from truetoken.api import errors
-from truetoken.api.body import BodyReader
-from truetoken.api.choices import chat, completions
+from truetoken.api.common import errors
+from truetoken.api.common.body import BodyReader
+from truetoken.api.common.openapi import takes
+from truetoken.api.common.replies import json_response, warnings_of, whole_choices
 from truetoken.api.megatron import prompts_api
 from truetoken.api.megatron.openai_style import (
     MegatronChatRequest,
     MegatronCompletionRequest,
     MegatronCompletionWriter,
 )
-from truetoken.api.openapi import takes
-from truetoken.api.replies import json_response, warnings_of, whole_choices
+from truetoken.api.openai import chat, completions
 from truetoken.service import ServedModels, can_chat
 
 

@@ -2,9 +2,9 @@
 
 from fastapi import APIRouter, Request, Response
 
-from truetoken.api.body import BodyReader
-from truetoken.api.choices import chat, completions
-from truetoken.api.openapi import takes
+from truetoken.api.common.body import BodyReader
+from truetoken.api.common.openapi import takes
+from truetoken.api.openai import chat, completions
 from truetoken.service import ServedModels, can_chat
 
 

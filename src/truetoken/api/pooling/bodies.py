@@ -7,7 +7,7 @@ from typing import Any, ClassVar, Literal
 
 from pydantic import ConfigDict, Field, SkipValidation
 
-from truetoken.api.body import Body, Integer, Strings
+from truetoken.api.common.body import Body, Integer, Strings
 from truetoken.errors import InvalidRequestError
 from truetoken.service import checks
 from truetoken.service.pooling_inputs import PoolingOptions

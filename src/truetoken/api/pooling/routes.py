@@ -10,15 +10,15 @@ from typing import Any
 import orjson
 from fastapi import APIRouter, Request, Response
 
-from truetoken.api.body import Body, BodyReader
-from truetoken.api.openapi import takes
+from truetoken.api.common.body import Body, BodyReader
+from truetoken.api.common.openapi import takes
+from truetoken.api.common.replies import json_response, warnings_of
 from truetoken.api.pooling.bodies import (
     ClassifyRequest,
     EmbeddingRequest,
     RerankRequest,
     ScoreRequest,
 )
-from truetoken.api.replies import json_response, warnings_of
 from truetoken.service import ServedModels, Service, checks, field_names
 from truetoken.service.pooling import (
     PoolingCall,

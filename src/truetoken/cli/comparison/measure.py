@@ -12,7 +12,7 @@ from truetoken.cli.comparison.statistics import Curve, Histogram, Moments
 from truetoken.library.progress import Progress
 from truetoken.library.results import bits_per_byte, finite
 from truetoken.library.rolling import distribution_blocks, rows_per_block
-from truetoken.service import Service, Split
+from truetoken.service import Service, TokenizedContinuations
 from truetoken.service.continuations import Ids
 from truetoken.service.scoring import perplexity
 
@@ -52,7 +52,7 @@ class Fit:
         self.offset += int(sizes.sum())
         return offsets
 
-    async def score(self, windows: Iterable[Split], progress: Progress) -> None:
+    async def score(self, windows: Iterable[TokenizedContinuations], progress: Progress) -> None:
         for window in windows:
             [result] = await (await self.service.score(window)).whole()
             before = self.offset
@@ -80,7 +80,7 @@ class Divergence:
         self._log_ratio, self._agreement = Moments(), Moments()
         self._worst: list[tuple[float, int, dict[str, Any]]] = []  # a heap
 
-    async def measure(self, windows: Iterable[Split], progress: Progress) -> None:
+    async def measure(self, windows: Iterable[TokenizedContinuations], progress: Progress) -> None:
         first, second = self._a.service, self._b.service
         step = min(rows_per_block(first.card), rows_per_block(second.card))
         for window in windows:

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from truetoken.cli.rows.formats import Format, Records, format_of_name, guess_format
-from truetoken.cli.rows.lines import Source
-from truetoken.cli.rows.reader import TextRows
+from truetoken.files.formats import Format, Records, format_of_name, guess_format
+from truetoken.files.lines import Source
+from truetoken.files.reader import TextRows
 
 if TYPE_CHECKING:
     from truetoken.library.session import Session

@@ -13,8 +13,8 @@ from starlette.exceptions import HTTPException
 
 from truetoken.api.caikit.descriptors import HEALTH_SERVICE, REFLECTION_SERVICES
 from truetoken.api.caikit.grpc_nlp import STREAMING_PATH, Method
-from truetoken.api.errors import message_of, reason_of, status_of
-from truetoken.api.keep_alive import kept_alive
+from truetoken.api.common.errors import message_of, reason_of, status_of
+from truetoken.api.common.keep_alive import kept_alive
 from truetoken.errors import OverloadedError, TruetokenError
 from truetoken.server.access import ApiKeys
 from truetoken.server.config import ServerConfig

@@ -13,7 +13,7 @@ from urllib.parse import quote
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from truetoken.api.errors import REFUSAL
+from truetoken.api.common.errors import REFUSAL
 from truetoken.server.monitoring.metrics import Metrics
 
 logger = logging.getLogger(__name__)

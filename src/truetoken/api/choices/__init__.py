@@ -1,1 +1,0 @@
-"""The format with `choices`, which OpenAI's routes and Megatron's share."""

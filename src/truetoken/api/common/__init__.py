@@ -1,0 +1,1 @@
+"""What the protocols share: reading bodies, sending replies and streams, and errors."""

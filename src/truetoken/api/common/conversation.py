@@ -1,0 +1,84 @@
+"""What the readers of Responses' items and of Anthropic's blocks share."""
+
+import reprlib
+from collections.abc import Container, Iterator, Mapping
+from typing import Any
+
+from truetoken.api.common.body import Body
+from truetoken.api.common.tool_set import Json, ToolSet
+from truetoken.chat.messages import left_out
+from truetoken.errors import InvalidRequestError
+from truetoken.service import Message
+
+
+class ConversationReader:
+    """Collects messages and tools. What a model cannot take is named, and ends no session."""
+
+    def __init__(self, body: Body, max_chars: int) -> None:
+        self.messages: list[Message] = []
+        self.tool_set = ToolSet(max_chars)
+        self.effort: str | None = None  # as the conversation itself last set it
+        self.is_stored = False  # what is being read was sent, and warned of, earlier
+        self._body = body
+        self._unanswerable: InvalidRequestError | None = None
+
+    def warn(self, text: str) -> None:
+        if not self.is_stored:
+            self._body.warn(text)
+
+    def name_others(self, given: Json, read: Container[str], where: str) -> None:
+        if not self.is_stored:
+            self._body.name_others(given, read, where)
+
+    def begin_message(self, role: str) -> None:
+        if role in ("user", "assistant"):
+            self._unanswerable = None
+
+    def stand_in(self, kind: str, where: str, *, is_asked_about: bool) -> str:
+        """The line for content that is not text. The user's last message may have none such."""
+        if is_asked_about:
+            reason = f"has the type {reprlib.repr(kind)}; only text is supported"
+            self._unanswerable = self._unanswerable or fault(where, reason)
+        self.warn(f"{where}, of the type {reprlib.repr(kind)}, was left out: it is not text.")
+        return left_out(kind[:32].removeprefix("input_"))
+
+    def read_effort(self, holder: Json, key: str, where: str) -> None:
+        """Reads the object in which a message or an item may set the effort of later replies."""
+        if holder.get(key) is not None:
+            config, place = object_field(holder, key, where), f"{where}.{key}"
+            self.name_others(config, ("effort",), place)
+            if config.get("effort") is not None:
+                self.effort = text_field(config, "effort", place)
+
+    def add_note(self, *lines: str) -> None:
+        """Adds a system message of those lines that are not empty, if there are any."""
+        if any(lines):
+            self.messages.append(Message(role="system", content="\n".join(filter(None, lines))))
+
+    def finish(self) -> None:
+        """Call it after the last message. Raises InvalidRequestError."""
+        if self._unanswerable:
+            raise self._unanswerable
+
+
+def text_field(item: Mapping[str, Any], key: str, where: str) -> str:
+    if not isinstance(text := item.get(key), str):
+        raise fault(f"{where}.{key}", f"must be text, not {reprlib.repr(text)}")
+    return text
+
+
+def object_field(item: Mapping[str, Any], key: str, where: str) -> Json:
+    if not isinstance(value := item.get(key), dict):
+        raise fault(f"{where}.{key}", "must be an object")
+    return value
+
+
+def objects(value: object, where: str) -> Iterator[tuple[Json, str]]:
+    """The items of a list of objects, each with its place."""
+    if not isinstance(value, list) or not all(isinstance(item, dict) for item in value):
+        raise fault(where, "must be a list of objects")
+    return ((item, f"{where}[{number}]") for number, item in enumerate(value))
+
+
+def fault(where: str, reason: str) -> InvalidRequestError:
+    return InvalidRequestError(f"{where} {reason}", where.partition("[")[0].partition(".")[0])

@@ -1,1 +1,0 @@
-"""Closed questions about one text, answered with probabilities."""

@@ -1,0 +1,1 @@
+"""The routes that vLLM has beside OpenAI's."""

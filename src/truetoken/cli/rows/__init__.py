@@ -1,1 +1,0 @@
-"""The files of `truetoken score`, `classify` and `run-batch`, read a row at a time."""

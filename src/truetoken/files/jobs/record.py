@@ -1,0 +1,98 @@
+"""The hidden file beside a job's output, `.NAME.resume`, which says what the job is.
+
+It is written once, when the job begins. The output alone says how far the job has come.
+
+    {"version": 2, "settings": {...}, "num_rows": 1500,
+     "date": "2026-12-31", "has_error_column": true, "has_reversible_guard": true,
+     "separates_labels": true}
+"""
+
+import datetime
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from truetoken.files.jobs.output import written_rows
+
+VERSION = 2
+INPUT, MODEL = "its input", "the model"  # two of the settings
+
+
+@dataclass(frozen=True, kw_only=True)
+class Conventions:
+    """What a job settles by itself when it begins, and keeps when it is resumed."""
+
+    date: datetime.date = field(default_factory=datetime.date.today)  # for a chat template
+    has_error_column: bool = True
+    has_reversible_guard: bool = True  # see rows/formulas.py
+    separates_labels: bool = True  # where one label is the start of another
+
+
+@dataclass(frozen=True, kw_only=True)
+class JobRecord:
+    settings: Mapping[str, Any]  # what decides the results, by the names that a user knows
+    num_rows: int | None  # version 1 did not count them
+    conventions: Conventions
+
+    @property
+    def is_table(self) -> bool:
+        return self.settings.get("--output-format") in ("csv", "tsv")
+
+    def as_json(self) -> str:
+        conventions = vars(self.conventions) | {"date": self.conventions.date.isoformat()}
+        head = {"version": VERSION, "settings": self.settings, "num_rows": self.num_rows}
+        return json.dumps(head | conventions)
+
+
+class UnreadableRecordError(Exception):
+    """Its text completes the sentence "cannot resume out.csv: ..."."""
+
+
+def record_path(output: Path) -> Path:
+    return output.with_name(f".{output.name}.resume")
+
+
+def without_release(fingerprint: str) -> str:
+    """What is left names the checkpoint, the arithmetic and the settings that change a result."""
+    return re.sub(r"^truetoken-[^-]+-", "", fingerprint)
+
+
+def read_record(output: Path) -> JobRecord:
+    """The record of this output, in any version up to ours. Raises UnreadableRecordError."""
+    path = record_path(output)
+    try:
+        stored = json.loads(path.read_bytes())
+        if stored["version"] == 1:
+            return _from_version_1(dict(stored["settings"]), output)
+        if stored["version"] != VERSION:
+            raise UnreadableRecordError("a later version of truetoken began it")
+        conventions = Conventions(
+            date=datetime.date.fromisoformat(stored["date"]),
+            has_error_column=bool(stored["has_error_column"]),
+            has_reversible_guard=bool(stored["has_reversible_guard"]),
+            separates_labels=bool(stored["separates_labels"]),
+        )
+        settings, num_rows = dict(stored["settings"]), int(stored["num_rows"])
+        return JobRecord(settings=settings, num_rows=num_rows, conventions=conventions)
+    except (OSError, ValueError, LookupError, TypeError):
+        reason = f"{path.name}, which says how it was made, is lost or damaged"
+        raise UnreadableRecordError(reason) from None
+
+
+def _from_version_1(settings: dict[str, Any], output: Path) -> JobRecord:
+    """Version 1 had only the settings, with the release in the model's fingerprint.
+
+    Its file's time is that of the job's start, and its table had an error column only if needed.
+    """
+    header = next(written_rows(output, is_table=True), b"")
+    conventions = Conventions(
+        date=datetime.date.fromtimestamp(record_path(output).stat().st_mtime),
+        has_error_column=bool(re.search(rb"[,\t]error(_\d+)?\n$", header)),
+        has_reversible_guard=False,
+        separates_labels=False,
+    )
+    settings[MODEL] = list(map(without_release, settings[MODEL]))
+    return JobRecord(settings=settings, num_rows=None, conventions=conventions)

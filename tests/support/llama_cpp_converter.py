@@ -1,0 +1,69 @@
+"""Runs llama.cpp's own converter on folders of random weights, all in one process.
+
+The converter needs the `gguf` package of its own tree, which is why it gets a process of its own.
+It knows a tokenizer by its files and by a hash of its output, and a random model's is unknown to
+it. So it is told that each has GPT-2's kind. All that it does to settings and tensors is its own.
+"""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+
+from support import published
+
+FILE = "model.gguf"
+
+
+def convert(folders):
+    """Writes FILE in float32 into each folder, whose tokenizer it fills out first."""
+    for folder in folders:
+        _fill_vocabulary(folder)
+    done = subprocess.run([sys.executable, __file__, *map(str, folders)], capture_output=True)
+    assert done.returncode == 0, done.stderr.decode()[-1500:]
+
+
+def _fill_vocabulary(folder):
+    """The converter wants a merge, and cuts Gemma's embedding to the size of its tokenizer."""
+    path, size = (
+        folder / "tokenizer.json",
+        json.loads((folder / "config.json").read_text())["vocab_size"],
+    )
+    spec = json.loads(path.read_text())
+    vocab = spec["model"]["vocab"]
+    for piece in ("he", "<|endoftext|>"):  # Qwen's tokenizer would add the second past the end
+        vocab.setdefault(piece, len(vocab))
+    vocab |= {f"x{token_id}": token_id for token_id in range(len(vocab), size)}
+    spec["model"]["merges"] = ["h e"]
+    path.write_text(json.dumps(spec))
+
+
+def _published_config(folder, *options, **more):
+    """config.json, with two keys that the converter needs and transformers no longer keeps."""
+    config = json.loads((folder / "config.json").read_text())
+    if config["model_type"] == "gpt2":
+        config["n_ctx"] = config["n_positions"]
+    if config["model_type"] == "gpt_neox":
+        config["rotary_pct"] = config["rope_parameters"]["partial_rotary_factor"]
+    return config
+
+
+def _convert_here(folders):
+    tree = published.llama_cpp()
+    sys.path[:0] = [str(tree), str(tree / "gguf-py")]
+    import conversion
+    import convert_hf_to_gguf
+
+    conversion.TextModel.get_vocab_base_pre = lambda model, tokenizer: "gpt-2"
+    conversion.ModelBase.load_hparams = staticmethod(_published_config)
+    for folder in map(Path, folders):
+        settings = _published_config(folder)
+        family = conversion.get_model_class(settings["architectures"][0])
+        family.set_vocab = conversion.TextModel._set_vocab_gpt2
+        sys.argv[1:] = [str(folder), "--outtype", "f32", "--outfile", str(folder / FILE)]
+        sys.argv += ["--no-mtp"] * family.supports_mtp_export  # transformers builds no draft head
+        convert_hf_to_gguf.main()
+
+
+if __name__ == "__main__":
+    _convert_here(sys.argv[1:])
