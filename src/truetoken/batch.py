@@ -156,7 +156,8 @@ class ModelShape:
     paged: bool = True
     # Its tokens attend both ways, so a prompt is one span. It is not paged.
     is_encoder: bool = False
-    generates: bool = True  # it answers queries
+    generates: bool = True  # its logits predict the next token
+    fills_masks: bool = False  # its logits predict the token at the queried slot itself
     pooler: Pooler | None = None
     # A row's bits do not depend on the other rows of its batch. Speculation needs both of these.
     batch_invariant: bool = False

@@ -67,5 +67,6 @@ class ModelCard:
     # generation_config.json or, without one, the model's own configuration with its `model_type`
     generation_config: Mapping[str, Any] = field(default_factory=dict)
     adapters: tuple[AdapterCard, ...] = ()  # those that were loaded with it
-    generates: bool = True  # it has logits
+    generates: bool = True  # it predicts the next token
+    mask_id: int | None = None  # set for a masked language model, which answers `Request.masked`
     pooling: PoolingCard | None = None

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from truetoken import __version__
 from truetoken.backends.adapters import Adapters
 from truetoken.backends.selection import open_backend, open_draft, open_tokenizer
-from truetoken.batch import Backend
+from truetoken.batch import Backend, ModelShape
 from truetoken.cards import ModelCard
 from truetoken.checkpoints.checkpoint import Checkpoint, eos_ids, open_checkpoint
 from truetoken.checkpoints.files import short_digest
@@ -201,6 +201,7 @@ def _assemble(model: _Opened, budget: MemoryBudget, context_len: int) -> Engine:
         + short_digest(checkpoint.identity, model.tokenizer.identity),
         generation_config=checkpoint.generation_config,
         generates=shape.generates,
+        mask_id=_mask_id(model.tokenizer, shape),
         pooling=shape.pooler.card if shape.pooler else None,
         adapters=tuple(adapter.card for adapter in model.adapters.configured),
     )
@@ -213,6 +214,12 @@ def _assemble(model: _Opened, budget: MemoryBudget, context_len: int) -> Engine:
         speculator=speculator,
         adapters=model.adapters,
     )
+
+
+def _mask_id(tokenizer: Tokenizer, shape: ModelShape) -> int | None:
+    mask_id = tokenizer.mask_id
+    is_usable = shape.fills_masks and mask_id is not None and mask_id < shape.vocab_size
+    return mask_id if is_usable else None
 
 
 def _default_budget(config: EngineConfig, kernels: Kernels) -> int:

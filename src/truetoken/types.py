@@ -217,6 +217,9 @@ class Request:
     # `ModelCard.num_layers` follows the final norm.
     hidden_layers: tuple[int, ...] = ()
     pooled: Pooled | None = None  # excludes `hidden_layers`
+    # Masked language models only: pairs of a position in `prompt_ids` and a token to score there.
+    # `logprobs.prompt` then scores these pairs in place of the prompt's tokens.
+    masked: tuple[tuple[int, int], ...] = ()
 
 
 class Alternative(NamedTuple):
@@ -257,6 +260,7 @@ class Delta(NamedTuple):
     text: str = ""
     tokens: tuple[OutputToken, ...] = ()
     # First delta only: an item for each prompt (or target) token, None where it has no score.
+    # With `Request.masked`, an item for each of its pairs instead.
     # Empty if none were asked for, or if the sequence was cut off before its prompt was read.
     prompt_scores: tuple[TokenScore | None, ...] = ()
     cached_tokens: int = 0  # first delta only

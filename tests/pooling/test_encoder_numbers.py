@@ -4,7 +4,7 @@ import asyncio
 
 import numpy as np
 import pytest
-from support.tiny_encoders import PIECES, write_modules, write_tokenizer
+from support.tiny_encoders import FAMILIES, transformers_encoder, write_modules
 
 from truetoken import LLM
 from truetoken.config import EngineConfig
@@ -15,31 +15,14 @@ from truetoken.service.pooling_inputs import PoolingOptions
 
 pytestmark = pytest.mark.slow
 
-FAMILIES = ("bert", "roberta", "xlm-roberta", "camembert", "distilbert", "mpnet")
 # The last is longer than MPNet's furthest bucket.
 TEXTS = ["a", "the sky is blue.", "pack my box with five dozen liquor jugs, " * 5]
 
 
 def build(folder, family, kind="AutoModel", **settings):
     import torch
-    import transformers
 
-    sizes = {"hidden_size": 36, "num_hidden_layers": 2, "num_attention_heads": 3}
-    sizes["hidden_dim" if family == "distilbert" else "intermediate_size"] = 50
-    config = transformers.AutoConfig.for_model(
-        family,
-        vocab_size=len(PIECES),
-        max_position_embeddings=200,
-        pad_token_id=1,
-        **sizes,
-        **settings,
-    )
-    torch.manual_seed(0)
-    model = getattr(transformers, kind).from_config(config).eval().requires_grad_(False)
-    for parameter in model.parameters():
-        parameter += 0.2 * torch.randn_like(parameter)
-    model.save_pretrained(folder)
-    tokenizer = write_tokenizer(folder, like_roberta=family not in ("bert", "distilbert"))
+    model, tokenizer = transformers_encoder(folder, family, kind, **settings)
 
     def run(*texts):
         encoded = tokenizer.encode(*texts)

@@ -1,4 +1,4 @@
-"""Random BERTs that are made without torch, and sentence-transformers' files for any model."""
+"""Random encoders, made with or without torch, and sentence-transformers' files for any model."""
 
 import atexit
 import functools
@@ -12,6 +12,7 @@ import numpy as np
 import tokenizers
 from safetensors.numpy import save_file
 
+FAMILIES = ("bert", "roberta", "xlm-roberta", "camembert", "distilbert", "mpnet")
 WIDTH, CONTEXT = 24, 48
 PIECES = ["[CLS]", "[PAD]", "[SEP]", "[UNK]", *string.ascii_lowercase, *".,:?"]
 PIECES += [f"##{letter}" for letter in string.ascii_lowercase]
@@ -47,6 +48,28 @@ def write_modules(folder, *modules, settings=None, transformer=None):
     write_json(folder / "modules.json", listed)
     write_json(folder / "config_sentence_transformers.json", settings or {})
     write_json(folder / "sentence_bert_config.json", transformer or {})
+
+
+def transformers_encoder(folder, family, kind, **settings):
+    """Saves a random model of an Auto class's kind. Returns it and its tokenizer."""
+    import torch
+    import transformers
+
+    sizes = {"hidden_size": 36, "num_hidden_layers": 2, "num_attention_heads": 3}
+    sizes["hidden_dim" if family == "distilbert" else "intermediate_size"] = 50
+    config = transformers.AutoConfig.for_model(
+        family,
+        max_position_embeddings=200,
+        pad_token_id=1,
+        **sizes,
+        **{"vocab_size": len(PIECES), **settings},
+    )
+    torch.manual_seed(0)
+    model = getattr(transformers, kind).from_config(config).eval().requires_grad_(False)
+    for parameter in model.parameters():
+        parameter += 0.2 * torch.randn_like(parameter)
+    model.save_pretrained(folder)
+    return model, write_tokenizer(folder, like_roberta=family not in ("bert", "distilbert"))
 
 
 @functools.cache

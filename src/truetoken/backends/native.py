@@ -46,6 +46,7 @@ class NativeBackend:
             paged=model.encoder is None,
             is_encoder=model.encoder is not None,
             generates=model.generates,
+            fills_masks=model.encoder is not None and model.encoder.fills_masks,
             pooler=model.pooler,
             batch_invariant=True,
             step_cost=StepCost(weight_bytes, 4, max(0.06, experts), row=max(0.19, experts)),

@@ -158,6 +158,8 @@ class Engine:
         for position, result in zip(work.scored, results, strict=False):
             assert result.score is not None
             outputs.scores[position] = result.score
+        if work.num_masked:
+            outputs.masked_scores = tuple(result.score for result in results)
         if work.span is not None and work.span.hidden_out is not None:
             outputs.keep_hidden(work.span.start, work.span.hidden_out)
         if not outputs.is_complete or work.num_computed < sequence.num_needed:

@@ -66,6 +66,7 @@ class Intake:
         if not 0 < num_prompt <= self._card.context_len - num_target:
             raise ValueError("the prompt is empty or longer than the context")
         ids = [*request.prompt_ids, *request.target_ids, *request.logprobs.token_ids]
+        ids += (token_id for _, token_id in request.masked)
         ids += (*request.sampling.id_range, *request.stopping.id_range)
         if min(ids) < 0 or max(ids) >= self._card.vocab_size:
             raise ValueError("a token id is outside the vocabulary")
@@ -77,9 +78,21 @@ class Intake:
         if request.pooled is not None and (self._shape.pooler is None or request.hidden_layers):
             raise ValueError("the model does not pool, or hidden states are wanted too")
         needs_logits = request.stopping.max_tokens != 0 or request.logprobs != _NO_LOGPROBS
-        if needs_logits and not self._shape.generates:
+        if request.masked:
+            self._check_masked(request)
+        elif needs_logits and not self._shape.generates:
             raise ValueError("the model has no logits")
         if layers := request.hidden_layers:
             known = range(self._shape.num_layers + 1 if self._shape.num_layers else 0)
             if list(layers) != [layer for layer in known if layer in layers]:
                 raise ValueError("the hidden layers must be rising layers of the model")
+
+    def _check_masked(self, request: Request) -> None:
+        if not self._shape.fills_masks:
+            raise ValueError("the model has no masked-LM head")
+        if not all(0 <= position < len(request.prompt_ids) for position, _ in request.masked):
+            raise ValueError("a masked position is outside the prompt")
+        logprobs = request.logprobs
+        only_scores = logprobs.prompt is not None and logprobs.distributions_from is None
+        if request.stopping.max_tokens != 0 or not only_scores:
+            raise ValueError("masked positions give prompt scores, and no tokens or distributions")

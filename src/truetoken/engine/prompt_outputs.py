@@ -19,8 +19,9 @@ class PromptOutputs:
             self._first_hidden = shape.pooler.first_position(length, request.pooled.num_skipped)
         self._num_hidden_scores = int(shape.decoder_start_id is not None)  # the start token's
         self.scores: dict[int, TokenScore] = {}
+        self.masked_scores: tuple[TokenScore | None, ...] = ()  # for `Request.masked`
         self.next_score = self.next_distribution = self.next_hidden = length
-        if request.logprobs.prompt is not None:
+        if request.logprobs.prompt is not None and not request.masked:
             start = request.logprobs.prompt_start + self._num_hidden_scores
             self.next_score = min(max(1, start), length)
         self._distributions: NDArray[np.float32] | None = None
@@ -33,7 +34,7 @@ class PromptOutputs:
             self.next_hidden = self._first_hidden
         # The positions that must be computed. A score needs only those before its token.
         self.num_needed = length - 1 if self.next_score < length else 0
-        if self._layers or first is not None:
+        if self._layers or first is not None or request.masked:
             self.num_needed = length
 
     @property
@@ -84,15 +85,15 @@ class PromptOutputs:
         self.next_hidden = end
 
     def add_to(self, delta: Delta) -> Delta:
-        positions = range(self._num_hidden_scores, self._length)
+        scores = self.masked_scores
+        if self._logprobs.prompt is not None and not scores:
+            scores = tuple(map(self.scores.get, range(self._num_hidden_scores, self._length)))
         states, pooled = self._hidden_states, None
         if self._pooler is not None and states is not None:
             pooled = self._pooler.pool(states[0], self._first_hidden)
             states = None
         return delta._replace(
-            prompt_scores=()
-            if self._logprobs.prompt is None
-            else tuple(map(self.scores.get, positions)),
+            prompt_scores=scores,
             distributions=self._distributions,
             hidden_states=states,
             pooled=pooled,

@@ -17,12 +17,13 @@ class Work:
     span: Span | None = None
     scored: list[int] = field(default_factory=list)  # positions
     num_distributions: int = 0
+    num_masked: int = 0  # an encoder's queries, which come with no others
     num_samples: int = 0
     drafts: list[int] = field(default_factory=list)
 
     @property
     def num_queries(self) -> int:
-        return len(self.scored) + self.num_distributions + self.num_samples
+        return len(self.scored) + self.num_distributions + self.num_masked + self.num_samples
 
 
 class StepPlan:
@@ -68,6 +69,8 @@ class StepPlan:
         if end > start:
             span = self._cache.span(sequence, sequence.tokens[start:end])
             self._add_span(work, outputs.with_hidden_out(span) if outputs else span)
+        if outputs is not None and sequence.request.masked:
+            self._add_masked(work, outputs)
         has_outputs = outputs is None or (
             self._add_scores(work, outputs) & self._add_distributions(work, outputs)
         )
@@ -80,6 +83,12 @@ class StepPlan:
         work.span = span
         self.batch.spans.append(span)
         self.budget -= len(span.token_ids)
+
+    def _add_masked(self, work: Work, outputs: PromptOutputs) -> None:
+        """Asks for all the masked scores, in the one step that an encoder's prompt takes."""
+        table, masked = work.sequence.table, work.sequence.request.masked
+        self.batch.queries += (outputs.score_query(table.slot(at), token) for at, token in masked)
+        work.num_masked = len(masked)
 
     def _add_scores(self, work: Work, outputs: PromptOutputs) -> bool:
         """True if the prompt will have all of its scores after this step."""

@@ -26,10 +26,11 @@ _ENCODER_CLASS = re.compile("ForMaskedLM|EncoderModel")
 _ENCODER_TYPE = re.compile(r".*bert.*|electra|new|gte|longformer|funnel|(xlm-)?roformer|xmod")
 _HEAD = re.compile(r"(score|classifier|classification_head|qa_outputs|v_head|linear)\.")
 NOT_TEXT = re.compile(r"vis(ion|ual)|audio|multi_?modal|(^|\.)mtp\.")  # towers and draft heads
-# Those, buffers that are computed, quantised tensors' parts, and tables that are tied.
+# Those, computed buffers, quantised tensors' parts, tied tables and BERT's next-sentence head.
 _NEVER_NEEDED = re.compile(
     rf"{NOT_TEXT.pattern}|(^|\.)pooler\.|inv_freq|position_ids|_scales?(_inv)?$"
     r"|_blocks$|\.(masked_)?bias$|embed_tokens|lm_head\.weight|relative_attention_bias"
+    r"|cls\.seq_relationship\."
 )
 
 

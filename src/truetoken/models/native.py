@@ -50,6 +50,8 @@ def record(checkpoint: Checkpoint, kernels: _native.Kernels, arithmetic: Arithme
     if pooling and isinstance(model, Decoder) and not model.tied:
         generates = any(weights.has(f"{name}.weight") for name in model.layout.output)
         model = replace(model, tied=not generates)  # the embedding stands in, and is never asked
+    if isinstance(model, Encoder) and not (model.classifies or checkpoint.pipeline.modules):
+        model = replace(model, fills_masks=model.has_masked_head(weights))
     try:
         model.record(program, weights)
     except ValueError as error:

@@ -7,7 +7,7 @@ import numpy as np
 from truetoken.checkpoints.tensors import Tensor
 from truetoken.errors import LoadError
 from truetoken.kernels.program import Matrix, Program
-from truetoken.kernels.weights import Weight
+from truetoken.kernels.weights import Floats, Weight
 
 _ITEMS_COMPARED_AT_ONCE = 1 << 18
 # Which of these a name carries depends on the class that saved the model.
@@ -34,16 +34,17 @@ class Weights:
             return self._find([name], (*shape[:-2], shape[-1], shape[-2])).transposed().view()
         return self._find([name], shape).view()
 
-    def table(self, modules: Sequence[str], *shape: int) -> Matrix:
+    def table(self, modules: Sequence[str], *shape: int, bias: Floats | None = None) -> Matrix:
         """Packs the weight of the first of `modules` that exists. Equal tables share one matrix.
 
         As in transformers, a tied table that the file also holds with other values keeps them.
+        A lookup ignores `bias`, so an embedding can carry that of the output layer tied to it.
         """
         tensor = self._find([f"{module}.weight" for module in modules], shape)
         for other, matrix in self._tables:
             if tensor is other or _equal(tensor, other):
                 return matrix
-        matrix = self._program.matrix(tensor.view())
+        matrix = self._program.matrix(tensor.view(), bias=bias)
         self._tables.append((tensor, matrix))
         return matrix
 

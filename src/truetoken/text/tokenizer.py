@@ -164,6 +164,14 @@ class Tokenizer:
     def is_special(self, token_id: int) -> bool:
         return token_id in self.special_ids
 
+    @property
+    def mask_id(self) -> int | None:
+        """The mask token's id. BERT's and RoBERTa's configs leave the token to a class default."""
+        if "mask_token" in self.config:
+            return self._id_of_role("mask_token")
+        added = self.added_tokens.items()
+        return next((i for i, token in added if token.content in ("[MASK]", "<mask>")), None)
+
     @cached_property
     def max_token_chars(self) -> int:
         """The length of the longest piece.

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from truetoken.kernels.program import Activation, Buffer, Program, split
+from truetoken.kernels.program import Activation, Buffer, Floats, Program, split
 from truetoken.models.families.t5 import relative_buckets
 from truetoken.models.layers.mlp import Mlp
 from truetoken.models.recorder import Recorder
@@ -12,6 +12,18 @@ from truetoken.models.settings import MAX_HEAD_SIZE, MAX_LAYERS, Settings
 from truetoken.models.weights import Weights
 
 _NUM_BUCKETS, _MAX_DISTANCE = 32, 128  # MPNet's, whatever its config.json says
+_WORDS = "embeddings.word_embeddings"
+
+
+@dataclass(frozen=True, kw_only=True)
+class MaskedHead:
+    """The module names of a masked language model's head. The defaults are BERT's."""
+
+    dense: str = "cls.predictions.transform.dense"
+    norm: str = "cls.predictions.transform.LayerNorm"
+    decoder: str = "cls.predictions.decoder"
+    tied_bias: str = "cls.predictions.bias"  # stands in for the decoder's, if the file has none
+    activation: Activation | None = None  # None: the same as in the layers
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,9 +39,19 @@ class Layout:
     mlp_norm: str = "output.LayerNorm"
     # A classifier's two linear modules, and the activation between them.
     head: tuple[str, str, str] = ("pooler.dense", "Tanh", "classifier")
+    masked_head: MaskedHead = MaskedHead()
 
 
-_ROBERTA = Layout(head=("classifier.dense", "Tanh", "classifier.out_proj"))
+_ROBERTA = Layout(
+    head=("classifier.dense", "Tanh", "classifier.out_proj"),
+    masked_head=MaskedHead(
+        dense="lm_head.dense",
+        norm="lm_head.layer_norm",
+        decoder="lm_head.decoder",
+        tied_bias="lm_head.bias",
+        activation="gelu",
+    ),
+)
 _MPNET = replace(
     _ROBERTA,
     qkv=("attention.attn.q", "attention.attn.k", "attention.attn.v"),
@@ -45,6 +67,12 @@ _DISTILBERT = Layout(
     down="ffn.lin2",
     mlp_norm="output_layer_norm",
     head=("pre_classifier", "ReLU", "classifier"),
+    masked_head=MaskedHead(
+        dense="vocab_transform",
+        norm="vocab_layer_norm",
+        decoder="vocab_projector",
+        tied_bias="vocab_projector.bias",
+    ),
 )
 
 
@@ -63,6 +91,8 @@ class Encoder:
     num_token_types: int = 0
     classifies: bool = False
     relative_bias: bool = False
+    tied: bool = True  # a masked head may leave out its decoder, and use the word embeddings
+    fills_masks: bool = False  # the masked head is recorded too
 
     @property
     def second_text_offset(self) -> int:
@@ -72,6 +102,14 @@ class Encoder:
     def context_limits(self) -> tuple[int, int]:
         context = self.num_positions - self.first_position
         return context, context
+
+    def has_masked_head(self, weights: Weights) -> bool:
+        head = self.layout.masked_head
+        return (
+            weights.has(f"{head.dense}.weight")
+            and (weights.has(f"{head.decoder}.bias") or weights.has(head.tied_bias))
+            and (self.tied or weights.has(f"{head.decoder}.weight"))
+        )
 
     def record(self, program: Program, weights: Weights) -> None:
         stage, size, layout = program.decoder, self.hidden_size, self.layout
@@ -98,7 +136,8 @@ class Encoder:
             buckets = relative_buckets(_NUM_BUCKETS, _MAX_DISTANCE, bidirectional=True)
             bias = recorder.floats(name, _NUM_BUCKETS, self.num_heads)[buckets].T
 
-        self._embed(recorder.within("embeddings"), summed)
+        output_bias = self._output_bias(recorder) if self.fills_masks else None
+        self._embed(recorder.within("embeddings"), summed, output_bias)
         _norm(recorder.within("embeddings.LayerNorm"), x, summed)
         for index in range(self.num_layers):
             stage.hidden_states(x)
@@ -113,20 +152,38 @@ class Encoder:
             mlp.record(layer, summed, summed, True)
             _norm(layer.within(layout.mlp_norm), x, summed)
         stage.hidden_states(x)
+        if output_bias is not None:
+            self._record_masked_head(recorder, x, summed, output_bias)
 
-    def _embed(self, recorder: Recorder, out: Buffer) -> None:
-        size, program = self.hidden_size, recorder.program
-        words = recorder.read("word_embeddings.weight", self.vocab_size, size)
+    def _output_bias(self, recorder: Recorder) -> Floats:
+        head = self.layout.masked_head
+        name = recorder.either(f"{head.decoder}.bias", head.tied_bias)
+        return recorder.floats(name, self.vocab_size)
+
+    def _record_masked_head(
+        self, recorder: Recorder, x: Buffer, scratch: Buffer, bias: Floats
+    ) -> None:
+        """Overwrites `x`. The decoder runs only for the rows that a batch's queries name."""
+        head, size = self.layout.masked_head, self.hidden_size
+        dense = recorder.matrix({head.dense: size}, size, bias=True)
+        recorder.stage.matmul(scratch, x, dense, activation=head.activation or self.activation)
+        _norm(recorder.within(head.norm), x, scratch)
+        decoder = recorder.weights.table([head.decoder, _WORDS], self.vocab_size, size, bias=bias)
+        recorder.program.output(x, decoder)
+
+    def _embed(self, recorder: Recorder, out: Buffer, output_bias: Floats | None) -> None:
+        size, program, weights = self.hidden_size, recorder.program, recorder.weights
         positions = recorder.floats("position_embeddings.weight", self.num_positions, size)
         positions = positions[self.first_position :]
         types = np.zeros((1, size), np.float32)
         if self.num_token_types:
             types = recorder.floats("token_type_embeddings.weight", self.num_token_types, size)
         if self.second_text_offset:  # each token has a row for each of the two types
-            floats = words.to_float32()
+            floats = weights.read(f"{_WORDS}.weight", self.vocab_size, size).to_float32()
             table = program.matrix(floats + types[0], floats + types[1], exact=True)
         else:
-            table, positions = program.matrix(words), positions + types[0]
+            table = weights.table([_WORDS], self.vocab_size, size, bias=output_bias)
+            positions = positions + types[0]
         recorder.stage.embed(out, table)
         recorder.stage.add_positions(out, program.matrix(positions, exact=True))
 
@@ -154,6 +211,7 @@ def bert(config: Settings) -> Encoder:
         num_positions=config.count("max_position_embeddings", 512, least=3),
         num_token_types=config.count("type_vocab_size", 2),
         classifies="ForSequenceClassification" in str(config.values.get("architectures")),
+        tied=config.flag("tie_word_embeddings", True),
     )
 
 
