@@ -1,6 +1,5 @@
 """POST /v1/loglikelihood: how likely each of several continuations is."""
 
-import asyncio
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar
 
@@ -12,7 +11,7 @@ from truetoken.api.common.body import BodyReader, Integer, Objects, Salt
 from truetoken.api.common.fields import ChatFields, TokenIds
 from truetoken.api.common.logprobs import FLOOR, chat_logprobs
 from truetoken.api.common.openapi import takes
-from truetoken.api.common.replies import json_response, warnings_of, whole_choices
+from truetoken.api.common.replies import json_response, render_reply, warnings_of, whole_choices
 from truetoken.errors import InvalidRequestError
 from truetoken.service import (
     Likelihood,
@@ -24,8 +23,6 @@ from truetoken.service import (
     field_names,
 )
 from truetoken.types import OutputToken
-
-_INLINE_ENTRIES = 2000  # more tokens and alternatives than this are rendered off the event loop
 
 
 class LoglikelihoodRequest(ChatFields):
@@ -126,9 +123,7 @@ def router(models: ServedModels, reader: BodyReader) -> APIRouter:
                 }
             )
 
-        if sum(map(len, split.continuations)) * (1 + (k or 0)) <= _INLINE_ENTRIES:
-            return render()
-        return await asyncio.to_thread(render)
+        return await render_reply(sum(map(len, split.continuations)) * (1 + (k or 0)), render)
 
     return routes
 

@@ -40,7 +40,7 @@ def router(models: ServedModels, reader: BodyReader) -> APIRouter:
             writer.admit(call, warnings_of(body, prepared))
             return call
 
-        return await respond(request, service, body, start(), writer)
+        return await respond(request, body, start(), writer)
 
     @routes.post("/count_tokens", openapi_extra=takes(CountTokensRequest))
     async def count_tokens(request: Request) -> Response:

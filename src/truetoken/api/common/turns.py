@@ -12,10 +12,10 @@ from starlette.responses import Response
 from truetoken.api.common.body import Body
 from truetoken.api.common.errors import log_unexpected
 from truetoken.api.common.fields import Day, option_fields
-from truetoken.api.common.replies import whole_choices
+from truetoken.api.common.replies import render_reply, whole_choices
 from truetoken.api.common.streams import EventStream, PendingCall, Starting, event
 from truetoken.api.common.tool_set import Json
-from truetoken.service import Call, Chat, Choice, Service, field_names
+from truetoken.service import Call, Chat, Choice, field_names
 from truetoken.service.prompts import input_size
 from truetoken.service.workers import LARGE_SIZE
 from truetoken.types import Sampling
@@ -66,7 +66,6 @@ class TurnWriter(Protocol):
 
 async def respond(
     request: Request,
-    service: Service,
     body: TurnFields,
     starting: Starting,
     writer: TurnWriter,
@@ -83,7 +82,7 @@ async def respond(
         if part.finish:
             usage, width = call.usage, 1 + (call.prepared.requests[0].logprobs.output or 0)
             size = width * usage.completion_tokens + usage.prompt_tokens
-        result = await service.workers.run(size, lambda: fold(writer.events(part)))
+        result = await render_reply(size, lambda: fold(writer.events(part)))
         is_rendering = False
         return result
 

@@ -1,6 +1,5 @@
 """Megatron-LM's routes."""
 
-import asyncio
 from typing import Any
 
 from fastapi import APIRouter, Request, Response
@@ -8,7 +7,7 @@ from fastapi import APIRouter, Request, Response
 from truetoken.api.common import errors
 from truetoken.api.common.body import BodyReader
 from truetoken.api.common.openapi import takes
-from truetoken.api.common.replies import json_response, warnings_of, whole_choices
+from truetoken.api.common.replies import json_response, render_reply, warnings_of, whole_choices
 from truetoken.api.megatron import prompts_api
 from truetoken.api.megatron.openai_style import (
     MegatronChatRequest,
@@ -48,8 +47,9 @@ def router(models: ServedModels, reader: BodyReader) -> APIRouter:
         call = await prompts_api.start(service, body)
         choices, texts = await whole_choices(request, call), service.completion_token_texts
         warnings = warnings_of(body, call.prepared)
-        return await asyncio.to_thread(
-            lambda: json_response(prompts_api.reply(body, choices, texts) | warnings)
+        return await render_reply(
+            sum(len(choice.prompt.ids) + len(choice.tokens) for choice in choices),
+            lambda: json_response(prompts_api.reply(body, choices, texts) | warnings),
         )
 
     return routes

@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import AsyncGenerator, Callable, Sequence
+from collections.abc import AsyncGenerator, Callable
 from typing import Any, Protocol
 
 import orjson
@@ -11,11 +11,17 @@ from starlette.responses import Response
 
 from truetoken.api.common.errors import error_body, log_unexpected
 from truetoken.api.common.fields import GenerationFields, StreamOptions
-from truetoken.api.common.replies import json_response, warnings_of, whole_choices
+from truetoken.api.common.replies import (
+    count_entries,
+    is_large_reply,
+    json_response,
+    render_reply,
+    warnings_of,
+    whole_choices,
+)
 from truetoken.api.common.streams import EventStream, PendingCall, Starting, event
 from truetoken.service import Call, Choice, Options, Service, Usage, field_names
 
-_INLINE_ENTRIES = 10_000  # more tokens and alternatives than this are rendered off the event loop
 _COMMENT = b": waiting\n\n"
 
 
@@ -79,9 +85,7 @@ async def respond(
             {**head, "choices": items, "usage": usage, **writer.top_level(choices[0]), **warnings}
         )
 
-    if _num_entries(call, choices) <= _INLINE_ENTRIES:
-        return render()
-    return await asyncio.to_thread(render)
+    return await render_reply(count_entries(call, choices), render)
 
 
 def _head(
@@ -126,7 +130,7 @@ class _Chunks:
                     parts = [
                         p for p in parts if p.is_first or p.text or p.parts or p.tokens or p.finish
                     ]
-                    if _num_entries(call, parts) > _INLINE_ENTRIES:
+                    if is_large_reply(count_entries(call, parts)):
                         for part in parts:
                             yield await self._chunk_in_thread(part)
                     elif parts:
@@ -163,13 +167,6 @@ class _Chunks:
             self._has_first_chunk = True
             chunk |= self._writer.top_level(part) | warnings_of(self._body, self._call.prepared)
         return event(chunk)
-
-
-def _num_entries(call: Call, choices: Sequence[Choice]) -> int:
-    asked = call.prepared.requests[0].logprobs
-    output_width = 1 + (asked.output or 0) + len(asked.token_ids)
-    prompt_width = 1 + (asked.prompt or 0)
-    return sum(len(c.tokens) * output_width + len(c.prompt_scores) * prompt_width for c in choices)
 
 
 def _usage(usage: Usage, writer: ChoiceWriter) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from fastapi import APIRouter, Request, Response
 
 from truetoken.api.common.body import Body, BodyReader
 from truetoken.api.common.openapi import takes
-from truetoken.api.common.replies import json_response, warnings_of
+from truetoken.api.common.replies import json_response, render_reply, warnings_of
 from truetoken.api.pooling.bodies import (
     ClassifyRequest,
     EmbeddingRequest,
@@ -30,6 +30,7 @@ from truetoken.service.pooling import (
 )
 
 _COHERE_PATH = "/v2/rerank"
+_NUMBERS_PER_ENTRY = 16  # take as long to write as one token with its logprob
 
 
 def router(models: ServedModels, reader: BodyReader) -> APIRouter:
@@ -139,7 +140,7 @@ async def _listing(
         listing = {"object": "list", "created": int(time.time()), "data": data}
         return json_response(listing | _envelope(kind, service, body, result))
 
-    return await service.workers.run(result.rows.size // 16, render)
+    return await render_reply(result.rows.size // _NUMBERS_PER_ENTRY, render)
 
 
 def _warn_of_cuts(service: Service, body: Body, result: Result, names: Mapping[str, str]) -> None:

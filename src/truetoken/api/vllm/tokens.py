@@ -1,17 +1,14 @@
 """vLLM's tokenizer routes, which lm-evaluation-harness also uses."""
 
-import asyncio
-
 from fastapi import APIRouter, Request, Response
 
 from truetoken.api.common.body import Body, BodyReader, Objects
 from truetoken.api.common.fields import ChatFields, TokenIds
 from truetoken.api.common.openapi import takes
-from truetoken.api.common.replies import json_response, warnings_of
+from truetoken.api.common.replies import json_response, render_reply, warnings_of
 from truetoken.errors import InvalidRequestError
 from truetoken.service import Chat, ServedModels, can_chat, can_tokenize
 
-_INLINE_TOKENS = 10_000  # more are written out off the event loop
 _SPECIAL_TOKEN_ROLES = ("bos_token", "eos_token", "pad_token", "unk_token")
 
 
@@ -64,7 +61,7 @@ def router(models: ServedModels, reader: BodyReader) -> APIRouter:
                 }
             )
 
-        return render() if len(ids) <= _INLINE_TOKENS else await asyncio.to_thread(render)
+        return await render_reply(len(ids), render)
 
     @routes.post("/detokenize", openapi_extra=takes(DetokenizeRequest))
     async def detokenize(request: Request) -> Response:

@@ -35,9 +35,7 @@ def router(models: ServedModels, reader: BodyReader) -> APIRouter:
         # Codex compacts its history after this failure in a stream, and never after a 400.
         is_codex = request.headers.get("originator", "").lower().startswith("codex")
         in_stream = (ContextLengthError,) if is_codex else ()
-        return await respond(
-            request, turn.service, body, turn.start(), turn.writer, refused_in_stream=in_stream
-        )
+        return await respond(request, body, turn.start(), turn.writer, refused_in_stream=in_stream)
 
     @routes.post("/v1/responses/compact", include_in_schema=False)
     async def compact() -> Response:
