@@ -4,18 +4,19 @@ from truetoken.api import loglikelihood, mlc, playground, systemone
 from truetoken.api.anthropic import routes as anthropic
 from truetoken.api.caikit import http as caikit
 from truetoken.api.megatron import routes as megatron
-from truetoken.api.openai import decisions, models
+from truetoken.api.openai import decisions, embeddings, models
 from truetoken.api.openai import routes as openai
 from truetoken.api.openai.responses import routes as responses
-from truetoken.api.pooling import routes as pooling
-from truetoken.api.vllm import health, lora, tokens
+from truetoken.api.vllm import classify, health, lora, rerank, tokens
 
 ROUTERS = (
     openai.router,
     responses.router,
     anthropic.router,
     loglikelihood.router,
-    pooling.router,
+    embeddings.router,
+    classify.router,
+    rerank.router,
     decisions.router,
     systemone.router,
     models.router,

@@ -1,18 +1,31 @@
-"""The requests of the pooling routes."""
+"""POST /score and /rerank, which also take the requests of Cohere, Jina and TEI."""
 
 from collections.abc import Collection, Mapping
-from dataclasses import fields
+from dataclasses import replace
 from itertools import islice
-from typing import Any, ClassVar, Literal
+from typing import Any, Literal
 
-from pydantic import ConfigDict, Field, SkipValidation
+from fastapi import APIRouter, Request, Response
+from pydantic import Field, SkipValidation
 
-from truetoken.api.common.body import Body, Integer, Strings
+from truetoken.api.common.body import BodyReader, Integer, Strings
+from truetoken.api.common.openapi import takes
+from truetoken.api.common.pooling import (
+    POOLING_TAG,
+    PoolingBody,
+    example_body,
+    list_response,
+    pooling_envelope,
+    warn_of_cuts,
+)
+from truetoken.api.common.replies import json_response, warnings_of
 from truetoken.errors import InvalidRequestError
-from truetoken.service import checks
+from truetoken.service import ServedModels, Service, checks, field_names
+from truetoken.service.pooling import PoolingCall, best_first, can_embed, is_cross_encoder
 from truetoken.service.pooling_inputs import PoolingOptions
 
-Texts = SkipValidation[str | list[str] | None]
+_COHERE_PATH = "/v2/rerank"
+_Texts = SkipValidation[str | list[str] | None]
 _MAX_RANK_FIELDS = 256
 _MAX_NAMED_FIELDS = 8  # of documents, in the warnings
 _PAIRS = (
@@ -21,64 +34,6 @@ _PAIRS = (
     ("data_1", "data_2"),
     ("text_1", "text_2"),
 )
-
-
-def _example(**body: Any) -> ConfigDict:
-    return ConfigDict(json_schema_extra={"examples": [body]})
-
-
-class PoolingBody(Body):
-    not_offered: ClassVar[Mapping[str, tuple[object, ...]]] = {
-        "messages": (),
-        "priority": (0,),
-        "embed_dtype": ("float32",),
-        "endianness": ("native", "little"),
-        "max_chunks_per_doc": (1,),
-    }
-
-    model: str | None = None
-    user: str | None = Field(None, description="Has no effect.")
-    truncate_prompt_tokens: Integer | None = Field(
-        None, description="Cuts each input to so many tokens; -1 keeps as many as fit."
-    )
-    truncate: bool | None = Field(
-        None, description="True is truncate_prompt_tokens: -1. False refuses a long input."
-    )
-    truncation_side: Literal["left", "right"] | None = Field(None, description="By default, right.")
-    cache_salt: str | None = Field(None, description="Only equal salts share cached prefixes.")
-
-    def options(self) -> PoolingOptions:
-        values = {field.name: getattr(self, field.name, None) for field in fields(PoolingOptions)}
-        if self.truncate and self.truncate_prompt_tokens is None:
-            values["truncate_prompt_tokens"] = -1
-        values["auto_truncate"] = self.truncate
-        return PoolingOptions(**values)
-
-
-class InputBody(PoolingBody):
-    input: SkipValidation[str | list[str] | list[int] | list[list[int]]]
-    add_special_tokens: bool | None = Field(None, description="By default, to texts alone.")
-
-    def sources(self) -> list[Any]:
-        is_list = isinstance(self.input, list)
-        if is_list and (not self.input or isinstance(self.input[0], str | list)):
-            return list(self.input)
-        return [self.input]
-
-
-class EmbeddingRequest(InputBody):
-    model_config = _example(input=["The sky is blue."])
-
-    encoding_format: Literal["float", "base64"] = "float"
-    dimensions: Integer | None = Field(None, description="Keeps the first ones.")
-    normalize: bool | None = Field(None, description="By default, as the model's files say.")
-    prompt_name: str | None = Field(None, description="One of the model's prompts, such as query.")
-
-
-class ClassifyRequest(InputBody):
-    model_config = _example(input=["I loved it."])
-
-    use_activation: bool | None = Field(None, description="False gives logits.")
 
 
 class PairBody(PoolingBody):
@@ -90,15 +45,15 @@ class PairBody(PoolingBody):
 class ScoreRequest(PairBody):
     """One pair of fields. The first holds one text, or as many as the second."""
 
-    model_config = _example(queries="What is blue?", documents=["The sky.", "A lemon."])
+    model_config = example_body(queries="What is blue?", documents=["The sky.", "A lemon."])
 
-    queries: Texts = None
-    documents: Texts = None
-    items: Texts = None
-    data_1: Texts = None
-    data_2: Texts = None
-    text_1: Texts = None
-    text_2: Texts = None
+    queries: _Texts = None
+    documents: _Texts = None
+    items: _Texts = None
+    data_1: _Texts = None
+    data_2: _Texts = None
+    text_1: _Texts = None
+    text_2: _Texts = None
 
     def pair_names(self) -> tuple[str, str]:
         given = {name for pair in _PAIRS for name in pair if getattr(self, name) is not None}
@@ -116,7 +71,7 @@ class ScoreRequest(PairBody):
 class RerankRequest(PairBody):
     """With `texts` in place of `documents`, the reply is TEI's bare array."""
 
-    model_config = _example(query="What is blue?", documents=["The sky.", "A lemon."])
+    model_config = example_body(query="What is blue?", documents=["The sky.", "A lemon."])
 
     query: str
     documents: SkipValidation[list[str | dict[str, Any]] | None] = None
@@ -175,3 +130,56 @@ def _text_of(document: dict[str, Any], names: Collection[str]) -> str:
             raise checks.refusal("documents", f"texts, or objects with {name!r:.80}", document)
     labelled = len(names) > 1
     return "\n".join(f"{name}: {document[name]}" if labelled else document[name] for name in names)
+
+
+def router(models: ServedModels, reader: BodyReader) -> APIRouter:
+    routes = APIRouter(tags=[POOLING_TAG])
+
+    def scorer(name: str | None) -> Service:
+        return models.resolve(
+            name, is_cross_encoder if any(map(is_cross_encoder, models)) else can_embed
+        )
+
+    async def score(request: Request) -> Response:
+        """The relevance of each pair of texts."""
+        body = await reader.read(request, ScoreRequest)
+        service, (first, second) = scorer(body.model), body.pair_names()
+        with field_names(names := {"query": first, "documents": second}):
+            call = PoolingCall(service, body.options())
+            result = await call.score(body.texts(first), body.texts(second))
+        scores = enumerate(result.rows.tolist())
+        items = ({"index": index, "object": "score", "score": value} for index, value in scores)
+        return await list_response("score", service, body, result, items, names)
+
+    async def rerank(request: Request) -> Response:
+        """Documents by their relevance to a query, best first."""
+        body = await reader.read(request, RerankRequest)
+        service, texts = scorer(body.model), body.candidates(models.limits.max_prompts)
+        top_n = checks.integer("top_n", body.top_n or 0, 0)
+        is_tei, options = body.documents is None, body.options()
+        if options.auto_truncate is None and request.url.path.endswith(_COHERE_PATH):
+            options = replace(options, auto_truncate=True)  # as Cohere's own route does
+        with field_names(names := {"documents": "texts"} if is_tei else {}):
+            result = await PoolingCall(service, options).score([body.query], texts)
+        warn_of_cuts(service, body, result, names)
+        ranked = best_first(result.rows, top_n)
+        if is_tei:
+            best, *rest = (
+                {"index": i, "score": value} | ({"text": texts[i]} if body.return_text else {})
+                for i, value in ranked
+            )
+            return json_response([best | warnings_of(body), *rest])  # a bare array has no envelope
+        results = [
+            {"index": i, "relevance_score": value}
+            | ({"document": {"text": texts[i]}} if body.return_documents else {})
+            for i, value in ranked
+        ]
+        return json_response(
+            {"results": results, **pooling_envelope("rerank", service, body, result)}
+        )
+
+    for path in ("/score", "/v1/score"):
+        routes.post(path, openapi_extra=takes(ScoreRequest))(score)
+    for path in ("/rerank", "/v1/rerank", _COHERE_PATH):
+        routes.post(path, openapi_extra=takes(RerankRequest))(rerank)
+    return routes

@@ -1,1 +1,0 @@
-"""Embeddings, reranking and classification, as OpenAI, Cohere, Jina, TEI and vLLM have them."""
