@@ -16,16 +16,16 @@ from truetoken.api.anthropic.request import MessagesRequest
 from truetoken.api.caikit.bodies import GenerationBody, TaskReader
 from truetoken.api.common.body import BodyReader
 from truetoken.api.common.conversation import objects
-from truetoken.api.common.json_text import parse_object
+from truetoken.api.common.json_text import parse_json_body
 from truetoken.api.common.openapi import takes
 from truetoken.api.openai.responses.items import ItemReader
 from truetoken.api.openai.responses.request import ResponsesRequest
-from truetoken.chat.format import call_formats, reasoning_formats
+from truetoken.chat.formats import call_formats, reasoning_formats
 from truetoken.chat.parts import CallPart, join_parts
 from truetoken.chat.reply import CallRules, ReplyFormat, ReplyReader
 from truetoken.chat.tools import tool_use
-from truetoken.checkpoints.checkpoint import open_checkpoint
 from truetoken.checkpoints.gguf.architectures import ARCHITECTURES
+from truetoken.checkpoints.opening import open_checkpoint
 from truetoken.checkpoints.safetensors import list_tensors
 from truetoken.cli.parser import CommandParser
 from truetoken.cli.serve import serve
@@ -86,7 +86,7 @@ def body(data):
                 raise
             f"{error}{getattr(error, 'param', '')}".encode()  # it must fit in a reply
     with suppress(InvalidRequestError):
-        assert depth_of(parse_object(data, LIMITS)) <= LIMITS.max_json_depth
+        assert depth_of(parse_json_body(data, LIMITS)) <= LIMITS.max_json_depth
 
 
 def safetensors(data):

@@ -18,7 +18,7 @@ NO_BLOCK = -1  # in a block table, where the window has moved past a block
 NO_TOKEN_LEFT = "the request's options leave no token to choose"  # a fault of the sampler's
 
 
-class Store(IntEnum):
+class CacheStore(IntEnum):
     """The parts of a backend's cache. Each is an array of equal pages, numbered from 0."""
 
     BLOCKS = 0  # keys and values of the layers that see every position, and final hidden states
@@ -166,7 +166,7 @@ class ModelShape:
 
     @property
     def page_bytes(self) -> tuple[int, int, int]:
-        """By Store."""
+        """The size of a page in each CacheStore."""
         return self.block_bytes, self.window_block_bytes, self.state_bytes
 
 
@@ -184,14 +184,14 @@ class Backend(Protocol):
     def allocate(self, num_pages: Sequence[int], *, max_rows: int) -> None:
         """Called once, before `run`. A batch has up to `max_rows` tokens in its spans.
 
-        `num_pages` is indexed by Store. Each store alone could fill the cache's budget, so a page
-        must take memory only from when it is written until it is discarded.
+        `num_pages` is indexed by CacheStore. Each store alone could fill the cache's budget, so a
+        page must take memory only from when it is written until it is discarded.
         """
 
     def run(self, batch: Batch) -> list[LogitsResult]:
         """Returns one result for each query."""
 
-    def discard(self, store: Store, pages: Sequence[int]) -> None:
+    def discard(self, store: CacheStore, pages: Sequence[int]) -> None:
         """Gives these pages' memory back to the system, where the device allows it."""
 
     def forget(self, sequence: int) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from truetoken.errors import LoadError
-from truetoken.settings import SIZE, Topic, flag, parse_object, read_text
+from truetoken.settings import SIZE, Topic, flag, parse_json_setting, read_text
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 MODEL_HELP = "A Hugging Face name, a folder, a GGUF file or REPO:Q4_K_M."
@@ -128,12 +128,12 @@ def _read_generation_config(source: str) -> dict[str, Any]:
     path = Path(source).expanduser()
     path = path / "generation_config.json" if path.is_dir() else path
     try:
-        return parse_object(read_text(path))
+        return parse_json_setting(read_text(path))
     except ValueError as error:
         raise LoadError(f"{path}: {error}") from None
 
 
-_JSON: dict[str, Any] = {"parse": parse_object, "metavar": "JSON"}
+_JSON: dict[str, Any] = {"parse": parse_json_setting, "metavar": "JSON"}
 
 
 @dataclass(frozen=True, kw_only=True)

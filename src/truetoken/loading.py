@@ -10,8 +10,9 @@ from truetoken.backends.adapters import Adapters
 from truetoken.backends.selection import open_backend, open_draft, open_tokenizer
 from truetoken.batch import Backend, ModelShape
 from truetoken.cards import ModelCard
-from truetoken.checkpoints.checkpoint import Checkpoint, eos_ids, open_checkpoint
+from truetoken.checkpoints.checkpoint import Checkpoint, eos_ids
 from truetoken.checkpoints.files import short_digest
+from truetoken.checkpoints.opening import open_checkpoint
 from truetoken.config import EngineConfig
 from truetoken.engine.cache.pages import MemoryBudget, PagePool
 from truetoken.engine.cache.sizing import Demand, sequence_bytes, size_cache

@@ -92,7 +92,7 @@ def parse_size(text: str) -> int:
 SIZE: dict[str, Any] = {"parse": parse_size, "metavar": "SIZE"}
 
 
-def parse_object(text: str) -> dict[str, Any]:
+def parse_json_setting(text: str) -> dict[str, Any]:
     try:
         value = json.loads(text)
     except (ValueError, RecursionError) as error:

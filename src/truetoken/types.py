@@ -335,7 +335,7 @@ class EngineClient(Protocol):
         """A snapshot, as of the latest step."""
 
     async def submit(self, requests: Sequence[Request]) -> Generation:
-        """Admits every request or none.
+        """Accepts every request or none.
 
         Raises OverloadedError, EngineDeadError, or InvalidRequestError for a grammar that cannot
         be enforced.

@@ -12,7 +12,7 @@ from support.tiny_model import tiny_model
 
 from truetoken import LLM
 from truetoken.checkpoints.catalog import look_up
-from truetoken.checkpoints.checkpoint import open_checkpoint
+from truetoken.checkpoints.opening import open_checkpoint
 from truetoken.errors import LoadError
 
 SMALL = {"threads": 1, "kv_cache_memory": 1 << 24, "max_model_len": 64}

@@ -4,7 +4,7 @@ import random
 
 from support.parrot import parrot_server
 
-from truetoken.api.common.store import STORE_BYTES, Store
+from truetoken.api.common.store import STORE_BYTES, TurnStore
 from truetoken.service.callers import ANYONE, Caller
 
 MIB = 2**20
@@ -28,7 +28,7 @@ def with_twenty(store, caller=ANYONE):
 
 
 def test_a_long_chain_counts_its_history_once():
-    store = with_twenty(Store(4 * MIB))
+    store = with_twenty(TurnStore(4 * MIB))
     chain(store, "long", 500, 1000)
     assert kept(store, "small", 20) == 20
     assert len(store.get(ANYONE, "long499").turn.history()) == 500
@@ -36,7 +36,7 @@ def test_a_long_chain_counts_its_history_once():
 
 
 def test_large_newcomers_make_room_for_each_other():
-    store = with_twenty(Store())
+    store = with_twenty(TurnStore())
     for number in range(12):
         chain(store, f"large{number}.", 1, 5 * MIB)
     chain(store, "echoing", 25, MIB)
@@ -47,7 +47,7 @@ def test_large_newcomers_make_room_for_each_other():
 
 def test_a_callers_room_does_not_depend_on_another_caller():
     quiet, busy = (Caller(name, num_callers=STORE_BYTES // MIB) for name in ("quiet", "busy"))
-    store = with_twenty(Store(), quiet)
+    store = with_twenty(TurnStore(), quiet)
     for number in range(1000):
         chain(store, f"small{number}.", 1, 2000, busy)
         assert store.get(busy, "small0.0")  # which its use keeps
@@ -56,7 +56,7 @@ def test_a_callers_room_does_not_depend_on_another_caller():
 
 
 def test_what_is_reachable_never_passes_the_room():
-    rng, store, turns = random.Random(0), Store(200_000), [None]
+    rng, store, turns = random.Random(0), TurnStore(200_000), [None]
     for number in range(1500):
         name = str(rng.randrange(number + 1))
         if rng.random() < 0.2:

@@ -10,9 +10,9 @@ from support.guides import blocks
 from support.serving import COMMAND, MODEL
 
 from truetoken.audit import client as client_module
-from truetoken.audit.client import AuditError, Client
+from truetoken.audit.client import AuditClient, AuditError
 from truetoken.audit.reference import Reference
-from truetoken.audit.run import audit
+from truetoken.audit.run import run_audit
 from truetoken.config import EngineConfig, ServiceConfig
 from truetoken.library.session import Session
 
@@ -36,8 +36,10 @@ def run(proxy):
 
         def findings(fault, requests_per_s=1e9):
             proxy.inject(fault)
-            with closing(Client(proxy.url, api_key=None, requests_per_s=requests_per_s)) as client:
-                return {(f.route, f.check): f for f in audit(client, reference, MODEL, 0.15)}
+            with closing(
+                AuditClient(proxy.url, api_key=None, requests_per_s=requests_per_s)
+            ) as client:
+                return {(f.route, f.check): f for f in run_audit(client, reference, MODEL, 0.15)}
 
         yield findings
 

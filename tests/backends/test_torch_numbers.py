@@ -11,7 +11,7 @@ from support.driving import open_engine, request, run
 from support.random_models import EOS_ID, build, load_reference, reference_logprobs
 
 from truetoken.backends.torch import attention, probe
-from truetoken.backends.torch.network import Network, find_body
+from truetoken.backends.torch.network import Network, find_backbone
 from truetoken.backends.torch.paged import PagedExecutor
 from truetoken.backends.torch.per_sequence import Feeding, PerSequenceExecutor
 from truetoken.batch import Batch, Copy, LogitsQuery, Span
@@ -192,7 +192,7 @@ def test_a_long_prompts_logits_are_never_held_whole(checkpoint, model_type):
 
 
 def test_a_model_that_cannot_be_cut_in_two_runs_whole(checkpoint, monkeypatch):
-    monkeypatch.setattr(probe, "find_body", lambda model, inputs: None)
+    monkeypatch.setattr(probe, "find_backbone", lambda model, inputs: None)
     folder = checkpoint("granite")
     with open_engine(folder, **SMALL_STEPS) as engine:
         assert not engine.backend.shape.paged
@@ -345,7 +345,9 @@ class OneDevice(torch.overrides.TorchFunctionMode):
 def test_every_tensor_is_on_the_models_device(checkpoint, model_type):
     model, ids = load_reference(checkpoint(model_type)), torch.tensor([[5, 6]])
     sources = [Span(0, [5, 6, 7], 0, ()), Span(1, [8], 0, ())] if model_type == "t5" else []
-    body = find_body(model, {"input_ids": ids, **({"decoder_input_ids": ids} if sources else {})})
+    body = find_backbone(
+        model, {"input_ids": ids, **({"decoder_input_ids": ids} if sources else {})}
+    )
     network = Network(model.to("meta"), body)
     if CASES[model_type][0] == PAGED:
         executor = PagedExecutor(network)

@@ -13,10 +13,10 @@ from support.tiny_encoders import tiny_encoder
 
 from truetoken.bench.limits import open_probe
 from truetoken.bench.report import as_table
-from truetoken.bench.run import Result
+from truetoken.bench.run import Measurement
 from truetoken.bench.targets import Target
 from truetoken.bench.workloads import WORKLOADS
-from truetoken.checkpoints.checkpoint import open_checkpoint
+from truetoken.checkpoints.opening import open_checkpoint
 from truetoken.config import EngineConfig
 from truetoken.kernels.program import Program
 from truetoken.kernels.selection import open_kernels
@@ -111,7 +111,7 @@ def test_the_peak_is_that_of_the_instructions_that_the_weights_take():
 
 def test_a_crowded_table_keeps_the_workloads_names(capsys):
     targets = [Target(f"some server {number}", "") for number in range(7)]
-    row = {target.name: Result([123.4]) for target in targets}
+    row = {target.name: Measurement([123.4]) for target in targets}
     Console(width=80).print(as_table(targets, dict.fromkeys(WORKLOADS, row)))
     shown = capsys.readouterr().out
     assert [name for name in WORKLOADS if name not in shown] == []

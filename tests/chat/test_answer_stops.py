@@ -7,7 +7,7 @@ from chat.test_formats import FAMILIES, FINAL, ask
 from support.tiny_model import tiny_model
 
 from truetoken import LLM
-from truetoken.chat.format import reasoning_formats
+from truetoken.chat.formats import reasoning_formats
 from truetoken.text.answer_stops import AnswerStops
 from truetoken.types import Finish
 

@@ -10,7 +10,7 @@ import jsonschema
 import pytest
 from support.parrot import Parrot
 
-from truetoken.chat.format import call_formats, reasoning_formats
+from truetoken.chat.formats import call_formats, reasoning_formats
 from truetoken.chat.parsers import Parsers
 from truetoken.chat.parts import Text, join_parts
 from truetoken.chat.reply import ReplyReader

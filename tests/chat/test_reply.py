@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from truetoken.chat.format import call_formats, reasoning_formats
+from truetoken.chat.formats import call_formats, reasoning_formats
 from truetoken.chat.parts import CallPart, Reasoning, Text, join_parts
 from truetoken.chat.reply import ReplyReader
 from truetoken.chat.reply_format import CallRules, ReplyFormat

@@ -13,7 +13,7 @@ from support.tiny_model import tiny_model
 from truetoken import LLM, LoadError
 from truetoken.backends.native import NativeBackend
 from truetoken.checkpoints import files
-from truetoken.checkpoints.checkpoint import open_checkpoint
+from truetoken.checkpoints.opening import open_checkpoint
 from truetoken.models.weights import Weights
 
 CHANGED = "changed while it was being read; load it again"

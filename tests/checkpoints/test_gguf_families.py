@@ -6,9 +6,9 @@ import pytest
 from support import llama_cpp_converter
 from support.gguf_files import logprobs, rewrite
 
-from truetoken.checkpoints.checkpoint import open_checkpoint
 from truetoken.checkpoints.gguf.architectures import ARCHITECTURES
 from truetoken.checkpoints.gguf.header import read_header
+from truetoken.checkpoints.opening import open_checkpoint
 
 pytestmark = pytest.mark.slow
 

@@ -10,11 +10,11 @@ import pytest
 from support.gguf_files import Type, llama_parts, logprobs, random_blocks, write, write_llama
 
 from truetoken import LLM
-from truetoken.checkpoints.checkpoint import open_checkpoint
 from truetoken.checkpoints.files import Stamp
 from truetoken.checkpoints.gguf import choice
 from truetoken.checkpoints.gguf.header import parse_header, read_header
-from truetoken.checkpoints.gguf.tensor_types import TYPES
+from truetoken.checkpoints.gguf.tensor_types import TENSOR_TYPES
+from truetoken.checkpoints.opening import open_checkpoint
 from truetoken.errors import LoadError
 
 EXPANDABLE = sorted(gguf.quants._type_traits)
@@ -47,7 +47,7 @@ def patched(source, folder, after, skip, code, value):
 
 def test_the_table_of_types_is_the_packages():
     for kind in (Type.F32, Type.F16, *EXPANDABLE):
-        assert TYPES[kind.value] == (kind.name, *gguf.GGML_QUANT_SIZES[kind])
+        assert TENSOR_TYPES[kind.value] == (kind.name, *gguf.GGML_QUANT_SIZES[kind])
 
 
 def test_the_header_is_what_the_package_reads(tmp_path):
@@ -124,7 +124,7 @@ def test_a_folder_with_several_gets_a_list(whole, tmp_path):
 def test_a_tag_chooses_one_model(tag, first):
     files = "m-Q4_K_M m-UD-Q4_K_M m-UD-Q4_K_XL m.q4_0 m-Q4_0_4_4 m-IQ4_XS m-f16 mmproj-F16 plain"
     files += " BF16/m-BF16-00001-of-00002 BF16/m-BF16-00002-of-00002"
-    assert choice.choose("m", {f"{name}.gguf": 1 for name in files.split()}, tag)[0] == first
+    assert choice.choose_gguf("m", {f"{name}.gguf": 1 for name in files.split()}, tag)[0] == first
 
 
 @pytest.mark.parametrize(
@@ -132,15 +132,15 @@ def test_a_tag_chooses_one_model(tag, first):
 )
 def test_a_draft_is_chosen_only_by_its_name(draft):
     files = {"m-Q4_K_M.gguf": 9, draft: 1}
-    assert choice.choose("m", files, None) == ["m-Q4_K_M.gguf"]
-    assert choice.choose("m", files | {"m-Q8_0.gguf": 9}, "Q8_0") == ["m-Q8_0.gguf"]
-    assert choice.choose("m", files, draft) == [draft]
+    assert choice.choose_gguf("m", files, None) == ["m-Q4_K_M.gguf"]
+    assert choice.choose_gguf("m", files | {"m-Q8_0.gguf": 9}, "Q8_0") == ["m-Q8_0.gguf"]
+    assert choice.choose_gguf("m", files, draft) == [draft]
     with pytest.raises(LoadError, match="no GGUF file for 'Q8_0'"):
-        choice.choose("m", files, "Q8_0")
+        choice.choose_gguf("m", files, "Q8_0")
 
 
 def test_models_that_all_include_a_draft_head_are_models():
-    assert choice.choose("m", {"m-MTP-Q8_0.gguf": 2, "m-MTP-Q4_0.gguf": 1}, "Q8_0") == [
+    assert choice.choose_gguf("m", {"m-MTP-Q8_0.gguf": 2, "m-MTP-Q4_0.gguf": 1}, "Q8_0") == [
         "m-MTP-Q8_0.gguf"
     ]
 

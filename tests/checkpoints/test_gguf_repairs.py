@@ -7,8 +7,8 @@ import pytest
 from support.gguf_files import PIECES, byte_vocabulary, llama_parts, logprobs, write, write_llama
 
 from truetoken import LLM, LoadError, TruetokenWarning
-from truetoken.checkpoints.checkpoint import open_checkpoint
 from truetoken.checkpoints.files import content_digest, short_digest
+from truetoken.checkpoints.opening import open_checkpoint
 from truetoken.models.native import describe
 
 YARN = {"llama.rope.scaling.type": "yarn", "llama.rope.scaling.factor": 4.0}

@@ -9,8 +9,8 @@ import tokenizers
 from huggingface_hub import hf_hub_download
 from support.gguf_files import byte_vocabulary, write
 
-from truetoken.checkpoints.checkpoint import open_checkpoint
 from truetoken.checkpoints.gguf.pre_tokenizers import SPLITTINGS
+from truetoken.checkpoints.opening import open_checkpoint
 
 TEXTS = [
     "Hello world, the user's singing; I'LL say it's 1234567 times.",

@@ -127,7 +127,7 @@ class Hub(ThreadingHTTPServer):
         script = f"""if True:
             import sys
             from truetoken.errors import LoadError
-            from truetoken.checkpoints.checkpoint import open_checkpoint
+            from truetoken.checkpoints.opening import open_checkpoint
             try:
                 checkpoint = open_checkpoint({model!r}, {revision!r}, {download_dir!r})
                 {then}

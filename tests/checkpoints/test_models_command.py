@@ -12,7 +12,7 @@ from support.gguf_files import llama_parts, write, write_llama
 from support.tiny_model import tiny_model
 
 from truetoken.batch import BLOCK_SIZE
-from truetoken.checkpoints.checkpoint import open_checkpoint
+from truetoken.checkpoints.opening import open_checkpoint
 from truetoken.cli.models import ModelsFlags, models
 from truetoken.config import EngineConfig
 from truetoken.errors import LoadError

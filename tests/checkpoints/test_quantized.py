@@ -99,7 +99,7 @@ def test_mxfp4(tmp_path):
     ],
 )
 def test_another_scheme_is_refused_by_name(tmp_path, settings, words):
-    from truetoken.checkpoints.checkpoint import open_checkpoint
+    from truetoken.checkpoints.opening import open_checkpoint
     from truetoken.models.native import check_supported
 
     config = {"model_type": "llama", "quantization_config": settings}

@@ -4,7 +4,7 @@ from collections import Counter
 import pytest
 from support.driving import request
 
-from truetoken.cluster.routing import Router
+from truetoken.cluster.routing import ReplicaRouter
 from truetoken.cluster.sizing import cpus_per_replica, with_share_of_cores
 from truetoken.config import EngineConfig
 from truetoken.errors import LoadError
@@ -18,7 +18,7 @@ def ids(count, seed):
 
 @pytest.mark.parametrize("length", [16, 400, 5000])
 def test_a_prefix_stays_on_its_replica(length):
-    router = Router(max_lead=128)
+    router = ReplicaRouter(max_lead=128)
     homes = [router.choose(request(ids(length, seed)), IDLE) for seed in range(3)]
     assert sorted(homes) == [0, 1, 2]
     for turn, seed in enumerate([2, 2, 0, 1, 0, 0, 2, 1]):
@@ -27,7 +27,7 @@ def test_a_prefix_stays_on_its_replica(length):
 
 
 def test_the_longest_prefix_wins():
-    router, common = Router(max_lead=128), ids(64, 0)
+    router, common = ReplicaRouter(max_lead=128), ids(64, 0)
     router.choose(request(common + ids(64, 1)), {0: 0})
     router.choose(request(common + ids(64, 2)), {1: 0})
     for seed in (2, 1, 1, 2):
@@ -35,7 +35,7 @@ def test_the_longest_prefix_wins():
 
 
 def test_another_salt_or_another_encoder_input_shares_nothing():
-    router, prompt = Router(max_lead=128), ids(400, 0)
+    router, prompt = ReplicaRouter(max_lead=128), ids(400, 0)
     loads = {0: 1, 1: 0}
     router.choose(request(prompt, cache_salt="a"), {0: 0})
     assert router.choose(request(prompt, cache_salt="a"), loads) == 0
@@ -50,20 +50,20 @@ def test_another_salt_or_another_encoder_input_shares_nothing():
     [(32, 6, 0), (32, 7, 1), (400, 29, 0), (400, 30, 1), (4000, 64, 0), (4000, 65, 1)],
 )
 def test_an_overloaded_replica_loses_the_request(length, lead, expected):
-    router, one = Router(max_lead=64), request(ids(length, 0))
+    router, one = ReplicaRouter(max_lead=64), request(ids(length, 0))
     router.choose(one, {0: 0})
     assert router.choose(one, {0: 10 + lead, 1: 10}) == expected
 
 
 def test_a_shared_template_does_not_pile_everything_on_one_replica():
-    router, loads = Router(max_lead=128), Counter(IDLE)
+    router, loads = ReplicaRouter(max_lead=128), Counter(IDLE)
     for seed in range(90):
         loads[router.choose(request(ids(32, -1000) + ids(50, seed)), loads)] += 1
     assert set(loads.values()) == {30}
 
 
 def test_memory_is_bounded_and_keeps_what_is_used():
-    router, popular = Router(max_lead=128, max_prefixes=100), ids(64, -1000)
+    router, popular = ReplicaRouter(max_lead=128, max_prefixes=100), ids(64, -1000)
     for seed in range(200):
         router.choose(request(popular + ids(300, seed)), {0: 0})
     assert router.num_prefixes == 100

@@ -2,7 +2,7 @@ import pytest
 from compat.caikit_callers import CAIKIT_NAME, SHORT_CONTEXT, T5, Caller
 from support.serving import MODEL, start_server
 
-from truetoken.checkpoints.checkpoint import open_checkpoint
+from truetoken.checkpoints.opening import open_checkpoint
 
 FLAGS = ("--grpc-port", "0", "--max-model-len", str(SHORT_CONTEXT))
 CONFIG_YML = """\

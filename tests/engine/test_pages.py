@@ -4,7 +4,7 @@ import random
 
 from support.scripted import STATE_BYTES, ScriptedBackend
 
-from truetoken.batch import Copy, Store
+from truetoken.batch import CacheStore, Copy
 from truetoken.engine.cache.block_table import BlockTable
 from truetoken.engine.cache.blocks import PrefixTree, common_length
 from truetoken.engine.cache.forks import WaitingPrompts
@@ -75,7 +75,7 @@ def test_the_same_tokens_computed_twice_are_kept_once():
     assert tables[0].ids[:2] == tables[1].ids[:2]
     for table in tables:
         table.release()
-    assert len(tree.pool.budget.likely) == 3
+    assert len(tree.pool.budget.high_priority) == 3
 
 
 def test_idle_blocks_are_given_back_down_to_their_limit(monkeypatch):
@@ -92,10 +92,10 @@ def test_idle_blocks_are_given_back_down_to_their_limit(monkeypatch):
 def test_one_store_takes_memory_that_another_gives_back(monkeypatch):
     pool, discarded = PagePool(HYBRID, MemoryBudget(5)), []
     monkeypatch.setattr(HYBRID, "discard", lambda store, pages: discarded.append(store))
-    for page in [Page(pool, Store.BLOCKS) for _ in range(5)]:
+    for page in [Page(pool, CacheStore.BLOCKS) for _ in range(5)]:
         page.release()
-    Page(pool, Store.STATES)
-    assert (discarded, pool.budget.in_use) == ([Store.BLOCKS] * STATE_BYTES, 5)
+    Page(pool, CacheStore.STATES)
+    assert (discarded, pool.budget.in_use) == ([CacheStore.BLOCKS] * STATE_BYTES, 5)
 
 
 def test_a_model_cannot_take_what_is_reserved_for_another():

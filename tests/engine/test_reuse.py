@@ -103,7 +103,7 @@ def test_a_long_reply_leaves_few_snapshots():
     engine = scripted_engine(num_blocks=1000, recurrent=True)
     run(engine, [generating(text(40), 200)])
     # Two for the prompt, two near the reply's end, and its end.
-    idle = [page.pool.page_bytes[page.store] for page in engine.pool.budget.likely]
+    idle = [page.pool.page_bytes[page.store] for page in engine.pool.budget.high_priority]
     assert idle.count(STATE_BYTES) == 5
 
 

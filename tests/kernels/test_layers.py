@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 from support.driving import INSTRUCTION_SETS
 
-from truetoken.batch import NO_BLOCK, Batch, Copy, Span, Store
+from truetoken.batch import NO_BLOCK, Batch, CacheStore, Copy, Span
 from truetoken.kernels._native import Kernels
-from truetoken.kernels.program import Program, Router, split
+from truetoken.kernels.program import ExpertRouter, Program, split_columns
 
 NUM_PAGES = 8
 BLOCKS = list(range(NUM_PAGES))
@@ -40,7 +40,7 @@ class Layer:
         program.decoder.hidden_states(out)
         program.output(out, program.matrix(normal(1, width)))
         self.program = program.native
-        for store in Store:
+        for store in CacheStore:
             self.program.allocate(store, NUM_PAGES)
 
     def span(self, start, end, blocks=BLOCKS, **fields):
@@ -148,7 +148,7 @@ def test_a_discarded_page_gives_up_its_contents_and_no_other_does():
     record, inputs, expected = delta_rule(128, 32, False)
     layer = Layer(record, inputs, expected.shape[1])
     whole = layer.run(0, 23, saves=[(4, 0), (5, 1), (6, 2)])
-    layer.program.discard(Store.STATES, [1])
+    layer.program.discard(CacheStore.STATES, [1])
     kept = [
         np.array_equal(layer.run(4 + page, 23, state=page), whole[4 + page :]) for page in range(3)
     ]
@@ -212,14 +212,14 @@ def mixture(x, scores, router):
 )
 def test_experts_with_ties_to_the_lower_index(options):
     x, scores = normal(40, 37), np.round(normal(40, 21))
-    record, expected = mixture(x, scores, Router(**options, scales=1 + normal(1, 21)[0] / 4))
+    record, expected = mixture(x, scores, ExpertRouter(**options, scales=1 + normal(1, 21)[0] / 4))
     np.testing.assert_allclose(evaluate(record, [x, scores], 37), expected, atol=2e-5)
 
 
 @pytest.mark.parametrize("poison", [np.nan, np.inf])
 def test_a_router_that_is_not_finite_spoils_only_its_own_row(poison):
     x, scores = normal(4, 37), normal(4, 21)
-    router = Router(top_k=3, sigmoid=False, normalize=True, scales=np.ones(21, np.float32))
+    router = ExpertRouter(top_k=3, sigmoid=False, normalize=True, scales=np.ones(21, np.float32))
     record, expected = mixture(x, scores, router)
     scores[1, 9], scores[2] = poison, poison
     got = Layer(record, [x, scores], 37).run(0, 4)
@@ -231,7 +231,7 @@ def windowed_attention(window, sinks):
     x, size = normal(70, 4 * 6), 6
 
     def record(program, out, rows):
-        queries, keys, values = split(rows, 2 * size, size, size)
+        queries, keys, values = split_columns(rows, 2 * size, size, size)
         program.decoder.store_kv(layer := program.kv_layer(1, size, window=window), keys, values)
         program.decoder.attend(out, queries, layer, sinks=sinks)
 

@@ -11,7 +11,7 @@ from truetoken.batch import Batch, Copy, LogitsQuery, SampleSpec, Span
 from truetoken.errors import LoadError
 from truetoken.kernels import selection
 from truetoken.kernels._native import Kernels
-from truetoken.kernels.program import split
+from truetoken.kernels.program import split_columns
 from truetoken.kernels.weights import Weight
 from truetoken.types import Sampling
 
@@ -116,7 +116,7 @@ def test_rotated_attention_over_several_segments(size, window, reach, arithmetic
     def record(program, rows, out):
         angles, stage = program.buffer(2 * half), program.decoder
         stage.rotary_angles(angles, inv_freq)
-        queries, keys, values = split(rows, heads * size, size, size)
+        queries, keys, values = split_columns(rows, heads * size, size, size)
         stage.rotate(queries, angles, head_size=size)
         stage.rotate(keys, angles, head_size=size)
         stage.store_kv(layer := program.kv_layer(1, size, window=window), keys, values)
@@ -138,7 +138,7 @@ def test_rotated_attention_over_several_segments(size, window, reach, arithmetic
 
 
 def attention_of_one_head(program, rows, out):
-    queries, keys, values = split(rows, *[out.width] * 3)
+    queries, keys, values = split_columns(rows, *[out.width] * 3)
     program.decoder.store_kv(layer := program.kv_layer(1, out.width), keys, values)
     program.decoder.attend(out, queries, layer)
 

@@ -8,7 +8,7 @@ import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from truetoken.checkpoints.checkpoint import open_checkpoint
+from truetoken.checkpoints.opening import open_checkpoint
 from truetoken.errors import LoadError, UnsupportedModelError
 from truetoken.models.families import FAMILIES
 from truetoken.models.native import check_supported

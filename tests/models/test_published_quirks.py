@@ -6,8 +6,8 @@ import pytest
 from support.gguf_files import TOKEN_IDS, logprobs
 
 from truetoken import LLM
-from truetoken.checkpoints.checkpoint import open_checkpoint
 from truetoken.checkpoints.files import content_digest, short_digest
+from truetoken.checkpoints.opening import open_checkpoint
 
 pytestmark = pytest.mark.slow
 

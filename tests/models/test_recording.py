@@ -9,7 +9,7 @@ import safetensors.torch
 from support import random_models
 from support.driving import open_engine, request, run
 
-from truetoken.checkpoints.checkpoint import open_checkpoint
+from truetoken.checkpoints.opening import open_checkpoint
 from truetoken.checkpoints.tensors import StoredTensor
 from truetoken.errors import LoadError
 from truetoken.kernels import _native

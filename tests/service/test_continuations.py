@@ -11,7 +11,7 @@ from support.serving import MODEL
 from tokenizers import decoders, models, pre_tokenizers
 
 from truetoken.cards import ModelCard
-from truetoken.checkpoints.checkpoint import open_checkpoint
+from truetoken.checkpoints.opening import open_checkpoint
 from truetoken.service import Limits, ServiceConfig
 from truetoken.service.continuations import Splitter
 from truetoken.service.prompts import PromptReader

@@ -22,7 +22,7 @@ import httpx
 
 from truetoken.backends.selection import open_tokenizer
 from truetoken.cards import ModelCard, PoolingCard
-from truetoken.checkpoints.checkpoint import open_checkpoint
+from truetoken.checkpoints.opening import open_checkpoint
 from truetoken.config import EngineConfig
 from truetoken.errors import OverloadedError
 from truetoken.server.app import build_app

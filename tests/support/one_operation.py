@@ -3,7 +3,7 @@
 import numpy as np
 from support.driving import INSTRUCTION_SETS
 
-from truetoken.batch import Batch, LogitsQuery, Span, Store
+from truetoken.batch import Batch, CacheStore, LogitsQuery, Span
 from truetoken.kernels._native import Kernels
 from truetoken.kernels.program import Program
 
@@ -24,7 +24,7 @@ def build(kernels, x, width, record, arithmetic="float32"):
     program.decoder.embed(rows, program.matrix(x, exact=True))
     record(program, rows, out)
     program.output(out, program.matrix(np.eye(width, dtype=np.float32), exact=True))
-    for store in (Store.BLOCKS, Store.WINDOW_BLOCKS):
+    for store in (CacheStore.BLOCKS, CacheStore.WINDOW_BLOCKS):
         program.native.allocate(store, len(x) // 16 + 1)
     return program.native
 

@@ -2,9 +2,9 @@
 
 import functools
 
-from truetoken.batch import BLOCK_SIZE, NO_BLOCK, LogitsResult, ModelShape, StepCost, Store
+from truetoken.batch import BLOCK_SIZE, NO_BLOCK, CacheStore, LogitsResult, ModelShape, StepCost
 from truetoken.cards import ModelCard
-from truetoken.checkpoints.checkpoint import open_checkpoint
+from truetoken.checkpoints.opening import open_checkpoint
 from truetoken.engine.cache.pages import MemoryBudget, PagePool
 from truetoken.engine.cache.sizing import sequence_bytes
 from truetoken.engine.engine import Engine
@@ -59,7 +59,7 @@ class ScriptedBackend:
             decoder_start_id=START if encoder else None,
             paged=paged,
         )
-        self.stores = [{} for _ in Store]  # the pages that take memory
+        self.stores = [{} for _ in CacheStore]  # the pages that take memory
         self.batches = []
         self.lengths = {}
 
@@ -83,7 +83,7 @@ class ScriptedBackend:
         for span in batch.sources:
             source = with_adapter(span.token_ids, span.adapter)
             for position in range(len(span.token_ids)):
-                self._put(Store.BLOCKS, span.blocks, position, (source, position))
+                self._put(CacheStore.BLOCKS, span.blocks, position, (source, position))
         for span in batch.spans:
             self._compute(span)
             others = {other.state for other in batch.spans if other is not span}
@@ -117,38 +117,40 @@ class ScriptedBackend:
         if not shape.paged:
             assert start == self.lengths.get(span.sequence, 0)
             self.lengths[span.sequence] = start + len(span.token_ids)
-        encoded = self._rows(Store.BLOCKS, span.source_blocks, 0, span.source_len)
+        encoded = self._rows(CacheStore.BLOCKS, span.source_blocks, 0, span.source_len)
         source = with_adapter(encoded[0][0][-span.source_len :] if encoded else (), span.adapter)
         assert encoded == [(source, position) for position in range(span.source_len)]
-        before = self._rows(Store.BLOCKS, span.blocks, 0, start)
+        before = self._rows(CacheStore.BLOCKS, span.blocks, 0, start)
         prefix = before[-1][1] if start else ()
         assert before == [(source, prefix[: end + 1]) for end in range(start)]
         if shape.window:
             first = max(0, start - shape.window + 1)
-            seen = self._rows(Store.WINDOW_BLOCKS, span.window_blocks, first, start)
+            seen = self._rows(CacheStore.WINDOW_BLOCKS, span.window_blocks, first, start)
             assert seen == before[first:]
         if shape.state_bytes and start:
-            assert self.stores[Store.STATES][span.state] == (source, prefix)
+            assert self.stores[CacheStore.STATES][span.state] == (source, prefix)
         assert (span.state is not None) == bool(shape.state_bytes and start)
         assert span.state not in [page for _, page in span.saves[:-1]]
 
         saves = list(span.saves)
         for row, token in enumerate(span.token_ids):
             prefix += (token,)
-            self._put(Store.BLOCKS, span.blocks, start + row, (source, prefix))
+            self._put(CacheStore.BLOCKS, span.blocks, start + row, (source, prefix))
             if shape.window:
-                self._put(Store.WINDOW_BLOCKS, span.window_blocks, start + row, (source, prefix))
+                self._put(
+                    CacheStore.WINDOW_BLOCKS, span.window_blocks, start + row, (source, prefix)
+                )
             if saves and saves[0][0] == row + 1:
-                self._note_write(Store.STATES, page := saves.pop(0)[1], 0)
-                self.stores[Store.STATES][page] = (source, prefix)
+                self._note_write(CacheStore.STATES, page := saves.pop(0)[1], 0)
+                self.stores[CacheStore.STATES][page] = (source, prefix)
             for index, layer in enumerate(span.hidden_layers):
                 span.hidden_out[index, row] = digest(source, prefix) + layer
         assert not saves
 
     def _read(self, query):
         page, row = divmod(query.slot, BLOCK_SIZE)
-        assert self.shape.paged or (Store.BLOCKS, page, row) in self._written
-        source, prefix = self.stores[Store.BLOCKS][page][row]
+        assert self.shape.paged or (CacheStore.BLOCKS, page, row) in self._written
+        source, prefix = self.stores[CacheStore.BLOCKS][page][row]
         token = query.token
         if not isinstance(token, int):
             token = sampled(source, prefix, token.choice)
@@ -165,7 +167,7 @@ class ScriptedDraft(ScriptedBackend):
 
     def _read(self, query):
         page, row = divmod(query.slot, BLOCK_SIZE)
-        source, prefix = self.stores[Store.BLOCKS][page][row]
+        source, prefix = self.stores[CacheStore.BLOCKS][page][row]
         token = sampled(source, prefix, query.token.choice) if len(prefix) % 5 else 99
         return LogitsResult(token, TokenScore(-0.1, 1))
 

@@ -6,12 +6,11 @@ import json
 from collections.abc import Callable, Iterator
 from functools import cache
 from html import escape
-from typing import Any
 
 from fastapi import APIRouter, Response
 from fastapi.responses import HTMLResponse
 
-Json = dict[str, Any]
+from truetoken.api.common.tool_set import Json
 
 _STYLE = """
 :root { color-scheme: light dark; font: 16px/1.5 system-ui, sans-serif; }

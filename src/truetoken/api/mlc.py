@@ -10,7 +10,7 @@ from truetoken.service import ServedModels
 from truetoken.types import EngineStats
 
 
-class Work(NamedTuple):
+class _PhaseTotals(NamedTuple):
     """What one phase has done."""
 
     tokens: int
@@ -21,10 +21,10 @@ class Work(NamedTuple):
         return self.tokens / self.seconds if self.seconds else 0.0
 
 
-def _work_between(old: EngineStats, new: EngineStats) -> dict[str, Work]:
-    def growth(tokens: int, seconds: float) -> Work:
+def _work_between(old: EngineStats, new: EngineStats) -> dict[str, _PhaseTotals]:
+    def growth(tokens: int, seconds: float) -> _PhaseTotals:
         # The totals of several replicas fall when one of them is replaced.
-        return Work(max(tokens, 0), max(seconds, 0.0))
+        return _PhaseTotals(max(tokens, 0), max(seconds, 0.0))
 
     return {
         "prefill": growth(
@@ -40,7 +40,7 @@ def router(models: ServedModels, reader: BodyReader) -> APIRouter:
     routes = APIRouter(tags=["MLC-LLM"])
     baseline = EngineStats()
 
-    async def work() -> dict[str, Work]:
+    async def work() -> dict[str, _PhaseTotals]:
         return _work_between(baseline, await models.resolve(None).stats())
 
     @routes.get("/stats")

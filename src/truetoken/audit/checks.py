@@ -8,11 +8,11 @@ from math import exp, fsum
 from statistics import fmean
 
 from truetoken.audit import numbers
-from truetoken.audit.client import Client, FaultError, UntestedError
+from truetoken.audit.client import AuditClient, FaultError, UntestedError
 from truetoken.audit.numbers import EXACT, Pair, Scored
 from truetoken.audit.probes import Probes
 from truetoken.audit.reference import Reference
-from truetoken.audit.replies import Reply, Request
+from truetoken.audit.replies import AuditReply, AuditRequest
 
 _STOP_CHARS = 6  # enough to span two tokens, as a rule
 _FEW_TOKENS = 3
@@ -24,7 +24,7 @@ class RouteChecks:
     """Sends the probes when it is made, and so raises as a check does."""
 
     def __init__(
-        self, client: Client, reference: Reference, probes: Probes, tolerance: float
+        self, client: AuditClient, reference: Reference, probes: Probes, tolerance: float
     ) -> None:
         self._client, self._reference, self._tolerance = client, reference, tolerance
         self._probes = probes
@@ -42,11 +42,11 @@ class RouteChecks:
         return [numbers.score_output(self._reference, reply) for reply in self._answered]
 
     @property
-    def _answered(self) -> list[Reply]:
+    def _answered(self) -> list[AuditReply]:
         return [r for r in self.replies if r.entries or r.text or r.reasoning] or self.replies
 
     @cached_property
-    def _second_replies(self) -> list[Reply]:
+    def _second_replies(self) -> list[AuditReply]:
         return [self._client.send(reply.request) for reply in self.replies]
 
     def logprobs(self) -> str:
@@ -196,7 +196,7 @@ class RouteChecks:
                 raise FaultError(summary, reply.request)
         return f"{len(self.replies)} prompts have the reference's number of tokens"
 
-    def _misalignment(self, reply: Reply) -> str | None:
+    def _misalignment(self, reply: AuditReply) -> str | None:
         entries, count = reply.entries, reply.completion_tokens
         # OpenAI counts an EOS token, and gives it no entry.
         missing = (0, 1) if reply.finish_reason == "stop" else (0,)
@@ -232,7 +232,7 @@ class RouteChecks:
         return None
 
 
-def _without_logprobs(request: Request) -> Request:
+def _without_logprobs(request: AuditRequest) -> AuditRequest:
     return request.changed(logprobs=None, top_logprobs=None)
 
 
@@ -249,7 +249,7 @@ def _stop_in(text: str) -> str | None:
     return None
 
 
-def _difference(one: Reply, other: Reply) -> str | None:
+def _difference(one: AuditReply, other: AuditReply) -> str | None:
     # A limit may cut a character, whose remains a server may drop or replace.
     texts = [(reply.reasoning + reply.text).rstrip("\ufffd") for reply in (one, other)]
     if texts[0] != texts[1]:
@@ -263,7 +263,7 @@ def _difference(one: Reply, other: Reply) -> str | None:
     return f"a logprob moved by {largest:.2g}" if largest > EXACT else None
 
 
-def _moves(one: Reply, other: Reply) -> Sequence[float]:
+def _moves(one: AuditReply, other: AuditReply) -> Sequence[float]:
     moves = []
     for a, b in zip(one.entries, other.entries, strict=False):
         ranked = (sorted((value for _, value in entry.top), reverse=True) for entry in (a, b))

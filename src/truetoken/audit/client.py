@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 
-from truetoken.audit.replies import Reply, Request, read_stream, read_whole
+from truetoken.audit.replies import AuditReply, AuditRequest, read_stream, read_whole
 from truetoken.errors import TruetokenError
 
 _TIMEOUT_S = 300  # for a whole reply
@@ -29,12 +29,12 @@ class UntestedError(Exception):
 class FaultError(Exception):
     """A check failed. The requests show it: in order, or all at once if `are_together`."""
 
-    def __init__(self, summary: str, *requests: Request, are_together: bool = False) -> None:
+    def __init__(self, summary: str, *requests: AuditRequest, are_together: bool = False) -> None:
         super().__init__(summary)
         self.requests, self.are_together = requests, are_together
 
 
-class Client:
+class AuditClient:
     """It follows no redirect and uses no proxy, so the key goes to that server alone."""
 
     def __init__(self, url: str, *, api_key: str | None, requests_per_s: float) -> None:
@@ -59,23 +59,23 @@ class Client:
         """Empty if the server lists none."""
         self._wait_for_turn(1)
         try:
-            _, content = self._exchange("GET", Request("/models", {}))
+            _, content = self._exchange("GET", AuditRequest("/models", {}))
             return [str(model["id"]) for model in json.loads(content)["data"]]
         except httpx.HTTPError as error:
             raise AuditError(f"cannot reach {self.url}: {error}") from None
         except (ValueError, TypeError, LookupError, RecursionError):
             return []
 
-    def send(self, request: Request) -> Reply:
+    def send(self, request: AuditRequest) -> AuditReply:
         self._wait_for_turn(1)
         return self._reply(request)
 
-    def send_together(self, requests: Sequence[Request]) -> list[Reply]:
+    def send_together(self, requests: Sequence[AuditRequest]) -> list[AuditReply]:
         self._wait_for_turn(len(requests))
         with ThreadPoolExecutor(len(requests)) as threads:
             return list(threads.map(self._reply, requests))
 
-    def curl(self, request: Request) -> str:
+    def curl(self, request: AuditRequest) -> str:
         """A shell command that sends the request again."""
         words = ["curl", "-s", self.url + request.path, "-H", "Content-Type: application/json"]
         key = ' -H "Authorization: Bearer $API_KEY"' if self._has_key else ""
@@ -86,7 +86,7 @@ class Client:
         self._next_at = time.monotonic() + num_requests * self._interval_s
         self.num_requests += num_requests
 
-    def _reply(self, request: Request) -> Reply:
+    def _reply(self, request: AuditRequest) -> AuditReply:
         try:
             for attempts_left in reversed(range(_ATTEMPTS)):
                 response, content = self._exchange("POST", request)
@@ -111,7 +111,7 @@ class Client:
         ) as error:
             raise FaultError(f"the reply cannot be read: {error!r:.200}", request) from None
 
-    def _exchange(self, method: str, request: Request) -> tuple[httpx.Response, bytes]:
+    def _exchange(self, method: str, request: AuditRequest) -> tuple[httpx.Response, bytes]:
         deadline, content = time.monotonic() + _TIMEOUT_S, bytearray()
         with self._http.stream(method, request.path, json=request.body or None) as response:
             for piece in response.iter_bytes():
@@ -121,7 +121,7 @@ class Client:
         return response, bytes(content)
 
 
-def _check_status(request: Request, status: int, content: bytes) -> None:
+def _check_status(request: AuditRequest, status: int, content: bytes) -> None:
     said = f"HTTP {status}: {content.decode(errors='replace')!r:.200}"
     if status in (401, 403):
         raise AuditError(f"the server refuses us ({said}); see --api-key")

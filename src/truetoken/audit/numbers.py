@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from truetoken.audit.client import FaultError, UntestedError
 from truetoken.audit.reference import Reference
-from truetoken.audit.replies import Entry, Reply, Request
+from truetoken.audit.replies import AuditReply, AuditRequest, ReportedToken
 from truetoken.types import TokenScore
 
 EXACT = 1e-3  # float32 implementations agree to this
@@ -24,7 +24,7 @@ class Pair(NamedTuple):
     theirs: float
     ours: float
     data: bytes
-    request: Request
+    request: AuditRequest
 
     @property
     def error(self) -> float:
@@ -38,8 +38,8 @@ class Pair(NamedTuple):
 class Scored:
     """A reply's entries, each with the reference's score for the same token in the same place."""
 
-    request: Request
-    entries: Sequence[Entry]
+    request: AuditRequest
+    entries: Sequence[ReportedToken]
     scores: Sequence[TokenScore]
 
     @property
@@ -63,7 +63,7 @@ class Scored:
         return pairs
 
 
-def score_output(reference: Reference, reply: Reply) -> Scored:
+def score_output(reference: Reference, reply: AuditReply) -> Scored:
     """Follows the server's own tokens, up to the first that it does not name."""
     if not reply.entries:
         raise UntestedError("the server sends no logprobs")

@@ -7,7 +7,7 @@ from typing import Any
 
 from truetoken.audit.client import UntestedError
 from truetoken.audit.reference import Reference
-from truetoken.audit.replies import Request
+from truetoken.audit.replies import AuditRequest
 from truetoken.errors import InvalidRequestError
 
 _USUAL = {"max_tokens": 20, "temperature": 0}
@@ -36,17 +36,17 @@ _BRIEF = "Say hello, and nothing else."
 
 @dataclass(frozen=True, kw_only=True)
 class Probes:
-    greedy: list[Request]
-    open_ended: Request  # two samples of it hardly ever agree
-    emoji: Request  # the reply's characters take several tokens each
-    brief: Request  # the model should end it by itself
-    echo: Request
+    greedy: list[AuditRequest]
+    open_ended: AuditRequest  # two samples of it hardly ever agree
+    emoji: AuditRequest  # the reply's characters take several tokens each
+    brief: AuditRequest  # the model should end it by itself
+    echo: AuditRequest
     prompt_pieces: tuple[str, ...] = ("old lighthouse", "median", "village")
 
 
 def completion_probes(model: str, reference: Reference) -> Probes:
-    def request(text: str) -> Request:
-        return Request(
+    def request(text: str) -> AuditRequest:
+        return AuditRequest(
             "/completions", {"model": model, "prompt": text, **_USUAL, "logprobs": _NUM_TOP}
         )
 
@@ -67,14 +67,14 @@ def chat_probes(model: str, reference: Reference) -> Probes:
     return _probes(greedy, lambda text: _chat(model, [("user", text)]), f"Repeat: {_EMOJI}", _BRIEF)
 
 
-def _chat(model: str, turns: list[tuple[str, str]]) -> Request:
+def _chat(model: str, turns: list[tuple[str, str]]) -> AuditRequest:
     messages = [{"role": role, "content": content} for role, content in turns]
     body: dict[str, Any] = {"model": model, "messages": messages, **_USUAL}
-    return Request("/chat/completions", body | {"logprobs": True, "top_logprobs": _NUM_TOP})
+    return AuditRequest("/chat/completions", body | {"logprobs": True, "top_logprobs": _NUM_TOP})
 
 
 def _probes(
-    greedy: list[Request], request: Callable[[str], Request], emoji: str, brief: str
+    greedy: list[AuditRequest], request: Callable[[str], AuditRequest], emoji: str, brief: str
 ) -> Probes:
     return Probes(
         greedy=greedy,

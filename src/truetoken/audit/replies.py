@@ -5,20 +5,20 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-Json = Mapping[str, Any]
+_Json = Mapping[str, Any]
 
 
-class Request(NamedTuple):
+class AuditRequest(NamedTuple):
     path: str  # under the server's /v1
-    body: Json
+    body: _Json
 
-    def changed(self, **fields: object) -> "Request":
+    def changed(self, **fields: object) -> "AuditRequest":
         """None leaves a field out."""
         body = {name: value for name, value in {**self.body, **fields}.items() if value is not None}
-        return Request(self.path, body)
+        return AuditRequest(self.path, body)
 
 
-class Entry(NamedTuple):
+class ReportedToken(NamedTuple):
     """What the server says of one token."""
 
     data: bytes
@@ -28,18 +28,18 @@ class Entry(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Reply:
-    request: Request
+class AuditReply:
+    request: AuditRequest
     text: str
     reasoning: str
-    entries: tuple[Entry, ...]
+    entries: tuple[ReportedToken, ...]
     finish_reason: str | None
     prompt_tokens: int | None
     completion_tokens: int | None
     is_closed: bool = True  # a stream ended with [DONE]
 
 
-def read_whole(request: Request, content: bytes) -> Reply:
+def read_whole(request: AuditRequest, content: bytes) -> AuditReply:
     """Raises ValueError, TypeError, LookupError or AttributeError if it is not such a reply."""
     reply = json.loads(content)
     if not reply["choices"]:
@@ -47,7 +47,7 @@ def read_whole(request: Request, content: bytes) -> Reply:
     return _add_up(request, [reply], is_closed=True)
 
 
-def read_stream(request: Request, content: bytes) -> Reply:
+def read_stream(request: AuditRequest, content: bytes) -> AuditReply:
     lines = (line.decode(errors="replace") for line in content.splitlines())
     events = [line.removeprefix("data:").strip() for line in lines if line.startswith("data:")]
     chunks = [json.loads(event) for event in events if event != "[DONE]"]
@@ -56,7 +56,7 @@ def read_stream(request: Request, content: bytes) -> Reply:
     return _add_up(request, chunks, is_closed=events[-1] == "[DONE]")
 
 
-def _add_up(request: Request, chunks: list[Json], *, is_closed: bool) -> Reply:
+def _add_up(request: AuditRequest, chunks: list[_Json], *, is_closed: bool) -> AuditReply:
     if errors := [chunk["error"] for chunk in chunks if chunk.get("error")]:
         raise ValueError(f"it holds the error {errors[0]}")
     choices = [choice for chunk in chunks for choice in (chunk.get("choices") or ())[:1]]
@@ -64,7 +64,7 @@ def _add_up(request: Request, chunks: list[Json], *, is_closed: bool) -> Reply:
     usage = _last(chunk.get("usage") for chunk in chunks) or {}
     counts = [usage.get(name) for name in ("prompt_tokens", "completion_tokens")]
     prompt_tokens, completion_tokens = (None if n is None else int(n) for n in counts)
-    return Reply(
+    return AuditReply(
         request=request,
         text="".join(part.get("content") or part.get("text") or "" for part in parts),
         reasoning="".join(p.get("reasoning") or p.get("reasoning_content") or "" for p in parts),
@@ -80,12 +80,12 @@ def _last(values: Iterable[Any]) -> Any:
     return [None, *filter(None, values)][-1]
 
 
-def _entries(logprobs: Json | None) -> Iterator[Entry]:
+def _entries(logprobs: _Json | None) -> Iterator[ReportedToken]:
     if not logprobs:
         return
     for item in logprobs.get("content") or ():  # chat's shape, which llama.cpp uses everywhere
         top = tuple((_bytes(x), float(x["logprob"])) for x in item.get("top_logprobs") or ())
-        yield Entry(_bytes(item), _number(item["logprob"]), top)
+        yield ReportedToken(_bytes(item), _number(item["logprob"]), top)
     if not (tokens := logprobs.get("tokens")):
         return
     columns = [logprobs.get(name) for name in ("token_logprobs", "top_logprobs", "text_offset")]
@@ -94,7 +94,7 @@ def _entries(logprobs: Json | None) -> Iterator[Entry]:
     filled = (column or [None] * len(tokens) for column in columns)
     for token, logprob, row, offset in zip(tokens, *filled, strict=True):
         top = tuple((_unescaped(text), float(value)) for text, value in (row or {}).items())
-        yield Entry(
+        yield ReportedToken(
             _unescaped(token), _number(logprob), top, None if offset is None else int(offset)
         )
 
@@ -103,7 +103,7 @@ def _number(value: Any) -> float | None:
     return None if value is None else float(value)
 
 
-def _bytes(item: Json) -> bytes:
+def _bytes(item: _Json) -> bytes:
     return bytes(list(item["bytes"])) if item.get("bytes") else _unescaped(item["token"])
 
 

@@ -7,11 +7,11 @@ from functools import partial
 from typing import Any, Literal
 
 from truetoken.audit.checks import RouteChecks
-from truetoken.audit.client import Client, FaultError, UntestedError
+from truetoken.audit.client import AuditClient, FaultError, UntestedError
 from truetoken.audit.numbers import mean_error_of
 from truetoken.audit.probes import chat_probes, completion_probes
 from truetoken.audit.reference import Reference
-from truetoken.audit.replies import Request
+from truetoken.audit.replies import AuditRequest
 from truetoken.errors import InvalidRequestError
 
 _ON_BOTH_ROUTES = (
@@ -26,10 +26,10 @@ class Finding:
     check: str
     status: Literal["pass", "fault", "untested"]
     summary: str
-    requests: tuple[Request, ...] = ()  # of a fault
+    requests: tuple[AuditRequest, ...] = ()  # of a fault
     are_together: bool = False
 
-    def as_json(self, client: Client) -> dict[str, Any]:
+    def as_json(self, client: AuditClient) -> dict[str, Any]:
         requests = [
             {"url": client.url + request.path, "body": request.body, "curl": client.curl(request)}
             for request in self.requests
@@ -37,7 +37,9 @@ class Finding:
         return {**vars(self), "requests": requests}
 
 
-def audit(client: Client, reference: Reference, model: str, tolerance: float) -> Iterator[Finding]:
+def run_audit(
+    client: AuditClient, reference: Reference, model: str, tolerance: float
+) -> Iterator[Finding]:
     """Raises AuditError if the server cannot be reached, or refuses the key."""
     completions = None
     for route, probes_for in (("completions", completion_probes), ("chat", chat_probes)):

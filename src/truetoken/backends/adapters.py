@@ -10,8 +10,9 @@ from truetoken.cards import AdapterCard, LoadedAdapter
 from truetoken.checkpoints.adapter import PeftAdapter
 from truetoken.checkpoints.adapter_checkpoint import AdapterCheckpoint
 from truetoken.checkpoints.adapter_merging import SERVE_ALONE, check_shareable
-from truetoken.checkpoints.checkpoint import Checkpoint, eos_ids, open_adapter
+from truetoken.checkpoints.checkpoint import Checkpoint, eos_ids
 from truetoken.checkpoints.files import short_digest
+from truetoken.checkpoints.opening import open_adapter
 from truetoken.checkpoints.sentence_transformers import read_pipeline
 from truetoken.config import EngineConfig
 from truetoken.errors import setting

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from truetoken.backends.selection import needing_torch
 from truetoken.cards import PoolingCard
 from truetoken.checkpoints.adapter_checkpoint import AdapterCheckpoint
-from truetoken.checkpoints.catalog import Entry
+from truetoken.checkpoints.catalog import CatalogEntry
 from truetoken.checkpoints.gguf.checkpoint import GgufCheckpoint
 from truetoken.config import EngineConfig
 from truetoken.errors import UnsupportedModelError
@@ -23,7 +23,7 @@ class Forecast:
     pooling: PoolingCard | None = None
 
 
-def forecast(entry: Entry, config: EngineConfig, *, asks_transformers: bool) -> Forecast:
+def forecast(entry: CatalogEntry, config: EngineConfig, *, asks_transformers: bool) -> Forecast:
     """Raises LoadError if it would not run. Asking transformers takes seconds."""
     checkpoint = entry.checkpoint
     check_job(checkpoint)
@@ -46,8 +46,8 @@ def forecast(entry: Entry, config: EngineConfig, *, asks_transformers: bool) -> 
         return Forecast(weight_bytes=entry.weight_bytes, cache=footprint(model), pooling=card)
     if asks_transformers:
         with needing_torch(f"{reason}, so the torch backend is needed"):
-            from truetoken.backends.torch.failures import loading
+            from truetoken.backends.torch.failures import guarded_load
             from truetoken.backends.torch.pretrained import choose_class
-        with loading(f"transformers cannot load {checkpoint.name}"):
+        with guarded_load(f"transformers cannot load {checkpoint.name}"):
             choose_class(checkpoint, trust_remote_code=config.trust_remote_code)
     return Forecast(weight_bytes=4 * num_weights, why_torch=reason)

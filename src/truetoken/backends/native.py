@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from truetoken.backends.weight_memory import check_weights_fit
-from truetoken.batch import Batch, LogitsResult, ModelShape, Span, StepCost, Store
+from truetoken.batch import Batch, CacheStore, LogitsResult, ModelShape, Span, StepCost
 from truetoken.checkpoints.adapter import PeftAdapter
 from truetoken.checkpoints.adapter_checkpoint import AdapterCheckpoint
 from truetoken.checkpoints.checkpoint import Checkpoint
@@ -38,9 +38,9 @@ class NativeBackend:
             default_context=model.default_context,
             hidden_size=model.hidden_size,
             num_layers=self.program.decoder.num_hidden_states - 1,
-            block_bytes=self.program.page_bytes(Store.BLOCKS),
-            window_block_bytes=self.program.page_bytes(Store.WINDOW_BLOCKS),
-            state_bytes=self.program.page_bytes(Store.STATES),
+            block_bytes=self.program.page_bytes(CacheStore.BLOCKS),
+            window_block_bytes=self.program.page_bytes(CacheStore.WINDOW_BLOCKS),
+            state_bytes=self.program.page_bytes(CacheStore.STATES),
             window=self.program.decoder.window,
             decoder_start_id=model.decoder_start_id,
             paged=model.encoder is None,
@@ -65,7 +65,7 @@ class NativeBackend:
         return available_memory()
 
     def allocate(self, num_pages: Sequence[int], *, max_rows: int) -> None:
-        for store in Store:
+        for store in CacheStore:
             self.program.allocate(store, num_pages[store])
 
     def run(self, batch: Batch) -> list[LogitsResult]:
@@ -76,7 +76,7 @@ class NativeBackend:
             batch.spans[:] = map(self._with_token_types, batch.spans)
         return typed_results(batch.queries, self.program.run(batch))
 
-    def discard(self, store: Store, pages: Sequence[int]) -> None:
+    def discard(self, store: CacheStore, pages: Sequence[int]) -> None:
         self.program.discard(store, pages)
 
     def forget(self, sequence: int) -> None:

@@ -9,7 +9,8 @@ from typing import Protocol
 from truetoken.backends.native import NativeBackend
 from truetoken.batch import Backend
 from truetoken.checkpoints.adapter_checkpoint import AdapterCheckpoint
-from truetoken.checkpoints.checkpoint import Checkpoint, open_checkpoint
+from truetoken.checkpoints.checkpoint import Checkpoint
+from truetoken.checkpoints.opening import open_checkpoint
 from truetoken.config import EngineConfig
 from truetoken.errors import LoadError, MissingExtraError, UnsupportedModelError, plain, setting
 from truetoken.kernels._native import Kernels

@@ -24,7 +24,7 @@ _POOLING_ROUTES: dict[str, tuple[Callable[[list[str]], dict[str, Any]], str]] = 
 _USUAL_VOCAB_SIZE = 30000
 
 
-class Client:
+class BenchClient:
     def __init__(self, http: httpx.AsyncClient, model: str, vocab_size: int | None) -> None:
         self._http = http
         self.model = model

@@ -10,13 +10,13 @@ from rich.text import Text
 
 from truetoken import __version__
 from truetoken.bench.limits import MachineLimits, median_limits
-from truetoken.bench.run import Result, Results
+from truetoken.bench.run import Measurement, Measurements
 from truetoken.bench.targets import Target
 from truetoken.bench.workloads import WORKLOADS
 from truetoken.machine import cpu_name
 
 
-def as_table(targets: Sequence[Target], results: Results) -> Group:
+def as_table(targets: Sequence[Target], results: Measurements) -> Group:
     columns = [Column(Text(t.name), justify="right", overflow="fold") for t in targets]
     table = Table(Column("workload", no_wrap=True), "a second", *columns)
     notes = [f"This machine: {cpu_name()}"]
@@ -32,7 +32,7 @@ def as_table(targets: Sequence[Target], results: Results) -> Group:
     return Group(table, *map(Text, notes))
 
 
-def _limits(targets: Sequence[Target], results: Results) -> dict[str, MachineLimits]:
+def _limits(targets: Sequence[Target], results: Measurements) -> dict[str, MachineLimits]:
     """Each local model's, over all the workloads."""
     return {
         t.name: median_limits([probe for row in results.values() for probe in row[t.name].probes])
@@ -41,13 +41,13 @@ def _limits(targets: Sequence[Target], results: Results) -> dict[str, MachineLim
     }
 
 
-def _cell(result: Result) -> str:
+def _cell(result: Measurement) -> str:
     if (rate := result.median) is None:
         return "failed"
     return f"{rate:,.1f}" + (f" ({rate / result.limit:.0%} of limit)" if result.limit else "")
 
 
-def as_json(targets: Sequence[Target], results: Results) -> dict[str, Any]:
+def as_json(targets: Sequence[Target], results: Measurements) -> dict[str, Any]:
     return {
         "version": __version__,
         "cpu": cpu_name(),

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import httpx
 
-from truetoken.bench.client import Client, WorkloadError
+from truetoken.bench.client import BenchClient, WorkloadError
 from truetoken.bench.limits import MachineLimits
 from truetoken.bench.targets import Target
 from truetoken.bench.workloads import WORKLOADS, Workload
@@ -20,7 +20,7 @@ _FAILURES = (WorkloadError, httpx.HTTPError, httpx.InvalidURL, ValueError, Looku
 
 
 @dataclass
-class Result:
+class Measurement:
     """One target on one workload."""
 
     rates: list[float] = field(default_factory=list)
@@ -33,7 +33,7 @@ class Result:
         return None if self.failure else statistics.median(self.rates)
 
 
-Results = dict[str, dict[str, Result]]  # by workload, then by target
+Measurements = dict[str, dict[str, Measurement]]  # by workload, then by target
 
 
 async def measure(
@@ -42,13 +42,13 @@ async def measure(
     *,
     runs: int,
     on_turn: Callable[[str, int], None],
-) -> Results:
+) -> Measurements:
     """Without `workloads`, runs all that suit a target. `on_turn` gets the number of turns too."""
     async with AsyncExitStack() as stack:
         turns = [(target, await _connect(target, stack)) for target in targets]
         kinds = {client.generates for _, client in turns}
         names = workloads or [name for name, one in WORKLOADS.items() if one.generates in kinds]
-        results = {name: {target.name: Result() for target in targets} for name in names}
+        results = {name: {target.name: Measurement() for target in targets} for name in names}
         for name in names:
             for _ in range(runs):
                 for target, client in turns:
@@ -59,7 +59,9 @@ async def measure(
     return results
 
 
-async def _take_turn(workload: Workload, target: Target, client: Client, result: Result) -> None:
+async def _take_turn(
+    workload: Workload, target: Target, client: BenchClient, result: Measurement
+) -> None:
     await asyncio.sleep(_SETTLE_S)
     if target.probe:
         result.probes.append(target.probe.measure())
@@ -72,7 +74,7 @@ async def _take_turn(workload: Workload, target: Target, client: Client, result:
         result.failure = str(error) or type(error).__name__
 
 
-async def _connect(target: Target, stack: AsyncExitStack) -> Client:
+async def _connect(target: Target, stack: AsyncExitStack) -> BenchClient:
     """Finds the model's name, and warms the server up."""
     headers = {"Authorization": f"Bearer {target.api_key}"} if target.api_key else {}
     try:
@@ -81,7 +83,7 @@ async def _connect(target: Target, stack: AsyncExitStack) -> Client:
         )
         await stack.enter_async_context(http)
         models = (await http.get("/v1/models")).raise_for_status().json()
-        client = Client(http, models["data"][0]["id"], target.vocab_size)
+        client = BenchClient(http, models["data"][0]["id"], target.vocab_size)
         await client.warm_up()
     except _FAILURES as error:
         reason = (str(error) or type(error).__name__).splitlines()[0]

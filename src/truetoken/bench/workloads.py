@@ -6,7 +6,7 @@ import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
-from truetoken.bench.client import Client
+from truetoken.bench.client import BenchClient
 from truetoken.bench.limits import MachineLimits
 
 # Each is one token in the usual vocabularies.
@@ -18,7 +18,7 @@ _PASSAGE_WORDS = [8 + 37 * i % 113 for i in range(256)]  # from 8 to 120, in no 
 class Workload:
     unit: str
     amount: int  # of the unit, in one run
-    run: Callable[[Client], Awaitable[float]]  # returns the seconds that count
+    run: Callable[[BenchClient], Awaitable[float]]  # returns the seconds that count
     least_s: Callable[[MachineLimits], float]
     generates: bool = True  # or it is for a model that embeds
 
@@ -31,18 +31,18 @@ async def _timed(*requests: Awaitable[object]) -> float:
     return time.perf_counter() - start
 
 
-async def _decode(client: Client) -> float:
+async def _decode(client: BenchClient) -> float:
     first, last = await client.generate(client.random_ids(32), 96)
     return last - first
 
 
-async def _prefill(client: Client) -> float:
+async def _prefill(client: BenchClient) -> float:
     prompt, start = client.random_ids(960), time.perf_counter()
     first, _ = await client.generate(prompt, 1)
     return first - start
 
 
-async def _fewshot(client: Client) -> float:
+async def _fewshot(client: BenchClient) -> float:
     shots, seconds = client.random_ids(400), 0.0
     for _ in range(12):
         question = shots + client.random_ids(40)
@@ -50,7 +50,7 @@ async def _fewshot(client: Client) -> float:
     return seconds
 
 
-async def _embed(client: Client) -> float:
+async def _embed(client: BenchClient) -> float:
     passages = [" ".join(random.choices(_WORDS, k=length)) for length in _PASSAGE_WORDS]
     return await _timed(client.embed(passages))
 

@@ -10,7 +10,7 @@ from dataclasses import replace
 from itertools import groupby, takewhile
 from typing import Any
 
-from truetoken.chat.format import CallFormat
+from truetoken.chat.formats.base import CallFormat
 from truetoken.chat.formats.hermes import END_RESULT, HERMES, RESULT
 from truetoken.chat.messages import SYSTEM_ROLES, Message, ToolCall
 

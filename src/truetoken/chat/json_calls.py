@@ -4,7 +4,7 @@ import json
 import re
 
 from truetoken.chat.calls import CallCollector, CallStyle
-from truetoken.chat.format import Arguments
+from truetoken.chat.formats.base import Arguments
 from truetoken.chat.messages import ToolCall
 from truetoken.chat.scanner import MalformedError, Reading, Scanner, UnfinishedError
 from truetoken.chat.tools import NAME_CHARACTERS

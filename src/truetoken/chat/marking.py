@@ -7,7 +7,7 @@ from typing import Any
 
 from truetoken.chat.calls import CallStyle
 from truetoken.chat.control_tokens import ControlTokens
-from truetoken.chat.format import call_formats, reasoning_formats
+from truetoken.chat.formats import call_formats, reasoning_formats
 from truetoken.chat.messages import SYSTEM_ROLES, Message, ParsedArguments, ToolCall
 from truetoken.errors import InvalidRequestError
 from truetoken.text.tokenizer import Tokenizer, require_unicode

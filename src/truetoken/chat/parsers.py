@@ -8,7 +8,8 @@ from typing import TypeVar
 
 import jinja2
 
-from truetoken.chat.format import CallFormat, ReasoningFormat, call_formats, reasoning_formats
+from truetoken.chat.formats import call_formats, reasoning_formats
+from truetoken.chat.formats.base import CallFormat, ReasoningFormat
 from truetoken.chat.formats.hermes import HERMES
 from truetoken.errors import LoadError, plain, setting
 

@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Iterable
 
 from truetoken.chat.calls import CallCollector
-from truetoken.chat.format import CallFormat
+from truetoken.chat.formats.base import CallFormat
 from truetoken.chat.parts import Part, Reasoning, Text, join_parts
 from truetoken.chat.reply_format import CallRules, ReplyFormat
 from truetoken.chat.scanner import SPACES, MalformedError, Reading, Scanner, UnfinishedError

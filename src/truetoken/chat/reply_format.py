@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from truetoken.chat.format import CallFormat, ReasoningFormat
+from truetoken.chat.formats.base import CallFormat, ReasoningFormat
 from truetoken.chat.tools import ToolUse
 from truetoken.types import ReasoningMarkers
 

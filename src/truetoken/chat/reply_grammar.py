@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from truetoken.chat.format import Arguments
+from truetoken.chat.formats.base import Arguments
 from truetoken.chat.reply_format import CallRules, ReplyFormat
 from truetoken.chat.tools import Tool
 from truetoken.errors import InvalidRequestError

@@ -11,7 +11,7 @@ from typing import Any
 
 from truetoken.chat.habits import Fields, Habits
 from truetoken.chat.unknown_fields import Watched, bounded, ignored
-from truetoken.grammar.alternatives import Node, listed, named
+from truetoken.grammar.alternatives import SchemaNode, listed, named
 from truetoken.grammar.references import References
 
 _TOOL_KEYS = frozenset({"type", "function"})
@@ -78,11 +78,13 @@ def _filled(tool: Fields) -> Fields:
     return _with(tool, **{key: tool["function"].get(key) or value for key, value in usual.items()})
 
 
-def _described(tool: Fields, schema: Node, lost: set[str | None]) -> Fields:
+def _described(tool: Fields, schema: SchemaNode, lost: set[str | None]) -> Fields:
     if not lost:
         return tool
     if None not in lost:
-        part: Node = {"properties": {k: v for k, v in schema["properties"].items() if k in lost}}
+        part: SchemaNode = {
+            "properties": {k: v for k, v in schema["properties"].items() if k in lost}
+        }
         has_references = '"$ref"' in json.dumps(part)
         schema = part | {k: schema[k] for k in _DEFINITIONS if k in schema and has_references}
     note = f"More on its parameters, as JSON Schema: {json.dumps(schema, ensure_ascii=False)}"
@@ -115,11 +117,11 @@ class _Labeller:
         self.owners[label := f"9{len(self.owners):06}"] = owner
         return label
 
-    def root(self, schema: Node) -> Node:
+    def root(self, schema: SchemaNode) -> SchemaNode:
         # Generators copy the tool's description here, and templates show that instead.
         rest = {k: v for k, v in schema.items() if k not in ("properties", "description")}
         own = dict(self._property(k, v, k) for k, v in named(schema, "properties").items())
-        labelled: Node = self._schema(rest, None)
+        labelled: SchemaNode = self._schema(rest, None)
         return schema | labelled | ({"properties": own} if own else {})
 
     def _schema(self, node: Any, owner: str | None) -> Any:
@@ -160,7 +162,9 @@ class _Labeller:
         return self.label(owner) if isinstance(value, str) else int(self.label(owner))
 
 
-def _mapped(node: Node, change: Callable[[Any], Any], skipped: tuple[str, ...] = ()) -> Node:
+def _mapped(
+    node: SchemaNode, change: Callable[[Any], Any], skipped: tuple[str, ...] = ()
+) -> SchemaNode:
     """A copy of the schema in which `change` has made each of its own subschemas."""
 
     def changed() -> Iterator[tuple[str, Any]]:
@@ -180,7 +184,7 @@ def _mapped(node: Node, change: Callable[[Any], Any], skipped: tuple[str, ...] =
     return dict(changed())
 
 
-def _plain(root: Node, growth: int = _MAX_GROWTH) -> Node:
+def _plain(root: SchemaNode, growth: int = _MAX_GROWTH) -> SchemaNode:
     """The schema with its references written out, and with `nullable` for an optional value.
 
     A reference stays if it leads back to itself. All stay if the schema would grow too much.
@@ -208,7 +212,7 @@ def _plain(root: Node, growth: int = _MAX_GROWTH) -> Node:
                 return only | _without(own, "anyOf") | {"nullable": True}
         return own
 
-    written: Node = plain(root, frozenset({id(root)}))
+    written: SchemaNode = plain(root, frozenset({id(root)}))
     if growth and room <= 0:
         return _plain(root, 0)
     return written | {key: root[key] for key in _DEFINITIONS if key in root and has_references}
@@ -224,5 +228,5 @@ def _with_defaults_as_text(node: Any) -> Any:
     return copy
 
 
-def _without(node: Mapping[str, Any], *keys: str) -> Node:
+def _without(node: Mapping[str, Any], *keys: str) -> SchemaNode:
     return {key: value for key, value in node.items() if key not in keys}

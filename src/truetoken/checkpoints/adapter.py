@@ -58,7 +58,7 @@ def core_name(name: str) -> str:
 
 
 @dataclass(frozen=True)
-class LoraModule:
+class LoraFactors:
     """The module's output gains (x @ a.T @ b.T + bias) * scale."""
 
     a: Tensor  # [rank, inputs]
@@ -161,7 +161,9 @@ class PeftAdapter:
             self.fail(f"{kind}_pattern has a key that is no regular expression: {error}")
         return lambda module: next((n for rule, n in rules if rule.match(module)), default)
 
-    def _module(self, name: str, parts: dict[str, Tensor], rank: float, alpha: float) -> LoraModule:
+    def _module(
+        self, name: str, parts: dict[str, Tensor], rank: float, alpha: float
+    ) -> LoraFactors:
         a, b = parts.get("A.weight"), parts.get("B.weight")
         if {"embedding_A", "embedding_B"} <= parts.keys():  # a table is [vocabulary, width]
             if self.config.get("use_dora"):
@@ -183,7 +185,7 @@ class PeftAdapter:
             if vector.shape != b.shape[:1]:
                 self.fail(f"tensor {vector.name} has shape {list(vector.shape)}")
         scale = alpha / (math.sqrt(rank) if self.config.get("use_rslora") else rank)
-        return LoraModule(a, b, scale, bias, magnitude)
+        return LoraFactors(a, b, scale, bias, magnitude)
 
     def base_name(self) -> tuple[str, str | None]:
         """The model that it was trained on, and that model's revision."""

@@ -2,23 +2,20 @@
 
 from collections.abc import Collection, Mapping
 from functools import cached_property
-from typing import TYPE_CHECKING
 
 from truetoken.checkpoints.adapter import PeftAdapter
 from truetoken.checkpoints.adapter_merging import merged_config, merged_tensors
+from truetoken.checkpoints.checkpoint import Checkpoint
 from truetoken.checkpoints.files import is_file, short_digest
 from truetoken.checkpoints.sentence_transformers import Pipeline, read_pipeline
 from truetoken.checkpoints.tensors import StoredTensor, Tensor
 from truetoken.text.tokenizer import Tokenizer
 
-if TYPE_CHECKING:
-    from truetoken.checkpoints.checkpoint import Checkpoint
-
 
 class AdapterCheckpoint:
     """`tensors` has what must be merged. The backend adds the rest of `adapter` to every row."""
 
-    def __init__(self, adapter: PeftAdapter, base: "Checkpoint") -> None:
+    def __init__(self, adapter: PeftAdapter, base: Checkpoint) -> None:
         self.adapter, self._base = adapter, base
         self.name, self.folder = adapter.name, base.folder
         self.holds_base = base.name == adapter.name  # in the adapter's own folder

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from truetoken.checkpoints.adapter import LoraModule, PeftAdapter, core_name
+from truetoken.checkpoints.adapter import LoraFactors, PeftAdapter, core_name
 from truetoken.checkpoints.tensors import ComputedTensor, Tensor
 from truetoken.kernels.weights import Weight
 
@@ -20,7 +20,7 @@ _OUTPUT = "lm_head.weight"
 _ITEMS_AT_ONCE = 1 << 16  # they stay in the CPU's cache
 
 
-def must_merge(name: str, module: LoraModule) -> bool:
+def must_merge(name: str, module: LoraFactors) -> bool:
     return module.magnitude is not None or _is_table(f"{name}.weight")
 
 
@@ -102,7 +102,7 @@ def check_fits(adapter: PeftAdapter, name: str, shape: tuple[int, ...]) -> None:
 class _Merge:
     """Adds one rank at a time, because the bits of NumPy's matmul differ between CPUs."""
 
-    def __init__(self, weight: Tensor, module: LoraModule) -> None:
+    def __init__(self, weight: Tensor, module: LoraFactors) -> None:
         self._weight, self._module = weight, module
 
     def __call__(self) -> Weight:

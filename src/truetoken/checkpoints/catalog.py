@@ -8,15 +8,16 @@ from pathlib import Path
 
 from truetoken.checkpoints import hub, layouts
 from truetoken.checkpoints.adapter_checkpoint import AdapterCheckpoint
-from truetoken.checkpoints.checkpoint import Checkpoint, locate, open_checkpoint
+from truetoken.checkpoints.checkpoint import Checkpoint
 from truetoken.checkpoints.files import Stamp, is_file
 from truetoken.checkpoints.gguf import choice
 from truetoken.checkpoints.gguf.checkpoint import GgufCheckpoint
 from truetoken.checkpoints.gguf.header import Header, header_from
+from truetoken.checkpoints.opening import locate, open_checkpoint
 
 
 @dataclass(frozen=True, kw_only=True)
-class Entry:
+class CatalogEntry:
     checkpoint: Checkpoint  # whose weights must not be asked for while any are missing
     weight_bytes: int
     missing_bytes: int  # still to download
@@ -54,7 +55,7 @@ def downloads(download_dir: str | None) -> Iterator[Download]:
             yield Download(name, folder, sum(saved))
 
 
-def look_up(model: str, revision: str | None, download_dir: str | None) -> Entry:
+def look_up(model: str, revision: str | None, download_dir: str | None) -> CatalogEntry:
     """Downloads no weights: of a GGUF file on the Hub, it reads only the header."""
     source, tag = locate(model, revision, download_dir)
     if isinstance(source, hub.Snapshot):
@@ -63,13 +64,17 @@ def look_up(model: str, revision: str | None, download_dir: str | None) -> Entry
             read = partial(_remote_header, source)
             remote = GgufCheckpoint(model, [Path(part) for part in parts], None, read)
             missing = sum(source.matching(["*"])[part] for part in absent)
-            return Entry(checkpoint=remote, weight_bytes=remote.weight_bytes, missing_bytes=missing)
+            return CatalogEntry(
+                checkpoint=remote, weight_bytes=remote.weight_bytes, missing_bytes=missing
+            )
     checkpoint = open_checkpoint(model, revision, download_dir)
     if isinstance(checkpoint, AdapterCheckpoint) and not checkpoint.holds_base:
         base = look_up(*checkpoint.adapter.base_name(), download_dir)
         return replace(base, checkpoint=checkpoint)
     if isinstance(checkpoint, GgufCheckpoint):
-        return Entry(checkpoint=checkpoint, weight_bytes=checkpoint.weight_bytes, missing_bytes=0)
+        return CatalogEntry(
+            checkpoint=checkpoint, weight_bytes=checkpoint.weight_bytes, missing_bytes=0
+        )
     sizes = layouts.weight_files(checkpoint.folder)
     if isinstance(source, hub.Snapshot):
         sizes = source.listed_or(sizes)
@@ -77,7 +82,7 @@ def look_up(model: str, revision: str | None, download_dir: str | None) -> Entry
     missing = sum(size for file, size in weights.items() if not is_file(checkpoint.folder / file))
     if not missing:  # the checkpoint knows its own shards, and says what it lacks
         checkpoint.fetch_for_transformers(trust_remote_code=False)
-    return Entry(
+    return CatalogEntry(
         checkpoint=checkpoint,
         weight_bytes=sum(weights.values()) if missing else checkpoint.weight_bytes,
         missing_bytes=missing,

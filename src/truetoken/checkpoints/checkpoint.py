@@ -1,19 +1,11 @@
-"""What the rest of truetoken needs from a model's files, and how a name leads to them."""
+"""What the rest of truetoken needs from a model's files, whatever their format."""
 
 from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
-from truetoken.checkpoints import adapter, hub, layouts
-from truetoken.checkpoints.adapter import PeftAdapter
-from truetoken.checkpoints.adapter_checkpoint import AdapterCheckpoint
-from truetoken.checkpoints.files import expand_user, is_file, reading
-from truetoken.checkpoints.folder import FolderCheckpoint
-from truetoken.checkpoints.gguf import choice
-from truetoken.checkpoints.hub_names import parse_hub_name
 from truetoken.checkpoints.sentence_transformers import Pipeline
 from truetoken.checkpoints.tensors import StoredTensor, Tensor
-from truetoken.errors import LoadError, setting
 from truetoken.text.tokenizer import Tokenizer
 
 
@@ -50,120 +42,8 @@ class Checkpoint(Protocol):
     def fetch_for_transformers(self, *, trust_remote_code: bool) -> None: ...
 
 
-def open_checkpoint(
-    model: str,
-    revision: str | None = None,
-    download_dir: str | None = None,
-    *,
-    default_config: dict[str, Any] | None = None,
-) -> Checkpoint:
-    """`model` is a path or a name on the Hub, with a tag such as `:Q4_K_M` to choose a GGUF file.
-
-    With `default_config`, only the tokenizer is wanted, and config.json may be missing.
-    """
-    found = _open(model, revision, download_dir, default_config)
-    if isinstance(found, PeftAdapter):
-        return AdapterCheckpoint(found, _open_base(found, download_dir))
-    return found
-
-
 def eos_ids(checkpoint: Checkpoint, tokenizer: Tokenizer) -> set[int]:
     """The set in the generation settings, and the tokenizer's."""
     named = checkpoint.generation_config.get("eos_token_id", checkpoint.config.get("eos_token_id"))
     ids = [*(named if isinstance(named, list) else [named]), tokenizer.eos_id]
     return {token_id for token_id in ids if type(token_id) is int}
-
-
-def open_adapter(name: str, download_dir: str | None = None) -> PeftAdapter:
-    """`name` is a folder or a name on the Hub."""
-    source, tag = locate(name, None, download_dir)
-    if tag is not None or (isinstance(source, Path) and is_file(source)):
-        raise LoadError(f"{name} is no PEFT adapter: give the folder that holds {adapter.CONFIG}")
-    if isinstance(source, hub.Snapshot):
-        source.update_unless_downloaded()
-        source.fetch_small_files()
-    return PeftAdapter(name, source)
-
-
-def _open_base(lora: PeftAdapter, download_dir: str | None) -> Checkpoint:
-    """As in transformers, a model in the adapter's own folder comes before the one it names."""
-    weights = (*lora.folder.glob("model*.safetensors*"), *lora.folder.glob("pytorch_model*.bin*"))
-    if lora.is_local and weights and is_file(lora.folder / "config.json"):
-        return FolderCheckpoint(lora.name, lora.folder)
-    name, revision = lora.base_name()
-    try:
-        base = _open(name, revision, download_dir, None)
-    except LoadError as error:
-        lora.fail(f"its base cannot be opened ({error.marked}); {adapter.NAME_THE_BASE}")
-    if isinstance(base, PeftAdapter):
-        lora.fail(f"its base, {name}, is an adapter too")
-    return base
-
-
-def _open(
-    model: str,
-    revision: str | None,
-    download_dir: str | None,
-    default_config: dict[str, Any] | None,
-) -> Checkpoint | PeftAdapter:
-    source, tag = locate(model, revision, download_dir)
-    takes_adapter = default_config is None and tag is None
-    if isinstance(source, hub.Snapshot):
-        is_tokenizer_here = default_config is not None and source.has("tokenizer.json")
-        if not (is_tokenizer_here and tag is None) and (parts := source.find_model(tag)):
-            source.fetch(parts)
-            return _open_gguf(model, [source.folder / part for part in parts], default_config)
-        source.fetch_small_files()
-        if takes_adapter and source.has(adapter.CONFIG):
-            return PeftAdapter(model, source)
-        if default_config is None:
-            source.check_job_is_known()
-        return FolderCheckpoint(model, source.folder, source, default_config)
-    if is_file(source):
-        if default_config is not None and source.name == "tokenizer.json":
-            return FolderCheckpoint(model, source.parent, None, default_config)
-        if source.suffix.lower() != ".gguf" and not _starts_with(source, b"GGUF"):
-            raise LoadError(f"{model} is a file: give the folder that holds config.json")
-        parts = choice.parts_of(source.name)
-        return _open_gguf(model, [source.parent / part for part in parts], default_config)
-    sizes = layouts.weight_files(source)
-    has_tokenizer = default_config is not None and is_file(source / "tokenizer.json")
-    if tag is not None or (choice.is_gguf_only(sizes) and not has_tokenizer):
-        parts = choice.choose(str(source), sizes, tag)
-        return _open_gguf(model, [source / part for part in parts], default_config)
-    name, folder = layouts.find_model(model, source)
-    if takes_adapter and is_file(folder / adapter.CONFIG):
-        return PeftAdapter(name, folder)
-    return FolderCheckpoint(name, folder, None, default_config)
-
-
-def locate(
-    model: str, revision: str | None, download_dir: str | None
-) -> tuple[Path | hub.Snapshot, str | None]:
-    """What `model` names, and its tag. A path that exists wins over the Hub."""
-    untagged, _, tag = model.rpartition(":")
-    for name in (model, untagged):
-        with reading(path := expand_user(name)):
-            if name and (path.is_dir() or (name == model and path.is_file())):
-                if revision is not None:
-                    option = setting("revision")
-                    raise LoadError(f"{option} is for models on the Hub, and {name} is a path")
-                return path, None if name == model else tag
-    found = parse_hub_name(model, revision)
-    # A repository's own name seldom ends so.
-    if model.endswith(".gguf") and not (found and (found.tag or "://" in model)):
-        raise LoadError(f"{model} does not exist; name a file on the Hub as REPO:FILE.gguf")
-    if found is None:
-        raise LoadError(f"{model!r} is neither a folder nor a Hugging Face model name")
-    return hub.Snapshot(found.repository, found.revision, download_dir), found.tag
-
-
-def _open_gguf(name: str, parts: list[Path], default_config: dict[str, Any] | None) -> Checkpoint:
-    from truetoken.checkpoints.gguf.checkpoint import GgufCheckpoint
-
-    return GgufCheckpoint(name, parts, default_config)
-
-
-def _starts_with(path: Path, magic: bytes) -> bool:
-    with reading(path), path.open("rb") as file:
-        return file.read(len(magic)) == magic

@@ -86,7 +86,7 @@ class FolderCheckpoint:
         return Tokenizer.from_folder(self.folder, self.config)
 
     def fetch_for_transformers(self, *, trust_remote_code: bool) -> None:
-        """Fetches the model's own code if that is trusted, and admits pickled weights from now on.
+        """Fetches the model's own code if that is trusted, and allows pickled weights from now on.
 
         They are used only where there are no safetensors.
         """

@@ -15,7 +15,7 @@ from truetoken.checkpoints.gguf import choice
 from truetoken.checkpoints.hub_errors import explaining_failure
 from truetoken.checkpoints.layouts import GENERATOR_CLASS, has_whole_weights, weight_files
 from truetoken.errors import LoadError
-from truetoken.text.files import FILES, OLDER_FILES, TEKKEN_FILE
+from truetoken.text.files import OLDER_FILES, TEKKEN_FILE, TOKENIZER_FILES
 
 logger = logging.getLogger(__name__)
 
@@ -23,8 +23,8 @@ _COMMIT = re.compile(r"[0-9a-f]{40}")
 _TIMEOUT_SECONDS = 10  # for the first request, where the files on disk may be enough without it
 _SMALL_FILES = (
     *("config.json", "generation_config.json", "adapter_config.json"),
-    *FILES,
-    *sentence_transformers.FILES,
+    *TOKENIZER_FILES,
+    *sentence_transformers.PIPELINE_FILES,
 )
 
 
@@ -123,7 +123,7 @@ class Snapshot:
                 return []
             raise
         is_gguf = tag is not None or choice.is_gguf_only(sizes)
-        parts = choice.choose(self.name, sizes, tag) if is_gguf else []
+        parts = choice.choose_gguf(self.name, sizes, tag) if is_gguf else []
         if downloaded and parts == downloaded.parts:
             return self._settle_on(downloaded)
         self._move_to(commit)

@@ -8,7 +8,7 @@ from truetoken.checkpoints.files import is_file, read_json, read_json_list, stay
 from truetoken.errors import LoadError
 
 # The weights of a dense module are small enough to be fetched with the settings.
-FILES = (
+PIPELINE_FILES = (
     "modules.json",
     "config_sentence_transformers.json",
     "sentence_*_config.json",

@@ -116,7 +116,7 @@ def with_middle_axis(taps: Tensor) -> Tensor:
     return with_values(taps, np.asarray, (taps.shape[0], 1, taps.shape[-1]))
 
 
-def split(tensor: Tensor, counts: Sequence[int]) -> list[Tensor]:
+def split_rows(tensor: Tensor, counts: Sequence[int]) -> list[Tensor]:
     """Parts with so many rows each."""
     if min(counts) < 1 or sum(counts) != tensor.shape[0]:
         _refuse_shape(tensor)

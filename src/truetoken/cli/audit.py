@@ -15,7 +15,7 @@ from truetoken.errors import TruetokenError
 from truetoken.settings import REQUIRED, Topic, flag
 
 if TYPE_CHECKING:
-    from truetoken.audit.client import Client
+    from truetoken.audit.client import AuditClient
     from truetoken.audit.run import Finding
 
 _HAS_FAULT, _CANNOT_AUDIT = 1, 2
@@ -63,14 +63,16 @@ def audit(
     Exits 1 if the server has a fault, and 2 if it cannot be audited.
     """
     from truetoken.audit import run
-    from truetoken.audit.client import AuditError, Client
+    from truetoken.audit.client import AuditClient, AuditError
     from truetoken.audit.reference import Reference
 
     reference, json_file = flags.reference, flags.json_file
     try:
         if json_file:
             json_file.open("a").close()  # a bad path should fail now
-        with closing(Client(flags.url, api_key=flags.api_key, requests_per_s=flags.rate)) as client:
+        with closing(
+            AuditClient(flags.url, api_key=flags.api_key, requests_per_s=flags.rate)
+        ) as client:
             names = client.model_names()
             model = flags.name or (reference if reference in names or not names else names[0])
             findings = []
@@ -79,7 +81,7 @@ def audit(
             with closing(open_session(engine, config)) as session:
                 ours = Reference(session)
                 print(f"Auditing {model!r} at {client.url}, against {reference}\n")
-                for finding in run.audit(client, ours, model, flags.tolerance):
+                for finding in run.run_audit(client, ours, model, flags.tolerance):
                     findings.append(finding)
                     _show(finding, client)
         counts = Counter(finding.status for finding in findings)
@@ -109,7 +111,7 @@ def audit(
     sys.exit(_HAS_FAULT if counts["fault"] else 0)
 
 
-def _show(finding: "Finding", client: "Client") -> None:
+def _show(finding: "Finding", client: "AuditClient") -> None:
     status = "FAULT" if finding.status == "fault" else finding.status
     print(f"{status:<8}  {finding.route:<11}  {finding.check:<15}  {finding.summary}")
     for request in finding.requests:

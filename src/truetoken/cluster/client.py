@@ -64,7 +64,7 @@ class ClusterClient:
         await self._grammars.compile_all(requests)  # a bad one is refused before any replica has it
         mailbox = Mailbox(len(requests), self._cancel)
         try:
-            await self._ask(partial(self._dispatcher.admit, mailbox, requests, submitted_at))
+            await self._ask(partial(self._dispatcher.accept, mailbox, requests, submitted_at))
         except asyncio.CancelledError:
             mailbox.cancel()
             raise

@@ -22,9 +22,9 @@ from ray.exceptions import RayActorError, RayTaskError
 from ray.serve.handle import DeploymentHandle
 
 from truetoken.cluster import ray_internals
-from truetoken.cluster.protocol import Command, Hello, Link, Report
+from truetoken.cluster.protocol import Hello, Link, ReplicaCommand, ReplicaReport
 from truetoken.cluster.replica_server import LogBuffer, ReplicaServer
-from truetoken.cluster.runtime import one_line
+from truetoken.cluster.runtime import ray_error_cause
 from truetoken.cluster.sizing import cpus_per_replica, with_share_of_cores
 from truetoken.config import EngineConfig
 from truetoken.errors import EngineDeadError, LoadError, TruetokenError
@@ -94,11 +94,11 @@ class ServeLink:
     async def open(self) -> Hello:
         return cast(Hello, await self._call("open"))
 
-    async def send(self, session: str, commands: Sequence[Command]) -> None:
+    async def send(self, session: str, commands: Sequence[ReplicaCommand]) -> None:
         await self._call("send", session, commands)
 
-    async def poll(self, session: str) -> Report:
-        return cast(Report, await self._call("poll", session))
+    async def poll(self, session: str) -> ReplicaReport:
+        return cast(ReplicaReport, await self._call("poll", session))
 
     async def watch(self, session: str) -> None:
         await self._call("watch", session)
@@ -161,7 +161,7 @@ def _run(targets: list[serve.RunTarget]) -> list[DeploymentHandle[Any]]:
         serve.start(proxy_location="Disabled")
         return serve.run_many(targets)
     except Exception as error:
-        raise LoadError(f"a replica cannot start: {one_line(error)}") from None
+        raise LoadError(f"a replica cannot start: {ray_error_cause(error)}") from None
 
 
 def _delete(names: list[str]) -> None:
@@ -169,4 +169,4 @@ def _delete(names: list[str]) -> None:
         try:
             serve.delete(name)
         except Exception as error:
-            logger.warning("The application %s was not removed: %s", name, one_line(error))
+            logger.warning("The application %s was not removed: %s", name, ray_error_cause(error))

@@ -15,7 +15,7 @@ from truetoken.cards import ModelCard
 from truetoken.cluster.protocol import Cancel, Link, Start
 from truetoken.cluster.replay import Delivered
 from truetoken.cluster.replica_client import ReplicaClient, add_stats
-from truetoken.cluster.routing import Router
+from truetoken.cluster.routing import ReplicaRouter
 from truetoken.config import EngineConfig
 from truetoken.engine.client import Mailbox, require_room
 from truetoken.errors import EngineDeadError, LoadError
@@ -62,7 +62,7 @@ class Dispatcher:
             for number, link in enumerate(links)
         ]
         self._card: ModelCard | None = None
-        self._router = Router(max_lead=config.max_num_seqs)
+        self._router = ReplicaRouter(max_lead=config.max_num_seqs)
         self._calls: dict[Mailbox, _Call] = {}
         self._parts: dict[int, _Part] = {}
         self._unplaced: list[tuple[_Call, list[int]]] = []  # only while no replica is up
@@ -84,7 +84,7 @@ class Dispatcher:
         unplaced = EngineStats(num_waiting=self._num_sequences - self._loads.total())
         return add_stats(unplaced, *(replica.stats() for replica in self._replicas))
 
-    def admit(self, mailbox: Mailbox, requests: Sequence[Request], submitted_at: float) -> None:
+    def accept(self, mailbox: Mailbox, requests: Sequence[Request], submitted_at: float) -> None:
         """The queue is counted here alone, so no replica can refuse a part of a call."""
         if self.stopped_because is not None:
             raise EngineDeadError(self.stopped_because)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from truetoken.backends.selection import open_tokenizer
 from truetoken.cards import ModelCard
-from truetoken.checkpoints.checkpoint import open_checkpoint
+from truetoken.checkpoints.opening import open_checkpoint
 from truetoken.cluster.client import ClusterClient
 from truetoken.cluster.runtime import joined_ray, local_ray, require_ray
 from truetoken.config import EngineConfig

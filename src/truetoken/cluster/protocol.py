@@ -18,10 +18,10 @@ class Cancel(NamedTuple):
     part_id: int
 
 
-Command = Start | Cancel
+ReplicaCommand = Start | Cancel
 
 
-class Report(NamedTuple):
+class ReplicaReport(NamedTuple):
     """Everything since the last report."""
 
     deltas: dict[int, dict[int, Delta]]  # by part, then by index of request
@@ -33,7 +33,7 @@ class Hello(NamedTuple):
     engine_id: str  # a restarted replica has another
     session: str
     card: ModelCard
-    report: Report
+    report: ReplicaReport
 
 
 class Link(Protocol):
@@ -42,9 +42,9 @@ class Link(Protocol):
     async def open(self) -> Hello:
         """Begins a session, and cancels the work of the one before. Raises LoadError."""
 
-    async def send(self, session: str, commands: Sequence[Command]) -> None: ...
+    async def send(self, session: str, commands: Sequence[ReplicaCommand]) -> None: ...
 
-    async def poll(self, session: str) -> Report:
+    async def poll(self, session: str) -> ReplicaReport:
         """Returns as soon as there are deltas, and within about a second if there are none."""
 
     async def watch(self, session: str) -> None:

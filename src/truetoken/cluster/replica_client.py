@@ -6,7 +6,7 @@ from dataclasses import fields, replace
 from typing import NoReturn, Protocol
 
 from truetoken.cards import ModelCard
-from truetoken.cluster.protocol import Command, Hello, Link, Report
+from truetoken.cluster.protocol import Hello, Link, ReplicaCommand, ReplicaReport
 from truetoken.errors import EngineDeadError, LoadError
 from truetoken.types import Delta, EngineStats
 
@@ -43,7 +43,7 @@ class ReplicaClient:
         self._link = link
         self._listener = listener
         self._silence_s = silence_s
-        self._commands: asyncio.Queue[Command] = asyncio.Queue()
+        self._commands: asyncio.Queue[ReplicaCommand] = asyncio.Queue()
         self._engine_id: str | None = None
         self._stats = EngineStats()
         self._earlier_stats = EngineStats()  # of dead engines, so that no total ever falls
@@ -51,7 +51,7 @@ class ReplicaClient:
     def stats(self) -> EngineStats:
         return add_stats(self._earlier_stats, self._stats)
 
-    def command(self, command: Command) -> None:
+    def command(self, command: ReplicaCommand) -> None:
         self._commands.put_nowait(command)
 
     async def run(self) -> NoReturn:
@@ -112,7 +112,7 @@ class ReplicaClient:
                 report = await self._link.poll(session)
             self._read(report)
 
-    def _read(self, report: Report) -> None:
+    def _read(self, report: ReplicaReport) -> None:
         self._stats = report.stats
         for level, text in report.logs:
             logger.log(level, "Replica %d: %s", self.number, text)

@@ -8,7 +8,7 @@ from collections import defaultdict, deque
 from collections.abc import Sequence
 
 from truetoken.cards import ModelCard
-from truetoken.cluster.protocol import Command, Hello, Report, Start
+from truetoken.cluster.protocol import Hello, ReplicaCommand, ReplicaReport, Start
 from truetoken.errors import EngineDeadError
 from truetoken.types import Delta, EngineClient, Generation, add_deltas
 
@@ -71,7 +71,7 @@ class _Session:
 
 
 class ReplicaServer:
-    """A `Link` to the engine of this process. Its queue must be unlimited: the ingress admits."""
+    """A `Link` to the engine of this process. Only the ingress may limit the queue."""
 
     def __init__(self, card: ModelCard, engine: EngineClient, logs: LogBuffer) -> None:
         self._card = card
@@ -91,7 +91,7 @@ class ReplicaServer:
         self._session = _Session()
         return Hello(self._engine_id, self._session.name, self._card, await self._report({}))
 
-    async def send(self, session: str, commands: Sequence[Command]) -> None:
+    async def send(self, session: str, commands: Sequence[ReplicaCommand]) -> None:
         current = self._current(session)
         for command in commands:
             if isinstance(command, Start):
@@ -99,7 +99,7 @@ class ReplicaServer:
             else:
                 current.cancel(command.part_id)
 
-    async def poll(self, session: str) -> Report:
+    async def poll(self, session: str) -> ReplicaReport:
         current = self._current(session)
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(_HEARTBEAT_S):
@@ -110,8 +110,8 @@ class ReplicaServer:
     async def watch(self, session: str) -> None:
         await self._current(session).ended.wait()
 
-    async def _report(self, deltas: dict[int, dict[int, Delta]]) -> Report:
-        return Report(deltas, await self._engine.stats(), self._logs.take())
+    async def _report(self, deltas: dict[int, dict[int, Delta]]) -> ReplicaReport:
+        return ReplicaReport(deltas, await self._engine.stats(), self._logs.take())
 
     def _current(self, session: str) -> _Session:
         self.check_engine()

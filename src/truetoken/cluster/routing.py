@@ -12,7 +12,7 @@ _PREFIXES_PER_DOUBLING = 16
 _MIN_LEAD = 4  # sequences
 
 
-class Router:
+class ReplicaRouter:
     """Remembers which prefixes went where. A poor choice costs time and never changes a reply."""
 
     def __init__(self, *, max_lead: int, max_prefixes: int = _MAX_PREFIXES) -> None:

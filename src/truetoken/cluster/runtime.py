@@ -31,7 +31,7 @@ def require_ray() -> None:
         raise MissingExtraError.naming("ray", "--replicas and --ray-address need Ray Serve")
 
 
-def one_line(error: BaseException) -> str:
+def ray_error_cause(error: BaseException) -> str:
     """Ray's messages hold whole tracebacks, whose last line names the cause."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
     return lines[-1][:300] if lines else type(error).__name__
@@ -122,7 +122,7 @@ def _connection(options: dict[str, Any], failure: str) -> Iterator[None]:
         try:
             connected.result(_START_TIMEOUT_S)
         except Exception as error:
-            reason = one_line(error) if connected.done() else "it does not answer"
+            reason = ray_error_cause(error) if connected.done() else "it does not answer"
             raise LoadError(f"{failure}: {reason}") from None
         yield
     finally:

@@ -15,7 +15,7 @@ from truetoken.engine.prompt_outputs import PromptOutputs
 from truetoken.engine.scheduler import Scheduler
 from truetoken.engine.sequence import SequenceState
 from truetoken.engine.speculation.speculator import Speculator
-from truetoken.engine.step_plan import Work
+from truetoken.engine.step_plan import SequenceWork
 from truetoken.grammar.compiler import CompiledGrammars, GrammarCompiler
 from truetoken.text.tokenizer import Tokenizer
 from truetoken.types import Delta, EngineStats, Finish, Request, Times, add_deltas
@@ -130,7 +130,7 @@ class Engine:
         stats.prefill_seconds += seconds * (1 - decode_share)
         return deltas
 
-    def _apply(self, work: Work, results: list[LogitsResult]) -> Delta | None:
+    def _apply(self, work: SequenceWork, results: list[LogitsResult]) -> Delta | None:
         sequence, num_about_prompt = work.sequence, work.num_queries - work.num_samples
         for result in results[:num_about_prompt]:
             if result.fault is not None:
@@ -151,7 +151,7 @@ class Engine:
         return add_deltas(deltas) if deltas else None
 
     def _record(
-        self, work: Work, outputs: PromptOutputs, results: list[LogitsResult]
+        self, work: SequenceWork, outputs: PromptOutputs, results: list[LogitsResult]
     ) -> list[Delta]:
         """Keeps the step's outputs for the prompt. Once they are all in, the first delta comes."""
         sequence = work.sequence
@@ -164,10 +164,10 @@ class Engine:
             outputs.keep_hidden(work.span.start, work.span.hidden_out)
         if not outputs.is_complete or work.num_computed < sequence.num_needed:
             return []
-        sequence.outputs, sequence.opened_at = None, time.monotonic()
+        sequence.outputs, sequence.prefilled_at = None, time.monotonic()
         return [outputs.add_to(sequence.transcript.open((), sequence.cached_tokens or 0))]
 
-    def _accept(self, work: Work, results: list[LogitsResult]) -> list[Delta]:
+    def _accept(self, work: SequenceWork, results: list[LogitsResult]) -> list[Delta]:
         """A delta for each sampled token, up to the first that differs from its draft."""
         sequence = work.sequence
         deltas: list[Delta] = []
@@ -195,11 +195,11 @@ class Engine:
         del self._sequences[sequence.number]
         self._deadlines.pop(sequence.number, None)
         self._scheduler.remove(sequence)
-        if not sequence.opened:
+        if not sequence.prefill_done:
             return last
         times = Times(
             queued_s=sequence.admitted_at - sequence.submitted_at,
-            prefill_s=sequence.opened_at - sequence.admitted_at,
+            prefill_s=sequence.prefilled_at - sequence.admitted_at,
             inference_s=time.monotonic() - sequence.admitted_at,
         )
         return last._replace(times=times)

@@ -46,7 +46,7 @@ class SequenceState:
         self.block_table: BlockTable | None = None  # set while it runs
         self.source_table: BlockTable | None = None
         self.cached_tokens: int | None = None  # set when it is first admitted
-        self.submitted_at = self.admitted_at = self.opened_at = submitted_at  # time.monotonic()
+        self.submitted_at = self.admitted_at = self.prefilled_at = submitted_at  # time.monotonic()
         # While it waits: who is computing a prefix that it shares, and that prefix's length.
         self.leader: tuple[SequenceState, int] | None = None
 
@@ -71,7 +71,7 @@ class SequenceState:
         return self.tokens[self.prompt_len :]
 
     @property
-    def opened(self) -> bool:
+    def prefill_done(self) -> bool:
         return self.outputs is None
 
     @property

@@ -9,7 +9,7 @@ from truetoken.engine.sequence import SequenceState
 
 
 @dataclass(slots=True)
-class Work:
+class SequenceWork:
     """A sequence's share of a step. Its queries are consecutive, in the order of these fields."""
 
     sequence: SequenceState
@@ -29,7 +29,7 @@ class Work:
 class StepPlan:
     def __init__(self, cache: Cache, budget: int) -> None:
         self.batch = Batch()
-        self.work: list[Work] = []
+        self.work: list[SequenceWork] = []
         self.budget = budget  # rows left
         self.num_decode_rows = 0
         self.num_prefill_rows = 0
@@ -40,7 +40,7 @@ class StepPlan:
         """The latest token and the drafts after it, with a sample after each."""
         if drafts and (matcher := sequence.sampling_state.matcher):
             drafts = drafts[: matcher.num_allowed(sequence.output, drafts)]
-        work = Work(sequence, len(sequence.tokens), drafts=drafts)
+        work = SequenceWork(sequence, len(sequence.tokens), drafts=drafts)
         self._add_span(
             work, self._cache.span(sequence, [sequence.tokens[-1], *drafts], len(drafts))
         )
@@ -65,7 +65,7 @@ class StepPlan:
         """As much of the prompt and its outputs as the budget allows, and then the first sample."""
         start, needed, outputs = sequence.table.num_computed, sequence.num_needed, sequence.outputs
         end = needed if sequence.is_one_span else max(start, min(needed, start + self.budget))
-        work = Work(sequence, end)
+        work = SequenceWork(sequence, end)
         if end > start:
             span = self._cache.span(sequence, sequence.tokens[start:end])
             self._add_span(work, outputs.with_hidden_out(span) if outputs else span)
@@ -79,18 +79,18 @@ class StepPlan:
         self.work.append(work)
         self.num_prefill_rows += end - start
 
-    def _add_span(self, work: Work, span: Span) -> None:
+    def _add_span(self, work: SequenceWork, span: Span) -> None:
         work.span = span
         self.batch.spans.append(span)
         self.budget -= len(span.token_ids)
 
-    def _add_masked(self, work: Work, outputs: PromptOutputs) -> None:
+    def _add_masked(self, work: SequenceWork, outputs: PromptOutputs) -> None:
         """Asks for all the masked scores, in the one step that an encoder's prompt takes."""
         table, masked = work.sequence.table, work.sequence.request.masked
         self.batch.queries += (outputs.score_query(table.slot(at), token) for at, token in masked)
         work.num_masked = len(masked)
 
-    def _add_scores(self, work: Work, outputs: PromptOutputs) -> bool:
+    def _add_scores(self, work: SequenceWork, outputs: PromptOutputs) -> bool:
         """True if the prompt will have all of its scores after this step."""
         sequence, table = work.sequence, work.sequence.table
         for position in range(outputs.next_score, min(sequence.prompt_len, work.num_computed + 1)):
@@ -111,7 +111,7 @@ class StepPlan:
             outputs.next_score = position + 1
         return outputs.next_score == sequence.prompt_len
 
-    def _add_distributions(self, work: Work, outputs: PromptOutputs) -> bool:
+    def _add_distributions(self, work: SequenceWork, outputs: PromptOutputs) -> bool:
         table = work.sequence.table
         for position in range(outputs.next_distribution, work.num_computed):
             if position < table.num_computed:
@@ -122,7 +122,7 @@ class StepPlan:
             work.num_distributions += 1
         return outputs.next_distribution == work.sequence.prompt_len
 
-    def _add_samples(self, work: Work) -> None:
+    def _add_samples(self, work: SequenceWork) -> None:
         sequence, logprobs = work.sequence, work.sequence.request.logprobs
         output = sequence.output
         work.num_samples = 1 + len(work.drafts)

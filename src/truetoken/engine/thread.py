@@ -2,12 +2,24 @@
 
 import threading
 import time
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 from truetoken.grammar.workers import large_stack
 
-if TYPE_CHECKING:
-    from truetoken.engine.client import LocalEngineClient
+
+class SteppedEngine(Protocol):
+    """What the thread needs of each engine that it steps."""
+
+    time_share: int
+
+    @property
+    def has_work(self) -> bool: ...
+
+    def run_commands(self) -> bool:
+        """Starts and cancels sequences. Returns False once the engine has stopped for good."""
+
+    def step(self) -> bool:
+        """Runs one step. Returns False if there was nothing to do."""
 
 
 class EngineThread:
@@ -18,12 +30,10 @@ class EngineThread:
 
     def __init__(self) -> None:
         self.changed = threading.Condition()  # notified when an engine gets work
-        self._seconds: dict[
-            LocalEngineClient, float
-        ] = {}  # that each engine has had, over its share
+        self._seconds: dict[SteppedEngine, float] = {}  # time used, divided by `time_share`
         self._thread: threading.Thread | None = None
 
-    def add(self, engine: "LocalEngineClient") -> None:
+    def add(self, engine: SteppedEngine) -> None:
         with self.changed:
             self._seconds[engine] = 0.0
             if self._thread is None:
@@ -32,7 +42,7 @@ class EngineThread:
                 with large_stack():  # it computes grammars' masks
                     self._thread.start()
 
-    def wait_for_exit(self, engine: "LocalEngineClient") -> None:
+    def wait_for_exit(self, engine: SteppedEngine) -> None:
         """Returns once an engine that was told to stop is no longer in use."""
         thread = self._thread
         # After a fork, the thread exists only in the parent.

@@ -8,26 +8,26 @@ from typing import Any
 
 from truetoken.grammar.references import References
 
-Node = dict[str, Any]
+SchemaNode = dict[str, Any]
 
-TYPES = ("object", "array", "string", "number", "boolean", "null")
+JSON_TYPES = ("object", "array", "string", "number", "boolean", "null")
 _MAX_STEPS = 20_000  # of all the proofs for one schema
 _MAX_DEPTH = 8
 _ANNOTATIONS = frozenset({"title", "description", "$comment", "default", "examples"})
 _TYPE_OF = {dict: "object", list: "array", str: "string", bool: "boolean", type(None): "null"}
 
 
-def listed(node: Node, key: str) -> list[Any]:
+def listed(node: SchemaNode, key: str) -> list[Any]:
     value = node.get(key)
     return value if isinstance(value, list) else []
 
 
-def named(node: Node, key: str) -> Node:
+def named(node: SchemaNode, key: str) -> SchemaNode:
     value = node.get(key)
     return value if isinstance(value, dict) else {}
 
 
-def required(node: Node) -> list[str]:
+def required(node: SchemaNode) -> list[str]:
     return [key for key in listed(node, "required") if isinstance(key, str)]
 
 
@@ -35,7 +35,7 @@ def type_of(value: object) -> str:
     return _TYPE_OF.get(type(value), "number")
 
 
-def values_of(node: Node) -> list[Any] | None:
+def values_of(node: SchemaNode) -> list[Any] | None:
     """At least the values that the node allows, if they are few enough to be listed."""
     null = [None] * is_nullable(node)
     if "const" in node:
@@ -45,16 +45,16 @@ def values_of(node: Node) -> list[Any] | None:
     return [True, False, *null] if node.get("type") == "boolean" else None
 
 
-def types_of(node: Node) -> set[str]:
+def types_of(node: SchemaNode) -> set[str]:
     """At least the types that the node allows. Integers count as numbers."""
     if (values := values_of(node)) is not None:
         return set(map(type_of, values))
     names = [*(listed(node, "type") or [node.get("type")]), *["null"] * is_nullable(node)]
     names = ["number" if name == "integer" else name for name in names]
-    return set(names if all(name in TYPES for name in names) else TYPES)
+    return set(names if all(name in JSON_TYPES for name in names) else JSON_TYPES)
 
 
-def is_nullable(node: Node) -> bool:
+def is_nullable(node: SchemaNode) -> bool:
     """OpenAPI's way to allow null besides whatever the other keywords allow."""
     return node.get("nullable") is True
 
@@ -71,13 +71,13 @@ class Alternatives:
         self._follow = references.follow
         self._steps_left = _MAX_STEPS
 
-    def exclusions(self, parent: Node) -> list[Node] | None:
+    def exclusions(self, parent: SchemaNode) -> list[SchemaNode] | None:
         """For each branch of the `oneOf`, what it must also fit so that it fits no other.
 
         None if no such thing is found.
         """
         branches = list(map(self._follow, parent["oneOf"]))
-        additions: list[Node] = [{} for _ in branches]
+        additions: list[SchemaNode] = [{} for _ in branches]
         values = [values_of(branch) for branch in branches]
         if None not in values:  # often hundreds, each with its own description
             found = [identity(value) for some in values for value in some or ()]
@@ -92,17 +92,17 @@ class Alternatives:
                 return None
         return additions
 
-    def complement(self, schema: Any, parent: Node) -> list[Node] | None:
+    def complement(self, schema: Any, parent: SchemaNode) -> list[SchemaNode] | None:
         """Schemas that between them allow what `parent` allows and `schema` does not."""
         if isinstance(schema, bool):
             return [] if schema else [{}]
         self._steps_left -= 1 + len(listed(parent, "enum")) // 16
         if not isinstance(schema, dict) or self._steps_left <= 0:
             return None
-        options: list[Node] = []
+        options: list[SchemaNode] = []
         for key in (key for key in schema if key not in _ANNOTATIONS):
             if key == "type" and "integer" not in str(schema[key]):
-                others = [name for name in TYPES if name not in types_of({key: schema[key]})]
+                others = [name for name in JSON_TYPES if name not in types_of({key: schema[key]})]
                 options += [{"type": others}] if others else []
             elif key == "required":
                 options += [_object_with(name, False) for name in required(schema)]
@@ -120,10 +120,10 @@ class Alternatives:
                 return None
         return options
 
-    def _exclude(self, own: Node, other: Node, addition: Node) -> bool:
+    def _exclude(self, own: SchemaNode, other: SchemaNode, addition: SchemaNode) -> bool:
         """Adds a key to demand or to forbid, by which an object of `own` cannot fit `other`."""
         types, keys = types_of(own), named(own, "properties")
-        is_untyped = len(types) == len(TYPES) and (keys or required(own))
+        is_untyped = len(types) == len(JSON_TYPES) and (keys or required(own))
         if self._steps_left <= 0 or not (types == {"object"} or is_untyped):
             return False
         addition |= {"type": "object"} if is_untyped else {}
@@ -161,10 +161,10 @@ class Alternatives:
         )
 
 
-def _schema_at(node: Node, key: str) -> Any:
+def _schema_at(node: SchemaNode, key: str) -> Any:
     others = True if "patternProperties" in node else node.get("additionalProperties", True)
     return named(node, "properties").get(key, others)
 
 
-def _object_with(key: str, schema: object) -> Node:
+def _object_with(key: str, schema: object) -> SchemaNode:
     return {"type": "object", "properties": {key: schema}}

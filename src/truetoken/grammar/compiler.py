@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from truetoken.cards import ModelCard
 from truetoken.errors import InvalidRequestError
-from truetoken.grammar.sandbox import SandboxError, open_matcher, tried
+from truetoken.grammar.sandbox import SandboxError, open_matcher, validate_in_subprocess
 from truetoken.grammar.workers import GrammarWorkers
 from truetoken.text.tokenizer import Tokenizer
 from truetoken.types import Grammar, ReasoningBudget, Request
@@ -39,7 +39,7 @@ CompiledGrammars = dict[Grammar | None, CompiledGrammar]
 def try_grammar(grammar: Grammar) -> Grammar:
     """The grammar as the sandbox passes it. It needs no vocabulary. Raises InvalidRequestError."""
     try:
-        return grammar if grammar.source else tried(grammar)
+        return grammar if grammar.source else validate_in_subprocess(grammar)
     except SandboxError as error:
         name = param = grammar.param
         if error.part is not None:

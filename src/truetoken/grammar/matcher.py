@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from truetoken.grammar.compiler import CompiledGrammar
-from truetoken.grammar.sandbox import reason_of
+from truetoken.grammar.sandbox import matcher_error
 
 if TYPE_CHECKING:
     from llguidance import LLMatcher
@@ -55,7 +55,7 @@ class GrammarMatcher:
         if not matcher.is_error():
             return None
         self._grammar.has_failed.set()
-        return f"the grammar cannot go on after {len(output)} tokens: {reason_of(matcher)}"
+        return f"the grammar cannot go on after {len(output)} tokens: {matcher_error(matcher)}"
 
     def _closing_token(self, output: list[int]) -> int | None:
         """The token that must come next, because the reasoning has used up its budget."""

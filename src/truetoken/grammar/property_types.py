@@ -4,7 +4,14 @@ from collections.abc import Callable, Mapping
 from functools import cached_property
 from typing import Any
 
-from truetoken.grammar.alternatives import TYPES, Node, is_nullable, listed, named, types_of
+from truetoken.grammar.alternatives import (
+    JSON_TYPES,
+    SchemaNode,
+    is_nullable,
+    listed,
+    named,
+    types_of,
+)
 from truetoken.grammar.references import References
 
 _MAX_STEPS = 256  # for one property, since this runs on the event loop
@@ -24,17 +31,17 @@ class PropertyTypes:
     def of(self, key: str) -> set[str]:
         """At least the types that are allowed. Integers count as numbers."""
 
-        def in_object(node: Node) -> set[str]:
+        def in_object(node: SchemaNode) -> set[str]:
             own = named(node, "properties").get(key, node.get("additionalProperties"))
             return self._combined(own, types_of)
 
         self._steps_left = _MAX_STEPS
-        return self._combined(self._root, in_object) or set(TYPES)
+        return self._combined(self._root, in_object) or set(JSON_TYPES)
 
-    def _combined(self, node: Any, own_types: Callable[[Node], set[str]]) -> set[str]:
+    def _combined(self, node: Any, own_types: Callable[[SchemaNode], set[str]]) -> set[str]:
         self._steps_left -= 1
         if not isinstance(node, dict) or self._steps_left < 0:
-            return set() if node is False else set(TYPES)
+            return set() if node is False else set(JSON_TYPES)
         types = own_types(node)
         target = [self._references.target(node)] if "$ref" in node else []
         for part in (*target, *listed(node, "allOf")[:_MAX_STEPS]):

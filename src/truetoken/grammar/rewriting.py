@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 from truetoken.grammar import patterns
 from truetoken.grammar.alternatives import (
-    TYPES,
+    JSON_TYPES,
     Alternatives,
-    Node,
+    SchemaNode,
     identity,
     is_nullable,
     listed,
@@ -66,12 +66,12 @@ _MAX_CONDITIONS = 3  # of one object; each doubles its grammar
 
 
 class Rewritten(NamedTuple):
-    schema: Node  # every `$ref` is `#/$defs/NAME`
+    schema: SchemaNode  # every `$ref` is `#/$defs/NAME`
     left_out: dict[str, str]  # each keyword that is not enforced, with the first place that has it
     misspelled: tuple[tuple[str, str, str], ...] = ()  # a key, its place, and the keyword meant
 
 
-def rewrite(root: Node, *, simplifies: bool = False) -> Rewritten:
+def rewrite(root: SchemaNode, *, simplifies: bool = False) -> Rewritten:
     """With `simplifies`, it also leaves out what may fail to compile: regexes and intersections.
 
     A malformed keyword stays as it is, for llguidance to refuse.
@@ -80,7 +80,7 @@ def rewrite(root: Node, *, simplifies: bool = False) -> Rewritten:
 
 
 class _Rewriter:
-    def __init__(self, root: Node, simplifies: bool) -> None:
+    def __init__(self, root: SchemaNode, simplifies: bool) -> None:
         self._root, self._simplifies = root, simplifies
         self._references = References(root)
         self._alternatives = Alternatives(self._references)
@@ -121,7 +121,7 @@ class _Rewriter:
             self._simplify(node, at)
         self._restate_array(node, given, at)
         self._restate_object(node, at)
-        result: Node = {}
+        result: SchemaNode = {}
         for key, value in node.items():
             addition = self._keyword(key, value, given, at)
             if addition is None:
@@ -137,13 +137,13 @@ class _Rewriter:
         if self._growth > _MAX_GROWTH:
             raise ValueError("it is too large once its references and names are written out")
 
-    def _keyword(self, key: str, value: Any, node: Node, at: str) -> Node | None:
+    def _keyword(self, key: str, value: Any, node: SchemaNode, at: str) -> SchemaNode | None:
         """What takes the place of one keyword. None if it cannot be enforced."""
         inside = f"{at}/{key}"
         match key, value:
             case "type", _:
                 names = value if isinstance(value, list) else [value]
-                if all(name in (*TYPES, "integer") for name in names):
+                if all(name in (*JSON_TYPES, "integer") for name in names):
                     return {key: value}
                 return {} if "any" in names else None
             case "$ref", _:
@@ -180,7 +180,7 @@ class _Rewriter:
                 return {} if node.get("minContains") == 0 and "maxContains" not in node else None
         return {key: value}
 
-    def _reference(self, node: Node) -> Node | None:
+    def _reference(self, node: SchemaNode) -> SchemaNode | None:
         if (target := self._references.target(node)) is None:
             return None
         if id(target) not in self._names:
@@ -188,7 +188,7 @@ class _Rewriter:
             self._targets.append((target, node["$ref"]))
         return {"$ref": f"#/$defs/{self._names[id(target)]}"}
 
-    def _one_of(self, node: Node, at: str) -> Node:
+    def _one_of(self, node: SchemaNode, at: str) -> SchemaNode:
         additions = self._alternatives.exclusions(node)
         if additions is None or (self._simplifies and any(additions)):
             self._left_out.setdefault("oneOf", at)
@@ -201,7 +201,7 @@ class _Rewriter:
             branches.append(branch)
         return {"anyOf": branches}
 
-    def _conditional(self, node: Node, at: str) -> Node | None:
+    def _conditional(self, node: SchemaNode, at: str) -> SchemaNode | None:
         if "then" not in node and "else" not in node:
             return {}
         if (others := self._alternatives.complement(node["if"], node)) is None:
@@ -211,7 +211,7 @@ class _Rewriter:
         )
         return {"anyOf": [{"allOf": [test, then]}, *({"allOf": [o, otherwise]} for o in others)]}
 
-    def _dependencies(self, given: Node, node: Node, at: str) -> Node | None:
+    def _dependencies(self, given: SchemaNode, node: SchemaNode, at: str) -> SchemaNode | None:
         conditions, present = [], set(required(node))
         for key, need in given.items():
             if isinstance(need, list) and present.issuperset(need):
@@ -222,7 +222,7 @@ class _Rewriter:
             return None
         return {"allOf": conditions} if conditions else {}
 
-    def _restate_array(self, node: Node, given: Node, at: str) -> None:
+    def _restate_array(self, node: SchemaNode, given: SchemaNode, at: str) -> None:
         if isinstance(node.get("items"), list):
             node["prefixItems"] = node["items"]
             node["items"] = given.get("additionalItems", True)
@@ -239,7 +239,7 @@ class _Rewriter:
         values = list({identity(value): value for value in values}.values())
         node["enum"] = [list(p) for n in range(len(values) + 1) for p in permutations(values, n)]
 
-    def _restate_object(self, node: Node, at: str) -> None:
+    def _restate_object(self, node: SchemaNode, at: str) -> None:
         properties = named(node, "properties")
         # Draft 3 says `required: true` in the property itself.
         marked = [
@@ -263,7 +263,7 @@ class _Rewriter:
             self._left_out.setdefault("propertyNames", at)
         self._restate_sizes(node, at)
 
-    def _restate_unevaluated(self, node: Node, key: str, plain_key: str, at: str) -> None:
+    def _restate_unevaluated(self, node: SchemaNode, key: str, plain_key: str, at: str) -> None:
         if (rest := node.pop(key, True)) in (True, {}) or plain_key in node:
             return
         if node.keys() & {*_COMBINING, "dependencies", "dependentSchemas"}:
@@ -271,7 +271,7 @@ class _Rewriter:
         else:
             node[plain_key] = rest
 
-    def _restate_names(self, node: Node, given: Any) -> bool:
+    def _restate_names(self, node: SchemaNode, given: Any) -> bool:
         """Says `propertyNames` with other keywords, if it can."""
         target = self._references.follow(given)
         if isinstance(given, dict) and "$ref" in given and (len(given) > 1 or not target):
@@ -301,7 +301,7 @@ class _Rewriter:
         node["additionalProperties"] = False
         return True
 
-    def _restate_sizes(self, node: Node, at: str) -> None:
+    def _restate_sizes(self, node: SchemaNode, at: str) -> None:
         """llguidance counts an object's keys only if none of those listed is optional."""
         keys, needed = named(node, "properties"), set(required(node))
         optional = [key for key in keys if key not in needed]
@@ -317,7 +317,7 @@ class _Rewriter:
             if not is_closed or most < len(keys):
                 self._left_out.setdefault("maxProperties", at)
 
-    def _simplify(self, node: Node, at: str) -> None:
+    def _simplify(self, node: SchemaNode, at: str) -> None:
         combining = [key for key in _COMBINING[:4] if key in node]
         is_alone = len(combining) == 1 and not node.keys() - {*combining, "type"}
         if is_alone and len(listed(node, "allOf")) < 2:
@@ -328,7 +328,7 @@ class _Rewriter:
                 self._left_out.setdefault(key, at)
 
 
-def _bound(key: str, node: Node) -> Node | None:
+def _bound(key: str, node: SchemaNode) -> SchemaNode | None:
     """The bound within llguidance's range, rounded towards the values that it allows."""
     value, sign = node[key], 1 if key.lower().endswith("maximum") else -1
     if isinstance(value, bool):  # draft 4's flag, which the bound itself takes in

@@ -41,7 +41,7 @@ class SandboxError(Exception):
         self.part = part
 
 
-def tried(grammar: "Grammar") -> "Grammar":
+def validate_in_subprocess(grammar: "Grammar") -> "Grammar":
     """The grammar with a `source` that is safe to compile. Raises SandboxError.
 
     A part that fails gives way to its fallback, if it has one.
@@ -100,11 +100,11 @@ def open_matcher(tokenizer: "LLTokenizer", source: str) -> "LLMatcher":
     if not matcher.is_error():
         matcher.compute_bitmask()
     if matcher.is_error():
-        raise SandboxError(reason_of(matcher))
+        raise SandboxError(matcher_error(matcher))
     return matcher
 
 
-def reason_of(matcher: "LLMatcher") -> str:
+def matcher_error(matcher: "LLMatcher") -> str:
     """A matcher's error in one line."""
     line, *others = matcher.get_error().strip().split("\n")
     if line.startswith("NoExtension"):

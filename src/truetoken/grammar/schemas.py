@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from truetoken.errors import InvalidRequestError
-from truetoken.grammar.alternatives import Node, listed, named, required
+from truetoken.grammar.alternatives import SchemaNode, listed, named, required
 from truetoken.grammar.rewriting import Rewritten, rewrite
 from truetoken.grammar.structured import Structured
 
@@ -52,9 +52,9 @@ def check_size(num_chars: int, param: str, max_chars: int) -> None:
         raise InvalidRequestError(message, param)
 
 
-def text_for_llguidance(schema: Node, style: Structured) -> str:
+def text_for_llguidance(schema: SchemaNode, style: Structured) -> str:
     pattern = _WHITESPACE if style.whitespace_pattern is None else style.whitespace_pattern
-    settings: Node = {"whitespace_pattern": pattern.replace(r"\s", r"[ \t\n\r]")}
+    settings: SchemaNode = {"whitespace_pattern": pattern.replace(r"\s", r"[ \t\n\r]")}
     if style.disable_any_whitespace or not pattern:
         settings = {"whitespace_flexible": False}
     elif not _ONLY_WHITESPACE.fullmatch(pattern):
@@ -63,11 +63,11 @@ def text_for_llguidance(schema: Node, style: Structured) -> str:
     return json.dumps(schema | {"x-guidance": settings})
 
 
-def describes_objects(schema: Node) -> bool:
+def describes_objects(schema: SchemaNode) -> bool:
     return any(node.get("type") == "object" or "properties" in node for node in subschemas(schema))
 
 
-def subschemas(schema: Node) -> Iterator[Node]:
+def subschemas(schema: SchemaNode) -> Iterator[SchemaNode]:
     """Of a rewritten schema, itself included."""
     pending: list[Any] = [schema]
     while pending:
@@ -80,7 +80,7 @@ def subschemas(schema: Node) -> Iterator[Node]:
                 pending += named(node, key).values()
 
 
-def _close_objects(schema: Node) -> None:
+def _close_objects(schema: SchemaNode) -> None:
     """Leaves each object that lists its properties with those alone."""
     nodes = list(subschemas(schema))
     # Where several schemas describe one object, none of them lists all of its properties.
@@ -95,7 +95,7 @@ def _close_objects(schema: Node) -> None:
             node.setdefault("additionalProperties", False)
 
 
-def _lists_properties(node: Node) -> bool:
+def _lists_properties(node: SchemaNode) -> bool:
     return any(value is not False for value in named(node, "properties").values())
 
 

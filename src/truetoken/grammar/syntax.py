@@ -11,7 +11,7 @@ from typing import Any
 
 from truetoken.grammar import patterns
 from truetoken.grammar.alternatives import (
-    Node,
+    SchemaNode,
     identity,
     listed,
     named,
@@ -71,7 +71,7 @@ class Syntax(ABC):
         return "\n".join([f"start: {start}", *syntax._lines]) if start else ""
 
     @abstractmethod
-    def arguments(self, node: Node) -> str:
+    def arguments(self, node: SchemaNode) -> str:
         """One of the `cases` of the whole schema, with the text that closes the arguments."""
 
     def key(self, name: str) -> str:
@@ -91,7 +91,7 @@ class Syntax(ABC):
     def terminal(self, expression: str) -> str:
         return self.rule(expression, lambda: expression, "TERMINAL")
 
-    def cases(self, schema: Any) -> list[Node]:
+    def cases(self, schema: Any) -> list[SchemaNode]:
         """The schema's alternatives. Each has one type, and no `$ref`, `allOf` or `anyOf`."""
         cases = []
         for node in self._expand(schema):
@@ -108,7 +108,11 @@ class Syntax(ABC):
         return cases
 
     def members(
-        self, node: Node, around_key: tuple[str, str], value: Callable[[Any], str], separator: str
+        self,
+        node: SchemaNode,
+        around_key: tuple[str, str],
+        value: Callable[[Any], str],
+        separator: str,
     ) -> str:
         """An object's properties in the schema's order, and then any others that it allows."""
         self._leave_out(node, "patternProperties", "minProperties", "maxProperties", "enum")
@@ -134,7 +138,7 @@ class Syntax(ABC):
             rest = self._plain_rule(f"{gap} {member}" + ("" if key in needed else f" | {rest}"))
         return first
 
-    def items(self, node: Node, value: Callable[[Any], str], separator: str) -> str:
+    def items(self, node: SchemaNode, value: Callable[[Any], str], separator: str) -> str:
         """An array's items."""
         prefix, others = listed(node, "prefixItems"), node.get("items", {})
         fewest, most = node.get("minItems", 0), node.get("maxItems")
@@ -154,7 +158,7 @@ class Syntax(ABC):
                 rest = ""
         return rest
 
-    def raw_string(self, node: Node, *ends: str) -> str:
+    def raw_string(self, node: SchemaNode, *ends: str) -> str:
         """For a terminal: a string without escapes, which therefore holds none of its `ends`."""
         from llguidance import regex_to_lark
 
@@ -172,7 +176,7 @@ class Syntax(ABC):
             self._leave_out(node, "format")
         return f"({' & '.join(rules)} & ~/(?s:.*)({'|'.join(map(escape, ends))})(?s:.*)/)"
 
-    def json(self, node: Node) -> str:
+    def json(self, node: SchemaNode) -> str:
         """The value in JSON's own syntax, which is spaced as the templates space it."""
         schema = node | {"x-guidance": {"whitespace_flexible": False}}
         schema["x-guidance"] |= {"item_separator": ", ", "key_separator": ": "}
@@ -182,7 +186,7 @@ class Syntax(ABC):
         self._spend(len(text) // 100)
         return self._plain_rule(f"%json {text}")
 
-    def python_words(self, node: Node) -> list[str]:
+    def python_words(self, node: SchemaNode) -> list[str]:
         """Python's names of the booleans or the null that one case allows."""
         values = {"boolean": values_of(node), "null": [None]}.get(node["type"])
         return [quote(repr(value)) for value in values or ()]
@@ -190,7 +194,7 @@ class Syntax(ABC):
     def _plain_rule(self, expression: str) -> str:
         return self.rule(expression, lambda: expression)
 
-    def _expand(self, schema: Any) -> list[Node]:
+    def _expand(self, schema: Any) -> list[SchemaNode]:
         self._spend(1)
         if isinstance(schema, bool):
             return [{}] if schema else []
@@ -207,7 +211,7 @@ class Syntax(ABC):
             nodes = [self._intersect(node, other) for node in nodes for other in factor]
         return [node for node in nodes if node.get("type") != []]
 
-    def _intersect(self, first: Node, second: Node) -> Node:
+    def _intersect(self, first: SchemaNode, second: SchemaNode) -> SchemaNode:
         self._spend(1 + len(named(first, "properties")) + len(named(second, "properties")))
         both = second | first
         for key in (key for key in first if key in second and first[key] != second[key]):
@@ -234,7 +238,7 @@ class Syntax(ABC):
             }
         return both
 
-    def _fitting_values(self, case: Node) -> list[Any]:
+    def _fitting_values(self, case: SchemaNode) -> list[Any]:
         kind = "number" if case["type"] == "integer" else case["type"]
         values = [value for value in values_of(case) or () if type_of(value) == kind]
         if kind == "array":
@@ -246,7 +250,7 @@ class Syntax(ABC):
             self._leave_out(case if values else {}, "pattern")
         return values
 
-    def _leave_out(self, node: Node, *keywords: str) -> None:
+    def _leave_out(self, node: SchemaNode, *keywords: str) -> None:
         for keyword in filter(node.__contains__, keywords):
             self._left_out.setdefault(keyword, "#")
 
@@ -263,5 +267,5 @@ def _all_of(first: Any, second: Any) -> Any:
     return first if second in ({}, True) else {"allOf": [first, second]}
 
 
-def _property(node: Node, key: str) -> Any:
+def _property(node: SchemaNode, key: str) -> Any:
     return named(node, "properties").get(key, node.get("additionalProperties", {}))

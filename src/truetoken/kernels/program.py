@@ -30,14 +30,14 @@ Keys = Literal["causal", "all", "source"]
 Columns = Buffer | _native.Columns  # a whole buffer, or a part that `split` gave
 
 
-def split(x: Columns, *widths: int) -> list[Columns]:
+def split_columns(x: Columns, *widths: int) -> list[Columns]:
     """Neighbouring parts of `x`, from its first column."""
     ends = zip(accumulate(widths), widths, strict=True)
     return [_native.Columns(x, end - width, width) for end, width in ends]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Router:
+class ExpertRouter:
     """How a row's scores choose its experts and weigh them. Ties go to the lower index."""
 
     top_k: int
@@ -186,7 +186,7 @@ class Stage:
         out: Buffer,
         x: Buffer,
         scores: Buffer,
-        router: Router,
+        router: ExpertRouter,
         experts: Sequence[tuple[Matrix, Matrix]],
         activation: Activation,
         limit: float = 0.0,

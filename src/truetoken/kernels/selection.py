@@ -5,11 +5,11 @@ import os
 
 import numpy as np
 
-from truetoken.batch import Batch, LogitsQuery, Span, Store
+from truetoken.batch import Batch, CacheStore, LogitsQuery, Span
 from truetoken.config import Arithmetic
 from truetoken.errors import LoadError
 from truetoken.kernels._native import Kernels, supported_sets
-from truetoken.kernels.program import Program, split
+from truetoken.kernels.program import Program, split_columns
 from truetoken.kernels.weights import BLOCK_ENCODINGS, Floats, Weight
 
 logger = logging.getLogger(__name__)
@@ -74,7 +74,7 @@ def _trial(kernels: Kernels, arithmetic: Arithmetic) -> Floats:
     stage.norm(y, x, weights(width) + 1, eps=1e-5, center=True)
     stage.matmul(qkv, y, program.matrix(bfloat16(weights(5 * head_size, width))))
     stage.rotate(qkv, angles, head_size=head_size)
-    queries, keys, values = split(qkv, width, head_size, head_size)
+    queries, keys, values = split_columns(qkv, width, head_size, head_size)
     stage.store_kv(layer := program.kv_layer(1, head_size), keys, values)
     stage.attend(y, queries, layer, scale=0.2)
     half = Weight("F16", weights(width, width).astype(np.float16))
@@ -91,8 +91,8 @@ def _trial(kernels: Kernels, arithmetic: Arithmetic) -> Floats:
     stage.delta_rule(mixed, y, gates, rates=weights(1) + 1, bias=weights(1), num_key_heads=1)
     stage.multiply(x, mixed, activation="sigmoid")
     program.output(x, table, softcap=30)
-    program.native.allocate(Store.BLOCKS, 2)
-    program.native.allocate(Store.STATES, 1)
+    program.native.allocate(CacheStore.BLOCKS, 2)
+    program.native.allocate(CacheStore.STATES, 1)
     last = length - 1  # a step of its own, since a single row takes other kernels
     program.native.run(Batch(spans=[Span(0, list(range(last)), 0, [0, 1], saves=[(last, 0)])]))
     asked = [LogitsQuery(slot, slot, 0) for slot in range(length)]

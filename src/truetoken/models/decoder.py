@@ -7,17 +7,17 @@ from truetoken.kernels.program import Buffer, Program
 from truetoken.models.layers.attention import Attention
 from truetoken.models.layers.per_layer_inputs import PerLayerInputs
 from truetoken.models.limits import context_limits
-from truetoken.models.recorder import NormKind, Part, Recorder
+from truetoken.models.recorder import NormKind, Recorder, Sublayer
 from truetoken.models.weights import Weights
 
 
 class Layer(NamedTuple):
-    mixer: Part  # mixes positions
-    feed_forward: Part
+    mixer: Sublayer  # mixes positions
+    feed_forward: Sublayer
 
 
 @dataclass(frozen=True, kw_only=True)
-class Layout:
+class DecoderLayout:
     """Where a family keeps its weights: module names, less `.weight`. The defaults are Llama's."""
 
     embedding: str = "embed_tokens"
@@ -39,7 +39,7 @@ class Decoder:
     hidden_size: int
     norm_eps: float
     tied: bool
-    layout: Layout = Layout()
+    layout: DecoderLayout = DecoderLayout()
     norm: NormKind = "rms"
     parallel: bool = False  # both parts of a layer read its input
     embedding_scale: float = 1.0
@@ -86,7 +86,7 @@ class Decoder:
             recorder.norm(out := recorder.buffer(role, residual.width), residual, name)
             return out
 
-        def add(part: Part, x: Buffer, norm: str | None) -> None:
+        def add(part: Sublayer, x: Buffer, norm: str | None) -> None:
             # The part's last matmul adds to the residual, unless that is also what the part reads.
             if not norm and self.residual_scale == 1 and x is not residual:
                 part.record(recorder, residual, x, True)

@@ -12,9 +12,9 @@ from truetoken.models.families.bert import ENCODERS, Encoder
 from truetoken.models.families.t5 import T5
 from truetoken.models.jobs import check_unused
 from truetoken.models.limits import decoder_start_id
-from truetoken.models.pooler import Pooler
 from truetoken.models.pooling import read_pooling
 from truetoken.models.settings import Settings
+from truetoken.models.text_vectors import StatePooler
 from truetoken.models.weights import Weights
 
 
@@ -28,7 +28,7 @@ class NativeModel:
     decoder_start_id: int | None
     encoder: Encoder | None  # set for a model that is only an encoder
     generates: bool
-    pooler: Pooler | None
+    pooler: StatePooler | None
 
 
 def check_supported(checkpoint: Checkpoint) -> None:

@@ -13,9 +13,9 @@ from truetoken.kernels.program import Program
 from truetoken.models.decoder import Decoder
 from truetoken.models.families.bert import Encoder
 from truetoken.models.jobs import is_bare, native_only_job
-from truetoken.models.pooler import ACTIVATIONS, MODES, Dense, Pooler
 from truetoken.models.pooling_settings import max_length, with_settings
 from truetoken.models.settings import Settings
+from truetoken.models.text_vectors import DENSE_ACTIVATIONS, POOLING_MODES, Dense, StatePooler
 from truetoken.models.weights import Weights
 from truetoken.text.files import read_config
 
@@ -39,7 +39,7 @@ class Pooling:
     max_length: int | None = None
     is_assumed: bool = False  # no file says how to pool
 
-    def load(self, model: Decoder | Encoder, weights: Weights, program: Program) -> Pooler:
+    def load(self, model: Decoder | Encoder, weights: Weights, program: Program) -> StatePooler:
         if self.is_assumed:
             logger.warning("The model has no modules.json, so %s pooling is assumed", *self.modes)
         size, layers = model.hidden_size * len(self.modes), []
@@ -59,7 +59,7 @@ class Pooling:
             size = outputs
         dense = [(m.config, content_digest(f)) for m, f in zip(self.dense, files, strict=True)]
         identity = short_digest(_identity_fields(self.card), self.modes, dense)
-        return Pooler(self.card, identity, self.modes, tuple(layers))
+        return StatePooler(self.card, identity, self.modes, tuple(layers))
 
 
 def read_pooling(checkpoint: Checkpoint, model: object) -> Pooling | None:
@@ -108,11 +108,11 @@ def _from_modules(modules: tuple[Module, ...], hidden_size: int) -> Pooling:
             "transformer, and truetoken runs Pooling, then any Dense modules, then Normalize"
         )
     config = _settings(first)
-    flags = zip(MODES, _MODE_FLAGS, strict=True)
+    flags = zip(POOLING_MODES, _MODE_FLAGS, strict=True)
     flagged = [mode for mode, flag in flags if config.flag(f"pooling_mode_{flag}", False)]
     named = config.values.get("pooling_mode") or flagged or "mean"
     modes = tuple(map(str, named if isinstance(named, list) else [named]))
-    if not MODES.keys() >= set(modes):
+    if not POOLING_MODES.keys() >= set(modes):
         config.unsupported("pooling_mode")
     size = hidden_size * len(modes)
     for module in modules[1:]:
@@ -141,7 +141,7 @@ def _settings(module: Module) -> Settings:
 
 def _activation(config: Settings) -> str:
     name = config.text("activation_function", "Tanh").rpartition(".")[2]
-    if name not in ACTIVATIONS:
+    if name not in DENSE_ACTIVATIONS:
         config.unsupported("activation_function")
     return name
 

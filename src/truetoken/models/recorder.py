@@ -15,7 +15,7 @@ from truetoken.models.weights import Weights
 NormKind = Literal["rms", "rms_plus_one", "layer"]
 
 
-class Part(Protocol):
+class Sublayer(Protocol):
     """A layer's mixer or its feed-forward part. It declares its state to `recorder.program`."""
 
     def record(self, recorder: "Recorder", out: Buffer, x: Buffer, accumulate: bool) -> None:

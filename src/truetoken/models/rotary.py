@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from truetoken.checkpoints.config_terms import yarn_magnitude
 from truetoken.errors import LoadError
+from truetoken.kernels.weights import Floats
 from truetoken.models.settings import Settings
-
-Floats = NDArray[np.float32]
 
 
 @dataclass(frozen=True)
@@ -141,12 +141,10 @@ def _yarn(rope: Settings, powers: Floats, width: int, context: int) -> Rotary:
 
 def yarn_scale(rope: Settings, factor: float) -> float:
     """What YaRN multiplies queries and keys by."""
-
-    def magnitude(weight: float) -> float:
-        return 0.1 * weight * math.log(factor) + 1 if factor > 1 else 1.0
-
     weight, divisor = (rope.number(key, 0, zero=True) for key in ("mscale", "mscale_all_dim"))
-    scale = magnitude(weight) / magnitude(divisor) if weight and divisor else magnitude(1)
+    scale = yarn_magnitude(factor)
+    if weight and divisor:
+        scale = yarn_magnitude(factor, weight) / yarn_magnitude(factor, divisor)
     scale *= rope.number("attn_factor", 1)  # vLLM's key, which transformers does not read
     return rope.number("attention_factor", scale)
 

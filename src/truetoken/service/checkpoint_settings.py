@@ -23,7 +23,7 @@ WITHOUT_EFFECT = frozenset({
 })  # fmt: skip
 
 
-class Reply(NamedTuple):
+class CallSettings(NamedTuple):
     """What decides whether a setting would have changed a reply."""
 
     given: Options  # by the caller
@@ -46,7 +46,7 @@ class Reply(NamedTuple):
 
 
 # The settings that we lack, each with whether its value would change a reply.
-NOT_OFFERED: dict[str, Callable[[Any, Reply], object]] = {
+NOT_OFFERED: dict[str, Callable[[Any, CallSettings], object]] = {
     "max_length": lambda value, r: not r.has_limit and value < r.context_len,
     "min_length": lambda value, r: r.settled.min_tokens is None and value > r.prompt_len,
     "num_return_sequences": lambda value, r: value != 1 and r.given.n is None,
@@ -72,7 +72,7 @@ NOT_OFFERED: dict[str, Callable[[Any, Reply], object]] = {
 }
 
 
-def would_change(name: str, value: Any, reply: Reply) -> bool:
+def would_change(name: str, value: Any, reply: CallSettings) -> bool:
     """A setting that we do not know is taken to, unless its value is empty or 0."""
     try:
         return bool(NOT_OFFERED[name](value, reply) if name in NOT_OFFERED else value)

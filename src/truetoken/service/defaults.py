@@ -10,7 +10,7 @@ from truetoken.errors import InvalidRequestError, LoadError, field_names
 from truetoken.service.checkpoint_settings import (
     NOT_OFFERED,
     WITHOUT_EFFECT,
-    Reply,
+    CallSettings,
     TokenRules,
     would_change,
 )
@@ -51,7 +51,7 @@ class Defaults:
         """Names each default that is not applied, if it would have changed this reply."""
         if settled.max_tokens == 0:
             return ()
-        reply = Reply(given, settled, self.unapplied, prompt_len, context_len)
+        reply = CallSettings(given, settled, self.unapplied, prompt_len, context_len)
         return tuple(
             f"The default {_listing({name: value})} is not supported, and was not applied."
             for name, value in self.unapplied.items()

@@ -13,7 +13,7 @@ from truetoken.errors import LoadError, UnsupportedModelError, setting
 from truetoken.text import tekken
 from truetoken.text.tokenizer_settings import add_listed_tokens, with_prefix_space
 
-FILES = (
+TOKENIZER_FILES = (
     "tokenizer.json",
     "tokenizer_config.json",
     "special_tokens_map.json",
@@ -31,7 +31,7 @@ def read_config(folder: Path) -> dict[str, Any]:
     older = _read_json(folder / "special_tokens_map.json")
     config = _read_json(folder / "tokenizer_config.json")
     if _has_only_tekken(folder):
-        older = tekken.ROLES | older
+        older = tekken.TEKKEN_SPECIAL_TOKENS | older
     return config | {name: token for name, token in older.items() if config.get(name) is None}
 
 

@@ -9,7 +9,12 @@ from tokenizers import decoders, models, pre_tokenizers, processors
 
 from truetoken.text.pieces import byte_alphabet
 
-ROLES = {"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>", "pad_token": "<pad>"}
+TEKKEN_SPECIAL_TOKENS = {
+    "unk_token": "<unk>",
+    "bos_token": "<s>",
+    "eos_token": "</s>",
+    "pad_token": "<pad>",
+}
 # Files up to version 7 need not list their special tokens, which are then these.
 _FIRST_SPECIAL_TOKENS = (
     *("<unk>", "<s>", "</s>", "[INST]", "[/INST]", "[AVAILABLE_TOOLS]", "[/AVAILABLE_TOOLS]"),
@@ -47,7 +52,7 @@ def build_tekken(spec: Mapping[str, Any]) -> tokenizers.Tokenizer:
     )
     backend.decoder = decoders.ByteLevel()
     backend.add_special_tokens(special)
-    bos = ROLES["bos_token"]
+    bos = TEKKEN_SPECIAL_TOKENS["bos_token"]
     backend.post_processor = processors.TemplateProcessing(
         single=[bos, "$A"], special_tokens=[(bos, ids[bos])]
     )

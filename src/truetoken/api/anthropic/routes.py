@@ -6,15 +6,15 @@ from fastapi import APIRouter, Request, Response
 
 from truetoken.api.anthropic.blocks import BlockReader
 from truetoken.api.anthropic.request import CountTokensRequest, MessagesRequest
-from truetoken.api.anthropic.writer import MessageWriter, error_body
+from truetoken.api.anthropic.writer import AnthropicWriter, error_body
 from truetoken.api.common.body import BodyReader
 from truetoken.api.common.conversation import fault
 from truetoken.api.common.errors import NotStoredError, RouterWithErrors
 from truetoken.api.common.openapi import takes
 from truetoken.api.common.replies import json_response, warnings_of
-from truetoken.api.common.store import Store, Turn
+from truetoken.api.common.store import Turn, TurnStore
 from truetoken.api.common.tool_set import Json
-from truetoken.api.common.turns import respond, size_of
+from truetoken.api.common.turns import respond_with_turn, size_of
 from truetoken.service import Call, Chat, ServedModels, Service, can_chat, field_names
 from truetoken.service.callers import CALLER
 from truetoken.service.workers import INLINE_SIZE
@@ -22,7 +22,7 @@ from truetoken.service.workers import INLINE_SIZE
 
 def router(models: ServedModels, reader: BodyReader) -> APIRouter:
     routes = RouterWithErrors(error_body, prefix="/v1/messages", tags=["Anthropic"])
-    store = Store()
+    store = TurnStore()
 
     @routes.post("", openapi_extra=takes(MessagesRequest))
     async def create_message(request: Request) -> Response:
@@ -31,16 +31,16 @@ def router(models: ServedModels, reader: BodyReader) -> APIRouter:
         service = models.resolve(body.model, can_chat)
         turn = _NewTurn(body, service, store)
         shows = not (body.thinking and body.thinking.display == "omitted")
-        writer = MessageWriter(service, turn.keep, shows_thinking=shows)
+        writer = AnthropicWriter(service, turn.keep, shows_thinking=shows)
 
         async def start() -> Call:
             chat = await turn.chat()
             prepared = await service.prepare([chat], body.options(), call_id=writer.call_id)
             call = await service.submit(prepared)
-            writer.admit(call, warnings_of(body, prepared))
+            writer.set_call(call, warnings_of(body, prepared))
             return call
 
-        return await respond(request, body, start(), writer)
+        return await respond_with_turn(request, body, start(), writer)
 
     @routes.post("/count_tokens", openapi_extra=takes(CountTokensRequest))
     async def count_tokens(request: Request) -> Response:
@@ -57,7 +57,7 @@ def router(models: ServedModels, reader: BodyReader) -> APIRouter:
 class _NewTurn:
     """One request: its thread's history from the store, and its own place there."""
 
-    def __init__(self, body: CountTokensRequest, service: Service, store: Store) -> None:
+    def __init__(self, body: CountTokensRequest, service: Service, store: TurnStore) -> None:
         self._body, self._service, self._store, self._caller = body, service, store, CALLER.get()
         self._previous: Turn | None = None
         self._given = b""

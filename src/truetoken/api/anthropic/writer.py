@@ -40,7 +40,7 @@ def error_body(error: Exception) -> Json:
     return {"type": "error", "error": fields, "request_id": None}
 
 
-class MessageWriter:
+class AnthropicWriter:
     """`keep` gets the message's id and its content, and says whether all is well."""
 
     def __init__(
@@ -62,7 +62,7 @@ class MessageWriter:
         self._open: Part | None = None  # the first part of the block that is being written
         self._pieces: list[str] = []
 
-    def admit(self, call: Call, fields: Json) -> None:
+    def set_call(self, call: Call, fields: Json) -> None:
         self._call = call
         self._message |= fields
 

@@ -9,7 +9,7 @@ from starlette.exceptions import HTTPException
 from truetoken.api.caikit.parameters import MAX_FAULTS, ClosedBody, Parameters
 from truetoken.api.common.body import B, BodyReader
 from truetoken.api.common.errors import message_of, status_of
-from truetoken.api.common.json_text import parse_object
+from truetoken.api.common.json_text import parse_json_body
 from truetoken.errors import InvalidRequestError
 
 _JSON_TYPES = {bool: "boolean", int: "integer", float: "number", str: "string"}
@@ -54,7 +54,7 @@ class TaskReader(BodyReader):
     """Where other routes ignore an unknown field, caikit's answer 422."""
 
     def parse(self, content: bytes, model: type[B]) -> B:
-        fields = {k: v for k, v in parse_object(content, self._limits).items() if v is not None}
+        fields = {k: v for k, v in parse_json_body(content, self._limits).items() if v is not None}
         try:
             return model.model_validate(fields)
         except ValidationError as error:
@@ -68,7 +68,7 @@ def error_body(error: Exception) -> dict[str, Any]:
     return body
 
 
-def takes(model: type[TaskBody]) -> dict[str, Any]:
+def takes_task(model: type[TaskBody]) -> dict[str, Any]:
     """A route's `openapi_extra`, inline and in the only form that caikit-nlp-client can read."""
     schema = _object_schema(model) | {"required": ["model_id", "inputs"]}
     return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}

@@ -10,7 +10,7 @@ from google.protobuf.message_factory import GetMessageClass
 
 from truetoken.api.caikit.descriptors import NLP_SERVICE
 from truetoken.api.caikit.parameters import Parameters
-from truetoken.api.caikit.tasks import Result, Tasks, TextGeneration
+from truetoken.api.caikit.tasks import TaskResult, Tasks, TextGeneration
 from truetoken.errors import InvalidRequestError
 from truetoken.service import ServedModels
 
@@ -28,20 +28,20 @@ def nlp_methods(models: ServedModels, pool: DescriptorPool) -> dict[str, Method]
     tasks = Tasks(models, model_field=_MODEL_KEY, text_field="text")
     descriptors = pool.FindServiceByName(NLP_SERVICE).methods_by_name
 
-    async def start(metadata: Mapping[str, str], text: str, fields: Result) -> TextGeneration:
+    async def start(metadata: Mapping[str, str], text: str, fields: TaskResult) -> TextGeneration:
         model, salt = metadata.get(_MODEL_KEY), metadata.get(_SALT_KEY)
         return await tasks.generate(model, text, Parameters(**fields), salt)
 
     async def generate(
         metadata: Mapping[str, str], text: str, **fields: Any
-    ) -> AsyncGenerator[Result, None]:
+    ) -> AsyncGenerator[TaskResult, None]:
         generation = await start(metadata, text, fields)
         (choice,) = await generation.call.whole()
         yield generation.result(choice)
 
     async def stream(
         metadata: Mapping[str, str], text: str, **fields: Any
-    ) -> AsyncGenerator[Result, None]:
+    ) -> AsyncGenerator[TaskResult, None]:
         generation = await start(metadata, text, fields)
         try:
             async with aclosing(generation.stream()) as results:
@@ -50,10 +50,10 @@ def nlp_methods(models: ServedModels, pool: DescriptorPool) -> dict[str, Method]
         finally:
             generation.call.cancel()
 
-    async def tokenize(metadata: Mapping[str, str], text: str) -> AsyncGenerator[Result, None]:
+    async def tokenize(metadata: Mapping[str, str], text: str) -> AsyncGenerator[TaskResult, None]:
         yield await tasks.tokenize(metadata.get(_MODEL_KEY), text)
 
-    def on_the_wire(name: str, task: Callable[..., AsyncGenerator[Result, None]]) -> Method:
+    def on_the_wire(name: str, task: Callable[..., AsyncGenerator[TaskResult, None]]) -> Method:
         request_type = GetMessageClass(descriptors[name].input_type)
         reply_type = GetMessageClass(descriptors[name].output_type)
 
@@ -65,7 +65,7 @@ def nlp_methods(models: ServedModels, pool: DescriptorPool) -> dict[str, Method]
 
         return method
 
-    by_name: dict[str, Callable[..., AsyncGenerator[Result, None]]] = {
+    by_name: dict[str, Callable[..., AsyncGenerator[TaskResult, None]]] = {
         "TextGenerationTaskPredict": generate,
         _STREAMING: stream,
         "TokenizationTaskPredict": tokenize,

@@ -12,7 +12,7 @@ from truetoken.api.caikit.bodies import (
     TaskReader,
     TokenizationBody,
     error_body,
-    takes,
+    takes_task,
 )
 from truetoken.api.caikit.parameters import Parameters
 from truetoken.api.caikit.tasks import NO_RESULT, Tasks, TextGeneration
@@ -33,14 +33,14 @@ def router(models: ServedModels, reader: BodyReader) -> APIRouter:
         parameters = body.parameters or Parameters()
         return await tasks.generate(body.model_id, body.text(), parameters, body.cache_salt)
 
-    @routes.post("/text-generation", openapi_extra=takes(GenerationBody))
+    @routes.post("/text-generation", openapi_extra=takes_task(GenerationBody))
     async def text_generation(request: Request) -> Response:
         """Continues `inputs`, with no chat template."""
         generation = await start(await read(request, GenerationBody))
         (choice,) = await whole_choices(request, generation.call)
         return json_response(generation.result(choice))
 
-    @routes.post("/server-streaming-text-generation", openapi_extra=takes(GenerationBody))
+    @routes.post("/server-streaming-text-generation", openapi_extra=takes_task(GenerationBody))
     async def server_streaming_text_generation(request: Request) -> Response:
         """The same as events. As in caikit, a wrong model or value is an event with status 200."""
         body = None
@@ -55,7 +55,7 @@ def router(models: ServedModels, reader: BodyReader) -> APIRouter:
             return _refusal_of_stream(error)
         return EventStream(stream.call, stream.events(), stream.sign_of_life)
 
-    @routes.post("/tokenization", openapi_extra=takes(TokenizationBody))
+    @routes.post("/tokenization", openapi_extra=takes_task(TokenizationBody))
     async def tokenization(request: Request) -> Response:
         """Counts the tokens that `inputs` has as a prompt."""
         body = await read(request, TokenizationBody)
@@ -77,7 +77,7 @@ class _Stream:
 
     async def events(self) -> AsyncGenerator[bytes, None]:
         try:
-            await self.call.admitted()
+            await self.call.accepted()
             assert self._generation is not None
             async with aclosing(self._generation.stream()) as results:
                 async for result in results:

@@ -12,9 +12,9 @@ from truetoken.service import Call, Choice, ServedModels, Service, field_names
 from truetoken.text.token_texts import TokenTexts
 from truetoken.types import Finish, TokenScore
 
-Result = dict[str, Any]
+TaskResult = dict[str, Any]
 
-NO_RESULT: Result = {
+NO_RESULT: TaskResult = {
     "generated_text": "",
     "tokens": [],
     "details": None,
@@ -26,14 +26,14 @@ _PRODUCER = {"name": "Text Generation", "version": "0.1.0"}  # the module that w
 
 @dataclass(frozen=True)
 class TextGeneration:
-    """An admitted call, and how to write its results."""
+    """An accepted call, and how to write its results."""
 
     call: Call
     text: str
     parameters: Parameters
     token_texts: TokenTexts
 
-    def result(self, choice: Choice) -> Result:
+    def result(self, choice: Choice) -> TaskResult:
         """A GeneratedTextResult."""
         return {
             "generated_text": self._preserved_text() + choice.text,
@@ -42,7 +42,7 @@ class TextGeneration:
             **self._token_lists(choice),
         }
 
-    async def stream(self) -> AsyncGenerator[Result, None]:
+    async def stream(self) -> AsyncGenerator[TaskResult, None]:
         """GeneratedTextStreamResults. The first does not wait for the model."""
         opening = self.empty_result()
         yield opening | {"generated_text": self._preserved_text()}
@@ -52,7 +52,7 @@ class TextGeneration:
                 details = self._details(part.finish, self._streamed_seed())
                 yield {**opening, "generated_text": part.text, "details": details, **tokens}
 
-    def empty_result(self) -> Result:
+    def empty_result(self) -> TaskResult:
         """A GeneratedTextStreamResult that adds nothing."""
         return NO_RESULT | {"details": self._details(None, self._streamed_seed())}
 
@@ -64,7 +64,7 @@ class TextGeneration:
     def _preserved_text(self) -> str:
         return self.text if self.parameters.preserve_input_text else ""
 
-    def _details(self, finish: Finish | None, seed: int | None) -> Result:
+    def _details(self, finish: Finish | None, seed: int | None) -> TaskResult:
         usage = self.call.usage
         return {
             "generated_tokens": usage.completion_tokens,
@@ -73,8 +73,8 @@ class TextGeneration:
             "seed": seed,
         }
 
-    def _token_lists(self, choice: Choice) -> dict[str, list[Result]]:
-        lists: dict[str, list[Result]] = {"tokens": [], "input_tokens": []}
+    def _token_lists(self, choice: Choice) -> dict[str, list[TaskResult]]:
+        lists: dict[str, list[TaskResult]] = {"tokens": [], "input_tokens": []}
         if self.parameters.generated_tokens:
             lists["tokens"] = self._tokens((token.id, token.score) for token in choice.tokens)
         if self.parameters.input_tokens and choice.is_first:
@@ -82,7 +82,7 @@ class TextGeneration:
             lists["input_tokens"] = self._tokens(scored)
         return lists
 
-    def _tokens(self, scored: Iterable[tuple[int, TokenScore | None]]) -> list[Result]:
+    def _tokens(self, scored: Iterable[tuple[int, TokenScore | None]]) -> list[TaskResult]:
         has_logprob, has_rank = self.parameters.token_logprobs, self.parameters.token_ranks
         return [
             {
@@ -110,7 +110,7 @@ class Tasks:
             call = await service.start([text], replace(options, cache_salt=cache_salt), DEFAULTS)
         return TextGeneration(call, text, parameters, service.completion_token_texts)
 
-    async def tokenize(self, model_id: str | None, text: str) -> Result:
+    async def tokenize(self, model_id: str | None, text: str) -> TaskResult:
         """A TokenizationResults."""
         service = self._resolve(model_id)
         with field_names(self._names):

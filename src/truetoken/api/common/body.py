@@ -13,7 +13,7 @@ from typing import Annotated, Any, ClassVar, TypeVar
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr, ValidationError
 from starlette.requests import Request
 
-from truetoken.api.common.json_text import parse_object
+from truetoken.api.common.json_text import parse_json_body
 from truetoken.errors import InvalidRequestError
 from truetoken.service import Limits
 
@@ -111,7 +111,7 @@ class BodyReader:
         return bytes(content)
 
     def parse(self, content: bytes, model: type[B]) -> B:
-        fields = {k: v for k, v in parse_object(content, self._limits).items() if v is not None}
+        fields = {k: v for k, v in parse_json_body(content, self._limits).items() if v is not None}
         others = fields.keys() - model.model_fields.keys()
         for name in sorted(others & model.not_offered.keys()):
             if fields[name] not in model.not_offered[name]:

@@ -88,7 +88,7 @@ def message_of(error: Exception) -> str:
     return str(error) if isinstance(error, TruetokenError) else "internal server error"
 
 
-def reason_of(error: Exception) -> str:
+def reason_for_log(error: Exception) -> str:
     """Says for the log why a request failed. The message might quote a prompt, so it is unused."""
     if isinstance(error, HTTPException):
         return HTTPStatus(error.status_code).name.lower()
@@ -147,7 +147,7 @@ class ErrorReplies:
         self._routers = [router for router in routers if isinstance(router, RouterWithErrors)]
 
     def to(self, scope: Scope, error: Exception) -> Response:
-        scope[REFUSAL] = reason_of(error)
+        scope[REFUSAL] = reason_for_log(error)
         body = self._body_at(route_path(scope))(error)
         return json_response(body, status_of(error), headers_of(error))
 

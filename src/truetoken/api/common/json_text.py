@@ -18,7 +18,7 @@ class InvalidJsonError(InvalidRequestError):
     """The body is no JSON object within the limits."""
 
 
-def parse_object(content: bytes, limits: Limits) -> dict[str, Any]:
+def parse_json_body(content: bytes, limits: Limits) -> dict[str, Any]:
     content = _as_utf8(content)
     if not content or content.isspace():
         raise InvalidJsonError("the body is empty; send a JSON object")

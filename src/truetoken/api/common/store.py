@@ -41,12 +41,12 @@ class Turn:
         return newest_first[::-1]
 
 
-class Entry(NamedTuple):
+class StoredTurn(NamedTuple):
     turn: Turn
     reply: bytes  # as it was sent
 
 
-class Store:
+class TurnStore:
     """Each caller has a fixed room, which no other caller's use affects. Any thread may use it."""
 
     def __init__(self, caller_bytes: int = CALLER_BYTES) -> None:
@@ -60,11 +60,11 @@ class Store:
         """Returns False if the turn, with its history, is too large to keep."""
         conversation = previous.conversation if previous else _Conversation()
         history_bytes = (previous.history_bytes if previous else 0) + _OBJECT_BYTES + len(data)
-        entry = Entry(Turn(data, previous, conversation, history_bytes), reply)
+        entry = StoredTurn(Turn(data, previous, conversation, history_bytes), reply)
         with self._lock:
             return self._room(caller).put(name, entry)
 
-    def get(self, caller: Caller, name: str) -> Entry | None:
+    def get(self, caller: Caller, name: str) -> StoredTurn | None:
         with self._lock:
             return self._room(caller).use(name)
 
@@ -85,12 +85,12 @@ class _Room:
 
     def __init__(self, max_bytes: int) -> None:
         self._max_bytes, self._num_bytes = max_bytes, 0
-        self._entries: dict[str, Entry] = {}
+        self._entries: dict[str, StoredTurn] = {}
         # Both least recently used first.
         self._conversations: dict[_Conversation, None] = {}
         self._large: dict[_Conversation, None] = {}
 
-    def put(self, name: str, entry: Entry) -> bool:
+    def put(self, name: str, entry: StoredTurn) -> bool:
         if entry.turn.history_bytes + _OBJECT_BYTES + len(entry.reply) > self._max_bytes // 2:
             return False
         self._entries[name] = entry
@@ -102,7 +102,7 @@ class _Room:
             self.remove(next(iter(next(iter(self._conversations)).names)))
         return True
 
-    def use(self, name: str) -> Entry | None:
+    def use(self, name: str) -> StoredTurn | None:
         if entry := self._entries.get(name):
             conversation = entry.turn.conversation
             conversation.names[name] = conversation.names.pop(name, None)
@@ -126,7 +126,7 @@ class _Room:
     def _is_large(self, conversation: _Conversation) -> bool:
         return conversation.num_bytes > self._max_bytes // _LARGE_SHARE
 
-    def _count(self, entry: Entry, sign: int) -> None:
+    def _count(self, entry: StoredTurn, sign: int) -> None:
         """Adds or takes away an entry, and each turn that nothing else holds."""
         turn: Turn | None = entry.turn
         num_bytes = _OBJECT_BYTES + len(entry.reply)

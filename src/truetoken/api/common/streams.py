@@ -1,4 +1,4 @@
-"""Sends a reply as server-sent events, from before its call is admitted if that takes long."""
+"""Sends a reply as server-sent events, from before its call is accepted if that takes long."""
 
 import asyncio
 from collections.abc import AsyncGenerator, Coroutine
@@ -14,7 +14,7 @@ from truetoken.api.common.replies import cancel_on_disconnect
 from truetoken.errors import GenerationError
 from truetoken.service import Call
 
-# A stream is held back this long for its call to be admitted, so that a refusal can be a status.
+# A stream is held back this long for its call to be accepted, so that a refusal can be a status.
 PATIENCE_S = 5.0
 
 Starting = Coroutine[Any, Any, Call]
@@ -41,7 +41,7 @@ class PendingCall:
         if self._task.done():
             self._task.result()
 
-    async def admitted(self) -> Call:
+    async def accepted(self) -> Call:
         if not self._task.done():
             await asyncio.wait([self._task])
         if self._task.cancelled():

@@ -52,7 +52,7 @@ class TurnWriter(Protocol):
     """Folds a reply's parts. An event is serialized before the next is asked for."""
 
     def opening(self) -> Iterator[Json]:
-        """A stream's first events. Its call may not have been admitted yet."""
+        """A stream's first events. Its call may not have been accepted yet."""
 
     def sign_of_life(self) -> Json: ...
 
@@ -64,7 +64,7 @@ class TurnWriter(Protocol):
         """The reply, once its last part has been through `events`."""
 
 
-async def respond(
+async def respond_with_turn(
     request: Request,
     body: TurnFields,
     starting: Starting,
@@ -90,7 +90,7 @@ async def respond(
         yield _serialized(writer.opening())
         try:
             with field_names(body.field_names):
-                async for (part,) in (call := await pending.admitted()):
+                async for (part,) in (call := await pending.accepted()):
                     if data := await render(call, part, _serialized):
                         yield data
         except Exception as error:

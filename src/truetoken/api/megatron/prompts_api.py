@@ -103,7 +103,7 @@ async def _with_bos(service: Service, text: str, options: Options) -> Sequence[i
     return AddedSpecialTokens(before=1).cut(ids, most) if most > 0 else ids
 
 
-def reply(
+def reply_body(
     body: MegatronApiRequest, choices: Sequence[Choice], token_texts: TokenTexts
 ) -> dict[str, Any]:
     """Each item covers the prompt and what was generated. The first token has no logprob."""

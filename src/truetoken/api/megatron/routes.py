@@ -31,13 +31,13 @@ def router(models: ServedModels, reader: BodyReader) -> APIRouter:
         """/v1/completions with Megatron's defaults: logprobs are always sent."""
         body = await reader.read(request, MegatronCompletionRequest)
         service = models.resolve(None)
-        return await completions.reply(request, service, body, MegatronCompletionWriter)
+        return await completions.answer_completion(request, service, body, MegatronCompletionWriter)
 
     @routes.post("/chat/completions", openapi_extra=takes(MegatronChatRequest))
     async def megatron_chat(request: Request) -> Response:
         """/v1/chat/completions, read by Megatron's rules."""
         body = await reader.read(request, MegatronChatRequest)
-        return await chat.reply(request, models.resolve(None, can_chat), body)
+        return await chat.answer_chat(request, models.resolve(None, can_chat), body)
 
     @routes.put("/api", openapi_extra=takes(prompts_api.MegatronApiRequest))
     async def megatron_api(request: Request) -> Response:
@@ -49,7 +49,7 @@ def router(models: ServedModels, reader: BodyReader) -> APIRouter:
         warnings = warnings_of(body, call.prepared)
         return await render_reply(
             sum(len(choice.prompt.ids) + len(choice.tokens) for choice in choices),
-            lambda: json_response(prompts_api.reply(body, choices, texts) | warnings),
+            lambda: json_response(prompts_api.reply_body(body, choices, texts) | warnings),
         )
 
     return routes

@@ -10,8 +10,8 @@ from pydantic import ConfigDict, Field
 from truetoken.api.common.body import Integer, Objects
 from truetoken.api.common.fields import NO_CACHE_KEY, ChatFields, GenerationFields
 from truetoken.api.common.logprobs import chat_logprobs, prompt_logprobs
-from truetoken.api.openai.envelope import finish_fields, respond
-from truetoken.api.openai.message import MessageWriter
+from truetoken.api.openai.envelope import finish_fields, respond_with_choices
+from truetoken.api.openai.message import ChatMessageWriter
 from truetoken.chat.messages import read_message
 from truetoken.errors import InvalidRequestError
 from truetoken.service import Chat, Choice, Options, Service
@@ -111,7 +111,7 @@ class ChatWriter:
         self._token_texts = TokenTexts(spell_id) if body.return_tokens_as_token_ids else token_texts
         self._echoed_text, self._includes_reasoning = body.echoed_text(), body.include_reasoning
         self.has_empty_chunks = options.prompt_logprobs is None
-        self._writers: dict[int, MessageWriter] = {}
+        self._writers: dict[int, ChatMessageWriter] = {}
 
     def whole(self, choice: Choice) -> dict[str, Any]:
         message = self._writer(choice).whole()
@@ -135,9 +135,9 @@ class ChatWriter:
         count = sum(writer.reasoning_tokens for writer in self._writers.values())
         return {"completion_tokens_details": {"reasoning_tokens": count}}
 
-    def _writer(self, part: Choice) -> MessageWriter:
+    def _writer(self, part: Choice) -> ChatMessageWriter:
         if part.is_first:
-            self._writers[part.number] = MessageWriter(
+            self._writers[part.number] = ChatMessageWriter(
                 part, self._echoed_text, self._includes_reasoning
             )
         return self._writers[part.number]
@@ -153,9 +153,9 @@ class ChatWriter:
         return details
 
 
-async def reply(request: Request, service: Service, body: ChatCompletionRequest) -> Response:
+async def answer_chat(request: Request, service: Service, body: ChatCompletionRequest) -> Response:
     def make_writer(options: Options) -> ChatWriter:
         return ChatWriter(body, options, service.chat_token_texts, service.tokenizer.token_bytes)
 
     starting = service.start([body.chat(body.messages)], body.options())
-    return await respond(request, service, body, starting, make_writer)
+    return await respond_with_choices(request, service, body, starting, make_writer)

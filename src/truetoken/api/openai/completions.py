@@ -8,7 +8,7 @@ from pydantic import ConfigDict, Field, SkipValidation
 
 from truetoken.api.common.fields import GenerationFields
 from truetoken.api.common.logprobs import completion_logprobs, prompt_logprobs
-from truetoken.api.openai.envelope import finish_fields, respond
+from truetoken.api.openai.envelope import finish_fields, respond_with_choices
 from truetoken.errors import InvalidRequestError
 from truetoken.service import Choice, Options, PromptInput, Service
 from truetoken.text.token_texts import TokenTexts, spell_id
@@ -75,7 +75,7 @@ class CompletionWriter:
         return {}
 
 
-async def reply(
+async def answer_completion(
     request: Request,
     service: Service,
     body: CompletionRequest,
@@ -85,4 +85,4 @@ async def reply(
         return writer_type(body, options, service.completion_token_texts)
 
     starting = service.start(body.inputs(), body.options(), _DEFAULTS)
-    return await respond(request, service, body, starting, make_writer)
+    return await respond_with_choices(request, service, body, starting, make_writer)

@@ -58,7 +58,7 @@ def finish_fields(choice: Choice) -> dict[str, Any]:
     }
 
 
-async def respond(
+async def respond_with_choices(
     request: Request,
     service: Service,
     body: GenerationFields,
@@ -117,7 +117,7 @@ class _Chunks:
     async def events(self, pending: PendingCall) -> AsyncGenerator[bytes, None]:
         try:
             with field_names(self._body.field_names()):
-                call = self._call = await pending.admitted()
+                call = self._call = await pending.accepted()
                 writer = self._writer = self._make_writer(call.prepared.options)
                 self._head = _head(self._service, self._body, call, writer)
                 if writer.has_empty_chunks:

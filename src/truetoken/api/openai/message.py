@@ -6,7 +6,7 @@ from truetoken.chat.parts import CallPart
 from truetoken.service import Choice
 
 
-class MessageWriter:
+class ChatMessageWriter:
     """Writes one choice, from its first part on."""
 
     def __init__(self, first: Choice, echoed_text: str, includes_reasoning: bool) -> None:

@@ -15,12 +15,12 @@ def router(models: ServedModels, reader: BodyReader) -> APIRouter:
     async def create_completion(request: Request) -> Response:
         """Continues or scores one prompt or many, given as text or as token ids."""
         body = await reader.read(request, completions.CompletionRequest)
-        return await completions.reply(request, models.resolve(body.model), body)
+        return await completions.answer_completion(request, models.resolve(body.model), body)
 
     @routes.post("/v1/chat/completions", openapi_extra=takes(chat.ChatCompletionRequest))
     async def create_chat_completion(request: Request) -> Response:
         """Replies to a history of messages."""
         body = await reader.read(request, chat.ChatCompletionRequest)
-        return await chat.reply(request, models.resolve(body.model, can_chat), body)
+        return await chat.answer_chat(request, models.resolve(body.model, can_chat), body)
 
     return routes

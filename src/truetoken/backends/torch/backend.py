@@ -7,10 +7,10 @@ import torch
 import transformers
 
 from truetoken.backends.torch import devices, limits, probe
-from truetoken.backends.torch.failures import loading, report
+from truetoken.backends.torch.failures import guarded_load, report_step_failure
 from truetoken.backends.torch.pretrained import load_model
 from truetoken.backends.torch.sampling import read_on_device
-from truetoken.batch import Batch, LogitsQuery, LogitsResult, ModelShape, Store
+from truetoken.batch import Batch, CacheStore, LogitsQuery, LogitsResult, ModelShape
 from truetoken.checkpoints.checkpoint import Checkpoint
 from truetoken.config import EngineConfig
 from truetoken.errors import setting
@@ -30,15 +30,15 @@ class TorchBackend:
         self._kernels = kernels
         self._use_threads()
         dtype = {"float32": torch.float32, "bfloat16": torch.bfloat16}[config.dtype]
-        with loading(f"transformers cannot load {checkpoint.name}"):
+        with guarded_load(f"transformers cannot load {checkpoint.name}"):
             self.device = devices.open_device(config.device)
             trusted = config.trust_remote_code
             model = load_model(checkpoint, self.device, dtype, trust_remote_code=trusted)
         self.weight_bytes: int = model.get_memory_footprint()  # type: ignore[no-untyped-call]
         logger.info("Trying which way of running the model gives its own numbers")
-        with loading(f"transformers cannot run {checkpoint.name}"), torch.inference_mode():
-            default_context, max_context = limits.context_limits(model)
-            choice = probe.choose(model, dtype, max_context)
+        with guarded_load(f"transformers cannot run {checkpoint.name}"), torch.inference_mode():
+            default_context, max_context = limits.model_context_limits(model)
+            choice = probe.choose_executor(model, dtype, max_context)
             self.shape = ModelShape(
                 vocab_size=choice.vocab_size,
                 max_context=max_context,
@@ -46,7 +46,7 @@ class TorchBackend:
                 hidden_size=choice.hidden_size,
                 num_layers=choice.num_layers,
                 block_bytes=choice.executor.measure_block(),
-                decoder_start_id=limits.decoder_start_id(model, choice.vocab_size),
+                decoder_start_id=limits.model_decoder_start_id(model, choice.vocab_size),
                 paged=choice.executor.paged,
                 discards=False,
             )
@@ -62,8 +62,8 @@ class TorchBackend:
 
     def allocate(self, num_pages: Sequence[int], *, max_rows: int) -> None:
         failure = f"cannot allocate the cache; see {setting('kv_cache_memory')}"
-        with loading(failure), torch.inference_mode():
-            self._executor.allocate(num_pages[Store.BLOCKS])
+        with guarded_load(failure), torch.inference_mode():
+            self._executor.allocate(num_pages[CacheStore.BLOCKS])
 
     def run(self, batch: Batch) -> list[LogitsResult]:
         self._use_threads()
@@ -78,7 +78,7 @@ class TorchBackend:
             results.insert(index, LogitsResult(0, None))
         return results
 
-    def discard(self, store: Store, pages: Sequence[int]) -> None:
+    def discard(self, store: CacheStore, pages: Sequence[int]) -> None:
         """The cache is one tensor for each layer, which cannot shrink."""
 
     def forget(self, sequence: int) -> None:
@@ -94,7 +94,7 @@ class TorchBackend:
             )
         except Exception as error:
             if len(queries) == 1:
-                return [LogitsResult(0, None, report(error))]
+                return [LogitsResult(0, None, report_step_failure(error))]
         middle = len(queries) // 2
         return self._read(hidden[:middle], queries[:middle]) + self._read(
             hidden[middle:], queries[middle:]

@@ -16,14 +16,14 @@ _TERMINAL_STYLE = re.compile(r"\x1b\[[0-9;]*m")
 _MAX_CHARS = 400
 
 
-def one_line(error: Exception) -> str:
+def describe_error(error: Exception) -> str:
     text = " ".join(_TERMINAL_STYLE.sub("", str(error)).split())
     if len(text) > _MAX_CHARS:
         text = text[:_MAX_CHARS] + "..."
     return f"{type(error).__name__}: {text}" if text else type(error).__name__
 
 
-def report(error: Exception) -> str:
+def report_step_failure(error: Exception) -> str:
     """Logs an error that ends one sequence, and returns what its caller is told.
 
     Some errors leave CUDA unusable. Those are raised again here, and stop the engine.
@@ -35,7 +35,7 @@ def report(error: Exception) -> str:
 
 
 @contextmanager
-def loading(failure: str) -> Iterator[None]:
+def guarded_load(failure: str) -> Iterator[None]:
     """Keeps transformers' reports off the log, and turns any error into a LoadError."""
     verbosity, had_bars = their_logging.get_verbosity(), their_logging.is_progress_bar_enabled()
     their_logging.set_verbosity(logging.CRITICAL)
@@ -45,7 +45,7 @@ def loading(failure: str) -> Iterator[None]:
     except (LoadError, MemoryError):
         raise
     except Exception as error:  # a model's code may raise anything
-        raise LoadError(f"{failure}: {one_line(error)}") from error
+        raise LoadError(f"{failure}: {describe_error(error)}") from error
     finally:
         their_logging.set_verbosity(verbosity)
         if had_bars:

@@ -19,7 +19,7 @@ _LENGTH_KEYS = (
 _OPEN_DEFAULT, _OPEN_MAX = 2048, 1 << 17
 
 
-def context_limits(model: PreTrainedModel) -> tuple[int, int]:
+def model_context_limits(model: PreTrainedModel) -> tuple[int, int]:
     """The default context, and the most that may be asked for."""
     config = model.config
     text = config.get_text_config(decoder=True)
@@ -32,7 +32,7 @@ def context_limits(model: PreTrainedModel) -> tuple[int, int]:
     return limits.context_limits(context, _rotary_settings(text))
 
 
-def decoder_start_id(model: PreTrainedModel, vocab_size: int) -> int | None:
+def model_decoder_start_id(model: PreTrainedModel, vocab_size: int) -> int | None:
     """None for a decoder-only model."""
     if not model.config.is_encoder_decoder:
         return None

@@ -19,7 +19,7 @@ from transformers.utils.generic import ModelOutput
 from truetoken.batch import Span
 
 
-class Body(NamedTuple):
+class Backbone(NamedTuple):
     module: torch.nn.Module
     output_type: type[ModelOutput]
 
@@ -34,7 +34,7 @@ class _BodyReturned(BaseException):
 class Network:
     """With no `body`, the logits stand in for the hidden states and the head does nothing."""
 
-    def __init__(self, model: PreTrainedModel, body: Body | None = None) -> None:
+    def __init__(self, model: PreTrainedModel, body: Backbone | None = None) -> None:
         self.model = model
         self.body = body
         self.device = model.device
@@ -122,13 +122,13 @@ class Network:
         raise RuntimeError("the model did not call its body")
 
 
-def find_body(model: PreTrainedModel, inputs: dict[str, Any]) -> Body | None:
+def find_backbone(model: PreTrainedModel, inputs: dict[str, Any]) -> Backbone | None:
     """The last module to return a `last_hidden_state` in a forward pass."""
     bodies = []
 
     def note(module: torch.nn.Module, args: object, output: object) -> None:
         if isinstance(output, ModelOutput) and "last_hidden_state" in output:
-            bodies.append(Body(module, type(output)))
+            bodies.append(Backbone(module, type(output)))
 
     hooks = [
         module.register_forward_hook(note) for module in model.modules() if module is not model

@@ -11,7 +11,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from truetoken.backends.torch.attention import Group, Visibility, attend, plan_groups
 from truetoken.backends.torch.executor import Outcome, positions_of, slots_of
-from truetoken.backends.torch.failures import report
+from truetoken.backends.torch.failures import report_step_failure
 from truetoken.backends.torch.network import Network
 from truetoken.batch import BLOCK_SIZE, Batch, Copy, Span
 
@@ -140,7 +140,7 @@ class PagedExecutor:
             if not self._recovers:
                 raise
             if len(spans) == len(spans[0].token_ids) == 1:
-                failed[spans[0].sequence] = report(error)
+                failed[spans[0].sequence] = report_step_failure(error)
                 return
         # Outside the handler, whose traceback holds the failed pass's tensors.
         for half in _halves(spans):

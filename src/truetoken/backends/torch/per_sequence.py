@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from truetoken.backends.torch.executor import Outcome, positions_of, slots_of
-from truetoken.backends.torch.failures import report
+from truetoken.backends.torch.failures import report_step_failure
 from truetoken.backends.torch.network import Network
 from truetoken.batch import BLOCK_SIZE, Batch, Span
 
@@ -89,7 +89,7 @@ class PerSequenceExecutor:
             except Exception as error:
                 if not self._recovers:
                     raise
-                batch.failed[span.sequence] = report(error)
+                batch.failed[span.sequence] = report_step_failure(error)
         rows = [found[query.slot] for query in batch.queries if query.slot in found]
         lost = [index for index, query in enumerate(batch.queries) if query.slot not in found]
         return Outcome(torch.stack(rows) if rows else torch.empty(0), lost)

@@ -13,8 +13,8 @@ from torch import Tensor
 from transformers import PreTrainedModel
 
 from truetoken.backends.torch.executor import Executor, positions_of, slots_of
-from truetoken.backends.torch.failures import one_line
-from truetoken.backends.torch.network import Network, find_body
+from truetoken.backends.torch.failures import describe_error
+from truetoken.backends.torch.network import Network, find_backbone
 from truetoken.backends.torch.paged import PagedExecutor, UnpageableError, obstacle_to_paging
 from truetoken.backends.torch.per_sequence import Feeding, PerSequenceExecutor
 from truetoken.batch import Batch, LogitsQuery, Span
@@ -43,7 +43,7 @@ class _Way(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Choice:
+class ProbeResult:
     network: Network
     executor: Executor
     vocab_size: int
@@ -52,7 +52,7 @@ class Choice:
     why_not_paged: str | None
 
 
-def choose(model: PreTrainedModel, dtype: torch.dtype, max_context: int) -> Choice:
+def choose_executor(model: PreTrainedModel, dtype: torch.dtype, max_context: int) -> ProbeResult:
     """Call it in inference mode. Raises LoadError if the model cannot generate at all."""
     bounds = _BOUNDS[dtype]
     try:
@@ -82,7 +82,7 @@ def choose(model: PreTrainedModel, dtype: torch.dtype, max_context: int) -> Choi
         executor = PerSequenceExecutor(network, way.feeding, prepared=way.prepared)
         obstacle = obstacle or trial.failures.get(_Way(), "packed batches gave other logits")
     vocab_size = trial.expected[0].shape[-1]
-    return Choice(
+    return ProbeResult(
         network=network,
         executor=executor,
         vocab_size=vocab_size,
@@ -117,7 +117,7 @@ class _Trial:
     def split(self) -> Network:
         """The model in two halves, if its head treats each row alone; otherwise whole."""
         model, tokens = self._whole.model, self._tokens[1]
-        network = Network(model, find_body(model, self._inputs(1, tokens)))
+        network = Network(model, find_backbone(model, self._inputs(1, tokens)))
         try:
             encoded = network.encode(self._sources[1]) if network.is_encoder_decoder else {}
             hidden, _ = network.hidden_states(tokens, use_cache=False, **encoded)
@@ -149,7 +149,7 @@ class _Trial:
             except Exception as reason:
                 is_known = isinstance(reason, UnpageableError)
                 self.failures[way] = str(reason) if is_known else "packed batches failed a trial"
-                logger.debug("%s fails with %s", way, one_line(reason))
+                logger.debug("%s fails with %s", way, describe_error(reason))
                 continue
             logger.debug("%s has an error of %.1e", way, error)
             if error <= self._bounds.surely_rounding:

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import transformers
 
-from truetoken.backends.torch.failures import loading
+from truetoken.backends.torch.failures import guarded_load
 from truetoken.checkpoints.checkpoint import Checkpoint
 from truetoken.errors import LoadError
 from truetoken.text.tokenizer import Tokenizer
@@ -16,7 +16,7 @@ def convert_tokenizer(checkpoint: Checkpoint, *, trust_remote_code: bool) -> Tok
     failure = f"{checkpoint.name} has no tokenizer.json, and transformers cannot make one"
     if trust_remote_code:
         checkpoint.fetch_for_transformers(trust_remote_code=True)
-    with loading(failure), tempfile.TemporaryDirectory() as folder:
+    with guarded_load(failure), tempfile.TemporaryDirectory() as folder:
         theirs = transformers.AutoTokenizer.from_pretrained(
             checkpoint.folder, trust_remote_code=trust_remote_code
         )

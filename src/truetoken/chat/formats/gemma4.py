@@ -6,11 +6,11 @@ from typing import Any
 
 from truetoken.chat import literals
 from truetoken.chat.calls import CallCollector
-from truetoken.chat.format import Arguments, CallFormat, ReasoningFormat
+from truetoken.chat.formats.base import Arguments, CallFormat, ReasoningFormat
 from truetoken.chat.messages import ToolCall
 from truetoken.chat.scanner import Reading, Scanner, Sink
 from truetoken.chat.tools import NAME_CHARACTERS
-from truetoken.grammar.alternatives import Node
+from truetoken.grammar.alternatives import SchemaNode
 from truetoken.grammar.syntax import Syntax
 from truetoken.grammar.writer import SOME_SPACE, GrammarWriter, SyntaxWriter, quote, spaced
 
@@ -87,7 +87,7 @@ def _written(value: Any) -> str:
 
 
 class _Arguments(Syntax):
-    def arguments(self, node: Node) -> str:
+    def arguments(self, node: SchemaNode) -> str:
         return f'"{{" {self.members(_in_key_order(node), ("", ":"), self._value, ",")} "}}"'
 
     def key(self, name: str) -> str:
@@ -98,7 +98,7 @@ class _Arguments(Syntax):
             json.dumps(schema), lambda: " | ".join(map(self._case, self.cases(schema)))
         )
 
-    def _case(self, node: Node) -> str:
+    def _case(self, node: SchemaNode) -> str:
         match node["type"]:
             case "string":
                 return self.terminal(
@@ -113,7 +113,7 @@ class _Arguments(Syntax):
         return self.json(node)
 
 
-def _in_key_order(node: Node) -> Node:
+def _in_key_order(node: SchemaNode) -> SchemaNode:
     """The template sorts keys, so the model has learned to; another order would skip some."""
     properties = node.get("properties", {})
     return node | {

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from truetoken.chat import json_calls
 from truetoken.chat.calls import CallCollector, CallStyle
-from truetoken.chat.format import Arguments, CallFormat, ReasoningFormat
+from truetoken.chat.formats.base import Arguments, CallFormat, ReasoningFormat
 from truetoken.chat.messages import ToolCall
 from truetoken.chat.scanner import Reading, Scanner
 from truetoken.grammar.writer import GrammarWriter, spaced

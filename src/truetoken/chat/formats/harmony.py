@@ -11,7 +11,7 @@ from itertools import groupby, zip_longest
 
 from truetoken.chat import json_calls
 from truetoken.chat.calls import CallCollector, CallStyle
-from truetoken.chat.format import Arguments, CallFormat, ReasoningFormat
+from truetoken.chat.formats.base import Arguments, CallFormat, ReasoningFormat
 from truetoken.chat.messages import Message, ToolCall
 from truetoken.chat.scanner import Reading, Scanner, Sink
 from truetoken.chat.tools import NAME_CHARACTERS

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from truetoken.chat import json_calls
 from truetoken.chat.calls import CallCollector
-from truetoken.chat.format import Arguments, CallFormat, ReasoningFormat
+from truetoken.chat.formats.base import Arguments, CallFormat, ReasoningFormat
 from truetoken.chat.messages import Message, ToolCall
 from truetoken.chat.scanner import Reading, Scanner
 from truetoken.chat.tools import NAME_CHARACTERS

@@ -6,11 +6,11 @@ from typing import Any
 
 from truetoken.chat import literals
 from truetoken.chat.calls import CallCollector
-from truetoken.chat.format import Arguments, CallFormat
+from truetoken.chat.formats.base import Arguments, CallFormat
 from truetoken.chat.messages import ToolCall
 from truetoken.chat.scanner import Reading, Scanner
 from truetoken.chat.tools import NAME_CHARACTERS
-from truetoken.grammar.alternatives import Node
+from truetoken.grammar.alternatives import SchemaNode
 from truetoken.grammar.syntax import Syntax
 from truetoken.grammar.writer import SOME_SPACE, GrammarWriter, SyntaxWriter, in_any_space, spaced
 
@@ -119,7 +119,7 @@ class Olmo3(Pythonic):
 
 
 class _Keywords(Syntax):
-    def arguments(self, node: Node) -> str:
+    def arguments(self, node: SchemaNode) -> str:
         return f'{self.members(node, ("", "="), self._value, ", ")} ")"'
 
     def key(self, name: str) -> str:

@@ -10,13 +10,13 @@ from contextlib import suppress
 from typing import Any
 
 from truetoken.chat.calls import CallCollector
-from truetoken.chat.format import Arguments, CallFormat
+from truetoken.chat.formats.base import Arguments, CallFormat
 from truetoken.chat.formats.hermes import END_RESULT, RESULT
 from truetoken.chat.literals import escaped, python_as_json
 from truetoken.chat.messages import ToolCall
 from truetoken.chat.scanner import MalformedError, Reading, Scanner, Sink
 from truetoken.chat.tools import NAME_CHARACTERS
-from truetoken.grammar.alternatives import Node
+from truetoken.grammar.alternatives import SchemaNode
 from truetoken.grammar.syntax import Syntax
 from truetoken.grammar.writer import GrammarWriter, SyntaxWriter, quote, spaced
 
@@ -202,7 +202,7 @@ def _as_json(text: str, types: set[str]) -> str:
 
 
 class _Parameters(Syntax):
-    def arguments(self, node: Node) -> str:
+    def arguments(self, node: SchemaNode) -> str:
         members = self.members(node, (_PARAMETER, ">\n"), self._value, "")
         return f"{members} {quote(_END_FUNCTION)}"
 

@@ -76,7 +76,7 @@ def matching(files: Collection[str], tag: str | None) -> dict[str, list[str]]:
     return {n: p for n, p in models.items() if words.search(_PART.sub("", p[0]).lower())}
 
 
-def choose(source: str, sizes: Mapping[str, int], tag: str | None) -> list[str]:
+def choose_gguf(source: str, sizes: Mapping[str, int], tag: str | None) -> list[str]:
     """The parts of the one model meant, among files of these sizes. Raises LoadError."""
     found = matching(sizes, tag)
     if len(found) == 1:

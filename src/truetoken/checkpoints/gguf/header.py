@@ -13,7 +13,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from truetoken.checkpoints.files import Stamp, check_length, reading
-from truetoken.checkpoints.gguf.tensor_types import TYPES, GgufTensor
+from truetoken.checkpoints.gguf.tensor_types import TENSOR_TYPES, GgufTensor
 from truetoken.errors import LoadError, UnsupportedModelError
 
 MAGIC = b"GGUF"
@@ -188,9 +188,9 @@ def _read_entry(reader: _Reader) -> tuple[int, str, tuple[int, ...], str, int]:
     name = reader.name()
     shape = tuple(reversed([reader.scalar("Q") for _ in range(reader.count(4, "I"))])) or (1,)
     number, offset = reader.scalar("I"), reader.scalar("Q")
-    if number not in TYPES:
+    if number not in TENSOR_TYPES:
         raise UnsupportedModelError(f"{reader.path}: tensor {name} has the unknown type {number}")
-    encoding, block_size, block_bytes = TYPES[number]
+    encoding, block_size, block_bytes = TENSOR_TYPES[number]
     if 0 in shape or shape[-1] % block_size:
         reader.damaged(f"tensor {name} has shape {list(shape)}, which {encoding} cannot hold")
     return offset, name, shape, encoding, math.prod(shape) // block_size * block_bytes

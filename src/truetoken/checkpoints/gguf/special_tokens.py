@@ -8,7 +8,13 @@ from typing import Any
 from truetoken.checkpoints.gguf.metadata import Metadata
 from truetoken.text.infill import INFILL_TOKENS
 
-ROLES = {"bos": "bos", "eos": "eos", "unk": "unknown", "pad": "padding", "sep": "seperator"}
+GGUF_TOKEN_ROLES = {
+    "bos": "bos",
+    "eos": "eos",
+    "unk": "unknown",
+    "pad": "padding",
+    "sep": "seperator",
+}
 # The file has one EOS id, where generation_config.json had several. These control tokens were
 # the others, in the families that have them.
 _USUAL_ENDS = {
@@ -46,7 +52,7 @@ class SpecialTokens:
         self._tokens: list[bytes] | None = tokens if isinstance(tokens, list) else None
 
     def id_of(self, role: str) -> int | None:
-        keys, key = self._keys, f"{ROLES.get(role, role)}_token_id"
+        keys, key = self._keys, f"{GGUF_TOKEN_ROLES.get(role, role)}_token_id"
         count = 2**32 if self._tokens is None else len(self._tokens)
         if key in keys:
             if keys.show(key) in ("-1", str(2**32 - 1)):  # llama.cpp's "none"

@@ -11,7 +11,7 @@ from truetoken.kernels.weights import BLOCK_ENCODINGS, SCALAR_ENCODINGS, Weight
 
 # By number: the name, and the weights and the bytes in a block. The `gguf` package has the same
 # table, but importing it would slow every start.
-TYPES = {
+TENSOR_TYPES = {
     0: ("F32", 1, 4),
     1: ("F16", 1, 2),
     2: ("Q4_0", 32, 18),

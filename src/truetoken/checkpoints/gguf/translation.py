@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from truetoken.checkpoints import tensors
+from truetoken.checkpoints.config_terms import FULL, SLIDING
 from truetoken.checkpoints.gguf import yarn
 from truetoken.checkpoints.gguf.header import Header
 from truetoken.checkpoints.gguf.metadata import Metadata
@@ -16,7 +17,6 @@ from truetoken.checkpoints.tensors import Tensor
 from truetoken.errors import LoadError
 
 Config = dict[str, Any]
-FULL, SLIDING = "full_attention", "sliding_attention"
 
 _MAX_LAYERS = _MAX_EXPERTS = 4096
 _EXPERT = ("gate_proj", "up_proj", "down_proj")
@@ -34,7 +34,7 @@ LLAMA_LAYER = {
     "ffn_up": "mlp.up_proj",
     "ffn_down": "mlp.down_proj",
 }
-QK_NORMS = {"attn_q_norm": "self_attn.q_norm", "attn_k_norm": "self_attn.k_norm"}
+QK_NORM_NAMES = {"attn_q_norm": "self_attn.q_norm", "attn_k_norm": "self_attn.k_norm"}
 
 
 class Translation:
@@ -185,7 +185,7 @@ class Translation:
             if fused := self.unused.pop(f"blk.{index}.attn_qkv{suffix}", None):
                 queries = query_copies * self.shape(f"blk.{index}.attn_output.weight")[-1]
                 keys = (fused.shape[0] - queries) // 2
-                parts = tensors.split(fused, [queries, keys, keys])
+                parts = tensors.split_rows(fused, [queries, keys, keys])
                 for name, part in zip(QKV, parts, strict=True):
                     self.unused[f"blk.{index}.{name}{suffix}"] = part
 
@@ -193,7 +193,9 @@ class Translation:
         """In each layer that has it, replaces a weight by parts with so many rows."""
         for index in range(self.num_layers):
             if tensor := self.unused.pop(f"blk.{index}.{fused}.weight", None):
-                for name, part in zip(parts, tensors.split(tensor, [*parts.values()]), strict=True):
+                for name, part in zip(
+                    parts, tensors.split_rows(tensor, [*parts.values()]), strict=True
+                ):
                     self.unused[f"blk.{index}.{name}.weight"] = part
 
     def experts(
@@ -210,7 +212,7 @@ class Translation:
             if tensor := self.unused.pop(f"blk.{index}.ffn_{stack}_exps.{suffix}", None):
                 for number, expert in enumerate(tensors.unstack(tensor, count)):
                     shares = len(stacks[stack])
-                    parts = tensors.split(expert, [expert.shape[0] // shares] * shares)
+                    parts = tensors.split_rows(expert, [expert.shape[0] // shares] * shares)
                     for name, part in zip(stacks[stack], parts, strict=True):
                         self.tensors[f"model.layers.{index}.{module}.{number}.{name}.{suffix}"] = (
                             part

@@ -15,7 +15,7 @@ from truetoken.checkpoints.gguf.duplicates import rename_duplicates
 from truetoken.checkpoints.gguf.header import Header
 from truetoken.checkpoints.gguf.metadata import Metadata
 from truetoken.checkpoints.gguf.pre_tokenizers import SPLITTINGS
-from truetoken.checkpoints.gguf.special_tokens import ROLES, Kind, SpecialTokens
+from truetoken.checkpoints.gguf.special_tokens import GGUF_TOKEN_ROLES, Kind, SpecialTokens
 from truetoken.errors import LoadError, setting
 from truetoken.text.files import set_to_encode_whole
 from truetoken.text.tokenizer import Tokenizer
@@ -55,7 +55,7 @@ class Vocabulary:
             self._refuse(f"its tokenizer is damaged ({' '.join(str(error).split()):.200})")
         roles = {
             f"{role}_token": token
-            for role in ROLES
+            for role in GGUF_TOKEN_ROLES
             if (token_id := self.special.id_of(role)) is not None
             if (token := backend.id_to_token(token_id))
         }

@@ -6,6 +6,7 @@ factor, and vLLM's `attn_factor` multiplies it. Converters write either value un
 
 import math
 
+from truetoken.checkpoints.config_terms import yarn_magnitude
 from truetoken.checkpoints.gguf.metadata import Metadata
 from truetoken.errors import UnsupportedModelError
 
@@ -14,7 +15,7 @@ _CONVERTED, _MULTIPLIER = "rope.scaling.yarn_attn_factor", "rope.scaling.attn_fa
 
 def attention_scale(keys: Metadata, factor: float, repairs: list[str]) -> dict[str, float]:
     """The entry of `rope_parameters` that holds the scale, in the sense that was meant."""
-    derived = 0.1 * math.log(factor) + 1 if factor > 1 else 1.0
+    derived = yarn_magnitude(factor)
     if (multiplier := keys.number(_MULTIPLIER, 1)) != 1:
         if _CONVERTED in keys:
             keys.unsupported(_MULTIPLIER)

@@ -3,8 +3,8 @@
 from collections.abc import Hashable, Sequence
 from itertools import accumulate
 
-from truetoken.batch import BLOCK_SIZE, Batch, Copy, Span, Store
-from truetoken.engine.cache.blocks import Block, Node, PrefixTree, blocks_for
+from truetoken.batch import BLOCK_SIZE, Batch, CacheStore, Copy, Span
+from truetoken.engine.cache.blocks import Block, PrefixNode, PrefixTree, blocks_for
 from truetoken.engine.cache.recurrent import Home, RecurrentState
 from truetoken.engine.cache.window import WINDOW, WindowTable, first_seen
 from truetoken.types import TokenScore
@@ -79,7 +79,7 @@ class BlockTable:
             return True
         end = min(num_tokens, self.num_computed + max_rows)
         num_blocks = max(0, blocks_for(num_tokens) - len(self._blocks))
-        missing = num_blocks * self._pool.page_bytes[Store.BLOCKS]
+        missing = num_blocks * self._pool.page_bytes[CacheStore.BLOCKS]
         if self._window:
             missing += self._window.bytes_missing(end)
         if self._state:
@@ -152,7 +152,7 @@ class BlockTable:
             self._blocks.pop().release()
         self._root.release()
 
-    def _node_before(self, index: int) -> Node:
+    def _node_before(self, index: int) -> PrefixNode:
         return self._blocks[index - 1] if index else self._root
 
     def _home_of(self, position: int) -> Home:

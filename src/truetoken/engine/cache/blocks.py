@@ -7,7 +7,7 @@ from bisect import bisect_left, insort
 from collections.abc import Hashable, Sequence
 from operator import attrgetter
 
-from truetoken.batch import BLOCK_SIZE, Store
+from truetoken.batch import BLOCK_SIZE, CacheStore
 from truetoken.engine.cache.pages import Page, PagePool
 from truetoken.engine.cache.scores import ScoreCache
 
@@ -39,7 +39,7 @@ class PrefixTree:
         return root
 
 
-class Node:
+class PrefixNode:
     def __init__(self, tree: PrefixTree) -> None:
         self.tree = tree
         self.children: list[Block] = []  # sorted by their tokens
@@ -74,7 +74,7 @@ class Node:
             page.evict()
 
 
-class Root(Node):
+class Root(PrefixNode):
     def __init__(self, tree: PrefixTree, key: Hashable) -> None:
         super().__init__(tree)
         self.key = key
@@ -90,23 +90,23 @@ class Root(Node):
             del self.tree.roots[self.key]
 
 
-class Block(Node, Page):
+class Block(PrefixNode, Page):
     """Whoever holds a block holds its ancestors too, and releases it before them.
 
     So the least recently held block is always a leaf.
     """
 
     def __init__(self, tree: PrefixTree) -> None:
-        Node.__init__(self, tree)
-        Page.__init__(self, tree.pool, Store.BLOCKS)
-        self.parent: Node | None = None  # None until it is published
+        PrefixNode.__init__(self, tree)
+        Page.__init__(self, tree.pool, CacheStore.BLOCKS)
+        self.parent: PrefixNode | None = None  # None until it is published
         self.tokens: tuple[int, ...] = ()
 
     @property
     def is_cached(self) -> bool:
         return self.parent is not None
 
-    def publish(self, parent: Node, tokens: tuple[int, ...]) -> None:
+    def publish(self, parent: PrefixNode, tokens: tuple[int, ...]) -> None:
         """Offers its first rows to others. `tokens` extend those it had."""
         self._unlink()
         self.parent, self.tokens = parent, tokens

@@ -70,7 +70,7 @@ class Cache:
     def span(self, sequence: SequenceState, token_ids: list[int], num_drafts: int = 0) -> Span:
         """For the tokens that follow those which it has committed."""
         table, start = sequence.table, sequence.table.num_computed
-        if not sequence.opened:
+        if not sequence.prefill_done:
             end = start + len(token_ids)
             forks = self._waiting.forks(sequence.cache_key, sequence.tokens, start, end)
             table.resume_points.update(forks)

@@ -8,7 +8,7 @@ import weakref
 from collections import OrderedDict
 from collections.abc import Hashable
 
-from truetoken.batch import Backend, Store
+from truetoken.batch import Backend, CacheStore
 
 
 class MemoryBudget:
@@ -20,8 +20,8 @@ class MemoryBudget:
         self.pools: list[PagePool] = []
         self.in_use = 0
         # Least recently held first. Pages that are unlikely to be reused are evicted before others.
-        self.unlikely: OrderedDict[Page, None] = OrderedDict()
-        self.likely: OrderedDict[Page, None] = OrderedDict()
+        self.low_priority: OrderedDict[Page, None] = OrderedDict()
+        self.high_priority: OrderedDict[Page, None] = OrderedDict()
 
     def trim(self) -> None:
         """Gives back what passes the idle limit."""
@@ -32,7 +32,7 @@ class MemoryBudget:
     def free_a_page(self) -> None:
         """Discards an empty page or, if there is none, makes one."""
         if not any(pool.discard_a_page() for pool in self.pools):
-            next(iter(self.unlikely or self.likely)).evict()
+            next(iter(self.low_priority or self.high_priority)).evict()
 
 
 class PagePool:
@@ -44,11 +44,11 @@ class PagePool:
         self.budget, self.reserved = budget, reserved
         self.page_bytes = backend.shape.page_bytes
         self.held = 0  # bytes
-        self.empty: list[list[int]] = [[] for _ in Store]
-        self._discarded: list[list[int]] = [[] for _ in Store]
-        self._num_touched = [0 for _ in Store]  # later ids have never been used
+        self.empty: list[list[int]] = [[] for _ in CacheStore]
+        self._discarded: list[list[int]] = [[] for _ in CacheStore]
+        self._num_touched = [0 for _ in CacheStore]  # later ids have never been used
         # Pages that the next batch copies from, and whether each is to be discarded after it.
-        self._copied: dict[tuple[Store, int], bool] = {}
+        self._copied: dict[tuple[CacheStore, int], bool] = {}
         budget.pools.append(self)
 
     @property
@@ -68,7 +68,7 @@ class PagePool:
         taken = sum(max(p.held, p.reserved) for p in self.budget.pools if p is not self)
         return self.budget.capacity - taken - self.held
 
-    def take(self, store: Store) -> int:
+    def take(self, store: CacheStore) -> int:
         """There must be room."""
         size, empty, budget = self.page_bytes[store], self.empty[store], self.budget
         while not empty and budget.in_use + size > budget.capacity:
@@ -87,7 +87,7 @@ class PagePool:
 
     def discard_a_page(self) -> bool:
         """False if none is empty."""
-        store = next((store for store in Store if self.empty[store]), None)
+        store = next((store for store in CacheStore if self.empty[store]), None)
         if store is None:
             return False
         page = self.empty[store].pop()
@@ -114,9 +114,9 @@ class PagePool:
 class Page:
     """Takes a page from the pool, and holds it."""
 
-    def __init__(self, pool: PagePool, store: Store, *, likely: bool = True) -> None:
+    def __init__(self, pool: PagePool, store: CacheStore, *, high_priority: bool = True) -> None:
         self.pool, self.store, self.id = pool, store, pool.take(store)
-        self.likely = likely  # to be reused; it may change only while the page is held
+        self.high_priority = high_priority  # likely to be reused; may change only while held
         self.holders = 1
         self._home: tuple[dict[Hashable, Page], Hashable] | None = None
 
@@ -163,4 +163,6 @@ class Page:
 
     @property
     def _queue(self) -> "OrderedDict[Page, None]":
-        return self.pool.budget.likely if self.likely else self.pool.budget.unlikely
+        return (
+            self.pool.budget.high_priority if self.high_priority else self.pool.budget.low_priority
+        )

@@ -3,7 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Collection, Hashable
 
-from truetoken.batch import BLOCK_SIZE, Store
+from truetoken.batch import BLOCK_SIZE, CacheStore
 from truetoken.engine.cache.pages import Page, PagePool
 
 # A state is as large as the keys and values of hundreds of tokens, so most positions keep none.
@@ -24,7 +24,7 @@ class RecurrentState:
         self, pool: PagePool, home_of: Callable[[int], Home], position: int, reply_start: int | None
     ) -> None:
         self._pool = pool
-        self._size = pool.page_bytes[Store.STATES]
+        self._size = pool.page_bytes[CacheStore.STATES]
         self._home_of = home_of
         self._position = position
         self._reply_start = reply_start
@@ -33,7 +33,7 @@ class RecurrentState:
             home, key = home_of(position)
             self._current = home[key]
             self._current.hold()
-            self._current.likely = True
+            self._current.high_priority = True
         self._reserved: list[Page] = []
         self._saved: dict[int, Page] = {}  # by position; written by spans, and not yet committed
         self._snapshots: list[Page] = []
@@ -50,7 +50,7 @@ class RecurrentState:
 
     def reserve(self, num_drafts: int) -> None:
         while self.bytes_missing(num_drafts):
-            self._reserved.append(Page(self._pool, Store.STATES))
+            self._reserved.append(Page(self._pool, CacheStore.STATES))
 
     def plan(
         self, start: int, end: int, num_drafts: int, resume_points: Collection[int]
@@ -63,7 +63,7 @@ class RecurrentState:
         saves = {}
         for position in sorted({*resume_points, *strides}):
             if start < position < certain and self._pool.room >= self._size:
-                saves[position] = Page(self._pool, Store.STATES)
+                saves[position] = Page(self._pool, CacheStore.STATES)
         for position in range(max(certain, start + 1), end + 1):
             if position == end and certain > start and source and not source.is_cached:
                 saves[position], self._current = source, None
@@ -79,7 +79,7 @@ class RecurrentState:
                 break
             in_reply = self._reply_start is not None and at > self._reply_start
             if at in resume_points or at % _SHORT_STRIDE == 0:
-                page.likely = at in resume_points or at % _LONG_STRIDE == 0 or in_reply
+                page.high_priority = at in resume_points or at % _LONG_STRIDE == 0 or in_reply
                 self._snapshots.append(self._publish(at, page))
             elif at % BLOCK_SIZE == 0 and in_reply:
                 self._publish_recent(at, page)
@@ -100,7 +100,7 @@ class RecurrentState:
             page.refresh()
         if self._current is not None:
             # A text that was only scored is seldom continued, and thousands may come at once.
-            self._current.likely = self._reply_start is not None or self._current.is_cached
+            self._current.high_priority = self._reply_start is not None or self._current.is_cached
             self._publish(self._position, self._current).refresh()
             self._current.release()
 

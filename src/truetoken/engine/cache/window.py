@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from truetoken.batch import BLOCK_SIZE, NO_BLOCK, Copy, Store
+from truetoken.batch import BLOCK_SIZE, NO_BLOCK, CacheStore, Copy
 from truetoken.engine.cache.blocks import Block, blocks_for
 from truetoken.engine.cache.pages import Page, PagePool
 
@@ -44,7 +44,10 @@ class WindowTable:
         return Copy(borrowed.id, self.last.id, num_rows)
 
     def bytes_missing(self, end: int) -> int:
-        return max(0, blocks_for(end) - len(self.ids)) * self._pool.page_bytes[Store.WINDOW_BLOCKS]
+        return (
+            max(0, blocks_for(end) - len(self.ids))
+            * self._pool.page_bytes[CacheStore.WINDOW_BLOCKS]
+        )
 
     def reserve(self, end: int) -> None:
         for index in range(len(self.ids), blocks_for(end)):
@@ -65,7 +68,7 @@ class WindowTable:
         while self._first < first_seen(position, self._window):
             index, page = self._first, self._pages.pop(self._first)
             if any(first_seen(p, self._window) <= index < blocks_for(p) for p in resume_points):
-                page.likely = True
+                page.high_priority = True
                 self._passed.append(page)
             page.release()
             self.ids[index], self._first = NO_BLOCK, index + 1
@@ -74,11 +77,11 @@ class WindowTable:
         for page in self._passed:
             page.refresh()
         for page in self._pages.values():
-            page.likely = True
+            page.high_priority = True
             page.release()
 
     def _new_page(self) -> Page:
-        return Page(self._pool, Store.WINDOW_BLOCKS, likely=False)
+        return Page(self._pool, CacheStore.WINDOW_BLOCKS, high_priority=False)
 
     def _put(self, index: int, page: Page) -> None:
         self._pages[index], self.ids[index] = page, page.id

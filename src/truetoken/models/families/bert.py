@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from truetoken.kernels.program import Activation, Buffer, Floats, Program, split
+from truetoken.kernels.program import Activation, Buffer, Floats, Program, split_columns
 from truetoken.models.families.t5 import relative_buckets
 from truetoken.models.layers.mlp import Mlp
 from truetoken.models.recorder import Recorder
@@ -27,7 +27,7 @@ class MaskedHead:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Layout:
+class EncoderLayout:
     """Module names. The defaults are BERT's."""
 
     layers: str = "encoder.layer"
@@ -42,7 +42,7 @@ class Layout:
     masked_head: MaskedHead = MaskedHead()
 
 
-_ROBERTA = Layout(
+_ROBERTA = EncoderLayout(
     head=("classifier.dense", "Tanh", "classifier.out_proj"),
     masked_head=MaskedHead(
         dense="lm_head.dense",
@@ -58,7 +58,7 @@ _MPNET = replace(
     out="attention.attn.o",
     attention_norm="attention.LayerNorm",
 )
-_DISTILBERT = Layout(
+_DISTILBERT = EncoderLayout(
     layers="transformer.layer",
     qkv=("attention.q_lin", "attention.k_lin", "attention.v_lin"),
     out="attention.out_lin",
@@ -78,7 +78,7 @@ _DISTILBERT = Layout(
 
 @dataclass(frozen=True, kw_only=True)
 class Encoder:
-    layout: Layout
+    layout: EncoderLayout
     vocab_size: int
     hidden_size: int
     num_layers: int
@@ -118,7 +118,7 @@ class Encoder:
         recorder = Recorder(program, stage, weights, self.norm_eps)
         x, summed = recorder.buffer("residual", size), recorder.buffer("summed", size)
         qkv, attended = recorder.buffer("qkv", 3 * size), recorder.buffer("mixed", size)
-        queries, keys, values = split(qkv, size, size, size)
+        queries, keys, values = split_columns(qkv, size, size, size)
         # No later step reads the keys and values, so each layer overwrites the last one's.
         cached = program.kv_layer(self.num_heads, head_size)
         mlp = Mlp(
@@ -200,7 +200,7 @@ def bert(config: Settings) -> Encoder:
     if config.text("position_embedding_type", "absolute") != "absolute":
         config.unsupported("position_embedding_type")
     return Encoder(
-        layout=Layout(),
+        layout=EncoderLayout(),
         vocab_size=config.count("vocab_size", 30522, most=2**30),
         hidden_size=config.count("hidden_size", 768),
         num_layers=config.count("num_hidden_layers", 12, most=MAX_LAYERS),

@@ -4,15 +4,15 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
+from truetoken.checkpoints.config_terms import FULL, SLIDING
 from truetoken.models.decoder import Decoder, Layer
 from truetoken.models.layers.attention import Attention
 from truetoken.models.layers.experts import Experts
 from truetoken.models.layers.mlp import Mlp
-from truetoken.models.recorder import Part
+from truetoken.models.recorder import Sublayer
 from truetoken.models.rotary import read_rotary, rope_settings
 from truetoken.models.settings import MAX_HEAD_SIZE, MAX_LAYERS, Settings
 
-FULL, SLIDING = "full_attention", "sliding_attention"
 QK_NORMS = ("q_norm", "k_norm")
 _MAX_EXPERTS = 1 << 16
 
@@ -66,7 +66,7 @@ def read_experts(
 
 
 def read_decoder(
-    config: Settings, mixers: Iterable[Part], feed_forward: Part | Sequence[Part]
+    config: Settings, mixers: Iterable[Sublayer], feed_forward: Sublayer | Sequence[Sublayer]
 ) -> Decoder:
     """`feed_forward` is one part for all layers, or one for each."""
     config.unsupported_if_set("per_layer_config")

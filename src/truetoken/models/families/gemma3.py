@@ -3,11 +3,10 @@
 import math
 from dataclasses import replace
 
-from truetoken.models.decoder import Decoder, Layout
+from truetoken.checkpoints.config_terms import FULL, SLIDING
+from truetoken.models.decoder import Decoder, DecoderLayout
 from truetoken.models.families.common import (
-    FULL,
     QK_NORMS,
-    SLIDING,
     every,
     layer_types,
     read_attention,
@@ -18,7 +17,7 @@ from truetoken.models.layers.mlp import Mlp
 from truetoken.models.rotary import rope_of_layer_type
 from truetoken.models.settings import Settings
 
-LAYOUT = Layout(
+LAYOUT = DecoderLayout(
     mixer_norms=("input_layernorm", "post_attention_layernorm"),
     feed_forward_norms=("pre_feedforward_layernorm", "post_feedforward_layernorm"),
 )

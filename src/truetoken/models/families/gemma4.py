@@ -3,12 +3,11 @@
 import math
 from dataclasses import dataclass, replace
 
+from truetoken.checkpoints.config_terms import FULL, SLIDING
 from truetoken.kernels.program import Buffer
 from truetoken.models.decoder import Decoder
 from truetoken.models.families.common import (
-    FULL,
     QK_NORMS,
-    SLIDING,
     every,
     layer_types,
     read_attention,
@@ -21,7 +20,7 @@ from truetoken.models.layers.attention import Attention
 from truetoken.models.layers.experts import Experts
 from truetoken.models.layers.mlp import Mlp
 from truetoken.models.layers.per_layer_inputs import PerLayerInputs
-from truetoken.models.recorder import Part, Recorder
+from truetoken.models.recorder import Recorder, Sublayer
 from truetoken.models.rotary import rope_of_layer_type
 from truetoken.models.settings import MAX_HEAD_SIZE, Settings
 
@@ -58,7 +57,7 @@ def gemma4_text(config: Settings) -> Decoder:
     activation = config.activation("hidden_activation", "gelu_pytorch_tanh")
     has_experts = config.flag("enable_moe_block", False)
     mixers: list[Attention] = []
-    parts: list[Part] = []
+    parts: list[Sublayer] = []
     for index, (kind, overrides) in enumerate(zip(kinds, _overrides(config, kinds), strict=True)):
         shares = index >= num_storing
         attention = _attention(config.with_values(**overrides), kind)

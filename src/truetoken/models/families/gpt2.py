@@ -3,12 +3,12 @@
 import math
 from dataclasses import replace
 
-from truetoken.models.decoder import Decoder, Layer, Layout
+from truetoken.models.decoder import Decoder, DecoderLayout, Layer
 from truetoken.models.layers.attention import Attention
 from truetoken.models.layers.mlp import Mlp
 from truetoken.models.settings import MAX_LAYERS, Settings
 
-_LAYOUT = Layout(
+_LAYOUT = DecoderLayout(
     embedding="wte",
     positions="wpe",
     final_norm="ln_f",

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from truetoken.models.decoder import Decoder, Layout
+from truetoken.models.decoder import Decoder, DecoderLayout
 from truetoken.models.families.common import layer_range, read_attention, read_decoder, read_mlp
 from truetoken.models.settings import Settings
 
@@ -30,7 +30,7 @@ def gpt_neox(config: Settings) -> Decoder:
     mlp = replace(mlp, gated=False, up=("dense_h_to_4h",), down="dense_4h_to_h")
     return replace(
         read_decoder(config, [attention for _ in layer_range(config)], mlp),
-        layout=Layout(
+        layout=DecoderLayout(
             embedding="embed_in", final_norm="final_layer_norm", output=("embed_out", "lm_head")
         ),
         norm="layer",

@@ -10,7 +10,7 @@ from truetoken.models.families.common import (
     read_experts,
     read_mlp,
 )
-from truetoken.models.recorder import Part
+from truetoken.models.recorder import Sublayer
 from truetoken.models.settings import Settings
 
 
@@ -32,7 +32,7 @@ def granitemoe(config: Settings) -> Decoder:
     return _granite(config, experts)
 
 
-def _granite(config: Settings, feed_forward: Part) -> Decoder:
+def _granite(config: Settings, feed_forward: Sublayer) -> Decoder:
     attention = read_attention(config, bias=config.flag("attention_bias", False))
     attention = replace(attention, scale=config.number("attention_multiplier", 1))
     return replace(

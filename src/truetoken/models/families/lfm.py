@@ -2,11 +2,10 @@
 
 from dataclasses import replace
 
-from truetoken.models.decoder import Decoder, Layout
+from truetoken.checkpoints.config_terms import FULL, SLIDING
+from truetoken.models.decoder import Decoder, DecoderLayout
 from truetoken.models.families.common import (
-    FULL,
     QK_NORMS,
-    SLIDING,
     layer_range,
     layer_types,
     read_attention,
@@ -16,12 +15,12 @@ from truetoken.models.families.common import (
 )
 from truetoken.models.layers.mlp import Mlp
 from truetoken.models.layers.short_conv import ShortConv
-from truetoken.models.recorder import Part
+from truetoken.models.recorder import Sublayer
 from truetoken.models.rotary import rope_of_layer_type
 from truetoken.models.settings import Settings
 
 _CONV = "conv"
-_LAYOUT = Layout(
+_LAYOUT = DecoderLayout(
     final_norm="embedding_norm",
     mixer_norms=("operator_norm", None),
     feed_forward_norms=("ffn_norm", None),
@@ -64,7 +63,7 @@ def lfm2_moe(config: Settings) -> Decoder:
     )
     mlp = _mlp(config.count("intermediate_size", 7168))
     num_dense = config.count("num_dense_layers", 2, least=0)
-    parts: list[Part] = [mlp if index < num_dense else experts for index in layer_range(config)]
+    parts: list[Sublayer] = [mlp if index < num_dense else experts for index in layer_range(config)]
     return replace(read_decoder(config, _lfm2_mixers(config), parts), layout=_LAYOUT)
 
 
@@ -82,7 +81,7 @@ def lfm3(config: Settings) -> Decoder:
     )
     if not config.has("rope_parameters"):
         config = config.with_values(rope_parameters=_LFM3_ROPE)
-    mixers: dict[str, Part] = {_CONV: _convolution(config)}
+    mixers: dict[str, Sublayer] = {_CONV: _convolution(config)}
     for kind in (FULL, SLIDING):
         rope = rope_of_layer_type(config, kind, config.number("rope_theta"))
         attention = read_attention(config, rope, bias=config.flag("attention_bias", False))
@@ -104,7 +103,7 @@ def _common(config: Settings) -> Settings:
     )
 
 
-def _lfm2_mixers(config: Settings) -> list[Part]:
+def _lfm2_mixers(config: Settings) -> list[Sublayer]:
     norms, layers = ("q_layernorm", "k_layernorm"), layer_range(config)
     attention = replace(read_attention(config), qk_norms=norms, out="out_proj")
     full = config.counts("full_attn_idxs", list(layers))

@@ -1,8 +1,8 @@
 """Mistral: Llama with a sliding window."""
 
+from truetoken.checkpoints.config_terms import SLIDING
 from truetoken.models.decoder import Decoder
 from truetoken.models.families.common import (
-    SLIDING,
     layer_range,
     layer_types,
     read_attention,

@@ -2,11 +2,10 @@
 
 from dataclasses import replace
 
-from truetoken.models.decoder import Decoder, Layout
+from truetoken.checkpoints.config_terms import FULL, SLIDING
+from truetoken.models.decoder import Decoder, DecoderLayout
 from truetoken.models.families.common import (
-    FULL,
     QK_NORMS,
-    SLIDING,
     every,
     layer_range,
     layer_types,
@@ -19,7 +18,7 @@ from truetoken.models.layers.attention import Attention
 from truetoken.models.rotary import rope_of_layer_type, rope_settings
 from truetoken.models.settings import Settings
 
-_LAYOUT = Layout(
+_LAYOUT = DecoderLayout(
     mixer_norms=(None, "post_attention_layernorm"),
     feed_forward_norms=(None, "post_feedforward_layernorm"),
 )

@@ -2,11 +2,10 @@
 
 from dataclasses import replace
 
+from truetoken.checkpoints.config_terms import FULL, SLIDING
 from truetoken.models.decoder import Decoder
 from truetoken.models.families.common import (
-    FULL,
     QK_NORMS,
-    SLIDING,
     layer_range,
     layer_types,
     read_attention,

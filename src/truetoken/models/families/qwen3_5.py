@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
+from truetoken.checkpoints.config_terms import FULL
 from truetoken.models.decoder import Decoder
 from truetoken.models.families.common import (
-    FULL,
     QK_NORMS,
     every,
     layer_types,
@@ -15,7 +15,7 @@ from truetoken.models.families.common import (
 )
 from truetoken.models.layers.delta_net import DeltaNet
 from truetoken.models.layers.mlp import Mlp
-from truetoken.models.recorder import Part
+from truetoken.models.recorder import Sublayer
 from truetoken.models.settings import MAX_HEAD_SIZE, Settings
 
 _LINEAR = "linear_attention"
@@ -49,7 +49,7 @@ def qwen3_5_moe_text(config: Settings) -> Decoder:
     return _hybrid(config, replace(experts, shared=shared))
 
 
-def _hybrid(config: Settings, feed_forward: Part) -> Decoder:
+def _hybrid(config: Settings, feed_forward: Sublayer) -> Decoder:
     # The rotary sections for height and width all see the same position in text.
     attention = read_attention(config, partial=True, bias=config.flag("attention_bias", False))
     attention = replace(attention, qk_norms=QK_NORMS, gate="in_queries")
@@ -66,5 +66,5 @@ def _hybrid(config: Settings, feed_forward: Part) -> Decoder:
         config.invalid("linear_num_key_heads", "a divisor of linear_num_value_heads")
     default = every(config.count("full_attention_interval", 4), config, _LINEAR)
     kinds = layer_types(config, default, (FULL, _LINEAR))
-    mixers: list[Part] = [attention if kind == FULL else delta_net for kind in kinds]
+    mixers: list[Sublayer] = [attention if kind == FULL else delta_net for kind in kinds]
     return replace(read_decoder(config, mixers, feed_forward), norm="rms_plus_one")

@@ -12,7 +12,7 @@ from truetoken.models.families.common import (
     read_mlp,
     windowed,
 )
-from truetoken.models.recorder import Part
+from truetoken.models.recorder import Sublayer
 from truetoken.models.settings import Settings
 
 
@@ -36,7 +36,7 @@ def qwen3_moe(config: Settings) -> Decoder:
     experts = read_experts(config, "num_local_experts", "num_experts")
     experts = replace(experts, normalize=config.flag("norm_topk_prob", False))
     step, dense = config.count("decoder_sparse_step", 1), config.counts("mlp_only_layers", [])
-    parts: list[Part] = [
+    parts: list[Sublayer] = [
         read_mlp(config) if index in dense or (index + 1) % step else experts
         for index in layer_range(config)
     ]

@@ -2,10 +2,9 @@
 
 from dataclasses import replace
 
+from truetoken.checkpoints.config_terms import FULL, SLIDING
 from truetoken.models.decoder import Decoder
 from truetoken.models.families.common import (
-    FULL,
-    SLIDING,
     layer_range,
     layer_types,
     read_attention,

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from truetoken.kernels.program import Buffer, Keys, KvLayer, Matrix, Program, split
+from truetoken.kernels.program import Buffer, Keys, KvLayer, Matrix, Program, split_columns
 from truetoken.models.layers.mlp import Mlp
 from truetoken.models.recorder import Recorder
 from truetoken.models.settings import ACTIVATIONS, MAX_HEAD_SIZE, MAX_LAYERS, Settings
@@ -52,7 +52,7 @@ class T5:
             module = recorder.within(f"decoder.block.{index}.layer.1.EncDecAttention")
             matrix = module.matrix(dict.fromkeys("kv", encoder.width), self.hidden_size)
             program.encoder.matmul(pairs, encoded, matrix)
-            program.encoder.store_kv(layer, *split(pairs, encoder.width, encoder.width))
+            program.encoder.store_kv(layer, *split_columns(pairs, encoder.width, encoder.width))
 
         recorder = Recorder(program, program.decoder, weights, self.norm_eps)
         decoder = _Stack(self, recorder.within("decoder"), target, "causal")
@@ -139,7 +139,7 @@ class _Stack:
         module = self.recorder.within(f"block.{index}.layer.0.SelfAttention")
         qkv = module.buffer("qkv", 3 * self.width)
         self.stage.matmul(qkv, x, module.matrix(dict.fromkeys("qkv", self.width), x.width))
-        queries, keys, values = split(qkv, *[self.width] * 3)
+        queries, keys, values = split_columns(qkv, *[self.width] * 3)
         self.stage.store_kv(layer, keys, values)
         self.stage.attend(self.attended, queries, layer, keys=self.keys, relative_bias=self.bias)
         module.linear(self.residual, self.attended, "o", accumulate=True)

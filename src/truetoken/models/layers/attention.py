@@ -5,7 +5,7 @@ from typing import Literal
 
 import numpy as np
 
-from truetoken.kernels.program import Buffer, Columns, KvLayer, split
+from truetoken.kernels.program import Buffer, Columns, KvLayer, split_columns
 from truetoken.models.recorder import Recorder
 from truetoken.models.rotary import Rotary
 
@@ -68,7 +68,7 @@ class Attention:
         qkv, modules = recorder.buffer("qkv", sum(sizes)), dict(zip(self.qkv, sizes, strict=False))
         matrix = recorder.matrix(modules, x.width, bias=self.qkv_bias, order=order)
         recorder.stage.matmul(qkv, x, matrix)
-        return split(qkv, *queries, *kv)
+        return split_columns(qkv, *queries, *kv)
 
     def _store(self, recorder: Recorder, keys: Columns, values: Columns) -> KvLayer:
         if self.values != "plain":

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from truetoken.kernels.program import Activation, Buffer, split
+from truetoken.kernels.program import Activation, Buffer, split_columns
 from truetoken.models.recorder import Recorder
 
 _UNIT_LENGTH_EPS = 1e-6
@@ -34,11 +34,11 @@ class DeltaNet:
         modules = {"in_proj_b": num_heads, "in_proj_a": num_heads}
         stage.matmul(gates, x, recorder.matrix(modules, x.width, exact=True))
 
-        inputs, output_gate = split(projected, qkv.width, value_width)
+        inputs, output_gate = split_columns(projected, qkv.width, value_width)
         taps = recorder.floats("conv1d.weight", qkv.width, 1, self.num_taps)[:, 0]
         stage.convolve(qkv, inputs, taps, activation=self.activation)
         # Unit length is an RMS norm over the root of the size. Queries take that factor twice.
-        for power, heads in zip((2, 1), split(qkv, key_width, key_width), strict=True):
+        for power, heads in zip((2, 1), split_columns(qkv, key_width, key_width), strict=True):
             weight = np.full(self.key_size, 1 / math.sqrt(self.key_size**power), np.float32)
             stage.norm(heads, heads, weight, eps=_UNIT_LENGTH_EPS / self.key_size)
 

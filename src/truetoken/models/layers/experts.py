@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from truetoken.kernels.program import Activation, Buffer, Floats, Matrix, Router
+from truetoken.kernels.program import Activation, Buffer, ExpertRouter, Floats, Matrix
 from truetoken.models.layers.mlp import Mlp
 from truetoken.models.recorder import Recorder
 
@@ -47,7 +47,7 @@ class Experts:
         matrix = recorder.matrix(modules, x.width, bias=self.bias, exact=True)
         stage.matmul(scores, router_input or x, matrix)
         scales = np.full(count, self.scale, np.float32)
-        router = Router(
+        router = ExpertRouter(
             top_k=self.top_k,
             sigmoid=self.sigmoid,
             normalize=self.normalize,

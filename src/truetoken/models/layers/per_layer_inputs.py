@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-from truetoken.kernels.program import Activation, Buffer, Columns, split
+from truetoken.kernels.program import Activation, Buffer, Columns, split_columns
 from truetoken.models.recorder import Recorder
 
 
@@ -24,7 +24,7 @@ class PerLayerInputs:
         stage.embed(rows, table, scale=math.sqrt(self.size))
         stage.add(inputs, rows)
         stage.scale(inputs, math.sqrt(0.5))
-        return split(inputs, *[self.size] * num_layers)
+        return split_columns(inputs, *[self.size] * num_layers)
 
     def add(self, recorder: Recorder, residual: Buffer, inputs: Columns) -> None:
         gate, branch = recorder.buffer("mlp", self.size), recorder.buffer("branch", residual.width)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from truetoken.kernels.program import Buffer, split
+from truetoken.kernels.program import Buffer, split_columns
 from truetoken.models.recorder import Recorder
 
 
@@ -15,7 +15,7 @@ class ShortConv:
         recorder, stage, size = recorder.within("conv"), recorder.stage, x.width
         projected, mixed = recorder.buffer("qkv", 3 * size), recorder.buffer("mixed", size)
         recorder.linear(projected, x, "in_proj", bias=self.bias)
-        input_gate, output_gate, inputs = split(projected, size, size, size)
+        input_gate, output_gate, inputs = split_columns(projected, size, size, size)
         stage.multiply(inputs, input_gate)
         taps = recorder.floats("conv.weight", size, 1, self.num_taps)[:, 0]
         bias = recorder.floats("conv.bias", size) if self.bias else None

@@ -13,7 +13,7 @@ from starlette.exceptions import HTTPException
 
 from truetoken.api.caikit.descriptors import HEALTH_SERVICE, REFLECTION_SERVICES
 from truetoken.api.caikit.grpc_nlp import STREAMING_PATH, Method
-from truetoken.api.common.errors import message_of, reason_of, status_of
+from truetoken.api.common.errors import message_of, reason_for_log, status_of
 from truetoken.api.common.keep_alive import kept_alive
 from truetoken.errors import OverloadedError, TruetokenError
 from truetoken.server.access import ApiKeys
@@ -75,7 +75,7 @@ class Calls(grpc.GenericRpcHandler):
                 if not isinstance(error, TruetokenError | HTTPException):
                     logger.exception("A gRPC call failed")
                 code = _CODES.get(status_of(error), grpc.StatusCode.INTERNAL)
-                entry.status, entry.refusal = code.name, reason_of(error)
+                entry.status, entry.refusal = code.name, reason_for_log(error)
                 await context.abort(code, message_of(error))
             finally:
                 self._num_calls -= 1

@@ -6,7 +6,7 @@ from time import monotonic
 
 from truetoken.errors import GenerationError
 from truetoken.server.monitoring.metrics import Metrics, ModelMetrics
-from truetoken.server.monitoring.request_log import Entry, current_entry
+from truetoken.server.monitoring.request_log import LogEntry, current_entry
 from truetoken.types import Delta, EngineClient, EngineStats, Finish, Generation, Request, Times
 
 
@@ -52,7 +52,7 @@ class _MeteredGeneration:
         requests: Sequence[Request],
         submitted_at: float,
         metrics: ModelMetrics,
-        entry: Entry,
+        entry: LogEntry,
     ) -> None:
         self._generation, self._submitted_at = generation, submitted_at
         self._metrics, self._entry = metrics, entry

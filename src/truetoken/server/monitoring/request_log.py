@@ -23,7 +23,7 @@ _SANE_ID = re.compile(r"[\w.:/+=@;-]{1,128}", re.ASCII)
 
 
 @dataclass(kw_only=True, slots=True)
-class Entry:
+class LogEntry:
     """One request's line, filled in while it runs."""
 
     id: str = ""
@@ -35,24 +35,26 @@ class Entry:
     prompt_tokens: int = 0
     cached_tokens: int = 0
     generated_tokens: int = 0
-    first_token_s: float | None = None  # from admission
+    first_token_s: float | None = None  # from when the call was accepted
     tokens_per_s: float | None = None  # of the sequence that ended last, after its first token
     finishes: set[str] = field(default_factory=set)
 
 
-_entry: ContextVar[Entry] = ContextVar("entry")
+_entry: ContextVar[LogEntry] = ContextVar("entry")
 
 
-def current_entry() -> Entry:
+def current_entry() -> LogEntry:
     """That of the request being served; outside any, one that nobody reads."""
-    return _entry.get(None) or Entry()
+    return _entry.get(None) or LogEntry()
 
 
 @contextmanager
-def logged_request(method: str, path: str, client: str, offered_id: str | None) -> Iterator[Entry]:
+def logged_request(
+    method: str, path: str, client: str, offered_id: str | None
+) -> Iterator[LogEntry]:
     """Logs the line on the way out. Each request must run in a task of its own."""
     is_sane = offered_id is not None and _SANE_ID.fullmatch(offered_id)
-    entry = Entry(id=offered_id if offered_id and is_sane else secrets.token_hex(16))
+    entry = LogEntry(id=offered_id if offered_id and is_sane else secrets.token_hex(16))
     _entry.set(entry)
     started_at = monotonic()
     try:
@@ -70,7 +72,7 @@ def _one_word(text: str) -> str:
     return quote(text[:200], safe="/:[]", errors="replace")
 
 
-def _details(entry: Entry) -> str:
+def _details(entry: LogEntry) -> str:
     fields: dict[str, object] = {"key": entry.key_name or None, "error": entry.refusal or None}
     if entry.call_id is not None:
         fields |= {

@@ -11,9 +11,9 @@ from truetoken.api.common.conversation import fault, objects, text_field
 from truetoken.api.common.errors import NotStoredError
 from truetoken.api.common.openapi import takes
 from truetoken.api.common.replies import json_response, warnings_of
-from truetoken.api.common.store import Store, Turn
+from truetoken.api.common.store import Turn, TurnStore
 from truetoken.api.common.tool_set import Json
-from truetoken.api.common.turns import respond, size_of
+from truetoken.api.common.turns import respond_with_turn, size_of
 from truetoken.api.openai.responses.items import ItemReader
 from truetoken.api.openai.responses.request import ResponsesRequest
 from truetoken.api.openai.responses.writer import ResponseWriter, response_of
@@ -25,7 +25,7 @@ from truetoken.service.workers import INLINE_SIZE, stop_if_abandoned
 
 def router(models: ServedModels, reader: BodyReader) -> APIRouter:
     routes = APIRouter(tags=["OpenAI"])
-    store = Store()
+    store = TurnStore()
 
     @routes.post("/v1/responses", openapi_extra=takes(ResponsesRequest))
     async def create_response(request: Request) -> Response:
@@ -35,7 +35,9 @@ def router(models: ServedModels, reader: BodyReader) -> APIRouter:
         # Codex compacts its history after this failure in a stream, and never after a 400.
         is_codex = request.headers.get("originator", "").lower().startswith("codex")
         in_stream = (ContextLengthError,) if is_codex else ()
-        return await respond(request, body, turn.start(), turn.writer, refused_in_stream=in_stream)
+        return await respond_with_turn(
+            request, body, turn.start(), turn.writer, refused_in_stream=in_stream
+        )
 
     @routes.post("/v1/responses/compact", include_in_schema=False)
     async def compact() -> Response:
@@ -64,7 +66,7 @@ def router(models: ServedModels, reader: BodyReader) -> APIRouter:
 class _NewTurn:
     """One request: its history from the store, its call, and its own place in the store."""
 
-    def __init__(self, body: ResponsesRequest, service: Service, store: Store) -> None:
+    def __init__(self, body: ResponsesRequest, service: Service, store: TurnStore) -> None:
         self.service, self._body, self._store, self._caller = service, body, store, CALLER.get()
         self.writer = ResponseWriter(service, ResponsesRequest.model_construct().echo(), self._keep)
         self._reader = ItemReader(body, service.limits.max_prompt_chars)
@@ -80,7 +82,7 @@ class _NewTurn:
         if body.truncation == "auto" and (count := prepared.prompts[0].dropped_messages):
             body.warn(f"The oldest {count} messages were left out, to fit the context.")
         call = await service.submit(prepared)
-        self.writer.admit(call, echo | warnings_of(body, prepared), self._reader.tools.origins)
+        self.writer.set_call(call, echo | warnings_of(body, prepared), self._reader.tools.origins)
         return call
 
     def _translate(self) -> tuple[Chat, Options, Json]:

@@ -38,7 +38,7 @@ class ResponseWriter:
     def __init__(
         self, service: Service, defaults: Json, keep: Callable[[str, list[Json], bytes], bool]
     ) -> None:
-        """`defaults` stand in for the request's fields until its call is admitted."""
+        """`defaults` stand in for the request's fields until its call is accepted."""
         self._service, self._keep, self.call_id = service, keep, new_call_id()
         self._output: list[Json] = []
         self._response: Json = {
@@ -64,7 +64,7 @@ class ResponseWriter:
         self._logprobs: list[Json] = []
         self._whole = b""
 
-    def admit(self, call: Call, fields: Json, origins: Mapping[str, Origin]) -> None:
+    def set_call(self, call: Call, fields: Json, origins: Mapping[str, Origin]) -> None:
         self._call, self._origins = call, origins
         self._num_alternatives = call.prepared.options.logprobs
         sampling = call.prepared.requests[0].sampling

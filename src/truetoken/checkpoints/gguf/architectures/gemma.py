@@ -1,17 +1,16 @@
 """The Gemma families."""
 
+from truetoken.checkpoints.config_terms import FULL, SLIDING
 from truetoken.checkpoints.gguf.translation import (
-    FULL,
     LLAMA_LAYER,
-    QK_NORMS,
-    SLIDING,
+    QK_NORM_NAMES,
     Config,
     Translation,
 )
 
 _LAYER = {
     **LLAMA_LAYER,
-    **QK_NORMS,
+    **QK_NORM_NAMES,
     "post_attention_norm": "post_attention_layernorm",
     "ffn_norm": "pre_feedforward_layernorm",
     "post_ffw_norm": "post_feedforward_layernorm",

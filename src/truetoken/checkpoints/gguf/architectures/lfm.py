@@ -3,11 +3,10 @@
 from typing import Any
 
 from truetoken.checkpoints import tensors
+from truetoken.checkpoints.config_terms import FULL, SLIDING
 from truetoken.checkpoints.gguf.translation import (
-    FULL,
     LLAMA_LAYER,
-    QK_NORMS,
-    SLIDING,
+    QK_NORM_NAMES,
     Config,
     Translation,
 )
@@ -29,7 +28,7 @@ _LFM2 = {
     "attn_output": "self_attn.out_proj",
 }
 _LFM3 = {
-    **QK_NORMS,
+    **QK_NORM_NAMES,
     "attn_gate": "self_attn.gate_proj",
     "post_attention_norm": "post_operator_norm",
     "post_ffw_norm": "post_ffn_norm",

@@ -5,13 +5,12 @@ from functools import partial
 from typing import Any
 
 from truetoken.checkpoints import tensors
+from truetoken.checkpoints.config_terms import FULL, SLIDING
 from truetoken.checkpoints.gguf.metadata import Metadata
 from truetoken.checkpoints.gguf.translation import (
-    FULL,
     LLAMA_LAYER,
-    QK_NORMS,
+    QK_NORM_NAMES,
     QKV,
-    SLIDING,
     Config,
     Translation,
 )
@@ -113,7 +112,7 @@ def olmo2(file: Translation) -> Config:
     }
     names = {name: module for name, module in LLAMA_LAYER.items() if not name.endswith("norm")}
     file.rename()
-    file.rename_layers(names | QK_NORMS | norms, biased=_ATTENTION * bias)
+    file.rename_layers(names | QK_NORM_NAMES | norms, biased=_ATTENTION * bias)
     if not windows["sliding_window"]:
         return config
     full = config["rope_parameters"]

@@ -5,10 +5,10 @@ import math
 import numpy as np
 
 from truetoken.checkpoints import tensors
+from truetoken.checkpoints.config_terms import FULL
 from truetoken.checkpoints.gguf.translation import (
-    FULL,
     LLAMA_LAYER,
-    QK_NORMS,
+    QK_NORM_NAMES,
     QKV,
     Config,
     Translation,
@@ -43,7 +43,7 @@ def qwen2(file: Translation) -> Config:
 def qwen3(file: Translation, model_type: str = "qwen3") -> Config:
     bias = file.has_attention_bias()
     file.rename()
-    file.rename_layers(LLAMA_LAYER | QK_NORMS, biased=(*QKV, "attn_output") * bias)
+    file.rename_layers(LLAMA_LAYER | QK_NORM_NAMES, biased=(*QKV, "attn_output") * bias)
     return file.decoder(model_type, attention_bias=bias)
 
 
@@ -84,7 +84,9 @@ def qwen3_5(file: Translation, model_type: str = "qwen3_5_text") -> Config:
     file.split("attn_qkv_gate", {"attn_qkv": qkv_width, "attn_gate": width})
     file.split("ssm_beta_alpha", {"ssm_beta": num_heads, "ssm_alpha": num_heads})
     file.rename()
-    file.rename_layers(LLAMA_LAYER | QK_NORMS | _HYBRID_LAYER, biased=(*QKV, "attn_output") * bias)
+    file.rename_layers(
+        LLAMA_LAYER | QK_NORM_NAMES | _HYBRID_LAYER, biased=(*QKV, "attn_output") * bias
+    )
     file.subtract_one_from_norms(but=("linear_attn.norm.weight",))
     file.edit("conv1d.weight", tensors.with_middle_axis)
     file.edit("A_log", lambda rates: tensors.with_values(rates, _log_of_minus))

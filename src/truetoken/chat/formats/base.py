@@ -1,13 +1,9 @@
-"""What a format of tool calls or of reasoning must say. `formats/` has a file for each."""
+"""What a format of tool calls or of reasoning must define."""
 
-import pkgutil
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
-from importlib import import_module
 
-from truetoken.chat import formats
 from truetoken.chat.calls import CallCollector
 from truetoken.chat.messages import Message, ToolCall
 from truetoken.chat.scanner import Reading, Scanner, Sink
@@ -135,17 +131,3 @@ class ReasoningFormat:
         yield from text.run()
         is_closed = yield from text.accept(self.closer)
         return text.offset + (not is_closed)  # an EOS inside the reasoning belongs to it
-
-
-def call_formats() -> list[CallFormat]:
-    return [form for form in _all_formats() if isinstance(form, CallFormat)]
-
-
-def reasoning_formats() -> list[ReasoningFormat]:
-    return [form for form in _all_formats() if isinstance(form, ReasoningFormat)]
-
-
-@cache
-def _all_formats() -> list[object]:
-    names = (module.name for module in pkgutil.iter_modules(formats.__path__))
-    return [each for name in names for each in import_module(f"{formats.__name__}.{name}").FORMATS]

@@ -23,7 +23,7 @@ def _weighted_mean(states: Floats, first: int) -> Vector:
 
 
 # By sentence-transformers' names. Each takes the pooled states, and the first one's position.
-MODES: dict[str, Callable[[Floats, int], Vector]] = {
+POOLING_MODES: dict[str, Callable[[Floats, int], Vector]] = {
     "cls": lambda states, _: states[0].astype(np.float64),
     "max": lambda states, _: states.max(0).astype(np.float64),
     "mean": lambda states, _: states.sum(0, np.float64) / len(states),
@@ -33,7 +33,7 @@ MODES: dict[str, Callable[[Floats, int], Vector]] = {
 }
 
 # By the names of torch's modules.
-ACTIVATIONS: dict[str, Callable[[float], float]] = {
+DENSE_ACTIVATIONS: dict[str, Callable[[float], float]] = {
     "Identity": float,
     "Tanh": math.tanh,
     "ReLU": lambda x: max(x, 0.0),
@@ -50,11 +50,11 @@ class Dense:
 
     def __call__(self, x: Vector) -> Vector:
         sums = (self.weight * x).sum(1) + self.bias
-        return np.fromiter(map(ACTIVATIONS[self.activation], sums.tolist()), np.float64)
+        return np.fromiter(map(DENSE_ACTIVATIONS[self.activation], sums.tolist()), np.float64)
 
 
 @dataclass(frozen=True)
-class Pooler:
+class StatePooler:
     card: PoolingCard
     identity: str  # a hash of what the checkpoint's own identity leaves out
     modes: tuple[str, ...]  # their results are joined
@@ -65,7 +65,7 @@ class Pooler:
         return last if self.modes == ("lasttoken",) else min(num_skipped, last)
 
     def pool(self, states: Floats, first: int) -> Floats:
-        x = np.concatenate([MODES[mode](states, first) for mode in self.modes])
+        x = np.concatenate([POOLING_MODES[mode](states, first) for mode in self.modes])
         for layer in self.layers:
             x = layer(x)
         return x.astype(np.float32)
