@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import cached_property
 
-from truetoken.audit.replies import Request
+from truetoken.audit.replies import AuditRequest
 from truetoken.library.session import Session
 from truetoken.service import Chat, Options, Service, TokenizedContinuations
 from truetoken.types import TokenScore
@@ -16,7 +16,7 @@ class Reference:
         self._session = session
         self.card, self.tokenizer = session.service.card, session.service.tokenizer
 
-    def prompt_ids(self, request: Request) -> tuple[int, ...]:
+    def prompt_ids(self, request: AuditRequest) -> tuple[int, ...]:
         """Raises InvalidRequestError if the checkpoint cannot render the request's messages."""
         source = request.body.get("prompt") or Chat(messages=request.body["messages"])
         return self._session.run(lambda service: service.tokenize(source)).ids
