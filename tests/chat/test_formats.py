@@ -12,11 +12,11 @@ from support.parrot import Parrot
 
 from truetoken.chat.formats import call_formats, reasoning_formats
 from truetoken.chat.parsers import Parsers
-from truetoken.chat.parts import Text, join_parts
+from truetoken.chat.parts import TextPart, join_parts
 from truetoken.chat.reply import ReplyReader
 from truetoken.config import ServiceConfig
 from truetoken.errors import InvalidRequestError, LoadError
-from truetoken.service import Chat, Message, Options, Service, Structured, ToolCall
+from truetoken.service import Chat, Message, MessageToolCall, Options, Service, Structured
 from truetoken.types import Finish
 
 CODE = "    if a < b:\n\t\tprint(\"é\\n\", '}')\n"
@@ -212,7 +212,7 @@ def test_a_cut_reply_keeps_the_start_of_its_arguments_and_no_tag(family):
     whole = ask(family, reasoning + calls, tools=TOOLS, tool_choice="required")
     for end in range(len(reasoning) + calls.index("run"), len(whole.text), 3):
         parts = read(whole.prompt.reply_format, whole.text[:end], (), Finish.MAX_TOKENS)
-        assert not any(isinstance(part, Text) for part in parts)
+        assert not any(isinstance(part, TextPart) for part in parts)
         if "code" in whole.text[: max(end - 16, 0)]:
             assert parts[bool(reasoning)].text.startswith('{"code"')
 
@@ -229,15 +229,19 @@ def test_damaged_calls_read_the_same_in_any_pieces_and_lose_no_text(family):
         cuts = sorted(rng.choices(range(len(reasoning + text) + 1), k=30))
         assert read(form, reasoning + text, cuts, finish) == parts
         answer = parts[bool(reasoning) :]
-        if all(isinstance(part, Text) for part in answer) and family != "harmony":
+        if all(isinstance(part, TextPart) for part in answer) and family != "harmony":
             assert "".join(part.text for part in answer) == text
         elif finish is Finish.EOS_TOKEN:
-            assert all(isinstance(p, Text) or isinstance(json.loads(p.text), dict) for p in answer)
+            assert all(
+                isinstance(p, TextPart) or isinstance(json.loads(p.text), dict) for p in answer
+            )
 
 
 @each_family
 def test_a_template_that_shows_no_calls_gets_them_in_the_models_own_format(family):
-    calls = tuple(ToolCall(name=name, arguments=value) for name, value in expected_calls(family))
+    calls = tuple(
+        MessageToolCall(name=name, arguments=value) for name, value in expected_calls(family)
+    )
     history = [
         *HELLO,
         Message(role="assistant", tool_calls=calls),

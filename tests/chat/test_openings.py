@@ -7,7 +7,7 @@ import jsonschema
 import pytest
 from chat.test_formats import ANALYSIS, FAMILIES, FINAL, TOOLS, Q, ask, calls_of, served
 
-from truetoken.service import ToolCall
+from truetoken.service import MessageToolCall
 
 BELL = {"type": "object", "properties": {"bell": {"enum": ["north"]}}, "required": ["bell"]}
 PLAIN = [{"function": {"name": name, "parameters": BELL}} for name in ("ring", "ring2")]
@@ -132,7 +132,7 @@ UNCLOSED = {
 def test_a_call_in_the_reasoning_counts_only_if_it_ends_the_reply(family, settings):
     opening, closing = UNCLOSED[family]
     form = ask(family, tools=PLAIN).prompt.reply_format.calls.format
-    call = form.write([ToolCall(name="ring", arguments={"bell": "north"})])
+    call = form.write([MessageToolCall(name="ring", arguments={"bell": "north"})])
     ended = ask(family, opening + call, **settings)
     assert (ended.reasoning, ended.content, ended.finish_reason) == ("Hm.", "", "tool_calls")
     assert calls_of(ended) == [("ring", {"bell": "north"})]

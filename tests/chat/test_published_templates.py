@@ -14,7 +14,7 @@ from support.parrot import byte_tokenizer
 
 from truetoken.chat.jinja import Template
 from truetoken.chat.messages import Chat, left_out
-from truetoken.chat.parts import CallPart, Reasoning, Text
+from truetoken.chat.parts import CallPart, ReasoningPart, TextPart
 from truetoken.chat.reply import ReplyReader
 from truetoken.chat.template import ChatTemplate
 from truetoken.errors import InvalidRequestError
@@ -234,7 +234,8 @@ def test_an_ordinary_chat_is_what_the_template_alone_makes_of_it(family):
 def sent_back(parts):
     """The messages that an agent makes of a reply: the reply, and a result for each call."""
     content, reasoning = (
-        "".join(part.text for part in parts if isinstance(part, kind)) for kind in (Text, Reasoning)
+        "".join(part.text for part in parts if isinstance(part, kind))
+        for kind in (TextPart, ReasoningPart)
     )
     calls = [
         {"id": part.id, "function": {"name": part.name, "arguments": part.text}}

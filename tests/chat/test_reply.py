@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from truetoken.chat.formats import call_formats, reasoning_formats
-from truetoken.chat.parts import CallPart, Reasoning, Text, join_parts
+from truetoken.chat.parts import CallPart, ReasoningPart, TextPart, join_parts
 from truetoken.chat.reply import ReplyReader
 from truetoken.chat.reply_format import CallRules, ReplyFormat
 from truetoken.chat.tools import tool_use
@@ -47,8 +47,8 @@ def read(reply, text, cuts=(), finish=Finish.EOS_TOKEN):
         (n, True) for n in range(len(calls))
     ]
     return (
-        "".join(part.text for part in parts if isinstance(part, Reasoning)),
-        "".join(part.text for part in parts if isinstance(part, Text)),
+        "".join(part.text for part in parts if isinstance(part, ReasoningPart)),
+        "".join(part.text for part in parts if isinstance(part, TextPart)),
         [(call.name, call.text) for call in calls],
         reader.reasoning_tokens,
     )

@@ -7,7 +7,7 @@ import pytest
 from chat.test_formats import ask, calls_of, read
 
 from truetoken.chat.parts import CallPart
-from truetoken.service import ToolCall
+from truetoken.service import MessageToolCall
 from truetoken.types import Finish
 
 RING = {"properties": {"bell": {"type": "string"}, "times": {"type": "integer"}}}
@@ -122,7 +122,7 @@ def test_a_nullable_argument_can_be_null(family, choice):
     bell = {"properties": {"bell": {"type": "string", "nullable": True}}, "nullable": True}
     tools = [{"function": {"name": "ring", "parameters": bell}}]
     form = ask(family, tools=tools).prompt.reply_format.calls.format
-    text = form.write([ToolCall(name="ring", arguments={"bell": None})])
+    text = form.write([MessageToolCall(name="ring", arguments={"bell": None})])
     assert calls_of(ask(family, text, tools=tools, tool_choice=choice)) == [
         ("ring", {"bell": None})
     ]
@@ -133,7 +133,7 @@ def test_a_grammar_takes_each_type_of_a_parameter_that_may_be_text(value):
     kinds = ["string", "integer", "boolean", "null", "array", "object"]
     tools = [{"function": {"name": "f", "parameters": {"properties": {"a": {"type": kinds}}}}}]
     form = ask("qwen_xml", tools=tools).prompt.reply_format.calls.format
-    text = form.write([ToolCall(name="f", arguments={"a": value})])
+    text = form.write([MessageToolCall(name="f", arguments={"a": value})])
     choice = ask("qwen_xml", text, tools=tools, tool_choice="required")
     assert calls_of(choice) == [("f", {"a": value})]
 

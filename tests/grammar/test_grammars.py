@@ -11,7 +11,7 @@ import pytest
 
 from truetoken.cards import ModelCard
 from truetoken.chat.formats import hermes, llama3, think
-from truetoken.chat.parts import Text
+from truetoken.chat.parts import TextPart
 from truetoken.chat.reply import ReplyReader
 from truetoken.chat.reply_format import CallRules, ReplyFormat
 from truetoken.chat.reply_grammar import write_grammar
@@ -102,7 +102,7 @@ def test_draft_tokens_and_steps_back_never_change_a_mask(load, matcher_for):
         *_, call = parts = ReplyReader(reply, str).push(
             tokenizer.decode(path), (), Finish.EOS_TOKEN
         )
-        assert not any(isinstance(part, Text) for part in parts)
+        assert not any(isinstance(part, TextPart) for part in parts)
         jsonschema.validate(json.loads(call.text), SCHEMA)
         expected = [allowed(steady, path[:end]) for end in range(len(path) + 1)]
         for end in range(len(path) + 1):

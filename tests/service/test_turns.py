@@ -10,7 +10,7 @@ from support.tiny_model import tiny_model
 
 from truetoken.config import EngineConfig
 from truetoken.loading import load
-from truetoken.service import Chat, Message, Options, Service, ServiceConfig, ToolCall
+from truetoken.service import Chat, Message, MessageToolCall, Options, Service, ServiceConfig
 
 TEMPLATE = """\
 {% for m in messages %}{{ m.role }}: {{ m.content }}{{ m.reasoning }}</s>{% endfor %}assistant:"""
@@ -63,7 +63,7 @@ def test_a_large_turn_stays_for_the_questions_about_it(shown):
 def test_an_agents_one_long_turn_loses_its_old_rounds_and_keeps_its_task(shown):
     messages, starts = [SYSTEM, said("user", "Task.")], set()
     for number in range(30):
-        call = ToolCall(id=str(number), name="f", arguments="{}")
+        call = MessageToolCall(id=str(number), name="f", arguments="{}")
         messages += [Message(role="assistant", tool_calls=(call,)), said("tool", f"<{number}>")]
         text, _ = shown(messages, mean_gen_len=0)
         assert text.startswith("system: Be brief.</s>user: Task.</s>assistant: <tool_call>")
@@ -75,7 +75,7 @@ def test_an_agents_one_long_turn_loses_its_old_rounds_and_keeps_its_task(shown):
 def test_the_reasoning_of_an_agents_rounds_counts_towards_a_step(make_service, prepare):
     config = ServiceConfig(chat_template=TEMPLATE)
     service = make_service(byte_tokenizer(), config=config, context_len=8000)
-    call = ToolCall(id="1", name="f", arguments="{}")
+    call = MessageToolCall(id="1", name="f", arguments="{}")
     one = [Message(role="assistant", reasoning="a" * 500, tool_calls=(call,)), said("tool", "7")]
     chat = Chat(messages=[said("user", "Task."), *one * 15])
     assert 2000 < len(prepare(service, chat, mean_gen_len=0).prompts[0].ids) <= 8000

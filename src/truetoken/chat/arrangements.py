@@ -12,7 +12,7 @@ from typing import Any
 
 from truetoken.chat.formats.base import CallFormat
 from truetoken.chat.formats.hermes import END_RESULT, HERMES, RESULT
-from truetoken.chat.messages import SYSTEM_ROLES, Message, ToolCall
+from truetoken.chat.messages import SYSTEM_ROLES, Message, MessageToolCall
 
 _INSTRUCTIONS = """\
 You can call functions. Each line between these tags describes one:
@@ -25,7 +25,7 @@ write its name and arguments as JSON between tags, once for each call:
 <tool_call>
 {"name": <function name>, "arguments": <arguments as a JSON object>}
 </tool_call>"""
-_EXAMPLE = ToolCall(name="function_name", arguments={"parameter_name": "value"})
+_EXAMPLE = MessageToolCall(name="function_name", arguments={"parameter_name": "value"})
 # For templates that insist on a turn of each side. Some of them refuse an empty one.
 _ASSISTANTS_TURN = Message(role="assistant", content="Noted.")
 _USERS_TURN = Message(role="user", content="Begin.")

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable
 from typing import NamedTuple
 
-from truetoken.chat.parts import CallPart, Part
+from truetoken.chat.parts import CallPart, ReplyPart
 from truetoken.chat.scanner import MalformedError, Scanner
 from truetoken.chat.tools import Tool, ToolUse, is_tool_name
 
@@ -40,7 +40,7 @@ class CallCollector:
         self,
         use: ToolUse,
         text: Scanner,
-        parts: list[Part],
+        parts: list[ReplyPart],
         call_id: Callable[[int], str],
         *,
         is_constrained: bool,

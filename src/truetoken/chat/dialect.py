@@ -15,7 +15,7 @@ from truetoken.chat.control_tokens import secret_word
 from truetoken.chat.formats.hermes import HERMES
 from truetoken.chat.habits import Fields, Habits
 from truetoken.chat.jinja import RefusedError, Template
-from truetoken.chat.messages import SYSTEM_ROLES, Message, ToolCall
+from truetoken.chat.messages import SYSTEM_ROLES, Message, MessageToolCall
 from truetoken.chat.parsers import Parsers
 from truetoken.chat.unknown_fields import Watched, bounded, ignored
 from truetoken.errors import InvalidRequestError
@@ -117,9 +117,9 @@ class Dialect:
 
     def _with_anchors(
         self, chat: list[Message]
-    ) -> tuple[list[Message], list[tuple[str, ToolCall]]]:
+    ) -> tuple[list[Message], list[tuple[str, MessageToolCall]]]:
         """Takes out what the template would not write as the model did, for `_restored`."""
-        marked, anchored = [], list[tuple[str, ToolCall]]()
+        marked, anchored = [], list[tuple[str, MessageToolCall]]()
         for message in chat:
             if message.tool_calls:
                 (first, *others), loses_text = message.tool_calls, self._loses_text(message)
@@ -131,7 +131,7 @@ class Dialect:
             marked.append(message)
         return marked, anchored
 
-    def _restored(self, text: str, anchored: list[tuple[str, ToolCall]]) -> str:
+    def _restored(self, text: str, anchored: list[tuple[str, MessageToolCall]]) -> str:
         if not anchored:
             return text
         first, *rest = re.split(f"{self._anchor}([0-9]{{7}})", text)

@@ -6,7 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from truetoken.chat.jinja import Template
-from truetoken.chat.messages import Message, ToolCall
+from truetoken.chat.messages import Message, MessageToolCall
 
 Fields = dict[str, Any]  # a message or a tool as a template reads it
 
@@ -15,8 +15,8 @@ def _said(role: str, text: str) -> Message:
     return Message(role=role, content=text)
 
 
-def _call(name: str) -> ToolCall:
-    return ToolCall(id=name, name=name, arguments={"key": f"({name})"})
+def _call(name: str) -> MessageToolCall:
+    return MessageToolCall(id=name, name=name, arguments={"key": f"({name})"})
 
 
 _TOOL = {
@@ -182,7 +182,7 @@ class Habits:
         return next((text for text in texts if text is not None), None)
 
 
-def _call_fields(call: ToolCall, parses_arguments: bool) -> Fields:
+def _call_fields(call: MessageToolCall, parses_arguments: bool) -> Fields:
     function = {"name": call.name, "arguments": call.value if parses_arguments else call.text}
     return ({"id": call.id} if call.id else {}) | {"type": "function", "function": function}
 

@@ -5,7 +5,7 @@ import re
 
 from truetoken.chat.calls import CallCollector, CallStyle
 from truetoken.chat.formats.base import Arguments
-from truetoken.chat.messages import ToolCall
+from truetoken.chat.messages import MessageToolCall
 from truetoken.chat.scanner import MalformedError, Reading, Scanner, UnfinishedError
 from truetoken.chat.tools import NAME_CHARACTERS
 from truetoken.grammar.writer import GrammarWriter, in_any_space, spaced
@@ -79,7 +79,7 @@ class AnySpelling:
         return writer.rule(" | ".join(calls))
 
 
-def write(call: ToolCall, key: str = "arguments") -> str:
+def write(call: MessageToolCall, key: str = "arguments") -> str:
     members = [f'"name": {json.dumps(call.name, ensure_ascii=False)}', f'"{key}": {call.text}']
     return f"{{{', '.join(members[::-1] if CallStyle.of(call.id).is_name_last else members)}}}"
 

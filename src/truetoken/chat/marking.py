@@ -8,7 +8,7 @@ from typing import Any
 from truetoken.chat.calls import CallStyle
 from truetoken.chat.control_tokens import ControlTokens
 from truetoken.chat.formats import call_formats, reasoning_formats
-from truetoken.chat.messages import SYSTEM_ROLES, Message, ParsedArguments, ToolCall
+from truetoken.chat.messages import SYSTEM_ROLES, Message, MessageToolCall, ParsedArguments
 from truetoken.errors import InvalidRequestError
 from truetoken.text.tokenizer import Tokenizer, require_unicode
 
@@ -66,11 +66,11 @@ class Marker:
             extra=_marked(message.extra, "messages", mark),
         )
 
-    def _call(self, call: ToolCall) -> ToolCall:
+    def _call(self, call: MessageToolCall) -> MessageToolCall:
         """The arguments are parsed first, since an escape in their text may spell a token."""
         value = self.data(call.value, "messages")
         is_verbatim = CallStyle.of(call.id).is_verbatim or not call.is_whole
-        return ToolCall(
+        return MessageToolCall(
             id=self.data(call.id, "messages"),
             name=self.data(call.name, "messages"),
             arguments=ParsedArguments(value, self.data(call.text, "messages"), is_verbatim),

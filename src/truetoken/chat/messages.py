@@ -38,7 +38,7 @@ class ParsedArguments(dict[str, Any]):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ToolCall:
+class MessageToolCall:
     id: str | None = None
     name: str
     arguments: str | Mapping[str, Any]  # JSON text, or the object
@@ -80,7 +80,7 @@ class Message:
     role: str
     content: str | None = None
     reasoning: str | None = None
-    tool_calls: tuple[ToolCall, ...] = ()
+    tool_calls: tuple[MessageToolCall, ...] = ()
     tool_call_id: str | None = None  # of the call that a tool's message answers
     extra: Mapping[str, Any] = field(default_factory=dict)  # such as `name`; the template gets it
     warnings: tuple[str, ...] = ()  # of what was left out as it was read
@@ -171,7 +171,7 @@ def _read_parts(parts: object, where: str, is_question: bool, warnings: dict[str
     return "\n".join(texts)
 
 
-def _read_calls(calls: Any, where: str, warnings: dict[str, None]) -> tuple[ToolCall, ...]:
+def _read_calls(calls: Any, where: str, warnings: dict[str, None]) -> tuple[MessageToolCall, ...]:
     if not isinstance(calls, list | tuple) or not all(
         isinstance(call, Mapping) and isinstance(call.get("function"), Mapping) for call in calls
     ):
@@ -184,7 +184,7 @@ def _read_calls(calls: Any, where: str, warnings: dict[str, None]) -> tuple[Tool
         if not (isinstance(name, str) and isinstance(arguments, str | Mapping)):
             fault = f"{where}.tool_calls needs names that are text, and arguments as JSON text."
             raise InvalidRequestError(fault, "messages")
-        found.append(ToolCall(id=call.get("id"), name=name, arguments=arguments))
+        found.append(MessageToolCall(id=call.get("id"), name=name, arguments=arguments))
         warnings |= dict.fromkeys(ignored(call, _CALL_KEYS, "a tool call"))
         warnings |= dict.fromkeys(ignored(function, _FUNCTION_KEYS, "a tool call's function"))
     return tuple(found)

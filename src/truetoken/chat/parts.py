@@ -5,11 +5,11 @@ from itertools import groupby
 from typing import NamedTuple
 
 
-class Text(NamedTuple):
+class TextPart(NamedTuple):
     text: str
 
 
-class Reasoning(NamedTuple):
+class ReasoningPart(NamedTuple):
     text: str
 
 
@@ -23,10 +23,10 @@ class CallPart(NamedTuple):
     text: str  # the arguments, as JSON; a limit may have cut them short
 
 
-Part = Text | Reasoning | CallPart
+ReplyPart = TextPart | ReasoningPart | CallPart
 
 
-def join_parts(parts: Iterable[Part]) -> tuple[Part, ...]:
+def join_parts(parts: Iterable[ReplyPart]) -> tuple[ReplyPart, ...]:
     """Joins the neighbours that are one text or one call."""
     runs = (list(run) for _, run in groupby(parts, lambda part: (type(part), part[:-1][:1])))
     return tuple(run[0]._replace(text="".join(part.text for part in run)) for run in runs)

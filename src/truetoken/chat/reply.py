@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 
 from truetoken.chat.calls import CallCollector
 from truetoken.chat.formats.base import CallFormat
-from truetoken.chat.parts import Part, Reasoning, Text, join_parts
+from truetoken.chat.parts import ReasoningPart, ReplyPart, TextPart, join_parts
 from truetoken.chat.reply_format import CallRules, ReplyFormat
 from truetoken.chat.scanner import SPACES, MalformedError, Reading, Scanner, UnfinishedError
 from truetoken.types import Finish, OutputToken
@@ -20,7 +20,7 @@ class ReplyReader:
 
     def __init__(self, form: ReplyFormat, call_id: Callable[[int], str]) -> None:
         self._reply, self._thought, self._answer = Scanner(), Scanner(), Scanner()
-        self._parts: list[Part] = []
+        self._parts: list[ReplyPart] = []
         rules = form.calls
         self._calls = _collector(rules, self._answer, self._parts, call_id) if rules else None
         self._reasoning_parser = self._read_reasoning(form)
@@ -40,7 +40,7 @@ class ReplyReader:
             alone = ReplyReader(ReplyFormat(calls=rules), call_id).push(
                 form.prefill, (), Finish.EOS_TOKEN
             )
-            self._prefill_text = "".join(part.text for part in alone if isinstance(part, Text))
+            self._prefill_text = "".join(part.text for part in alone if isinstance(part, TextPart))
 
     @property
     def has_whole_calls(self) -> bool:
@@ -48,7 +48,7 @@ class ReplyReader:
 
     def push(
         self, text: str, tokens: Iterable[OutputToken], finish: Finish | None
-    ) -> tuple[Part, ...]:
+    ) -> tuple[ReplyPart, ...]:
         """The parts that are now certain. They add up to the parts of the whole text."""
         is_last, self._is_cut = finish is not None, finish not in (None, Finish.EOS_TOKEN)
         self._reply.feed(text, is_last=is_last)
@@ -145,7 +145,7 @@ class ReplyReader:
     def _add_reasoning(self, text: str) -> None:
         if text:
             self._num_held -= len(text)
-            self._parts.append(Reasoning(text))
+            self._parts.append(ReasoningPart(text))
 
     def _add_text(self, text: str) -> None:
         if self._prefill_text:
@@ -155,11 +155,11 @@ class ReplyReader:
             self._prefill_text = self._prefill_text[known:] if known == len(text) else ""
             text = text[known:]
         if text:
-            self._parts.append(Text(text))
+            self._parts.append(TextPart(text))
 
 
 def _collector(
-    rules: CallRules, text: Scanner, parts: list[Part], call_id: Callable[[int], str]
+    rules: CallRules, text: Scanner, parts: list[ReplyPart], call_id: Callable[[int], str]
 ) -> CallCollector:
     return CallCollector(rules.use, text, parts, call_id, is_constrained=rules.is_constrained)
 

@@ -1,6 +1,6 @@
 """From text, token ids or messages to running sequences. It knows no wire format."""
 
-from truetoken.chat.messages import Chat, Message, ToolCall
+from truetoken.chat.messages import Chat, Message, MessageToolCall
 from truetoken.config import Limits, ServiceConfig
 from truetoken.errors import field_names
 from truetoken.grammar.structured import Structured
@@ -20,6 +20,7 @@ __all__ = [
     "Likelihood",
     "Limits",
     "Message",
+    "MessageToolCall",
     "Options",
     "PreparedCall",
     "Prompt",
@@ -30,7 +31,6 @@ __all__ = [
     "ServiceConfig",
     "Structured",
     "TokenizedContinuations",
-    "ToolCall",
     "Usage",
     "can_chat",
     "can_generate",

@@ -9,7 +9,7 @@ from itertools import repeat
 from math import fsum
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
-from truetoken.chat.parts import CallPart, Part, Reasoning, Text
+from truetoken.chat.parts import CallPart, ReasoningPart, ReplyPart, TextPart
 from truetoken.chat.reply import ReplyReader
 from truetoken.errors import GenerationError, InvalidRequestError
 from truetoken.service.preparation import PreparedCall
@@ -38,7 +38,7 @@ class Choice(NamedTuple):
     seed: int
     is_first: bool  # this part opens the choice, and so holds the echo and the prompt's scores
     text: str  # as the model wrote it, with its tags
-    parts: tuple[Part, ...]  # the same text, read as a chat's reply
+    parts: tuple[ReplyPart, ...]  # the same text, read as a chat's reply
     tokens: tuple[OutputToken, ...]  # offsets count in the whole text, echo included
     prompt_scores: tuple[TokenScore | None, ...]
     finish: Finish | None
@@ -51,11 +51,11 @@ class Choice(NamedTuple):
 
     @property
     def content(self) -> str:
-        return "".join(part.text for part in self.parts if isinstance(part, Text))
+        return "".join(part.text for part in self.parts if isinstance(part, TextPart))
 
     @property
     def reasoning(self) -> str:
-        return "".join(part.text for part in self.parts if isinstance(part, Reasoning))
+        return "".join(part.text for part in self.parts if isinstance(part, ReasoningPart))
 
     @property
     def tool_calls(self) -> list[CallPart]:
@@ -182,7 +182,7 @@ class Call:
         seed, form = self.prepared.requests[index].seed, prompt.reply_format
         if is_first and (form.reasoning or form.calls):
             self._readers[number] = ReplyReader(form, partial(_call_id, seed, number, prompt))
-        parts: tuple[Part, ...] = (Text(text),) if text else ()
+        parts: tuple[ReplyPart, ...] = (TextPart(text),) if text else ()
         if reader := self._readers.get(number):
             parts = reader.push(delta.text, delta.tokens, delta.finish)
         return Choice(

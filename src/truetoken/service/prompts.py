@@ -9,7 +9,7 @@ from functools import cached_property, partial
 from typing import Literal, NamedTuple
 
 from truetoken.cards import ModelCard
-from truetoken.chat.messages import Chat, Message, ToolCall, read_messages
+from truetoken.chat.messages import Chat, Message, MessageToolCall, read_messages
 from truetoken.chat.parsers import Parsers
 from truetoken.chat.reply_format import ReplyFormat
 from truetoken.chat.template import ChatTemplate, RenderedChat, tool_template
@@ -78,7 +78,7 @@ def input_size(source: object, most: float = math.inf) -> int:
     ]
     while pending and size <= most:
         value = pending.pop()
-        if isinstance(value, Message | ToolCall):
+        if isinstance(value, Message | MessageToolCall):
             value = [item for item in vars(value).values() if item]
         if isinstance(value, str):
             size += len(value)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import accumulate, pairwise
 from operator import add
 
-from truetoken.chat.messages import SYSTEM_ROLES, Message, ToolCall
+from truetoken.chat.messages import SYSTEM_ROLES, Message, MessageToolCall
 
 # Dropping changes the start of the prompt, so all that stays is read again. Large steps make that
 # rare, and this share still leaves a quarter of the room to the newest turns.
@@ -16,7 +16,7 @@ _LENGTHS = [int(200 * 1.1**step) for step in range(100)]
 _GAP = "\n[text left out, to fit the context]\n"
 _ASK, _ANSWER = Message(role="user", content="a"), Message(role="assistant", content="a")
 _ROUND = (
-    Message(role="assistant", tool_calls=(ToolCall(id="a", name="a", arguments="{}"),)),
+    Message(role="assistant", tool_calls=(MessageToolCall(id="a", name="a", arguments="{}"),)),
     Message(role="tool", content="a", tool_call_id="a"),
 )
 

@@ -16,7 +16,7 @@ from truetoken.api.common.conversation import (
     text_field,
 )
 from truetoken.api.common.tool_set import Json
-from truetoken.service import Message, ToolCall
+from truetoken.service import Message, MessageToolCall
 from truetoken.service.workers import stop_if_abandoned
 
 # Claude Code puts this first. It changes with each request, and would defeat the cache.
@@ -100,7 +100,7 @@ class BlockReader(ConversationReader):
         """A message for each tool's result, and then one for the turn's own text."""
         blocks = list(self._blocks(content, where))
         has_results = any(block["type"] == "tool_result" for block, _ in blocks)
-        texts, thoughts, calls = list[str](), list[str](), list[ToolCall]()
+        texts, thoughts, calls = list[str](), list[str](), list[MessageToolCall]()
 
         def own_message() -> Message:
             message = Message(
@@ -124,7 +124,7 @@ class BlockReader(ConversationReader):
                 case "tool_use" | "mcp_tool_use", "assistant":
                     arguments = json.dumps(object_field(block, "input", place), ensure_ascii=False)
                     call_id, name = (text_field(block, key, place) for key in ("id", "name"))
-                    calls.append(ToolCall(id=call_id, name=name, arguments=arguments))
+                    calls.append(MessageToolCall(id=call_id, name=name, arguments=arguments))
                 case "thinking", "assistant":
                     thoughts.append(text_field(block, "thinking", place))
                 case _:

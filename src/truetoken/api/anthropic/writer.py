@@ -7,7 +7,7 @@ import pydantic_core
 from truetoken.api.common.errors import NotStoredError, message_of, status_of
 from truetoken.api.common.store import NOT_STORED
 from truetoken.api.common.tool_set import Json
-from truetoken.chat.parts import CallPart, Part, Reasoning
+from truetoken.chat.parts import CallPart, ReasoningPart, ReplyPart
 from truetoken.errors import ContextLengthError
 from truetoken.service import Call, Choice, Service, Usage
 from truetoken.service.service import new_call_id
@@ -59,7 +59,7 @@ class AnthropicWriter:
             "content": self._content,
             **dict.fromkeys(("stop_reason", "stop_sequence", "stop_details", "container")),
         }
-        self._open: Part | None = None  # the first part of the block that is being written
+        self._open: ReplyPart | None = None  # the first part of the block that is being written
         self._pieces: list[str] = []
 
     def set_call(self, call: Call, fields: Json) -> None:
@@ -86,7 +86,7 @@ class AnthropicWriter:
             ):
                 yield from self._close()
                 yield self._begin(piece)
-            if piece.text and (self._shows_thinking or not isinstance(piece, Reasoning)):
+            if piece.text and (self._shows_thinking or not isinstance(piece, ReasoningPart)):
                 self._pieces.append(piece.text)
                 kind, key = _DELTAS[self._content[-1]["type"]]
                 yield self._event("delta", delta={"type": kind, key: piece.text})
@@ -116,9 +116,9 @@ class AnthropicWriter:
     def failure(self, error: Exception) -> Iterator[Json]:
         yield error_body(error)
 
-    def _begin(self, first: Part) -> Json:
+    def _begin(self, first: ReplyPart) -> Json:
         block: Json = {"type": "text", "text": "", "citations": None}
-        if isinstance(first, Reasoning):
+        if isinstance(first, ReasoningPart):
             block = {"type": "thinking", "thinking": "", "signature": ""}
         elif isinstance(first, CallPart):
             block = {"type": "tool_use", "id": first.id, "name": first.name, "input": {}}

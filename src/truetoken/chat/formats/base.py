@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from truetoken.chat.calls import CallCollector
-from truetoken.chat.messages import Message, ToolCall
+from truetoken.chat.messages import Message, MessageToolCall
 from truetoken.chat.scanner import Reading, Scanner, Sink
 from truetoken.grammar.writer import GrammarWriter, SyntaxWriter, in_any_space
 from truetoken.types import ReasoningMarkers
@@ -67,14 +67,14 @@ class CallFormat(ABC):
         """Reads from one of `openings` up to the closer. Raises MalformedError."""
 
     @abstractmethod
-    def write(self, calls: Sequence[ToolCall]) -> str:
+    def write(self, calls: Sequence[MessageToolCall]) -> str:
         """The calls of one message with their tags, for a template that leaves calls out."""
 
     def adapt(self, messages: list[Message]) -> list[Message]:
         """The history as this format's templates need it."""
         return messages
 
-    def restore(self, before: str, after: str, text: str, call: ToolCall) -> tuple[str, str]:
+    def restore(self, before: str, after: str, text: str, call: MessageToolCall) -> tuple[str, str]:
         """Makes a rendered call what the model wrote, by putting `text` in front of it.
 
         `before` and `after` are the prompt on each side of the start of the call's name.

@@ -7,7 +7,7 @@ from typing import Any
 from truetoken.chat import literals
 from truetoken.chat.calls import CallCollector
 from truetoken.chat.formats.base import Arguments, CallFormat, ReasoningFormat
-from truetoken.chat.messages import ToolCall
+from truetoken.chat.messages import MessageToolCall
 from truetoken.chat.scanner import Reading, Scanner, Sink
 from truetoken.chat.tools import NAME_CHARACTERS
 from truetoken.grammar.alternatives import SchemaNode
@@ -51,7 +51,7 @@ class Gemma4(CallFormat):
         yield from literals.read_members(text, calls.add, _read_string, ":}")
         calls.close()
 
-    def write(self, calls: Sequence[ToolCall]) -> str:
+    def write(self, calls: Sequence[MessageToolCall]) -> str:
         return "".join(
             f"{self.opener}call:{call.name}{_written(call.value)}{self.closer}" for call in calls
         )

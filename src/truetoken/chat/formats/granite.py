@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from truetoken.chat import json_calls
 from truetoken.chat.calls import CallCollector, CallStyle
 from truetoken.chat.formats.base import Arguments, CallFormat, ReasoningFormat
-from truetoken.chat.messages import ToolCall
+from truetoken.chat.messages import MessageToolCall
 from truetoken.chat.scanner import Reading, Scanner
 from truetoken.grammar.writer import GrammarWriter, spaced
 
@@ -42,7 +42,7 @@ class Granite(CallFormat):
         if tag == _PLAIN_TAG and (yield from text.accept(_END_PLAIN_TAG)):
             text.drain()
 
-    def write(self, calls: Sequence[ToolCall]) -> str:
+    def write(self, calls: Sequence[MessageToolCall]) -> str:
         number = CallStyle.of(calls[0].id).opening
         tag = self.tags[number] if number < len(self.tags) else ""
         return f"{tag}[{', '.join(map(json_calls.write, calls))}]"

@@ -12,7 +12,7 @@ from itertools import groupby, zip_longest
 from truetoken.chat import json_calls
 from truetoken.chat.calls import CallCollector, CallStyle
 from truetoken.chat.formats.base import Arguments, CallFormat, ReasoningFormat
-from truetoken.chat.messages import Message, ToolCall
+from truetoken.chat.messages import Message, MessageToolCall
 from truetoken.chat.scanner import Reading, Scanner, Sink
 from truetoken.chat.tools import NAME_CHARACTERS
 from truetoken.grammar.writer import GrammarWriter, escape
@@ -72,7 +72,7 @@ class HarmonyCalls(CallFormat):
         calls.opening = _CHANNEL_FIRST if (yield from text.through(_MESSAGE)) == _JSON else 0
         yield from json_calls.parse_arguments(text, calls, name)
 
-    def write(self, calls: Sequence[ToolCall]) -> str:
+    def write(self, calls: Sequence[MessageToolCall]) -> str:
         return "".join(f"{self.opener}{call.name}{_JSON}{_MESSAGE}{call.text}" for call in calls)
 
     def adapt(self, messages: list[Message]) -> list[Message]:
@@ -89,7 +89,7 @@ class HarmonyCalls(CallFormat):
                 adapted += run
         return [each for message in adapted for each in message.for_each_call()]
 
-    def restore(self, before: str, after: str, text: str, call: ToolCall) -> tuple[str, str]:
+    def restore(self, before: str, after: str, text: str, call: MessageToolCall) -> tuple[str, str]:
         """The text becomes a remark on the commentary channel, and the call gets its own header."""
         head, start, rest = before.rpartition(self.opener_in_history)
         remark = f"{start}{_CHANNEL}commentary{_MESSAGE}{text}{_END}" if text else ""

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from truetoken.chat import json_calls
 from truetoken.chat.calls import CallCollector
 from truetoken.chat.formats.base import Arguments, CallFormat
-from truetoken.chat.messages import ToolCall
+from truetoken.chat.messages import MessageToolCall
 from truetoken.chat.scanner import Reading, Scanner
 from truetoken.grammar.writer import GrammarWriter, spaced
 
@@ -54,7 +54,7 @@ class Hermes(CallFormat):
             if (yield from text.accept(_END_FENCE)):
                 text.drain()
 
-    def write(self, calls: Sequence[ToolCall]) -> str:
+    def write(self, calls: Sequence[MessageToolCall]) -> str:
         return "\n".join(f"{self.opener}\n{json_calls.write(c)}\n{self.closer}" for c in calls)
 
 

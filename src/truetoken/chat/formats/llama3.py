@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from truetoken.chat import json_calls
 from truetoken.chat.calls import CallCollector
 from truetoken.chat.formats.base import Arguments, CallFormat
-from truetoken.chat.messages import ToolCall
+from truetoken.chat.messages import MessageToolCall
 from truetoken.chat.scanner import Reading, Scanner
 from truetoken.grammar.writer import GrammarWriter, spaced
 
@@ -44,7 +44,7 @@ class Llama3(CallFormat):
         if (yield from text.accept(";")):
             text.drain()
 
-    def write(self, calls: Sequence[ToolCall]) -> str:
+    def write(self, calls: Sequence[MessageToolCall]) -> str:
         return "; ".join(json_calls.write(call, _KEY) for call in calls)
 
 

@@ -8,7 +8,7 @@ from dataclasses import replace
 from truetoken.chat import json_calls
 from truetoken.chat.calls import CallCollector
 from truetoken.chat.formats.base import Arguments, CallFormat, ReasoningFormat
-from truetoken.chat.messages import Message, ToolCall
+from truetoken.chat.messages import Message, MessageToolCall
 from truetoken.chat.scanner import Reading, Scanner
 from truetoken.chat.tools import NAME_CHARACTERS
 from truetoken.grammar.writer import SOME_SPACE, GrammarWriter
@@ -45,7 +45,7 @@ class Mistral(CallFormat):
             yield from text.through(_ARGS)
         yield from json_calls.parse_arguments(text, calls, name)
 
-    def write(self, calls: Sequence[ToolCall]) -> str:
+    def write(self, calls: Sequence[MessageToolCall]) -> str:
         return "".join(f"{self.opener}{call.name}{_ARGS}{call.text}" for call in calls)
 
     def adapt(self, messages: list[Message]) -> list[Message]:
@@ -67,7 +67,7 @@ class MistralList(Mistral):
     def grammar(self, writer: GrammarWriter, arguments: Arguments, is_single: bool) -> str:
         return f'" "? {json_calls.list_grammar(writer, arguments, is_single)}'
 
-    def write(self, calls: Sequence[ToolCall]) -> str:
+    def write(self, calls: Sequence[MessageToolCall]) -> str:
         return f"{self.opener}[{', '.join(map(json_calls.write, calls))}]"
 
 

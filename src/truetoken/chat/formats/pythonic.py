@@ -7,7 +7,7 @@ from typing import Any
 from truetoken.chat import literals
 from truetoken.chat.calls import CallCollector
 from truetoken.chat.formats.base import Arguments, CallFormat
-from truetoken.chat.messages import ToolCall
+from truetoken.chat.messages import MessageToolCall
 from truetoken.chat.scanner import Reading, Scanner
 from truetoken.chat.tools import NAME_CHARACTERS
 from truetoken.grammar.alternatives import SchemaNode
@@ -74,8 +74,8 @@ class Pythonic(CallFormat):
                 text.drain()
                 return
 
-    def write(self, calls: Sequence[ToolCall]) -> str:
-        def written(call: ToolCall) -> str:
+    def write(self, calls: Sequence[MessageToolCall]) -> str:
+        def written(call: MessageToolCall) -> str:
             pairs = (f"{k}={json.dumps(v, ensure_ascii=False)}" for k, v in call.value.items())
             return f"{call.name}({', '.join(pairs)})"
 

@@ -13,7 +13,7 @@ from truetoken.chat.calls import CallCollector
 from truetoken.chat.formats.base import Arguments, CallFormat
 from truetoken.chat.formats.hermes import END_RESULT, RESULT
 from truetoken.chat.literals import escaped, python_as_json
-from truetoken.chat.messages import ToolCall
+from truetoken.chat.messages import MessageToolCall
 from truetoken.chat.scanner import MalformedError, Reading, Scanner, Sink
 from truetoken.chat.tools import NAME_CHARACTERS
 from truetoken.grammar.alternatives import SchemaNode
@@ -99,7 +99,7 @@ class QwenXml(CallFormat):
         calls.add("}")
         calls.close()
 
-    def write(self, calls: Sequence[ToolCall]) -> str:
+    def write(self, calls: Sequence[MessageToolCall]) -> str:
         def parameter(key: str, value: object) -> str:
             text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
             return f"{_PARAMETER}{key}>\n{text}\n{_END_PARAMETER}\n"

@@ -17,7 +17,7 @@ from truetoken.api.common.conversation import (
 from truetoken.api.common.tool_set import Json
 from truetoken.api.openai.responses.client_tools import CLIENT_TOOLS, arguments_of, client_tool_of
 from truetoken.api.openai.responses.tools import Tools, custom_arguments, flat_name
-from truetoken.service import Message, ToolCall
+from truetoken.service import Message, MessageToolCall
 
 _TEXT_KEYS = dict.fromkeys(
     ("input_text", "output_text", "text", "summary_text", "reasoning_text"), "text"
@@ -62,7 +62,7 @@ class _Reply:
 
     reasoning: str | None = None
     texts: list[str] = field(default_factory=list)
-    calls: list[ToolCall] = field(default_factory=list)
+    calls: list[MessageToolCall] = field(default_factory=list)
 
 
 class ItemReader(ConversationReader):
@@ -171,7 +171,9 @@ class ItemReader(ConversationReader):
             self.tools.update(object_field(item, "tools", where), f"{where}.tools")
 
     def _add_call(self, item: Json, name: str, arguments: str) -> None:
-        self._open_reply().calls.append(ToolCall(id=_call_id(item), name=name, arguments=arguments))
+        self._open_reply().calls.append(
+            MessageToolCall(id=_call_id(item), name=name, arguments=arguments)
+        )
 
     def _add_result(self, item: Json, text: str) -> None:
         self._end_reply()

@@ -12,7 +12,7 @@ from truetoken.api.common.store import NOT_STORED
 from truetoken.api.common.tool_set import Json
 from truetoken.api.openai.responses.client_tools import CLIENT_TOOLS
 from truetoken.api.openai.responses.tools import Origin, custom_input
-from truetoken.chat.parts import CallPart, Part, Reasoning, Text
+from truetoken.chat.parts import CallPart, ReasoningPart, ReplyPart, TextPart
 from truetoken.errors import ContextLengthError
 from truetoken.service import Call, Choice, Service
 from truetoken.service.service import new_call_id
@@ -57,7 +57,7 @@ class ResponseWriter:
             **defaults,
         }
         self._sequence = count()
-        self._open: Part | None = None  # the first part of the item that is being written
+        self._open: ReplyPart | None = None  # the first part of the item that is being written
         self._pieces: list[str] = []
         self._tokens: list[OutputToken] = []
         self._num_reasoning = 0
@@ -98,9 +98,9 @@ class ResponseWriter:
         if reason is None:
             return
         status = "incomplete" if reason == "length" else "completed"
-        if self._open is None or (isinstance(self._open, Reasoning) and status == "completed"):
+        if self._open is None or (isinstance(self._open, ReasoningPart) and status == "completed"):
             yield from self._close(status, is_last=False)
-            yield from self._begin(Text(""))
+            yield from self._begin(TextPart(""))
         yield from self._close(status, is_last=True)
         self._response |= {"status": status, "usage": self._usage()}
         if status == "completed":
@@ -122,9 +122,9 @@ class ResponseWriter:
         self._response |= {"status": "failed", "error": {"code": code, "message": fault["message"]}}
         yield self._event("failed", response=self._response)
 
-    def _begin(self, first: Part) -> Iterator[Json]:
+    def _begin(self, first: ReplyPart) -> Iterator[Json]:
         item: Json = {"type": "message", "role": "assistant", "content": []}
-        if isinstance(first, Reasoning):
+        if isinstance(first, ReasoningPart):
             item = {"type": "reasoning", "summary": []}
         elif isinstance(first, CallPart):
             item = _call_item(self._origins.get(first.name) or Origin(first.name), first.id)
@@ -136,9 +136,9 @@ class ResponseWriter:
         self._output.append(item)
         self._open, self._pieces = first, []
         yield self._event("output_item.added", output_index=number, item=item)
-        if isinstance(first, Text):
+        if isinstance(first, TextPart):
             yield self._inner("content_part.added", part=_output_text("", []))
-        elif isinstance(first, Reasoning):
+        elif isinstance(first, ReasoningPart):
             yield self._inner("reasoning_summary_part.added", part=_summary(""))
 
     def _delta(self, text: str, num_tokens: int) -> Iterator[Json]:
@@ -219,7 +219,7 @@ class ResponseWriter:
     def _inner(self, name: str, /, **fields: object) -> Json:
         """An event of the open item."""
         if not isinstance(self._open, CallPart):
-            fields["content_index" if isinstance(self._open, Text) else "summary_index"] = 0
+            fields["content_index" if isinstance(self._open, TextPart) else "summary_index"] = 0
         number = len(self._output) - 1
         return self._event(name, item_id=self._output[number]["id"], output_index=number, **fields)
 
