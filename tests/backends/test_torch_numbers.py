@@ -133,7 +133,7 @@ def test_chunked_batches_match_transformers(checkpoint, model_type):
     with open_engine(folder, **SMALL_STEPS) as engine:
         assert engine.backend.method.partition(", and no shared")[0] == CASES[model_type][0]
         assert engine.backend.shape.paged == (CASES[model_type][0] == PAGED)
-        assert engine.backend.network.body is not None
+        assert engine.backend.network.backbone is not None
         prompts = [tokens(70), tokens(1), tokens(40), tokens(70)[:37] + tokens(6)]
         assert_true_numbers(folder, engine, [generation(engine, prompt) for prompt in prompts])
 

@@ -18,7 +18,7 @@ class Outcome(NamedTuple):
 
 
 class Executor(Protocol):
-    """Runs the model's body. Call it in inference mode."""
+    """Runs the model's backbone. Call it in inference mode."""
 
     @property
     def paged(self) -> bool: ...

@@ -1,8 +1,8 @@
 """A model of transformers, cut in two at its final hidden state.
 
-Both halves run through the model's own `forward`: one pass is stopped when the body returns, and
-the other is given a body that only hands back stored rows. So whatever an architecture does to
-its logits (scales, soft caps, biases, further layers) is done by its own code.
+Both halves run through the model's own `forward`: one pass is stopped when the backbone returns,
+and the other is given a backbone that only hands back stored rows. So whatever an architecture does
+to its logits (scales, soft caps, biases, further layers) is done by its own code.
 """
 
 import inspect
@@ -24,7 +24,7 @@ class Backbone(NamedTuple):
     output_type: type[ModelOutput]
 
 
-class _BodyReturned(BaseException):
+class _BackboneReturned(BaseException):
     """Ends a forward pass early. No `except Exception` in a model's code may stop it."""
 
     def __init__(self, output: ModelOutput) -> None:
@@ -32,11 +32,11 @@ class _BodyReturned(BaseException):
 
 
 class Network:
-    """With no `body`, the logits stand in for the hidden states and the head does nothing."""
+    """With no `backbone`, the logits stand in for the hidden states and the head does nothing."""
 
-    def __init__(self, model: PreTrainedModel, body: Backbone | None = None) -> None:
+    def __init__(self, model: PreTrainedModel, backbone: Backbone | None = None) -> None:
         self.model = model
-        self.body = body
+        self.backbone = backbone
         self.device = model.device
         self.is_encoder_decoder = bool(model.config.is_encoder_decoder)
         self.parameter_names = frozenset(inspect.signature(model.forward).parameters)
@@ -65,8 +65,8 @@ class Network:
         """[tokens, width], and the output that holds the cache."""
         inputs[self.decoder_input("input_ids")] = self.row(token_ids)
         if self._passes is None:
-            return self._run_body(inputs)
-        hidden, output = self._run_body({**inputs, "output_hidden_states": True})
+            return self._run_backbone(inputs)
+        hidden, output = self._run_backbone({**inputs, "output_hidden_states": True})
         states = dict(output).get("decoder_hidden_states") or output["hidden_states"]
         self._passes.append(torch.stack([layer[0] for layer in states]))
         return hidden, output
@@ -96,9 +96,12 @@ class Network:
 
     def logits(self, hidden: Tensor) -> Tensor:
         """[rows, vocabulary] in float32, for rows of any sequences in any order."""
-        if self.body is None:
+        if self.backbone is None:
             return hidden.float()
-        module, output = self.body.module, self.body.output_type(last_hidden_state=hidden[None])
+        module, output = (
+            self.backbone.module,
+            self.backbone.output_type(last_hidden_state=hidden[None]),
+        )
         unread = torch.zeros((1, len(hidden)), dtype=torch.long, device=self.device)
         inputs: dict[str, Any] = {self.decoder_input("input_ids"): unread, "use_cache": False}
         if self.is_encoder_decoder:
@@ -110,16 +113,16 @@ class Network:
             module.forward = forward
         return logits[0].float()
 
-    def _run_body(self, inputs: dict[str, Any]) -> tuple[Tensor, ModelOutput]:
-        if self.body is None:
+    def _run_backbone(self, inputs: dict[str, Any]) -> tuple[Tensor, ModelOutput]:
+        if self.backbone is None:
             output = self.model(**inputs)
             return output.logits[0], output
-        with self.body.module.register_forward_hook(_stop):
+        with self.backbone.module.register_forward_hook(_stop):
             try:
                 self.model(**inputs)
-            except _BodyReturned as returned:
+            except _BackboneReturned as returned:
                 return returned.output["last_hidden_state"][0], returned.output
-        raise RuntimeError("the model did not call its body")
+        raise RuntimeError("the model did not call its backbone")
 
 
 def find_backbone(model: PreTrainedModel, inputs: dict[str, Any]) -> Backbone | None:
@@ -142,4 +145,4 @@ def find_backbone(model: PreTrainedModel, inputs: dict[str, Any]) -> Backbone | 
 
 
 def _stop(module: torch.nn.Module, args: object, output: ModelOutput) -> None:
-    raise _BodyReturned(output)
+    raise _BackboneReturned(output)

@@ -191,7 +191,7 @@ def obstacle_to_paging(network: Network) -> str | None:
         return "it has layers other than plain attention"
     if getattr(config, "attn_temperature_tuning", False):
         return "its attention reads positions from its own cache"
-    if network.body is None:
+    if network.backbone is None:
         return "its head cannot run alone"
     return None
 

@@ -67,7 +67,7 @@ class PerSequenceExecutor:
             source = [0] * num_source if self._network.is_encoder_decoder else []
             state = _State(source, tokens=[0] * num_tokens)
             hidden = self._advance(state)
-            kept = hidden if self._network.body else None
+            kept = hidden if self._network.backbone else None
             return _tensor_bytes([state.cache, state.encoded, kept], set())
 
         growth = held(2, 4)
