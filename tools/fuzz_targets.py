@@ -15,12 +15,12 @@ from truetoken.api.anthropic.blocks import BlockReader
 from truetoken.api.anthropic.request import MessagesRequest
 from truetoken.api.caikit.bodies import GenerationBody, TaskReader
 from truetoken.api.common.body import BodyReader
-from truetoken.api.common.conversation import objects
 from truetoken.api.common.json_text import parse_json_body
 from truetoken.api.common.openapi import takes
 from truetoken.api.openai.responses.items import ItemReader
 from truetoken.api.openai.responses.request import ResponsesRequest
 from truetoken.chat.formats import call_formats, reasoning_formats
+from truetoken.chat.json_fields import objects
 from truetoken.chat.parts import CallPart, join_parts
 from truetoken.chat.reply import CallRules, ReplyFormat, ReplyReader
 from truetoken.chat.tools import tool_use

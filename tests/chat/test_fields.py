@@ -6,7 +6,8 @@ import pytest
 import tokenizers
 from support.parrot import TEMPLATE, byte_tokenizer
 
-from truetoken.chat.messages import Chat, left_out
+from truetoken.chat.content import left_out
+from truetoken.chat.messages import Chat
 from truetoken.chat.template import ChatTemplate
 from truetoken.config import ServiceConfig
 from truetoken.errors import InvalidRequestError

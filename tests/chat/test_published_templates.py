@@ -12,8 +12,9 @@ from chat import test_formats as formats
 from support import published
 from support.parrot import byte_tokenizer
 
+from truetoken.chat.content import left_out
 from truetoken.chat.jinja import Template
-from truetoken.chat.messages import Chat, left_out
+from truetoken.chat.messages import Chat
 from truetoken.chat.parts import CallPart, ReasoningPart, TextPart
 from truetoken.chat.reply import ReplyReader
 from truetoken.chat.template import ChatTemplate

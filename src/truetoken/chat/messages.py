@@ -6,6 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from truetoken.chat.content import MAX_KIND_CHARS, is_question, left_out, read_content
+from truetoken.chat.json_fields import fault
 from truetoken.chat.unknown_fields import bounded, ignored
 from truetoken.errors import InvalidRequestError
 
@@ -18,8 +20,6 @@ _READ_KEYS = frozenset(
 )
 _CALL_KEYS = ("id", "type", "function", "index")
 _FUNCTION_KEYS = ("name", "arguments", "parsed_arguments")
-_TEXT_KEYS = {**dict.fromkeys(("text", "input_text", "output_text"), "text"), "refusal": "refusal"}
-_MAX_KIND_CHARS = 32
 
 
 class ParsedArguments(dict[str, Any]):
@@ -108,26 +108,20 @@ class Chat:
     date: datetime.date | None = None  # what the template prints as today
 
 
-def left_out(kind: str) -> str:
-    """The line that stands for content which the model cannot take, such as an `image`."""
-    return f"[{kind} left out: this model reads only text]"
-
-
 def read_messages(given: Sequence[object]) -> list[Message]:
     if isinstance(given, str) or not isinstance(given, Sequence) or not given:
         raise InvalidRequestError("messages must be a list of at least one message.", "messages")
     roles = [m.get("role") if isinstance(m, Mapping) else getattr(m, "role", None) for m in given]
-    newest = max((n for n, role in enumerate(roles) if role == "user"), default=None)
-    if newest and roles[newest - 1] == "tool":  # this is how agents send a tool's picture
-        newest = None
+    newest = max((n for n, role in enumerate(roles) if role == "user"), default=0)
+    asks = is_question(roles[newest], follows_tool_result=roles[:newest][-1:] == ["tool"])
     return [
-        read_message(message, f"messages[{n}]", is_question=n == newest)
+        read_message(message, f"messages[{n}]", is_asked_about=asks and n == newest)
         for n, message in enumerate(given)
     ]
 
 
-def read_message(given: object, where: str = "a message", *, is_question: bool = False) -> Message:
-    """`is_question`: the reply is to answer this message, so no part of it may be left out."""
+def read_message(given: object, where: str, *, is_asked_about: bool = False) -> Message:
+    """With `is_asked_about`, a part that is not text is refused instead of being left out."""
     if isinstance(given, Message):
         return given
     if not isinstance(given, Mapping) or not isinstance(given.get("role"), str):
@@ -139,7 +133,7 @@ def read_message(given: object, where: str = "a message", *, is_question: bool =
         raise InvalidRequestError(f"{where} has no content.", "messages")
     content, warnings = fields.get("content"), dict[str, None]()
     if not isinstance(content, str | None):
-        content = _read_parts(content, f"{where}.content", is_question, warnings)
+        content = _read_parts(content, f"{where}.content", is_asked_about, warnings)
     return Message(
         role=fields["role"],
         content=content,
@@ -151,22 +145,16 @@ def read_message(given: object, where: str = "a message", *, is_question: bool =
     )
 
 
-def _read_parts(parts: object, where: str, is_question: bool, warnings: dict[str, None]) -> str:
-    if not isinstance(parts, list | tuple):
-        raise InvalidRequestError(f"{where} must be text or a list of parts.", "messages")
+def _read_parts(parts: object, where: str, is_asked_about: bool, warnings: dict[str, None]) -> str:
     texts = []
-    for number, part in enumerate(parts):
-        kind = part.get("type") if isinstance(part, Mapping) else None
-        key = _TEXT_KEYS.get(kind) if isinstance(kind, str) else None
-        if key and isinstance(part.get(key), str):
-            texts.append(part[key])
-            warnings |= dict.fromkeys(ignored(part, ("type", key), "a content part"))
-        elif key or is_question or not isinstance(kind, str):
-            message = f"{where}[{number}] is no text part; only text is supported."
-            raise InvalidRequestError(message, "messages")
+    for part in read_content(parts, where):
+        if part.text is not None:
+            texts.append(part.text)
+            warnings |= dict.fromkeys(ignored(part.fields, part.text_keys, "a content part"))
+        elif is_asked_about:
+            raise fault(part.where, "is no text part; only text is supported.")
         else:
-            kind = kind[:_MAX_KIND_CHARS]
-            texts.append(left_out(kind.removeprefix("input_").removesuffix("_url")))
+            texts.append(left_out(kind := part.kind[:MAX_KIND_CHARS]))
             warnings[f"A part of the type {kind!r} was left out: only text is supported."] = None
     return "\n".join(texts)
 
@@ -175,15 +163,15 @@ def _read_calls(calls: Any, where: str, warnings: dict[str, None]) -> tuple[Mess
     if not isinstance(calls, list | tuple) or not all(
         isinstance(call, Mapping) and isinstance(call.get("function"), Mapping) for call in calls
     ):
-        fault = f"{where}.tool_calls must be a list of objects, each with a function."
-        raise InvalidRequestError(fault, "messages")
+        message = f"{where}.tool_calls must be a list of objects, each with a function."
+        raise InvalidRequestError(message, "messages")
     found = []
     for call in calls:
         function = call["function"]
         name, arguments = function.get("name") or "", function.get("arguments") or "{}"
         if not (isinstance(name, str) and isinstance(arguments, str | Mapping)):
-            fault = f"{where}.tool_calls needs names that are text, and arguments as JSON text."
-            raise InvalidRequestError(fault, "messages")
+            message = f"{where}.tool_calls needs names that are text, and arguments as JSON text."
+            raise InvalidRequestError(message, "messages")
         found.append(MessageToolCall(id=call.get("id"), name=name, arguments=arguments))
         warnings |= dict.fromkeys(ignored(call, _CALL_KEYS, "a tool call"))
         warnings |= dict.fromkeys(ignored(function, _FUNCTION_KEYS, "a tool call's function"))

@@ -1,6 +1,6 @@
 """Names the keys inside messages and tools that have no effect."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from itertools import islice
 from typing import Any
 
@@ -8,13 +8,16 @@ _MAX_WARNINGS = 16
 _MAX_NAME_CHARS = 64
 
 
-def ignored(given: Mapping[str, Any], known: Collection[str], place: str) -> tuple[str, ...]:
+def unread_keys(given: Mapping[str, Any], read: Container[str]) -> Iterator[str]:
+    """The keys that are not among those `read`, cut short for a warning. Null means left out."""
+    unread = (key for key, value in given.items() if key not in read and value is not None)
+    return (str(key)[:_MAX_NAME_CHARS] for key in unread)
+
+
+def ignored(given: Mapping[str, Any], known: Container[str], place: str) -> tuple[str, ...]:
     """A warning for each key that is not `known`, up to one more than `bounded` keeps."""
-    unknown = (key for key, value in given.items() if key not in known and value is not None)
-    return tuple(
-        f"The unknown field {str(key)[:_MAX_NAME_CHARS]!r} in {place} was ignored."
-        for key in islice(unknown, _MAX_WARNINGS + 1)
-    )
+    keys = islice(unread_keys(given, known), _MAX_WARNINGS + 1)
+    return tuple(f"The unknown field {key!r} in {place} was ignored." for key in keys)
 
 
 def bounded(warnings: Iterable[str]) -> tuple[str, ...]:

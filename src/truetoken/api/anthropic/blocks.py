@@ -3,19 +3,16 @@
 import json
 import re
 import reprlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from typing import Any
 
 from truetoken.api.anthropic.tools import is_hosted_search, read_tool
 from truetoken.api.common.body import Body
-from truetoken.api.common.conversation import (
-    ConversationReader,
-    fault,
-    object_field,
-    objects,
-    text_field,
-)
+from truetoken.api.common.conversation import ConversationReader
 from truetoken.api.common.tool_set import Json
+from truetoken.chat.content import ContentPart, is_question, read_content
+from truetoken.chat.json_fields import fault, object_field, objects, text_field
 from truetoken.service import Message, MessageToolCall
 from truetoken.service.workers import stop_if_abandoned
 
@@ -98,8 +95,9 @@ class BlockReader(ConversationReader):
 
     def _messages(self, role: str, content: object, where: str) -> Iterator[Message]:
         """A message for each tool's result, and then one for the turn's own text."""
-        blocks = list(self._blocks(content, where))
-        has_results = any(block["type"] == "tool_result" for block, _ in blocks)
+        parts = list(self._blocks(content, where))
+        has_results = any(part.kind == "tool_result" for part in parts)
+        asks = is_question(role, follows_tool_result=has_results)
         texts, thoughts, calls = list[str](), list[str](), list[MessageToolCall]()
 
         def own_message() -> Message:
@@ -113,8 +111,9 @@ class BlockReader(ConversationReader):
                 each.clear()
             return message
 
-        for block, place in blocks:
-            match block["type"], role:
+        for part in parts:
+            block, place = part.fields, part.where
+            match part.kind, role:
                 case "tool_result", "user":
                     yield self._result(block, place)
                 case "mcp_tool_result", "assistant":
@@ -128,14 +127,12 @@ class BlockReader(ConversationReader):
                 case "thinking", "assistant":
                     thoughts.append(text_field(block, "thinking", place))
                 case _:
-                    text = self._text(
-                        block, place, is_asked_about=role == "user" and not has_results
-                    )
+                    text = self._text(part, is_asked_about=asks)
                     texts += [] if text is None else [text]
         if texts or calls or not has_results:
             yield own_message()
 
-    def _result(self, block: Json, where: str) -> Message:
+    def _result(self, block: Mapping[str, Any], where: str) -> Message:
         text = "\n".join(self._texts(block.get("content") or "", f"{where}.content"))
         has_failed = block.get("is_error") or block.get("status") == "failed"
         if has_failed and not text.startswith("Error"):
@@ -146,23 +143,23 @@ class BlockReader(ConversationReader):
             role="tool", content=text, tool_call_id=text_field(block, "tool_use_id", where)
         )
 
-    def _blocks(self, content: object, where: str) -> Iterator[tuple[Json, str]]:
-        blocks = [{"type": "text", "text": content}] if isinstance(content, str) else content
-        for block, place in objects(blocks, where):
-            if (kind := text_field(block, "type", place)) in _READ_KEYS:
-                self.name_others(block, _READ_KEYS[kind], place)
-            yield block, place
+    def _blocks(self, content: object, where: str) -> Iterator[ContentPart]:
+        for part in read_content(content, where):
+            if part.kind in _READ_KEYS:
+                self.name_others(part.fields, _READ_KEYS[part.kind], part.where)
+            yield part
 
     def _texts(self, content: object, where: str, *, is_asked_about: bool = False) -> list[str]:
-        blocks = self._blocks(content, where)
-        texts = (self._text(*each, is_asked_about=is_asked_about) for each in blocks)
+        parts = self._blocks(content, where)
+        texts = (self._text(part, is_asked_about=is_asked_about) for part in parts)
         return [text for text in texts if text is not None]
 
-    def _text(self, block: Json, where: str, *, is_asked_about: bool) -> str | None:
+    def _text(self, part: ContentPart, *, is_asked_about: bool) -> str | None:
         """What the model reads of a block, if anything."""
+        block, where = part.fields, part.where
         match block:
             case {"type": "text"}:
-                return text_field(block, "text", where)
+                return part.text
             case {"type": "document", "source": {"type": "text"} as source}:
                 return _titled(block, [text_field(source, "data", f"{where}.source")])
             case {"type": "document", "source": {"type": "content"} as source}:
@@ -183,14 +180,14 @@ class BlockReader(ConversationReader):
                 changes = self._texts(block.get("tool_changes") or [], f"{where}.tool_changes")
                 summary = text_field(block, "content", where) if block.get("content") else ""
                 return "\n".join([summary, *changes]) or None
-        if (kind := block["type"]) in _NOT_TEXT:
+        if (kind := part.kind) in _NOT_TEXT:
             return self.stand_in(kind, where, is_asked_about=is_asked_about)
         if kind in _HOSTED_BLOCKS or kind.endswith("_tool_result"):
             self.warn(f"Blocks of the type {reprlib.repr(kind)} were left out: none is made here.")
             return None
         raise fault(where, f"has the type {reprlib.repr(kind)}, which is not supported there")
 
-    def _change_tools(self, block: Json, where: str) -> None:
+    def _change_tools(self, block: Mapping[str, Any], where: str) -> None:
         tool, where = object_field(block, "tool", where), f"{where}.tool"
         match block["type"], tool.get("type"):
             case "tool_addition", "tool_definition":
@@ -215,6 +212,6 @@ def is_prefill(messages: list[Message]) -> bool:
     return bool(messages) and messages[-1].role == "assistant" and not messages[-1].tool_calls
 
 
-def _titled(block: Json, texts: list[str]) -> str:
+def _titled(block: Mapping[str, Any], texts: list[str]) -> str:
     heads = (str(block[key]) for key in ("title", "context") if block.get(key))
     return "\n".join([*heads, *texts])

@@ -8,9 +8,9 @@ from pydantic import ConfigDict, Field, SkipValidation
 
 from truetoken.api.anthropic.blocks import BlockReader, is_prefill
 from truetoken.api.common.body import Body, Integer, Objects, Strings
-from truetoken.api.common.conversation import fault
 from truetoken.api.common.tool_set import Json
 from truetoken.api.common.turns import TurnFields
+from truetoken.chat.json_fields import fault
 from truetoken.service import Chat, Options, Structured
 
 _HELLO: Any = [{"role": "user", "content": "Hello!"}]

@@ -8,13 +8,13 @@ from truetoken.api.anthropic.blocks import BlockReader
 from truetoken.api.anthropic.request import CountTokensRequest, MessagesRequest
 from truetoken.api.anthropic.writer import AnthropicWriter, error_body
 from truetoken.api.common.body import BodyReader
-from truetoken.api.common.conversation import fault
 from truetoken.api.common.errors import NotStoredError, RouterWithErrors
 from truetoken.api.common.openapi import takes
 from truetoken.api.common.replies import json_response, warnings_of
 from truetoken.api.common.store import Turn, TurnStore
 from truetoken.api.common.tool_set import Json
 from truetoken.api.common.turns import respond_with_turn, size_of
+from truetoken.chat.json_fields import fault
 from truetoken.service import Call, Chat, ServedModels, Service, can_chat, field_names
 from truetoken.service.callers import CALLER
 from truetoken.service.workers import INLINE_SIZE

@@ -3,8 +3,9 @@
 import json
 import reprlib
 
-from truetoken.api.common.conversation import ConversationReader, text_field
+from truetoken.api.common.conversation import ConversationReader
 from truetoken.api.common.tool_set import Json, function_tool
+from truetoken.chat.json_fields import text_field
 
 _READ_KEYS = {"type", "name", "strict", "defer_loading", "input_examples", "cache_control"}
 _CUSTOM_KEYS = _READ_KEYS | {"description", "input_schema", "eager_input_streaming"}

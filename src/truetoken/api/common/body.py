@@ -14,6 +14,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, PrivateAttr,
 from starlette.requests import Request
 
 from truetoken.api.common.json_text import parse_json_body
+from truetoken.chat.unknown_fields import unread_keys
 from truetoken.errors import InvalidRequestError
 from truetoken.service import Limits
 
@@ -77,11 +78,13 @@ class Body(BaseModel):
             )
         return len(kinds) <= _MAX_WARNINGS
 
-    def name_others(self, given: Mapping[str, object], read: Container[str], where: str) -> None:
+    def name_others(
+        self, given: Mapping[str, object], read: Container[str], where: str, *, because: str = ""
+    ) -> None:
         """Warns of the fields of a nested object that are not among those `read`."""
-        for name, value in given.items():
-            is_ignored = name not in read and value is not None
-            if is_ignored and not self.warn(f"The field {f'{where}.{name[:64]}'!r} was ignored."):
+        reason = f", since {because}" if because else ""
+        for key in unread_keys(given, read):
+            if not self.warn(f"The field {f'{where}.{key}'!r} was ignored{reason}."):
                 return
 
 

@@ -1,12 +1,13 @@
 """What the readers of Responses' items and of Anthropic's blocks share."""
 
 import reprlib
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 from truetoken.api.common.body import Body
 from truetoken.api.common.tool_set import Json, ToolSet
-from truetoken.chat.messages import left_out
+from truetoken.chat.content import left_out
+from truetoken.chat.json_fields import fault, object_field, text_field
 from truetoken.errors import InvalidRequestError
 from truetoken.service import Message
 
@@ -26,7 +27,7 @@ class ConversationReader:
         if not self.is_stored:
             self._body.warn(text)
 
-    def name_others(self, given: Json, read: Container[str], where: str) -> None:
+    def name_others(self, given: Mapping[str, Any], read: Container[str], where: str) -> None:
         if not self.is_stored:
             self._body.name_others(given, read, where)
 
@@ -40,7 +41,7 @@ class ConversationReader:
             reason = f"has the type {reprlib.repr(kind)}; only text is supported"
             self._unanswerable = self._unanswerable or fault(where, reason)
         self.warn(f"{where}, of the type {reprlib.repr(kind)}, was left out: it is not text.")
-        return left_out(kind[:32].removeprefix("input_"))
+        return left_out(kind)
 
     def read_effort(self, holder: Json, key: str, where: str) -> None:
         """Reads the object in which a message or an item may set the effort of later replies."""
@@ -59,26 +60,3 @@ class ConversationReader:
         """Call it after the last message. Raises InvalidRequestError."""
         if self._unanswerable:
             raise self._unanswerable
-
-
-def text_field(item: Mapping[str, Any], key: str, where: str) -> str:
-    if not isinstance(text := item.get(key), str):
-        raise fault(f"{where}.{key}", f"must be text, not {reprlib.repr(text)}")
-    return text
-
-
-def object_field(item: Mapping[str, Any], key: str, where: str) -> Json:
-    if not isinstance(value := item.get(key), dict):
-        raise fault(f"{where}.{key}", "must be an object")
-    return value
-
-
-def objects(value: object, where: str) -> Iterator[tuple[Json, str]]:
-    """The items of a list of objects, each with its place."""
-    if not isinstance(value, list) or not all(isinstance(item, dict) for item in value):
-        raise fault(where, "must be a list of objects")
-    return ((item, f"{where}[{number}]") for number, item in enumerate(value))
-
-
-def fault(where: str, reason: str) -> InvalidRequestError:
-    return InvalidRequestError(f"{where} {reason}", where.partition("[")[0].partition(".")[0])

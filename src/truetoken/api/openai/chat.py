@@ -87,7 +87,7 @@ class ChatCompletionRequest(GenerationFields, ChatFields):
 
     def echoed_text(self) -> str:
         """Call it once the service has accepted the messages."""
-        last = read_message(self.messages[-1])
+        last = read_message(self.messages[-1], f"messages[{len(self.messages) - 1}]")
         return (last.content or "") if self.echo and last.role == "assistant" else ""
 
 

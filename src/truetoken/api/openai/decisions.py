@@ -19,6 +19,7 @@ from pydantic import (
 from truetoken.api.common.body import Body, BodyReader
 from truetoken.api.common.openapi import takes
 from truetoken.api.common.replies import json_response, warnings_of
+from truetoken.chat.content import ContentPart, read_content
 from truetoken.errors import InvalidRequestError, field_names
 from truetoken.service import ServedModels
 from truetoken.service.decisions import (
@@ -37,19 +38,18 @@ _READ_KEYS = frozenset(
 )
 
 
-def _part_text(part: object) -> str:
-    match part:
-        case {"type": "input_text" | "output_text", "text": str(text)}:
-            return text
-        case {"type": "refusal", "refusal": str(text)}:
-            return text
-        case {"type": "input_json", "data": data}:
-            return orjson.dumps(data).decode()
-    raise ValueError("each part must be text or JSON")
+def _part_text(part: ContentPart) -> str:
+    if part.kind == "input_json" and "data" in part.fields:
+        return orjson.dumps(part.fields["data"]).decode()
+    if part.text is None:
+        raise ValueError("each part must be text or JSON")
+    return part.text
 
 
 def _joined(content: object) -> object:
-    return "\n".join(map(_part_text, content)) if isinstance(content, list) else content
+    if not isinstance(content, list):
+        return content
+    return "\n".join(map(_part_text, read_content(content, "content")))
 
 
 def _item_text(item: Any) -> str:

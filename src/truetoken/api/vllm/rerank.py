@@ -1,8 +1,7 @@
 """POST /score and /rerank, which also take the requests of Cohere, Jina and TEI."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from dataclasses import replace
-from itertools import islice
 from typing import Any, Literal
 
 from fastapi import APIRouter, Request, Response
@@ -27,7 +26,6 @@ from truetoken.service.pooling_inputs import PoolingOptions
 _COHERE_PATH = "/v2/rerank"
 _Texts = SkipValidation[str | list[str] | None]
 _MAX_RANK_FIELDS = 256
-_MAX_NAMED_FIELDS = 8  # of documents, in the warnings
 _PAIRS = (
     ("queries", "documents"),
     ("queries", "items"),
@@ -104,23 +102,10 @@ class RerankRequest(PairBody):
             objects = {at: item for at, item in enumerate(given) if isinstance(item, dict)}
         for at, item in objects.items():
             given[at] = _text_of(item, names)
-        self._warn_of_unread(objects, names)
+            self.name_others(item, names, f"documents[{at}]", because="rank_fields lacks it")
         if self.rank_fields and not objects:
             self.warnings.append("rank_fields was ignored, since no document is an object.")
         return given
-
-    def _warn_of_unread(self, objects: Mapping[int, dict[str, Any]], read: Collection[str]) -> None:
-        """Names each key once, where it first appears."""
-        first: dict[str, int] = {}
-        for at, item in objects.items():
-            unread = (key for key, value in item.items() if key not in read and value is not None)
-            for key in islice(unread, _MAX_NAMED_FIELDS + 1):
-                first.setdefault(key, at)
-        for key, at in islice(first.items(), _MAX_NAMED_FIELDS):
-            place = f"documents[{at}].{key[:64]}"
-            self.warnings.append(f"The field {place!r} was ignored, since rank_fields lacks it.")
-        if len(first) > _MAX_NAMED_FIELDS:
-            self.warnings.append("More fields of documents were ignored.")
 
 
 def _text_of(document: dict[str, Any], names: Collection[str]) -> str:

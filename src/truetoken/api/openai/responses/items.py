@@ -4,24 +4,19 @@ import base64
 import json
 import re
 import reprlib
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from truetoken.api.common.body import Body
-from truetoken.api.common.conversation import (
-    ConversationReader,
-    fault,
-    object_field,
-    objects,
-    text_field,
-)
+from truetoken.api.common.conversation import ConversationReader
 from truetoken.api.common.tool_set import Json
 from truetoken.api.openai.responses.client_tools import CLIENT_TOOLS, arguments_of, client_tool_of
 from truetoken.api.openai.responses.tools import Tools, custom_arguments, flat_name
+from truetoken.chat.content import is_question, read_content
+from truetoken.chat.json_fields import fault, object_field, objects, text_field
 from truetoken.service import Message, MessageToolCall
 
-_TEXT_KEYS = dict.fromkeys(
-    ("input_text", "output_text", "text", "summary_text", "reasoning_text"), "text"
-) | {"refusal": "refusal"}
 _TEXT_FILE = re.compile(r"data:text/[^,]{0,100};base64,")
 # What a reply's item says of itself, or an SDK adds to it. None of it is meant for the model.
 _ABOUT_AN_ITEM = {"type", "id", "status", "call_id", "caller", "created_by", "parsed_arguments"}
@@ -126,11 +121,9 @@ class ItemReader(ConversationReader):
 
     def _read_message(self, item: Json, where: str) -> None:
         self.begin_message(role := text_field(item, "role", where))
-        # Agents send a tool's picture in a user's message behind its result.
         follows_result = not self._reply and [m.role for m in self.messages[-1:]] == ["tool"]
-        text = self._text(
-            item, "content", where, is_asked_about=role == "user" and not follows_result
-        )
+        asks = is_question(role, follows_tool_result=follows_result)
+        text = self._text(item, "content", where, is_asked_about=asks)
         if role != "assistant" or (self._reply and self._reply.texts and not self._reply.calls):
             self._end_reply()
         if role == "assistant":
@@ -196,15 +189,14 @@ class ItemReader(ConversationReader):
         if not isinstance(item.get(key), list):
             return text_field(item, key, where)
         texts = []
-        for part, place in objects(item[key], f"{where}.{key}"):
-            if (kind := text_field(part, "type", place)) in _TEXT_KEYS:
-                self.name_others(part, _ABOUT_A_PART | {_TEXT_KEYS[kind]}, place)
-                texts.append(text_field(part, _TEXT_KEYS[kind], place))
-            elif kind == "input_file" and (text := _text_of_file(part)) is not None:
-                self.name_others(part, _ABOUT_A_PART | {"filename", "file_data"}, place)
-                texts.append(text)
+        for part in read_content(item[key], f"{where}.{key}"):
+            if (text := part.text) is not None:
+                self.name_others(part.fields, {*_ABOUT_A_PART, *part.text_keys}, part.where)
+            elif part.kind == "input_file" and (text := _text_of_file(part.fields)) is not None:
+                self.name_others(part.fields, _ABOUT_A_PART | {"filename", "file_data"}, part.where)
             else:
-                texts.append(self.stand_in(kind, place, is_asked_about=is_asked_about))
+                text = self.stand_in(part.kind, part.where, is_asked_about=is_asked_about)
+            texts.append(text)
         return "\n".join(texts)
 
 
@@ -214,7 +206,7 @@ def _call_id(item: Json) -> str | None:
     return None if found is None else str(found)
 
 
-def _text_of_file(part: Json) -> str | None:
+def _text_of_file(part: Mapping[str, Any]) -> str | None:
     """The name and the content of a file that was sent inline, if it is text."""
     if not (head := _TEXT_FILE.match(data := str(part.get("file_data")))):
         return None

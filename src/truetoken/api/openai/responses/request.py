@@ -9,12 +9,12 @@ import orjson
 from pydantic import ConfigDict, Field, SkipValidation
 
 from truetoken.api.common.body import Body, Integer, Objects, Strings
-from truetoken.api.common.conversation import fault
 from truetoken.api.common.fields import NO_CACHE_KEY
 from truetoken.api.common.tool_set import Json
 from truetoken.api.common.turns import TurnFields
 from truetoken.api.openai.responses.items import ItemReader
 from truetoken.api.openai.responses.tools import echoed_tools
+from truetoken.chat.json_fields import fault
 from truetoken.service import Chat, Message, Options, Structured
 
 _LOGPROBS = "message.output_text.logprobs"

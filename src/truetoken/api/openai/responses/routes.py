@@ -7,7 +7,6 @@ import orjson
 from fastapi import APIRouter, Request, Response
 
 from truetoken.api.common.body import BodyReader
-from truetoken.api.common.conversation import fault, objects, text_field
 from truetoken.api.common.errors import NotStoredError
 from truetoken.api.common.openapi import takes
 from truetoken.api.common.replies import json_response, warnings_of
@@ -17,6 +16,7 @@ from truetoken.api.common.turns import respond_with_turn, size_of
 from truetoken.api.openai.responses.items import ItemReader
 from truetoken.api.openai.responses.request import ResponsesRequest
 from truetoken.api.openai.responses.writer import ResponseWriter, response_of
+from truetoken.chat.json_fields import fault, objects, text_field
 from truetoken.errors import ContextLengthError
 from truetoken.service import Call, Chat, Options, ServedModels, Service, can_chat
 from truetoken.service.callers import CALLER

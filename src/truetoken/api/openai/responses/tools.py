@@ -5,15 +5,10 @@ import reprlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from truetoken.api.common.conversation import (
-    ConversationReader,
-    fault,
-    object_field,
-    objects,
-    text_field,
-)
+from truetoken.api.common.conversation import ConversationReader
 from truetoken.api.common.tool_set import Json, function_tool
 from truetoken.api.openai.responses.client_tools import CLIENT_TOOLS
+from truetoken.chat.json_fields import fault, object_field, objects, text_field
 from truetoken.service.workers import stop_if_abandoned
 
 # A custom tool takes free text. To the model it is a function with this one parameter.
