@@ -34,7 +34,7 @@ NOT_IN_THE_LIBRARY = {
     *("n", "logprobs", "structured"),  # under other names
     *("best_of", "echo", "prompt_logprobs", "prompt_logprobs_start", "logprob_token_ids"),
     *("logprobs_mode", "repetition_penalty_scope", "length_penalty", "mean_gen_len", "cache_salt"),
-    *("truncates", "shortens_messages"),
+    "auto_truncation",
 }
 
 
@@ -52,7 +52,7 @@ def prepared(service, **options):
 # These need another tokenizer or a default, and are in test_preparation.py.
 @pytest.mark.parametrize(
     "name",
-    sorted(DECLARED.keys() - {"add_special_tokens", "suffix", "truncates", "shortens_messages"}),
+    sorted(DECLARED.keys() - {"add_special_tokens", "suffix", "auto_truncation"}),
 )
 def test_every_option_changes_the_prepared_call_and_refuses_nonsense(service, name):
     by_type = {int: 2, float: 0.5, bool: True}.get(get_args(DECLARED[name].type)[0], [5])

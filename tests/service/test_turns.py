@@ -88,5 +88,5 @@ def test_a_cut_that_the_caller_did_not_ask_for_is_named_or_forbidden(shown):
     (warning,) = shown(chat, default)[1]
     assert "oldest messages" in warning and "mean_gen_len" in warning
     assert "first tokens" in shown([said("user", "a" * 550)], default)[1][0]
-    text, warnings = shown(chat, default, truncates=False)
+    text, warnings = shown(chat, default, auto_truncation="off")
     assert (text.count("a" * 200), warnings) == (2, ())

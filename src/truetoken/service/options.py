@@ -105,8 +105,8 @@ class Options:
     truncate_prompt_tokens: int | None = _option(Check.kept_tokens, "-1 is the context less one.")
     truncation_side: Literal["left", "right"] | None = _option(_word, "The side that is cut off.")
     mean_gen_len: int | None = _defaultable(Check.room, "Room kept by cutting the prompt's start.")
-    truncates: bool | None = _option(Check.flag, None)  # False forbids a default `mean_gen_len`
-    shortens_messages: bool | None = _option(Check.flag, None)  # `mean_gen_len` cuts no tokens
+    # "off" forbids a default `mean_gen_len`. With "messages", it shortens messages and cuts no ids.
+    auto_truncation: Literal["off", "messages"] | None = _option(_word, None)
     cache_salt: str | None = _option(Check.text, "Only equal salts share cached prefixes.")
 
     def given(self) -> dict[str, Any]:

@@ -7,12 +7,11 @@ from typing import NamedTuple
 from truetoken.cards import ChatInput, PoolingCard
 from truetoken.chat.jinja import Template
 from truetoken.errors import InvalidRequestError, LoadError, setting
-from truetoken.service.long_texts import ALWAYS_COUNTED_CHARS
+from truetoken.service.long_texts import ALWAYS_COUNTED_CHARS, span_for_tokens
 from truetoken.service.workers import stop_if_abandoned
 from truetoken.text.tokenizer import Tokenizer
 from truetoken.text.truncation import framing_ids
 
-_MARGIN_TOKENS = 64  # so far from where a text was cut, its tokens are those of the whole
 _NUM_KEPT_TEXTS = 8  # a query, the prompt and the probes come again with each document
 
 _compiled = lru_cache(8)(Template)
@@ -47,13 +46,12 @@ class TextEncoder:
 
         Tokenising takes hundreds of bytes for each character, so what cannot be read is spared.
         """
-        size = ALWAYS_COUNTED_CHARS
-        while size < len(text):
-            part = text[:size] if side == "right" else text[-size:]
-            if len(self.encode(part)) > most + _MARGIN_TOKENS:
-                return part
-            size *= 2
-        return text
+        if len(text) <= ALWAYS_COUNTED_CHARS:
+            return text
+        start, end = span_for_tokens(self.encode, text, most, at_end=side == "left")
+        # Of a pair, the longer text is cut first, so a long one must stay longer than the rest.
+        size = max(end - start, ALWAYS_COUNTED_CHARS)
+        return text[-size:] if side == "left" else text[:size]
 
     def framed(self, text: str, prompt: str, task: str | None) -> Framed:
         """`task` is "query" or "document", for a chat template that tells them apart."""

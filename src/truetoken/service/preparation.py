@@ -124,7 +124,7 @@ class CallPreparer:
         values = fallback.checked(self._check) | self._defaults.options | given
         # Scores are read by position in the caller's prompt, and a cut could lose a suffix's token.
         stays_whole = values.get("echo") or "prompt_logprobs" in values or values.get("suffix")
-        if (stays_whole or values.get("truncates") is False) and "mean_gen_len" not in given:
+        if (stays_whole or values.get("auto_truncation") == "off") and "mean_gen_len" not in given:
             values.pop("mean_gen_len", None)
         if values.get("max_tokens") == -1:
             del values["max_tokens"]

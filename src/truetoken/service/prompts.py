@@ -16,7 +16,12 @@ from truetoken.chat.template import ChatTemplate, RenderedChat, tool_template
 from truetoken.config import ServiceConfig
 from truetoken.errors import ContextLengthError, InvalidRequestError, LoadError, option, setting
 from truetoken.service import checks
-from truetoken.service.long_texts import ALWAYS_COUNTED_CHARS, fewest_tokens, span_for_tokens
+from truetoken.service.long_texts import (
+    ALWAYS_COUNTED_CHARS,
+    fewest_tokens,
+    plain_encoder,
+    span_for_tokens,
+)
 from truetoken.service.options import Options
 from truetoken.service.turns import recent_turns, without_middles
 from truetoken.service.workers import stop_if_abandoned
@@ -111,7 +116,7 @@ class PromptReader:
             shorter = self._without_old_turns(source, options, room)
             did_fit, num_dropped = shorter is source, len(source.messages) - len(shorter.messages)
             source = shorter
-            if options.shortens_messages:
+            if options.auto_truncation == "messages":
                 cuts.pop()
                 source = shorter if did_fit else self._without_middles(shorter, options, room)
                 warnings = (_SHORTENED,) * (source is not shorter)
@@ -295,7 +300,9 @@ class PromptReader:
             return 0, len(text)
         if cuts:
             at_end = cuts[0].side != "right"
-            return span_for_tokens(self._tokenizer, text, cuts[0].most, at_end=at_end)
+            return span_for_tokens(
+                plain_encoder(self._tokenizer), text, cuts[0].most, at_end=at_end
+            )
         self.check_may_fit(text, param)
         return 0, len(text)
 

@@ -17,6 +17,7 @@ from truetoken.api.openai.responses.tools import echoed_tools
 from truetoken.chat.json_fields import fault
 from truetoken.service import Chat, Message, Options, Structured
 
+_TRUNCATIONS: dict[str, Literal["off", "messages"]] = {"auto": "messages", "disabled": "off"}
 _LOGPROBS = "message.output_text.logprobs"
 _MAX_METADATA_CHARS = 2**16  # as JSON; OpenAI's own limits allow about 10,000
 # Hints that ask for something, with the values that ask for no more than is done anyway.
@@ -117,6 +118,7 @@ class ResponsesRequest(TurnFields):
             if getattr(self, name) not in (None, *usual):
                 self.warn(f"{name} has no effect.")
         has_logprobs = _LOGPROBS in self.include or bool(self.top_logprobs)
+        sets_truncation = "truncation" in self.model_fields_set
         room = min(max(self.max_output_tokens or context_len, 1), context_len // 4)
         return Options(
             **self.sampling(),
@@ -124,10 +126,7 @@ class ResponsesRequest(TurnFields):
             structured=self._structured(reader.format or self.text.format),
             logprobs=(self.top_logprobs or 0) if has_logprobs else None,
             mean_gen_len=room if self.truncation == "auto" else None,
-            shortens_messages=True if self.truncation == "auto" else None,
-            truncates=False
-            if "truncation" in self.model_fields_set and self.truncation == "disabled"
-            else None,
+            auto_truncation=_TRUNCATIONS[self.truncation] if sets_truncation else None,
         )
 
     def echo(self) -> Json:
