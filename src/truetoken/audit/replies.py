@@ -5,6 +5,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from truetoken import sse
+
 _Json = Mapping[str, Any]
 
 
@@ -49,11 +51,11 @@ def read_whole(request: AuditRequest, content: bytes) -> AuditReply:
 
 def read_stream(request: AuditRequest, content: bytes) -> AuditReply:
     lines = (line.decode(errors="replace") for line in content.splitlines())
-    events = [line.removeprefix("data:").strip() for line in lines if line.startswith("data:")]
-    chunks = [json.loads(event) for event in events if event != "[DONE]"]
+    events = [data for line in lines if (data := sse.event_data(line)) is not None]
+    chunks = [json.loads(event) for event in events if event != sse.DONE]
     if not chunks:
         raise ValueError("it has no event")
-    return _add_up(request, chunks, is_closed=events[-1] == "[DONE]")
+    return _add_up(request, chunks, is_closed=events[-1] == sse.DONE)
 
 
 def _add_up(request: AuditRequest, chunks: list[_Json], *, is_closed: bool) -> AuditReply:

@@ -9,6 +9,8 @@ from typing import Any
 
 import httpx
 
+from truetoken import sse
+
 
 class WorkloadError(Exception):
     """The server cannot do this workload."""
@@ -65,9 +67,9 @@ class BenchClient:
         async with self._http.stream("POST", "/v1/completions", json=body) as response:
             await _check_status(response)
             async for line in response.aiter_lines():
-                if line.startswith("data: {"):
-                    events.append((time.perf_counter(), line))
-        usages = (json.loads(line.removeprefix("data: ")).get("usage") for _, line in events[::-1])
+                if (data := sse.event_data(line)) and data != sse.DONE:
+                    events.append((time.perf_counter(), data))
+        usages = (json.loads(data).get("usage") for _, data in events[::-1])
         usage: dict[str, Any] = next(filter(None, usages), {})
         if usage.get("completion_tokens") != num_tokens:
             raise WorkloadError(f"{num_tokens} tokens were asked for, and usage is {usage}")

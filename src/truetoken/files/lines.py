@@ -1,9 +1,9 @@
 """A file's lines, whatever its encoding and line ends. It can be read more than once."""
 
-import codecs
 import io
 import json
 import logging
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -26,8 +26,7 @@ _NOT_TEXT = {
 }
 _PARQUET = b"PAR1\x15"  # the magic, and the first byte of the Thrift structure after it
 _FENCE = "```"
-_UNDECODABLE = "\udfff"  # no decoder gives a lone surrogate
-codecs.register_error("truetoken-mark", lambda error: (_UNDECODABLE, error.end))
+_UNDECODABLE = re.compile("[\udc80-\udcff]")  # what "surrogateescape" makes of a bad byte
 
 
 class FileError(TruetokenError):
@@ -68,11 +67,11 @@ class Source:
             raise FileError(f"{self.name} is a Parquet file, and not text")
         self.file.seek(0)
         newline = "" if self.is_verbatim else None
-        text = io.TextIOWrapper(self.file, self.encoding, "truetoken-mark", newline)
+        text = io.TextIOWrapper(self.file, self.encoding, "surrogateescape", newline)
         number = 1
         try:
             for piece in iter(partial(text.readline, max_chars), ""):
-                if _UNDECODABLE in piece:
+                if _UNDECODABLE.search(piece):
                     raise self.error(
                         number,
                         f"the text is not {self.encoding.removesuffix('-sig').upper()}; save it as "

@@ -1,6 +1,5 @@
 """Parses a JSON body as people really send it, within limits."""
 
-import codecs
 import json
 from itertools import accumulate
 from typing import Any
@@ -33,12 +32,11 @@ def parse_json_body(content: bytes, limits: Limits) -> dict[str, Any]:
 
 
 def _as_utf8(content: bytes) -> bytes:
-    if not content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-        return content.removeprefix(codecs.BOM_UTF8)
     try:
-        return content.decode("utf-16").encode()
-    except UnicodeError:
-        raise InvalidJsonError("the body starts as UTF-16, but is not valid UTF-16") from None
+        return content.decode(json.detect_encoding(content)).encode()
+    except UnicodeDecodeError as bad:
+        message = f"the body is not valid {bad.encoding.upper()} at byte {bad.start}"
+        raise InvalidJsonError(message) from None
 
 
 def _check_structure(content: bytes, limits: Limits) -> None:
@@ -63,8 +61,6 @@ def _explain(content: bytes, error: orjson.JSONDecodeError) -> InvalidRequestErr
     """Names the field where the fault is a value that laxer writers emit, such as NaN."""
     try:
         fields = json.loads(content.decode())
-    except UnicodeDecodeError as bad:
-        return InvalidJsonError(f"the body is not valid UTF-8 at byte {bad.start}")
     except ValueError:
         fields = None
     for key, value in fields.items() if isinstance(fields, dict) else ():
