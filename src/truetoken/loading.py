@@ -61,13 +61,16 @@ class _Opened:
     adapters: Adapters
 
 
-def load(config: EngineConfig, *, memory_share: float = 1.0) -> LoadedModel:
-    """Raises LoadError. The default cache is sized as if only this share of memory were free."""
-    return load_all([config], memory_share=memory_share)[0]
+def load(config: EngineConfig) -> LoadedModel:
+    """Loads one model and starts its engine. Raises LoadError."""
+    return load_all([config])[0]
 
 
 def load_all(configs: Sequence[EngineConfig], *, memory_share: float = 1.0) -> list[LoadedModel]:
-    """Models that share the threads and one cache budget, which the first configuration sets."""
+    """Loads models that share the threads and one cache budget, which the first config sets.
+
+    The default cache is sized as if only `memory_share` of the free memory were free.
+    """
     thread, engines = EngineThread(), _load(configs, memory_share)
     return [
         LoadedModel(
@@ -84,9 +87,9 @@ def load_engine(config: EngineConfig) -> Engine:
     return load_engines([config])[0]
 
 
-def load_engines(configs: Sequence[EngineConfig], *, memory_share: float = 1.0) -> list[Engine]:
+def load_engines(configs: Sequence[EngineConfig]) -> list[Engine]:
     """They must all be stepped by one thread."""
-    return [engine for engine, _ in _load(configs, memory_share)]
+    return [engine for engine, _ in _load(configs, memory_share=1.0)]
 
 
 def _load(configs: Sequence[EngineConfig], memory_share: float) -> list[tuple[Engine, Adapters]]:

@@ -309,7 +309,6 @@ class EngineStats:
     # A step's time is divided between these two by its rows.
     prefill_seconds: float = 0.0
     decode_seconds: float = 0.0
-    backend_seconds: float = 0.0  # the part of both that was not spent in Python
 
 
 class Generation(Protocol):

@@ -65,8 +65,10 @@ def test_a_shared_template_does_not_pile_everything_on_one_replica():
 def test_memory_is_bounded_and_keeps_what_is_used():
     router, popular = ReplicaRouter(max_lead=128, max_prefixes=100), ids(64, -1000)
     for seed in range(200):
-        router.choose(request(popular + ids(300, seed)), {0: 0})
-    assert router.num_prefixes == 100
+        router.choose(request(ids(300, seed)), {0: 0})
+        router.choose(request(popular), {0: 0})
+    assert router.choose(request(ids(300, 199)), {0: 1, 1: 0}) == 0
+    assert router.choose(request(ids(300, 0)), {0: 1, 1: 0}) == 1
     assert router.choose(request(popular), {0: 1, 1: 0}) == 0
     router.forget(0)
     assert router.choose(request(popular), {0: 1, 1: 0}) == 1

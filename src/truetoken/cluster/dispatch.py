@@ -119,7 +119,7 @@ class Dispatcher:
                 hint = "; set --max-model-len" if name == "context_len" else ""
                 raise LoadError(f"the replicas differ in {name}: {ours} and {theirs}{hint}")
 
-    def on_up(self, replica: ReplicaClient) -> None:
+    def on_up(self) -> None:
         if not self.ready.done() and all(each.is_up for each in self._replicas):
             assert self._card is not None
             self.ready.set_result(self._card)

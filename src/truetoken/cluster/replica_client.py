@@ -24,7 +24,7 @@ class Listener(Protocol):
     def check_card(self, card: ModelCard) -> None:
         """Raises LoadError if a replica with this card must not serve."""
 
-    def on_up(self, replica: "ReplicaClient") -> None: ...
+    def on_up(self) -> None: ...
 
     def on_deltas(self, deltas: dict[int, dict[int, Delta]]) -> None: ...
 
@@ -91,7 +91,7 @@ class ReplicaClient:
         self._read(hello.report)
         logger.info("Replica %d is up", self.number)
         self.is_up = True
-        self._listener.on_up(self)
+        self._listener.on_up()
         return hello
 
     async def _watch(self, session: str) -> NoReturn:

@@ -23,10 +23,6 @@ class ReplicaRouter:
         self._last_turns: dict[int, int] = {}
         self._turns = itertools.count(1)
 
-    @property
-    def num_prefixes(self) -> int:
-        return sum(map(len, self._prefixes.values()))
-
     def choose(
         self, request: Request, loads: Mapping[int, int], *, whole_prompt: bool = False
     ) -> int:

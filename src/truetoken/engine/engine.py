@@ -101,9 +101,7 @@ class Engine:
     def step(self) -> dict[int, Delta]:
         started = time.perf_counter()
         plan = self._scheduler.plan()
-        planned = time.perf_counter()
         results = self.backend.run(plan.batch)
-        self._stats.backend_seconds += time.perf_counter() - planned
 
         deltas, first = {}, 0
         for work in plan.work:
