@@ -1,4 +1,4 @@
-"""The seam between the engine and a backend: one step's work, and what comes back."""
+"""The interface between the engine and a backend: one step's work, and its results."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -96,7 +96,7 @@ class LogitsResult(NamedTuple):
 
 @dataclass
 class Batch:
-    """Done in the order of the fields, and the copies one after another."""
+    """One step's work. The backend does it in the order of the fields, copies one by one."""
 
     copies: list[Copy] = field(default_factory=list)
     window_copies: list[Copy] = field(default_factory=list)
@@ -108,7 +108,7 @@ class Batch:
 
 
 class StepCost(NamedTuple):
-    """A step is bound by reading weights up to a few rows, and by arithmetic from there on."""
+    """Models a step's time: bound by reading weights up to a few rows, and then by arithmetic."""
 
     weight_bytes: int  # read by a step of one row; compares one model with another
     num_cheap_rows: int
@@ -116,7 +116,7 @@ class StepCost(NamedTuple):
     row: float  # what each further row adds
 
     def of(self, num_rows: int) -> float:
-        """In steps of one row."""
+        """The time that a step of `num_rows` rows takes, relative to a step of one row."""
         num_cheap = min(num_rows, self.num_cheap_rows)
         return 1 + self.cheap_row * (num_cheap - 1) + self.row * (num_rows - num_cheap)
 
@@ -128,10 +128,10 @@ class Pooler(Protocol):
     def card(self) -> PoolingCard: ...
 
     def first_position(self, length: int, num_skipped: int) -> int:
-        """The states before it are not needed, so the cache may stand in for those positions."""
+        """The first position whose state is pooled. Earlier ones may come from the cache."""
 
     def pool(self, states: NDArray[np.float32], first: int) -> NDArray[np.float32]:
-        """`states` is [positions from `first` on, hidden size]."""
+        """Pools `states`, which is [positions from `first` on, hidden size], into one vector."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -154,10 +154,10 @@ class ModelShape:
     # False: the backend keeps state by `Span.sequence`. A sequence's spans then follow on from 0,
     # its source comes with its first span, and queries name slots of the same batch.
     paged: bool = True
-    # Its tokens attend both ways, so a prompt is one span. It is not paged.
+    # An encoder's tokens attend both ways, so a prompt is one span, and nothing is paged.
     is_encoder: bool = False
-    generates: bool = True  # its logits predict the next token
-    fills_masks: bool = False  # its logits predict the token at the queried slot itself
+    generates: bool = True  # the logits predict the next token
+    fills_masks: bool = False  # the logits predict the token at the queried slot itself
     pooler: Pooler | None = None
     # A row's bits do not depend on the other rows of its batch. Speculation needs both of these.
     batch_invariant: bool = False
@@ -176,13 +176,13 @@ class Backend(Protocol):
 
     @property
     def fingerprint(self) -> str:
-        """Whatever of this backend's own may change the bits, such as `native-float32`."""
+        """Names the backend's settings that may change the bits, as in `native-float32`."""
 
     def free_memory(self) -> int:
         """The bytes that the cache could take, now that the weights are loaded."""
 
     def allocate(self, num_pages: Sequence[int], *, max_rows: int) -> None:
-        """Called once, before `run`. A batch has up to `max_rows` tokens in its spans.
+        """Sets up the cache, once, before `run`. A batch's spans have up to `max_rows` tokens.
 
         `num_pages` is indexed by CacheStore. Each store alone could fill the cache's budget, so a
         page must take memory only from when it is written until it is discarded.
@@ -195,4 +195,4 @@ class Backend(Protocol):
         """Gives these pages' memory back to the system, where the device allows it."""
 
     def forget(self, sequence: int) -> None:
-        """The sequence has ended or was preempted. If it returns, it starts again from 0."""
+        """Drops the state of a sequence that ended or was preempted. It would restart from 0."""

@@ -11,7 +11,7 @@ class AdapterCard(NamedTuple):
     name: str
     path: str
     id: str  # a hash of its content
-    # Its own, where they differ from the base's.
+    # The adapter's own, where they differ from the base's.
     chat_templates: Mapping[str, str] | None = None
     generation_config: Mapping[str, Any] | None = None
 
@@ -47,7 +47,7 @@ class PoolingCard:
 
     @property
     def job(self) -> str:
-        """What it does, for a message."""
+        """The model's job as a phrase for a message, such as "reranks"."""
         if not self.labels:
             return f"makes embeddings of {self.default_size or self.size} dimensions"
         return "reranks" if self.size == 1 else f"classifies with {self.size} labels"
@@ -67,6 +67,6 @@ class ModelCard:
     # generation_config.json or, without one, the model's own configuration with its `model_type`
     generation_config: Mapping[str, Any] = field(default_factory=dict)
     adapters: tuple[AdapterCard, ...] = ()  # those that were loaded with it
-    generates: bool = True  # it predicts the next token
+    generates: bool = True  # the model predicts the next token
     mask_id: int | None = None  # set for a masked language model, which answers `Request.masked`
     pooling: PoolingCard | None = None

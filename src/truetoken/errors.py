@@ -17,7 +17,7 @@ def option(name: str, lead: str = "") -> str:
 
 
 def setting(name: str, value: object = None) -> str:
-    """Refers to a setting: `--dtype bfloat16` as a flag, `dtype='bfloat16'` as an argument."""
+    """Refers to a setting, which shows as `--dtype bfloat16` or as `dtype='bfloat16'`."""
     flag = ("--no-" if value is False else "--") + name.replace("_", "-")
     flag += "" if isinstance(value, bool | None) else f" {value}"
     return option(flag, name if value is None else f"{name}={value!r}")

@@ -88,7 +88,7 @@ def load_engine(config: EngineConfig) -> Engine:
 
 
 def load_engines(configs: Sequence[EngineConfig]) -> list[Engine]:
-    """They must all be stepped by one thread."""
+    """Loads engines that have no thread. The caller must step them all from one thread."""
     return [engine for engine, _ in _load(configs, memory_share=1.0)]
 
 
@@ -130,7 +130,10 @@ def _open(config: EngineConfig, kernels_for: Callable[..., Kernels]) -> _Opened:
 
 
 def _size_caches(models: list[_Opened], share: float) -> dict[int, tuple[MemoryBudget, int]]:
-    """Each model's budget and context. One that cannot give memory back gets a fixed part."""
+    """Each model's cache budget and context length.
+
+    Models share one budget, but a backend that cannot give memory back gets a fixed part.
+    """
     config, longest = models[0].config, max(model.backend.shape.max_context for model in models)
     if (config.max_model_len or 0) > longest:
         raise LoadError(
@@ -227,6 +230,6 @@ def _mask_id(tokenizer: Tokenizer, shape: ModelShape) -> int | None:
 
 
 def _default_budget(config: EngineConfig, kernels: Kernels) -> int:
-    """Enough rows to keep the cores busy, and few enough that running replies barely pause."""
+    """The rows of a step: enough to keep the cores busy, few enough that replies barely pause."""
     rows = 2048 if config.device != "cpu" else min(2048, max(288, 48 * kernels.num_threads))
     return max(rows, 2 * config.max_num_seqs)

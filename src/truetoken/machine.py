@@ -19,7 +19,10 @@ _M_ARENA_MAX = -8  # as in glibc's malloc.h
 
 
 def usable_cores() -> int:
-    """Physical cores: a core's second hardware thread adds no arithmetic, and waits cost more."""
+    """The physical cores that this process may use, within its affinity and its CPU quota.
+
+    A core's second hardware thread adds no arithmetic, and makes waits cost more.
+    """
     if hasattr(os, "sched_getaffinity"):
         topology = "/sys/devices/system/cpu/cpu{}/topology/thread_siblings_list"
         cpus = os.sched_getaffinity(0)
@@ -62,20 +65,20 @@ def address_room() -> int | None:
 
 
 def save_address_space() -> None:
-    """Under `ulimit -v`, threads share one heap: glibc would reserve 64 MiB for each one's own."""
+    """Makes threads share one heap under `ulimit -v`, since glibc reserves 64 MiB for each."""
     is_limited = resource.getrlimit(resource.RLIMIT_AS)[0] != resource.RLIM_INFINITY
     if is_limited and platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
 
 
 def available_text(num_bytes: int) -> str:
-    """For a message that memory is short. It names `ulimit` where that sets a limit."""
+    """Says how much memory is available, and names `ulimit` if that sets a limit."""
     limited = "" if address_room() is None else " under this process's ulimit -v or -d"
     return f"{size_text(num_bytes)} are available{limited}"
 
 
 def size_text(num_bytes: int) -> str:
-    """For a message, to three digits at the least, so that sizes which differ look different."""
+    """Writes a size with at least three digits, so that sizes which differ look different."""
     for unit, shift in (("MiB", 20), ("KiB", 10)):
         if num_bytes >= 1 << shift:
             count = num_bytes / (1 << shift)
@@ -84,7 +87,7 @@ def size_text(num_bytes: int) -> str:
 
 
 def cpu_name() -> str:
-    """With its family and model, since virtual machines often give only the brand."""
+    """The CPU's name, family and model. Virtual machines often give only the brand as a name."""
     fields = dict(re.findall(r"^(.+?)\s*: (.*)$", _read(Path("/proc/cpuinfo")), re.MULTILINE))
     name = fields.get("model name") or platform.processor() or platform.machine()
     if "cpu family" in fields:

@@ -52,7 +52,7 @@ class Flag:
     high: float | None = None
     is_positional: bool = False  # with `names`, it can be given either way
     takes_many: bool = False  # several values may follow the flag, as in vLLM
-    variable: str | None = None  # of the environment, read if the flag is left out
+    variable: str | None = None  # an environment variable, read if the flag is left out
 
 
 def flag(default: object, topic: Topic, help: str, *names: str, **details: Any) -> Any:

@@ -64,7 +64,10 @@ class Sampling:
 
     # A call's sequences share one Sampling, and with it the tables below.
     def build_tables(self) -> None:
-        """Call it where it holds up nobody. The tables are pickled with the fields."""
+        """Builds the ban trie now, so that the engine's thread does not have to.
+
+        The tables are pickled with the fields.
+        """
         _ = self.id_range, self._bans
 
     @cached_property
@@ -137,13 +140,13 @@ class Logprobs:
 
 
 class GrammarPart(NamedTuple):
-    """What a caller wrote, unchecked."""
+    """A schema, regex or grammar as the caller wrote it, unchecked."""
 
     kind: Literal["schema", "regex", "grammar", "lark"]  # a grammar is Lark or GBNF
     text: str
     name: str  # what an error calls it
     param: str
-    warnings: tuple[str, ...] = ()  # what it leaves out
+    warnings: tuple[str, ...] = ()  # name what is not enforced
     fallback: "GrammarPart | None" = None  # a laxer one, in case this one cannot be compiled
 
 
@@ -247,7 +250,7 @@ class OutputToken(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Times:
-    """How long a sequence took. They are no part of its reply, so any two compare equal."""
+    """How long a sequence took. Times are no part of a reply, so any two compare equal."""
 
     queued_s: float = field(compare=False)  # from submission to its first step
     prefill_s: float = field(compare=False)  # from then until its prompt was prefilled
@@ -292,7 +295,7 @@ def add_deltas(deltas: Sequence[Delta]) -> Delta:
 
 @dataclass(kw_only=True)
 class EngineStats:
-    """Levels now, and totals since the engine started. Those of several engines add up."""
+    """An engine's gauges, and its totals since it started. Those of several engines add up."""
 
     num_running: int = 0
     num_waiting: int = 0

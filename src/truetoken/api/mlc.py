@@ -11,7 +11,7 @@ from truetoken.types import EngineStats
 
 
 class _PhaseTotals(NamedTuple):
-    """What one phase has done."""
+    """The tokens and the time of the prefill, or of the decoding."""
 
     tokens: int
     seconds: float

@@ -21,7 +21,7 @@ _MAY_BE_CACHED = "if a prompt cache is the cause, these show it only on a fresh 
 
 
 class RouteChecks:
-    """Sends the probes when it is made, and so raises as a check does."""
+    """The checks of one route. Making it sends the probes, and so may raise as a check does."""
 
     def __init__(
         self, client: AuditClient, reference: Reference, probes: Probes, tolerance: float
@@ -77,7 +77,10 @@ class RouteChecks:
         return numbers.judge(numbers.pairs_of(self._reference, scored), self._tolerance)
 
     def greedy(self) -> str:
-        """It needs no logprobs: the reference scores the text."""
+        """Checks that greedy replies take the reference's likeliest tokens.
+
+        It needs no logprobs.
+        """
         if self._reference.card.generation_config.get("repetition_penalty") not in (None, 1):
             raise UntestedError("the checkpoint has a repetition penalty, which a server may apply")
         losses = []

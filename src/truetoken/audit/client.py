@@ -35,7 +35,7 @@ class FaultError(Exception):
 
 
 class AuditClient:
-    """It follows no redirect and uses no proxy, so the key goes to that server alone."""
+    """An HTTP client with no redirects and no proxy, so that the key goes to one server alone."""
 
     def __init__(self, url: str, *, api_key: str | None, requests_per_s: float) -> None:
         if not url.startswith(("http://", "https://")):
@@ -56,7 +56,7 @@ class AuditClient:
         self._http.close()
 
     def model_names(self) -> list[str]:
-        """Empty if the server lists none."""
+        """The models that the server lists, which may be none."""
         self._wait_for_turn(1)
         try:
             _, content = self._exchange("GET", AuditRequest("/models", {}))

@@ -13,7 +13,7 @@ from truetoken.types import TokenScore
 
 EXACT = 1e-3  # float32 implementations agree to this
 _OTHER_MODEL = 0.7  # a mean error beyond that of 4-bit weights
-_ONE_SIDED = 0.8  # of the mean error. Rounding errs both ways, and stays far below
+_ONE_SIDED = 0.8  # bias over mean error; rounding errs both ways, and stays far below
 _OUTLIER = 40  # times the mean error
 _LARGEST_ERROR = 20.0  # what a missing or infinite value counts
 
@@ -64,7 +64,7 @@ class Scored:
 
 
 def score_output(reference: Reference, reply: AuditReply) -> Scored:
-    """Follows the server's own tokens, up to the first that it does not name."""
+    """Scores a reply's own tokens with the reference, up to the first that it does not name."""
     if not reply.entries:
         raise UntestedError("the server sends no logprobs")
     if reply.reasoning and len(reply.entries) < (reply.completion_tokens or 0) - 1:
@@ -83,7 +83,7 @@ def score_output(reference: Reference, reply: AuditReply) -> Scored:
 
 
 def check_shift(scored: Sequence[Scored]) -> None:
-    """Values that belong to a neighbouring token fit the reference far better when moved back."""
+    """Raises FaultError if each logprob fits a neighbouring token far better than its own."""
 
     def mean_error(shift: int) -> float:
         errors = [
@@ -110,7 +110,7 @@ def mean_error_of(pairs: Sequence[Pair]) -> float:
 
 
 def judge(pairs: Sequence[Pair], tolerance: float) -> str:
-    """Says how close they are, or raises the fault."""
+    """Describes how close the logprobs are, or raises FaultError with the kind of difference."""
     mean, worst = mean_error_of(pairs), max(pairs, key=lambda pair: abs(pair.error))
     largest, bias = abs(worst.error), fmean(pair.error for pair in pairs)
     figures = f"{len(pairs)} values, mean error {mean:.2g}, largest {largest:.2g}"

@@ -15,7 +15,7 @@ class AuditRequest(NamedTuple):
     body: _Json
 
     def changed(self, **fields: object) -> "AuditRequest":
-        """None leaves a field out."""
+        """A copy with these fields in its body. None leaves a field out."""
         body = {name: value for name, value in {**self.body, **fields}.items() if value is not None}
         return AuditRequest(self.path, body)
 
@@ -42,7 +42,10 @@ class AuditReply:
 
 
 def read_whole(request: AuditRequest, content: bytes) -> AuditReply:
-    """Raises ValueError, TypeError, LookupError or AttributeError if it is not such a reply."""
+    """Parses an unstreamed reply.
+
+    Raises ValueError, TypeError, LookupError or AttributeError if it is malformed.
+    """
     reply = json.loads(content)
     if not reply["choices"]:
         raise ValueError("it has no choice")

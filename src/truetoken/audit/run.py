@@ -26,7 +26,7 @@ class Finding:
     check: str
     status: Literal["pass", "fault", "untested"]
     summary: str
-    requests: tuple[AuditRequest, ...] = ()  # of a fault
+    requests: tuple[AuditRequest, ...] = ()  # those that show a fault
     are_together: bool = False
 
     def as_json(self, client: AuditClient) -> dict[str, Any]:
@@ -40,7 +40,7 @@ class Finding:
 def run_audit(
     client: AuditClient, reference: Reference, model: str, tolerance: float
 ) -> Iterator[Finding]:
-    """Raises AuditError if the server cannot be reached, or refuses the key."""
+    """Yields each check's finding. Raises AuditError if the server is down or refuses the key."""
     completions = None
     for route, probes_for in (("completions", completion_probes), ("chat", chat_probes)):
         try:
@@ -67,7 +67,7 @@ def run_audit(
 
 
 def _template(chat: RouteChecks, completions: RouteChecks | None) -> str:
-    """Another template of the same length shows in the numbers, if only those of chats are off."""
+    """Checks the chat template: by the prompt's length, and by errors that only chats show."""
     errors = None
     with suppress(FaultError, UntestedError):
         errors = completions and (mean_error_of(completions.pairs), mean_error_of(chat.pairs))

@@ -28,7 +28,7 @@ class Adapters(Mapping[str, object]):
     def __init__(
         self, checkpoint: Checkpoint, backend: Backend, tokenizer: Tokenizer, config: EngineConfig
     ) -> None:
-        """Loads those of `config`, for good."""
+        """Loads the adapters that `config` names. They are never unloaded."""
         self._checkpoint, self._backend, self._config = checkpoint, backend, config
         self._tokenizer = tokenizer
         self._by_id: WeakValueDictionary[str, object] = WeakValueDictionary()
@@ -44,7 +44,7 @@ class Adapters(Mapping[str, object]):
         return len(self._by_id)
 
     def load(self, name: str, path: str) -> LoadedAdapter:
-        """Raises LoadError. Any thread may call it, while the engine runs."""
+        """Loads and packs an adapter, on any thread, while the engine runs. Raises LoadError."""
         base, config = self._checkpoint, self._config
         adapter = open_adapter(path, config.download_dir)
         if isinstance(base, AdapterCheckpoint):
@@ -74,7 +74,7 @@ class Adapters(Mapping[str, object]):
         return LoadedAdapter(card, self._by_id.setdefault(id_, weights))
 
     def _check_tokens(self, adapter: PeftAdapter) -> None:
-        """The vocabulary and the EOS tokens are the engine's, and so the base's."""
+        """Refuses an adapter with its own tokens or EOS ids: the engine uses the base's."""
         settings, id_of = files.read_config(adapter.folder), self._tokenizer.backend.token_to_id
         roles = files.name_special_tokens(settings, {}, str)
         named = (adapter.generation_config or {}).get("eos_token_id")

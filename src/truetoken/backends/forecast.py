@@ -24,7 +24,7 @@ class Forecast:
 
 
 def forecast(entry: CatalogEntry, config: EngineConfig, *, asks_transformers: bool) -> Forecast:
-    """Raises LoadError if it would not run. Asking transformers takes seconds."""
+    """Says how the model would run, or raises LoadError. `asks_transformers` takes seconds."""
     checkpoint = entry.checkpoint
     check_job(checkpoint)
     settings = checkpoint.config

@@ -58,7 +58,7 @@ class NativeBackend:
         self._second_text_offset = model.encoder.second_text_offset if model.encoder else 0
 
     def pack_adapter(self, adapter: PeftAdapter, dtype: LoraDtype) -> object:
-        """For `Span.adapter`."""
+        """Packs an adapter's weights for `Span.adapter`."""
         return pack_adapter(adapter, self._recorded, self._config, dtype)
 
     def free_memory(self) -> int:
@@ -80,7 +80,7 @@ class NativeBackend:
         self.program.discard(store, pages)
 
     def forget(self, sequence: int) -> None:
-        """All state is in the stores."""
+        """Does nothing, since all state is in the cache's stores."""
 
     def _with_token_types(self, span: Span) -> Span:
         if (at := span.second_text_at) is None:

@@ -29,7 +29,7 @@ class LoadedBackend(Backend, Protocol):
 
 
 def open_backend(checkpoint: Checkpoint, kernels: Kernels, config: EngineConfig) -> LoadedBackend:
-    """Raises LoadError."""
+    """Loads the model on the native backend if it can, or else on torch. Raises LoadError."""
     if not _DEVICE.fullmatch(config.device):
         raise LoadError(
             f"{setting('device')} must be cpu, cuda, cuda:N or mps, and is {config.device!r:.80}"
@@ -52,7 +52,7 @@ def open_backend(checkpoint: Checkpoint, kernels: Kernels, config: EngineConfig)
 
 
 def open_tokenizer(checkpoint: Checkpoint, config: EngineConfig) -> Tokenizer:
-    """From the checkpoint's own files if we can read them, or else converted by transformers."""
+    """Reads the tokenizer's files or, if we cannot, has transformers convert them."""
     if config.tokenizer is not None:
         checkpoint = open_checkpoint(
             config.tokenizer, None, config.download_dir, default_config=checkpoint.config

@@ -20,7 +20,7 @@ _OUTPUT = re.compile(r"(.*\.)?lm_head\.weight")
 
 
 def check_weights_fit(checkpoint: Checkpoint, kernels: Kernels, arithmetic: Arithmetic) -> None:
-    """Raises LoadError with the figures, and with the flag that would help if there is one."""
+    """Raises LoadError if the weights would not fit, with the figures and any flag that helps."""
     needed, available = loading_bytes(checkpoint, kernels, arithmetic), available_memory()
     if needed <= available:
         return

@@ -39,7 +39,7 @@ class BenchClient:
         return self._pooling_route is None
 
     async def warm_up(self) -> None:
-        """Also finds out which requests the model takes."""
+        """Sends a first request, and finds out which route the model answers on."""
         try:
             await self.generate(self.random_ids(64), 8)
         except WorkloadError:
@@ -89,7 +89,7 @@ class BenchClient:
             raise WorkloadError("the server gives no prompt logprobs")
 
     async def embed(self, passages: list[str]) -> None:
-        """A reranker or a classifier gets the passages on its own route."""
+        """Embeds the passages, or sends them to a reranker's or a classifier's own route."""
         route = self._pooling_route or "/v1/embeddings"
         body, results = _POOLING_ROUTES[route]
         response = await self._http.post(route, json={"model": self.model, **body(passages)})

@@ -30,7 +30,7 @@ class MachineLimits:
     state_bytes: int  # of a sequence's recurrent layers
     products_per_token: int
     products_per_output: int
-    # Of the layers that see every key, and then of those that see only a window.
+    # The cache of the layers that see every key, and then of those that see only a window.
     cache_bytes_per_token: int
     products_per_key: int
     window_bytes_per_token: int
@@ -38,7 +38,7 @@ class MachineLimits:
     window: int
 
     def reading_s(self, length: int, *, after: int = 0, scored: bool = False) -> float:
-        """To read `length` tokens that follow `after` cached ones."""
+        """The least time to prefill `length` tokens that follow `after` cached ones."""
         products = self.products_per_token + scored * self.products_per_output
         contexts = range(after + 1, after + length + 1)
         attention = self.products_per_key * sum(contexts)
@@ -49,7 +49,7 @@ class MachineLimits:
         )
 
     def decoding_s(self, steps: int, *, after: int, clients: int = 1) -> float:
-        """Each step must both read the weights and the cache, and do its arithmetic."""
+        """The least time for `steps` decode steps, bound by memory or by arithmetic."""
         context = after + steps // 2
         cached = context * self.cache_bytes_per_token + self.state_bytes
         cached += min(context, self.window) * self.window_bytes_per_token
@@ -57,7 +57,7 @@ class MachineLimits:
         return steps * max(memory_s, clients * self.reading_s(1, after=context, scored=True))
 
     def step_weight_bytes(self, rows: int) -> float:
-        """An expert is read once, however many rows choose it. Rows choose evenly here."""
+        """The bytes of weights that a step reads, if its rows choose experts evenly."""
         if not self.all_expert_bytes:
             return self.weight_bytes
         unchosen = (1 - self.expert_bytes / self.all_expert_bytes) ** rows
@@ -108,7 +108,7 @@ class Probe:
 
 
 def open_probe(checkpoint: Checkpoint, config: EngineConfig) -> Probe | None:
-    """None on the torch backend and for an encoder-decoder, whose work is not counted."""
+    """A probe for the model. None for torch and encoder-decoders, whose work is not counted."""
     if config.backend == "torch" or config.device != "cpu":
         return None
     threads = config.threads or usable_cores()

@@ -33,7 +33,7 @@ def as_table(targets: Sequence[Target], results: Measurements) -> Group:
 
 
 def _limits(targets: Sequence[Target], results: Measurements) -> dict[str, MachineLimits]:
-    """Each local model's, over all the workloads."""
+    """Each local model's machine limits, over all the workloads."""
     return {
         t.name: median_limits([probe for row in results.values() for probe in row[t.name].probes])
         for t in targets

@@ -21,7 +21,7 @@ _FAILURES = (WorkloadError, httpx.HTTPError, httpx.InvalidURL, ValueError, Looku
 
 @dataclass
 class Measurement:
-    """One target on one workload."""
+    """The rates of one target on one workload."""
 
     rates: list[float] = field(default_factory=list)
     probes: list[MachineLimits] = field(default_factory=list)  # one taken before each run
@@ -43,7 +43,10 @@ async def measure(
     runs: int,
     on_turn: Callable[[str, int], None],
 ) -> Measurements:
-    """Without `workloads`, runs all that suit a target. `on_turn` gets the number of turns too."""
+    """Times each target on each workload: by default, on all that suit it.
+
+    `on_turn` is called before each turn, with its name and the number of turns.
+    """
     async with AsyncExitStack() as stack:
         turns = [(target, await _connect(target, stack)) for target in targets]
         kinds = {client.generates for _, client in turns}

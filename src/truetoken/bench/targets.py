@@ -28,7 +28,7 @@ class Target:
 
 
 def remote(name: str, url: str, api_key: str | None) -> Target:
-    """The SDKs' base URL ends in /v1, and people paste it."""
+    """A target at a URL. A final /v1, as in the SDKs' base URLs, is dropped."""
     return Target(name, url.rstrip("/").removesuffix("/v1"), api_key=api_key)
 
 

@@ -17,7 +17,7 @@ _PASSAGE_WORDS = [8 + 37 * i % 113 for i in range(256)]  # from 8 to 120, in no 
 @dataclass(frozen=True)
 class Workload:
     unit: str
-    amount: int  # of the unit, in one run
+    amount: int  # how many units one run does
     run: Callable[[BenchClient], Awaitable[float]]  # returns the seconds that count
     least_s: Callable[[MachineLimits], float]
     generates: bool = True  # or it is for a model that embeds

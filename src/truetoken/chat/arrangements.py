@@ -32,7 +32,7 @@ _USERS_TURN = Message(role="user", content="Begin.")
 
 
 def fallbacks(messages: list[Message]) -> Iterator[list[Message]]:
-    """The conversation, and then its forms for templates that demand ever more of the roles."""
+    """Yields the conversation, and then forms of it for ever stricter templates."""
     yield messages
     yield merged(messages)
     yield (messages := _with_missing_turns(merged(with_later_systems_as_text(messages))))
@@ -40,7 +40,7 @@ def fallbacks(messages: list[Message]) -> Iterator[list[Message]]:
 
 
 def merged(messages: list[Message]) -> list[Message]:
-    """Neighbours of one role become one message. Each tool's result keeps its own."""
+    """Joins neighbouring messages of one role. Tools' results are never joined."""
     found: list[Message] = []
     for role, group in groupby(messages, lambda message: message.role):
         run = list(group)
@@ -61,7 +61,7 @@ def with_one_leading_system(messages: list[Message]) -> list[Message]:
 def with_later_systems_as_text(
     messages: list[Message], is_kept: Callable[[str], bool] = lambda role: False
 ) -> list[Message]:
-    """A system message after the start stays in its place, between tags.
+    """Turns each system message after the start into tagged text, in the same place.
 
     It becomes a user's message or, after a tool's result, the end of that. A user's message there
     would begin a new turn, at which templates rewrite the last one without its reasoning.
@@ -81,7 +81,7 @@ def with_later_systems_as_text(
 
 
 def with_system_as_user(messages: list[Message], *, in_last: bool = False) -> list[Message]:
-    """The leading system messages become the start of the first user's message, or of the last."""
+    """Moves the leading system messages to the start of the first user's message, or the last."""
     if not (count := num_leading_systems(messages)):
         return messages
     systems, rest = messages[:count], messages[count:]
@@ -113,7 +113,7 @@ def with_calls_as_text(messages: list[Message], form: CallFormat) -> list[Messag
 
 
 def with_results_as_text(messages: list[Message], *, only_orphans: bool = False) -> list[Message]:
-    """Each run of tools' results becomes one message of the user's. An orphan follows no call."""
+    """Turns each run of tools' results into one user's message. An orphan follows no call."""
     written: list[Message] = []
     for is_result, group in groupby(messages, lambda message: message.role == "tool"):
         if is_result and not (only_orphans and written and written[-1].tool_calls):
@@ -136,7 +136,7 @@ def with_text_apart_from_calls(messages: list[Message]) -> list[Message]:
 
 
 def _with_missing_turns(messages: list[Message]) -> list[Message]:
-    """The user speaks first, and speaks again only after an answer. A call is no answer."""
+    """Inserts placeholders so that the user speaks first, and again only after a text answer."""
     whole: list[Message] = []
     for message in with_one_leading_system(messages):
         last = whole[-1] if whole and whole[-1].role not in SYSTEM_ROLES else None

@@ -67,20 +67,20 @@ class CallCollector:
         return self._tools.get(name) or Tool(name, {}, is_strict=False)
 
     def add(self, arguments: str) -> None:
-        """More of the JSON text of the open call's arguments."""
+        """Appends to the JSON text of the open call's arguments."""
         self._held.append(arguments)
         if self.is_constrained:
             self.release()
 
     def close(self) -> None:
-        """The call is whole, and the text that was read so far belongs to it."""
+        """Ends the open call, and consumes the text that has been read so far."""
         written = "".join(self._held)
         self.release(is_verbatim=self.is_constrained or _respaced(written) != written)
         self.current = None
         self._text.drain()
 
     def release(self, *, is_verbatim: bool = True) -> None:
-        """Passes on what there is of the open call."""
+        """Emits the open call's held arguments as a part of the reply."""
         call = self.current
         assert call is not None
         if call.is_first:

@@ -25,11 +25,11 @@ _ROLES = (*SYSTEM_ROLES, "user", "assistant", "tool")
 
 class Rendering(NamedTuple):
     text: str
-    warnings: tuple[str, ...]  # of the messages' keys that the template did not read
+    warnings: tuple[str, ...]  # name the messages' keys that the template did not read
 
 
 class Dialect:
-    """Where the template would not show tools, calls or results, they are written as text."""
+    """Renders chats with one template. Tools, calls and results that it would drop become text."""
 
     def __init__(self, template: Template, parsers: Parsers) -> None:
         self.template = template
@@ -118,7 +118,10 @@ class Dialect:
     def _with_anchors(
         self, chat: list[Message]
     ) -> tuple[list[Message], list[tuple[str, MessageToolCall]]]:
-        """Takes out what the template would not write as the model did, for `_restored`."""
+        """Marks the calls that the template would not write as the model did, for `_restored`.
+
+        Returns the marked chat and, for each mark, the text that was taken out and the call.
+        """
         marked, anchored = [], list[tuple[str, MessageToolCall]]()
         for message in chat:
             if message.tool_calls:

@@ -19,7 +19,7 @@ def checked_budget(budget: object) -> int | None:
 def effort_variables(
     effort: str | None, dialect: Dialect
 ) -> tuple[dict[str, object], tuple[str, ...]]:
-    """The variables, and a warning if the model has no such effort."""
+    """The template's variables for an effort, and a warning if the model has no such effort."""
     if effort is None:
         return {}, ()
     if effort not in EFFORTS:

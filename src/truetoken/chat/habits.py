@@ -41,14 +41,14 @@ _BARE_JSON = re.compile(rf'(?<!\[)\{{"name": "{_FIRST}"')
 
 
 class Habits:
-    """Each habit is probed when a chat first needs it.
+    """What one template does with each kind of message. Each is probed when first needed.
 
     A template that refuses a probe is mostly given the benefit of the doubt: a refusal of the real
     chat is noticed and worked round, whereas text that is dropped in silence is not.
     """
 
     def __init__(self, template: Template, *, is_foreign: bool) -> None:
-        """`is_foreign`: the template would teach the model calls that no parser of ours reads."""
+        """With `is_foreign`, the template teaches the model calls that no parser of ours reads."""
         self._template = template
         self.shows_tools = "tools" in template.variables and not is_foreign
         self._knows_calls = "tool_calls" in template.source and not is_foreign
@@ -86,7 +86,7 @@ class Habits:
 
     @cached_property
     def shows_text_before_calls(self) -> bool:
-        """Also once an answer has followed, which is when gpt-oss's template drops it."""
+        """Whether text before a call is shown, even after an answer (gpt-oss drops it then)."""
         both = Message(role="assistant", content="(remark)", tool_calls=_CALL.tool_calls)
         text = self._render(_ASK, both, _RESULT, _ANSWER, _AGAIN)
         return text is None or _has_in_order(text, "(remark)", _FIRST)
@@ -102,7 +102,7 @@ class Habits:
 
     @cached_property
     def shows_system_only_before_user(self) -> bool:
-        """Mistral's older templates write it into the last message, if that is a user's."""
+        """Whether the system message shows only if a user's is last, as with older Mistrals."""
         texts = (self._render(_SYSTEM, _ASK, *more) or "" for more in ((), (_ANSWER,)))
         return [("(ask)" in t, "(system)" in t) for t in texts] == [(True, True), (True, False)]
 
@@ -121,7 +121,7 @@ class Habits:
 
     @cached_property
     def needs_parts(self) -> bool:
-        """Some templates of vision models show a content only if it is a list."""
+        """Whether content shows only as a list of parts, as in some vision models' templates."""
         texts = (
             self._template.probe([{"role": "user", "content": content}]) or ""
             for content in ("(probe)", [{"type": "text", "text": "(probe)"}])

@@ -26,7 +26,7 @@ class RefusedError(InvalidRequestError):
 
 @contextmanager
 def limited_rendering(max_chars: int) -> Iterator[None]:
-    """Bounds each rendering meanwhile, since a template may repeat the tools in every message."""
+    """Caps each rendering inside the block, since a template may repeat tools in every message."""
     token = _max_chars.set(max_chars)
     try:
         yield
@@ -102,7 +102,7 @@ def _compared_roles(tree: nodes.Template) -> frozenset[str]:
 
 
 def _rescans_messages(tree: nodes.Template) -> bool:
-    """Whether a loop runs from the place of the loop round it, as in Gemma 4's and gpt-oss's."""
+    """Whether an inner loop's range depends on the outer loop's index, as in Gemma 4's template."""
     ranges = (loop.iter for loop in tree.find_all(nodes.For))
     return any(name.name == "loop" for each in ranges for name in each.find_all(nodes.Name))
 
@@ -114,7 +114,7 @@ def _to_json(
     separators: tuple[str, str] | None = None,
     sort_keys: bool = False,
 ) -> str:
-    """Jinja's own filter sorts keys and escapes for HTML."""
+    """The `tojson` filter. Jinja's own would sort keys and escape for HTML."""
     is_plain = not (ensure_ascii or indent or separators or sort_keys)
     if is_plain and (verbatim := ParsedArguments.text_of(value, only_verbatim=True)):
         return verbatim

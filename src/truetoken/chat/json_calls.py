@@ -22,7 +22,7 @@ _ARGUMENT_KEYS = ('"arguments"', '"parameters"')
 
 
 def grammar(writer: GrammarWriter, arguments: Arguments, key: str = "arguments") -> str:
-    """One call, spaced as the templates space it."""
+    """The grammar of one call, spaced as the templates space it."""
     heads = (writer.literal(f'{{"name": "{name}", "{key}": ') for name in arguments)
     return " | ".join(
         f'{h} {value} "}}"' for h, value in zip(heads, arguments.values(), strict=True)
@@ -57,14 +57,17 @@ class AnySpelling:
         self.call_or_list = writer.rule(f"{self.call} | {spaced('[')} {self.call} {self._list_end}")
 
     def untagged_call(self) -> str:
-        """A call at the start of a reply that may also be free text."""
+        """The grammar of a call at the start of a reply that may also be free text."""
         return self._untagged("")
 
     def untagged_list(self) -> str:
         return f"{self._untagged(in_any_space('['))} {self._list_end}"
 
     def untagged_after(self, word: str) -> str:
-        """A call or a list. They share their lexemes, which a grammar of many tools is short of."""
+        """The grammar of a call, or of a list of calls, after `word`.
+
+        The two share their lexemes, of which a grammar with many tools has few to spare.
+        """
         before = f"{in_any_space(word)}({in_any_space('[')})?"
         return f"{self._untagged(before)} {self._list_end}?"
 
@@ -85,7 +88,7 @@ def write(call: MessageToolCall, key: str = "arguments") -> str:
 
 
 def parse(text: Scanner, calls: CallCollector, key: str = "arguments") -> Reading[None]:
-    """One call, or a list of them."""
+    """Reads one call, or a list of them."""
     yield from text.run()
     is_list = yield from text.accept("[")
     while True:
@@ -104,7 +107,7 @@ def parse(text: Scanner, calls: CallCollector, key: str = "arguments") -> Readin
 
 
 def parse_arguments(text: Scanner, calls: CallCollector, name: str) -> Reading[None]:
-    """A call whose name has been read, and whose arguments come next."""
+    """Reads the arguments of a call whose name has been read."""
     calls.open(name)
     yield from text.run()
     yield from text.json_object(calls.add)

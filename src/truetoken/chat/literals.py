@@ -23,7 +23,7 @@ _ESCAPES |= {char: char for char in "'\"\\/"}
 
 
 def escaped(text: str) -> str:
-    """As part of a JSON string."""
+    """Escapes text for the inside of a JSON string."""
     return json.dumps(text, ensure_ascii=False)[1:-1]
 
 
@@ -55,7 +55,7 @@ def read_value(text: Scanner, out: Sink, string: StringReader, depth: int = 0) -
 def read_members(
     text: Scanner, out: Sink, string: StringReader, signs: str, depth: int = 0
 ) -> Reading[None]:
-    """An object, after its opening bracket. `signs` are what follows a key, and what closes it."""
+    """Reads an object after its opening bracket. `signs` follow a key, and close the object."""
     after_key, closer = signs[0], signs[1]
     bare_key = re.compile(f"[^{re.escape(signs)},<]*")
     out("{")
@@ -87,7 +87,7 @@ def read_python_string(text: Scanner, out: Sink) -> Reading[bool]:
 
 
 def _read_escape(text: Scanner) -> Reading[str]:
-    """As JSON. An escape that Python does not know, such as a regex's, keeps its backslash."""
+    """Reads a Python escape as JSON. An unknown one, such as a regex's, keeps its backslash."""
     kind = yield from text.accept(*_ESCAPES, *_NUM_DIGITS)
     if kind not in _NUM_DIGITS:
         return escaped(_ESCAPES.get(kind, "\\"))
@@ -100,7 +100,7 @@ def _read_escape(text: Scanner) -> Reading[str]:
 
 
 def python_as_json(value: str) -> str:
-    """For a whole text. Raises MalformedError."""
+    """Converts a whole Python literal to JSON text. Raises MalformedError."""
     text, pieces = Scanner(), list[str]()
     text.feed(f"{value} ", is_last=True)
     next(read_value(text, pieces.append, read_python_string), None)
@@ -110,7 +110,7 @@ def python_as_json(value: str) -> str:
 
 
 def _has_more(text: Scanner, closer: str, count: int) -> Reading[bool]:
-    """Reads past a comma or the closing bracket, or both."""
+    """Reads past a comma, the closing bracket, or both. Returns whether an item follows."""
     yield from text.run()
     if count and (yield from text.expect(",", closer)) == closer:
         return False

@@ -17,11 +17,11 @@ _BARRED_TAG = re.compile(r"<[|\uff5c].*>|<.*[|\uff5c]>")  # no ordinary text has
 
 
 class Marker:
-    """Whose text it is decides which tokens it may hold.
+    """Marks the control tokens that must stay text. Which those are depends on the author.
 
-    No one's may hold a special token. A format's other markers, such as Qwen's `<think>`, are often
-    ordinary added tokens. Instructions may name any of those, and an assistant's message may hold
-    those that the model writes. In everything else they stay text.
+    A special token stays text everywhere. A format's other markers, such as Qwen's `<think>`, are
+    often ordinary added tokens. Instructions may use any of those, and an assistant's message may
+    hold those that the model writes. In everything else they stay text.
     """
 
     def __init__(self, tokenizer: Tokenizer, template: str, *, is_trusting: bool) -> None:
@@ -67,7 +67,7 @@ class Marker:
         )
 
     def _call(self, call: MessageToolCall) -> MessageToolCall:
-        """The arguments are parsed first, since an escape in their text may spell a token."""
+        """Marks a call. Its arguments are parsed first, since an escape may spell a token."""
         value = self.data(call.value, "messages")
         is_verbatim = CallStyle.of(call.id).is_verbatim or not call.is_whole
         return MessageToolCall(

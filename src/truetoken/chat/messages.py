@@ -83,7 +83,7 @@ class Message:
     tool_calls: tuple[MessageToolCall, ...] = ()
     tool_call_id: str | None = None  # of the call that a tool's message answers
     extra: Mapping[str, Any] = field(default_factory=dict)  # such as `name`; the template gets it
-    warnings: tuple[str, ...] = ()  # of what was left out as it was read
+    warnings: tuple[str, ...] = ()  # name what was left out in reading
 
     def for_each_call(self) -> list["Message"]:
         """A message for each call, of which the first keeps the text."""
@@ -121,7 +121,10 @@ def read_messages(given: Sequence[object]) -> list[Message]:
 
 
 def read_message(given: object, where: str, *, is_asked_about: bool = False) -> Message:
-    """With `is_asked_about`, a part that is not text is refused instead of being left out."""
+    """Reads one of OpenAI's message objects.
+
+    With `is_asked_about`, a part that is not text is refused instead of being left out.
+    """
     if isinstance(given, Message):
         return given
     if not isinstance(given, Mapping) or not isinstance(given.get("role"), str):

@@ -20,7 +20,7 @@ F = TypeVar("F", CallFormat, ReasoningFormat)
 
 @dataclass(frozen=True)
 class Parsers:
-    """None leaves the choice to the template."""
+    """The formats that the operator named. None leaves the choice to the template."""
 
     tool_call_parser: str | None = None
     reasoning_parser: str | None = None
@@ -48,7 +48,7 @@ class Parsers:
         return self.calls(template) if self.tool_call_parser or _uses_tools(template) else None
 
     def log(self, template: str, model: str) -> None:
-        """Says which formats are used. Only the source is read, so a broken one does no harm."""
+        """Logs which formats are used. The template is not compiled, so it may be broken."""
         reasoning = self.reasoning(template)
         logger.info(
             "Chat formats of %s: tool calls %s, reasoning %s",
@@ -65,7 +65,7 @@ class Parsers:
 
 
 def _uses_tools(template: str) -> bool:
-    """Whether the template has the variable. Its tokens tell, without the cost of compiling it."""
+    """Whether the template has a `tools` variable. Lexing tells, without the cost of compiling."""
     try:
         words = [
             (k, text) for _, k, text in jinja2.Environment().lex(template) if k != "whitespace"
@@ -76,6 +76,9 @@ def _uses_tools(template: str) -> bool:
 
 
 def _choose(formats: Sequence[F], name: str | None, template: str) -> F | None:
-    """Several formats may share a name, as Mistral's do. The template then decides among them."""
+    """The format with this name that the template shows, or else the first with the name.
+
+    Without a name, only the template decides. Several formats may share one, as Mistral's do.
+    """
     named = [form for form in formats if name is None or name in form.names]
     return next((form for form in named if form.detect(template)), named[0] if name else None)

@@ -27,6 +27,6 @@ ReplyPart = TextPart | ReasoningPart | CallPart
 
 
 def join_parts(parts: Iterable[ReplyPart]) -> tuple[ReplyPart, ...]:
-    """Joins the neighbours that are one text or one call."""
+    """Joins neighbouring parts that belong to one text, one reasoning or one call."""
     runs = (list(run) for _, run in groupby(parts, lambda part: (type(part), part[:-1][:1])))
     return tuple(run[0]._replace(text="".join(part.text for part in run)) for run in runs)

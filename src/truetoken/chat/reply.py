@@ -16,7 +16,7 @@ from truetoken.types import Finish, OutputToken
 
 
 class ReplyReader:
-    """Reads one choice. What is no well-formed call stays text, unchanged."""
+    """Parses one choice's text into parts. A malformed call stays text, unchanged."""
 
     def __init__(self, form: ReplyFormat, call_id: Callable[[int], str]) -> None:
         self._reply, self._thought, self._answer = Scanner(), Scanner(), Scanner()

@@ -6,7 +6,7 @@ from truetoken.chat.formats.base import CallFormat, ReasoningFormat
 from truetoken.chat.tools import ToolUse
 from truetoken.types import ReasoningMarkers
 
-_CHARS_PER_STEP = 200  # of plain text, which is read in runs
+_CHARS_PER_STEP = 200  # plain text is read in runs of about this length
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,7 @@ class CallRules:
 
     @property
     def is_constrained(self) -> bool:
-        """A grammar shapes the calls, so they cannot be malformed and are passed on early."""
+        """Whether a grammar shapes the calls, so that they are sure to parse and can stream."""
         return self.has_answer_form or self.use.needs_grammar
 
 

@@ -24,7 +24,7 @@ _TOOL_STYLE = Structured(whitespace_pattern=" ", disable_additional_properties=T
 def write_grammar(
     structured: Structured | None, reply: ReplyFormat, *, drops_first_space: bool, max_chars: int
 ) -> Grammar | None:
-    """None if the output is free."""
+    """The grammar that the whole output must fit, or None if the output is free."""
     writer = GrammarWriter(max_chars)
     reasoning, budget, param = reply.reasoning, None, STRUCTURED if structured else "tools"
     if reasoning and reply.max_reasoning_tokens is not None:
@@ -71,7 +71,7 @@ def _calls_or_answer(
     structured: Structured | None,
     lead: str,
 ) -> str:
-    """`lead` comes before an answer, and not before a call.
+    """The grammar of what follows the reasoning. `lead` precedes an answer, but not a call.
 
     Where the model chooses, every opening that the parser knows must lead to a call here. Any
     other would count as free text, and so escape its schema.

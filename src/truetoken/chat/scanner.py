@@ -41,7 +41,7 @@ class Scanner:
         self._text, self._at, self._is_last = self._text[self._at :] + text, 0, is_last
 
     def drain(self) -> str:
-        """What has been read since the last call."""
+        """Returns the text that has been read since the last `drain`."""
         text, self._read = "".join(self._read), []
         return text
 

@@ -40,7 +40,7 @@ class RenderedChat:
 
 
 def tool_template(tokenizer: Tokenizer, source: str) -> str:
-    """A checkpoint may have a second template, for chats with tools."""
+    """The template for chats with tools: the checkpoint's `tool_use` one, or else `source`."""
     is_own = source == tokenizer.chat_template
     return tokenizer.chat_templates.get("tool_use", source) if is_own else source
 
@@ -76,7 +76,7 @@ class ChatTemplate:
         has_answer_form: bool = False,
         needed_span: Callable[[str], tuple[int, int]] = lambda text: (0, len(text)),
     ) -> RenderedChat:
-        """Raises InvalidRequestError if the input is bad or the template refuses it.
+        """Renders and tokenises a chat. Raises InvalidRequestError if it is bad or refused.
 
         Tokenising costs far more memory than rendering. So `needed_span` first sees the text, and
         may refuse it or pick the part that a truncation will leave.
@@ -173,7 +173,10 @@ class ChatTemplate:
         return Rendering(self._cut_at_end_word(text) if continues else text, bounded(warnings))
 
     def _day_of(self, chat: Chat) -> date:
-        """A date prints its time as midnight, so a prompt keeps its tokens all day."""
+        """The date that the template prints.
+
+        It has no time, so a prompt keeps its tokens all day.
+        """
         if not isinstance(chat.date, date | None):
             raise InvalidRequestError("date must be a datetime.date.", "date")
         return chat.date or self._date or date.today()

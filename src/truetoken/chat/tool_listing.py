@@ -36,7 +36,7 @@ def listed_tools(
 
 
 def _without_unknown_keys(tool: Fields, habits: Habits) -> tuple[Fields, tuple[str, ...]]:
-    """An unknown key stays only if the template asks for it by name."""
+    """Drops and warns of a tool's unknown keys, unless the template asks for them by name."""
     function, outer, inner = tool["function"], set(_TOOL_KEYS), set(_FUNCTION_KEYS)
     if outer.issuperset(tool) and inner.issuperset(function):
         return tool, ()
@@ -73,7 +73,7 @@ def _with(tool: Fields, **fields: object) -> Fields:
 
 
 def _filled(tool: Fields) -> Fields:
-    """Some templates cannot do without a description or parameters."""
+    """The tool with an empty description or parameters for missing ones, as templates need."""
     usual = {"description": "", "parameters": _NO_PARAMETERS}
     return _with(tool, **{key: tool["function"].get(key) or value for key, value in usual.items()})
 
@@ -153,7 +153,7 @@ class _Labeller:
         return self.label(owner), self._schema(schema, owner)
 
     def _visible(self, given: Any, labelled: Any, owner: str | None) -> Any:
-        """`labelled`, or a schema with a label if that has none."""
+        """`labelled` if it holds a label, or else a stand-in schema that does."""
         if labelled != given or given == {"type": "null"}:
             return labelled
         return {"type": "string", "enum": [self.label(owner)]}
@@ -219,7 +219,7 @@ def _plain(root: SchemaNode, growth: int = _MAX_GROWTH) -> SchemaNode:
 
 
 def _with_defaults_as_text(node: Any) -> Any:
-    """gpt-oss's template joins the default of a choice to a text, whatever its type."""
+    """Writes each choice's default as text, since gpt-oss's template joins it to a string."""
     if not isinstance(node, dict):
         return node
     copy = _mapped(node, _with_defaults_as_text)

@@ -21,7 +21,7 @@ def ignored(given: Mapping[str, Any], known: Container[str], place: str) -> tupl
 
 
 def bounded(warnings: Iterable[str]) -> tuple[str, ...]:
-    """Each warning once, and only the first few."""
+    """Drops repeated warnings, and keeps only the first few."""
     distinct: dict[str, None] = {}
     for warning in warnings:
         distinct[warning] = None

@@ -53,13 +53,13 @@ _NOT_TEXT = re.compile(
 
 
 def core_name(name: str) -> str:
-    """A module's or a tensor's name, as it is under any of its family's classes."""
+    """A module's or a tensor's name without the prefix that a model class adds."""
     return _PREFIX.sub("", name).replace("embed_out", "lm_head")
 
 
 @dataclass(frozen=True)
 class LoraFactors:
-    """The module's output gains (x @ a.T @ b.T + bias) * scale."""
+    """One module's LoRA update: its output gains (x @ a.T @ b.T + bias) * scale."""
 
     a: Tensor  # [rank, inputs]
     b: Tensor  # [outputs, rank]
@@ -73,7 +73,10 @@ class LoraFactors:
 
 
 class PeftAdapter:
-    """Raises LoadError. `modules` and `saved` go by core names, and hold only what text meets."""
+    """Reads and checks an adapter's files. Raises LoadError.
+
+    `modules` and `saved` are keyed by `core_name`, and leave out the parts for images and sound.
+    """
 
     def __init__(self, name: str, source: Path | hub.Snapshot) -> None:
         self.name, self.is_local = name, isinstance(source, Path)
@@ -148,7 +151,10 @@ class PeftAdapter:
             )
 
     def _per_module(self, key: str, kind: str) -> Callable[[str], float]:
-        """As in PEFT, the first pattern that matches the end of a module's name decides."""
+        """A function from a module's name to its rank or alpha.
+
+        As in PEFT, the first pattern that matches the end of the name decides.
+        """
         default, patterns = self.config.get(key, 8), self.config.get(f"{kind}_pattern") or {}
         if not isinstance(patterns, dict) or not all(
             type(value) in (int, float) and abs(value) < 1e30
@@ -188,7 +194,7 @@ class PeftAdapter:
         return LoraFactors(a, b, scale, bias, magnitude)
 
     def base_name(self) -> tuple[str, str | None]:
-        """The model that it was trained on, and that model's revision."""
+        """The name and the revision of the model that the adapter was trained on."""
         name: Any = self.config.get("base_model_name_or_path")
         revision = self.config.get("revision")
         if not (name and isinstance(name, str)):
@@ -197,7 +203,7 @@ class PeftAdapter:
 
 
 def _fetch(name: str, source: Path | hub.Snapshot, file: str) -> Path:
-    """The folder that holds `file`."""
+    """Downloads `file` if it is on the Hub, and returns the folder that holds it."""
     if isinstance(source, Path):
         if is_file(source / file):
             return source

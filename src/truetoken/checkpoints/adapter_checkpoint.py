@@ -13,7 +13,11 @@ from truetoken.text.tokenizer import Tokenizer
 
 
 class AdapterCheckpoint:
-    """`tensors` has what must be merged. The backend adds the rest of `adapter` to every row."""
+    """A base checkpoint with an adapter applied.
+
+    `tensors` has the parts that must be merged. The backend adds the rest of `adapter` to every
+    row.
+    """
 
     def __init__(self, adapter: PeftAdapter, base: Checkpoint) -> None:
         self.adapter, self._base = adapter, base
@@ -34,7 +38,7 @@ class AdapterCheckpoint:
 
     @cached_property
     def pipeline(self) -> Pipeline:
-        """sentence-transformers saves an adapter with its own pooling and prompts."""
+        """The adapter's own sentence-transformers modules if it has any, or else the base's."""
         own = read_pipeline(self.adapter.folder)
         return own if own.modules else self._base.pipeline
 
@@ -47,7 +51,7 @@ class AdapterCheckpoint:
         return short_digest(self._base.identity, self.adapter.identity, self.generation_config)
 
     def read_tokenizer(self) -> Tokenizer:
-        """Training may have added tokens or a chat template, so the adapter's own comes first."""
+        """The adapter's tokenizer, to which training may have added, or else the base's."""
         if any(is_file(self.adapter.folder / file) for file in ("tokenizer.json", "vocab.json")):
             return Tokenizer.from_folder(self.adapter.folder, self.config)
         return self._base.read_tokenizer().with_settings_of(self.adapter.folder)

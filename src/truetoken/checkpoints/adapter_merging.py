@@ -1,4 +1,4 @@
-"""The parts of an adapter that are no small term beside a matmul, and so change the base's weights.
+"""Merges into the base's weights the parts of an adapter that cannot run beside a matmul.
 
 These are saved tensors, LoRA on the embedding or the output, and DoRA. An adapter that has any can
 be the model itself, but cannot share a model with others.
@@ -25,7 +25,10 @@ def must_merge(name: str, module: LoraFactors) -> bool:
 
 
 def check_shareable(adapter: PeftAdapter, base: Mapping[str, Tensor]) -> None:
-    """PEFT also saves tables that it did not train. Those that equal the base's are harmless."""
+    """Raises LoadError if the adapter changes the base's weights, and so cannot share them.
+
+    PEFT also saves tables that it did not train. Those that equal the base's are harmless.
+    """
     if adapter.config.get("use_dora"):
         adapter.fail(f"use_dora rescales the base's weights, {SERVE_ALONE}")
     for name, module in adapter.modules.items():
@@ -42,7 +45,7 @@ def check_shareable(adapter: PeftAdapter, base: Mapping[str, Tensor]) -> None:
 
 
 def merged_config(adapter: PeftAdapter, config: dict[str, Any]) -> dict[str, Any]:
-    """With the vocabulary of a saved table, which may have gained tokens."""
+    """The base's config with the vocabulary size of a saved table, which may have grown."""
     tables = [tensor for name, tensor in adapter.saved.items() if _is_table(name) and tensor.shape]
     if not tables:
         return config
@@ -100,7 +103,7 @@ def check_fits(adapter: PeftAdapter, name: str, shape: tuple[int, ...]) -> None:
 
 
 class _Merge:
-    """Adds one rank at a time, because the bits of NumPy's matmul differ between CPUs."""
+    """Merges a LoRA update into a weight, rank by rank: NumPy's matmul differs between CPUs."""
 
     def __init__(self, weight: Tensor, module: LoraFactors) -> None:
         self._weight, self._module = weight, module

@@ -1,4 +1,4 @@
-"""What is downloaded, and what a model is like before its weights are."""
+"""Lists the downloaded models, and describes a model before its weights are downloaded."""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -56,7 +56,7 @@ def downloads(download_dir: str | None) -> Iterator[Download]:
 
 
 def look_up(model: str, revision: str | None, download_dir: str | None) -> CatalogEntry:
-    """Downloads no weights: of a GGUF file on the Hub, it reads only the header."""
+    """Describes a model without downloading weights. Of a GGUF file, only the header is read."""
     source, tag = locate(model, revision, download_dir)
     if isinstance(source, hub.Snapshot):
         parts = source.find_model(tag)

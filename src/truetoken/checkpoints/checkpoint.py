@@ -43,7 +43,7 @@ class Checkpoint(Protocol):
 
 
 def eos_ids(checkpoint: Checkpoint, tokenizer: Tokenizer) -> set[int]:
-    """The set in the generation settings, and the tokenizer's."""
+    """The ids that end a reply: those of the generation settings, and the tokenizer's EOS."""
     named = checkpoint.generation_config.get("eos_token_id", checkpoint.config.get("eos_token_id"))
     ids = [*(named if isinstance(named, list) else [named]), tokenizer.eos_id]
     return {token_id for token_id in ids if type(token_id) is int}

@@ -110,7 +110,7 @@ def content_digest(path: Path) -> str:
 
 
 def short_digest(*parts: object) -> str:
-    """Of values that JSON can hold."""
+    """A short hash of values that JSON can hold."""
     return xxhash.xxh3_64_hexdigest(json.dumps(parts, sort_keys=True).encode())[:12]
 
 

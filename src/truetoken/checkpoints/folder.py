@@ -111,7 +111,7 @@ class FolderCheckpoint:
         return [self.folder / file for file in files]
 
     def _find_weights(self) -> str:
-        """Prefers what is on disk, so that a downloaded model needs no network."""
+        """The name of the weights' file or index. One on disk is preferred, to need no network."""
         usable = _SAFETENSORS + _PICKLES if self._takes_pickles else _SAFETENSORS
         found = [file for file in usable if self._on_disk(file)]
         if not found and self._snapshot:
@@ -150,7 +150,7 @@ def _has_attn_factor(config: object) -> bool:
 
 
 def _flattened(config: dict[str, Any]) -> dict[str, Any]:
-    """An older checkpoint keeps its generation settings among the model's, at either depth."""
+    """The config with its nested sections merged in, where older generation settings may lie."""
     nested = [config.get(key) for key in ("text_config", "generator", "decoder")]
     return {"model_type": ""} | {
         key: value

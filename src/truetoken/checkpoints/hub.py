@@ -91,13 +91,13 @@ class Snapshot:
                 )
 
     def fetch_if_listed(self, patterns: Sequence[str]) -> None:
-        """With no list of files and no network, what is on disk may be enough."""
+        """Downloads the matching files. Does nothing if the Hub's list of files cannot be had."""
         with suppress(LoadError):
             self._learn_sizes()
         self.fetch_if_known(patterns)
 
     def fetch_if_known(self, patterns: Sequence[str]) -> None:
-        """Never asks the Hub for its list of files."""
+        """Downloads the matching files, but only if the list of files is known already."""
         if self._sizes is not None:
             self.fetch(self.matching(patterns))
 
@@ -232,7 +232,7 @@ class Snapshot:
         return sizes
 
     def _cached_sizes(self, folder: Path | None) -> dict[str, int] | None:
-        """None if a tool filled the cache that keeps no list of the commit's files."""
+        """The commit's file sizes from the cache. None if the tool that filled it kept no list."""
         if folder is None:
             return None
         # A commit never changes, and importing the Hub's client would slow every start.

@@ -21,7 +21,7 @@ class HubName(NamedTuple):
 
 
 def parse_hub_name(model: str, revision: str | None) -> HubName | None:
-    """None if `model` has no form that the Hub knows."""
+    """Parses a Hub name or URL. Returns None if `model` is neither."""
     if not (host := _HOST.match(model)):
         name = _NAME.fullmatch(model)
         return HubName(name[1], revision, name[2]) if name else None

@@ -21,7 +21,7 @@ def open_checkpoint(
     *,
     default_config: dict[str, Any] | None = None,
 ) -> Checkpoint:
-    """`model` is a path or a name on the Hub, with a tag such as `:Q4_K_M` to choose a GGUF file.
+    """Opens a path or a name on the Hub. A tag such as `:Q4_K_M` chooses a GGUF file.
 
     With `default_config`, only the tokenizer is wanted, and config.json may be missing.
     """
@@ -32,7 +32,7 @@ def open_checkpoint(
 
 
 def open_adapter(name: str, download_dir: str | None = None) -> PeftAdapter:
-    """`name` is a folder or a name on the Hub."""
+    """Opens a PEFT adapter, from a folder or a name on the Hub."""
     source, tag = locate(name, None, download_dir)
     if tag is not None or (isinstance(source, Path) and is_file(source)):
         raise LoadError(f"{name} is no PEFT adapter: give the folder that holds {adapter.CONFIG}")
@@ -43,7 +43,7 @@ def open_adapter(name: str, download_dir: str | None = None) -> PeftAdapter:
 
 
 def _open_base(lora: PeftAdapter, download_dir: str | None) -> Checkpoint:
-    """As in transformers, a model in the adapter's own folder comes before the one it names."""
+    """Opens the adapter's base. As in transformers, a model in its own folder comes first."""
     weights = (*lora.folder.glob("model*.safetensors*"), *lora.folder.glob("pytorch_model*.bin*"))
     if lora.is_local and weights and is_file(lora.folder / "config.json"):
         return FolderCheckpoint(lora.name, lora.folder)

@@ -82,7 +82,7 @@ def _fp8(codes: StoredTensor, scales: StoredTensor | None, block: tuple[int, int
 def _fp8_blocks(
     codes: StoredTensor, scales: StoredTensor, grid: tuple[int, ...], block: tuple[int, int]
 ) -> Weight:
-    """A block is a float32 scale and 32 codes. Rows that end inside a block are expanded."""
+    """Packs FP8 into blocks of a float32 scale and 32 codes, or expands rows that do not divide."""
     *stack, rows, columns = codes.shape
     by_row = _scale_values(scales).reshape(grid)[..., np.arange(rows) // block[0], :]
     values = codes.bytes().reshape(codes.shape)
@@ -103,7 +103,7 @@ def _scale_values(scales: StoredTensor) -> Floats:
 
 
 def _e4m3_values() -> Floats:
-    """By code. Its seven low bits are those of a float16 that is 256 times smaller."""
+    """The value of each FP8 code. Its seven low bits are those of a float16 256 times smaller."""
     codes = np.arange(256, dtype=np.uint16)
     halves = ((codes & 0x80) << 8 | (codes & 0x7F) << 7).view(np.float16)
     return np.where(codes & 0x7F == 0x7F, np.nan, halves.astype(np.float32) * 256).astype(
@@ -112,7 +112,7 @@ def _e4m3_values() -> Floats:
 
 
 def _mxfp4(name: str, codes: StoredTensor, scales: StoredTensor | None) -> Tensor:
-    """Stored as [experts, outputs, blocks, 16], where the plain tensor is [experts, in, out]."""
+    """Presents MXFP4's [experts, outputs, blocks, 16] as a plain [experts, in, out] tensor."""
     if scales is None or len(codes.shape) != 4 or codes.shape != (*scales.shape, _BLOCK // 2):
         raise LoadError(
             f"tensor {codes.name} is MXFP4, and {name}_scales is missing or does not fit"
@@ -123,7 +123,7 @@ def _mxfp4(name: str, codes: StoredTensor, scales: StoredTensor | None) -> Tenso
 
 
 def _mxfp4_blocks(codes: StoredTensor, scales: StoredTensor) -> Weight:
-    """The file pairs weights 0 and 1 in a byte. GGUF's block pairs 0 and 16, after the scale."""
+    """Repacks as GGUF's blocks, whose bytes pair weights 0 and 16 where the file's pair 0 and 1."""
     blocks = np.empty((*scales.shape, 1 + _BLOCK // 2), np.uint8)
     blocks[..., 0] = scales.bytes().reshape(scales.shape)
     for expert, pairs in zip(blocks, codes.bytes().reshape(codes.shape), strict=True):

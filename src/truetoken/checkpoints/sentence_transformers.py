@@ -28,7 +28,7 @@ class Module(NamedTuple):
 
 @dataclass(frozen=True)
 class Pipeline:
-    """Empty for a plain transformers folder."""
+    """A model's sentence-transformers modules and settings. Empty for a plain folder."""
 
     modules: tuple[Module, ...] = ()  # those that follow the first
     settings: dict[str, Any] = field(default_factory=dict)  # of the whole, such as the prompts
@@ -37,7 +37,7 @@ class Pipeline:
 
 
 def read_pipeline(folder: Path) -> Pipeline:
-    """`folder` holds config.json. Older models keep that one level below modules.json."""
+    """Reads the pipeline of the model in `folder`. Older models keep modules.json one level up."""
     for root in (folder, folder.parent):
         if not is_file(path := root / "modules.json"):
             continue

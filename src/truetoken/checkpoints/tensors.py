@@ -25,7 +25,7 @@ class Tensor(ABC):
     def view(self) -> Weight: ...
 
     def transposed(self) -> "Tensor":
-        """With the last two axes swapped. Blocks of quantised values stay whole if they can."""
+        """The tensor with its last two axes swapped. Quantised blocks stay whole if they can."""
         return _Transposed(self.name, (*self.shape[:-2], *self.shape[:-3:-1]), self)
 
     def rows(self, start: int, stop: int) -> "Tensor":
@@ -117,7 +117,7 @@ def with_middle_axis(taps: Tensor) -> Tensor:
 
 
 def split_rows(tensor: Tensor, counts: Sequence[int]) -> list[Tensor]:
-    """Parts with so many rows each."""
+    """Splits a tensor along its first axis into parts with `counts` rows."""
     if min(counts) < 1 or sum(counts) != tensor.shape[0]:
         _refuse_shape(tensor)
     if len(counts) == 1:

@@ -61,7 +61,7 @@ class Setting:
 
     @property
     def names(self) -> dict[str, bool | None]:
-        """Its flags. That of a switch comes with the value that it sets."""
+        """The setting's flags. A switch's flag comes with the value that it sets."""
         own, default = self.field.name.replace("_", "-"), self.field.default
         if self.kind is not bool:
             usual = () if self.flag.is_positional else (f"--{own}",)
@@ -80,7 +80,7 @@ class Setting:
 
     @property
     def name(self) -> str:
-        """What a message calls it."""
+        """The setting's name in messages."""
         return next(iter(self.names), self.metavar)
 
     def value(self, texts: Sequence[str]) -> Any:

@@ -60,7 +60,7 @@ class ModelFlags:
     def configs(
         self, engine: EngineConfig, service: ServiceConfig
     ) -> tuple[list[EngineConfig], list[ServiceConfig]]:
-        """One of each for every model. What describes one checkpoint holds for the first alone."""
+        """Each model's two configs. Settings that describe one checkpoint go to the first alone."""
         self.vllm.check()
         if repeated := _repeated(self.model):
             raise LoadError(f"the model {repeated} is named twice")
@@ -97,7 +97,7 @@ class ModelFlags:
         return [given[position : position + 1] for position in range(len(self.model))]
 
     def _adapters(self, served_names: list[tuple[str, ...]]) -> list[tuple[tuple[str, str], ...]]:
-        """Each adapter goes to the model that its base_model_name names, or else to the first."""
+        """Each model's adapters: those whose base_model_name names it. The first gets the rest."""
         if repeated := _repeated([module.name for module in self.lora_modules]):
             raise LoadError(f"--lora-modules has the name {repeated!r} twice")
         names = [(model, *own) for model, own in zip(self.model, served_names, strict=True)]

@@ -54,7 +54,7 @@ def _listing(config: EngineConfig) -> Iterator[str]:
 
 
 def _report(model: str, config: EngineConfig) -> Iterator[str]:
-    """Raises LoadError for a model that would not run."""
+    """Yields the lines that say how a model would run. Raises LoadError if it would not."""
     from truetoken.backends.forecast import forecast
     from truetoken.checkpoints import catalog
 

@@ -73,7 +73,7 @@ class CommandParser(argparse.ArgumentParser):
         raise UsageError(f"{message}; see {self.prog} --help")
 
     def _add(self, setting: Setting) -> None:
-        """Each flag collects a list of texts for each time that it is given."""
+        """Adds a setting's flags, each of which collects a list of texts each time it is given."""
         if setting.flag.is_positional:
             self.add_argument(_place_of(setting), nargs="*" if setting.is_list else "?")
         for name, switched_to in setting.names.items():
@@ -96,7 +96,7 @@ class CommandParser(argparse.ArgumentParser):
         return placed or flagged
 
     def _refuse_unknown(self, unknown: list[str]) -> None:
-        """Names a flag alone, since the word after a misspelled one may be a key."""
+        """Refuses an unknown flag without quoting the word after it, which may be a key."""
         if flags := [word.partition("=")[0] for word in unknown if word.startswith("-")]:
             close = difflib.get_close_matches(flags[0], self._names, 1, cutoff=0.8)
             hint = f" (did you mean {close[0]}?)" if close else ""
@@ -106,7 +106,7 @@ class CommandParser(argparse.ArgumentParser):
             self.error(f"there is one argument too many: {unknown[0]}")
 
     def _refuse_swallowed_model(self, parsed: argparse.Namespace, has_model: bool) -> None:
-        """In `--api-key KEY MODEL`, the model's name would be a second key."""
+        """Refuses a model or a flag that a list would swallow, as in `--api-key KEY MODEL`."""
         for setting in self.settings:
             if not (setting.flag.takes_many and setting.kind is str):
                 continue

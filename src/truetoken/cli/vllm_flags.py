@@ -31,7 +31,7 @@ class VllmFlags:
     max_cpu_loras: int | None = flag(None, Topic.VLLM, _NO_EFFECT, low=1)
 
     def check(self) -> None:
-        """Refuses each with what to do, or logs why it has no effect."""
+        """Refuses each flag that was given, with advice, or logs why it has no effect."""
         for kind, size in (
             ("tensor", self.tensor_parallel_size),
             ("pipeline", self.pipeline_parallel_size),

@@ -24,7 +24,7 @@ _SHUT_DOWN = "the engine was shut down"
 
 
 class ClusterClient:
-    """Usable from any event loop."""
+    """An `EngineClient` that spreads calls over replicas. Any event loop may use it."""
 
     def __init__(
         self,
@@ -50,7 +50,7 @@ class ClusterClient:
 
     @property
     def healthy(self) -> bool:
-        """True also while every replica is being restarted: requests then wait."""
+        """Whether calls are taken. That holds while replicas restart: requests then wait."""
         return self._dispatcher.stopped_because is None
 
     async def stats(self) -> EngineStats:
@@ -71,7 +71,7 @@ class ClusterClient:
         return mailbox
 
     def close(self) -> None:
-        """Returns once the thread has ended. Whoever still waits gets an EngineDeadError."""
+        """Stops the client and waits for its thread. Waiting callers get an EngineDeadError."""
         with self._lock:
             if not self._closed:
                 self._closed = True

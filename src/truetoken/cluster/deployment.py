@@ -39,7 +39,7 @@ _QUIET = {"log_level": "ERROR", "enable_access_log": False}
 
 
 class Replica:
-    """Runs in a Ray worker. A failure to load is kept for the ingress, which can show it."""
+    """One replica, in a Ray worker. A failure to load is kept for the ingress to report."""
 
     def __init__(self, configs: Sequence[EngineConfig], cpus: int) -> None:
         ray_internals.keep_serve_on_the_node_address()
@@ -69,7 +69,7 @@ class Replica:
         return await getattr(self._servers[model], method)(*arguments)
 
     async def check_health(self) -> None:
-        """Serve replaces a replica for which this raises."""
+        """Serve's health check. Serve replaces a replica for which this raises."""
         if self._was_called and self._failure is not None:
             raise LoadError(self._failure)
         if time.monotonic() > self._lease_end:

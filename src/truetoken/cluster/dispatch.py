@@ -50,7 +50,7 @@ class _Part:
 
 
 class Dispatcher:
-    """Lives on one event loop. Mailboxes belong to their readers' loops."""
+    """Assigns calls to replicas, on one event loop. Mailboxes belong to their readers' loops."""
 
     def __init__(self, links: Sequence[Link], config: EngineConfig, timeouts: Timeouts) -> None:
         self.ready: Future[ModelCard] = Future()  # done once every replica is up
@@ -85,7 +85,7 @@ class Dispatcher:
         return add_stats(unplaced, *(replica.stats() for replica in self._replicas))
 
     def accept(self, mailbox: Mailbox, requests: Sequence[Request], submitted_at: float) -> None:
-        """The queue is counted here alone, so no replica can refuse a part of a call."""
+        """Queues a whole call. The queue is limited here alone, so no replica refuses a part."""
         if self.stopped_because is not None:
             raise EngineDeadError(self.stopped_because)
         require_room(len(requests), queued=self._num_sequences, most=self._config.max_queued_seqs)
@@ -102,7 +102,7 @@ class Dispatcher:
             self._end(call, list(call.replies), Finish.CANCELLED)
 
     def stop(self, reason: str) -> None:
-        """Whoever still waits gets an EngineDeadError."""
+        """Stops for good. Callers that still wait get an EngineDeadError."""
         reason = self.stopped_because = self.stopped_because or reason
         if not self.ready.done():
             self.ready.set_exception(LoadError(reason))
@@ -111,7 +111,7 @@ class Dispatcher:
         self._calls, self._parts, self._unplaced = {}, {}, []
 
     def check_card(self, card: ModelCard) -> None:
-        """Replies carry one fingerprint, so every replica must give the same bits."""
+        """Raises LoadError if a replica differs from the others: all must give the same bits."""
         self._card = self._card or card
         for name in (each.name for each in fields(card)):
             ours, theirs = getattr(self._card, name), getattr(card, name)

@@ -77,10 +77,10 @@ def _check(config: EngineConfig, replicas: int, *, is_local: bool) -> None:
 
 
 def _anchored(config: EngineConfig) -> EngineConfig:
-    """With absolute paths, since a replica has a working directory of its own."""
+    """The config with absolute paths, since a replica has a working directory of its own."""
 
     def absolute(name: str) -> str:
-        folder = name.rpartition(":")[0]  # of FOLDER:Q4_K_M
+        folder = name.rpartition(":")[0]  # the name may be FOLDER:Q4_K_M
         is_local = Path(name).exists() or (folder and Path(folder).exists())
         return str(Path(name).absolute()) if is_local else name
 

@@ -22,7 +22,7 @@ ReplicaCommand = Start | Cancel
 
 
 class ReplicaReport(NamedTuple):
-    """Everything since the last report."""
+    """A replica's deltas and log lines since its last report, and its statistics."""
 
     deltas: dict[int, dict[int, Delta]]  # by part, then by index of request
     stats: EngineStats
@@ -48,7 +48,7 @@ class Link(Protocol):
         """Returns as soon as there are deltas, and within about a second if there are none."""
 
     async def watch(self, session: str) -> None:
-        """Lasts as long as the session.
+        """Waits for as long as the session lasts, to notice at once if the replica dies.
 
         A call that is under way fails the moment its replica dies, whereas one made afterwards
         may wait for the successor. So this one is always under way.

@@ -12,18 +12,18 @@ from typing import Any
 
 
 def stay_on_loopback() -> None:
-    """Otherwise Ray swaps a loopback address for the one that reaches a public DNS server."""
+    """Stops Ray from swapping a loopback address for the one that reaches a public DNS server."""
     os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # despite its name, on Linux too
 
 
 def node_address_option(ip: str) -> dict[str, str]:
-    """For `ray.init`."""
+    """The argument of `ray.init` that sets the node's address."""
     return {"_node_ip_address": ip}
 
 
 @contextlib.contextmanager
 def without_dashboard_processes() -> Iterator[None]:
-    """Keeps from starting what `include_dashboard=False` leaves running."""
+    """Keeps Ray from starting the dashboard processes that `include_dashboard=False` leaves."""
     node, utils = import_module("ray._private.node"), import_module("ray._private.utils")
     with (
         # The API server asks three clouds' metadata addresses, even with usage statistics off.
@@ -36,7 +36,7 @@ def without_dashboard_processes() -> Iterator[None]:
 
 
 def keep_serve_on_the_node_address() -> None:
-    """Once a replica is built, Serve gives it a gRPC port on every interface."""
+    """Binds a replica's gRPC port to the node's address. Serve would use every interface."""
     replica: Any = import_module("ray.serve._private.replica")
     add_port, ip = replica.add_port_to_grpc_server, import_module("ray.util").get_node_ip_address()
     address = f"[{ip}]:0" if ":" in ip else f"{ip}:0"
@@ -48,7 +48,7 @@ def free_resources_by_node() -> list[dict[str, float]]:
 
 
 def start_deleting(application: str) -> None:
-    """Does not wait, so that a replica can delete its own application."""
+    """Deletes a Serve application without waiting, so that a replica can delete its own."""
     import_module("ray.serve").delete(application, _blocking=False)
 
 

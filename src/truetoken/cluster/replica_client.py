@@ -99,7 +99,7 @@ class ReplicaClient:
         raise EngineDeadError("it ended the session")
 
     async def _send(self, session: str) -> NoReturn:
-        """One message at a time, so that a cancellation never overtakes its start."""
+        """Sends one message at a time, so that a cancellation never overtakes its start."""
         while True:
             commands = [await self._commands.get()]
             commands += [self._commands.get_nowait() for _ in range(self._commands.qsize())]

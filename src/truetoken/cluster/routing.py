@@ -26,7 +26,7 @@ class ReplicaRouter:
     def choose(
         self, request: Request, loads: Mapping[int, int], *, whole_prompt: bool = False
     ) -> int:
-        """`loads` has the number of unfinished sequences of each replica that is up.
+        """The replica for a request. `loads` has each live replica's unfinished sequences.
 
         `whole_prompt` is for encoders, where only an identical input shares any work.
         """

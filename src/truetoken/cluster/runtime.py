@@ -32,7 +32,7 @@ def require_ray() -> None:
 
 
 def ray_error_cause(error: BaseException) -> str:
-    """Ray's messages hold whole tracebacks, whose last line names the cause."""
+    """The last line of a Ray error, which names the cause. The rest is a traceback."""
     lines = [line.strip() for line in str(error).splitlines() if line.strip()]
     return lines[-1][:300] if lines else type(error).__name__
 
@@ -73,7 +73,7 @@ def joined_ray(address: str) -> Iterator[None]:
 
 
 def _configure(*, on_loopback: bool) -> None:
-    """Ray reads these when it is imported, and its processes inherit them."""
+    """Sets the environment that Ray reads when it is imported, and that its processes inherit."""
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
     # Under `uv run`, Ray would copy the working directory and build an environment per worker.
     os.environ["RAY_ENABLE_UV_RUN_RUNTIME_ENV"] = "0"
@@ -82,7 +82,7 @@ def _configure(*, on_loopback: bool) -> None:
 
 
 def _own_ip_towards(address: str) -> str:
-    """Also finds out at once what Ray would find after minutes: that nobody listens there."""
+    """This machine's address on the way to the head node. Fails at once if nobody listens there."""
     try:
         parts = urlsplit(f"//{address}")
         host, port = parts.hostname, parts.port
@@ -100,7 +100,10 @@ def _own_ip_towards(address: str) -> str:
 
 @contextlib.contextmanager
 def _connection(options: dict[str, Any], failure: str) -> Iterator[None]:
-    """Linux kills Ray's processes when the thread that started them ends, so one stays for them."""
+    """Connects to Ray from a thread that stays alive for the whole block.
+
+    Linux kills Ray's processes when the thread that started them ends.
+    """
     import ray
 
     connected: Future[None] = Future()
@@ -139,7 +142,7 @@ def _with_descendants(roots: set[psutil.Process]) -> Iterator[psutil.Process]:
 
 
 def _reap(processes: list[psutil.Process]) -> None:
-    """Ray's workers and agents outlive its shutdown until they notice it."""
+    """Kills Ray's workers and agents, which would outlive its shutdown until they noticed it."""
     for process in processes:
         with contextlib.suppress(psutil.NoSuchProcess):
             process.kill()

@@ -8,7 +8,7 @@ from truetoken.errors import LoadError
 
 
 def cpus_per_replica(free_cpus: Sequence[float], replicas: int, threads: int | None) -> int:
-    """`threads`, or else the most that lets all the replicas fit. `free_cpus` is by node."""
+    """The CPUs to reserve: `threads`, or the most that lets all fit. `free_cpus` is by node."""
     for cpus in [threads] if threads else range(int(max(free_cpus, default=0)), 0, -1):
         if sum(free // cpus for free in free_cpus) >= replicas:
             return cpus
@@ -20,5 +20,5 @@ def cpus_per_replica(free_cpus: Sequence[float], replicas: int, threads: int | N
 
 
 def with_share_of_cores(config: EngineConfig, share: float, cores: int) -> EngineConfig:
-    """`share` is the part of a machine with so many cores that the replica has reserved."""
+    """The config with threads for the `share` of a machine's `cores` that the replica reserved."""
     return replace(config, threads=config.threads or max(1, int(cores * share + 1e-9)))

@@ -67,7 +67,7 @@ def _call_in(loop: asyncio.AbstractEventLoop, callback: Callable[[], None]) -> N
 
 
 def require_room(num_sequences: int, *, queued: int, most: int) -> None:
-    """An empty queue takes any call, since waiting would not help it."""
+    """Raises OverloadedError if a call does not fit the queue. An empty queue takes any call."""
     if queued and queued + num_sequences > most:
         raise OverloadedError(f"the queue of {most} sequences is full")
 
@@ -121,7 +121,7 @@ class LocalEngineClient:
         return mailbox
 
     def close(self) -> None:
-        """Returns once the engine is at rest. Whoever still waits gets an EngineDeadError."""
+        """Stops the engine and waits for it. Callers that still wait get an EngineDeadError."""
         self._stop("the engine was shut down")
         self._thread.wait_for_exit(self)
 
@@ -142,7 +142,7 @@ class LocalEngineClient:
         return bool(self._commands) or self._engine.busy or not self.healthy
 
     def run_commands(self) -> bool:
-        """False once it has stopped for good."""
+        """Starts and cancels sequences. Returns False once the engine has stopped for good."""
         if self._commands and self.healthy:
             with self._sending():
                 for _ in range(len(self._commands)):
@@ -154,7 +154,7 @@ class LocalEngineClient:
         return False
 
     def step(self) -> bool:
-        """False if there was nothing to do."""
+        """Runs one step and sends its deltas. Returns False if there was nothing to do."""
         if not self._engine.busy:
             return False
         with self._sending():
@@ -194,7 +194,10 @@ class LocalEngineClient:
 
     @contextlib.contextmanager
     def _sending(self) -> Iterator[None]:
-        """Afterwards, wakes each event loop once for all of its deltas."""
+        """Sends the deltas posted inside the block, waking each event loop once.
+
+        An exception in the block stops the engine.
+        """
         try:
             yield
         except BaseException as error:

@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 
 
 class Engine:
-    """Sequences are known by their numbers."""
+    """Runs sequences step by step. Each is known by the number that it got at intake."""
 
     def __init__(
         self,
@@ -151,7 +151,7 @@ class Engine:
     def _record(
         self, work: SequenceWork, outputs: PromptOutputs, results: list[LogitsResult]
     ) -> list[Delta]:
-        """Keeps the step's outputs for the prompt. Once they are all in, the first delta comes."""
+        """Stores the step's prompt outputs, and returns the first delta once all are in."""
         sequence = work.sequence
         for position, result in zip(work.scored, results, strict=False):
             assert result.score is not None

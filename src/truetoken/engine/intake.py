@@ -1,4 +1,4 @@
-"""From a call's requests to sequences. Any thread may do this, so that the engine's need not."""
+"""Turns a call's requests into sequences, on any thread, to keep the work off the engine's."""
 
 import itertools
 import math
@@ -34,7 +34,10 @@ class Intake:
     def sequences(
         self, requests: Sequence[Request], compiled: CompiledGrammars, submitted_at: float
     ) -> list[SequenceState | Exception]:
-        """`submitted_at` is a time.monotonic() from which the requests' time limits count."""
+        """A sequence for each request, or the error that refused it.
+
+        `submitted_at` is a time.monotonic() from which the requests' time limits count.
+        """
         made: list[SequenceState | Exception] = []
         for request in requests:
             try:
@@ -61,7 +64,7 @@ class Intake:
         )
 
     def _check(self, request: Request) -> None:
-        """The service has checked all this. What slipped past it must not fail a whole batch."""
+        """Repeats the service's checks, so that a request that slips past cannot fail a batch."""
         num_prompt, num_target = len(request.prompt_ids), len(request.target_ids)
         if not 0 < num_prompt <= self._card.context_len - num_target:
             raise ValueError("the prompt is empty or longer than the context")

@@ -8,7 +8,10 @@ from truetoken.types import Delta, Request, TokenScore
 
 
 class PromptOutputs:
-    """Positions count the decoder's tokens. Each kind of output has its own next position."""
+    """Collects a prompt's scores, distributions and hidden states over its prefill steps.
+
+    Positions count the decoder's tokens. Each kind of output has its own next position.
+    """
 
     def __init__(self, request: Request, shape: ModelShape, length: int) -> None:
         self._logprobs, self._layers = request.logprobs, request.hidden_layers
@@ -48,7 +51,7 @@ class PromptOutputs:
         )
 
     def distribution_query(self, slot: int) -> LogitsQuery:
-        """For the next position that needs one."""
+        """The query for the next position whose distribution is wanted."""
         assert self._distributions is not None
         row = self._distributions[self.next_distribution - self._length]
         self.next_distribution += 1

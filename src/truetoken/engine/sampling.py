@@ -24,7 +24,7 @@ class SamplingState:
         self.matcher = matcher
         self._forced_first_id = forced_first_id
         self._eos_ids = tuple(eos_ids)
-        self.max_id = max(*eos_ids, *stopping.id_range, *sampling.id_range)  # that it may name
+        self.max_id = max(*eos_ids, *stopping.id_range, *sampling.id_range)  # the highest id named
         repeats = sampling.repetition_penalty != 1
         self._counts_prompt = repeats and sampling.repetition_penalty_scope == "all"
         self._counts_output = repeats or any(
@@ -67,7 +67,7 @@ class SamplingState:
         )
 
     def likeliest_after(self, output: list[int]) -> int | SampleSpec:
-        """The same choice made greedily, and scored after its masks and penalties."""
+        """Like `after`, but greedy, and scored after the masks and penalties."""
         spec = self.after(output)
         if isinstance(spec, int):
             return spec

@@ -1,4 +1,4 @@
-"""Who runs in the next step. Decodes come first, and then calls take turns to prefill."""
+"""Chooses the sequences of the next step: decodes first, then prefills, with calls taking turns."""
 
 import time
 from collections import Counter
@@ -82,7 +82,7 @@ class Scheduler:
         return [sequence for sequence in self.running if sequence.decoding]
 
     def _displace(self) -> None:
-        """The call with the most sequences gives up its newest, but never its last."""
+        """Preempts the newest sequence of the call that has most, unless it is that call's last."""
         counts = Counter(sequence.request.call_id for sequence in self.running)
         for call_id, count in counts.most_common(1):
             if count > 1:
@@ -91,7 +91,7 @@ class Scheduler:
                 )
 
     def _preempt(self, sequence: SequenceState) -> None:
-        """Its blocks stay cached until they are needed, so resuming is often cheap."""
+        """Puts a running sequence back in the queue. Its blocks stay cached until needed."""
         self.remove(sequence)
         call = self._calls.setdefault(sequence.request.call_id, _Call())
         call.waiting = {sequence: None, **call.waiting}
@@ -122,7 +122,7 @@ class Scheduler:
                 self._calls[call_id] = self._calls.pop(call_id)
 
     def _admit_waiting(self, call: _Call, plan: StepPlan) -> bool:
-        """False if one of them found no room."""
+        """Admits and prefills a call's waiting sequences. False if one of them found no room."""
         # Looking a prompt up takes time, and thousands may be waiting for one prefix.
         for sequence in list(islice(call.waiting, 2 * self._max_num_seqs)):
             if not plan.can_start(sequence):

@@ -11,9 +11,10 @@ from truetoken.types import Request
 
 
 class SequenceState:
-    """Its block table is some tokens behind `tokens`, and steps close the gap.
+    """A running request: its tokens, transcript, sampling state and cache tables.
 
-    Preemption takes the tables alone. Everything that the caller can observe survives it.
+    The block table lags behind `tokens`, and steps close the gap. Preemption takes only the tables,
+    so everything that the caller can observe survives it.
     """
 
     def __init__(
@@ -88,5 +89,5 @@ class SequenceState:
 
     @property
     def decoding(self) -> bool:
-        """It needs one row, for the token that it sampled last."""
+        """Whether the prefill is done, and only the last sampled token is left to compute."""
         return self.outputs is None and self.table.num_computed == len(self.tokens) - 1

@@ -37,7 +37,7 @@ class StepPlan:
         self._asked: set[LogitsQuery] = set()
 
     def decode(self, sequence: SequenceState, drafts: list[int]) -> None:
-        """The latest token and the drafts after it, with a sample after each."""
+        """Adds a span of the latest token and its drafts, with a sample after each."""
         if drafts and (matcher := sequence.sampling_state.matcher):
             drafts = drafts[: matcher.num_allowed(sequence.output, drafts)]
         work = SequenceWork(sequence, len(sequence.tokens), drafts=drafts)
@@ -49,20 +49,23 @@ class StepPlan:
         self.num_decode_rows += 1 + len(drafts)
 
     def can_start(self, sequence: SequenceState) -> bool:
-        """An encoder takes its input whole, so only a step's first prefill may pass the budget."""
+        """Whether the step has rows left for a new sequence.
+
+        An encoder takes its input whole, so only a step's first prefill may pass the budget.
+        """
         return self.budget > 0 and (
             sequence.num_encoded <= self.budget or not self.num_prefill_rows
         )
 
     def start(self, sequence: SequenceState) -> None:
-        """The first prefill after an admission, which may have given the encoder work."""
+        """Adds a newly admitted sequence's first prefill, and counts its encoder's rows."""
         if self.batch.sources and self.batch.sources[-1].sequence == sequence.number:
             self.budget = max(1, self.budget - len(sequence.source))
             self.num_prefill_rows += len(sequence.source)
         self.prefill(sequence)
 
     def prefill(self, sequence: SequenceState) -> None:
-        """As much of the prompt and its outputs as the budget allows, and then the first sample."""
+        """Adds as much of the prompt and its outputs as fits, and at the end the first sample."""
         start, needed, outputs = sequence.table.num_computed, sequence.num_needed, sequence.outputs
         end = needed if sequence.is_one_span else max(start, min(needed, start + self.budget))
         work = SequenceWork(sequence, end)
@@ -91,7 +94,7 @@ class StepPlan:
         work.num_masked = len(masked)
 
     def _add_scores(self, work: SequenceWork, outputs: PromptOutputs) -> bool:
-        """True if the prompt will have all of its scores after this step."""
+        """Adds queries for prompt scores. True if the prompt will have them all after this step."""
         sequence, table = work.sequence, work.sequence.table
         for position in range(outputs.next_score, min(sequence.prompt_len, work.num_computed + 1)):
             before, token = position - 1, sequence.tokens[position]

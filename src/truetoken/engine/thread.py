@@ -23,7 +23,7 @@ class SteppedEngine(Protocol):
 
 
 class EngineThread:
-    """Busy engines divide the time by their `time_share`, however long their steps are.
+    """Steps several engines, dividing the time among the busy ones by their `time_share`.
 
     The thread starts with the first engine, and ends after the last.
     """

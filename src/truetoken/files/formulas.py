@@ -7,7 +7,10 @@ _NUMBER = re.compile(r"\s*[+-]?[.,]?\d[\d.,]*(?:[eE][+-]?\d+)?%?\s*")
 
 
 def guarded(text: str, *, is_reversible: bool = True) -> str:
-    """To be reversible, the guard also goes before a text that only looks guarded already."""
+    """Puts an apostrophe before a text that a spreadsheet would run as a formula.
+
+    To be reversible, it also goes before a text that only looks guarded already.
+    """
     return f"'{text}" if _is_formula(text.lstrip("'") if is_reversible else text) else text
 
 

@@ -26,7 +26,10 @@ class _Invalid(Exception):
 
 
 def json_records(source: Source, column: str) -> Iterator[Record]:
-    """With one record to a line, a broken one spoils only itself. Otherwise it is a FileError."""
+    """Yields the file's records.
+
+    With one record to a line, a broken one spoils only itself. Otherwise it is a FileError.
+    """
     sample = list(islice((line for _, line in source.lines() if line.strip()), _SAMPLE_LINES))
     is_by_line = 2 * sum(bool(_STARTS_RECORD.match(line)) for line in sample) >= len(sample)
     lines = source.lines()

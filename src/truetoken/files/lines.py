@@ -49,7 +49,10 @@ class Source:
         return FileError(f"{self.place(line)}: {problem}")
 
     def lines(self) -> Iterator[tuple[int, str]]:
-        """Numbered from 1, with their ends. A code fence around the whole is left out."""
+        """Yields each line with its number, from 1, and its end.
+
+        An outer code fence is left out.
+        """
         is_fenced = False
         for number, line in enumerate(self.pieces(MAX_LINE_CHARS + 1), 1):
             if len(line) > MAX_LINE_CHARS:
@@ -87,7 +90,7 @@ class Source:
 
 
 def open_source(name: str, file: BinaryIO, encoding: str | None, verbatim: bool = False) -> Source:
-    """A byte-order mark outranks the encoding that the user named."""
+    """Finds the file's encoding. A byte-order mark outranks the one that the user named."""
     file.seek(0)
     head = file.read(4096)
     if head.startswith(_PARQUET):

@@ -21,7 +21,7 @@ STANDARD = "-"
 def open_input(
     name: str, *outputs: str, encoding: str | None = None, verbatim: bool = False
 ) -> Iterator[Source]:
-    """Refuses an input that is one of the outputs, or that changes while it is open.
+    """Opens an input. Refuses one that is also an output, or that changes while it is open.
 
     A pipe is copied, since it is read twice.
     """

@@ -30,7 +30,7 @@ def parquet_records(source: Source) -> Iterator[Record]:
 
 
 def _plain(value: Any) -> Any:
-    """As JSON can hold it."""
+    """Converts a Parquet value to one that JSON can hold."""
     if isinstance(value, dict):
         return {key: _plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):

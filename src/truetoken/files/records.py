@@ -8,7 +8,7 @@ from truetoken.files.lines import Source
 
 
 class Record(NamedTuple):
-    line: int  # its first
+    line: int  # the record's first line
     cells: dict[str, Any]
     error: str | None = None  # why this record cannot be used, though the others can
 
@@ -24,7 +24,7 @@ def text_records(source: Source, column: str) -> Iterator[Record]:
 
 
 def matching_keys(keys: Iterable[str], name: str) -> list[str]:
-    """Those written exactly so, or else those that differ in letter case or outer spaces."""
+    """The keys that equal `name`, or else those that differ only in case or outer spaces."""
     close = [key for key in keys if key.strip().casefold() == name.strip().casefold()]
     return [key for key in close if key.strip() == name] or close
 

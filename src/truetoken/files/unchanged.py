@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 class UnchangedFile(io.FileIO):
-    """Raises FileError from a read, before it returns any byte of changed content."""
+    """A file whose reads raise FileError before they return any byte of changed content."""
 
     def __init__(self, descriptor: int, shown_name: str) -> None:
         super().__init__(descriptor, closefd=False)
@@ -27,14 +27,14 @@ class UnchangedFile(io.FileIO):
         return count
 
     def check_whole(self, path: str | None) -> None:
-        """For the end of a run. An editor may have put another file in this one's place."""
+        """Checks at a run's end that the file is unchanged, and was not replaced at `path`."""
         self._check(self.fileno())
         if path is not None and Path(path).is_file():
             with io.FileIO(path) as current:
                 self._check(current.fileno())
 
     def _check(self, descriptor: int) -> None:
-        """Its times also change when a file is only touched, so then its bytes decide."""
+        """Raises FileError if the bytes changed. They are hashed only if the file's stamp did."""
         if (stamp := _stamp(os.fstat(descriptor))) != self._stamp:
             if _digest(descriptor) != self.digest:
                 raise FileError(f"{self._shown_name} was changed during the run")

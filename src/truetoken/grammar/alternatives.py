@@ -36,7 +36,7 @@ def type_of(value: object) -> str:
 
 
 def values_of(node: SchemaNode) -> list[Any] | None:
-    """At least the values that the node allows, if they are few enough to be listed."""
+    """A superset of the values that the node allows, if they are few enough to be listed."""
     null = [None] * is_nullable(node)
     if "const" in node:
         return [node["const"], *null]
@@ -46,7 +46,7 @@ def values_of(node: SchemaNode) -> list[Any] | None:
 
 
 def types_of(node: SchemaNode) -> set[str]:
-    """At least the types that the node allows. Integers count as numbers."""
+    """A superset of the types that the node allows. Integers count as numbers."""
     if (values := values_of(node)) is not None:
         return set(map(type_of, values))
     names = [*(listed(node, "type") or [node.get("type")]), *["null"] * is_nullable(node)]
@@ -55,12 +55,12 @@ def types_of(node: SchemaNode) -> set[str]:
 
 
 def is_nullable(node: SchemaNode) -> bool:
-    """OpenAPI's way to allow null besides whatever the other keywords allow."""
+    """Whether the node has OpenAPI's `nullable`, which allows null besides its other values."""
     return node.get("nullable") is True
 
 
 def identity(value: Any) -> Any:
-    """Equal where JSON Schema calls two values equal: 1 is 1.0, and is not true."""
+    """A key that is equal where JSON Schema calls values equal: 1 is 1.0, and is not true."""
     if isinstance(value, dict):
         return frozenset((key, identity(item)) for key, item in value.items())
     return type_of(value), tuple(map(identity, value)) if isinstance(value, list) else value

@@ -48,7 +48,7 @@ def try_grammar(grammar: Grammar) -> Grammar:
 
 
 class GrammarCompiler:
-    """Any thread may use it. It costs nothing until the first grammar comes."""
+    """Compiles grammars, on any thread. Nothing is set up until the first grammar comes."""
 
     def __init__(self, tokenizer: Tokenizer, card: ModelCard) -> None:
         self._tokenizer, self._card = tokenizer, card
@@ -62,7 +62,10 @@ class GrammarCompiler:
         return {grammar: await self._workers.run(grammar) for grammar in grammars}
 
     def compile(self, grammar: Grammar) -> CompiledGrammar:
-        """Raises InvalidRequestError if the grammar cannot be enforced."""
+        """Compiles a grammar on this thread.
+
+        Raises InvalidRequestError if it cannot be enforced.
+        """
         return self._workers.run_here(grammar)
 
     def _compile(self, grammar: Grammar) -> CompiledGrammar:

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 class GrammarMatcher:
-    """Every answer is a function of the output that it is asked about.
+    """Says which tokens may follow an output. Each answer depends on that output alone.
 
     The matcher follows whichever output came last, and steps back as needed. So neither draft
     tokens nor preemption can leave it in the wrong place.

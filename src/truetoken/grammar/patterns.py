@@ -54,7 +54,7 @@ def whole_match(regex: str) -> str:
 
 
 def _escape_class(token: str) -> str:
-    """Rust's classes nest and intersect, where JavaScript's take those characters as they are."""
+    """Escapes what would nest or intersect in a Rust character class, but not in JavaScript's."""
     if not token.startswith("["):
         return token
     escaped = _IN_CLASS.sub(lambda m: f"\\{m[0]}" if len(m[0]) == 1 else m[0], token[1:])

@@ -29,7 +29,7 @@ class PropertyTypes:
         return frozenset(named(self._references.follow(self._root), "properties"))
 
     def of(self, key: str) -> set[str]:
-        """At least the types that are allowed. Integers count as numbers."""
+        """A superset of the types that the property may have. Integers count as numbers."""
 
         def in_object(node: SchemaNode) -> set[str]:
             own = named(node, "properties").get(key, node.get("additionalProperties"))

@@ -42,7 +42,7 @@ _KEYWORDS_OF = {
 _COMBINING = ("$ref", "allOf", "anyOf", "oneOf", "not", "if")
 _FOR_ANY_TYPE = ("type", "enum", "const", *_COMBINING, "$dynamicRef", "$recursiveRef")
 _BY_LOWER_CASE = {k.lower(): k for keys in (_FOR_ANY_TYPE, *_KEYWORDS_OF.values()) for k in keys}
-_MAX_OTHER_KEYS = 64  # that are compared with the keywords
+_MAX_OTHER_KEYS = 64  # unknown keys that are checked for misspelled keywords
 _FORMATS = ("date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid")
 # The standard's other formats. Any name beyond these is only a label, and constrains nothing.
 _URI_REFERENCE = {"pattern": r"^([a-z]+://)?[A-Za-z0-9._~!$&'()*+,;=/?-]*(#[A-Za-z0-9._~/-]*)?$"}
@@ -72,7 +72,7 @@ class Rewritten(NamedTuple):
 
 
 def rewrite(root: SchemaNode, *, simplifies: bool = False) -> Rewritten:
-    """With `simplifies`, it also leaves out what may fail to compile: regexes and intersections.
+    """Rewrites a schema. `simplifies` also drops regexes and intersections, which may not compile.
 
     A malformed keyword stays as it is, for llguidance to refuse.
     """
@@ -302,7 +302,10 @@ class _Rewriter:
         return True
 
     def _restate_sizes(self, node: SchemaNode, at: str) -> None:
-        """llguidance counts an object's keys only if none of those listed is optional."""
+        """Restates `minProperties` and `maxProperties`, or reports them as left out.
+
+        llguidance counts an object's keys only if none of those listed is optional.
+        """
         keys, needed = named(node, "properties"), set(required(node))
         optional = [key for key in keys if key not in needed]
         is_closed = node.get("additionalProperties") is False and "patternProperties" not in node

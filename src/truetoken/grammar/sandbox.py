@@ -34,7 +34,7 @@ _TOO_COSTLY = (
 
 
 class SandboxError(Exception):
-    """`part` is the number of the part at fault, if it is one alone."""
+    """A grammar failed in the sandbox. `part` numbers the part at fault, if it is one alone."""
 
     def __init__(self, reason: str, part: int | None = None) -> None:
         super().__init__(reason)
@@ -71,7 +71,10 @@ def validate_in_subprocess(grammar: "Grammar") -> "Grammar":
 
 
 def _run(lark: str, parts: list[list[tuple[str, str]]]) -> dict[str, Any]:
-    """The process's last report. Each step first reports what would be true if it died."""
+    """Runs the sandbox process, and returns its last report.
+
+    Before each step, the process reports what would be true if it died there.
+    """
     try:
         done = subprocess.run(
             [sys.executable, "-P", __file__],

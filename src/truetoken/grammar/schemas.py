@@ -68,7 +68,7 @@ def describes_objects(schema: SchemaNode) -> bool:
 
 
 def subschemas(schema: SchemaNode) -> Iterator[SchemaNode]:
-    """Of a rewritten schema, itself included."""
+    """Yields a rewritten schema and every schema inside it."""
     pending: list[Any] = [schema]
     while pending:
         if isinstance(node := pending.pop(), dict):
@@ -81,7 +81,7 @@ def subschemas(schema: SchemaNode) -> Iterator[SchemaNode]:
 
 
 def _close_objects(schema: SchemaNode) -> None:
-    """Leaves each object that lists its properties with those alone."""
+    """Forbids other properties in each object that lists its own."""
     nodes = list(subschemas(schema))
     # Where several schemas describe one object, none of them lists all of its properties.
     if any(_num_descriptions(node) > 1 for node in nodes):

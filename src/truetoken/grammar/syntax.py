@@ -26,7 +26,7 @@ from truetoken.grammar.writer import ANY_TEXT, escape, quote
 _STEPS_PER_SUBSCHEMA = 200  # far more than one needs, unless alternatives multiply
 _MAX_STEPS = 100_000
 _MAX_CHARS = 2**22
-_MAX_VALUES = 2**20  # of enums, each time that one is met
+_MAX_VALUES = 2**20  # enum values in all, counted again at each use
 _KEY = "/[A-Za-z_][A-Za-z0-9_]*/"  # of a property that the schema does not list
 _DATE = (
     "[0-9]{4}-((0[13578]|1[02])-(0[1-9]|[12][0-9]|3[01])|(0[469]|11)-(0[1-9]|[12][0-9]|30)"
@@ -79,7 +79,7 @@ class Syntax(ABC):
         return name
 
     def rule(self, purpose: str, expression: Callable[[], str], prefix: str = "rule") -> str:
-        """Defined once for each purpose, so that a schema may refer to itself."""
+        """The name of the rule for `purpose`. It is defined once, so that schemas may recurse."""
         if (purpose := prefix + purpose) not in self._names:
             self._names[purpose] = name = f"{prefix}{len(self._names)}"
             self._lines.append(f"{name}: {expression()}")
@@ -261,7 +261,7 @@ class Syntax(ABC):
 
 
 def _all_of(first: Any, second: Any) -> Any:
-    """It adds no level where it need not, so that a recursive schema meets itself again."""
+    """The intersection of two schemas. It adds no needless `allOf`, so recursion is noticed."""
     if first in ({}, True, second):
         return second
     return first if second in ({}, True) else {"allOf": [first, second]}

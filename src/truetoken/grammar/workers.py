@@ -20,7 +20,7 @@ _NUM_THREADS = 2  # their own, so that costly grammars never hold up tokenizing
 
 @contextmanager
 def large_stack() -> Iterator[None]:
-    """Threads that start inside this block can run llguidance."""
+    """Gives the threads that start inside this block a stack large enough for llguidance."""
     before = threading.stack_size(STACK_BYTES)
     try:
         yield
@@ -29,7 +29,10 @@ def large_stack() -> Iterator[None]:
 
 
 class GrammarWorkers(Generic[T]):
-    """Any thread or event loop may use it. Its threads start with the first grammar."""
+    """A pool that runs one function on grammars, for callers on any thread or event loop.
+
+    Its threads start with the first grammar.
+    """
 
     def __init__(
         self, work: Callable[[Grammar], T], is_stale: Callable[[T], bool] = lambda _: False
@@ -41,7 +44,10 @@ class GrammarWorkers(Generic[T]):
         self._lock = threading.Lock()
 
     async def run(self, grammar: Grammar) -> T:
-        """Raises OverloadedError if too many wait. A caller that is cancelled leaves the queue."""
+        """The function's result for `grammar`. Raises OverloadedError if too many are waiting.
+
+        A caller that is cancelled leaves the queue.
+        """
         if (result := self._recall(grammar)) is not None:
             return result
         with self._lock:

@@ -24,7 +24,10 @@ SyntaxWriter = Callable[[Rewritten], str]
 
 
 class GrammarWriter:
-    """Each method but `finish` returns a Lark expression, and collects what that refers to."""
+    """Builds one grammar.
+
+    Each method but `finish` returns a Lark expression and keeps its rules.
+    """
 
     def __init__(self, max_chars: int) -> None:
         self._max_chars = max_chars
@@ -39,7 +42,7 @@ class GrammarWriter:
         return quote(text)
 
     def rule(self, expression: str, *, is_lazy: bool = False) -> str:
-        """A lazy rule is one regex or literal, and ends at its first match."""
+        """Defines a rule. A lazy one is a single regex or literal, and ends at its first match."""
         name = f"rule{len(self._rules)}"
         self._rules.append(f"{name}{'[lazy]' * is_lazy}: {expression}")
         return name
@@ -123,7 +126,10 @@ class GrammarWriter:
 
 
 def _warnings(schema: Schema, version: Rewritten) -> tuple[str, ...]:
-    """One for each keyword that was misspelled or left out. The latter raises under `strict`."""
+    """A warning for each keyword that is misspelled or left out.
+
+    Under `strict`, the latter raises.
+    """
     places = [f"{key} at {at!a}" for key, at in version.left_out.items()]
     if places and schema.style.disable_relaxing:
         message = f"{schema.name} cannot be enforced: it has {places[0]}; drop that, or strict"

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 def read_logits(
     kernels: Kernels, logits: NDArray[np.float32], queries: Sequence[LogitsQuery]
 ) -> list[LogitsResult]:
-    """`logits` is [queries, vocabulary]; the queries' slots are not looked at."""
+    """Answers each query from its row of `logits`, [queries, vocabulary], ignoring its slot."""
     return typed_results(queries, kernels.read_logits(logits, queries))
 
 

@@ -41,7 +41,7 @@ class ExpertRouter:
     """How a row's scores choose its experts and weigh them. Ties go to the lower index."""
 
     top_k: int
-    sigmoid: bool  # of each score, in place of a softmax over them all
+    sigmoid: bool  # take each score's sigmoid, in place of a softmax over them all
     normalize: bool  # the chosen weights then sum to 1
     scales: Floats  # [num_experts], applied last
     bias: Floats | None = None  # [num_experts], added to the sigmoids for choosing only

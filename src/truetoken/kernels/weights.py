@@ -25,7 +25,7 @@ BLOCK_ENCODINGS: dict[str, tuple[int, int]] = _native.block_types()
 
 @dataclass(frozen=True)
 class Weight:
-    """Scalars may have any strides. In a block encoding, the last axis is a row's bytes."""
+    """A tensor's stored data. Scalars may have any strides; in blocks, the last axis is bytes."""
 
     encoding: str
     data: NDArray[Any]
@@ -39,7 +39,10 @@ class Weight:
 
     @property
     def T(self) -> "Weight":
-        """With the last two axes swapped. Blocks lie along a row, so they are expanded first."""
+        """The transpose of the last two axes.
+
+        Blocks lie along a row, so they are expanded first.
+        """
         if self.encoding in BLOCK_ENCODINGS:
             return as_weight(self.to_float32()).T
         return Weight(self.encoding, self.data.swapaxes(-1, -2))

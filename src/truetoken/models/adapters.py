@@ -22,7 +22,7 @@ _Order = NDArray[np.intp] | slice
 def pack_adapter(
     adapter: PeftAdapter, program: Program, config: Mapping[str, Any], dtype: LoraDtype = "auto"
 ) -> _native.Adapter:
-    """Leaves out what `must_merge` names. Raises LoadError. Any thread may call it."""
+    """Packs the modules that `must_merge` does not name, on any thread. Raises LoadError."""
     stacks: dict[Matrix, dict[str, NDArray[np.intp]]] = {}
     for name, (matrix, rows) in program.modules.items():
         stacks.setdefault(matrix, {})[core_name(name)] = rows
@@ -92,7 +92,7 @@ class _Packer:
 
 
 def _narrowed(values: Floats, dtype: LoraDtype) -> tuple[str, NDArray[Any]]:
-    """In 16 bits if that loses nothing, or if `dtype` asks for rounding."""
+    """The values and their encoding: 16 bits if that loses nothing, or if `dtype` asks for it."""
     bits: NDArray[Any] = values.view(np.uint32)
     if dtype == "bfloat16":
         bits = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16 << 16  # to the nearest, and ties to even

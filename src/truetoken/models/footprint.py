@@ -20,7 +20,7 @@ class Footprint:
 
 
 def footprint(model: Decoder | T5 | Encoder) -> Footprint | None:
-    """None for a model that keeps no cache."""
+    """The cache that one sequence of the model takes, or None if the model keeps no cache."""
     if isinstance(model, T5):
         floats = 2 * model.num_decoder_layers * model.num_heads * model.head_size
         return Footprint(model.context_limits()[0], (floats + model.hidden_size) * _FLOAT_BYTES, 0)

@@ -1,4 +1,4 @@
-"""What a checkpoint was made for, so that it never starts as something else."""
+"""Checks the task that a checkpoint was trained for, so that it is never served for another."""
 
 import logging
 import re
@@ -26,7 +26,7 @@ _ENCODER_CLASS = re.compile("ForMaskedLM|EncoderModel")
 _ENCODER_TYPE = re.compile(r".*bert.*|electra|new|gte|longformer|funnel|(xlm-)?roformer|xmod")
 _HEAD = re.compile(r"(score|classifier|classification_head|qa_outputs|v_head|linear)\.")
 NOT_TEXT = re.compile(r"vis(ion|ual)|audio|multi_?modal|(^|\.)mtp\.")  # towers and draft heads
-# Those, computed buffers, quantised tensors' parts, tied tables and BERT's next-sentence head.
+# NOT_TEXT, computed buffers, quantised tensors' parts, tied tables and the next-sentence head.
 _NEVER_NEEDED = re.compile(
     rf"{NOT_TEXT.pattern}|(^|\.)pooler\.|inv_freq|position_ids|_scales?(_inv)?$"
     r"|_blocks$|\.(masked_)?bias$|embed_tokens|lm_head\.weight|relative_attention_bias"
@@ -60,7 +60,7 @@ def check_job(checkpoint: Checkpoint) -> None:
 
 
 def native_only_job(checkpoint: Checkpoint) -> str | None:
-    """What it is, if torch cannot stand in for the native backend: torch only generates."""
+    """ "an encoder" or "an embedding model", if so: the torch backend can only generate."""
     config, name = checkpoint.config, _class_name(checkpoint)
     is_decoder = config.get("is_decoder") or config.get("is_encoder_decoder")
     has_type = _ENCODER_TYPE.fullmatch(str(config.get("model_type"))) and not is_decoder
@@ -74,7 +74,7 @@ def native_only_job(checkpoint: Checkpoint) -> str | None:
 
 
 def is_bare(checkpoint: Checkpoint) -> bool:
-    """Whether it was saved from a bare class such as MistralModel, with no output layer."""
+    """Whether the checkpoint is of a bare class such as MistralModel, with no output layer."""
     name = _class_name(checkpoint)
     return name.endswith("Model") and "Head" not in name
 

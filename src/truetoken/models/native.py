@@ -32,7 +32,7 @@ class NativeModel:
 
 
 def check_supported(checkpoint: Checkpoint) -> None:
-    """Raises UnsupportedModelError, or LoadError for nonsense, without touching the weights."""
+    """Checks the config, without the weights. Raises UnsupportedModelError or LoadError."""
     read_pooling(checkpoint, describe(checkpoint))
 
 

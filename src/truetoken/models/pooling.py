@@ -31,7 +31,7 @@ _MODE_FLAGS = (
 
 @dataclass(frozen=True, kw_only=True)
 class Pooling:
-    """What the small files say. `load` then reads the weights."""
+    """How a model pools, as its config files say. `load` then reads the weights."""
 
     card: PoolingCard
     modes: tuple[str, ...]
@@ -63,7 +63,7 @@ class Pooling:
 
 
 def read_pooling(checkpoint: Checkpoint, model: object) -> Pooling | None:
-    """None for a model that only generates."""
+    """Reads how the model embeds or classifies. None for a model that only generates."""
     if not isinstance(model, Decoder | Encoder):
         if native_only_job(checkpoint):
             raise UnsupportedModelError("truetoken does not embed with T5's encoder")
@@ -130,7 +130,7 @@ def _from_modules(modules: tuple[Module, ...], hidden_size: int) -> Pooling:
 
 
 def _identity_fields(card: PoolingCard) -> dict[str, object]:
-    """A field that came after the identity was first stored counts only where it is set."""
+    """The card's fields for the fingerprint. Some count only if set, to keep it stable."""
     later = ("default_size", "similarity", "adds_special_tokens", "chat_input")
     return {k: v for k, v in vars(card).items() if k not in later or v != getattr(PoolingCard, k)}
 

@@ -39,14 +39,14 @@ class Recorder:
         return replace(self, scope=f"{self.scope}{module}.") if module else self
 
     def buffer(self, role: str, width: int) -> Buffer:
-        """All layers share the buffer of one role and width."""
+        """The buffer of this role and width, which all layers share."""
         return self._buffers.setdefault((role, width), self.program.buffer(width))
 
     def has(self, name: str) -> bool:
         return self.weights.has(self.scope + name)
 
     def either(self, *names: str) -> str:
-        """Of the names that a tensor or a module may have, this checkpoint's; or else the first."""
+        """The first of `names` that the checkpoint has as a tensor or module, or else the first."""
         return next((n for n in names if self.has(n) or self.has(f"{n}.weight")), names[0])
 
     def read(self, name: str, *shape: int, transposed: bool = False) -> Weight:
@@ -112,7 +112,7 @@ class Recorder:
         )
 
     def angles(self, rotary: Rotary) -> Buffer:
-        """Computed once in a step, for all the layers that rotate alike."""
+        """The buffer of rotary angles, computed once in a step for all layers that rotate alike."""
         if rotary not in self._buffers:
             out = self._buffers[rotary] = self.program.buffer(2 * len(rotary.inv_freq))
             self.stage.rotary_angles(out, np.array(rotary.inv_freq, np.float32), scale=rotary.scale)

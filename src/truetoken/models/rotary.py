@@ -22,7 +22,7 @@ from truetoken.models.settings import Settings
 class Rotary:
     inv_freq: tuple[float, ...]
     scale: float = 1.0
-    settings: Mapping[str, Any] = field(default_factory=dict, compare=False)  # it was read from
+    settings: Mapping[str, Any] = field(default_factory=dict, compare=False)  # its source
 
 
 def rope_settings(config: Settings) -> Settings:
@@ -38,7 +38,7 @@ def rope_settings(config: Settings) -> Settings:
 
 
 def rope_of_layer_type(config: Settings, kind: str, theta: float) -> Settings:
-    """Where each type of layer has its own. Only the full layers take `rope_scaling`."""
+    """The rotary settings of one type of layer. Only full layers take `rope_scaling`."""
     by_kind = config.section("rope_parameters")
     if by_kind.values.keys() - {"sliding_attention", "full_attention"}:
         config.unsupported("rope_parameters")
@@ -58,7 +58,7 @@ def rope_type(rope: Settings) -> str:
 
 
 def read_rotary(rope: Settings, *, head_size: int, context: int, partial: bool = False) -> Rotary:
-    """`partial` says that the architecture can rotate just the first part of each head."""
+    """Computes the rotary frequencies. With `partial`, they may cover just part of each head."""
     kind = rope_type(rope)
     if kind not in _SCALINGS:
         rope.with_values(rope_type=kind).unsupported("rope_type")
@@ -124,7 +124,7 @@ def _yarn(rope: Settings, powers: Floats, width: int, context: int) -> Rotary:
     factor = rope.number("factor", context / original)
 
     def dimension(key: str, default: float) -> float:
-        """The one that makes so many turns over the original context."""
+        """The dimension that makes `key`'s number of turns over the original context."""
         turns = rope.number(key, default, zero=True) or default
         log_theta = math.log(rope.number("rope_theta"))
         return width * math.log(original / (turns * 2 * math.pi)) / (2 * log_theta)

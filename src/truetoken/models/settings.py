@@ -38,7 +38,7 @@ class Settings:
         self._prefix = prefix
 
     def with_defaults(self, **defaults: Any) -> "Settings":
-        """Fills in missing keys only, for those where null has a meaning of its own."""
+        """A copy with missing keys filled in. Null stays, for keys where it has a meaning."""
         return Settings({**defaults, **self.values}, self._prefix, self.source)
 
     def with_values(self, **values: Any) -> "Settings":
@@ -103,13 +103,13 @@ class Settings:
                 self.unsupported(key)
 
     def unsupported(self, key: str) -> NoReturn:
-        """The value may be sound, but the native backend cannot give its numbers."""
+        """Refuses a value that may be sound, but whose numbers the native backend cannot give."""
         raise UnsupportedModelError(
             f"the native backend does not support {self._prefix}{key} = {self._show(key)}"
         )
 
     def invalid(self, key: str, expected: str) -> NoReturn:
-        """The value makes no sense."""
+        """Refuses a value that makes no sense."""
         raise LoadError(
             f"{self.source}: {self._prefix}{key} must be {expected}, and is {self._show(key)}"
         )

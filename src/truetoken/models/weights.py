@@ -29,7 +29,10 @@ class Weights:
         return any(prefix + name in self._tensors for prefix in _PREFIXES)
 
     def read(self, name: str, *shape: int, transposed: bool = False) -> Weight:
-        """With `transposed`, the checkpoint has the last two axes of `shape` swapped."""
+        """Reads a tensor of this shape.
+
+        With `transposed`, the file has the last two axes swapped.
+        """
         if transposed:
             return self._find([name], (*shape[:-2], shape[-1], shape[-2])).transposed().view()
         return self._find([name], shape).view()

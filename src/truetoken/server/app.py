@@ -31,7 +31,7 @@ def build_app(
     *,
     on_loopback: bool = True,
 ) -> ASGIApp:
-    """`metrics` is the object that the models' engine clients count in."""
+    """Builds the ASGI application. `metrics` must be the one that the engine clients count in."""
     config, metrics = config or ServerConfig(), metrics or Metrics()
     reader = BodyReader(models.limits)
     routers = [
@@ -82,7 +82,7 @@ def build_app(
 
 
 def _naming_the_route(request: Request, error: HTTPException, paths: list[str]) -> HTTPException:
-    """Clients report a bare "Not Found" as a missing model."""
+    """Adds the path and a hint to a bare 404 or 405, which clients report as a missing model."""
     if error.detail != HTTPException(error.status_code).detail:
         return error
     path = route_path(request.scope)[:200]

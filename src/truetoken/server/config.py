@@ -19,7 +19,7 @@ def _parse_root_path(text: str) -> str:
 
 
 def _items(value: str) -> list[str]:
-    """A value is one item, several with commas, or (as in vLLM) a JSON list."""
+    """Splits a flag's value: one item, several with commas, or (as in vLLM) a JSON list."""
     if not re.match(r"""\s*\[\s*["'\]]""", value):
         return value.replace(",", " ").split()
     try:

@@ -68,7 +68,7 @@ class RefuseForeignSites:
 
 
 def host_name(authority: str) -> str:
-    """`example.com` of `Example.com.:8000`, and `::1` of `[::1]:8000` or of itself."""
+    """The bare host: `example.com` for `Example.com.:8000`, and `::1` for `[::1]:8000`."""
     if authority.startswith("["):
         authority = authority[1:].partition("]")[0]
     elif authority.count(":") == 1:

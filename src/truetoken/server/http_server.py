@@ -53,7 +53,10 @@ class HttpServer:
         await self._server.startup([listener])
 
     async def tick(self) -> None:
-        """Call it ten times a second. It keeps the Date header current and ends stalls."""
+        """Keeps the Date header current and drops stalled connections.
+
+        Call it ten times a second.
+        """
         await self._server.on_tick(number := next(self._ticks))
         if number % _TICKS_PER_S == 0:
             for connection in list(self._connections):
@@ -103,7 +106,7 @@ class Connection(HttpToolsProtocol):
             self.send_400_response("The request's headers are too large.")
 
     def _parse(self, data: bytes) -> bytes:
-        """Returns what must be parsed again.
+        """Feeds the HTTP parser, and returns the bytes that must be parsed again.
 
         At an offer to upgrade, the parser skips the body and stops. We ignore the offer, so a new
         parser reads the same request without it.

@@ -47,7 +47,7 @@ def keys_in_environment(*, is_exposed: bool) -> tuple[str, ...]:
 
 
 def read_key_file(path: str) -> list[NamedKey]:
-    """Each line is `KEY` or `NAME KEY`. Blank lines and comments behind `#` are passed over."""
+    """Reads lines of `KEY` or `NAME KEY`, skipping blank lines and comments behind `#`."""
     keys = []
     for number, line in enumerate(read_text(path).splitlines(), 1):
         try:

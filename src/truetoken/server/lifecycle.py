@@ -55,7 +55,7 @@ def _make_room_for(max_connections: int) -> int:
 
 
 def _log_stray_error(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
-    """asyncio's own handler would print the arguments and results of the task."""
+    """Logs a task's error without its arguments and results, which asyncio's handler prints."""
     logger.error("A background task failed", exc_info=context.get("exception"))
 
 
@@ -63,7 +63,7 @@ class Server:
     """Serves on a thread of its own, so that /health answers while the caller loads the models."""
 
     def __init__(self, listener: socket.socket, config: ServerConfig) -> None:
-        """Must be closed. The listener is then no longer in use."""
+        """Takes over the listener and starts serving. The server must be closed."""
         self.metrics = Metrics()
         self._listener, self._on_loopback = listener, is_loopback(listener.getsockname()[0])
         if config.keys:
@@ -148,7 +148,10 @@ class _Serving:
         self._drain_deadlines: list[float] = []  # one for each request to stop
 
     def stop_within(self, drain_s: float) -> None:
-        """Safe in a signal handler and in any thread. The earliest deadline holds."""
+        """Starts a shutdown that gives requests `drain_s` to finish. The earliest deadline holds.
+
+        Safe in a signal handler and in any thread.
+        """
         self._drain_deadlines.append(monotonic() + drain_s)
         self._watchdog.exit_within(drain_s + _FLUSH_S + self._exit_s)
 

@@ -41,7 +41,7 @@ class BodyBudget:
 
 
 class LimitUploads:
-    """Raises from `receive`, so that each route answers in its own protocol."""
+    """Enforces the limits on bodies. It raises from `receive`, so each route words the error."""
 
     def __init__(self, app: ASGIApp, *, max_body_bytes: int, timeout_s: float) -> None:
         self._app, self._max_body_bytes, self._timeout_s = app, max_body_bytes, timeout_s

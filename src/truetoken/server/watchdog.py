@@ -33,7 +33,7 @@ def on_stop_signals(handle: Callable[[int], None]) -> None:
 
 
 class Watchdog:
-    """A step of the engine or a tokenizer's call cannot be interrupted, and Python waits for it."""
+    """Kills the process at a deadline, since an engine's step or a tokenizer cannot be stopped."""
 
     def __init__(self) -> None:
         self.exit_status = 0
@@ -41,7 +41,7 @@ class Watchdog:
         threading.Thread(target=self._watch, name="truetoken-watchdog", daemon=True).start()
 
     def exit_within(self, seconds: float) -> None:
-        """Safe in a signal handler. The earliest deadline holds."""
+        """Sets a deadline, unless an earlier one is set. Safe in a signal handler."""
         self._deadlines.put(monotonic() + seconds)
 
     def _watch(self) -> None:

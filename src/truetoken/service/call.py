@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class Usage:
-    """A prompt counts once, however many choices it has. Every candidate's output counts."""
+    """A call's token counts. Each prompt counts once, and every candidate's output counts."""
 
     prompt_tokens: int
     completion_tokens: int
@@ -70,7 +70,7 @@ class Choice(NamedTuple):
         return "tool_calls" if reason == "stop" and self.has_whole_calls else reason
 
     def prompt_tokens(self) -> list[OutputToken]:
-        """Filled in a first part, if the call asked for echo or prompt logprobs."""
+        """The prompt's tokens and scores, in a first part with echo or prompt logprobs."""
         if not self.is_first:
             return []
         prompt, scores = self.prompt, self.prompt_scores or repeat(None)
@@ -78,7 +78,7 @@ class Choice(NamedTuple):
 
 
 class Call:
-    """Read it once, by `async for` or `whole`. A reader that stops early must call `cancel`."""
+    """A running call. Read it once, by `async for` or `whole`, and `cancel` it to stop early."""
 
     def __init__(self, prepared: PreparedCall, generation: Generation) -> None:
         self.prepared = prepared
@@ -141,7 +141,7 @@ class Call:
 
     @property
     def usage(self) -> Usage:
-        """So far; final once the call has been read to its end."""
+        """The token counts so far. They are final once the call has been read to its end."""
         # A prompt's candidates share its work, so it was cached as far as it was for all of them.
         cached: dict[int, int] = {}
         for index, count in self.cached_tokens.items():
@@ -205,7 +205,7 @@ class Call:
 
 
 def _call_id(seed: int, choice: int, prompt: Prompt, number: int) -> str:
-    """A seeded request repeats its ids too, while each turn of a chat gets new ones."""
+    """A tool call's id: the same when a seeded request is repeated, and new in each turn."""
     origin = (seed, choice, number, prompt.digest)
     return f"call_{hashlib.sha256(repr(origin).encode()).hexdigest()[:24]}"
 

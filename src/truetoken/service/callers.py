@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 
 class Caller(NamedTuple):
-    """Keys of one name are one caller. On a server without keys, so is everybody."""
+    """The owner of an API key. Keys of one name are one caller, as is everybody without keys."""
 
     name: str = ""  # no secret: logs and metrics show it
     has_own_cache: bool = False
-    num_callers: int = 1  # of the whole server, which divides its stores among them
+    num_callers: int = 1  # on the whole server, which divides its stores among them
 
     def own_salt(self, salt: str | None) -> str:
         """The cache salt that no other caller can bring about, whatever salt that one sends."""

@@ -73,7 +73,10 @@ NOT_OFFERED: dict[str, Callable[[Any, CallSettings], object]] = {
 
 
 def would_change(name: str, value: Any, reply: CallSettings) -> bool:
-    """A setting that we do not know is taken to, unless its value is empty or 0."""
+    """Whether an unapplied setting would have changed the reply.
+
+    An unknown setting is assumed to, unless its value is empty or 0.
+    """
     try:
         return bool(NOT_OFFERED[name](value, reply) if name in NOT_OFFERED else value)
     except TypeError:  # a value that is no number

@@ -17,7 +17,7 @@ from truetoken.text.tokenizer import Tokenizer, require_unicode
 from truetoken.types import LengthPenalty
 
 _MAX_INT = 2**63 - 1
-_MAX_BAD_WORD_CHARS = 2**18  # of all together
+_MAX_BAD_WORD_CHARS = 2**18  # of all bad words together
 _MAX_FACTOR = 1e6  # keeps a scaled logit far from float32's ends
 
 
@@ -92,7 +92,7 @@ def token_ids(name: str, value: Any, vocab_size: int, most: float = math.inf) ->
 
 
 def _distinct(values: Iterable[Any]) -> Iterator[Any]:
-    """Lazy, since values of the wrong type may not be hashable."""
+    """Yields each value once. It is lazy, since values of the wrong type may not be hashable."""
     yield from dict.fromkeys(values)
 
 
@@ -109,7 +109,7 @@ def require_in_vocabulary(
 
 
 def engine_config(arguments: Mapping[str, Any]) -> EngineConfig:
-    """From those of Python's `arguments` that are settings, each checked by its declared type."""
+    """Builds an EngineConfig from the Python `arguments` that are settings, checking each type."""
     values: dict[str, Any] = {}
     for declared in fields(EngineConfig):
         name, kind = declared.name, setting_type(declared)
@@ -199,7 +199,10 @@ class Check:
         return unicode_text(name, value)
 
     def stops(self, name: str, value: Any) -> tuple[str, ...]:
-        """An empty text stops nothing. Clients send one for a field that was left blank."""
+        """The distinct stop strings.
+
+        Empty ones, which clients send for a blank field, are dropped.
+        """
         texts = (
             [value] if isinstance(value, str) else items(name, value, self.limits.max_stop_strings)
         )

@@ -18,7 +18,10 @@ def check_suffix_copies(suffix: str, num_prompts: int, max_chars: int) -> None:
 
 
 def check_prefill_copies(prompts: Sequence[Prompt], num_choices: int) -> None:
-    """Each choice's parser reads the message that it continues, and does so on the event loop."""
+    """Refuses a continued message that is too costly to parse for each choice.
+
+    The parsers run on the event loop.
+    """
     for prompt in prompts:
         if (steps := prompt.reply_format.prefill_steps * num_choices) > _MAX_PREFILL_STEPS:
             raise InvalidRequestError(

@@ -11,7 +11,7 @@ Task = Callable[[Service], bool]
 
 
 def can_generate(service: Service) -> bool:
-    """A decoder that was trained to embed may generate too, but only if it is named."""
+    """Whether the model is a default for generation. An embedding decoder must be named."""
     return service.card.pooling is None
 
 
@@ -24,7 +24,7 @@ def can_tokenize(service: Service) -> bool:
 
 
 class ServedModels:
-    """Each model, and each adapter of one, is a Service with names of its own."""
+    """A server's Services by name: one for each model, and one for each adapter."""
 
     def __init__(self, services: Iterable[Service]) -> None:
         self._by_name: dict[str, Service] = {}

@@ -13,7 +13,7 @@ _MAX_CHOICES = 2**16  # of a structured output
 
 
 def _structured(_: Check, name: str, value: Any) -> Structured:
-    """Types alone. Sizes and syntax are checked as the grammar is written and compiled."""
+    """Checks a Structured's types. Sizes and syntax are checked as its grammar is compiled."""
     if not isinstance(value, Structured):
         raise refusal(name, "a Structured", value)
     given = {k: v for k, v in vars(value).items() if v is not None}
@@ -40,13 +40,14 @@ def _structured(_: Check, name: str, value: Any) -> Structured:
 
 
 def _word(_: Check, name: str, value: Any) -> str:
-    """One of the words of the option's Literal."""
+    """Checks that the value is one of the words of the option's Literal."""
     return one_of(name, value, get_args(get_args(DECLARED[name].type)[0]))
 
 
 def _option(check: Callable[[Check, str, Any], Any], help: str | None, **more: Any) -> Any:
-    """With `help`, it is a field of OpenAI's routes too. A `server_default` may be set by
-    generation_config.json and by the operator.
+    """Declares an option and its check. With `help`, it is a field of OpenAI's routes too.
+
+    A `server_default` may be set by generation_config.json and by the operator.
     """
     return field(default=None, metadata={"check": check, "help": help, **more})
 
@@ -57,7 +58,7 @@ def _defaultable(check: Callable[[Check, str, Any], Any], help: str) -> Any:
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    """None means left out. Values are unchecked until the service prepares the call.
+    """A call's options. None means left out, and values are unchecked until the call is prepared.
 
     An option reaches the sampler if `types.Sampling` has a field of its name.
     """

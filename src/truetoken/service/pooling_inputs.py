@@ -24,7 +24,7 @@ _LANGCHAIN = (
 
 @dataclass(frozen=True, kw_only=True)
 class PoolingOptions:
-    """None leaves the choice to the model."""
+    """The options of a call that embeds, reranks or classifies. None takes the model's default."""
 
     truncate_prompt_tokens: int | None = None  # -1: as many as fit
     auto_truncate: bool | None = None  # without the above: cuts what does not fit, and says so
@@ -50,7 +50,7 @@ class _PairFrame(NamedTuple):
     before: list[int]
     between: list[int]
     after: list[int]
-    num_of_first_type: int | None  # of `between`; None if the second text has no type of its own
+    num_of_first_type: int | None  # ids of `between` with token type 0; None without types
 
 
 class Place(NamedTuple):
@@ -85,7 +85,7 @@ class InputReader:
         return self.text(place, source, prompt)
 
     def text(self, place: Place, text: str, prompt: str, task: str | None = None) -> Input:
-        """`task` is "query" or "document" where the text is one of a pair."""
+        """Reads one text. `task` is "query" or "document" where the text is one of a pair."""
         readable = self._checked_text(place, text, task)
         framed = self._within_own_limit(self._texts.framed(readable, prompt, task), task)
         num_skipped = 0
@@ -95,7 +95,7 @@ class InputReader:
         return Input(ids, Pooled(num_skipped))
 
     def pair(self, place: Place, query: str, document: str, prompt: str) -> Input:
-        """Where it must be cut, the longer text loses tokens first, as in transformers."""
+        """Reads a cross-encoder's pair. As in transformers, the longer text is cut first."""
         before, between, after, num_of_first_type = self._pair_frame
         first, num_of_prompt = self._side_of_pair(place, query, prompt, "query")
         second, _ = self._side_of_pair(place, document, "", "document")
@@ -114,7 +114,7 @@ class InputReader:
         return Input(ids, Pooled(second_text_at=len(before) + len(first) + num_of_first_type))
 
     def check_repeats(self, place: Place, query: str, prompt: str, num_documents: int) -> None:
-        """A cross-encoder reads the query again with each document."""
+        """Refuses a query that is too long to be read again with each of the documents."""
         length = min(len(self._side_of_pair(place, query, prompt, "query")[0]), self._most)
         if length * num_documents > (limit := self._limits.max_prompt_chars):
             raise InvalidRequestError(
@@ -126,13 +126,13 @@ class InputReader:
     def _side_of_pair(
         self, place: Place, text: str, prompt: str, task: str
     ) -> tuple[Sequence[int], int]:
-        """Its ids, and how many of them are the prompt's."""
+        """The ids of a pair's query or document, and how many of them are the prompt's."""
         ids = self._texts.encode(self._checked_text(place, text, task), prompt)
         framed = self._within_own_limit(Framed((), ids, (), len(self._texts.encode(prompt))), task)
         return framed.inner, framed.num_of_prompt
 
     def _from_ids(self, place: Place, source: object) -> Input:
-        """Ids are taken as they are, so they get no prompt."""
+        """Reads an input of token ids, which are taken as they are and get no prompt."""
         param = place.param
         if self._options.prompt_name is not None:
             raise InvalidRequestError("prompt_name needs texts, not token ids", "prompt_name")
@@ -159,7 +159,7 @@ class InputReader:
         return Input(self._fit(place, Framed(ids[:start], ids[start:end], ids[end:])), Pooled())
 
     def _look_like_ours(self, ids: list[int]) -> bool:
-        """They have the special tokens or, where there are none, their text gives them back."""
+        """Whether ids fit this tokenizer: they have its special tokens, or survive a round trip."""
         before, after = self._texts.frame
         if before or after:
             return ids[: len(before)] == before and ids[len(ids) - len(after) :] == after
@@ -196,7 +196,10 @@ class InputReader:
         return framed._replace(inner=self._cut(framed.inner, most, framed.num_of_prompt, name))
 
     def _cut(self, ids: Sequence[int], most: int, num_of_prompt: int, name: str) -> Sequence[int]:
-        """Refuses a cut that leaves none of the text, since every text would then be the same."""
+        """Cuts to `most` ids.
+
+        Refuses to leave none of the text, since all texts would be the same.
+        """
         if len(ids) <= most:
             return ids
         if most <= (num_of_prompt if self._side == "right" else 0):

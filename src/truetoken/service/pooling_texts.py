@@ -23,11 +23,11 @@ class Framed(NamedTuple):
     before: Sequence[int]
     inner: Sequence[int]
     after: Sequence[int]
-    num_of_prompt: int = 0  # of the first ids of `inner`
+    num_of_prompt: int = 0  # how many of the first ids of `inner` are the prompt's
 
 
 class TextEncoder:
-    """Serves one call, on any thread."""
+    """Tokenises the texts of one pooling call, on any thread."""
 
     def __init__(
         self, card: PoolingCard, tokenizer: Tokenizer, template: str | None, adds_special: bool
@@ -38,7 +38,7 @@ class TextEncoder:
         self._encode = lru_cache(_NUM_KEPT_TEXTS)(partial(_encode, tokenizer, card.lowercases))
 
     def encode(self, text: str, prompt: str = "") -> list[int]:
-        """Without special tokens."""
+        """The ids of the prompt and the text, without special tokens."""
         return self._encode(text, prompt)
 
     def shortened(self, text: str, most: int, side: str) -> str:
@@ -54,7 +54,10 @@ class TextEncoder:
         return text[-size:] if side == "left" else text[:size]
 
     def framed(self, text: str, prompt: str, task: str | None) -> Framed:
-        """`task` is "query" or "document", for a chat template that tells them apart."""
+        """The text's ids, with the special tokens or the chat template's tokens round them.
+
+        `task` is "query" or "document", for a chat template that tells them apart.
+        """
         if self._chat is None:
             before, after = self.frame
             return Framed(before, self.encode(text, prompt), after, len(self.encode(prompt)))
@@ -69,7 +72,10 @@ class TextEncoder:
         return Framed(ids[:num_before], ids[num_before:end], ids[end:])
 
     def _render(self, chat: ChatInput, text: str, prompt: str, task: str | None) -> str:
-        """As in sentence-transformers, the prompt is a system message."""
+        """Renders the text as a chat.
+
+        As in sentence-transformers, the prompt is a system message.
+        """
         turns = [("system", prompt), ("user", text)] if prompt else [("user", text)]
         messages = [
             {"role": role, "content": [{"type": "text", "text": said}] if chat.has_parts else said}

@@ -45,7 +45,7 @@ class PreparedCall:
 
 
 class CallPreparer:
-    """Safe to call from any thread."""
+    """Checks a call's options and prompts, and builds its Requests. Any thread may use it."""
 
     def __init__(self, card: ModelCard, tokenizer: Tokenizer, config: ServiceConfig) -> None:
         self._card, self._tokenizer, self._limits = card, tokenizer, config.limits
@@ -119,7 +119,7 @@ class CallPreparer:
         )
 
     def _settle(self, options: Options, fallback: Options) -> Options:
-        """The caller's values over the server's defaults over the front end's."""
+        """Merges options: the caller's over the server's defaults, and those over `fallback`."""
         given = options.checked(self._check)
         values = fallback.checked(self._check) | self._defaults.options | given
         # Scores are read by position in the caller's prompt, and a cut could lose a suffix's token.
@@ -202,7 +202,7 @@ class CallPreparer:
         return Sampling(**values)
 
     def _banned_sequences(self, words: Sequence[str]) -> tuple[tuple[int, ...], ...]:
-        """A word has other tokens at the start of a text than after a space; both are banned."""
+        """The ids of each banned word, both at the start of a text and after a space."""
         variants = list(words)
         for bare in filter(None, (word.lstrip(" ") for word in words)):
             variants += [bare, f" {bare}"]
@@ -268,7 +268,7 @@ def _fit_for_grammar(settled: Options, given: Options, param: str) -> Options:
 def _processed_prompt(
     logprobs: Logprobs, sampling: Sampling, given: Options
 ) -> tuple[Logprobs, tuple[str, ...]]:
-    """Of all that shapes sampling, only a temperature above 0 applies to a prompt's scores."""
+    """Applies the temperature to processed prompt scores, and names the options that cannot be."""
     if given.logprobs_mode != "processed_logprobs" or logprobs.prompt is None:
         return logprobs, ()
     logprobs = replace(logprobs, temperature=sampling.temperature or 1.0)

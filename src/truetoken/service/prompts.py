@@ -58,16 +58,16 @@ class Prompt:
 
 
 class _Encoded(NamedTuple):
-    text: str  # it and the offsets may be empty if they were not asked for
+    text: str  # the text and the offsets may be empty if they were not asked for
     ids: Sequence[int]
     offsets: Sequence[int] = ()
     chat: RenderedChat | None = None
 
 
 class _Cut(NamedTuple):
-    option: str  # that asks for it
+    option: str  # the option that asks for the cut
     most: int  # tokens that stay
-    side: str | None  # that goes
+    side: str | None  # the side that is cut off
 
 
 def input_size(source: object, most: float = math.inf) -> int:
@@ -95,7 +95,7 @@ def input_size(source: object, most: float = math.inf) -> int:
 
 
 class PromptReader:
-    """Safe to call from any thread."""
+    """Tokenises and truncates one model's prompts. Any thread may use it."""
 
     def __init__(self, card: ModelCard, tokenizer: Tokenizer, config: ServiceConfig) -> None:
         self._card, self._tokenizer, self._config = card, tokenizer, config
@@ -191,7 +191,7 @@ class PromptReader:
         return cuts
 
     def _without_old_turns(self, chat: Chat, options: Options, room: int) -> Chat:
-        """The same object only if it is known to fit `room`."""
+        """Drops old turns to fit `room`. Returns `chat` itself only if it is known to fit."""
         self._check_size(chat)
         messages, length = read_messages(chat.messages), partial(self._length, chat, options)
         if input_size(chat) <= ALWAYS_COUNTED_CHARS and length(messages) <= room:
@@ -200,7 +200,10 @@ class PromptReader:
         return replace(chat, messages=recent_turns(messages, room, length, count))
 
     def _without_middles(self, chat: Chat, options: Options, room: int) -> Chat:
-        """The same chat if it fits `room`, and also if no cut makes it fit."""
+        """Cuts long messages to fit `room`.
+
+        Returns `chat` itself if it fits, or if no cut helps.
+        """
         messages, length = read_messages(chat.messages), partial(self._length, chat, options)
         shorter = without_middles(messages, room, length) if length(messages) > room else None
         return replace(chat, messages=shorter) if shorter else chat
@@ -231,7 +234,10 @@ class PromptReader:
         with_offsets: bool,
         cuts: Sequence[_Cut] | None = None,
     ) -> _Encoded:
-        """Given the `cuts` that will follow, a long input is refused or shortened early."""
+        """Tokenises the input.
+
+        Given the `cuts` to come, a long one is refused or shortened first.
+        """
         param, limit = _param_of(source), self._config.limits.max_prompt_chars
         stop_if_abandoned()
         if cuts is not None and not cuts:
@@ -279,7 +285,7 @@ class PromptReader:
 
     @cached_property
     def _template(self) -> ChatTemplate:
-        """Compiled on first use, so that a checkpoint's broken template spares completions."""
+        """The chat template, compiled on first use so that a broken one spares completions."""
         if self.template_source is None:
             raise LoadError("this model has no chat template")
         return ChatTemplate(self._tokenizer, self.template_source, self._config)

@@ -36,7 +36,7 @@ def room_for_output(
 
 
 class BoundedGeneration:
-    """Fails once it has given more tokens than the reply has room for."""
+    """A Generation that fails once it has given more tokens than the reply has room for."""
 
     def __init__(self, generation: Generation, room: int, limit: int) -> None:
         self._generation, self._room, self._limit = generation, room, limit

@@ -102,7 +102,7 @@ def _parts(
 
 
 def _rounds(messages: Sequence[Message], start: int, end: int) -> list[int]:
-    """Where the assistant goes on after results."""
+    """The indexes of the messages at which the assistant goes on after tools' results."""
     spoken = (n for n in range(start, end) if messages[n].role not in SYSTEM_ROLES)
     pairs = ((n, messages[before].role, messages[n].role) for before, n in pairwise(spoken))
     return [n for n, *roles in pairs if roles == ["tool", "assistant"]]

@@ -18,19 +18,28 @@ _abandoned: ContextVar[threading.Event | None] = ContextVar("abandoned", default
 
 
 def stop_if_abandoned() -> None:
-    """Every loop whose length a caller chooses must call this, between pieces of bounded work."""
+    """Raises CancelledError if nobody waits for this worker's result any more.
+
+    Every loop whose length a caller chooses must call this, between pieces of bounded work.
+    """
     if (abandoned := _abandoned.get()) and abandoned.is_set():
         raise CancelledError
 
 
 class Workers:
-    """Each Service has its own, since a thread pool does not survive a fork."""
+    """Threads for a call's preparation.
+
+    Each Service has its own, since pools do not survive forks.
+    """
 
     def __init__(self) -> None:
         self._large_inputs = ThreadPoolExecutor(1, "truetoken-large-input")  # started on first use
 
     async def run(self, size: int, work: Callable[[], T]) -> T:
-        """`size` estimates the cost, in characters to tokenise."""
+        """Runs `work`: inline if it is small, or else in a thread.
+
+        `size` is in characters to tokenise.
+        """
         if size <= INLINE_SIZE:
             return work()
         abandoned, context = threading.Event(), copy_context()

@@ -19,7 +19,7 @@ def _holding(closer: str, stops: tuple[str, ...]) -> tuple[str, ...]:
 
 
 class AnswerStops:
-    """Has the methods of `Stops`. Before the answer, only a stop that holds the closer matches."""
+    """Like `Stops`, but before the answer only a stop that holds the reasoning's closer matches."""
 
     def __init__(
         self, stops: tuple[str, ...], markers: ReasoningMarkers, *, keep_match: bool
@@ -53,7 +53,7 @@ class AnswerStops:
         return self._early.flush() + self._undecided if self._search else self._late.flush()
 
     def _find_answer(self, markers: ReasoningMarkers) -> _Search[None]:
-        """Ends when `_undecided` is the start of the answer."""
+        """Reads past the reasoning, until `_undecided` is the start of the answer."""
         if markers.header_end:
             while (yield from self._starts_with(*markers.header_starts)):
                 if not (yield from self._pass_through(markers.header_end)).endswith(markers.opener):

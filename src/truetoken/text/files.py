@@ -38,7 +38,10 @@ def read_config(folder: Path) -> dict[str, Any]:
 def read_backend(
     folder: Path, config: Mapping[str, Any], model_type: object
 ) -> tokenizers.Tokenizer:
-    """Raises UnsupportedModelError for an older format that only transformers can convert."""
+    """Builds the `tokenizers.Tokenizer` from the folder's files.
+
+    Raises UnsupportedModelError for an older format that only transformers can convert.
+    """
     file, build = _choose_reader(folder, config, model_type)
     try:
         backend = build(folder, config)
@@ -130,7 +133,7 @@ def read_chat_templates(folder: Path, config: Mapping[str, Any]) -> dict[str, st
 
 
 def _keep_spaces_in_offsets(processor: Any) -> None:
-    """Trimmed offsets leave out a token's leading space, which is part of its text."""
+    """Turns off `trim_offsets`, since a token's leading space is part of its text."""
     if isinstance(processor, tokenizers.processors.Sequence):
         for step in cast("Iterable[Any]", processor):
             _keep_spaces_in_offsets(step)
@@ -141,7 +144,10 @@ def _keep_spaces_in_offsets(processor: Any) -> None:
 def _choose_reader(
     folder: Path, config: Mapping[str, Any], model_type: object
 ) -> tuple[str, Callable[[Path, Mapping[str, Any]], tokenizers.Tokenizer]]:
-    """The older files omit the rules for splitting and framing, so the family must be known."""
+    """The vocabulary file to read, and its reader.
+
+    The older files omit the rules for splitting and special tokens, so their family must be known.
+    """
     if (folder / "tokenizer.json").is_file():
         return "tokenizer.json", _read_whole
     if _has_only_tekken(folder):

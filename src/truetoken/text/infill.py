@@ -32,7 +32,7 @@ class Infill(NamedTuple):
 
     @classmethod
     def of(cls, tokenizer: Tokenizer) -> "Infill | None":
-        """None if the tokenizer has no such tokens."""
+        """The tokenizer's fill-in-the-middle tokens, or None if it has none."""
         ids = {token.content: token_id for token_id, token in tokenizer.added_tokens.items()}
         for tokens in _STYLES:
             if all(token in ids for token in tokens):

@@ -16,7 +16,10 @@ _BYTE_PIECE = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 
 @cache
 def byte_alphabet() -> dict[str, int]:
-    """Byte-level pieces show a printable byte as itself and number the others from U+0100."""
+    """The byte that each character of a byte-level piece stands for.
+
+    A printable byte is shown as itself, and the others are numbered from U+0100.
+    """
     printable = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
     others = sorted(set(range(256)) - printable)
     return {chr(b): b for b in printable} | {chr(0x100 + n): b for n, b in enumerate(others)}

@@ -16,7 +16,7 @@ def _tables(stops: tuple[str, ...]) -> tuple[list[str], set[str], dict[str, tupl
 
 
 class StopMatcher:
-    """The match that ends first wins, then the longest.
+    """Finds the first stop string in a stream. The match that ends first wins, then the longest.
 
     It keeps only the longest end of the text that may still grow into a stop, so the work for a
     character does not depend on how much text came before. Setting up costs two sorts, where an
@@ -58,7 +58,7 @@ class StopMatcher:
         return "" if self._keep_match else tail
 
     def _find_tail(self, window: str) -> int:
-        """Where the longest end of `window` begins that a longer stop starts with."""
+        """The start of the longest suffix of `window` that could still grow into a stop."""
         stops = self._sorted
         for start, char in enumerate(window):
             if char in self._first_chars:
@@ -70,7 +70,7 @@ class StopMatcher:
 
 
 class Stops:
-    """Matches in a text from which special tokens are hidden: with their text, and without it."""
+    """Finds stop strings where special tokens are hidden, both with their text and without it."""
 
     __slots__ = ("_has_stops", "_is_shown", "_num_free", "_unsent", "_with", "_without")
 

@@ -25,7 +25,7 @@ _FIRST_SPECIAL_TOKENS = (
 
 
 def build_tekken(spec: Mapping[str, Any]) -> tokenizers.Tokenizer:
-    """The special tokens take the first ids, and the ranked pieces follow."""
+    """Builds the tokenizer. Special tokens take the first ids, and the ranked pieces follow."""
     config = spec["config"]
     listed = {token["rank"]: token["token_str"] for token in spec.get("special_tokens") or ()}
     named = listed or dict(enumerate(_FIRST_SPECIAL_TOKENS))

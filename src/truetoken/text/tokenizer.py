@@ -31,7 +31,7 @@ class Tokenizer:
         self.identity = identity  # a hash of what it was built from
         self.backend = backend
         self.adds_bos_to_chats = False  # a chat opens with BOS even if its template writes none
-        self.adds_bos_to_scored_text = False  # so does a context, though a prompt does not
+        self.adds_bos_to_scored_text = False  # a scored context opens with BOS, unlike a prompt
         self._aliases = aliases or {}
         self.config = config
         self.special_tokens = dict(special_tokens)
@@ -53,7 +53,7 @@ class Tokenizer:
 
     @classmethod
     def from_folder(cls, folder: Path, model_config: Mapping[str, Any]) -> "Tokenizer":
-        """Raises LoadError if a file is missing or broken."""
+        """Reads a checkpoint's tokenizer. Raises LoadError if a file is missing or broken."""
         config = files.read_config(folder)
         backend = files.read_backend(folder, config, model_config.get("model_type"))
         special_tokens = files.name_special_tokens(config, model_config, backend.id_to_token)
@@ -68,13 +68,16 @@ class Tokenizer:
         return tokenizer
 
     def with_chat_templates(self, templates: Mapping[str, str]) -> "Tokenizer":
-        """A tokenizer that shares this one's vocabulary."""
+        """A tokenizer with other chat templates, which shares this one's vocabulary."""
         other = copy.copy(self)
         other.chat_templates, other.chat_template = dict(templates), templates.get("default")
         return other
 
     def with_settings_of(self, folder: Path) -> "Tokenizer":
-        """With the templates and tokens of a folder that has no vocabulary. This one is used up."""
+        """Applies the templates and tokens of a folder that has no vocabulary of its own.
+
+        The result shares and changes this tokenizer's backend, so do not use this one afterwards.
+        """
         config = files.read_config(folder)
         templates = files.read_chat_templates(folder, config) or self.chat_templates
         special_tokens = self.special_tokens | files.name_special_tokens(config, {}, str)
@@ -95,7 +98,7 @@ class Tokenizer:
         return changed
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
-        """Control-token text becomes that token."""
+        """The text's ids. The text of a control token becomes that token."""
         require_unicode(text, "prompt")
         # Only the batch calls release the GIL.
         batch = self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)
@@ -153,7 +156,7 @@ class Tokenizer:
         return self._pieces.dummy_space
 
     def token_bytes(self, token_id: int) -> bytes:
-        """A special token gives its text. An id past the vocabulary gives nothing."""
+        """The token's bytes: a special token's text, and nothing for an id past the vocabulary."""
         data = self._bytes.get(token_id)
         if data is None:
             data = self._decode_token(self._aliases.get(token_id, token_id))

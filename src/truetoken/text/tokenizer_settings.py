@@ -81,7 +81,10 @@ def _set_byte_level_space(backend: tokenizers.Tokenizer, wanted: bool) -> None:
 
 
 def _with_metaspace(backend: tokenizers.Tokenizer, scheme: str) -> tokenizers.Tokenizer:
-    """Rebuilt whole, because added tokens are matched in their normalized form."""
+    """A copy with a Metaspace pre-tokenizer in place of the normalizer.
+
+    The tokenizer is rebuilt whole, because added tokens are matched in their normalized form.
+    """
     spec = json.loads(backend.to_str())
     spec["normalizer"] = None
     spec["pre_tokenizer"] = {

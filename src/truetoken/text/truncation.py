@@ -24,7 +24,7 @@ class AddedSpecialTokens(NamedTuple):
 
     @classmethod
     def of(cls, ids: Sequence[int], tokenizer: Tokenizer) -> "AddedSpecialTokens":
-        """For ids that were encoded with special tokens."""
+        """Counts them in `ids`, which were encoded with special tokens."""
         before, after = framing_ids(tokenizer)
         return cls(
             len(before) if list(ids[: len(before)]) == before else 0,

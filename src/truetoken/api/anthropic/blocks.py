@@ -48,7 +48,7 @@ class BlockReader(ConversationReader):
         self._ended: set[int] = set()
 
     def read_head(self, system: object, tools: object) -> None:
-        """Reads what precedes the messages."""
+        """Reads the request's `system` and `tools`."""
         for tool, where in objects(tools, "tools"):
             self._has_hosted_search |= is_hosted_search(tool)
             if function := read_tool(tool, where, self):

@@ -55,7 +55,7 @@ def router(models: ServedModels, reader: BodyReader) -> APIRouter:
 
 
 class _NewTurn:
-    """One request: its thread's history from the store, and its own place there."""
+    """One request's turn: reads its thread's history from the store, and stores the new turn."""
 
     def __init__(self, body: CountTokensRequest, service: Service, store: TurnStore) -> None:
         self._body, self._service, self._store, self._caller = body, service, store, CALLER.get()
@@ -71,7 +71,7 @@ class _NewTurn:
         return await self._service.workers.run(size, self._translate)
 
     def keep(self, name: str, content: list[Json]) -> bool:
-        """A stored turn is the list of what was given and of the reply's content."""
+        """Stores the request's input and the reply's content. False if they are too large."""
         if not self._body.thread:
             return True
         data = b"[%s,%s]" % (self._given, pydantic_core.to_json(content, inf_nan_mode="null"))

@@ -33,7 +33,7 @@ def error_body(error: Exception) -> Json:
     status = status_of(error)
     kind = _ERROR_TYPES.get(status, "api_error" if status >= 500 else "invalid_request_error")
     fields: Json = {"type": kind, "message": message_of(error)}
-    if isinstance(error, ContextLengthError):  # its clients compact when they read these words
+    if isinstance(error, ContextLengthError):  # Anthropic's clients compact on these words
         fields["message"] = f"prompt is too long: {error.num_tokens} tokens > {error.limit} maximum"
     if isinstance(error, NotStoredError):  # Anthropic's client then sends the whole thread again
         fields["details"] = {"error_code": error.code}
@@ -41,14 +41,17 @@ def error_body(error: Exception) -> Json:
 
 
 class AnthropicWriter:
-    """`keep` gets the message's id and its content, and says whether all is well."""
+    """Writes one message, as events or whole.
+
+    `keep` stores the message's id and content, and returns False if they are too large.
+    """
 
     def __init__(
         self, service: Service, keep: Callable[[str, list[Json]], bool], *, shows_thinking: bool
     ) -> None:
         self._keep, self._shows_thinking, self.call_id = keep, shows_thinking, new_call_id()
         self._call: Call | None = None
-        self._has_unsent_warnings = False  # it has some that `message_start` did not
+        self._has_unsent_warnings = False  # some came after `message_start` was sent
         self._content: list[Json] = []
         self._message: Json = {
             "id": f"msg_{self.call_id}",
@@ -67,7 +70,7 @@ class AnthropicWriter:
         self._message |= fields
 
     def opening(self) -> Iterator[Json]:
-        """What the cache holds is not known yet. Clients take it from `message_delta`."""
+        """Yields `message_start`. Cached tokens are not known yet, and come in `message_delta`."""
         yield {"type": "message_start", "message": self._message | {"usage": self._usage(0)}}
         self._has_unsent_warnings = self._call is None
 
@@ -157,7 +160,7 @@ class AnthropicWriter:
 
 
 def _input(arguments: str) -> object:
-    """Of a call that a limit cut short, the arguments that are whole."""
+    """Parses a call's arguments. If a limit cut them short, only the whole ones are kept."""
     try:
         return pydantic_core.from_json(arguments, allow_partial=True)
     except ValueError:

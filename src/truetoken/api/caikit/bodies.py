@@ -51,7 +51,7 @@ def _shorten(step: int | str) -> int | str:
 
 
 class TaskReader(BodyReader):
-    """Where other routes ignore an unknown field, caikit's answer 422."""
+    """Reads caikit's bodies, in which an unknown field is a 422 and not a warning."""
 
     def parse(self, content: bytes, model: type[B]) -> B:
         fields = {k: v for k, v in parse_json_body(content, self._limits).items() if v is not None}

@@ -24,7 +24,7 @@ _MODEL_KEY, _SALT_KEY = "mm-model-id", "cache-salt"
 
 
 def nlp_methods(models: ServedModels, pool: DescriptorPool) -> dict[str, Method]:
-    """By path."""
+    """The NlpService's methods, by their gRPC path."""
     tasks = Tasks(models, model_field=_MODEL_KEY, text_field="text")
     descriptors = pool.FindServiceByName(NLP_SERVICE).methods_by_name
 
@@ -74,7 +74,7 @@ def nlp_methods(models: ServedModels, pool: DescriptorPool) -> dict[str, Method]
 
 
 def parse_message(kind: type[M], data: bytes) -> M:
-    """A message that does not parse is the caller's mistake."""
+    """Parses a protobuf message. One that does not parse is the caller's mistake."""
     try:
         return kind.FromString(data)
     except DecodeError:
@@ -82,7 +82,7 @@ def parse_message(kind: type[M], data: bytes) -> M:
 
 
 def _fields_of(message: Message) -> dict[str, Any]:
-    """Those that are set."""
+    """The message's fields that are set, by name."""
     return {
         field.name: _fields_of(value) if field.message_type else value
         for field, value in message.ListFields()

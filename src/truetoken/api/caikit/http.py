@@ -65,7 +65,7 @@ def router(models: ServedModels, reader: BodyReader) -> APIRouter:
 
 
 class _Stream:
-    """Only `data:` lines: caikit-nlp-client fails on `event:` lines, comments and `[DONE]`."""
+    """A stream of `data:` lines: caikit-nlp-client fails on `event:`, comments and `[DONE]`."""
 
     def __init__(self, starting: Awaitable[TextGeneration]) -> None:
         self._generation: TextGeneration | None = None
@@ -90,6 +90,9 @@ class _Stream:
 
 
 def _refusal_of_stream(error: Exception) -> Response:
-    """Plain JSON, indented: caikit-nlp-client ignores the status and skips a line's `data: `."""
+    """An error for a stream's request, as JSON after six spaces.
+
+    caikit-nlp-client ignores the status, and skips as many characters as `data: ` has.
+    """
     content = b" " * len("data: ") + orjson.dumps(error_body(error))
     return Response(content, status_of(error), headers_of(error), "application/json")

@@ -28,14 +28,14 @@ _MAX_STOP_BYTES = 240
 
 
 class ClosedBody(Body):
-    """As in caikit, an unknown field is refused. None means left out."""
+    """A body that refuses unknown fields, as caikit does. None means left out."""
 
     model_config = ConfigDict(extra="forbid")
 
     @model_validator(mode="before")
     @classmethod
     def _few_faults(cls, given: object) -> object:
-        """Each unknown field would be an error of its own, and only the first are reported."""
+        """Drops surplus keys, since each unknown one makes an error and only a few are reported."""
         most = len(cls.model_fields) + MAX_FAULTS
         return dict(islice(given.items(), most)) if isinstance(given, dict) else given
 
@@ -73,7 +73,7 @@ class Parameters(ClosedBody):
         return self.decoding_method == "SAMPLING"
 
     def options(self, *, predicts_input: bool) -> Options:
-        """An encoder-decoder model does not predict its input, which so has no scores."""
+        """The service's options. Without `predicts_input`, as for T5, the input gets no scores."""
         scored = self._wants_scores()
         num_kept = checks.integer("truncate_input_tokens", self.truncate_input_tokens or 0, 0)
         return replace(
@@ -91,7 +91,7 @@ class Parameters(ClosedBody):
         )
 
     def _decoding(self) -> Options:
-        """Under GREEDY the sampling fields are accepted, and only nonsense is refused."""
+        """The sampling options. Under GREEDY their fields are range-checked, and have no effect."""
         checks.one_of("decoding_method", self.decoding_method or "GREEDY", ("GREEDY", "SAMPLING"))
         checks.integer("top_k", self.top_k or 0, 0)
         checks.integer("seed", self.seed or 0, 0, 2**64 - 1)

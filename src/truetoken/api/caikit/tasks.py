@@ -57,7 +57,7 @@ class TextGeneration:
         return NO_RESULT | {"details": self._details(None, self._streamed_seed())}
 
     def _streamed_seed(self) -> int | None:
-        """A seed that we chose is the only way to repeat a sample, so a stream reports it."""
+        """The seed that a stream reports: when sampling, the one used, even if we chose it."""
         used = self.call.prepared.requests[0].seed
         return used if self.parameters.samples else self.parameters.seed
 

@@ -1,4 +1,4 @@
-"""Reads a request's body into a typed model. Ranges are the service's business."""
+"""Reads a request's body into a typed model. The service checks the values' ranges."""
 
 import asyncio
 import difflib
@@ -65,7 +65,7 @@ class Body(BaseModel):
 
     @property
     def warnings(self) -> list[str]:
-        """For the reply. The reader names the unknown fields, and a front end may add more."""
+        """The reply's warnings. The reader names unknown fields, and a front end may add more."""
         return self._warnings
 
     def warn(self, text: str) -> bool:
@@ -107,7 +107,7 @@ class BodyReader:
         return await loop.run_in_executor(self._large_bodies, self.parse, content, model)
 
     async def read_bytes(self, request: Request) -> bytes:
-        """`LimitUploads` bounds its size and time."""
+        """Reads the whole body. `LimitUploads` bounds its size and the time that it takes."""
         content = bytearray()
         async for chunk in request.stream():
             content += chunk
@@ -140,7 +140,7 @@ class BodyReader:
 
 
 def _unknown_fields(parsed: object, given: Any, place: str = "") -> Iterator[str]:
-    """A warning for each, also in the bodies that are nested in this one."""
+    """Yields a warning for each unknown field, in nested bodies too."""
     if isinstance(parsed, list) and parsed and isinstance(parsed[0], Body):
         for index, (item, its_fields) in enumerate(zip(parsed, given, strict=False)):
             yield from _unknown_fields(item, its_fields, f"{place[:-1]}[{index}].")

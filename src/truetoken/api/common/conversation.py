@@ -13,13 +13,13 @@ from truetoken.service import Message
 
 
 class ConversationReader:
-    """Collects messages and tools. What a model cannot take is named, and ends no session."""
+    """Collects messages and tools. Content that a model cannot take draws a warning."""
 
     def __init__(self, body: Body, max_chars: int) -> None:
         self.messages: list[Message] = []
         self.tool_set = ToolSet(max_chars)
         self.effort: str | None = None  # as the conversation itself last set it
-        self.is_stored = False  # what is being read was sent, and warned of, earlier
+        self.is_stored = False  # reading stored history, which draws no warnings
         self._body = body
         self._unanswerable: InvalidRequestError | None = None
 
@@ -36,7 +36,10 @@ class ConversationReader:
             self._unanswerable = None
 
     def stand_in(self, kind: str, where: str, *, is_asked_about: bool) -> str:
-        """The line for content that is not text. The user's last message may have none such."""
+        """Returns the line that replaces a part which is not text, and warns of it.
+
+        With `is_asked_about`, `finish` refuses the request unless a later turn follows.
+        """
         if is_asked_about:
             reason = f"has the type {reprlib.repr(kind)}; only text is supported"
             self._unanswerable = self._unanswerable or fault(where, reason)
@@ -57,6 +60,6 @@ class ConversationReader:
             self.messages.append(Message(role="system", content="\n".join(filter(None, lines))))
 
     def finish(self) -> None:
-        """Call it after the last message. Raises InvalidRequestError."""
+        """Ends the reading. Raises InvalidRequestError if the question has a non-text part."""
         if self._unanswerable:
             raise self._unanswerable

@@ -82,7 +82,7 @@ def status_of(error: Exception) -> int:
 
 
 def message_of(error: Exception) -> str:
-    """Only our own errors' text is meant for clients."""
+    """The error's message for a client. An error that is not ours gets a generic one."""
     if isinstance(error, HTTPException):
         return error.detail
     return str(error) if isinstance(error, TruetokenError) else "internal server error"
@@ -100,7 +100,7 @@ def reason_for_log(error: Exception) -> str:
 
 
 def log_unexpected(error: Exception) -> Exception:
-    """For a stream, whose status has gone out, so that its fault travels as an event."""
+    """Logs a stream's error unless it is one of ours, and returns it to be sent as an event."""
     if not isinstance(error, TruetokenError):
         logger.error("A stream failed", exc_info=error)
     return error

@@ -31,7 +31,7 @@ def _as_list(value: object) -> object:
 
 
 def _with_integer_keys(value: object) -> object:
-    """Whatever is not an integer stays as it is, for the service to refuse."""
+    """Turns an object's keys into integers. Other keys stay, for the service to refuse."""
     if not isinstance(value, dict):
         return {} if value == [] else value  # PHP writes an empty map so
     return {int(k) if k.isdecimal() and len(k) < 20 else k: bias for k, bias in value.items()}
@@ -110,7 +110,7 @@ class GenerationFields(StructuredFields, OptionFields):
     user: str | None = Field(None, description="A label; it changes nothing.")
 
     def num_alternatives(self) -> int | None:
-        """For each output token. None turns logprobs off."""
+        """How many alternatives each output token gets. None turns logprobs off."""
         if isinstance(self.logprobs, bool):
             return 1 if self.logprobs else None
         return self.logprobs

@@ -1,4 +1,4 @@
-"""Parses a JSON body as people really send it, within limits."""
+"""Parses a JSON body in any Unicode encoding, within limits on its depth and its containers."""
 
 import json
 from itertools import accumulate

@@ -79,7 +79,7 @@ def prompt_logprobs(
 
 
 def _alternatives(score: TokenScore, k: int) -> Sequence[Alternative]:
-    """Best first, each id once."""
+    """The `k` best tokens and the listed ones, best first, each id once."""
     if not score.listed:
         return score.top[:k]
     by_id = {other.id: other for other in (*score.listed, *score.top[:k])}
@@ -89,7 +89,7 @@ def _alternatives(score: TokenScore, k: int) -> Sequence[Alternative]:
 def _named(
     alternatives: Sequence[Alternative], chosen_id: int, token_texts: Mapping[int, str]
 ) -> dict[str, float]:
-    """Where two have one text, the chosen token keeps it, or else the likelier one."""
+    """The logprobs by token text. Of two with one text, the chosen or likelier token keeps it."""
     chosen_text = token_texts[chosen_id]
     row: dict[str, float] = {}
     for token_id, logprob, _ in alternatives:

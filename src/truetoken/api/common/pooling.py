@@ -82,7 +82,7 @@ async def list_response(
 
 
 def warn_of_cuts(service: Service, body: Body, result: Result, names: Mapping[str, str]) -> None:
-    """`names` has the route's own names for the service's fields."""
+    """Warns of inputs that were cut unasked. `names` maps the service's fields to the route's."""
     if places := [names.get(param, param) + index for param, index in result.cut_unasked]:
         body.warnings.append(
             f"Cut to fit the model's context of {service.card.context_len} tokens: "

@@ -43,7 +43,7 @@ def json_response(
 
 
 def warnings_of(body: Body, read: PreparedCall | Prompt | None = None) -> dict[str, list[str]]:
-    """The field for a reply, or for a stream's first event. It is left out if it has no item."""
+    """The `warnings` field of a reply or of a stream's first event. Empty if there are none."""
     warnings = [*body.warnings, *(read.warnings if read else ())]
     return {"warnings": warnings} if warnings else {}
 

@@ -47,7 +47,10 @@ class StoredTurn(NamedTuple):
 
 
 class TurnStore:
-    """Each caller has a fixed room, which no other caller's use affects. Any thread may use it."""
+    """Stored turns by caller and id. Any thread may use it.
+
+    Each caller has a fixed number of bytes, which no other caller's use affects.
+    """
 
     def __init__(self, caller_bytes: int = CALLER_BYTES) -> None:
         self._caller_bytes = caller_bytes
@@ -57,7 +60,7 @@ class TurnStore:
     def put(
         self, caller: Caller, name: str, previous: Turn | None, data: bytes, reply: bytes = b""
     ) -> bool:
-        """Returns False if the turn, with its history, is too large to keep."""
+        """Stores a turn. Returns False if the turn, with its history, is too large to keep."""
         conversation = previous.conversation if previous else _Conversation()
         history_bytes = (previous.history_bytes if previous else 0) + _OBJECT_BYTES + len(data)
         entry = StoredTurn(Turn(data, previous, conversation, history_bytes), reply)

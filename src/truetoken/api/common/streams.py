@@ -32,7 +32,7 @@ class PendingCall:
         self._task.add_done_callback(lambda task: task.cancelled() or task.exception())
 
     async def refuse_if_quick(self) -> None:
-        """Raises the call's refusal, unless that is too long in coming."""
+        """Waits up to PATIENCE_S for the call to start, and raises its error if it is refused."""
         try:
             await asyncio.wait([self._task], timeout=PATIENCE_S)
         except asyncio.CancelledError:

@@ -51,7 +51,7 @@ class StructuredFields(Body):
         return next(iter(self._asked()), "structured_outputs")
 
     def _asked(self) -> dict[str, dict[str, Any]]:
-        """By field, the part of a Structured that it gives."""
+        """The arguments of a Structured that each given field asks for, by the field's name."""
         asked = {"response_format": _read_format(self.response_format or {})}
         for name, kind in _GUIDED.items():
             asked[name] = _without_nulls({kind: getattr(self, name)})

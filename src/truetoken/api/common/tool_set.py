@@ -18,7 +18,7 @@ def function_tool(name: str, description: object, parameters: object, strict: ob
 
 
 class ToolSet:
-    """The template lists every tool that can be called, even one that arrived late.
+    """A conversation's tools. The template lists all that can be called, even late arrivals.
 
     Describing such a tool where it arrives would keep the earlier turns cached, but small models
     call only what their template lists.
@@ -52,7 +52,7 @@ class ToolSet:
         return name
 
     def declare_once(self, tool: Json, *, is_deferred: bool) -> None:
-        """For the request's own `tools`."""
+        """Declares one of the request's own `tools`, and refuses a name that is repeated."""
         if (name := tool["function"]["name"]) in self:
             raise InvalidRequestError(f"tools names {reprlib.repr(name)} twice", "tools")
         self.declare(tool, is_deferred=is_deferred)
@@ -76,7 +76,10 @@ class ToolSet:
         return bool(wanted)
 
     def count_copy(self, num_chars: int) -> None:
-        """Must precede each copy of a part of the body, since a small body can ask for many."""
+        """Counts characters against the prompt's limit. Call it before copying a part of the body.
+
+        A small body can ask for many copies.
+        """
         self._num_chars += num_chars
         if self._num_chars > self._max_chars:
             message = f"tools would take more than {self._max_chars} characters of the prompt"

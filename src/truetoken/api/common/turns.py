@@ -49,7 +49,7 @@ class TurnFields(_SamplingFields):
 
 
 class TurnWriter(Protocol):
-    """Folds a reply's parts. An event is serialized before the next is asked for."""
+    """Turns a reply's parts into events. Each event is serialized before the next is asked for."""
 
     def opening(self) -> Iterator[Json]:
         """A stream's first events. Its call may not have been accepted yet."""
@@ -72,11 +72,15 @@ async def respond_with_turn(
     *,
     refused_in_stream: tuple[type[Exception], ...] = (),
 ) -> Response:
-    """`starting` tells the writer of its call. Some refusals may be events instead of statuses."""
+    """Runs the call and sends its reply, as events or whole.
+
+    `starting` must tell the writer of its call. In a stream, the errors in `refused_in_stream` are
+    sent as events instead of statuses.
+    """
     is_rendering = False
 
     async def render(call: Call, part: Choice, fold: Callable[[Iterator[Json]], T]) -> T:
-        """The last part has the whole reply written and stored, which may take a thread."""
+        """Renders a part's events. The last part writes and stores the whole reply."""
         nonlocal is_rendering
         size, is_rendering = 0, True
         if part.finish:
@@ -111,7 +115,7 @@ async def respond_with_turn(
 
 
 def size_of(*data: Any) -> int:
-    """Of a request's JSON, as far as the service's workers care."""
+    """Estimates the work of reading this JSON, for `Workers.run`. Stops counting at LARGE_SIZE."""
     return input_size(Chat(messages=data), LARGE_SIZE)
 
 

@@ -22,7 +22,7 @@ _NOT_OFFERED: Mapping[str, tuple[object, ...]] = {
 
 
 def _as_number(value: object) -> object:
-    """Whatever does not spell a number stays as it is, to be refused later."""
+    """Parses a string that spells a number. Any other value stays, to be refused later."""
     try:
         number = orjson.loads(value) if isinstance(value, str) else value
     except orjson.JSONDecodeError:
@@ -51,7 +51,7 @@ class MegatronFields(GenerationFields):
     )
     @classmethod
     def _read_numbers(cls, value: object) -> object:
-        """Pydantic does this for the other fields, but leaves these to the service."""
+        """Parses numbers sent as strings, in the fields that Pydantic leaves to the service."""
         if isinstance(value, dict | list) and len(value) > _MAX_CONVERTED:
             return value
         if isinstance(value, dict):

@@ -91,7 +91,7 @@ async def start(service: Service, body: MegatronApiRequest) -> Call:
 
 
 async def _with_bos(service: Service, text: str, options: Options) -> Sequence[int]:
-    """A model without a BOS starts its documents after an EOS."""
+    """The text's ids after a BOS, or after an EOS if the model has no BOS."""
     tokenizer = service.tokenizer
     bos = tokenizer.eos_id if tokenizer.bos_id is None else tokenizer.bos_id
     if bos is None or service.card.is_encoder_decoder:
@@ -106,7 +106,7 @@ async def _with_bos(service: Service, text: str, options: Options) -> Sequence[i
 def reply_body(
     body: MegatronApiRequest, choices: Sequence[Choice], token_texts: TokenTexts
 ) -> dict[str, Any]:
-    """Each item covers the prompt and what was generated. The first token has no logprob."""
+    """The reply's lists. An item covers prompt and output, whose first token has no logprob."""
     ids = [[*choice.prompt.ids, *(token.id for token in choice.tokens)] for choice in choices]
     lists: dict[str, Any] = {
         "text": [text + choice.text for text, choice in zip(body.prompts, choices, strict=True)],

@@ -73,7 +73,7 @@ class ChatCompletionRequest(GenerationFields, ChatFields):
         return self.top_logprobs
 
     def options(self) -> Options:
-        """As in vLLM, `echo` repeats an assistant's last message and scores the prompt."""
+        """The service's options. As in vLLM, `echo` also scores the prompt."""
         options = super().options()
         if self.prompt_cache_key:
             self.warn(NO_CACHE_KEY)
@@ -86,7 +86,7 @@ class ChatCompletionRequest(GenerationFields, ChatFields):
         return super().field_names() | names
 
     def echoed_text(self) -> str:
-        """Call it once the service has accepted the messages."""
+        """The last message's text, if `echo` repeats it. The messages must have been checked."""
         last = read_message(self.messages[-1], f"messages[{len(self.messages) - 1}]")
         return (last.content or "") if self.echo and last.role == "assistant" else ""
 

@@ -65,7 +65,10 @@ async def respond_with_choices(
     starting: Starting,
     make_writer: Callable[[Options], ChoiceWriter],
 ) -> Response:
-    """`make_writer` gets the call's options, with the server's defaults filled in."""
+    """Runs the call and sends its choices, as a stream or whole.
+
+    `make_writer` gets the call's options, with the server's defaults filled in.
+    """
     if body.stream:
         pending, chunks = PendingCall(starting), _Chunks(service, body, make_writer)
         with field_names(body.field_names()):

@@ -90,7 +90,7 @@ class RerankRequest(PairBody):
         return PoolingOptions(**values)
 
     def candidates(self, most: int) -> list[Any]:
-        """The text of each. The service checks that they are texts. Adds to the warnings."""
+        """Each document's text, which the service then checks. Warns of fields not read."""
         if (self.documents is None) == (self.texts is None):
             raise InvalidRequestError("give either documents or texts", "documents")
         listed = checks.items("rank_fields", self.rank_fields or ["text"], _MAX_RANK_FIELDS)
@@ -109,7 +109,7 @@ class RerankRequest(PairBody):
 
 
 def _text_of(document: dict[str, Any], names: Collection[str]) -> str:
-    """Each name must be a key of the document, so the work is bounded by the document's size."""
+    """Joins the named fields. Each must be in the document, whose size so bounds the work."""
     for name in names:
         if not isinstance(document.get(name), str):
             raise checks.refusal("documents", f"texts, or objects with {name!r:.80}", document)

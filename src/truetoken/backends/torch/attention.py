@@ -13,11 +13,11 @@ from truetoken.batch import Span
 
 
 class _Limits(NamedTuple):
-    """These bound the memory of one call."""
+    """The bounds on the memory of one attention call."""
 
     scores: int  # for each head
-    keys: int  # that it gathers
-    height: int  # of a tile
+    keys: int  # gathered in one call
+    height: int  # the queries in a tile
 
 
 # A CPU does best with what fits its caches, and a GPU with few calls.
@@ -70,7 +70,10 @@ def attend(
     softcap: float | None,
     sinks: Tensor | None,
 ) -> Tensor:
-    """`query` and the result are [rows, heads, size]; the others are [slots, kv heads, size]."""
+    """Computes attention. `query` and the result are [rows, heads, size].
+
+    `keys` and `values` are [slots, kv heads, size].
+    """
     output = query.new_empty((*query.shape[:2], values.shape[-1]))
     for group in groups:
         q = _gather(query, group.rows)
@@ -120,7 +123,7 @@ def _group(tiles: list[_Tile], visibility: Visibility, device: torch.device) -> 
 
 
 def _gather(table: Tensor, index: Tensor) -> Tensor:
-    """[tiles, heads, positions, size]"""
+    """Gathers keys or values as [tiles, heads, positions, size]."""
     picked = table.index_select(0, index.flatten())
     return picked.view(*index.shape, *table.shape[1:]).transpose(1, 2)
 

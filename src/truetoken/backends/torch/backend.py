@@ -26,7 +26,7 @@ class TorchBackend:
     name = "torch"
 
     def __init__(self, checkpoint: Checkpoint, kernels: Kernels, config: EngineConfig) -> None:
-        """Raises LoadError."""
+        """Loads the model, and probes for the fastest way to run it. Raises LoadError."""
         self._kernels = kernels
         self._use_threads()
         dtype = {"float32": torch.float32, "bfloat16": torch.bfloat16}[config.dtype]
@@ -79,13 +79,13 @@ class TorchBackend:
         return results
 
     def discard(self, store: CacheStore, pages: Sequence[int]) -> None:
-        """The cache is one tensor for each layer, which cannot shrink."""
+        """Does nothing: the cache is one tensor for each layer, which cannot shrink."""
 
     def forget(self, sequence: int) -> None:
         self._executor.forget(sequence)
 
     def _read(self, hidden: torch.Tensor, queries: list[LogitsQuery]) -> list[LogitsResult]:
-        """If it fails, as for lack of memory, it tries half of the rows at a time."""
+        """Answers the queries. On a failure, as for lack of memory, it tries half at a time."""
         try:
             if self.device.type != "cpu":
                 return read_on_device(self._kernels, self.network.logits(hidden), queries)
@@ -101,6 +101,6 @@ class TorchBackend:
         )
 
     def _use_threads(self) -> None:
-        """The setting belongs to the calling thread, and the engine's is not the one that loads."""
+        """Sets torch's thread count on the calling thread, which may not be the loading one."""
         if torch.get_num_threads() != self._kernels.num_threads:
             torch.set_num_threads(self._kernels.num_threads)

@@ -7,7 +7,7 @@ from truetoken.machine import available_memory
 
 
 def open_device(name: str) -> torch.device:
-    """`name` is cpu, cuda, cuda:N or mps. Raises LoadError if it is not here."""
+    """The device named cpu, cuda, cuda:N or mps. Raises LoadError if it is not here."""
     kind, _, number = name.partition(":")
     if kind == "cpu":
         return torch.device("cpu")

@@ -25,13 +25,13 @@ class Executor(Protocol):
 
     @property
     def description(self) -> str:
-        """For the start-up log."""
+        """How this executor runs the model, for the start-up log."""
 
     def measure_block(self) -> int:
         """The bytes of state that a block of positions stands for."""
 
     def allocate(self, num_blocks: int) -> None:
-        """Drops all state."""
+        """Makes room for `num_blocks` blocks, and drops all state."""
 
     def run(self, batch: Batch) -> Outcome: ...
 

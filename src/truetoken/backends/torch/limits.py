@@ -33,7 +33,7 @@ def model_context_limits(model: PreTrainedModel) -> tuple[int, int]:
 
 
 def model_decoder_start_id(model: PreTrainedModel, vocab_size: int) -> int | None:
-    """None for a decoder-only model."""
+    """The first token of an encoder-decoder's output. None for a decoder-only model."""
     if not model.config.is_encoder_decoder:
         return None
     generation = getattr(model, "generation_config", None)
@@ -42,7 +42,7 @@ def model_decoder_start_id(model: PreTrainedModel, vocab_size: int) -> int | Non
 
 
 def _rotary_settings(config: Any) -> list[dict[str, Any]]:
-    """There is one set for the model, or one for each type of layer."""
+    """The rotary settings: one set for the model, or one for each type of layer."""
     settings = getattr(config, "rope_parameters", None) or {}
     sets = [settings, *(value for value in settings.values() if isinstance(value, dict))]
     key = "original_max_position_embeddings"  # Phi-3 keeps it outside them
@@ -50,7 +50,7 @@ def _rotary_settings(config: Any) -> list[dict[str, Any]]:
 
 
 def _table_lengths(model: PreTrainedModel) -> list[int]:
-    """RoBERTa and its kin number positions from just past the padding id."""
+    """The usable lengths of position tables that start past the padding id, as RoBERTa's does."""
     return [
         table.num_embeddings - table.padding_idx - 1
         for name, table in model.named_modules()

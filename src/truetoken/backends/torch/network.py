@@ -32,7 +32,7 @@ class _BackboneReturned(BaseException):
 
 
 class Network:
-    """With no `backbone`, the logits stand in for the hidden states and the head does nothing."""
+    """A model's two halves. With no `backbone`, logits stand in for hidden states."""
 
     def __init__(self, model: PreTrainedModel, backbone: Backbone | None = None) -> None:
         self.model = model
@@ -43,7 +43,7 @@ class Network:
         self._passes: list[Tensor] | None = None  # each one's hidden states, while they are wanted
 
     def row(self, values: Sequence[int]) -> Tensor:
-        """[1, values]"""
+        """The values as a [1, values] tensor on the model's device."""
         return torch.tensor([list(values)], dtype=torch.long, device=self.device)
 
     def encode(self, source: Sequence[int]) -> dict[str, Any]:
@@ -62,7 +62,7 @@ class Network:
         return f"decoder_{name}" if self.is_encoder_decoder else name
 
     def hidden_states(self, token_ids: Sequence[int], **inputs: Any) -> tuple[Tensor, ModelOutput]:
-        """[tokens, width], and the output that holds the cache."""
+        """Runs the backbone. Returns [tokens, width], and the output that holds the cache."""
         inputs[self.decoder_input("input_ids")] = self.row(token_ids)
         if self._passes is None:
             return self._run_backbone(inputs)
@@ -82,7 +82,7 @@ class Network:
 
     @contextmanager
     def filling_hidden_out(self, spans: Sequence[Span]) -> Iterator[None]:
-        """The passes inside must end with the spans' tokens, in order."""
+        """Fills the spans' `hidden_out` from the passes inside, which end with their tokens."""
         if all(span.hidden_out is None for span in spans):
             yield
             return
@@ -95,7 +95,7 @@ class Network:
                 span.hidden_out[:] = part[list(span.hidden_layers)].float().cpu().numpy()
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """[rows, vocabulary] in float32, for rows of any sequences in any order."""
+        """Runs the head on rows of any sequences. Returns [rows, vocabulary] in float32."""
         if self.backbone is None:
             return hidden.float()
         module, output = (

@@ -54,7 +54,7 @@ class _Tables:
                 table[target : target + copy.num_rows] = table[source : source + copy.num_rows]
 
     def _table_like(self, rows: Tensor) -> Tensor:
-        """Left unwritten, so that on a CPU its pages are committed only as they are used."""
+        """An uninitialised table for such rows. On a CPU, its pages take memory only once used."""
         return rows.new_empty((self._num_slots, *rows.shape[1:]))
 
 
@@ -126,10 +126,10 @@ class PagedExecutor:
         return Outcome(self._tables["hidden"].index_select(0, slots), [])
 
     def forget(self, sequence: int) -> None:
-        """All state is in blocks."""
+        """Does nothing, since all state is in blocks."""
 
     def _compute_in_parts(self, spans: Sequence[Span], failed: dict[int, str]) -> None:
-        """A pass that fails is halved, until it fits the memory or one token is to blame."""
+        """Runs the spans. A pass that fails is halved, until it fits or one token is to blame."""
         if spans[0].sequence in failed:
             return
         try:
@@ -183,7 +183,7 @@ def _halves(spans: Sequence[Span]) -> list[Sequence[Span]]:
 
 
 def obstacle_to_paging(network: Network) -> str | None:
-    """What is known without a trial, or would show only in a longer one."""
+    """Why the model cannot be paged, for reasons that a short trial might miss. None if none."""
     config = network.model.config.get_text_config(decoder=True)
     if network.is_encoder_decoder:
         return "it has an encoder"
@@ -216,7 +216,7 @@ def _attention(
     s_aux: Tensor | None = None,
     **others: object,
 ) -> tuple[Tensor, None]:
-    """Takes [1, heads, rows, size], and returns [1, rows, heads, size]."""
+    """Our attention, as transformers calls it: [1, heads, rows, size] to [1, rows, heads, size]."""
     step = _current_step.get()
     if not isinstance(attention_mask, Visibility):
         raise UnpageableError("it makes its own masks")

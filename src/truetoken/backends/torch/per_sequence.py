@@ -36,9 +36,9 @@ class _State:
 
 
 class PerSequenceExecutor:
-    """`prepared` is for models that rely on their caller for an empty cache, positions and a mask.
+    """Runs each sequence alone. If it `recovers`, an error in a pass ends only that sequence.
 
-    If it `recovers`, an error in one sequence's pass ends that sequence alone.
+    `prepared` is for models that rely on their caller for an empty cache, positions and a mask.
     """
 
     paged = False
@@ -139,7 +139,7 @@ class PerSequenceExecutor:
 
 
 def _tensor_bytes(value: object, seen: set[int]) -> int:
-    """Of all the tensors that `value` holds, however deep."""
+    """The bytes of all the tensors that `value` holds, however deep."""
     if id(value) in seen or isinstance(value, type | torch.nn.Module | Enum):
         return 0
     seen.add(id(value))

@@ -26,7 +26,7 @@ _OTHER_TASKS = ("MaskedLM", "Classification", "QuestionAnswering", "MultipleChoi
 def load_model(
     checkpoint: Checkpoint, device: torch.device, dtype: torch.dtype, *, trust_remote_code: bool
 ) -> PreTrainedModel:
-    """Whatever can be refused from the configuration is refused before weights are fetched."""
+    """Loads transformers' model. The config is checked before any weights are fetched."""
     config, auto_class = choose_class(checkpoint, trust_remote_code=trust_remote_code)
     checkpoint.fetch_weights()
     _check_memory(checkpoint, config, device, dtype)

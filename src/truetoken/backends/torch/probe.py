@@ -28,7 +28,7 @@ _BLOCKS = ((2, 0), (1,))
 
 
 class _Bounds(NamedTuple):
-    """Errors, as a share of the logits' spread."""
+    """The errors that a trial allows, as a share of the logits' spread."""
 
     surely_rounding: float
     surely_wrong: float
@@ -53,7 +53,7 @@ class ProbeResult:
 
 
 def choose_executor(model: PreTrainedModel, dtype: torch.dtype, max_context: int) -> ProbeResult:
-    """Call it in inference mode. Raises LoadError if the model cannot generate at all."""
+    """Finds the fastest sound executor, in inference mode. Raises LoadError if there is none."""
     bounds = _BOUNDS[dtype]
     try:
         trial = _Trial(model, bounds, max_context)
@@ -128,7 +128,7 @@ class _Trial:
         return network if error <= self._bounds.surely_rounding else self._whole
 
     def measure_layers(self, network: Network) -> tuple[int, int]:
-        """Their number and hidden size, or zeros unless each gives one vector for each token."""
+        """The layers' number and hidden size, or zeros unless each has one vector per token."""
         tokens = self._tokens[1]
         encoded = network.encode(self._sources[1]) if network.is_encoder_decoder else {}
         try:
@@ -141,7 +141,7 @@ class _Trial:
         return (num_states - 1, size) if num_tokens == len(tokens) else (0, 0)
 
     def first_sound(self, network: Network, ways: list[_Way]) -> _Way | None:
-        """Models differ in how much they amplify rounding, so the best way sets the standard."""
+        """The first way whose error is near the best one's. Models amplify rounding differently."""
         errors: dict[_Way, float] = {}
         for way in ways:
             try:

@@ -28,7 +28,7 @@ _FILTERS = {"top_k", "top_p", "min_p", "typical_p"}
 def read_on_device(
     kernels: Kernels, logits: Tensor, queries: Sequence[LogitsQuery]
 ) -> list[LogitsResult]:
-    """`logits` is [queries, vocabulary], in float32."""
+    """Answers each query from its row of `logits`, which is [queries, vocabulary] in float32."""
     filtered: dict[int, SampleSpec] = {}
     unfiltered: dict[int, SampleSpec] = {}
     for row, query in enumerate(queries):
@@ -63,7 +63,7 @@ def _sets_only(sampling: Sampling, names: set[str]) -> bool:
 def _from_the_best(
     kernels: Kernels, logits: Tensor, specs: dict[int, SampleSpec]
 ) -> dict[int, int]:
-    """For the rows whose filters keep none but their likeliest tokens."""
+    """Samples from just the likeliest tokens, in the rows whose filters keep no others."""
     rows, scaled = logits[list(specs)], _scaled(logits, specs)
     ids = rows.topk(_SHORT).indices.sort().values
     best = scaled.gather(1, ids)
@@ -87,9 +87,10 @@ def _from_the_best(
 def _from_one_chunk(
     kernels: Kernels, logits: Tensor, specs: dict[int, SampleSpec]
 ) -> dict[int, int]:
-    """The sampler walks the ids in order, so a run of ids can stand as one token of their weight.
+    """Samples in two stages: first a chunk of ids, and then a token within that chunk.
 
-    It first chooses among chunks, and then within that chunk, between all before and all after.
+    The sampler walks the ids in order, so a run of ids can stand as one token of their weight. In
+    the second stage, all ids before the chunk are one such token, and all after it another.
     """
     padding = (0, -logits.shape[1] % _SHORT)
     chunks = torch.nn.functional.pad(_scaled(logits, specs), padding, value=-torch.inf)

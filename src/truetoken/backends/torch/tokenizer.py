@@ -12,7 +12,7 @@ from truetoken.text.tokenizer import Tokenizer
 
 
 def convert_tokenizer(checkpoint: Checkpoint, *, trust_remote_code: bool) -> Tokenizer:
-    """Raises LoadError. The checkpoint's folder is left as it is."""
+    """Has transformers convert the tokenizer, writing nothing to its folder. Raises LoadError."""
     failure = f"{checkpoint.name} has no tokenizer.json, and transformers cannot make one"
     if trust_remote_code:
         checkpoint.fetch_for_transformers(trust_remote_code=True)

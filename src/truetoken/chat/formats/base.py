@@ -50,7 +50,7 @@ class CallFormat(ABC):
 
     @abstractmethod
     def grammar(self, writer: GrammarWriter, arguments: Arguments, is_single: bool) -> str:
-        """All of a reply's calls after the first opener, as the template writes them."""
+        """The grammar of a reply's calls after the first opener, as the template writes them."""
 
     @abstractmethod
     def after_tags(
@@ -68,7 +68,7 @@ class CallFormat(ABC):
 
     @abstractmethod
     def write(self, calls: Sequence[MessageToolCall]) -> str:
-        """The calls of one message with their tags, for a template that leaves calls out."""
+        """Writes one message's calls with their tags, for a template that leaves calls out."""
 
     def adapt(self, messages: list[Message]) -> list[Message]:
         """The history as this format's templates need it."""
@@ -103,13 +103,13 @@ class ReasoningFormat:
         return ReasoningMarkers(self.opener, self.closer, is_open, self.gap)
 
     def opening_grammar(self, writer: GrammarWriter, is_text_free: bool) -> str:
-        """The opener. It is lazy, so that free text cannot claim it as its own beginning."""
+        """The opener's grammar. It is lazy, so that free text cannot begin with the opener."""
         if is_text_free:
             return writer.opening(in_any_space(self.opener))
         return writer.rule(writer.literal(self.opener), is_lazy=True)
 
     def closing_grammar(self, writer: GrammarWriter) -> str:
-        """All that lies between the opener and the calls or the answer."""
+        """The grammar of all that lies between the opener and the calls or the answer."""
         rest = writer.text_through(self.closer)
         # Models differ in their gap. It is fixed only if the answer may itself begin with one.
         # It is one lexeme, since free text that begins with spaces would win over a shorter one.

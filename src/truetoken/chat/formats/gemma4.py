@@ -114,7 +114,10 @@ class _Arguments(Syntax):
 
 
 def _in_key_order(node: SchemaNode) -> SchemaNode:
-    """The template sorts keys, so the model has learned to; another order would skip some."""
+    """Sorts a schema's properties as the template does, and as the model has learned to.
+
+    A grammar in another order would make the model skip some.
+    """
     properties = node.get("properties", {})
     return node | {
         "properties": {key: properties[key] for key in sorted(properties, key=str.lower)}

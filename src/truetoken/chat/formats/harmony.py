@@ -57,7 +57,7 @@ class HarmonyCalls(CallFormat):
         return {self.opener: _named_call(writer, arguments, _ANY_TYPE)}
 
     def untagged(self, writer: GrammarWriter, arguments: Arguments, is_single: bool) -> list[str]:
-        """The other headers of a call, and a remark before it."""
+        """The grammars of a call's other headers, and of commentary before it."""
         channel = f"/{escape(_CHANNEL)}(commentary|analysis)/"
         call = writer.rule(
             f'{channel} " to=functions." {_named_call(writer, arguments, _ANY_TYPE)}'
@@ -76,9 +76,9 @@ class HarmonyCalls(CallFormat):
         return "".join(f"{self.opener}{call.name}{_JSON}{_MESSAGE}{call.text}" for call in calls)
 
     def adapt(self, messages: list[Message]) -> list[Message]:
-        """The template shows a message's first call alone, and names a result after the last call.
+        """Gives each call a message of its own, directly before its result.
 
-        So each call gets a message of its own, directly before its result.
+        The template shows only a message's first call, and names a result after the last call.
         """
         adapted: list[Message] = []
         for is_result, group in groupby(messages, lambda message: message.role == "tool"):
@@ -90,7 +90,7 @@ class HarmonyCalls(CallFormat):
         return [each for message in adapted for each in message.for_each_call()]
 
     def restore(self, before: str, after: str, text: str, call: MessageToolCall) -> tuple[str, str]:
-        """The text becomes a remark on the commentary channel, and the call gets its own header."""
+        """Writes `text` on the commentary channel, and gives the call its own header."""
         head, start, rest = before.rpartition(self.opener_in_history)
         remark = f"{start}{_CHANNEL}commentary{_MESSAGE}{text}{_END}" if text else ""
         header = _TEMPLATES_HEADER.match(after)

@@ -49,7 +49,7 @@ class Mistral(CallFormat):
         return "".join(f"{self.opener}{call.name}{_ARGS}{call.text}" for call in calls)
 
     def adapt(self, messages: list[Message]) -> list[Message]:
-        """Several of the templates insist on ids of nine letters and digits."""
+        """Rewrites calls' ids to nine letters and digits, which several templates insist on."""
         return [
             replace(
                 message,

@@ -16,7 +16,7 @@ from truetoken.grammar.writer import SOME_SPACE, GrammarWriter, SyntaxWriter, in
 
 
 class Pythonic(CallFormat):
-    """A list of calls as the whole reply. No template tells of it, so it must be chosen."""
+    """A list of calls as the whole reply. No template reveals it, so the operator must name it."""
 
     names: tuple[str, ...] = ("pythonic", "llama4_pythonic")
     starts: tuple[str, ...] = ("[",)

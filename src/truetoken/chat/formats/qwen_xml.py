@@ -138,7 +138,7 @@ class _ValueReader:
 
         One line break at each end belongs to the tags. All other whitespace is the value's.
         """
-        text, num_quoted = self._text, 0  # of the quoted parameters, those not yet closed
+        text, num_quoted = self._text, 0  # quoted parameters that are still open
         _refuse_if(self._takes_slips and key in self._seen)  # two calls may have run together
         self._seen.add(key)
         has_own_lines = bool((yield from text.accept("\n")))

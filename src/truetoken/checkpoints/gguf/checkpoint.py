@@ -63,7 +63,7 @@ class GgufCheckpoint:
         if read is None and (missing := [part for part in parts if not is_file(part)]):
             raise LoadError(f"{name} is incomplete: {missing[0].name} is missing")
         headers = list(map(read or read_header, parts))
-        self._repairs: list[str] = []  # of metadata that is known to be wrong or missing
+        self._repairs: list[str] = []  # fixes to metadata that is known to be wrong or missing
         header = in_standard_layout(replace(headers[0], tensors=_join(headers)), self._repairs)
         self._stored = header.tensors
         self._vocabulary = Vocabulary(header)
@@ -101,7 +101,7 @@ class GgufCheckpoint:
 
     @cached_property
     def identity(self) -> str:
-        """A repair changes the numbers that the same bytes give, so it counts."""
+        """A hash of the files and of our repairs, which change the numbers that the files give."""
         if self._repairs:
             return short_digest(self._file_identity, self._repairs)
         return self._file_identity
@@ -114,7 +114,7 @@ class GgufCheckpoint:
         return self._vocabulary.tokenizer(self._file_identity)
 
     def fetch_weights(self) -> None:
-        """They came with the configuration."""
+        """Does nothing: the weights are in the same file as the configuration."""
 
     def fetch_for_transformers(self, *, trust_remote_code: bool) -> None:
         raise UnsupportedModelError(

@@ -35,7 +35,7 @@ class Header:
     # A list of strings is a list of bytes, and a list of numbers is a NumPy array.
     metadata: dict[str, Any]
     tensors: dict[str, GgufTensor]
-    is_ollamas: bool = False  # it bears the marks of Ollama's converter
+    is_ollamas: bool = False  # the file was written by Ollama's converter
 
 
 def read_header(path: Path) -> Header:
@@ -145,7 +145,10 @@ class _Reader:
         return np.frombuffer(self.take(self.count(MAX_HEADER_BYTES) * dtype.itemsize), dtype)
 
     def _strings(self, count: int) -> list[bytes]:
-        """The one hot loop: a vocabulary and its merges are up to a million strings."""
+        """Reads `count` strings.
+
+        This loop is hot: a vocabulary and its merges have up to a million.
+        """
         data, end, length_at = self._data, self.position, _LENGTH.unpack_from
         limit = len(data) - _LENGTH.size
         strings = []

@@ -78,7 +78,7 @@ class Metadata:
         return not isinstance(held, bytes | list) and bool(np.all(held == value))
 
     def ignore(self, *keys: str) -> None:
-        """These change no number."""
+        """Marks keys as read, for those that change no number."""
         self.unread.difference_update(keys)
 
     def unsupported(self, key: str) -> NoReturn:

@@ -51,7 +51,7 @@ _LLAMA3_TURN_END = 128009
 
 
 def in_standard_layout(header: Header, repairs: list[str]) -> Header:
-    """Leaves llama.cpp's own files as they are. Adds to `repairs` what changes the numbers."""
+    """The header as llama.cpp would write it. Changes to the numbers are added to `repairs`."""
     given = Metadata(header.path, header.metadata, "general.").text("architecture", "")
     architecture = _ARCHITECTURES.get(given, given)
     own = Metadata(header.path, header.metadata, f"{given}.").values

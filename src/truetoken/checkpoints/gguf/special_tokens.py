@@ -44,7 +44,10 @@ class Kind(IntEnum):
 
 
 class SpecialTokens:
-    """`keys` are those under tokenizer.ggml, and `templates` is the text of the chat templates."""
+    """Reads the types and the roles of a GGUF file's tokens.
+
+    `keys` are those under tokenizer.ggml, and `templates` is the text of the chat templates.
+    """
 
     def __init__(self, keys: Metadata, templates: str) -> None:
         self._keys, self._templates = keys, templates
@@ -119,7 +122,7 @@ class SpecialTokens:
         return named + self._id_list("eos_token_ids")
 
     def _id_list(self, key: str) -> list[int]:
-        """As in llama.cpp, an id that the vocabulary lacks is dropped."""
+        """The token ids under `key`. As in llama.cpp, those outside the vocabulary are dropped."""
         if key not in self._keys:
             return []
         if (ids := self._keys.array(key)).dtype.kind not in "iu":

@@ -41,7 +41,7 @@ class Translation:
     """Moves tensors from `unused`, under the file's names, to `tensors`, under transformers'."""
 
     def __init__(self, header: Header, architecture: str, repairs: list[str]) -> None:
-        """What is read otherwise than the file says is added to `repairs`."""
+        """Wherever the translation departs from what the file says, it adds a line to `repairs`."""
         keys = self.keys = Metadata(header.path, header.metadata, f"{architecture}.")
         self.header, self.repairs, stored = header, repairs, header.tensors
         self.unused: dict[str, Tensor] = dict(stored)
@@ -138,11 +138,11 @@ class Translation:
         return rope
 
     def sliding_rope(self, theta: float) -> Config:
-        """Layers with a window have a base of their own, and no scaling."""
+        """The rotary settings of layers with a window: a base of their own, and no scaling."""
         return {"rope_type": "default", "rope_theta": self.keys.number("rope.freq_base_swa", theta)}
 
     def windows(self, period: int) -> Config:
-        """Unless the file has a pattern, each `period`th layer attends to everything."""
+        """The window and the layer types. By default, each `period`th layer has full attention."""
         keys, key = self.keys, "attention.sliding_window_pattern"
         window = keys.count("attention.sliding_window", 0)
         if isinstance(keys.values.get(key), np.ndarray):
@@ -161,7 +161,10 @@ class Translation:
         saved: str = "",
         prefix: str = "",
     ) -> None:
-        """A name is a module's, whose weight moves and, if `biased`, its bias; or a tensor's."""
+        """Moves tensors to transformers' names.
+
+        A module's name moves its weight, and its bias if `biased`.
+        """
         for ours, theirs in names.items():
             for suffix in ("", ".weight", ".bias") if ours in biased else ("", ".weight"):
                 if tensor := self.unused.pop(saved + ours + suffix, None):
@@ -180,7 +183,10 @@ class Translation:
             self.rename(names, biased=biased, saved=f"blk.{index}.", prefix=f"{prefix}.{index}.")
 
     def split_qkv(self, index: int, *, query_copies: int = 1) -> None:
-        """The converter fuses the three on request. A gated query has 2 `query_copies`."""
+        """Splits a layer's fused query, key and value tensor.
+
+        A gated query has 2 `query_copies`.
+        """
         for suffix in (".weight", ".bias"):
             if fused := self.unused.pop(f"blk.{index}.attn_qkv{suffix}", None):
                 queries = query_copies * self.shape(f"blk.{index}.attn_output.weight")[-1]
@@ -233,7 +239,7 @@ class Translation:
                 self.tensors[name] = change(tensor)
 
     def subtract_one_from_norms(self, *, but: tuple[str, ...] = ()) -> None:
-        """The converter adds in the 1 of a norm that scales by 1 + w."""
+        """Takes back the 1 that the converter adds to the weight of a norm that scales by 1 + w."""
         for name, tensor in self.tensors.items():
             if name.endswith("norm.weight") and not name.endswith(but):
                 self.tensors[name] = tensors.with_values(tensor, lambda values: values - 1)

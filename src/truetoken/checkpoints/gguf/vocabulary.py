@@ -44,7 +44,7 @@ class Vocabulary:
         self._aliases: dict[int, int] = {}
 
     def tokenizer(self, file_identity: str) -> Tokenizer:
-        """Raises LoadError."""
+        """Builds the tokenizer. Raises LoadError."""
         if "tokens" not in self._keys and "huggingface.json" not in self._outer:
             self._refuse("it has no tokenizer")
         try:
@@ -122,7 +122,7 @@ class Vocabulary:
         return backend
 
     def _sentencepiece(self, *, ranked: bool) -> tokenizers.Tokenizer:
-        """Without `ranked`, the file has scores in place of merges."""
+        """Builds a SentencePiece BPE. Without `ranked`, the file has scores in place of merges."""
         self._restore_space_marks()
         ids, unknown = self._ids(), self.special.id_of("unk")
         model = models.BPE(
@@ -185,7 +185,7 @@ class Vocabulary:
 
     @cached_property
     def _pieces(self) -> list[str]:
-        """By id, and all different."""
+        """Each id's piece. No two are the same."""
         pieces = self._keys.texts("tokens")
         if len(set(pieces)) < len(pieces):
             self._aliases = rename_duplicates(pieces, self.special.kinds, self._keys)
@@ -196,7 +196,7 @@ class Vocabulary:
         return scores
 
     def _ids(self) -> dict[str, int]:
-        """Without the [PAD…] entries that fill the vocabulary out to the embedding's size."""
+        """Each piece's id, without the [PAD…] entries that fill out the embedding."""
         count = len(self._pieces)
         while count and self.special.kinds[count - 1] == Kind.UNUSED:
             count -= 1
@@ -211,7 +211,7 @@ class Vocabulary:
         return merges
 
     def _restore_space_marks(self) -> None:
-        """The converter writes a user-defined piece with real spaces."""
+        """Puts `▁` back in user-defined pieces of whitespace, where the converter wrote spaces."""
         pieces = self._pieces
         present = set(pieces)
         for i, kind in enumerate(self.special.kinds):
@@ -245,7 +245,7 @@ class Vocabulary:
         return merges
 
     def _added_tokens(self) -> list[AddedToken]:
-        """Those that match whole, before any splitting."""
+        """The tokens that are matched whole, before any splitting."""
         named = {self.special.id_of(role) for role in ("bos", "eos")}
         swallows = self._architecture == "phi3" and self._keys.text("model") == "llama"
         return [
@@ -261,7 +261,7 @@ class Vocabulary:
         ]
 
     def _frame(self, backend: tokenizers.Tokenizer, *, bos: int | None, eos: int | None) -> None:
-        """Puts these round each text."""
+        """Makes the tokenizer put `bos` before each text, and `eos` after it."""
         ends = {name: i for name, i in (("bos", bos), ("eos", eos)) if i is not None}
         if ends:
             backend.post_processor = tokenizers.processors.TemplateProcessing(

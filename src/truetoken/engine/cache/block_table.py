@@ -11,7 +11,9 @@ from truetoken.types import TokenScore
 
 
 class BlockTable:
-    """Starts with the longest prefix of `tokens` that is cached under `key`. Must be released.
+    """One sequence's cache pages, starting from the longest cached prefix of `tokens`.
+
+    The prefix is looked up under `key`. The table must be released.
 
     With no key, it shares nothing. `reply_start` is the prompt's length if a reply will follow it.
     `num_needed` counts the positions to compute, where that is more than may be reused.
@@ -74,7 +76,7 @@ class BlockTable:
         return batch
 
     def reserve(self, num_tokens: int, max_rows: int, num_drafts: int = 0) -> bool:
-        """Makes room for that many positions in all, and for a next span of up to `max_rows`."""
+        """Makes room for `num_tokens` positions in all, and a next span of up to `max_rows`."""
         if num_tokens <= self.num_computed:
             return True
         end = min(num_tokens, self.num_computed + max_rows)
@@ -98,7 +100,7 @@ class BlockTable:
         return True
 
     def span(self, number: int, token_ids: Sequence[int], start: int, num_drafts: int = 0) -> Span:
-        """For reserved positions. The last `num_drafts` of them need not be committed."""
+        """Builds the span for reserved positions. Its last `num_drafts` may go uncommitted."""
         span = Span(number, token_ids, start, self.ids)
         if self._window:
             span = span._replace(window_blocks=self._window.ids)
@@ -135,7 +137,7 @@ class BlockTable:
         return self.ids[position // BLOCK_SIZE] * BLOCK_SIZE + position % BLOCK_SIZE
 
     def recall(self, position: int, next_token: int) -> TokenScore | None:
-        """That token's score after `position`, if someone has worked it out already."""
+        """The cached score of `next_token` after `position`, if there is one."""
         index, row = divmod(position, BLOCK_SIZE)
         return self._tree.scores.get(self._blocks[index], row, next_token)
 
@@ -156,7 +158,10 @@ class BlockTable:
         return self._blocks[index - 1] if index else self._root
 
     def _home_of(self, position: int) -> Home:
-        """A snapshot is attached to the last whole block before it, by the tokens that follow."""
+        """Where the recurrent snapshot for `position` is kept in the prefix tree.
+
+        That is on the last whole block before the position, keyed by the tokens after that block.
+        """
         index = position // BLOCK_SIZE
         return self._node_before(index).attached, tuple(self._tokens[index * BLOCK_SIZE : position])
 

@@ -91,9 +91,10 @@ class Root(PrefixNode):
 
 
 class Block(PrefixNode, Page):
-    """Whoever holds a block holds its ancestors too, and releases it before them.
+    """A page of keys and values that is also a node of the prefix tree.
 
-    So the least recently held block is always a leaf.
+    Whoever holds a block holds its ancestors too, and releases it before them. So the least
+    recently held block is always a leaf.
     """
 
     def __init__(self, tree: PrefixTree) -> None:
@@ -107,7 +108,7 @@ class Block(PrefixNode, Page):
         return self.parent is not None
 
     def publish(self, parent: PrefixNode, tokens: tuple[int, ...]) -> None:
-        """Offers its first rows to others. `tokens` extend those it had."""
+        """Makes the block's first rows findable under `parent`. `tokens` may only grow."""
         self._unlink()
         self.parent, self.tokens = parent, tokens
         insort(parent.children, self, key=_by_tokens)

@@ -17,7 +17,7 @@ class Admission(Enum):
 
 
 class Cache:
-    """An admitted sequence has a `block_table` until it is released."""
+    """Gives each sequence a `block_table` from when it is admitted until it is released."""
 
     def __init__(self, pool: PagePool, max_rows: int) -> None:
         self.tree = PrefixTree(pool)
@@ -27,12 +27,15 @@ class Cache:
         self._waiting = WaitingPrompts()
 
     def expect(self, sequence: SequenceState) -> None:
-        """Sequences that run before it then keep what it needs in order to share their work."""
+        """Registers a waiting sequence, so that earlier ones keep the states that it can reuse."""
         if self._backend.shape.window or self._backend.shape.state_bytes:
             self._waiting.add(sequence.number, sequence.cache_key, sequence.request.prompt_ids)
 
     def admit(self, sequence: SequenceState, batch: Batch) -> Admission:
-        """Adds to `batch` whatever must be copied or encoded before the sequence's first span."""
+        """Gives the sequence its tables if it can run now.
+
+        Adds to `batch` whatever must be copied or encoded before the sequence's first span.
+        """
         if sequence.leader is not None:
             leader, length = sequence.leader
             if leader in self._admitted and leader.table.num_computed < length:
@@ -64,11 +67,11 @@ class Cache:
         return Admission.ADMITTED
 
     def reserve(self, sequence: SequenceState, num_drafts: int = 0) -> bool:
-        """Makes room for its next span. False if there is none."""
+        """Makes room for the sequence's next span. Returns False if there is none."""
         return sequence.table.reserve(sequence.num_needed + num_drafts, self._max_rows, num_drafts)
 
     def span(self, sequence: SequenceState, token_ids: list[int], num_drafts: int = 0) -> Span:
-        """For the tokens that follow those which it has committed."""
+        """Builds the span for the tokens that follow the sequence's committed ones."""
         table, start = sequence.table, sequence.table.num_computed
         if not sequence.prefill_done:
             end = start + len(token_ids)
@@ -84,11 +87,11 @@ class Cache:
         return span
 
     def commit(self, sequence: SequenceState, num_computed: int) -> None:
-        """Once after each span: offers the sequence's first positions to others."""
+        """Lets other sequences reuse the first `num_computed` positions. Call after each span."""
         sequence.table.commit(sequence.tokens, num_computed)
 
     def release(self, sequence: SequenceState) -> None:
-        """What it committed stays cached until the room is needed."""
+        """Frees the sequence's tables. Committed pages stay cached until the room is needed."""
         if self._admitted.pop(sequence, None):
             self._backend.forget(sequence.number)
         self._waiting.remove(sequence.number)
@@ -114,7 +117,7 @@ class Cache:
         return True
 
     def _find_leader(self, sequence: SequenceState) -> tuple[SequenceState, int] | None:
-        """A sequence that is about to compute more of these tokens, and where the two part."""
+        """A running sequence that is about to compute a shared prefix, and the prefix's length."""
         tokens = sequence.tokens
         for other, table in self._admitted.items():
             at = max(sequence.table.num_computed, table.num_computed)

@@ -1,4 +1,4 @@
-"""Where the prompts that wait will leave the path of one that is being prefilled."""
+"""Finds the positions at which waiting prompts diverge from one that is being prefilled."""
 
 from bisect import bisect_left, insort
 from collections.abc import Hashable, Sequence
@@ -21,7 +21,7 @@ def _common_length(a: bytes, b: bytes) -> int:
 
 
 class WaitingPrompts:
-    """They are kept sorted, so that those with a given prefix lie side by side."""
+    """The prompts of waiting sequences, sorted so that those with one prefix lie side by side."""
 
     def __init__(self) -> None:
         self._sorted: dict[Hashable, list[bytes]] = {}  # by cache key

@@ -24,13 +24,13 @@ class MemoryBudget:
         self.high_priority: OrderedDict[Page, None] = OrderedDict()
 
     def trim(self) -> None:
-        """Gives back what passes the idle limit."""
+        """Discards pages until those that no sequence holds fit the idle limit."""
         held = sum(pool.held for pool in self.pools)
         while self.in_use - held > self.idle_limit:
             self.free_a_page()
 
     def free_a_page(self) -> None:
-        """Discards an empty page or, if there is none, makes one."""
+        """Discards an empty page or, if there is none, evicts an idle one."""
         if not any(pool.discard_a_page() for pool in self.pools):
             next(iter(self.low_priority or self.high_priority)).evict()
 
@@ -64,12 +64,12 @@ class PagePool:
 
     @property
     def room(self) -> int:
-        """The bytes that it may still hold."""
+        """The bytes of pages that this pool may still hold."""
         taken = sum(max(p.held, p.reserved) for p in self.budget.pools if p is not self)
         return self.budget.capacity - taken - self.held
 
     def take(self, store: CacheStore) -> int:
-        """There must be room."""
+        """Returns a free page's number, evicting idle pages as needed. Check `room` first."""
         size, empty, budget = self.page_bytes[store], self.empty[store], self.budget
         while not empty and budget.in_use + size > budget.capacity:
             budget.free_a_page()
@@ -86,7 +86,7 @@ class PagePool:
         return page
 
     def discard_a_page(self) -> bool:
-        """False if none is empty."""
+        """Gives one empty page's memory back. Returns False if no page is empty."""
         store = next((store for store in CacheStore if self.empty[store]), None)
         if store is None:
             return False
@@ -100,7 +100,7 @@ class PagePool:
         return True
 
     def keep_readable(self, page: "Page") -> None:
-        """The next batch copies from it, which comes before anything is written."""
+        """Keeps a page's memory until the next batch, which copies from it before any write."""
         self._copied.setdefault((page.store, page.id), False)
 
     def end_step(self) -> None:
@@ -112,7 +112,7 @@ class PagePool:
 
 
 class Page:
-    """Takes a page from the pool, and holds it."""
+    """One page of a store. Making it takes the page from the pool and holds it."""
 
     def __init__(self, pool: PagePool, store: CacheStore, *, high_priority: bool = True) -> None:
         self.pool, self.store, self.id = pool, store, pool.take(store)
@@ -122,7 +122,7 @@ class Page:
 
     @property
     def is_cached(self) -> bool:
-        """Whether a lookup can find it."""
+        """Whether a lookup in the prefix tree can find this page."""
         return self._home is not None
 
     def attach(self, home: "dict[Hashable, Page]", key: Hashable) -> None:
@@ -150,12 +150,12 @@ class Page:
                 self.evict()
 
     def refresh(self) -> None:
-        """If it is idle, it counts as just released."""
+        """Moves an idle page to the back of the eviction queue."""
         if self in self._queue:
             self._queue.move_to_end(self)
 
     def evict(self) -> None:
-        """Takes it out of the cache. It is empty once nobody holds it."""
+        """Removes the page from the cache. It becomes empty once nobody holds it."""
         self.detach()
         if self in self._queue:
             del self._queue[self]

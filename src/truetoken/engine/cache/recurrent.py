@@ -18,7 +18,10 @@ Home = tuple[dict[Hashable, Page], Hashable]
 
 
 class RecurrentState:
-    """A snapshot is never written: the span that starts from one saves into another page."""
+    """One sequence's recurrent state.
+
+    Cached snapshots are read-only: a span saves to a new page.
+    """
 
     def __init__(
         self, pool: PagePool, home_of: Callable[[int], Home], position: int, reply_start: int | None
@@ -44,7 +47,7 @@ class RecurrentState:
         return max(0, num_drafts + (not is_own) - len(self._reserved)) * self._size
 
     def take_over(self) -> None:
-        """Saves a page by withdrawing the snapshot that it starts from, if nobody else holds it."""
+        """Uncaches the current snapshot if nobody else holds it, so that its page can be reused."""
         if self._current is not None and self._current.holders == 1:
             self._current.detach()
 
@@ -92,7 +95,7 @@ class RecurrentState:
             self._reserved.pop().release()
 
     def release(self) -> None:
-        """Its latest state stays as a snapshot, for the next turn or for after a preemption."""
+        """Frees the pages. The latest state stays cached, for a next turn or after a preemption."""
         self._release_saved()
         for page in self._reserved:
             page.release()

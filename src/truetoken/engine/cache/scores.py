@@ -16,7 +16,7 @@ def _size(score: TokenScore) -> int:
 
 
 class ScoreCache:
-    """For each row of a block: the token that was last scored after it, and that score."""
+    """Keeps, for each row of a block, the token that was last scored after it and its score."""
 
     def __init__(self, cache_bytes: int) -> None:
         self.capacity = max(_MIN_BYTES, int(cache_bytes * _SHARE_OF_CACHE))
@@ -40,7 +40,7 @@ class ScoreCache:
             self.drop(next(iter(self._blocks)))
 
     def first_rows(self, block: Hashable, num_rows: int) -> list[tuple[int, int, TokenScore]]:
-        """Each row, with its token and score."""
+        """The row, token and score of each cached entry in the block's first `num_rows` rows."""
         return [
             (row, *known) for row, known in self._blocks.get(block, {}).items() if row < num_rows
         ]

@@ -34,7 +34,7 @@ class Demand(NamedTuple):
 
 
 def sequence_bytes(shape: ModelShape, context_len: int, max_rows: int) -> int:
-    """The most that one sequence must hold."""
+    """The most bytes of cache that one sequence can need."""
     num_blocks = blocks_for(context_len)
     num_window_blocks = min(num_blocks, blocks_for(shape.window + max_rows) + 1)
     if shape.decoder_start_id is not None:

@@ -12,7 +12,7 @@ from truetoken.engine.sequence import SequenceState
 
 class DraftModel:
     def __init__(self, pool: PagePool, *, max_rows: int, cost: float, vocab_size: int) -> None:
-        self.cost = cost  # of one of its steps, in steps of the served model
+        self.cost = cost  # one draft step's time, in steps of the served model
         self._backend = pool.backend
         self._tree = PrefixTree(pool)
         self._max_rows = max_rows
@@ -21,12 +21,12 @@ class DraftModel:
         self._tables: dict[SequenceState, BlockTable] = {}
 
     def backlog(self, sequence: SequenceState) -> int:
-        """The tokens that it must prefill, at the most, before it can draft."""
+        """The most tokens that the draft model must prefill before it can draft."""
         table = self._tables.get(sequence)
         return len(sequence.tokens) - (table.num_computed if table else 0)
 
     def drafts(self, sequence: SequenceState) -> Iterator[tuple[int, float]]:
-        """Yields its likeliest tokens, each with its probability, one step for each."""
+        """Yields the draft model's likeliest tokens with their probabilities, one per step."""
         tokens, output, sampling = sequence.tokens, sequence.output, sequence.sampling_state
         max_context = self._backend.shape.max_context
         if max(sampling.max_id, max(tokens)) >= self._vocab_size or len(tokens) > max_context:

@@ -10,7 +10,7 @@ _NUM_CHARACTERS = 0x110000
 
 
 class PromptLookup:
-    """One sequence's drafts. Each is later compared with the truth, whether or not it was used."""
+    """Drafts for one sequence. Each draft, used or not, is later compared with the real token."""
 
     def __init__(self) -> None:
         self._text = ""  # a character for each token, so that str.rfind does the searching
@@ -18,7 +18,7 @@ class PromptLookup:
         self._drafted: list[tuple[int, int]] = []  # the token, and the length of match behind it
 
     def drafts(self, tokens: list[int]) -> Iterator[tuple[int, float]]:
-        """Yields tokens for as long as asked, each with its chance if those before it are right."""
+        """Yields draft tokens, each with its chance of being right if the earlier ones are."""
         self._learn(tokens[len(self._text) :])
         text = self._text
         for length in _PRIORS:

@@ -163,7 +163,7 @@ class Encoder:
     def _record_masked_head(
         self, recorder: Recorder, x: Buffer, scratch: Buffer, bias: Floats
     ) -> None:
-        """Overwrites `x`. The decoder runs only for the rows that a batch's queries name."""
+        """Records the masked-LM head, overwriting `x`. Its decoder runs only for queried rows."""
         head, size = self.layout.masked_head, self.hidden_size
         dense = recorder.matrix({head.dense: size}, size, bias=True)
         recorder.stage.matmul(scratch, x, dense, activation=head.activation or self.activation)
@@ -189,7 +189,7 @@ class Encoder:
 
 
 def _norm(recorder: Recorder, out: Buffer, x: Buffer) -> None:
-    """The oldest checkpoints have TensorFlow's names."""
+    """Records a layer norm, whose tensors the oldest checkpoints name as TensorFlow does."""
     weight = recorder.floats(recorder.either("weight", "gamma"), x.width)
     bias = recorder.floats(recorder.either("bias", "beta"), x.width)
     recorder.stage.norm(out, x, weight, bias=bias, eps=recorder.norm_eps, center=True)

@@ -24,7 +24,7 @@ def layer_range(config: Settings) -> range:
 def read_attention(
     config: Settings, rope: Settings | None = None, *, partial: bool = False, bias: bool = False
 ) -> Attention:
-    """`partial` says that the architecture can rotate just the first part of each head."""
+    """Reads a layer's attention. With `partial`, it may rotate just the first part of each head."""
     num_heads = config.count("num_attention_heads", 32)
     num_kv_heads = config.count("num_key_value_heads", num_heads)
     if num_heads % num_kv_heads:
@@ -55,7 +55,7 @@ def read_experts(
     size: str = "moe_intermediate_size",
     top_k: str = "num_experts_per_tok",
 ) -> Experts:
-    """The arguments are keys. The first of `count_keys` that is set gives the number."""
+    """Reads a mixture of experts. The arguments name keys; the first of `count_keys` set counts."""
     count = config.count(next(filter(config.has, count_keys), count_keys[-1]), most=_MAX_EXPERTS)
     return Experts(
         num_experts=count,
@@ -68,7 +68,7 @@ def read_experts(
 def read_decoder(
     config: Settings, mixers: Iterable[Sublayer], feed_forward: Sublayer | Sequence[Sublayer]
 ) -> Decoder:
-    """`feed_forward` is one part for all layers, or one for each."""
+    """Reads a decoder round its mixers. `feed_forward` is one for all layers, or one for each."""
     config.unsupported_if_set("per_layer_config")
     parts = feed_forward if isinstance(feed_forward, Sequence) else [feed_forward] * MAX_LAYERS
     return Decoder(

@@ -122,7 +122,7 @@ def _attention(config: Settings, kind: str) -> Attention:
 
 @dataclass(frozen=True)
 class _MlpAndExperts:
-    """Both read the layer's residual, each through norms of its own."""
+    """An MLP and experts side by side. Both read the residual, each through norms of its own."""
 
     mlp: Mlp
     experts: Experts

@@ -28,7 +28,7 @@ class Attention:
     qk_norms_span_heads: bool = False  # one norm covers all the heads
     # "normed": an RMS norm without weights. "normed_keys": the same, of the keys' projection.
     values: Literal["plain", "normed", "normed_keys"] = "plain"
-    kv_of: int | None = None  # it has only queries, and reads this earlier layer's keys and values
+    kv_of: int | None = None  # the earlier layer whose keys and values this one reads
     # A sigmoid gate on the output: projected beside each query head, or one number for each head.
     gate: Literal["in_queries", "per_head"] | None = None
     sinks: bool = False  # each head's softmax has a learned score that belongs to no key

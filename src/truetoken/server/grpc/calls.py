@@ -37,7 +37,7 @@ _NO_KEY = "the API key is missing or wrong; send the metadata 'authorization: Be
 
 
 class Calls(grpc.GenericRpcHandler):
-    """On the wire every call is a stream both ways, and handling it as one leaves reads to us.
+    """Handles each gRPC call as a stream both ways, as it is on the wire, to control its reads.
 
     A deadline or a client that leaves cancels the handler, and so the call's work.
     """

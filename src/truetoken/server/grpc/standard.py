@@ -18,7 +18,7 @@ _WATCH_INTERVAL_S = 0.2
 
 
 def health_methods(models: ServedModels, stopping: asyncio.Event) -> dict[str, Method]:
-    """They report the engines' state, for the server as a whole ("") and for NlpService."""
+    """The health service's methods, for the server as a whole ("") and for NlpService."""
 
     def state_of(request: bytes) -> HealthCheckResponse:
         if parse_message(HealthCheckRequest, request).service not in ("", NLP_SERVICE):
@@ -32,7 +32,7 @@ def health_methods(models: ServedModels, stopping: asyncio.Event) -> dict[str, M
         yield state.SerializeToString()
 
     async def watch(request: bytes, metadata: Mapping[str, str]) -> AsyncGenerator[bytes, None]:
-        """Ends when the server stops, so that a watcher does not hold up the shutdown."""
+        """Streams the health status until the server stops, so as not to hold up the shutdown."""
         sent = None
         while True:
             is_last = stopping.is_set()

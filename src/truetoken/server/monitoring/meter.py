@@ -44,7 +44,7 @@ class _Progress:
 
 
 class _MeteredGeneration:
-    """Times are taken when a front end reads the deltas. Each sequence is finished exactly once."""
+    """Counts a call's deltas as the front end reads them. Each sequence finishes exactly once."""
 
     def __init__(
         self,

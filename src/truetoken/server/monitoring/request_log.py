@@ -44,7 +44,7 @@ _entry: ContextVar[LogEntry] = ContextVar("entry")
 
 
 def current_entry() -> LogEntry:
-    """That of the request being served; outside any, one that nobody reads."""
+    """The log entry of the request being served. Outside a request, a throwaway one."""
     return _entry.get(None) or LogEntry()
 
 
@@ -52,7 +52,7 @@ def current_entry() -> LogEntry:
 def logged_request(
     method: str, path: str, client: str, offered_id: str | None
 ) -> Iterator[LogEntry]:
-    """Logs the line on the way out. Each request must run in a task of its own."""
+    """Makes a request's log entry, and logs it on exit. Each request needs a task of its own."""
     is_sane = offered_id is not None and _SANE_ID.fullmatch(offered_id)
     entry = LogEntry(id=offered_id if offered_id and is_sane else secrets.token_hex(16))
     _entry.set(entry)

@@ -53,7 +53,7 @@ _HOSTED_ITEMS = (
 
 @dataclass
 class _Reply:
-    """The reasoning, text and calls of one reply are separate items, and make one message."""
+    """An assistant's message in the making: its reasoning, text and calls are separate items."""
 
     reasoning: str | None = None
     texts: list[str] = field(default_factory=list)
@@ -201,7 +201,7 @@ class ItemReader(ConversationReader):
 
 
 def _call_id(item: Json) -> str | None:
-    """Some calls have no `call_id`, and the output of a local shell's has it as its `id`."""
+    """The item's `call_id`, or else its `id`, as in the output of a local shell's call."""
     found = item.get("call_id") or item.get("id")
     return None if found is None else str(found)
 

@@ -41,7 +41,7 @@ def router(models: ServedModels, reader: BodyReader) -> APIRouter:
 
     @routes.post("/v1/responses/compact", include_in_schema=False)
     async def compact() -> Response:
-        """Otherwise its name would be taken for a response's id, and draw a 405."""
+        """Refuses compaction. Without this route, the path would match a response's id: a 405."""
         raise NotStoredError("This server does not compact conversations; see truncation.")
 
     @routes.get("/v1/responses/{response_id}")
@@ -64,7 +64,7 @@ def router(models: ServedModels, reader: BodyReader) -> APIRouter:
 
 
 class _NewTurn:
-    """One request: its history from the store, its call, and its own place in the store."""
+    """One request's turn: reads its history from the store, makes its call, and stores it."""
 
     def __init__(self, body: ResponsesRequest, service: Service, store: TurnStore) -> None:
         self.service, self._body, self._store, self._caller = service, body, store, CALLER.get()
@@ -130,7 +130,7 @@ class _NewTurn:
             yield item, where
 
     def _keep(self, name: str, output: list[Json], reply: bytes) -> bool:
-        """A stored turn is the list of its input items, and that of its output items."""
+        """Stores the turn's input items and output items. False if they are too large."""
         if not self._body.store:
             return True
         data = b"[%s,%s]" % (self._input, orjson.dumps(list(map(_without_logprobs, output))))

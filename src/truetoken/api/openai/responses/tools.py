@@ -24,7 +24,7 @@ _READ_KEYS = {
 
 
 class Origin(NamedTuple):
-    """What the caller calls a function that the model sees."""
+    """The caller's own name and type for a tool that the model sees as a function."""
 
     name: str
     namespace: str | None = None
@@ -180,7 +180,7 @@ def echoed_tools(given: list[Json]) -> list[Json]:
 
 
 def flat_name(item: Json, where: str) -> str:
-    """Of a tool or a call: models know no namespaces."""
+    """A tool's or a call's name with its namespace in front, since models know no namespaces."""
     name = text_field(item, "name", where)
     if not item.get("namespace"):
         return name

@@ -28,12 +28,15 @@ _ID_PREFIXES = {
 
 
 def response_of(item_id: str) -> str:
-    """An output item's id holds that of its response."""
+    """The id of the response to which an output item belongs."""
     return f"resp_{item_id.partition('_')[2].partition('_')[0]}"
 
 
 class ResponseWriter:
-    """`keep` gets the response's id, its output and its text, and says whether all is well."""
+    """Writes one response, as events or whole.
+
+    `keep` stores the response's id, output and text, and returns False if they are too large.
+    """
 
     def __init__(
         self, service: Service, defaults: Json, keep: Callable[[str, list[Json], bytes], bool]
@@ -76,7 +79,10 @@ class ResponseWriter:
         yield self.sign_of_life()
 
     def sign_of_life(self) -> Json:
-        """Codex's timer sees no comment, and strict clients refuse an unknown event."""
+        """Repeats `in_progress` to keep the stream alive.
+
+        Codex's timer sees no comment, and strict clients refuse an unknown event.
+        """
         return self._event("in_progress", response=self._response | {"output": []})
 
     def whole(self) -> bytes:

@@ -69,7 +69,7 @@ def gemma3(file: Translation) -> Config:
 
 
 def gemma4(file: Translation) -> Config:
-    """Its full layers have heads of their own size and number. Its norms are stored as they are."""
+    """Translates Gemma 4. Its full layers have heads of their own, and its norms are unchanged."""
     keys, layers, windows = file.keys, file.num_layers, file.windows(6)
     full_size, size = file.sizes()["head_dim"], keys.count("attention.key_length_swa")
     for key in ("attention.value_length_swa", "rope.dimension_count_swa"):

@@ -11,7 +11,7 @@ from truetoken.checkpoints.gguf.translation import (
     Translation,
 )
 
-_SIGMOID = 2  # of expert_gating_func
+_SIGMOID = 2  # a value of expert_gating_func
 _CONVOLUTION = {f"shortconv.{part}": f"conv.{part}" for part in ("in_proj", "conv", "out_proj")}
 _LAYER = {
     **LLAMA_LAYER,
@@ -72,7 +72,7 @@ def lfm3(file: Translation) -> Config:
 def _lfm(
     file: Translation, model_type: str, kinds: list[str], names: dict[str, str], **overrides: Any
 ) -> Config:
-    """A layer with no key heads is a convolution, and any other is what `kinds` says."""
+    """Translates an LFM. A layer with no key heads is a convolution, and `kinds` types the rest."""
     kv_heads = file.keys.per_layer("attention.head_count_kv", file.num_layers)
     config = file.decoder(
         model_type,

@@ -27,7 +27,7 @@ _FIRST_MISTRAL_WINDOW = 4096
 
 
 def llama(file: Translation) -> Config:
-    """The converter files Mistral under this name too."""
+    """Translates Llama, and Mistral, which the converter files under the same name."""
     if window := file.keys.count("attention.sliding_window", 0):
         return _like_llama(file, "mistral", sliding_window=window)
     file.keys.ignore("attention.layer_norm_epsilon")  # a stray key in some config.json files
@@ -71,7 +71,7 @@ def smollm3(file: Translation) -> Config:
 
 
 def mistral3(file: Translation) -> Config:
-    """Ministral 3, or with no growth of the queries Mistral Small 3."""
+    """Translates Ministral 3 or, if queries are not scaled by position, Mistral Small 3."""
     config = _like_llama(file, "ministral3", sliding_window=None)
     rope = config["rope_parameters"]
     rope["llama_4_scaling_beta"] = file.keys.number("attention.temperature_scale", 0)
@@ -103,7 +103,7 @@ def granite_moe(file: Translation) -> Config:
 
 
 def olmo2(file: Translation) -> Config:
-    """Olmo 3 is the one with windows."""
+    """Translates OLMo 2 or, if the file has sliding windows, Olmo 3."""
     bias, windows = file.has_attention_bias(), file.windows(4)
     config = file.decoder("olmo2", attention_bias=bias)
     norms = {

@@ -103,6 +103,6 @@ def qwen3_5_moe(file: Translation) -> Config:
 
 
 def _log_of_minus(rates: Floats) -> Floats:
-    """NumPy's log differs between instruction sets."""
+    """log(-rates), by `math`, since NumPy's log differs between instruction sets."""
     logs = [math.log(-rate) if rate < 0 else -math.inf for rate in rates.ravel().tolist()]
     return np.array(logs, np.float32)
