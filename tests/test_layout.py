@@ -10,18 +10,6 @@ from truetoken.models.families import FAMILIES
 
 PACKAGE = Path(__file__).parents[1] / "src" / "truetoken"
 
-# TEMPORARY: paths that are being rewritten. Delete this tuple once they pass.
-SKIPPED = (
-    *("__init__.py", "harness.py", "measure/", "library/", "reports/", "files/jobs/"),
-    *("files/writer.py", "files/reader.py", "files/tables.py", "files/formats.py"),
-    *("cli/score.py", "cli/classify.py", "cli/compare.py", "cli/run_batch.py", "cli/local.py"),
-    *("cli/chat.py", "cli/serve.py", "cli/services.py", "cli/comparison/"),
-    *("service/__init__.py", "service/service.py", "service/scoring.py", "service/arrays.py"),
-    *("service/continuations.py", "service/decisions.py", "service/pooling.py"),
-    *("api/loglikelihood.py", "api/playground.py", "api/systemone.py", "api/openai/decisions.py"),
-    "audit/reference.py",
-)
-
 # Names with one meaning, which each of several modules fills for itself.
 ROLES = {
     "logger": "a module's own logger",
@@ -39,9 +27,8 @@ def modules():
     """Each module's syntax tree, by its dotted name."""
     trees = {}
     for path in sorted(PACKAGE.rglob("*.py")):
-        if not path.relative_to(PACKAGE).as_posix().startswith(SKIPPED):
-            name = ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts)
-            trees[name.removesuffix(".__init__")] = ast.parse(path.read_bytes())
+        name = ".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts)
+        trees[name.removesuffix(".__init__")] = ast.parse(path.read_bytes())
     assert "truetoken.types" in trees
     return trees
 

@@ -14,7 +14,7 @@ from support.serving import COMMAND
 
 import truetoken
 from truetoken.cli.commands import COMMANDS
-from truetoken.library.arguments import GenerationOptions, ScoringOptions
+from truetoken.library.options import GenerationOptions, ScoringOptions
 
 PINNED = Path(__file__).with_name("public_surface.txt")
 

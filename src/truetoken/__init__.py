@@ -15,14 +15,17 @@ __version__ = "0.3.0"
 __all__ = [
     "LLM",
     "Classification",
+    "Comparison",
     "Completion",
     "GenerationError",
     "InvalidRequestError",
     "LoadError",
+    "ModelFit",
     "Ranked",
     "Score",
     "Token",
     "ToolCall",
+    "TopK",
     "TruetokenError",
     "TruetokenWarning",
     "Word",
@@ -34,16 +37,20 @@ _LAZY = {
     "LLM": "llm",
     "Classification": "classification",
     "Ranked": "embeddings",
+    "TopK": "llm",
+    **dict.fromkeys(("Comparison", "ModelFit"), "comparison"),
     **dict.fromkeys(("Completion", "Score", "Token", "ToolCall"), "results"),
     **dict.fromkeys(("Word", "WordScores"), "words"),
 }
 
 if TYPE_CHECKING:
     from truetoken.library.classification import Classification
+    from truetoken.library.comparison import Comparison, ModelFit
     from truetoken.library.embeddings import Ranked
     from truetoken.library.llm import LLM
     from truetoken.library.results import Completion, Score, Token, ToolCall
     from truetoken.library.words import Word, WordScores
+    from truetoken.measure.arrays import TopK
 else:
 
     def __getattr__(name):

@@ -87,6 +87,18 @@ class EngineConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ClusterConfig:
+    """Where the engines run. By default there is one, in this process."""
+
+    replicas: int | None = flag(None, Topic.ENGINE, "Run this many engines on Ray.", low=1)
+    ray_address: str | None = flag(None, Topic.ENGINE, "The Ray cluster for the replicas.")
+
+    @property
+    def has_replicas(self) -> bool:
+        return (self.replicas, self.ray_address) != (None, None)
+
+
+@dataclass(frozen=True, kw_only=True)
 class Limits:
     """The most that one call may bring or ask for."""
 

@@ -31,10 +31,18 @@ def _references(marked: str) -> Iterator[tuple[str, str, str]]:
         yield text, name, detail
 
 
-def plain(marked: str) -> str:
-    """The text for a log or a user, with each reference written out."""
+def plain(marked: str, *, flags: bool = True) -> str:
+    """The text with each reference written out. Without `flags`, settings are Python arguments."""
     return "".join(
-        text + (name if name.startswith("--") else detail + name)
+        text + ((name if flags else detail) if name.startswith("--") else detail + name)
+        for text, name, detail in _references(marked)
+    )
+
+
+def renamed(marked: str, names: Mapping[str, str | None]) -> str:
+    """The same text with these names in its references. One whose name is None is dropped."""
+    return "".join(
+        text + (option(own, detail) if (own := names.get(name, name)) else "")
         for text, name, detail in _references(marked)
     )
 
@@ -45,17 +53,11 @@ def field_names(names: Mapping[str, str | None], *, flags: bool = True) -> Itera
 
     None is an option that the front end lacks. Without `flags`, settings are Python arguments.
     """
-
-    def renamed(name: str, detail: str) -> str:
-        if name.startswith("--") and not flags:
-            return detail
-        return option(own, detail) if (own := names.get(name, name)) else ""
-
     try:
         yield
     except TruetokenError as error:
-        error.marked = "".join(text + renamed(*rest) for text, *rest in _references(error.marked))
-        error.args = (plain(error.marked),)
+        error.marked = renamed(error.marked, names)
+        error.args = (plain(error.marked, flags=flags),)
         if isinstance(error, InvalidRequestError) and error.param:
             error.param = names.get(error.param, error.param)
         raise
@@ -70,7 +72,14 @@ class TruetokenError(Exception):
 
 
 class TruetokenWarning(UserWarning):
-    """Something that was asked for was relaxed or left out. A reply lists these in `warnings`."""
+    """Something that was asked for was relaxed or left out. A reply lists these in `warnings`.
+
+    A `code` tells a program the kind of a warning about a scored text.
+    """
+
+    def __init__(self, message: str, code: str | None = None) -> None:
+        super().__init__(message)
+        self.code = code
 
 
 class UsageError(TruetokenError):

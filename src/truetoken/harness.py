@@ -4,16 +4,14 @@ Importing this module registers the model `truetoken`. `python -m truetoken.harn
 harness's command line with that done.
 """
 
+import warnings
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import cached_property
 from typing import Any
 
-from truetoken.chat.messages import Chat
-from truetoken.chat.template import ChatTemplate
-from truetoken.config import DEFAULT_MODEL, ServiceConfig
-from truetoken.errors import InvalidRequestError, MissingExtraError
-from truetoken.library.llm import LLM
+from truetoken import LLM, InvalidRequestError, TruetokenWarning
+from truetoken.config import DEFAULT_MODEL
+from truetoken.errors import MissingExtraError
 
 try:
     import lm_eval.models  # noqa: F401  (it lists its own models only while none is registered)
@@ -62,9 +60,11 @@ class TruetokenLM(LM):  # type: ignore[misc]
             # The harness's command line says cuda:0 whenever --device is left out.
             device = "cpu" if device in (None, "cuda:0") else device
             self.llm = LLM(settings.pop("model", pretrained), device=str(device), **settings)
-        self._service = self.llm._session.service
+        if self.llm.kind == "masked":
+            raise InvalidRequestError("a masked model gives no likelihoods that the tasks can use")
         self._max_gen_toks, self._add_bos_token = max_gen_toks, add_bos_token
-        self._prefix_token_id, self._think_end_token = prefix_token_id, think_end_token
+        self._start_token = "harness" if prefix_token_id is None else prefix_token_id
+        self._think_end_token = think_end_token
         self._template_kwargs = chat_template_args
 
     @property
@@ -83,18 +83,17 @@ class TruetokenLM(LM):  # type: ignore[misc]
         if isinstance(chat_template, str):
             message = "a template cannot be chosen by name; give its source as chat_template"
             raise InvalidRequestError(message, "chat_template")
-        return self._service.chat_template if chat_template else None
+        return self.llm.chat_template if chat_template else None
 
     def apply_chat_template(
         self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
     ) -> str:
-        chat = Chat(
-            messages=chat_history,
+        return self.llm.render_chat(
+            chat_history,
             add_generation_prompt=add_generation_prompt,
             continue_final_message=not add_generation_prompt,
-            template_kwargs=self._template_kwargs,
+            chat_template_kwargs=self._template_kwargs,
         )
-        return self._template.encode(chat).text
 
     def loglikelihood(self, requests: Sequence[Any]) -> list[tuple[float, bool]]:
         found: dict[tuple[str, str], tuple[float, bool]] = {}
@@ -104,19 +103,21 @@ class TruetokenLM(LM):  # type: ignore[misc]
             part = requests[start : start + _REQUESTS_AT_ONCE]
             for context, text in dict.fromkeys(request.args for request in part):
                 if text:
-                    first = None if context else self._prefix_token_id
+                    first = "harness" if context else self._start_token
                     calls[self._adds_special_tokens(context), first].setdefault(context, []).append(
                         text
                     )
                 else:
                     found[context, text] = 0.0, True
             for (adds, start_token), questions in calls.items():
-                rows = self.llm.score_choices(
-                    questions.items(),
-                    add_special_tokens=adds,
-                    start_token=start_token,
-                    truncate_prompt_tokens=-1,
-                )
+                with warnings.catch_warnings():  # a task chooses its own delimiter
+                    warnings.filterwarnings("ignore", ".*joined with no space", TruetokenWarning)
+                    rows = self.llm.score_choices(
+                        questions.items(),
+                        add_special_tokens=adds,
+                        start_token=start_token,
+                        truncate_prompt_tokens=-1,
+                    )
                 for context, scores in zip(questions, rows, strict=True):
                     for score in scores:
                         found[context, score.text] = result = score.logprob, score.is_greedy
@@ -128,7 +129,7 @@ class TruetokenLM(LM):  # type: ignore[misc]
         for start in range(0, len(requests), _DOCUMENTS_AT_ONCE):
             texts = [request.args[0] for request in requests[start : start + _DOCUMENTS_AT_ONCE]]
             scores = self.llm.score(
-                "", filter(None, texts), window=self.max_length, start_token=self._prefix_token_id
+                "", filter(None, texts), window=self.max_length, start_token=self._start_token
             )
             logprobs = {score.text: score.logprob for score in scores}
             for text in texts:
@@ -149,7 +150,7 @@ class TruetokenLM(LM):  # type: ignore[misc]
             if not options.pop("do_sample"):
                 options["temperature"] = 0
             options.setdefault("temperature", 1)
-            is_shared = not self._service.card.is_encoder_decoder
+            is_shared = self.llm.kind == "decoder"
             completions = self.llm.generate(
                 [requests[index].args[0] for index in indices],
                 max_tokens=most,
@@ -164,17 +165,9 @@ class TruetokenLM(LM):  # type: ignore[misc]
                 self.cache_hook.add_partial("generate_until", requests[index].args, text)
         return results
 
-    @cached_property
-    def _template(self) -> ChatTemplate:
-        if (source := self._service.chat_template) is None:
-            raise InvalidRequestError("this model has no chat template; give it a chat_template")
-        return ChatTemplate(
-            self._service.tokenizer, source, ServiceConfig(trust_special_tokens=True)
-        )
-
     def _adds_special_tokens(self, context: str) -> bool | None:
         """A rendered chat has its BOS already."""
-        bos = self._service.tokenizer.special_tokens.get("bos_token")
+        bos = self.llm.special_tokens.get("bos_token")
         return False if bos and context.startswith(bos) else self._add_bos_token
 
 

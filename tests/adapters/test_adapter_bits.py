@@ -80,7 +80,7 @@ def test_the_same_bits_in_a_batch_in_chunks_and_after_preemption(modules, alone,
 def test_the_cache_goes_by_content_and_not_by_name(llm, tmp_path):
     def cached_tokens(model):
         def total():
-            return model._session.run(lambda service: service.stats()).cached_tokens
+            return model._session.run(model._service.stats()).cached_tokens
 
         before = total()
         model.generate(TEXT * 2, max_tokens=1)

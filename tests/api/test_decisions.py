@@ -4,7 +4,7 @@ import math
 
 import pytest
 
-from truetoken.service.decisions import Answer, Question
+from truetoken.measure.decisions import Answer, Question
 
 SYSTEM_ONE, DECISIONS = "/v1/systemone", "/v1/decisions"
 STATE = "I was charged twice, and I am furious. Send my money back today."
@@ -18,20 +18,50 @@ def answers(server, **questions):
 
 
 def test_confidences_follow_their_formulas():
-    answer = Answer([0.1, 0.7, 0.2])
-    assert (answer.best, answer.expected_level) == (1, pytest.approx(1.1))
+    answer = Answer([0.1, 0.7, 0.2], 1)
+    assert answer.expected_level == pytest.approx(1.1)
     assert answer.choice_confidence == pytest.approx((3 * 0.7 - 1) / 2)
     assert answer.score_confidence == pytest.approx(1 - 0.3 / (2 / 3))
-    assert Answer([0.5, 0, 0.5]).score_confidence == Answer([0.25] * 4).choice_confidence == 0
+    assert Answer([0.5, 0, 0.5], 0).score_confidence == Answer([0.25] * 4, 0).choice_confidence == 0
 
 
 @pytest.mark.parametrize(
-    "names", [["a", "a b", 'a"', True, "true"], ["same"] * 11, ["a", "long " * 30]]
+    "names", [["a", "a b", 'a"', True, "true"], ["same"] * 11, ["a", "long " * 30], ["a", "b\nc"]]
 )
-def test_no_label_begins_another_and_each_name_is_shown(names):
+def test_names_that_cannot_be_labels_are_numbered_and_shown(names):
     question = Question("choice", "", names, [None] * len(names))
+    assert sorted(map(int, question.labels)) == list(range(len(names)))
     assert not any(a.startswith(b) for a, b in itertools.permutations(question.labels, 2))
-    assert all(json.dumps(name) in question.text for name in names)
+    assert all(
+        f"- {a}: {json.dumps(b)}" in question.text
+        for a, b in zip(question.labels, names, strict=True)
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "choices",
+    [
+        [{"value": name} for name in ("billing", "billing disputes", "shipping")],
+        [
+            {"value": "B", "description": "Money"},
+            {"value": "A", "description": "Parcels"},
+            {"value": "C"},
+        ],
+        [{"value": value} for value in (True, "true", "x" * 200)],
+    ],
+    ids=["names", "descriptions", "numbers"],
+)
+def test_the_order_of_choices_changes_no_probability(server, choices):
+    questions = [
+        {"type": "choice", "instructions": "Which team?", "choices": order}
+        for order in itertools.permutations(choices)
+    ]
+    first, *others = (
+        (x["choice"], {repr(p["value"]): p["probability"] for p in x["probabilities"]})
+        for x in server.reply(DECISIONS, input=STATE, questions=questions)["answers"]
+    )
+    assert others == [first] * 5
 
 
 @pytest.mark.slow

@@ -14,7 +14,6 @@ from truetoken.audit.client import AuditClient, AuditError
 from truetoken.audit.reference import Reference
 from truetoken.audit.run import run_audit
 from truetoken.config import EngineConfig, ServiceConfig
-from truetoken.library.session import Session
 
 pytestmark = pytest.mark.slow
 
@@ -29,8 +28,7 @@ def proxy(server):
 
 @pytest.fixture(scope="module")
 def run(proxy):
-    with closing(Session(EngineConfig(model=MODEL, threads=1), ServiceConfig())) as session:
-        reference = Reference(session)
+    with closing(Reference(EngineConfig(model=MODEL, threads=1), ServiceConfig())) as reference:
         scores = functools.cache(reference.scores)
         reference.scores = lambda context, ids: scores(tuple(context), tuple(ids))
 

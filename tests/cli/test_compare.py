@@ -15,11 +15,14 @@ from support.commands import run_here
 from support.serving import COMMAND, MODEL
 
 from truetoken import LLM, TruetokenError
-from truetoken.cli.comparison import text as texts
-from truetoken.cli.comparison.statistics import Histogram
 from truetoken.config import EngineConfig, ServiceConfig
 from truetoken.files.lines import open_source
+from truetoken.files.whole_text import WholeText
 from truetoken.library.session import Session
+from truetoken.measure import text_stream
+from truetoken.measure.start_token import TextStart
+from truetoken.measure.statistics import Histogram
+from truetoken.measure.windows import RollingWindows
 
 pytestmark = pytest.mark.slow
 
@@ -86,7 +89,7 @@ def test_b_can_have_settings_of_its_own(compare, model):
     report, _ = compare(model, model, "--b-quantization", "int8")
     assert 0 < report["kl_mean"] < 0.1
     assert report["b"]["name"] == f"{model} (quantization int8)"
-    with pytest.raises(TruetokenError, match="--b-dtype must be"):
+    with pytest.raises(TruetokenError, match=r"--b-dtype: .* not one of"):
         compare(model, model, "--b-dtype", "int3")
     with pytest.raises(TruetokenError, match=r"--stride must be .* 1 to 7"):
         compare(model, model, "--window", 8, "--stride", 8)
@@ -108,13 +111,18 @@ def test_other_tokenizers_are_compared_by_bits_per_byte(compare, model, tmp_path
 
 
 def test_a_text_has_the_same_tokens_in_pieces(monkeypatch):
-    monkeypatch.setattr(texts, "_PIECE_CHARS", 37)
+    monkeypatch.setattr(text_stream, "_PIECE_CHARS", 37)
     text = "It's 1234,  said\n\n  the cat… 猫 (twice) = x.\n" * 30
-    pieces = texts.Text(open_source("f", io.BytesIO(text.encode("utf-16")), None), None)
+    parts = WholeText(open_source("f", io.BytesIO(text.encode("utf-16")), None), None)
     with closing(Session(EngineConfig(model=MODEL, threads=1), ServiceConfig())) as session:
-        assert list(texts.token_ids(session, pieces)) == session.service.tokenizer.encode(text)
+        service, rolling = session.service(), RollingWindows(50, 20)
+        stream = text_stream.WindowStream(service, TextStart(0), rolling)
+        found = [
+            x for piece in (*text_stream.in_pieces(parts), None) for x in stream.windows(piece)
+        ]
+        assert found == list(rolling.over((0,), tuple(service.tokenizer.encode(text))))
     rows = open_source("f.csv", io.BytesIO(b"id,Text\n1,a\n2,\n3,b\n"), None)
-    assert list(texts.Text(rows, None)) == ["a\n\nb"]
+    assert "".join(WholeText(rows, None)) == "a\n\nb"
 
 
 def test_percentiles_of_few_values_and_of_zeros():

@@ -16,20 +16,12 @@ from support.serving import wait_until
 from support.tiny_encoders import tiny_encoder
 
 from truetoken import TruetokenError
-from truetoken.library.progress import Progress
+from truetoken.progress import Progress
 
 pytestmark = pytest.mark.slow
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
-RECORD_KEYS = [
-    "version",
-    "settings",
-    "num_rows",
-    "date",
-    "has_error_column",
-    "has_reversible_guard",
-    "separates_labels",
-]
+RECORD_KEYS = ["version", "settings", "num_rows", "date"]
 TEXTS = [f'{i} "é",\nx' + "y" * (i % 40) for i in range(700)]
 
 
@@ -283,7 +275,7 @@ def test_a_text_keeps_its_score_through_our_own_table(model, tmp_path, suffix, f
     table, again = tmp_path / f"scored{suffix}", tmp_path / "again.jsonl"
     run_here("score", source, "-o", table, "--model", model, *flags)
     header, first, *_ = table.read_text().replace("\t", ",").splitlines()
-    assert header == "text,'=note,logprob,token_count,perplexity,error"
+    assert header == "text,'=note,logprob,token_count,perplexity,start_token,error"
     assert first.startswith("'- app crashes,'- app crashes,")
     run_here("score", table, "-o", again, "--model", model, *flags)
     rows = read_lines(again)

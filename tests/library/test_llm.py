@@ -14,18 +14,18 @@ import numpy as np
 import pytest
 
 import truetoken
-from truetoken import LLM, GenerationError, InvalidRequestError, LoadError
-from truetoken.library import progress
+from truetoken import LLM, GenerationError, InvalidRequestError, LoadError, progress
 from truetoken.service import Limits
 
-pytestmark = pytest.mark.slow
+# The tiny model's tokens are bytes, and its texts are no words.
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*joined with no space")]
 
 ENDLESS = {"max_tokens": 10**6, "ignore_eos": True}
 HI = [{"role": "user", "content": "Hi"}]
 
 
 def stats(llm):
-    return llm._session.run(lambda service: service.stats())
+    return llm._session.run(llm._service.stats())
 
 
 def wait_until(condition):

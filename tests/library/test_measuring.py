@@ -12,7 +12,8 @@ from support.serving import MODEL
 
 from truetoken import LLM, InvalidRequestError
 
-pytestmark = pytest.mark.slow
+# The tiny model's tokens are bytes, and its texts are no words.
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*joined with no space")]
 
 TEXT = "Où  est\nle chat, 猫?"
 START = random_models.BOS_ID
@@ -138,7 +139,7 @@ def test_labels_get_the_shares_of_their_scores(llm):
     labels, prompt = ["yes ", "nope"], "{labels}? {text} {x}:"
 
     def logprobs(text):
-        scores = llm.score(f"yes, nope? {text} {{x}}:", [" yes", " nope"])
+        scores = llm.score(f"nope, yes? {text} {{x}}:", [" yes", " nope"])
         return np.array([score.logprob for score in scores])
 
     own = logprobs("{labels}")
@@ -176,7 +177,7 @@ def test_results_become_json_rows_and_harmless_html(llm):
         llm.score("a", [text], entropy=True, top_logprobs=1)[0],
         llm.generate("a", choice=[text]),
         llm.score_words(text, entropy=True),
-        llm.classify(text, ["<i>", "b"]),
+        llm.classify(text, ["<i>", "b"], prompt="{text}:"),
     ]
     for result in results:
         assert json.loads(result.to_json()) == result.to_dict()
@@ -193,17 +194,17 @@ def test_results_become_json_rows_and_harmless_html(llm):
     ("call", "words"),
     [
         (lambda m: m.score("a", ["b"], temperature=0), "temperature must"),
-        (lambda m: m.score("", ["b" * 400]), "With stride"),
+        (lambda m: m.score("", ["b" * 400]), "rolling windows with stride"),
         (lambda m: m.score("", ["b"], window=4, stride=4), "stride must be .* 1 to 3"),
         (lambda m: m.score("", ["b"], window=401), "window must"),
-        (lambda m: m.score("a", ["b"], start_token=2), "needs an empty context"),
+        (lambda m: m.score([{"role": "user", "content": ""}], ["b"], start_token=2), "messages"),
         (lambda m: m.score_words("a", start_token="ab"), "start_token must be one token"),
         (lambda m: m.score_words(["a", None]), "item 1: text must be a text"),
-        (lambda m: m.score_choices(["ab"]), "item 0: questions must be pairs"),
+        (lambda m: m.score_choices(["ab"]), "questions must be pairs"),
         (lambda m: m.score_choices([("a", ["b"]), ("a", [""])]), "item 1: .* is empty"),
         (lambda m: m.distributions(""), "prompt is empty"),
         (lambda m: m.distributions("a" * 401), "has 401 tokens"),
-        (lambda m: m.distributions(["a", "b"]), "one prompt"),
+        (lambda m: m.distributions(["a", ""]), "item 1: prompt is empty"),
         (lambda m: m.distributions([999]), "not a token id"),
         (lambda m: m.hidden_states("a", 3), "layers must be an integer from -3 to 2"),
         (lambda m: m.classify("a", ["x", "x "]), "two or more different"),

@@ -6,38 +6,43 @@ import threading
 import pytest
 
 from truetoken.errors import InvalidRequestError
+from truetoken.measure.start_token import TextStart
+from truetoken.measure.tokenizing import ContinuationTokenizer
 from truetoken.service import Chat, Options
-from truetoken.service.continuations import Splitter
 from truetoken.service.prompts import PromptReader
 
 ENDS_INSIDE_A_WORD = "It was a long day. " * 7000 + "The hous"
 
 
+def split(service, context, continuations, **rules):
+    return ContinuationTokenizer(service).tokenize(context, continuations, TextStart(0), **rules)
+
+
 @pytest.fixture
 def tokenised(monkeypatch):
     """The lengths of the texts that splitting tokenises, beside the context itself."""
-    sizes, encode = [], Splitter._encode
+    sizes, encode = [], ContinuationTokenizer._encode
     spy = lambda self, texts: sizes.extend(map(len, texts)) or encode(self, texts)  # noqa: E731
-    monkeypatch.setattr(Splitter, "_encode", spy)
+    monkeypatch.setattr(ContinuationTokenizer, "_encode", spy)
     return sizes
 
 
 def test_a_context_that_cannot_fit_is_refused_before_any_continuation(make_service, tokenised):
     service = make_service(context_len=8192)
     with pytest.raises(InvalidRequestError) as caught:
-        asyncio.run(service.split(ENDS_INSIDE_A_WORD, ["e"] * 8192, overflow="refuse"))
+        split(service, ENDS_INSIDE_A_WORD, ["e"] * 8192, overflow="refuse")
     assert (caught.value.param, caught.value.code) == ("context", "context_length_exceeded")
     assert not tokenised
 
 
 def test_a_continuation_that_merges_with_the_context_needs_only_its_end(make_service, tokenised):
-    asyncio.run(make_service().split(ENDS_INSIDE_A_WORD, [f"e {i}" for i in range(50)]))
+    split(make_service(), ENDS_INSIDE_A_WORD, [f"e {i}" for i in range(50)])
     assert max(tokenised) < 250
 
 
 def test_an_end_that_each_continuation_repeats_is_limited(make_service):
     with pytest.raises(InvalidRequestError, match="tokenised again for each"):
-        asyncio.run(make_service().split("a" + " " * 100_000, ["b"] * 8192))
+        split(make_service(), "a" + " " * 100_000, ["b"] * 8192)
 
 
 def test_a_huge_list_in_a_chat_is_refused_without_a_walk(make_service, prepare):
@@ -94,8 +99,7 @@ def test_an_echo_of_a_long_text_that_is_cut_has_its_offsets_in_the_whole(
 def test_a_long_context_that_will_be_cut_keeps_its_end(make_service):
     service, context = make_service(), " ".join(map(str, range(50_000)))
     whole, short = (
-        asyncio.run(service.split(context, [" a"], overflow=overflow))
-        for overflow in ("keep", "shorten")
+        split(service, context, [" a"], overflow=overflow) for overflow in ("keep", "shorten")
     )
     count = service.card.context_len
     assert count < len(short.context) < len(whole.context)

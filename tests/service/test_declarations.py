@@ -2,16 +2,18 @@
 
 import asyncio
 import inspect
+from collections.abc import Iterable
 from dataclasses import fields, replace
 from typing import get_args
 
 import pytest
 
 from truetoken import LLM
-from truetoken.config import EngineConfig, ServiceConfig
+from truetoken.config import ClusterConfig, EngineConfig, ServiceConfig
 from truetoken.errors import InvalidRequestError
-from truetoken.library.arguments import GenerationOptions
-from truetoken.service import Options, Structured, checks
+from truetoken.library.options import GenerationOptions
+from truetoken.library.settings import read_settings
+from truetoken.service import Options, Structured
 from truetoken.service.options import DECLARED
 from truetoken.types import LengthPenalty
 
@@ -32,9 +34,8 @@ SAMPLES = {
 }
 NOT_IN_THE_LIBRARY = {
     *("n", "logprobs", "structured"),  # under other names
-    *("best_of", "echo", "prompt_logprobs", "prompt_logprobs_start", "logprob_token_ids"),
-    *("logprobs_mode", "repetition_penalty_scope", "length_penalty", "mean_gen_len", "cache_salt"),
-    "auto_truncation",
+    *("best_of", "echo", "prompt_logprobs", "prompt_logprobs_start"),
+    *("repetition_penalty_scope", "length_penalty", "cache_salt", "auto_truncation"),
 }
 
 
@@ -65,20 +66,24 @@ def test_every_option_changes_the_prepared_call_and_refuses_nonsense(service, na
 def test_the_library_offers_each_option_with_its_declared_type():
     offered = GenerationOptions.__annotations__
     for name in DECLARED.keys() - NOT_IN_THE_LIBRARY:
-        assert offered[name] == DECLARED[name].type, name
+        declared = DECLARED[name].type
+        for_each_prompt = Iterable[declared] if name in ("seed", "max_tokens") else declared
+        assert offered[name] == declared | for_each_prompt, name
 
 
 def test_the_librarys_arguments_are_settings_with_their_defaults():
-    declared = {f.name: f.default for kind in (EngineConfig, ServiceConfig) for f in fields(kind)}
-    declared["override_generation_config"] = None  # the setting's own is a new dict
+    kinds = (EngineConfig, ServiceConfig, ClusterConfig)
+    declared = {f.name: f.default for kind in kinds for f in fields(kind)}
+    for name in ("override_generation_config", "default_chat_template_kwargs"):
+        declared[name] = None  # the setting's own is a new dict
     for name, parameter in inspect.signature(LLM).parameters.items():
         assert name == "progress" or parameter.default == declared[name], name
 
 
 def test_settings_are_checked_by_their_types(tmp_path):
     given = {"model": tmp_path, "kv_cache_memory": "512MiB", "dtype": "auto", "threads": None}
-    assert checks.engine_config(given) == EngineConfig(model=str(tmp_path), kv_cache_memory=2**29)
+    assert read_settings(given)[0] == EngineConfig(model=str(tmp_path), kv_cache_memory=2**29)
     wrong = {"kv_cache_memory": "a lot", "backend": "x", "threads": 0, "speculation": 1, "model": 3}
     for name, value in wrong.items():
         with pytest.raises(InvalidRequestError, match=f"^{name}"):
-            checks.engine_config({name: value})
+            read_settings({name: value})

@@ -7,6 +7,7 @@ import tokenizers
 from support.scripted import shared_tokenizer
 
 from truetoken.errors import InvalidRequestError
+from truetoken.measure.continuations import Scorer, ScoringRules
 from truetoken.service import Chat, Limits, Options, ServiceConfig
 from truetoken.text.tokenizer import Tokenizer
 from truetoken.types import Delta, Finish, OutputToken, Sampling
@@ -44,13 +45,9 @@ def test_every_other_cut_of_a_text_keeps_its_bos_and_ids_stay_as_given(make_serv
     service, ids = make_service(tokenizer), tokenizer.encode(TEXT)
     assert prepare(service, TEXT, mean_gen_len=61).prompts[0].ids == (1, *ids[-2:])
     assert prepare(service, ids, truncate_prompt_tokens=3).prompts[0].ids == tuple(ids[-3:])
-    service = make_service(tokenizer, engine=Endless())
-
-    async def scored():
-        split = await service.split(TEXT, [[9]])
-        return await service.score(split, Options(truncate_prompt_tokens=3))
-
-    assert asyncio.run(scored()).call.prepared.requests[0].prompt_ids == (1, *ids[-2:], 9)
+    scorer = Scorer(service, ScoringRules(options=Options(truncate_prompt_tokens=3)))
+    [planned] = asyncio.run(scorer.plan(TEXT, [[9]])).texts
+    assert list(planned.sequences()) == [((1, *ids[-2:]), (9,))]
 
 
 def test_a_cut_that_leaves_none_of_the_text_is_refused(make_service, prepare):
@@ -64,8 +61,8 @@ def test_a_token_that_the_embedding_lacks_is_the_callers_mistake(make_service, p
     attempts = {
         "prompt": lambda: prepare(service, rare),
         "messages": lambda: prepare(service, Chat(messages=[{"role": "user", "content": rare}])),
-        "context": lambda: asyncio.run(service.split(rare, ["."])),
-        "continuations": lambda: asyncio.run(service.split(".", [rare])),
+        "context": lambda: asyncio.run(Scorer(service, ScoringRules()).plan(rare, ["."])),
+        "continuations": lambda: asyncio.run(Scorer(service, ScoringRules()).plan(".", [rare])),
     }
     for param, attempt in attempts.items():
         with pytest.raises(InvalidRequestError, match=f"^{param} holds the token .*40000"):

@@ -1,24 +1,29 @@
-"""POST /v1/loglikelihood: how likely each of several continuations is."""
+"""POST /v1/loglikelihood: how likely each of several continuations is, and its words and tokens."""
 
-from collections.abc import Callable, Mapping
-from typing import Any, ClassVar
+from collections.abc import Mapping, Sequence
+from typing import Any, ClassVar, Literal
 
 import orjson
 from fastapi import APIRouter, Request, Response
-from pydantic import ConfigDict, Field, SkipValidation
+from pydantic import ConfigDict, Field, SkipValidation, StrictBool, StrictInt, StrictStr
 
-from truetoken.api.common.body import BodyReader, Integer, Objects, Salt
+from truetoken.api.common.body import BodyReader, Integer, Number, Objects, Salt
 from truetoken.api.common.fields import ChatFields, TokenIds
 from truetoken.api.common.logprobs import FLOOR, chat_logprobs
 from truetoken.api.common.openapi import takes
-from truetoken.api.common.replies import json_response, render_reply, warnings_of, whole_choices
+from truetoken.api.common.replies import json_response, render_reply
 from truetoken.errors import InvalidRequestError
+from truetoken.measure import units
+from truetoken.measure.continuations import Likelihood, Scorer, ScoringPlan, ScoringRules
+from truetoken.measure.offsets import token_ranges
+from truetoken.measure.words import WordLayout, WordScorer, word_logprobs
 from truetoken.service import (
-    Likelihood,
     Options,
     PromptInput,
     ServedModels,
+    Service,
     can_chat,
+    can_fill_masks,
     can_generate,
     field_names,
 )
@@ -38,7 +43,6 @@ class LoglikelihoodRequest(ChatFields):
         "stream": (False,),
         "n": (1,),
         "max_tokens": (0,),
-        "temperature": (1,),
         "logit_bias": ({},),
         "logprobs": (True,),
         "logprobs_mode": ("raw_logprobs",),
@@ -57,13 +61,29 @@ class LoglikelihoodRequest(ChatFields):
     truncate_prompt_tokens: Integer | None = Field(
         None, description="Keeps the context's last tokens; -1 keeps as many as fit."
     )
+    start_token: StrictStr | StrictInt | StrictBool | None = Field(
+        None, description="What the text follows: a token's text or id, or false for none."
+    )
+    temperature: Number | None = Field(None, description="Divides the logits.")
+    entropy: bool | None = Field(None, description="Of the distribution behind each token.")
+    window: Integer | None = Field(None, description="Scores any length, in windows of this size.")
+    stride: Integer | None = Field(None, description="The tokens by which a window moves on.")
+    by: Literal["word", "token"] | None = Field(
+        None, description="Scores any length, in windows that overlap by half. `word` adds `words`."
+    )
+    spans: SkipValidation[list[list[tuple[int, int] | str] | None] | None] = Field(
+        None, description="For each continuation, its words: pairs of offsets, or pieces of it."
+    )
+    correct_spaces: bool | None = Field(None, description="A word pays for the space after it.")
+    within_word: bool | None = Field(None, description="A masked model also masks the word's rest.")
     cache_salt: Salt = None
 
     def source(self) -> PromptInput:
         if self.messages is not None and self.context is None:
             return self.chat(self.messages, self.tools)
         if self.context is None or self.messages is not None:
-            raise InvalidRequestError("give either context or messages", "context")
+            message = 'give either context, which may be "", or messages'
+            raise InvalidRequestError(message, "context")
         if not isinstance(self.context, str | list):
             raise InvalidRequestError("context must be a text or a list of token ids", "context")
         for name in ("tools", *ChatFields.model_fields):
@@ -71,13 +91,36 @@ class LoglikelihoodRequest(ChatFields):
                 raise InvalidRequestError(f"{name} needs messages, not context", name)
         return self.context
 
-    def options(self) -> Options:
-        return Options(
-            logprobs=self.top_logprobs,
-            logprob_token_ids=self.logprob_token_ids,
-            truncate_prompt_tokens=self.truncate_prompt_tokens,
-            cache_salt=self.cache_salt,
+    def rules(self) -> ScoringRules:
+        for name in ("spans", "correct_spaces"):
+            if getattr(self, name) not in (None, False) and self.by != "word":
+                raise InvalidRequestError(f'{name} needs by: "word"', name)
+        return ScoringRules(
+            options=Options(
+                logprobs=self.top_logprobs,
+                logprob_token_ids=self.logprob_token_ids,
+                entropy=self.entropy,
+                temperature=self.temperature,
+                add_special_tokens=self.add_special_tokens,
+                truncate_prompt_tokens=self.truncate_prompt_tokens,
+                cache_salt=self.cache_salt,
+            ),
+            tokenize_apart=self.tokenize_apart,
+            start_token=self.start_token,
+            window=self.window,
+            stride=self.stride,
+            within_word=self.within_word,
+            is_itemized=self.by is not None,
         )
+
+    async def layouts(self, words: WordScorer, plan: ScoringPlan) -> list[WordLayout]:
+        """Each continuation's, if words were asked for."""
+        if self.by != "word":
+            return []
+        spans = [None] * len(plan.texts) if self.spans is None else self.spans
+        if not (isinstance(spans, list) and len(spans) == len(plan.texts)):
+            raise InvalidRequestError("spans must have one list for each continuation", "spans")
+        return await words.layouts(plan.texts, spans)
 
 
 def router(models: ServedModels, reader: BodyReader) -> APIRouter:
@@ -87,60 +130,102 @@ def router(models: ServedModels, reader: BodyReader) -> APIRouter:
     async def loglikelihood(request: Request) -> Response:
         """Scores each continuation of one context, which is read once."""
         body = await reader.read(request, LoglikelihoodRequest)
-        service = models.resolve(body.model, can_chat if body.messages else can_generate)
-        token_texts, token_bytes = service.chat_token_texts, service.tokenizer.token_bytes
-        split = await service.split(
-            body.source(),
-            body.continuations,
-            add_special_tokens=body.add_special_tokens,
-            overflow="refuse" if body.truncate_prompt_tokens is None else "shorten",
-            apart=bool(body.tokenize_apart),
-        )
+        task = can_chat if body.messages else can_fill_masks if body.within_word else can_generate
+        service = models.resolve(body.model, task)
         with field_names({"logprobs": "top_logprobs"}):
-            scoring = await service.score(split, body.options())
-        choices = await whole_choices(request, scoring.call)
-        k, usage = scoring.call.prepared.options.logprobs, scoring.usage
+            scorer = Scorer(service, body.rules())
+        words = WordScorer(scorer, body.correct_spaces)
+        plan = await scorer.plan(body.source(), body.continuations)
+        if not plan.texts:
+            raise InvalidRequestError("continuations must not be empty", "continuations")
+        layouts = await body.layouts(words, plan)
+        [results], usage = await scorer.score_at_once([plan])
+        shifts = [await words.shifts(text) for text in plan.texts] if layouts else []
+        k, start_id = scorer.options.logprobs, plan.start_id
+        of_spans = next((layout.warnings for layout in layouts if layout.warnings), ())
+        warnings = [*body.warnings, *map(str, plan.warnings + of_spans)]
+
+        def item(index: int, result: Likelihood) -> dict[str, Any]:
+            found = {"index": index, **_totals(result), "tokens": _tokens(service, result, k)}
+            if layouts:
+                logprobs = word_logprobs(layouts[index], result, shifts[index])
+                found["words"] = _words(layouts[index], result, logprobs)
+            return found | ({"unscored": result.unscored} if result.unscored else {})
 
         def render() -> Response:
-            items = (
-                _item(index, result, k, token_texts, token_bytes)
-                | ({"unscored": split.unscored[index]} if split.unscored[index] else {})
-                for index, result in enumerate(scoring.likelihoods(choices))
-            )
+            start = {} if start_id is None else {"start_token": service.chat_token_texts[start_id]}
             return json_response(
                 {
                     "object": "list",
                     "model": service.model_names[0],
                     "system_fingerprint": service.card.fingerprint,
-                    "data": [orjson.Fragment(orjson.dumps(item)) for item in items],
+                    **start,
+                    **({"pseudo_loglikelihood": True} if scorer.is_masked else {}),
+                    "data": [orjson.Fragment(orjson.dumps(item(*x))) for x in enumerate(results)],
                     "usage": {
                         "prompt_tokens": usage.prompt_tokens,
                         "completion_tokens": 0,
                         "total_tokens": usage.prompt_tokens,
                         "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
                     },
-                    **warnings_of(body, scoring.call.prepared),
+                    **({"warnings": warnings} if warnings else {}),
                 }
             )
 
-        return await render_reply(sum(map(len, split.continuations)) * (1 + (k or 0)), render)
+        width = 1 + (k or 0) + len(scorer.options.logprob_token_ids or ())
+        return await render_reply(width * sum(len(result.ids) for result in results), render)
 
     return routes
 
 
-def _item(
-    index: int,
-    result: Likelihood,
-    k: int | None,
-    token_texts: Mapping[int, str],
-    token_bytes: Callable[[int], bytes],
-) -> dict[str, Any]:
-    tokens = [OutputToken(i, token_bytes(i), 0, score) for i, score in zip(*result, strict=True)]
-    entries = chat_logprobs(tokens, k or 0, token_texts, token_bytes)["content"]
-    for entry, token_id, score in zip(entries, *result, strict=True):
-        entry.update(id=token_id, rank=score.rank)
+def _totals(result: Likelihood) -> dict[str, Any]:
+    logprob, size = result.logprob, units.scored_bytes(result.text, result.unscored)
+    return {
+        "logprob": _sum_for_json(logprob),
+        "is_greedy": result.is_greedy,
+        "perplexity": units.finite(units.perplexity(logprob, len(result.ids))),
+        "bits_per_byte": units.finite(units.bits_per_byte(logprob, size)),
+    }
+
+
+def _sum_for_json(logprob: float) -> float | None:
+    """A long text's sum may truly lie below the floor, which stands only for minus infinity."""
+    return FLOOR if logprob == float("-inf") else units.finite(logprob)
+
+
+def _tokens(service: Service, result: Likelihood, k: int | None) -> list[dict[str, Any]]:
+    token_bytes, pairs = service.tokenizer.token_bytes, zip(result.ids, result.scores, strict=True)
+    tokens = [OutputToken(i, token_bytes(i), 0, score) for i, score in pairs]
+    logprobs = chat_logprobs(tokens, k or 0, service.chat_token_texts, token_bytes)
+    entries: list[dict[str, Any]] = logprobs["content"]
+    ranges = token_ranges(service.tokenizer, result.text, result.ids)
+    for index, (entry, score) in enumerate(zip(entries, result.scores, strict=True)):
+        entry.update(id=result.ids[index], rank=score.rank)
+        entry["surprisal"] = units.finite(units.surprisal(score.logprob))
+        entry["start"], entry["end"] = ranges[index]
+        entry["context_tokens"] = result.context_lengths[index]
+        if score.entropy is not None:
+            entry["entropy"] = score.entropy
         if k is None and not score.listed:
             del entry["top_logprobs"]
-    # A long text's sum may truly lie below the floor, which stands only for minus infinity.
-    logprob = FLOOR if result.logprob == float("-inf") else result.logprob
-    return {"index": index, "logprob": logprob, "is_greedy": result.is_greedy, "tokens": entries}
+    return entries
+
+
+def _words(
+    layout: WordLayout, result: Likelihood, logprobs: Sequence[float]
+) -> list[dict[str, Any]]:
+    entries = []
+    for (start, end, tokens, is_scored), logprob in zip(layout.words, logprobs, strict=True):
+        entry = {
+            "word": result.text[start:end],
+            "start": start,
+            "end": end,
+            "logprob": _sum_for_json(logprob),
+            "surprisal": units.finite(units.surprisal(logprob)),
+            "first_token": tokens.start,
+            "tokens": len(tokens),
+            "context_tokens": result.context_lengths[tokens.start] if is_scored else None,
+        }
+        entropy = result.scores[tokens.start].entropy if is_scored else None
+        entries.append(entry | ({} if entropy is None else {"entropy": entropy}))
+    return entries

@@ -12,8 +12,7 @@ from truetoken.api.common.errors import RouterWithErrors, message_of, status_of
 from truetoken.api.common.openapi import takes
 from truetoken.api.common.replies import json_response
 from truetoken.errors import InvalidRequestError
-from truetoken.service import ServedModels
-from truetoken.service.decisions import (
+from truetoken.measure.decisions import (
     MAX_CHOICES,
     MAX_LEVELS,
     MAX_QUESTIONS,
@@ -21,6 +20,7 @@ from truetoken.service.decisions import (
     Question,
     decide,
 )
+from truetoken.service import ServedModels
 
 _DEFAULT_NAME = "jev-latest"  # what its clients send unless they are told a model
 _ERROR_TYPES = {

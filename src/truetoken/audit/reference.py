@@ -4,30 +4,36 @@ from collections.abc import Sequence
 from functools import cached_property
 
 from truetoken.audit.replies import AuditRequest
+from truetoken.config import EngineConfig, ServiceConfig
 from truetoken.library.session import Session
-from truetoken.service import Chat, Options, Service, TokenizedContinuations
+from truetoken.measure.continuations import Scorer, ScoringRules
+from truetoken.service import Chat, Options
 from truetoken.types import TokenScore
 
 _NUM_TOP = 64  # far more than is asked of the server, so that its alternatives are among them
 
 
 class Reference:
-    def __init__(self, session: Session) -> None:
-        self._session = session
-        self.card, self.tokenizer = session.service.card, session.service.tokenizer
+    """A model in this process, which must be closed."""
+
+    def __init__(self, engine: EngineConfig, config: ServiceConfig) -> None:
+        self._session = Session(engine, config)
+        self._service = self._session.service()
+        self.card, self.tokenizer = self._service.card, self._service.tokenizer
+
+    def close(self) -> None:
+        self._session.close()
 
     def prompt_ids(self, request: AuditRequest) -> tuple[int, ...]:
         """Raises InvalidRequestError if the checkpoint cannot render the request's messages."""
         source = request.body.get("prompt") or Chat(messages=request.body["messages"])
-        return self._session.run(lambda service: service.tokenize(source)).ids
+        return self._session.run(self._service.tokenize(source)).ids
 
-    def scores(self, context: Sequence[int], ids: Sequence[int]) -> tuple[TokenScore, ...]:
-        async def score(service: Service) -> tuple[TokenScore, ...]:
-            split = TokenizedContinuations(tuple(context), (tuple(ids),))
-            (result,) = await (await service.score(split, Options(logprobs=_NUM_TOP))).whole()
-            return result.scores
-
-        return self._session.run(score) if ids else ()
+    def scores(self, context: Sequence[int], ids: Sequence[int]) -> Sequence[TokenScore]:
+        if not ids:
+            return ()
+        plan = self._session.run(self._scorer.plan(context, [ids]))
+        return self._session.run(self._scorer.score(plan))[0].scores
 
     def ids_of(self, data: bytes) -> list[int]:
         """The tokens with these bytes. Most have one, but a byte may also have a fallback token."""
@@ -39,12 +45,15 @@ class Reference:
 
     def continuation_ids(self, context: Sequence[int], text: str) -> list[int]:
         """How the tokenizer would write `text` there."""
-        split = self._session.run(lambda service: service.split(list(context), [text]))
-        return list(split.continuations[0])
+        return list(self._session.run(self._scorer.plan(context, [text])).texts[0].ids)
 
     def is_special(self, data: bytes) -> bool:
         """Such a token's text is left out of a reply's, and some servers leave its entry empty."""
         return not data or any(map(self.tokenizer.is_special, self.ids_of(data)))
+
+    @cached_property
+    def _scorer(self) -> Scorer:
+        return Scorer(self._service, ScoringRules(options=Options(logprobs=_NUM_TOP)))
 
     @cached_property
     def _ids_by_bytes(self) -> dict[bytes, list[int]]:

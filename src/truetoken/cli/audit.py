@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from truetoken.cli.flags import Only
-from truetoken.cli.local import open_session
+from truetoken.cli.local import quiet_loading
 from truetoken.config import MODEL_FLAGS, EngineConfig, ServiceConfig
 from truetoken.errors import TruetokenError
 from truetoken.settings import REQUIRED, Topic, flag
@@ -78,8 +78,9 @@ def audit(
             findings = []
             # The probes are short, and a small cache is enough for them.
             engine = replace(engine, model=reference, max_cache_tokens=4096)
-            with closing(open_session(engine, config)) as session:
-                ours = Reference(session)
+            with quiet_loading():
+                ours = Reference(engine, config)
+            with closing(ours):
                 print(f"Auditing {model!r} at {client.url}, against {reference}\n")
                 for finding in run.run_audit(client, ours, model, flags.tolerance):
                     findings.append(finding)

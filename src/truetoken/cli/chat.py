@@ -4,21 +4,20 @@ import io
 import re
 import select
 import sys
-from contextlib import AbstractContextManager, closing, suppress
+import warnings
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from truetoken.cli import INTERRUPTED
 from truetoken.cli.flags import Only
-from truetoken.cli.local import OneModelConfig, open_session
+from truetoken.cli.local import OneModelConfig, open_llm
 from truetoken.config import ServiceConfig
-from truetoken.errors import InvalidRequestError, field_names
-from truetoken.service import Chat, Options
+from truetoken.errors import InvalidRequestError, TruetokenWarning, field_names
 from truetoken.settings import Topic, flag
-from truetoken.types import Finish
 
 if TYPE_CHECKING:
-    from truetoken.library.session import Session
+    from truetoken import LLM
 
 _HELP = """\
 /clear  start again      /undo  take back the last turn      /exit  leave (or Ctrl-D)
@@ -28,10 +27,6 @@ _COMMAND = re.compile(r"/[\w?-]+(?: .*)?")  # one line; a path such as /usr/bin 
 _BLOCK = '"""'
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a model's text must not steer a terminal
 _PASTE_GAP_S = 0.02
-_CUT_SHORT = {
-    Finish.MAX_TOKENS: "The reply reached --max-tokens.",
-    Finish.TOKEN_LIMIT: "The model's context is full.",
-}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,20 +43,15 @@ def chat(
     config: Annotated[ServiceConfig, Only(Topic.CHAT, "seed", "override_generation_config")],
 ) -> None:
     """Talk with a model in the terminal. From a pipe, each line is one message."""
-    options = Options(
-        temperature=flags.temperature,
-        top_p=flags.top_p,
-        max_tokens=flags.max_tokens,
-        seed=config.seed,
-    )
+    options = {name: vars(flags)[name] for name in ("temperature", "top_p", "max_tokens")}
     for stream in (sys.stdin, sys.stdout):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="replace")
-    with closing(open_session(engine, config)) as session:
-        conversation = Conversation(session, options, flags.system)
+    with open_llm(engine, config) as llm:
+        conversation = Conversation(llm, options | {"seed": config.seed}, flags.system)
         conversation.check()
         if sys.stdin.isatty():
-            _converse(conversation, session.service.card.name)
+            _converse(conversation, engine.model)
             return
         with suppress(EOFError), _in_command_terms():
             while conversation.take(_read_message("", "")):
@@ -69,15 +59,18 @@ def chat(
 
 
 class Conversation:
-    def __init__(self, session: "Session", options: Options, system: str | None) -> None:
-        self._session, self._options = session, options
+    """The turns so far, and what the next message does to them."""
+
+    def __init__(self, llm: "LLM", options: dict[str, Any], system: str | None) -> None:
+        self._llm, self._options = llm, options
+        self._num_left_out = 0  # of the turns' tokens, in the last prompt
         self._system = [] if system is None else [{"role": "system", "content": system}]
         self._turns: list[dict[str, str]] = []  # a user's, then the reply to it
 
     def check(self) -> None:
         """A model with no template, or a bad option, fails before anybody has typed."""
-        with _in_command_terms():
-            self._session.run(lambda service: service.prepare([self._chat("Hi", 0)], self._options))
+        with _in_command_terms(), warnings.catch_warnings(action="ignore"):
+            self._llm.stream([*self._system, _user("Hi")], **self._options).close()
 
     def take(self, message: str) -> bool:
         """Acts on one message or command. False ends the conversation."""
@@ -103,38 +96,46 @@ class Conversation:
         return True
 
     def _reply(self, message: str) -> None:
-        start = self._first_turn_that_fits(message)
-        pieces, finish = [], None
-        warnings: list[str] = []
-        parts = self._session.stream(self._chat(message, start), self._options, Options(), warnings)
+        llm, messages = self._llm, [*self._system, *self._turns, _user(message)]
+        # The reply gets room for up to a quarter of the context, but never at the message's cost.
+        room = min(self._options["max_tokens"] or llm.max_model_len, llm.max_model_len // 4)
+        with warnings.catch_warnings(
+            record=True, action="always", category=TruetokenWarning
+        ) as said:
+            alone = [*self._system, _user(message)]
+            whole_length, length_alone = map(len, llm.tokenize([messages, alone]))
+            fits = length_alone + room <= llm.max_model_len
+            cut: dict[str, Any] = {"mean_gen_len": room if fits else None}
+            parts = llm.stream(messages if fits else alone, **self._options | cut)
+        reply, num_tokens, is_thinking = "", 0, False
         try:
-            for warning in warnings:
-                _tell(f"warning: {warning}")
-            if start:
-                _tell("The oldest turns were left out, to fit the model's context.")
+            for text in dict.fromkeys(str(warning.message) for warning in said):
+                _tell(f"warning: {text}")
             for part in parts:
-                pieces.append(part.content)  # the history holds no reasoning
-                finish = part.finish
-                print(_CONTROLS.sub("", part.text), end="", flush=True)
+                self._note_left_out(whole_length - part.prompt_tokens)
+                shown = "<think>\n" * bool(part.reasoning and not is_thinking) + part.reasoning
+                is_thinking = is_thinking or bool(part.reasoning)
+                if is_thinking and part.text:
+                    shown, is_thinking = shown + "\n</think>\n\n", False
+                reply += part.text  # the history holds no reasoning
+                num_tokens += len(part.tokens)
+                print(_CONTROLS.sub("", shown + part.text), end="", flush=True)
         finally:  # a reply that Ctrl-C stopped stays in the history as far as it was seen
             parts.close()
-            reply = {"role": "assistant", "content": "".join(pieces)}
-            self._turns = [*self._turns[start:], {"role": "user", "content": message}, reply]
+            self._turns += [_user(message), {"role": "assistant", "content": reply}]
             print(flush=True)
-        if finish in _CUT_SHORT:
-            _tell(_CUT_SHORT[finish])
+        if part.finish_reason == "length":
+            is_full = part.prompt_tokens + num_tokens >= llm.max_model_len
+            _tell("The model's context is full." if is_full else "The reply reached --max-tokens.")
 
-    def _first_turn_that_fits(self, message: str) -> int:
-        """Leaves room for the reply, up to a quarter of the context."""
-        context_len = self._session.service.card.context_len
-        room = min(self._options.max_tokens or context_len, context_len // 4)
-        chat, options = self._chat(message, 0), Options(mean_gen_len=room)
-        prepared = self._session.run(lambda service: service.prepare([chat], options))
-        return prepared.prompts[0].dropped_messages
+    def _note_left_out(self, num_tokens: int) -> None:
+        if num_tokens > self._num_left_out:
+            _tell("The oldest turns were left out, to fit the model's context.")
+        self._num_left_out = num_tokens
 
-    def _chat(self, message: str, start: int) -> Chat:
-        latest = {"role": "user", "content": message}
-        return Chat(messages=[*self._system, *self._turns[start:], latest])
+
+def _user(text: str) -> dict[str, str]:
+    return {"role": "user", "content": text}
 
 
 def _converse(conversation: Conversation, model: str) -> None:

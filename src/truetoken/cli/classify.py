@@ -1,27 +1,32 @@
 """`truetoken classify`."""
 
 import hashlib
-from contextlib import closing
+import sys
+from collections import Counter
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from truetoken.cli.flags import Only
-from truetoken.cli.local import OneModelConfig, open_session, unescape
+from truetoken.cli.local import JOB_CACHE_TOKENS, OneModelConfig, StartFlag, open_llm, unescape
+from truetoken.config import ClusterConfig, ServiceConfig
 from truetoken.errors import UsageError, field_names
 from truetoken.files.jobs.columns import FileFlags, open_rows
-from truetoken.files.jobs.run import CACHE_TOKENS, ROWS_IN_FLIGHT
+from truetoken.files.jobs.record import PROMPT_OF_0_2_0
 from truetoken.files.opening import open_input
 from truetoken.files.reader import Row
-from truetoken.library.classification import DEFAULT_PROMPT, Classifier
-from truetoken.service import Likelihood, Service, ServiceConfig
 from truetoken.settings import Topic, flag
 
-_FLAGS = {"labels": "the labels", "prompt": "the prompt", "truncate_prompt_tokens": None}
+if TYPE_CHECKING:
+    from truetoken import Classification
+
+_FLAGS = {"labels": "the labels", "prompt": "the prompt", "start_token": "--start-token"}
+_CHAT_PROMPT = "{text}\n\nWhat is the category of that text? Answer in a word or two."
 _MAX_PROMPT_CHARS = 2**20
 
 
 @dataclass(frozen=True, kw_only=True)
-class ClassifyFlags:
+class ClassifyFlags(StartFlag):
     labels: tuple[str, ...] = flag(
         (),
         Topic.COMMAND,
@@ -41,7 +46,12 @@ class ClassifyFlags:
     normalize: Literal["tokens", "characters"] | None = flag(
         None, Topic.COMMAND, "Divide each label's logprob by its length."
     )
-    calibrate: bool = flag(False, Topic.COMMAND, "Divide out what the model says of the text N/A.")
+    calibrate: bool | None = flag(
+        None,
+        Topic.COMMAND,
+        "Divide out what the model says of the text N/A. With neither flag, the default prompt "
+        "is calibrated on the labels themselves.",
+    )
 
 
 def classify(
@@ -49,6 +59,7 @@ def classify(
     flags: ClassifyFlags,
     engine: OneModelConfig,
     config: Annotated[ServiceConfig, Only("chat_template", "chat_template_date")],
+    cluster: ClusterConfig,
 ) -> None:
     """Add the likeliest label, and each label's probability, to a file's rows."""
     if not (names := [name.strip() for name in (*flags.labels, *flags.label)]):
@@ -56,46 +67,58 @@ def classify(
     if config != ServiceConfig() and not flags.chat:
         raise UsageError("the chat template's flags need --chat")
     template = _template(flags.prompt, flags.prompt_file, files.output)
-    with field_names(_FLAGS):
-        source = [{"role": "user", "content": template}] if flags.chat else template
-        classifier = Classifier(names, source, flags.normalize, flags.calibrate)
-    engine = replace(engine, max_cache_tokens=CACHE_TOKENS)
+    engine = replace(engine, max_cache_tokens=JOB_CACHE_TOKENS)
     with (
         open_rows(files) as file,
-        closing(open_session(engine, file.destination.dated(config))) as session,
+        open_llm(engine, file.destination.dated(config), cluster) as llm,
+        field_names(_FLAGS),
     ):
-        classifier.separates_labels = file.destination.conventions.separates_labels
-        # Even with no calibration, this shows a prompt that cannot be used before any row runs.
-        neutral = session.run(lambda s: _scores(s, classifier, classifier.content_free or "a"))
-        if flags.calibrate:
-            classifier.calibrate(neutral)
+        prompt, calibrate = template, flags.calibrate
+        if is_old := file.destination.conventions.follows_0_2_0:
+            template, calibrate = PROMPT_OF_0_2_0 if prompt is None else prompt, bool(calibrate)
+            prompt = template.replace("{labels}", ", ".join(names))  # in the order given
+        options: dict[str, Any] = {"prompt": prompt, "calibrate": calibrate}
+        if flags.chat:
+            options["prompt"] = [{"role": "user", "content": prompt or _CHAT_PROMPT}]
+            options["calibrate"] = names if prompt is None and calibrate is None else calibrate
 
-        async def label_row(row: Row) -> list[Any]:
-            result = classifier.result(row.text, await _scores(service, classifier, row.text))
-            shares = result.probabilities
-            return [result.label, shares[result.label], *shares.values()]
+        def label(rows: Iterator[Row]) -> Generator[Any, None, None]:
+            return llm.iterate(
+                llm.classify,
+                (row.text for row in rows),
+                names,
+                return_errors=True,
+                normalize=flags.normalize,
+                start_token=flags.start_token,
+                separate_labels=not is_old,
+                **options,
+            )
 
-        service = session.service
+        counts = Counter[str | None]()
         file.add_columns(
             dict.fromkeys(["label", "probability", *(f"p_{name}" for name in names)]),
-            label_row,
-            card=service.card,
+            label,
+            _results,
+            model=llm,
             settings={
                 "the command": "classify",
                 "the labels": names,
-                "the prompt": hashlib.sha256(ascii(template).encode()).hexdigest(),
+                "the prompt": template and hashlib.sha256(ascii(template).encode()).hexdigest(),
                 "--chat": flags.chat,
                 "--normalize": flags.normalize,
-                "--calibrate": flags.calibrate,
+                "--calibrate": calibrate,
+                "--start-token": flags.start_token,
                 **(file.destination.date_setting if flags.chat else {}),
             },
-            rows_in_flight=max(2, ROWS_IN_FLIGHT // len(names)),
+            names=_FLAGS,
+            counted=("label", counts),
         )
+    print(_count_table(names, counts), file=sys.stderr)
 
 
-def _template(prompt: str | None, file: str | None, output: str) -> str:
+def _template(prompt: str | None, file: str | None, output: str) -> str | None:
     if file is None:
-        return DEFAULT_PROMPT if prompt is None else unescape(prompt)
+        return prompt and unescape(prompt)
     if prompt is not None:
         raise UsageError("give --prompt or --prompt-file, not both")
     with open_input(file, output) as source:
@@ -103,8 +126,15 @@ def _template(prompt: str | None, file: str | None, output: str) -> str:
         return "".join(source.pieces(_MAX_PROMPT_CHARS)).removesuffix("\n")
 
 
-async def _scores(service: Service, classifier: Classifier, text: str) -> list[Likelihood]:
-    with field_names(_FLAGS):
-        split = await service.split(*classifier.question(text, service.card), apart=True)
-        # Under one id the rows run in order, so they can be written as they finish.
-        return await (await service.score(split, call_id="file")).whole()
+def _results(_: Row, result: "Classification") -> list[dict[str, Any]]:
+    shares = {f"p_{name}": share for name, share in result.probabilities.items()}
+    return [{"label": result.label, "probability": result.probabilities[result.label], **shares}]
+
+
+def _count_table(names: Sequence[str], counts: Counter[str | None]) -> str:
+    """A line for each label, with its rows in the whole output."""
+    lines = [(name if name.isprintable() else repr(name), counts[name]) for name in names]
+    lines += [("(no label)", counts[None])] * bool(counts[None])
+    width, total = max(len(name) for name, _ in lines), counts.total()
+    digits = len(f"{total:,}")
+    return "\n".join(f"{name:{width}}  {n:{digits},}  {n / total:6.1%}" for name, n in lines)

@@ -9,7 +9,7 @@ from importlib import import_module
 from truetoken import __version__
 from truetoken.cli.help_text import overview
 from truetoken.cli.parser import Command, CommandParser
-from truetoken.errors import UsageError
+from truetoken.errors import UsageError, field_names
 
 # Each is a function of that name in a module of that name.
 COMMANDS = (
@@ -36,7 +36,8 @@ def run(arguments: Sequence[str]) -> None:
         print(overview({name: doc.partition("\n")[0] for name, doc in docs.items()}), end="")
     elif name in COMMANDS:
         command = command_named(name)
-        command(**CommandParser(name, command).read(rest))
+        with field_names({}):  # the library's errors name its arguments, and here those are flags
+            command(**CommandParser(name, command).read(rest))
     else:
         close = difflib.get_close_matches(name, COMMANDS, 1)
         hint = f" (did you mean {close[0]}?)" if close else ""

@@ -6,7 +6,6 @@ import os
 import signal
 import socket
 import sys
-from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -15,15 +14,13 @@ from typing import TYPE_CHECKING
 from truetoken import __version__
 from truetoken.cli import INTERRUPTED
 from truetoken.cli.model_flags import ModelFlags, SharedEngineConfig
-from truetoken.config import EngineConfig, ServiceConfig
+from truetoken.config import ClusterConfig, ServiceConfig
 from truetoken.errors import LoadError
 from truetoken.server.config import ServerConfig
 from truetoken.server.listener import listen
 from truetoken.settings import Topic, flag
 
 if TYPE_CHECKING:
-    from truetoken.cluster.launch import LoadedReplicas
-    from truetoken.loading import LoadedModel
     from truetoken.server.lifecycle import Server
 
 logger = logging.getLogger(__name__)
@@ -34,8 +31,6 @@ _RAY_CLEANUP_S = 25.0
 
 @dataclass(frozen=True, kw_only=True)
 class ServeFlags:
-    replicas: int | None = flag(None, Topic.ENGINE, "Run this many engines on Ray.", low=1)
-    ray_address: str | None = flag(None, Topic.ENGINE, "The Ray cluster for the replicas.")
     allow_runtime_lora_updating: bool = flag(
         False,
         Topic.ADAPTERS,
@@ -43,16 +38,12 @@ class ServeFlags:
         variable="VLLM_ALLOW_RUNTIME_LORA_UPDATING",
     )
 
-    @property
-    def has_replicas(self) -> bool:
-        return (self.replicas, self.ray_address) != (None, None)
-
-    def updates_adapters(self, chosen: ModelFlags) -> bool:
+    def updates_adapters(self, chosen: ModelFlags, cluster: ClusterConfig) -> bool:
         """Whether clients may load adapters. Raises LoadError if that cannot work."""
         is_enabled = chosen.enable_lora or bool(chosen.lora_modules)
         if self.allow_runtime_lora_updating and not is_enabled:
             logger.warning("--allow-runtime-lora-updating has no effect without --enable-lora")
-        elif self.allow_runtime_lora_updating and self.has_replicas:
+        elif self.allow_runtime_lora_updating and cluster.has_replicas:
             raise LoadError(
                 "--allow-runtime-lora-updating does not work with --replicas; "
                 "name the adapters in --lora-modules"
@@ -65,11 +56,12 @@ def serve(
     engine: SharedEngineConfig,
     service: ServiceConfig,
     server: ServerConfig,
+    cluster: ClusterConfig,
     flags: ServeFlags,
 ) -> None:
     """Serve one or more models over the OpenAI API. The first is the default."""
     engines, configs = chosen.configs(engine, service)
-    updates_adapters, server = flags.updates_adapters(chosen), server.checked()
+    updates_adapters, server = flags.updates_adapters(chosen, cluster), server.checked()
     if service.tool_call_parser or service.reasoning_parser:
         from truetoken.chat.parsers import Parsers
 
@@ -78,18 +70,17 @@ def serve(
     # A thread that returns from the kernels waits this long for the GIL, if another is busy.
     sys.setswitchinterval(_SWITCH_INTERVAL_S)
     with listen(server.host, server.port) as listener, ExitStack() as stack:
-        _stop_on_signals(is_orderly=flags.has_replicas)
+        _stop_on_signals(is_orderly=cluster.has_replicas)
         logger.info("truetoken %s is loading %s", __version__, ", ".join(chosen.model))
         gc.disable()  # start-up makes many objects and little garbage
         # Imported first and alone, so that packing weights, which releases the GIL, overlaps with
         # the server's imports.
-        from truetoken.loading import load_all
+        from truetoken.cluster import load_models
 
         importer = stack.enter_context(ThreadPoolExecutor(1, "truetoken-import"))
         starting = importer.submit(_start_server, listener, server)
         stack.callback(lambda: starting.result().close())
-        local = [] if flags.has_replicas else load_all(engines)
-        loaded: Sequence[LoadedModel | LoadedReplicas] = local or _load_replicas(engines, flags)
+        loaded = load_models(engines, cluster)
 
         def close_all() -> None:
             for model in loaded:
@@ -101,9 +92,9 @@ def serve(
 
         models = served_models(loaded, configs, running.metrics)
         if updates_adapters:  # the base models are listed first
-            loaders = (model.adapters.load for model in local)
+            loaders = (model.adapters.load for model in loaded if model.adapters)
             models.adapter_loaders.update(zip(models, loaders, strict=False))
-        running.serve(models, close_all, cleanup_s=_RAY_CLEANUP_S if flags.has_replicas else 0.0)
+        running.serve(models, close_all, cleanup_s=_RAY_CLEANUP_S if cluster.has_replicas else 0.0)
 
 
 def _stop_on_signals(*, is_orderly: bool) -> None:
@@ -125,9 +116,3 @@ def _start_server(listener: socket.socket, config: ServerConfig) -> "Server":
     finally:
         gc.freeze()  # or the first collection would walk it all
         gc.enable()
-
-
-def _load_replicas(engines: list[EngineConfig], flags: ServeFlags) -> "list[LoadedReplicas]":
-    from truetoken.cluster import load_replicas
-
-    return load_replicas(engines, replicas=flags.replicas or 1, ray_address=flags.ray_address)

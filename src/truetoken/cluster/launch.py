@@ -24,6 +24,7 @@ class LoadedReplicas:
     engine: ClusterClient
     _resources: ExitStack
     _closing: threading.Lock
+    adapters: None = None  # replicas load no adapters but those of their configuration
 
     def close(self) -> None:
         """Ends a Ray that we started, and on any other removes our applications alone."""

@@ -78,6 +78,11 @@ class Records:
         return self.format in (Format.csv, Format.tsv)
 
     @property
+    def delimiter(self) -> str | None:
+        """A table's, if it has more than one column."""
+        return self._table.delimiter if self.is_table else None
+
+    @property
     def notes(self) -> dict[str, int]:
         """What was assumed in reading the file, each with its first line."""
         return self._table.notes if self.is_table else {}

@@ -1,9 +1,12 @@
 """Records to rows: finds each one's text, and removes what saving a file adds to a text."""
 
+import json
 import logging
+import re
 import unicodedata
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +20,8 @@ _PLAIN_SPACES = str.maketrans("\u00a0\u202f", "  ")
 _AS_IT_IS = "; --verbatim takes text as it is"
 _MISSING_VALUES = {"NA", "N/A", "#N/A", "<NA>", "NaN", "nan", "NULL", "\\N"}
 _MAX_KINDS_OF_NOTE = 20
+# With three digits after it, the mark may divide thousands.
+_DECIMAL = re.compile(r"\s*[+-]?\d+([.,])(?!\d{3}\b)\d+\s*")
 
 
 @dataclass(frozen=True)
@@ -27,12 +32,14 @@ class Row:
     text: str = ""
     notes: tuple[str, ...] = ()
     error: str | None = None
+    spans: list[Any] | None = None  # pieces of the text, or pairs of offsets into it
 
 
 @dataclass(frozen=True)
 class Survey:
     num_rows: int
     columns: tuple[str, ...]
+    decimal_marks: set[str]  # those that the cells' numbers have
 
 
 class Notes:
@@ -58,10 +65,13 @@ def survey(rows: Iterable[Row], records: Records) -> Survey:
     """Reads the whole file, so that a fault shows before any work is done. Logs the notes."""
     source = records.source
     num_rows, num_bad, first_bad = 0, 0, None
-    columns, notes = dict[str, None](), Notes(source)
+    columns, marks, notes = dict[str, None](), set[str](), Notes(source)
     for row in rows:
         num_rows += 1
         columns.update(dict.fromkeys(row.cells))
+        for cell in row.cells.values() if records.is_table else ():
+            if number := _DECIMAL.fullmatch(cell):
+                marks.add(number[1])
         if row.error:
             num_bad, first_bad = num_bad + 1, first_bad or row
         for note in (row.error,) if row.error else row.notes:
@@ -73,7 +83,7 @@ def survey(rows: Iterable[Row], records: Records) -> Survey:
     for note, line in records.notes.items():
         notes.add(line, note)
     notes.close()
-    return Survey(num_rows, tuple(columns))
+    return Survey(num_rows, tuple(columns), marks)
 
 
 class _BadCell(Exception):
@@ -85,6 +95,7 @@ class TextRows:
     records: Records
     context_column: str | None = None
     verbatim: bool = False
+    spans_column: str | None = None
 
     def __iter__(self) -> Iterator[Row]:
         for line, cells, error in self.records:
@@ -100,42 +111,76 @@ class TextRows:
         # Spaces between a context and its text are part of what is scored.
         if self.context_column is not None:
             context = self._take(cells, self.context_column, "--context-column", notes, "end")
-        text = self._take(cells, self.records.column, "--column", notes, "start" if context else "")
+        spans = self._spans(cells, self.spans_column) if self.spans_column else None
+        keeps = "start" if context else ""
+        stored = [cells[key] for key in matching_keys(cells, self.records.column)]
+        text = self._take(cells, self.records.column, "--column", notes, keeps)
+        if text and spans and not self.verbatim:
+            spans = _tidy_spans(spans, stored[0], text)
         if not text:
             notes.append("the text is empty, so it has no result")
         elif text in _MISSING_VALUES and self.records.is_table:
             notes.append(f"{text} may stand for a missing value, but it is taken as text")
-        return Row(line, cells, context, text, tuple(dict.fromkeys(notes)))
+        return Row(line, cells, context, text, tuple(dict.fromkeys(notes)), spans=spans)
+
+    def _spans(self, cells: dict[str, Any], column: str) -> list[Any] | None:
+        spans = cells[_key_of(cells, column, "--spans-column")]
+        if isinstance(spans, str):
+            with suppress(ValueError, RecursionError):
+                spans = json.loads(spans) if spans.strip() else None
+        if spans is None or (isinstance(spans, list) and all(map(_is_span, spans))):
+            return spans
+        raise _BadCell(f'{column!r} must be a JSON list such as ["The old", "man"] or [[0, 7]]')
 
     def _take(
         self, cells: dict[str, Any], column: str, flag: str, notes: list[str], keeps: str
     ) -> str:
-        if not (keys := matching_keys(cells, column)):
-            raise _BadCell(missing_column(column, cells, flag))
-        if len(keys) > 1:
-            raise _BadCell(f"{len(keys)} columns are named {column!r}")
-        text = cells[keys[0]]
+        key = _key_of(cells, column, flag)
+        text = cells[key]
         if text is None:
             return ""
         if isinstance(text, NotText):
-            raise _BadCell(f"{keys[0]!r} must be a text, not a date, a decimal or non-UTF-8 bytes")
+            raise _BadCell(f"{key!r} must be a text, not a date, a decimal or non-UTF-8 bytes")
         if not isinstance(text, str):
-            raise _BadCell(f"{keys[0]!r} must be a text, not {text!r:.60}")
+            raise _BadCell(f"{key!r} must be a text, not {text!r:.60}")
         try:
             text.encode()
         except UnicodeEncodeError:
-            raise _BadCell(f"{keys[0]!r} holds half of a surrogate pair") from None
+            raise _BadCell(f"{key!r} holds half of a surrogate pair") from None
         if not self.verbatim:
-            text = cells[keys[0]] = _tidy(text, keeps, notes)
+            text = cells[key] = tidy(text, keeps, notes)
         return text
 
 
-def _tidy(text: str, keeps: str, notes: list[str]) -> str:
-    """These differences cannot be seen, and yet each changes the tokens."""
+def _key_of(cells: dict[str, Any], column: str, flag: str) -> str:
+    if not (keys := matching_keys(cells, column)):
+        raise _BadCell(missing_column(column, cells, flag))
+    if len(keys) > 1:
+        raise _BadCell(f"{len(keys)} columns are named {column!r}")
+    return keys[0]
+
+
+def _is_span(span: object) -> bool:
+    return isinstance(span, str) or (isinstance(span, list) and list(map(type, span)) == [int, int])
+
+
+def _tidy_spans(spans: list[Any], stored: str, text: str) -> list[Any]:
+    """The spans of a text that has been tidied. Offsets hold only if no character has moved."""
+    has_moved = not stored.translate(_PLAIN_SPACES).startswith(text)
+    if has_moved and not all(isinstance(span, str) for span in spans):
+        raise _BadCell(f"the spans' offsets would not fit the text once it is tidied{_AS_IT_IS}")
+    return [tidy(span, "", []) if isinstance(span, str) else span for span in spans]
+
+
+def tidy(text: str, keeps: str, notes: list[str]) -> str:
+    """Removes differences that cannot be seen, and yet change the tokens, and notes each.
+
+    Spaces stay at the side that it `keeps`: "start", "end", "both" or none.
+    """
     composed = unicodedata.normalize("NFC", text)
     spaced = composed.translate(_PLAIN_SPACES)
-    trimmed = spaced if keeps == "start" else spaced.lstrip()
-    trimmed = trimmed if keeps == "end" else trimmed.rstrip()
+    trimmed = spaced if keeps in ("start", "both") else spaced.lstrip()
+    trimmed = trimmed if keeps in ("end", "both") else trimmed.rstrip()
     for before, after, note in (
         (text, composed, "separate accents were joined to their letters (NFC)"),
         (composed, spaced, "no-break spaces were read as spaces"),

@@ -2,10 +2,11 @@
 
 import csv
 import re
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from enum import StrEnum
-from itertools import islice
+from itertools import islice, pairwise
 
 from truetoken.files.formulas import unguarded
 from truetoken.files.lines import MAX_LINE_CHARS, FileError, Source
@@ -15,7 +16,11 @@ DELIMITERS = ",;\t|"
 _NO_DELIMITER = "\x1f"
 _HEADER_LINES = 50  # titles and export details above a header take no more than this
 _QUOTED_CELL = re.compile(r'"[^"]*(?:""[^"]*)*"')
-_OUR_COLUMNS = ({"logprob", "token_count", "perplexity"}, {"label", "probability", "error"})
+_OUR_COLUMNS = (
+    {"logprob", "token_count", "perplexity"},
+    {"label", "probability", "error"},
+    {"position", "surprisal", "context_tokens"},
+)
 _AS_TEXT = "--quoting none reads quotes as text"
 
 
@@ -55,6 +60,11 @@ class Table:
         self._notes_guard = not is_ours
         cells = self._texts(header.cells, header.line)
         self._header = replace(header, cells=cells, quoting=quoting or Quoting.double)
+
+    @property
+    def delimiter(self) -> str | None:
+        """None if there is only one column."""
+        return None if self._header.delimiter == _NO_DELIMITER else self._header.delimiter
 
     def __iter__(self) -> Iterator[Record]:
         header = self._header
@@ -171,8 +181,7 @@ class Table:
 def _find_header(source: Source, column: str) -> _Header:
     """The first line with a cell of that name. Its delimiter is the file's."""
     head = list(islice(source.lines(), _HEADER_LINES))
-    widest: list[str] = []
-    widest_line, alone = 1, None
+    alone = None
     for index, (number, line) in enumerate(head):
         for delimiter in DELIMITERS:
             cells = split_line(line, delimiter)
@@ -186,13 +195,31 @@ def _find_header(source: Source, column: str) -> _Header:
                 return _Header(number, delimiter, is_spaced, cells)
             if matches:  # a title, unless no better header follows
                 alone = alone or _Header(number, _NO_DELIMITER, False, cells)
-            if len(cells) > len(widest) and line.strip():
-                widest, widest_line = cells, number
     if alone:
         return alone
-    if not widest:
+    if not any(line.strip() for _, line in head):
         raise FileError(f"{source.name} is empty")
-    raise source.error(widest_line, missing_column(column, widest))
+    number, cells = _likeliest_header(head)
+    raise source.error(number, missing_column(column, cells))
+
+
+def _likeliest_header(head: list[tuple[int, str]]) -> tuple[int, list[str]]:
+    """The first line that is as wide as most are, which a title above it seldom is."""
+
+    def of_usual_width(delimiter: str) -> list[tuple[int, list[str]]]:
+        rows = [(number, split_line(line, delimiter)) for number, line in head if line.strip()]
+        counts = Counter(len(cells) for _, cells in rows)
+        usual = max(counts, key=lambda width: (counts[width], width))
+        return [(number, cells) for number, cells in rows if len(cells) == usual]
+
+    rows = max(map(of_usual_width, DELIMITERS), key=lambda rows: (len(rows[0][1]) > 1, len(rows)))
+    if len(rows[0][1]) == 1:  # only a blank line sets a title apart from one column
+        gaps = (b for a, b in pairwise(rows[:4]) if b[0] > a[0] + 1)
+        return next(gaps, rows[0])
+    # A spreadsheet pads a title with empty cells, and may divide it at its own commas.
+    filled = [sum(bool(cell.strip()) for cell in cells) for _, cells in rows]
+    least = max(max(filled) - 1, 2)  # a data frame's index has no name
+    return next((row for row, count in zip(rows, filled, strict=True) if count >= least), rows[0])
 
 
 def _is_data(cells: list[str], above: list[str]) -> bool:

@@ -1,25 +1,26 @@
-"""Labels texts by how likely each label is after a prompt."""
+"""The work and the result of `LLM.classify`."""
 
 import json
-import math
-import re
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from truetoken.cards import ModelCard
-from truetoken.errors import InvalidRequestError
+from truetoken.errors import ContextLengthError, InvalidRequestError, field_names, option
 from truetoken.library import notebook
-from truetoken.library.arguments import Messages, as_list
-from truetoken.library.results import Score, finite, shortened
-from truetoken.service import Chat, Likelihood, PromptInput, checks
+from truetoken.library.calls import Inputs, LibraryCall
+from truetoken.library.inputs import as_text
+from truetoken.library.results import shortened
+from truetoken.measure.continuations import Scorer, ScoringRules
+from truetoken.measure.labels import LabelChooser, likeliest
+from truetoken.measure.ordered import Job, run_in_order
+from truetoken.measure.start_token import StartToken
+from truetoken.measure.units import finite
+from truetoken.service import Service
 
-DEFAULT_PROMPT = "Give each text one of these labels: {labels}.\n\nText: {text}\nLabel:"
-NORMALIZATIONS = ("tokens", "characters")
-
-_CONTENT_FREE = "N/A"  # as in Zhao et al., "Calibrate Before Use" (2021)
-_LEAST_SHARE = 2.0**-24  # a float32 logprob cannot tell a smaller one from none
-_PLACEHOLDER = re.compile(r"\{(text|labels)\}")
+# A fault of a label's is found before any text, and options that would cut a text are not offered.
+_AS_PROMPT = {"context": "prompt", "continuations": "labels"}
+_AS_TEXTS = {"context": "texts", "continuations": "texts"}
+_NOT_OFFERED = dict.fromkeys(("truncate_prompt_tokens", "stride"))
 
 
 @dataclass(frozen=True, slots=True, repr=False)
@@ -28,7 +29,7 @@ class Classification:
 
     text: str
     label: str
-    """The likeliest; the first, in a tie."""
+    """The likeliest; in a tie, the first by the alphabet."""
     probabilities: dict[str, float]
     """In the labels' order. They add up to 1."""
     logprobs: dict[str, float]
@@ -57,101 +58,46 @@ class Classification:
         return notebook.bars(self.text, self.probabilities)
 
 
-class Classifier:
-    """Writes the questions and reads their scores. Its caller runs the model."""
+def classify_texts(
+    call: LibraryCall,
+    service: Service,
+    texts: Inputs,
+    labels: list[str],
+    chooser: LabelChooser,
+    start_token: StartToken,
+) -> Any:
+    """`labels` are the caller's own spellings of the chooser's."""
 
-    def __init__(
-        self,
-        labels: object,
-        prompt: str | Messages | None,
-        normalize: str | None,
-        calibrate: bool | str,
-        template_kwargs: Mapping[str, Any] | None = None,
-    ) -> None:
-        self.labels: list[str] = as_list("labels", labels)
-        if not all(isinstance(label, str) and label.strip() for label in self.labels):
-            raise checks.refusal("labels", "texts that are not blank", self.labels)
-        self._bare = [label.strip() for label in self.labels]  # a stray space changes the tokens
-        if len(set(self._bare)) < max(len(self._bare), 2):
-            raise checks.refusal("labels", "two or more different texts", self.labels)
-        if normalize is not None:
-            checks.one_of("normalize", normalize, NORMALIZATIONS)
-        if not isinstance(calibrate, bool | str):
-            raise checks.refusal("calibrate", "true, false or a content-free text", calibrate)
-        self.content_free = _CONTENT_FREE if calibrate else None
-        if isinstance(calibrate, str):
-            self.content_free = calibrate
-        self._normalize, self._template_kwargs = normalize, template_kwargs
-        self._offsets = [0.0] * len(self.labels)
-        self.separates_labels = True  # see _apart; a job that 0.2.0 began goes on without it
-        self._prompt = DEFAULT_PROMPT if prompt is None else prompt
-        if not isinstance(self._prompt, str):
-            self._prompt = as_list("prompt", prompt)
-        elif template_kwargs:
-            message = "chat_template_kwargs needs a prompt of messages"
-            raise InvalidRequestError(message, "chat_template_kwargs")
-        if self._context("a") == self._context("b"):
-            raise InvalidRequestError("prompt must hold {text}, where each text goes", "prompt")
+    async def calibrate() -> None:
+        # The text "a" is planned even with no calibration, to show a prompt that cannot be used.
+        _, *plans = [await chooser.plan(scorer, x) for x in ("a", *chooser.calibration_texts)]
+        jobs = (Job(partial(scorer.score, plan), plan.weight) for plan in plans)
+        chooser.calibrate(await run_in_order(jobs))
 
-    def question(self, text: str, card: ModelCard) -> tuple[PromptInput, list[str]]:
-        """A label follows a space, unless it opens a reply or the prompt has its own."""
-        context = self._context(text)
-        goes_on = isinstance(context, str) and not card.is_encoder_decoder
-        space = " " if goes_on and not str(context)[-1:].isspace() else ""
-        return context, [space + label for label in self._bare]
+    with call.terms(), field_names(_AS_PROMPT | _NOT_OFFERED):
+        service.check_generates()
+        scorer = Scorer(service, ScoringRules(tokenize_apart=True, start_token=start_token))
+        try:
+            call.session.run(calibrate())
+        except ContextLengthError as error:
+            message = f"{option('prompt')} leaves no room for a text, so give a shorter one. "
+            raise InvalidRequestError(message + error.marked, "prompt", error.code) from None
 
-    def calibrate(self, scores: Sequence[Score | Likelihood]) -> None:
-        """Takes the scores of `content_free`, by which those of every text are then divided."""
-        self._offsets = self._values(scores)
+    async def prepare(item: object) -> Job[Classification]:
+        text = as_text("texts", item)
+        with field_names(_AS_TEXTS | _NOT_OFFERED):
+            plan = await chooser.plan(scorer, text)
 
-    def result(self, text: str, scores: Sequence[Score | Likelihood]) -> Classification:
-        values = [x - offset for x, offset in zip(self._values(scores), self._offsets, strict=True)]
-        best = max(values)
-        weights = [math.exp(value - best) for value in values]
-        total = math.fsum(weights)
-        return Classification(
-            text,
-            self.labels[values.index(best)],
-            {label: weight / total for label, weight in zip(self.labels, weights, strict=True)},
-            {label: score.logprob for label, score in zip(self.labels, scores, strict=True)},
-        )
+        async def run() -> Classification:
+            results = await scorer.score(plan)
+            shares = chooser.probabilities(results)
+            return Classification(
+                text,
+                labels[likeliest(shares, chooser.labels)],
+                dict(zip(labels, shares, strict=True)),
+                {label: result.logprob for label, result in zip(labels, results, strict=True)},
+            )
 
-    def _values(self, scores: Sequence[Score | Likelihood]) -> list[float]:
-        ids = [tuple(t.id for t in x.tokens) if isinstance(x, Score) else x.ids for x in scores]
-        logprobs, lengths = [score.logprob for score in scores], [1] * len(scores)
-        if self.separates_labels:
-            logprobs = _apart(ids, logprobs)
-        if self._normalize == "characters":
-            lengths = list(map(len, self._bare))
-        elif self._normalize == "tokens":
-            lengths = list(map(len, ids))
-        return [logprob / length for logprob, length in zip(logprobs, lengths, strict=True)]
+        return Job(run, plan.weight, plan.warnings)
 
-    def _context(self, text: str) -> PromptInput:
-        values = {"text": text, "labels": ", ".join(self._bare)}
-
-        def filled(value: Any) -> Any:
-            if isinstance(value, str):  # in one pass, so that braces in a text stay as they are
-                return _PLACEHOLDER.sub(lambda match: values[match[1]], value)
-            if isinstance(value, Mapping):
-                return {key: filled(item) for key, item in value.items()}
-            return list(map(filled, value)) if isinstance(value, list | tuple) else value
-
-        if isinstance(self._prompt, str):
-            return str(filled(self._prompt))
-        return Chat(messages=filled(self._prompt), template_kwargs=self._template_kwargs)
-
-
-def _apart(labels: Sequence[tuple[int, ...]], logprobs: Sequence[float]) -> list[float]:
-    """Each label's logprob without that of the labels that begin with its tokens.
-
-    "art" is at least as likely as "art history", which could otherwise never win.
-    """
-    numbers, taken = {ids: number for number, ids in enumerate(labels)}, [0.0] * len(labels)
-    for ids, logprob in zip(labels, logprobs, strict=True):
-        starts = (numbers.get(ids[:end]) for end in range(len(ids) - 1, 0, -1))
-        nearest = next((number for number in starts if number is not None), None)
-        if nearest is not None and logprob > -math.inf:
-            taken[nearest] += math.exp(logprob - logprobs[nearest])
-    shares = (max(1 - share, _LEAST_SHARE) for share in taken)
-    return [logprob + math.log(share) for logprob, share in zip(logprobs, shares, strict=True)]
+    return call.results(texts, prepare, "text")

@@ -1,15 +1,19 @@
-"""Embeds and reranks lists of any length."""
+"""The work of `LLM.embed` and `rerank`."""
 
 from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
+from typing import Any
 
 import numpy as np
 
-from truetoken.library.batches import run_in_order
-from truetoken.library.progress import Progress
-from truetoken.service import Service, checks, field_names
-from truetoken.service.pooling import Floats, PoolingCall, best_first, can_embed
+from truetoken.library.calls import Inputs, LibraryCall
+from truetoken.measure.ordered import Job, run_in_order
+from truetoken.progress import Progress
+from truetoken.service import Service, checks
+from truetoken.service.pooling import PooledRows, PoolingCall, best_first, can_embed
 from truetoken.service.pooling_inputs import Input, PoolingOptions
 
 _INPUTS_PER_CALL = 64
@@ -24,41 +28,58 @@ class Ranked:
     document: str
 
 
-async def embed_all(
-    service: Service, texts: Sequence[object], options: PoolingOptions, progress: Progress
-) -> Floats:
-    if not texts and (card := service.card.pooling) and can_embed(service):
+def embed_texts(call: LibraryCall, service: Service, texts: Inputs, options: PoolingOptions) -> Any:
+    """One vector, an array with a row for each text, or a generator of vectors."""
+    if texts.lazy:
+        pooling = PoolingCall(service, options)
+
+        async def prepare(text: object) -> Job[PooledRows]:
+            return Job(partial(_vector, pooling, text))
+
+        return call.results(texts, prepare, "text")
+    items = list(texts.items)
+    if not items and (card := service.card.pooling) and can_embed(service):
         return np.empty((0, options.dimensions or card.default_size or card.size), np.float32)
-    with field_names({"input": "texts"}):
-        return (await _paced_call(service, options, progress).embed(texts)).rows
+    with closing(Progress(len(items), "text", call.shows_progress)) as bar, call.terms():
+        rows = call.session.run(_paced(call, service, options, bar).embed(items)).rows
+    return np.squeeze(rows, 0) if texts.is_single else rows
 
 
-async def rerank_all(
+def rank_documents(
+    call: LibraryCall,
     service: Service,
     query: str,
     documents: Sequence[str],
     top_n: int | None,
     options: PoolingOptions,
-    progress: Progress,
 ) -> list[Ranked]:
     most = None if top_n is None else checks.integer("top_n", top_n, 1)
     if not documents:
         return []
-    scores = (await _paced_call(service, options, progress).score([query], documents)).rows
-    return [Ranked(index, score, documents[index]) for index, score in best_first(scores, most)]
+    with closing(Progress(len(documents), "document", call.shows_progress)) as bar, call.terms():
+        scores = call.session.run(_paced(call, service, options, bar).score([query], documents))
+    return [Ranked(at, score, documents[at]) for at, score in best_first(scores.rows, most)]
 
 
-def _paced_call(service: Service, options: PoolingOptions, progress: Progress) -> PoolingCall:
-    """Its inputs are fed to the engine as that makes room."""
+async def _vector(pooling: PoolingCall, text: object) -> PooledRows:
+    return np.squeeze((await pooling.embed([text])).rows, 0)
 
-    async def run_part(call: PoolingCall, inputs: Sequence[Input]) -> list[Floats]:
-        vectors = await call.run(inputs)
+
+def _paced(
+    call: LibraryCall, service: Service, options: PoolingOptions, progress: Progress
+) -> PoolingCall:
+    """A call whose inputs are fed to the engine as that makes room."""
+
+    async def run_part(pooling: PoolingCall, inputs: Sequence[Input]) -> list[PooledRows]:
+        vectors = await pooling.run(inputs)
         progress.advance(len(vectors))
         return vectors
 
-    async def run(call: PoolingCall, inputs: Sequence[Input]) -> list[Floats]:
-        starts = range(0, len(inputs), _INPUTS_PER_CALL)
-        jobs = [partial(run_part, call, inputs[at : at + _INPUTS_PER_CALL]) for at in starts]
-        return await run_in_order(jobs, _INPUTS_PER_CALL)
+    async def run(pooling: PoolingCall, inputs: Sequence[Input]) -> list[PooledRows]:
+        parts = (
+            inputs[at : at + _INPUTS_PER_CALL] for at in range(0, len(inputs), _INPUTS_PER_CALL)
+        )
+        jobs = (Job(partial(run_part, pooling, part), len(part)) for part in parts)
+        return list(chain.from_iterable(await run_in_order(jobs, call.session.capacity)))
 
     return PoolingCall(service, options, run)

@@ -1,56 +1,63 @@
-"""`truetoken.LLM`."""
+"""`truetoken.LLM`: the library's signatures. The modules beside this one do the work."""
 
+import datetime
 import os
-import sys
-import warnings
 import weakref
-from collections.abc import Callable, Coroutine, Generator, Iterable, Mapping, Sequence
-from contextlib import closing
-from typing import Any, Literal, NoReturn, Self, TypeVar, Unpack, overload
+from collections.abc import Callable, Generator, Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any, Literal, NoReturn, Self, Unpack, overload
 
 import numpy as np
 from numpy.typing import NDArray
 
 from truetoken.config import DEFAULT_MODEL, EngineConfig
-from truetoken.errors import InvalidRequestError, TruetokenWarning, field_names
-from truetoken.library.arguments import (
-    GenerationOptions,
+from truetoken.errors import LoadError, field_names
+from truetoken.library.arrays import TokenizedCall, as_written
+from truetoken.library.calls import Inputs, Lazy, LibraryCall
+from truetoken.library.classification import Classification, classify_texts
+from truetoken.library.comparison import Comparison, compare_models
+from truetoken.library.embeddings import Ranked, embed_texts, rank_documents
+from truetoken.library.generation import complete, stream_parts
+from truetoken.library.inputs import (
     Messages,
-    ScoringOptions,
-    ScoringRules,
-    WordOptions,
+    TextOrIds,
+    as_chat,
     as_list,
-    in_library_terms,
-    read_chats,
-    read_inputs,
-    read_questions,
+    as_prompt,
+    read_list,
+    read_sources,
     read_texts,
-    scoring_rules,
-    service_options,
 )
-from truetoken.library.batches import Question, generate_all, ids_of, score_all
-from truetoken.library.classification import Classification, Classifier
-from truetoken.library.embeddings import Ranked, embed_all, rerank_all
-from truetoken.library.progress import Progress
-from truetoken.library.results import Completion, Score, completion_of
+from truetoken.library.options import (
+    GenerationOptions,
+    ScoringOptions,
+    TokenOptions,
+    constraint_name,
+    scoring_rules,
+)
+from truetoken.library.results import Completion, Score, Token
+from truetoken.library.scoring import fill_masks, score_by_word, score_each_masked, score_questions
 from truetoken.library.session import Session
-from truetoken.library.words import WordScorer, WordScores
-from truetoken.service import Chat, Options, PromptInput, Service, ServiceConfig, arrays, checks
-from truetoken.service.continuations import Ids
+from truetoken.library.settings import read_settings
+from truetoken.library.words import WordScores
+from truetoken.measure.arrays import TopK
+from truetoken.measure.label_prompts import chooser_for
+from truetoken.service import PromptInput, Service, checks
 from truetoken.service.pooling_inputs import PoolingOptions
 
-T = TypeVar("T")
-Prompt = str | Sequence[int]
-
-_MAX_WARNINGS = 5  # of one call
-_COMPLETION_TOKENS = 256  # a base model may never end its text
+_Array = NDArray[np.float32]
+_Spans = Sequence[tuple[int, int] | str]
+_TAKE_LISTS = (
+    *("generate", "chat", "score", "score_choices", "score_words", "score_masked", "fill_mask"),
+    *("classify", "embed", "tokenize", "distributions", "top_k", "hidden_states"),
+)
 
 
 class LLM:
     """A model in this process. Any number of threads may call it, and their work is batched.
 
-    The arguments are `truetoken serve`'s flags of the same names.
-    `progress` shows a bar on long calls, by default only in a terminal or a notebook.
+    The arguments are `truetoken serve`'s flags of the same names. `max_cache_tokens` bounds the
+    default cache. `progress` shows a bar on long calls, by default in a terminal or a notebook.
     """
 
     def __init__(
@@ -69,34 +76,29 @@ class LLM:
         threads: int | None = None,
         max_model_len: int | None = None,
         max_num_seqs: int = EngineConfig.max_num_seqs,
+        max_num_batched_tokens: int | None = None,
         kv_cache_memory: int | str | None = None,
+        max_cache_tokens: int | None = None,
         speculation: bool = True,
         draft_model: str | os.PathLike[str] | None = None,
+        replicas: int | None = None,
+        ray_address: str | None = None,
         chat_template: str | None = None,
+        default_chat_template_kwargs: Mapping[str, Any] | None = None,
+        chat_template_date: datetime.date | None = None,
         tool_call_parser: str | None = None,
         reasoning_parser: str | None = None,
         trust_special_tokens: bool = False,
         override_generation_config: Mapping[str, Any] | None = None,
         progress: bool | None = None,
     ) -> None:
-        engine = checks.engine_config(locals())
-        if chat_template is not None and "{" not in str(chat_template):
-            message = "chat_template must be the Jinja source itself, not a file's name"
-            raise InvalidRequestError(message, "chat_template")
-        if not isinstance(override_generation_config, Mapping | None):
-            raise checks.refusal("override_generation_config", "a dict", override_generation_config)
-        config = ServiceConfig(
-            override_generation_config=dict(override_generation_config or {}),
-            chat_template=chat_template,
-            tool_call_parser=tool_call_parser,
-            reasoning_parser=reasoning_parser,
-            trust_special_tokens=checks.boolean("trust_special_tokens", trust_special_tokens),
-        )
-        with in_library_terms():
-            self._session = Session(engine, config)
+        arguments = {name: value for name, value in locals().items() if name != "self"}
+        with field_names({}, flags=False):
+            self._engine, config, cluster = read_settings(arguments)
+            self._session = Session(self._engine, config, cluster)
         weakref.finalize(self, self._session.close)  # also runs when the interpreter exits
-        self._card, self._tokenizer = self._session.service.card, self._session.service.tokenizer
-        self._shows_progress = progress
+        self._card, self._shows_progress = self._session.service().card, progress
+        self._adapter: object = None  # the session's key for it
         self._base: LLM | None = None  # an adapter keeps its base from being collected
 
     def with_adapter(self, adapter: str | os.PathLike[str]) -> "LLM":
@@ -106,10 +108,14 @@ class LLM:
         """
         if not isinstance(adapter, str | os.PathLike):
             raise checks.refusal("adapter", "a folder or a name", adapter)
+        if self._base:
+            raise LoadError(f"{self._card.name} is an adapter too; call its base's with_adapter")
+        with self._call().terms():
+            key = self._session.add_adapter(os.fspath(adapter))
         adapted = object.__new__(type(self))
-        with in_library_terms():
-            session = self._session.with_adapter(os.fspath(adapter))
-        vars(adapted).update(vars(self), _session=session, _card=session.service.card, _base=self)
+        card = self._session.service(key).card
+        vars(adapted).update(vars(self), _adapter=key, _card=card, _base=self)
+        weakref.finalize(adapted, self._session.remove_adapter, key)
         return adapted
 
     @property
@@ -122,15 +128,32 @@ class LLM:
         """The server's `system_fingerprint`: it names everything that may change the bits."""
         return self._card.fingerprint
 
+    @property
+    def kind(self) -> Literal["decoder", "encoder-decoder", "masked", "encoder"]:
+        """A masked model is an encoder that can also fill masks."""
+        if self._card.generates:
+            return "encoder-decoder" if self._card.is_encoder_decoder else "decoder"
+        return "encoder" if self._card.mask_id is None else "masked"
+
+    @property
+    def special_tokens(self) -> dict[str, str]:
+        """Their texts by their roles, such as `bos_token` and `mask_token`."""
+        return dict(self._service.tokenizer.special_tokens)
+
+    @property
+    def chat_template(self) -> str | None:
+        """The Jinja source."""
+        return self._service.chat_template
+
     # A text is a sequence of texts too, so the overloads overlap; the first that fits is right.
     @overload
     def generate(  # type: ignore[overload-overlap]
-        self, prompt: Prompt, *, n: None = None, **options: Unpack[GenerationOptions]
+        self, prompt: TextOrIds, *, n: None = None, **options: Unpack[GenerationOptions]
     ) -> Completion: ...
     @overload
     def generate(
         self,
-        prompt: Prompt | Iterable[Prompt],
+        prompt: TextOrIds | Iterable[TextOrIds],
         *,
         n: int | None = None,
         **options: Unpack[GenerationOptions],
@@ -138,8 +161,12 @@ class LLM:
     def generate(
         self, prompt: object, *, n: int | None = None, **options: Unpack[GenerationOptions]
     ) -> Completion | list[Completion]:
-        """Continues a text or token ids. A list of prompts, or `n`, gives a list of results."""
-        return self._generate(*read_inputs("prompt", prompt, options), n, options)
+        """Continues a text or token ids. A list of prompts, or `n`, gives a list of results.
+
+        `seed` and `max_tokens` may have a value for each prompt.
+        """
+        read = partial(as_prompt, "prompt", options=options)
+        return self._complete(read_sources("prompt", prompt), read, n, options)
 
     @overload
     def chat(  # type: ignore[overload-overlap]
@@ -157,96 +184,134 @@ class LLM:
         self, messages: object, *, n: int | None = None, **options: Unpack[GenerationOptions]
     ) -> Completion | list[Completion]:
         """Replies to messages or to a user's text. A list of chats, or `n`, gives a list."""
-        return self._generate(*read_chats(messages, options), n, options)
+        read = partial(as_chat, options=options)
+        return self._complete(read_sources("messages", messages), read, n, options)
 
     def stream(
-        self, prompt: Prompt | Messages, **options: Unpack[GenerationOptions]
+        self, prompt: TextOrIds | Messages, **options: Unpack[GenerationOptions]
     ) -> Generator[Completion, None, None]:
         """Yields parts that add up to what `generate`, or for messages `chat`, would return.
 
         Closing the stream, or dropping it, stops the work.
         """
-        inputs, is_single = read_inputs("prompt", prompt, options)
-        if not is_single:
-            raise InvalidRequestError("stream takes one prompt, not a list of them", "prompt")
-        asked = service_options(options, None)
-        found: list[str] = []
-        with in_library_terms(options):
-            parts = self._session.stream(inputs[0], asked, _fallback(inputs, asked), found)
-        _warn(found)
-
-        def completions() -> Generator[Completion, None, None]:
-            # It refers to `self`, so the model lives as long as the stream.
-            with closing(parts):
-                yield None  # type: ignore[misc]  # only a started generator can clean up
-                for part in parts:
-                    if part.tokens or part.parts or part.finish:
-                        yield completion_of(part, self._tokenizer)
-
-        started = completions()
-        next(started)
-        return started
+        call = self._call(structured=constraint_name(options))
+        return stream_parts(call, self._service, prompt, options, owner=self)
 
     @overload
     def score(  # type: ignore[overload-overlap]
         self,
-        context: Prompt | Messages,
-        continuations: Iterable[Prompt],
+        context: TextOrIds | Messages,
+        continuations: Iterable[TextOrIds],
         **options: Unpack[ScoringOptions],
     ) -> list[Score]: ...
     @overload
     def score(
         self,
-        context: Iterable[Prompt | Messages],
-        continuations: Iterable[Prompt],
+        context: Iterable[TextOrIds | Messages],
+        continuations: Iterable[TextOrIds],
         **options: Unpack[ScoringOptions],
     ) -> list[list[Score]]: ...
     def score(
         self, context: object, continuations: object, **options: Unpack[ScoringOptions]
-    ) -> list[Score] | list[list[Score]]:
+    ) -> Any:
         """How likely each continuation is after a text, token ids or messages.
 
         The context is read once. A list of contexts gives a list of results for each. With
         `stride` or `window`, a continuation of any length is scored in rolling windows.
         """
-        rules = scoring_rules(options)
-        contexts, is_single = read_inputs("context", context, options)
-        items = as_list("continuations", continuations)
-        rows = self._score([(context, items) for context in contexts], rules)
-        return rows[0] if is_single else rows
+        contexts, items = read_sources("context", context), as_list("continuations", continuations)
+        pairs = ((each, items) for each in contexts.items)
+        return self._score(
+            contexts._replace(items=pairs if contexts.lazy else list(pairs)), options
+        )
 
     def score_choices(
         self,
-        questions: Iterable[tuple[Prompt | Messages, Iterable[Prompt]]],
+        questions: Iterable[tuple[TextOrIds | Messages, Iterable[TextOrIds]]],
         **options: Unpack[ScoringOptions],
     ) -> list[list[Score]]:
         """As `score`, for many pairs of a context and its own continuations, in one batch."""
-        return self._score(read_questions(questions, options), scoring_rules(options))
+        results: list[list[Score]] = self._score(read_list("questions", questions), options)
+        return results
 
     @overload
     def score_words(  # type: ignore[overload-overlap]
-        self, text: str, *, correct_spaces: bool = False, **options: Unpack[WordOptions]
+        self,
+        text: str,
+        *,
+        context: TextOrIds | Messages | Iterable[TextOrIds | Messages] | None = None,
+        spans: _Spans | Iterable[_Spans | None] | None = None,
+        correct_spaces: bool = False,
+        **options: Unpack[ScoringOptions],
     ) -> WordScores: ...
     @overload
     def score_words(
-        self, text: Iterable[str], *, correct_spaces: bool = False, **options: Unpack[WordOptions]
+        self,
+        text: Iterable[str],
+        *,
+        context: TextOrIds | Messages | Iterable[TextOrIds | Messages] | None = None,
+        spans: _Spans | Iterable[_Spans | None] | None = None,
+        correct_spaces: bool = False,
+        **options: Unpack[ScoringOptions],
     ) -> list[WordScores]: ...
     def score_words(
-        self, text: object, *, correct_spaces: bool = False, **options: Unpack[WordOptions]
-    ) -> WordScores | list[WordScores]:
-        """Each word's logprob and span, in a text of any length. A list gives a list.
+        self,
+        text: object,
+        *,
+        context: TextOrIds | Messages | Iterable[TextOrIds | Messages] | None = None,
+        spans: _Spans | Iterable[_Spans | None] | None = None,
+        correct_spaces: bool = False,
+        **options: Unpack[ScoringOptions],
+    ) -> Any:
+        """Each word's logprob and place, in a text of any length. A list gives a list.
 
-        The first word follows `start_token`: by default BOS, or else EOS. `correct_spaces` gives
-        the probability of the space before a word to the word that this space ends.
+        A word is what stands between whitespace, or one of `spans`: pairs of offsets, or pieces of
+        the text. A `context` is read and not scored. With a list of texts, `spans` has an item for
+        each, and so may `context`. `correct_spaces` gives the probability of the space before a
+        word to the word that this space ends.
         """
-        rules = scoring_rules(options, WordOptions)
-        corrects = checks.boolean("correct_spaces", correct_spaces)
-        texts, is_single = read_texts("text", text)
-        results = self._run(
-            lambda service, bar, _: WordScorer(service).score_all(texts, rules, corrects, bar),
-            Progress(len(texts), "text", self._shows_progress),
-        )
-        return results[0] if is_single else results
+        rules, texts = scoring_rules(options, is_itemized=True), read_texts("text", text)
+        own: dict[str, Any] = {"context": context, "spans": spans, "correct_spaces": correct_spaces}
+        return score_by_word(self._call(), self._service, texts, rules, options, **own)
+
+    @overload
+    def score_masked(  # type: ignore[overload-overlap]
+        self, texts: str, *, within_word: bool = False, **options: Unpack[TokenOptions]
+    ) -> Score: ...
+    @overload
+    def score_masked(
+        self, texts: Iterable[str], *, within_word: bool = False, **options: Unpack[TokenOptions]
+    ) -> list[Score]: ...
+    def score_masked(
+        self, texts: object, *, within_word: bool = False, **options: Unpack[TokenOptions]
+    ) -> Any:
+        """A masked model's pseudo-log-likelihood of a text, as `.logprob`. A list gives a list.
+
+        Each token is masked alone. `within_word` also masks the later tokens of its word.
+        """
+        rules = scoring_rules(options, TokenOptions, within_word=within_word)
+        return score_each_masked(self._call(), self._service, read_texts("texts", texts), rules)
+
+    @overload
+    def fill_mask(  # type: ignore[overload-overlap]
+        self, text: str, *, top_k: int | None = None, candidates: Iterable[str] | None = None
+    ) -> list[list[Token]]: ...
+    @overload
+    def fill_mask(
+        self,
+        text: Iterable[str],
+        *,
+        top_k: int | None = None,
+        candidates: Iterable[str] | None = None,
+    ) -> list[list[list[Token]]]: ...
+    def fill_mask(
+        self, text: object, *, top_k: int | None = None, candidates: Iterable[str] | None = None
+    ) -> Any:
+        """For each mask in a text, the 5 or `top_k` likeliest tokens. A list gives a list.
+
+        With `candidates`, words of one token each, it gives those. The likeliest comes first.
+        """
+        return fill_masks(self._call(), self._service, read_texts("text", text), top_k, candidates)
 
     @overload
     def classify(  # type: ignore[overload-overlap]
@@ -256,7 +321,9 @@ class LLM:
         *,
         prompt: str | Messages | None = None,
         normalize: Literal["tokens", "characters"] | None = None,
-        calibrate: bool | str = False,
+        calibrate: bool | str | Sequence[str] | None = None,
+        separate_labels: bool = True,
+        start_token: str | int | bool | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> Classification: ...
     @overload
@@ -267,39 +334,68 @@ class LLM:
         *,
         prompt: str | Messages | None = None,
         normalize: Literal["tokens", "characters"] | None = None,
-        calibrate: bool | str = False,
+        calibrate: bool | str | Sequence[str] | None = None,
+        separate_labels: bool = True,
+        start_token: str | int | bool | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> list[Classification]: ...
     def classify(
         self,
         texts: object,
-        labels: object,
+        labels: Iterable[str],
         *,
         prompt: str | Messages | None = None,
         normalize: Literal["tokens", "characters"] | None = None,
-        calibrate: bool | str = False,
+        calibrate: bool | str | Sequence[str] | None = None,
+        separate_labels: bool = True,
+        start_token: str | int | bool | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
-    ) -> Classification | list[Classification]:
-        """Each text's probabilities over the labels, which are scored after `prompt`.
+    ) -> Any:
+        """Each text's probabilities over the labels, which are scored after a prompt.
 
-        The prompt is a text or messages, with `{text}` and optionally `{labels}` in it. `normalize`
-        divides a label's logprob by its length. `calibrate` divides out what the model says of a
-        content-free text: "N/A", or the one given.
+        Your own `prompt` is a text or messages, with `{text}` and optionally `{labels}` in it.
+        `normalize` divides a label's logprob by its length. `calibrate` divides out what the model
+        says of "N/A", or on average of the texts given. Left out, the default prompt is calibrated
+        with the labels themselves as texts, and your own prompt is not calibrated.
         """
-        classifier = Classifier(labels, prompt, normalize, calibrate, chat_template_kwargs)
-        items, is_single = read_texts("texts", texts)
-        extra = [] if classifier.content_free is None else [classifier.content_free]
-        questions = [classifier.question(text, self._card) for text in (*items, *extra)]
-        with field_names({"truncate_prompt_tokens": None}):
-            rows = self._score(questions, ScoringRules(Options(), tokenize_apart=True))
-        if extra:
-            classifier.calibrate(rows.pop())
-        results = list(map(classifier.result, items, rows))
-        return results[0] if is_single else results
+        names = as_list("labels", labels)
+        chooser = chooser_for(
+            names,
+            prompt if isinstance(prompt, str | None) else as_list("prompt", prompt),
+            normalize=normalize,
+            calibrate=calibrate,
+            separate_labels=separate_labels,
+            template_kwargs=chat_template_kwargs,
+        )
+        inputs = read_texts("texts", texts)
+        return classify_texts(self._call(), self._service, inputs, names, chooser, start_token)
+
+    def compare(
+        self,
+        other: "LLM",
+        texts: str | Iterable[str],
+        *,
+        window: int | None = None,
+        stride: int | None = None,
+        start_token: str | int | bool | None = None,
+        differences: int = 10,
+        separator: str = "\n\n",
+    ) -> Comparison:
+        """How far another model's predictions are from this one's, over a text of any length.
+
+        Several texts are joined by `separator`. `differences` is how many of the largest to keep.
+        """
+        if not isinstance(other, LLM):
+            raise checks.refusal("other", "an LLM", other)
+        models = (self._service, self._engine), (other._service, other._engine)
+        rules = {"window": window, "stride": stride, "start_token": start_token}
+        return compare_models(
+            self._call(), models, texts, separator, num_differences=differences, **rules
+        )
 
     def embed(
         self,
-        texts: str | Iterable[Prompt],
+        texts: str | Iterable[TextOrIds],
         *,
         prompt_name: str | None = None,
         dimensions: int | None = None,
@@ -307,7 +403,7 @@ class LLM:
         truncate_prompt_tokens: int | None = None,
         truncation_side: Literal["left", "right"] | None = None,
         add_special_tokens: bool | None = None,
-    ) -> NDArray[np.float32]:
+    ) -> _Array:
         """A text's vector, or [texts, dimensions] for a list of texts or of lists of token ids.
 
         Pooling and normalising are the model's own. `prompt_name` picks one of its prompts.
@@ -320,12 +416,9 @@ class LLM:
             truncation_side=truncation_side,
             add_special_tokens=add_special_tokens,
         )
-        items = [texts] if isinstance(texts, str) else as_list("texts", texts)
-        rows = self._run(
-            lambda service, bar, _: embed_all(service, items, options, bar),
-            Progress(len(items), "text", self._shows_progress),
-        )
-        return np.squeeze(rows, 0) if isinstance(texts, str) else rows
+        call, inputs = self._call(input="texts"), read_texts("texts", texts)
+        vectors: _Array = embed_texts(call, self._service, inputs, options)
+        return vectors
 
     def rerank(
         self,
@@ -345,66 +438,173 @@ class LLM:
             use_activation=use_activation, truncate_prompt_tokens=truncate_prompt_tokens
         )
         items = as_list("documents", documents)
-        return self._run(
-            lambda service, bar, _: rerank_all(service, query, items, top_n, options, bar),
-            Progress(len(items), "document", self._shows_progress),
-        )
+        return rank_documents(self._call(), self._service, query, items, top_n, options)
 
     @overload
     def tokenize(  # type: ignore[overload-overlap]
-        self, prompt: str | Messages, *, add_special_tokens: bool | None = None
+        self,
+        prompt: str | Messages,
+        *,
+        add_special_tokens: bool | None = None,
+        add_generation_prompt: bool | None = None,
     ) -> list[int]: ...
     @overload
     def tokenize(
-        self, prompt: Iterable[str | Messages], *, add_special_tokens: bool | None = None
+        self,
+        prompt: Iterable[str | Messages],
+        *,
+        add_special_tokens: bool | None = None,
+        add_generation_prompt: bool | None = None,
     ) -> list[list[int]]: ...
     def tokenize(
-        self, prompt: object, *, add_special_tokens: bool | None = None
-    ) -> list[int] | list[list[int]]:
-        """The ids that a text or messages have as a prompt. A list gives a list of them."""
-        inputs, is_single = read_inputs("prompt", prompt, {})
-        rows = self._ids_of(inputs, add_special_tokens)
-        return rows[0] if is_single else rows
+        self,
+        prompt: object,
+        *,
+        add_special_tokens: bool | None = None,
+        add_generation_prompt: bool | None = None,
+    ) -> Any:
+        """The ids that a text or messages have as a prompt. A list gives a list of them.
+
+        By default, messages open the assistant's turn unless they end with one.
+        """
+        return self._tokenized(prompt, add_special_tokens, add_generation_prompt).ids()
 
     def detokenize(self, ids: Iterable[int]) -> str:
         """The text of token ids, with that of special tokens."""
-        with field_names({"tokens": "ids"}):
-            return self._session.run(lambda service: service.detokenize(as_list("ids", ids)))
+        with self._call(tokens="ids").terms():
+            return self._session.run(self._service.detokenize(as_list("ids", ids)))
 
-    def distributions(
+    def render_chat(
         self,
-        prompt: Prompt | Messages,
+        messages: str | Messages,
+        *,
+        add_generation_prompt: bool | None = None,
+        continue_final_message: bool = False,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> str:
+        """The text that the chat template writes for these messages."""
+        given = {
+            "add_generation_prompt": add_generation_prompt,
+            "continue_final_message": continue_final_message,
+            "chat_template_kwargs": chat_template_kwargs,
+        }
+        with self._call().terms():
+            return self._service.prompt_reader.render(as_written(as_chat(messages, given)))
+
+    @overload
+    def distributions(  # type: ignore[overload-overlap]
+        self,
+        prompt: TextOrIds | Messages,
         *,
         temperature: float | None = None,
         add_special_tokens: bool | None = None,
-    ) -> NDArray[np.float32]:
-        """[tokens, vocabulary] logprobs. Row i is what follows token i of `tokenize(prompt)`."""
-        ids = self._one_prompt("distributions", prompt, add_special_tokens)
-        with in_library_terms():
-            return self._session.run(lambda s: arrays.distributions(s, ids, 0, temperature))
-
-    def hidden_states(
+    ) -> _Array: ...
+    @overload
+    def distributions(
         self,
-        prompt: Prompt | Messages,
+        prompt: Iterable[TextOrIds | Messages],
+        *,
+        temperature: float | None = None,
+        add_special_tokens: bool | None = None,
+    ) -> list[_Array]: ...
+    def distributions(
+        self,
+        prompt: object,
+        *,
+        temperature: float | None = None,
+        add_special_tokens: bool | None = None,
+    ) -> Any:
+        """[tokens, vocabulary] logprobs. Row i is what follows token i of `tokenize(prompt)`."""
+        return self._tokenized(prompt, add_special_tokens).distributions(temperature)
+
+    @overload
+    def top_k(  # type: ignore[overload-overlap]
+        self,
+        prompt: TextOrIds | Messages,
+        k: int,
+        *,
+        temperature: float | None = None,
+        add_special_tokens: bool | None = None,
+    ) -> TopK: ...
+    @overload
+    def top_k(
+        self,
+        prompt: Iterable[TextOrIds | Messages],
+        k: int,
+        *,
+        temperature: float | None = None,
+        add_special_tokens: bool | None = None,
+    ) -> list[TopK]: ...
+    def top_k(
+        self,
+        prompt: object,
+        k: int,
+        *,
+        temperature: float | None = None,
+        add_special_tokens: bool | None = None,
+    ) -> Any:
+        """The k best of each row of `distributions`, as `.ids` and `.logprobs`."""
+        return self._tokenized(prompt, add_special_tokens).top_k(k, temperature)
+
+    @overload
+    def hidden_states(  # type: ignore[overload-overlap]
+        self,
+        prompt: TextOrIds | Messages,
         layers: int | Iterable[int] | None = None,
         *,
         add_special_tokens: bool | None = None,
-    ) -> NDArray[np.float32]:
+    ) -> _Array: ...
+    @overload
+    def hidden_states(
+        self,
+        prompt: Iterable[TextOrIds | Messages],
+        layers: int | Iterable[int] | None = None,
+        *,
+        add_special_tokens: bool | None = None,
+    ) -> list[_Array]: ...
+    def hidden_states(
+        self,
+        prompt: object,
+        layers: int | Iterable[int] | None = None,
+        *,
+        add_special_tokens: bool | None = None,
+    ) -> Any:
         """[layers, tokens, hidden], by default for all layers; [tokens, hidden] for one number.
 
         As in transformers, layer 0 is the embeddings, and the last (-1) follows the final norm.
         """
-        ids = self._one_prompt("hidden_states", prompt, add_special_tokens)
-        chosen = list(range(self._card.num_layers + 1))
-        if layers is not None:
-            chosen = as_list("layers", layers if isinstance(layers, Iterable) else [layers])
-        with in_library_terms():
-            states = self._session.run(lambda s: arrays.hidden_states(s, ids, chosen))
-        return states if isinstance(layers, Iterable | None) else np.squeeze(states, 0)
+        return self._tokenized(prompt, add_special_tokens).hidden_states(layers)
+
+    def iterate(
+        self,
+        call: Callable[..., Any],
+        inputs: Iterable[Any],
+        /,
+        *arguments: Any,
+        return_errors: bool = False,
+        **options: Any,
+    ) -> Generator[Any, None, None]:
+        """Yields the result of each input, in order, from an iterator of any length.
+
+        `call` is one of this model's methods that take a list: `iterate(llm.classify, texts,
+        labels)`. With `return_errors`, an input that fails yields its error, and the rest go on.
+        Closing the generator, or dropping it, stops the work.
+        """
+        if getattr(call, "__self__", None) is not self or call.__name__ not in _TAKE_LISTS:
+            raise checks.refusal("call", "a method of this model that takes a list", call)
+        results = call(Lazy(inputs, return_errors), *arguments, **options)
+
+        def while_model_lives(_: LLM) -> Generator[Any, None, None]:
+            yield from results
+
+        return while_model_lives(self)
 
     def close(self) -> None:
         """Stops all work and frees the model. Calls that still wait raise GenerationError."""
-        self._session.close()
+        if self._base:
+            self._session.remove_adapter(self._adapter)
+        else:
+            self._session.close()
 
     def __enter__(self) -> Self:
         return self
@@ -418,65 +618,32 @@ class LLM:
     def __reduce__(self) -> NoReturn:
         raise TypeError("an LLM cannot be copied or sent to another process; share it by threads")
 
-    def _generate(
-        self, inputs: list[PromptInput], is_single: bool, n: int | None, options: Mapping[str, Any]
-    ) -> Completion | list[Completion]:
-        asked = service_options(options, n)
-        fallback = _fallback(inputs, asked)
-        choices = self._run(
-            lambda service, *report: generate_all(service, inputs, asked, fallback, *report),
-            Progress(len(inputs), "prompt", self._shows_progress),
-            options,
-        )
-        results = [completion_of(choice, self._tokenizer) for choice in choices]
-        return results[0] if is_single and n is None else results
+    @property
+    def _service(self) -> Service:
+        return self._session.service(self._adapter)
 
-    def _one_prompt(self, name: str, prompt: object, add_special_tokens: bool | None) -> Ids:
-        inputs, is_single = read_inputs("prompt", prompt, {})
-        if not is_single:
-            raise InvalidRequestError(f"{name} takes one prompt, not a list of them", "prompt")
-        return tuple(self._ids_of(inputs, add_special_tokens)[0])
+    def _call(self, **names: str | None) -> LibraryCall:
+        return LibraryCall(self._session, self._shows_progress, names)
 
-    def _ids_of(self, inputs: Sequence[PromptInput], add_special: bool | None) -> list[list[int]]:
-        found: list[str] = []
-        with in_library_terms():
-            rows = self._session.run(lambda service: ids_of(service, inputs, add_special, found))
-        _warn(found)
-        return rows
-
-    def _score(self, questions: Sequence[Question], rules: ScoringRules) -> list[list[Score]]:
-        total = sum(len(continuations) for _, continuations in questions)
-        return self._run(
-            lambda service, *report: score_all(service, questions, rules, *report),
-            Progress(total, "score", self._shows_progress),
-        )
-
-    def _run(
+    def _complete(
         self,
-        work: Callable[[Service, Progress, list[str]], Coroutine[Any, Any, T]],
-        progress: Progress,
-        options: Mapping[str, Any] | None = None,
-    ) -> T:
-        """`work` advances the bar, and adds its warnings to the list."""
-        found: list[str] = []
-        with closing(progress), in_library_terms(options):
-            result = self._session.run(lambda s: work(s, progress, found), progress.show)
-        _warn(found)
-        return result
+        inputs: Inputs,
+        read: Callable[[Any], PromptInput],
+        n: int | None,
+        options: Mapping[str, Any],
+    ) -> Completion | list[Completion]:
+        call = self._call(structured=constraint_name(options))
+        results: Completion | list[Completion] = complete(
+            call, self._service, inputs, read, n, options
+        )
+        return results
 
+    def _score(self, questions: Inputs, options: Mapping[str, Any]) -> Any:
+        rules = scoring_rules(options)
+        return score_questions(self._call(), self._service, questions, rules, options)
 
-def _warn(texts: Iterable[str]) -> None:
-    """Each points at the line that called the library."""
-    distinct = list(dict.fromkeys(texts))
-    if len(distinct) > _MAX_WARNINGS:
-        distinct[_MAX_WARNINGS:] = [f"there are {len(distinct) - _MAX_WARNINGS} more warnings"]
-    level = 1
-    while distinct and sys._getframe(level - 1).f_code.co_filename == __file__:
-        level += 1
-    for text in distinct:
-        warnings.warn(text, TruetokenWarning, stacklevel=level)
-
-
-def _fallback(inputs: Sequence[PromptInput], options: Options) -> Options:
-    ends_by_itself = options.structured or all(isinstance(source, Chat) for source in inputs)
-    return Options() if ends_by_itself else Options(max_tokens=_COMPLETION_TOKENS)
+    def _tokenized(
+        self, prompts: object, add_special_tokens: bool | None, opens_turn: bool | None = None
+    ) -> TokenizedCall:
+        given = {"add_special_tokens": add_special_tokens, "add_generation_prompt": opens_turn}
+        return TokenizedCall(self._call(), self._service, prompts, given)

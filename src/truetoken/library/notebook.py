@@ -1,11 +1,7 @@
 """Results as HTML, for a notebook."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from html import escape
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from truetoken.library.results import Token
 
 _DARKEST_LOGPROB = -10.0
 
@@ -23,19 +19,6 @@ def tinted(pieces: Iterable[tuple[str, float, str]], caption: str) -> str:
 
 def _darkness(logprob: float) -> float:
     return 0.7 * min(abs(min(logprob, 0) / _DARKEST_LOGPROB), 1)
-
-
-def token_pieces(tokens: Sequence["Token"]) -> Iterator[tuple[str, float, str]]:
-    """The tokens of one character make one piece."""
-    group = []
-    for index, token in enumerate(tokens, 1):
-        group.append(token)
-        text = b"".join(piece.bytes for piece in group).decode(errors="replace")
-        if text.endswith("\ufffd") and index < len(tokens):
-            continue
-        tip = "\n".join(repr(t) for piece in group for t in (piece, *piece.top_logprobs))
-        yield text, min(piece.logprob for piece in group), tip
-        group = []
 
 
 def bars(text: str, shares: Mapping[str, float]) -> str:

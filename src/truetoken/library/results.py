@@ -2,22 +2,26 @@
 
 import json
 import math
-from dataclasses import asdict, dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
-from truetoken import types
 from truetoken.library import notebook
-from truetoken.service import Choice, Likelihood
-from truetoken.service.scoring import perplexity
+from truetoken.measure import units
+from truetoken.measure.continuations import Likelihood
+from truetoken.measure.offsets import token_ranges
+from truetoken.measure.units import finite
+from truetoken.service import Choice
 from truetoken.text.token_texts import spell
 from truetoken.text.tokenizer import Tokenizer
+from truetoken.types import Alternative, TokenScore
 
 _CHARS_IN_REPR = 200
 
 
 @dataclass(frozen=True, slots=True, repr=False)
 class Token:
-    """A token, and what the model thought of it before any penalty, mask or temperature."""
+    """A token, and how likely the model found it."""
 
     id: int
     bytes: bytes
@@ -28,6 +32,18 @@ class Token:
     """The likeliest tokens at this place, best first."""
     entropy: float | None = None
     """Of the distribution that it came from, in nats, if `entropy=True` asked for it."""
+    listed_logprobs: tuple["Token", ...] = ()
+    """The tokens of `logprob_token_ids` at this place, in that order."""
+    start: int | None = field(default=None, compare=False)
+    end: int | None = field(default=None, compare=False)
+    """A scored token stands at its text's `[start:end]`. A character's pieces share its place."""
+    context_tokens: int | None = field(default=None, compare=False)
+    """How many other tokens the model saw when it scored this one."""
+
+    @property
+    def surprisal(self) -> float:
+        """In bits."""
+        return units.surprisal(self.logprob)
 
     @property
     def text(self) -> str:
@@ -43,7 +59,12 @@ class Token:
             "rank": self.rank,
             "entropy": self.entropy,
             "top_logprobs": [token.to_dict() for token in self.top_logprobs],
-        }
+            "listed_logprobs": [token.to_dict() for token in self.listed_logprobs],
+        } | self._place()
+
+    def _place(self) -> dict[str, Any]:
+        place = {"start": self.start, "end": self.end, "context_tokens": self.context_tokens}
+        return {} if self.start is None else place
 
     def __repr__(self) -> str:
         return f"Token({self.text!r}, id={self.id}, logprob={self.logprob:.4f}, rank={self.rank})"
@@ -110,7 +131,7 @@ class Completion:
 
     def to_rows(self) -> list[dict[str, Any]]:
         """One for each token."""
-        return _token_rows(self.tokens)
+        return token_rows(self.tokens)
 
     def __str__(self) -> str:
         return self.text
@@ -123,7 +144,7 @@ class Completion:
 
     def _repr_html_(self) -> str:
         caption = f"logprob {self.logprob:.4f} · {self.finish_reason or 'partial'}"
-        return notebook.tinted(notebook.token_pieces(self.tokens), caption)
+        return notebook.tinted(_tinted_pieces(self.tokens), caption)
 
 
 @dataclass(frozen=True, slots=True, repr=False)
@@ -137,16 +158,18 @@ class Score:
     """Greedy decoding would give exactly these tokens."""
     tokens: tuple[Token, ...]
     unscored: str = ""
-    """The start of the text, if that went into the context's last token."""
+    """The start of the text, if that went into the context's last token or follows nothing."""
+    start_token: str | None = None
+    """The token that was put before the context or the text."""
 
     @property
     def perplexity(self) -> float:
-        return perplexity(self.logprob, len(self.tokens))
+        return units.perplexity(self.logprob, len(self.tokens))
 
     @property
     def bits_per_byte(self) -> float:
         """Unlike perplexity, it can be compared between tokenizers."""
-        return bits_per_byte(self.logprob, len(self.text.removeprefix(self.unscored).encode()))
+        return units.bits_per_byte(self.logprob, units.scored_bytes(self.text, self.unscored))
 
     def to_dict(self) -> dict[str, Any]:
         return {
@@ -156,6 +179,7 @@ class Score:
             "perplexity": finite(self.perplexity),
             "bits_per_byte": finite(self.bits_per_byte),
             "unscored": self.unscored,
+            "start_token": self.start_token,
             "tokens": [token.to_dict() for token in self.tokens],
         }
 
@@ -164,7 +188,7 @@ class Score:
 
     def to_rows(self) -> list[dict[str, Any]]:
         """One for each token."""
-        return _token_rows(self.tokens)
+        return token_rows(self.tokens)
 
     def __repr__(self) -> str:
         return (
@@ -174,7 +198,7 @@ class Score:
 
     def _repr_html_(self) -> str:
         caption = f"logprob {self.logprob:.4f} · perplexity {self.perplexity:.4g}"
-        return notebook.tinted(notebook.token_pieces(self.tokens), caption)
+        return notebook.tinted(_tinted_pieces(self.tokens), caption)
 
 
 def completion_of(choice: Choice, tokenizer: Tokenizer) -> Completion:
@@ -190,39 +214,53 @@ def completion_of(choice: Choice, tokenizer: Tokenizer) -> Completion:
     )
 
 
-def score_of(
-    continuation: object, result: Likelihood, tokenizer: Tokenizer, unscored: str = ""
-) -> Score:
-    if not isinstance(continuation, str):
-        continuation = tokenizer.decode(result.ids, starts_text=False)
-    tokens = tuple(_token(i, score, tokenizer) for i, score in zip(*result, strict=True))
-    return Score(continuation, result.logprob, result.is_greedy, tokens, unscored)
-
-
-def _token(token_id: int, score: types.TokenScore | None, tokenizer: Tokenizer) -> Token:
-    assert score is not None
-    top = tuple(Token(i, tokenizer.token_bytes(i), logprob, rank) for i, logprob, rank in score.top)
-    return Token(
-        token_id, tokenizer.token_bytes(token_id), score.logprob, score.rank, top, score.entropy
+def score_of(result: Likelihood, start_id: int | None, tokenizer: Tokenizer) -> Score:
+    ranges = token_ranges(tokenizer, result.text, result.ids)
+    tokens = tuple(
+        _token(token_id, score, tokenizer, *place, length)
+        for token_id, score, place, length in zip(
+            result.ids, result.scores, ranges, result.context_lengths, strict=True
+        )
     )
+    start = None if start_id is None else spell(tokenizer.token_bytes(start_id))
+    return Score(result.text, result.logprob, result.is_greedy, tokens, result.unscored, start)
+
+
+def alternative_of(other: Alternative, tokenizer: Tokenizer) -> Token:
+    return Token(other.id, tokenizer.token_bytes(other.id), other.logprob, other.rank)
+
+
+def _token(token_id: int, score: TokenScore | None, tokenizer: Tokenizer, *place: int) -> Token:
+    assert score is not None
+    top, listed = (
+        tuple(alternative_of(other, tokenizer) for other in others)
+        for others in (score.top, score.listed)
+    )
+    data = tokenizer.token_bytes(token_id)
+    return Token(token_id, data, score.logprob, score.rank, top, score.entropy, listed, *place)
 
 
 def shortened(text: str) -> str:
     return repr(text if len(text) <= _CHARS_IN_REPR else text[:_CHARS_IN_REPR] + "…")
 
 
-def finite(number: float) -> float | None:
-    """JSON has no infinity."""
-    return number if math.isfinite(number) else None
-
-
-def bits_per_byte(logprob: float, num_bytes: int) -> float:
-    return -logprob / math.log(2) / num_bytes if num_bytes else math.inf
-
-
-def _token_rows(tokens: tuple[Token, ...]) -> list[dict[str, Any]]:
+def token_rows(tokens: Sequence[Token]) -> list[dict[str, Any]]:
     return [
         {"position": position, "token": t.text, "id": t.id, "logprob": t.logprob, "rank": t.rank}
+        | {"surprisal": t.surprisal, **t._place()}
         | ({} if t.entropy is None else {"entropy": t.entropy})
         for position, t in enumerate(tokens)
     ]
+
+
+def _tinted_pieces(tokens: Sequence[Token]) -> Iterator[tuple[str, float, str]]:
+    """For `notebook.tinted`. The tokens of one character make one piece."""
+    group = []
+    for index, token in enumerate(tokens, 1):
+        group.append(token)
+        text = b"".join(piece.bytes for piece in group).decode(errors="replace")
+        if text.endswith("\ufffd") and index < len(tokens):
+            continue
+        tip = "\n".join(repr(t) for piece in group for t in (piece, *piece.top_logprobs))
+        yield text, min(piece.logprob for piece in group), tip
+        group = []

@@ -3,19 +3,20 @@
 import asyncio
 import concurrent.futures
 import contextlib
-import copy
 import os
 import sys
 import threading
-from collections.abc import AsyncIterator, Callable, Coroutine, Generator
+from collections.abc import Callable, Coroutine
 from dataclasses import replace
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 from truetoken.backends.adapters import Adapters
-from truetoken.config import EngineConfig
-from truetoken.errors import EngineDeadError, LoadError
-from truetoken.loading import load
-from truetoken.service import Call, Choice, Limits, Options, PromptInput, Service, ServiceConfig
+from truetoken.cards import LoadedAdapter
+from truetoken.cluster import load_models
+from truetoken.config import ClusterConfig, EngineConfig
+from truetoken.errors import EngineDeadError, LoadError, setting
+from truetoken.measure.ordered import CAPACITY
+from truetoken.service import Limits, Service, ServiceConfig
 
 T = TypeVar("T")
 
@@ -30,21 +31,27 @@ _NO_LIMITS = Limits(
     max_logprobs=None,
     max_reply_entries=sys.maxsize,
 )
+_IN_THIS_PROCESS = ClusterConfig()
 
 
 class Session:
-    """Must be closed. Nothing in it refers to its owner, so the owner's finalizer may do that."""
+    """An engine and its loop, until `close`. Nothing in it refers to its owner, so the owner's
+    finalizer may close it.
+    """
 
-    def __init__(self, engine: EngineConfig, config: ServiceConfig) -> None:
+    def __init__(
+        self, engine: EngineConfig, config: ServiceConfig, cluster: ClusterConfig = _IN_THIS_PROCESS
+    ) -> None:
         with contextlib.ExitStack() as on_failure:
-            model = load(replace(engine, max_queued_seqs=sys.maxsize))
+            [model] = load_models([replace(engine, max_queued_seqs=sys.maxsize)], cluster)
             on_failure.callback(model.close)
             config = replace(config, limits=_NO_LIMITS)
-            self._service: Service | None = Service(
-                model.card, model.tokenizer, model.engine, config
-            )
+            # The model's own is under None, and each adapter's under a key that its user holds.
+            self._services: dict[object, Service] = {
+                None: Service(model.card, model.tokenizer, model.engine, config)
+            }
             self._adapters: Adapters | None = model.adapters
-            self._base: Session | None = None  # of an adapter's session
+            self.capacity = CAPACITY * (cluster.replicas or 1)
             self._pid = os.getpid()
             self._lock = threading.RLock()  # orders every submission before the loop's stop
             self._loop = asyncio.new_event_loop()
@@ -54,95 +61,62 @@ class Session:
             self._thread.start()
             on_failure.pop_all()
 
-    @property
-    def service(self) -> Service:
+    def service(self, adapter: object = None) -> Service:
+        """The model's, or that of the adapter with this key. Raises EngineDeadError once closed."""
         if os.getpid() != self._pid:
             raise EngineDeadError("a model does not survive a fork; load it in the new process")
-        if (service := self._service) is None or (self._base and not self._base._service):
+        if (service := self._services.get(adapter)) is None:
             raise _closed()
         return service
 
-    def with_adapter(self, path: str) -> "Session":
-        """It runs on this session's loop and engine, and ends with it at the latest."""
-        service, adapters = self.service, self._adapters
-        if adapters is None:
-            raise LoadError(f"{service.card.name} is an adapter too; call its base's with_adapter")
-        adapted = copy.copy(self)
-        adapted._service = service.with_adapter(adapters.load(path, path))
-        adapted._base, adapted._adapters = self, None
-        return adapted
+    def add_adapter(self, path: str) -> object:
+        """Loads an adapter, and returns its key."""
+        service, key = self.service(), object()
+        if self._adapters is None:
+            raise LoadError(f"with_adapter does not work with {setting('replicas')}")
+        adapter: LoadedAdapter = self._adapters.load(path, path)
+        self._services[key] = service.with_adapter(adapter)
+        return key
 
-    def run(
-        self,
-        work: Callable[[Service], Coroutine[Any, Any, T]],
-        while_waiting: Callable[[], None] = lambda: None,
-    ) -> T:
+    def remove_adapter(self, key: object) -> None:
+        self._services.pop(key, None)
+
+    def run(self, work: Coroutine[Any, Any, T], /) -> T:
         """Blocks until `work` is done. Whatever ends the wait, as Ctrl-C does, cancels it."""
         future = None
         try:
             with self._lock:
-                future = asyncio.run_coroutine_threadsafe(work(self.service), self._loop)
+                self.service()
+                future = asyncio.run_coroutine_threadsafe(work, self._loop)
             while not future.done():
-                while_waiting()
                 with contextlib.suppress(TimeoutError):
                     future.exception(_POLL_S)
             return future.result()
         except concurrent.futures.CancelledError:
             raise _closed() from None
         finally:
-            if future is not None:
+            if future is None:
+                work.close()
+            else:
                 future.cancel()
             del future  # it may hold the exception, whose traceback holds this frame
 
-    def stream(
-        self, source: PromptInput, options: Options, fallback: Options, warnings: list[str]
-    ) -> Generator[Choice, None, None]:
-        """Starts at once. Closing the generator, or dropping it, frees the sequence."""
-        parts = self._parts(source, options, fallback, warnings)
-        next(parts)
-        return cast("Generator[Choice, None, None]", parts)
+    def call_soon(self, callback: Callable[[], None]) -> None:
+        """Has the loop call this, and does not wait. Any thread may ask, the loop's own too."""
+        with contextlib.suppress(RuntimeError):  # the loop has closed, and the engine with it
+            self._loop.call_soon_threadsafe(callback)
 
     def close(self) -> None:
         """Whoever still waits gets an EngineDeadError. Safe to call again, from any thread."""
         if os.getpid() != self._pid:
             return
-        if self._base:
-            self._service = None
-            return
         with self._lock:
-            if self._service is not None:
-                self._service = self._adapters = None  # lets go of the weights
+            if self._services:
+                self._services, self._adapters = {}, None  # lets go of the weights
                 self._loop.call_soon_threadsafe(self._loop.stop)
         # The garbage collector may call this on one of the threads that the loop waits for.
         if not threading.current_thread().name.startswith(_THREAD_PREFIX):
             self._thread.join()
-
-    def _parts(
-        self, source: PromptInput, options: Options, fallback: Options, warnings: list[str]
-    ) -> Generator[Choice | None, None, None]:
-        """Yields None once the call has started: only a started generator runs its `finally`."""
-        calls: list[Call] = []
-
-        async def start(service: Service) -> AsyncIterator[list[Choice]]:
-            calls.append(await service.start([source], options, fallback))
-            warnings.extend(calls[0].prepared.warnings)
-            return aiter(calls[0])
-
-        async def read(_: Service) -> list[Choice] | None:
-            return await anext(reader, None)
-
-        def cancel() -> None:
-            for call in calls:
-                call.cancel()
-
-        try:
-            reader = self.run(start)
-            yield None
-            while (parts := self.run(read)) is not None:
-                yield from parts
-        finally:
-            with contextlib.suppress(RuntimeError):  # the loop has closed, and the engine with it
-                self._loop.call_soon_threadsafe(cancel)
 
     def _serve(self, close_model: Callable[[], None]) -> None:
         loop = self._loop

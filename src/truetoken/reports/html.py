@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from html import escape
 
 from truetoken.reports import summary
-from truetoken.reports.summary import Report
+from truetoken.reports.summary import Figures
 
 Points = Sequence[tuple[float, float]]
 
@@ -30,7 +30,7 @@ svg rect, svg circle { fill: currentColor }
 """
 
 
-def as_html(report: Report) -> str:
+def comparison_page(report: Figures) -> str:
     a, b = (escape(report[side]["name"]) for side in "ab")
     header, *fits = summary.fits(report)
     parts = [
@@ -59,7 +59,7 @@ def as_html(report: Report) -> str:
     )
 
 
-def _divergence(report: Report) -> list[str]:
+def _divergence(report: Figures) -> list[str]:
     parts = [
         "<h2>How far B is from A</h2>",
         "<p>Over the whole distribution before each token. Errors are standard errors.</p>",
@@ -110,7 +110,7 @@ def _lines(curves: dict[str, Points], num_bytes: int, name: str) -> str:
     return _chart(name, marks, x_ticks, "Bytes into the text", y_ticks)
 
 
-def _histogram(bars: Sequence[Report]) -> str:
+def _histogram(bars: Sequence[Figures]) -> str:
     low, high = math.floor(math.log10(bars[0]["from"])), math.ceil(math.log10(bars[-1]["to"]))
     y_ticks = _ticks(max(4, *(bar["tokens"] for bar in bars)))
     x_of, y_of = _scale(low, high, _LEFT, _RIGHT), _scale(0, y_ticks[-1], _BOTTOM, _TOP)

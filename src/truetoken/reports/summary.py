@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-Report = Mapping[str, Any]
+Figures = Mapping[str, Any]
 
 OTHER_TOKENIZERS = (
     "The models have different tokenizers, so only bits per byte can be compared. "
@@ -11,14 +11,16 @@ OTHER_TOKENIZERS = (
 )
 
 
-def scope(report: Report) -> str:
+def scope(report: Figures) -> str:
+    starts = dict.fromkeys(report[side]["start_token"] for side in "ab")
     return (
-        f"{report['file']}: {report['bytes']:,} bytes, in windows of {report['window']:,} tokens "
-        f"that move by {report['stride']:,}"
+        f"{report.get('file', 'The text')}: {report['bytes']:,} bytes, in windows of "
+        f"{report['window']:,} tokens that move by {report['stride']:,}, after "
+        + " and ".join(repr(token) if token else "no start token" for token in starts)
     )
 
 
-def fits(report: Report) -> list[list[str]]:
+def fits(report: Figures) -> list[list[str]]:
     """A table with its header."""
     rows = [["", "Model", "Tokens", "Perplexity", "Bits per byte"]]
     for side in "ab":
@@ -28,7 +30,7 @@ def fits(report: Report) -> list[list[str]]:
     return rows
 
 
-def divergences(report: Report) -> list[list[str]]:
+def divergences(report: Figures) -> list[list[str]]:
     """A table with no header."""
     ratio = (_number(report[f"perplexity_ratio{end}"], ".4f") for end in ("", "_error"))
     agreement = (f"{report[f'top1_agreement{end}']:.2%}" for end in ("", "_error"))
@@ -48,7 +50,7 @@ def prediction(view: Mapping[str, Any]) -> str:
     return f"{view['top_token']!r} {view['top_probability']:.1%}"
 
 
-def as_text(report: Report) -> str:
+def comparison_text(report: Figures) -> str:
     """A text's own characters are shown escaped, so that they cannot steer a terminal."""
     parts = [scope(report), _aligned(fits(report))]
     if not report["same_tokenizer"]:

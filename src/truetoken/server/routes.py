@@ -1,6 +1,6 @@
 """Every front end's routes. Each entry takes the served models and the body reader."""
 
-from truetoken.api import loglikelihood, mlc, playground, systemone
+from truetoken.api import fill_mask, loglikelihood, mlc, playground, systemone
 from truetoken.api.anthropic import routes as anthropic
 from truetoken.api.caikit import http as caikit
 from truetoken.api.megatron import routes as megatron
@@ -14,6 +14,7 @@ ROUTERS = (
     responses.router,
     anthropic.router,
     loglikelihood.router,
+    fill_mask.router,
     embeddings.router,
     classify.router,
     rerank.router,

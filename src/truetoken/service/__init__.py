@@ -5,19 +5,22 @@ from truetoken.config import Limits, ServiceConfig
 from truetoken.errors import field_names
 from truetoken.grammar.structured import Structured
 from truetoken.service.call import Call, Choice, Usage
-from truetoken.service.continuations import TokenizedContinuations
-from truetoken.service.models import ServedModels, can_chat, can_generate, can_tokenize
+from truetoken.service.models import (
+    ServedModels,
+    can_chat,
+    can_fill_masks,
+    can_generate,
+    can_tokenize,
+)
 from truetoken.service.options import Options
 from truetoken.service.preparation import PreparedCall
 from truetoken.service.prompts import Prompt, PromptInput
-from truetoken.service.scoring import Likelihood, Scoring
 from truetoken.service.service import Service
 
 __all__ = [
     "Call",
     "Chat",
     "Choice",
-    "Likelihood",
     "Limits",
     "Message",
     "MessageToolCall",
@@ -25,14 +28,13 @@ __all__ = [
     "PreparedCall",
     "Prompt",
     "PromptInput",
-    "Scoring",
     "ServedModels",
     "Service",
     "ServiceConfig",
     "Structured",
-    "TokenizedContinuations",
     "Usage",
     "can_chat",
+    "can_fill_masks",
     "can_generate",
     "can_tokenize",
     "field_names",

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import repeat
 from math import fsum
-from typing import TYPE_CHECKING, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from truetoken.chat.parts import CallPart, ReasoningPart, ReplyPart, TextPart
 from truetoken.chat.reply import ReplyReader
@@ -15,10 +15,6 @@ from truetoken.errors import GenerationError, InvalidRequestError
 from truetoken.service.preparation import PreparedCall
 from truetoken.service.prompts import Prompt
 from truetoken.types import Delta, Finish, Generation, OutputToken, TokenScore, add_deltas
-
-if TYPE_CHECKING:
-    import numpy as np
-    from numpy.typing import NDArray
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,9 +41,6 @@ class Choice(NamedTuple):
     stop_reason: str | int | None
     reasoning_tokens: int  # so far, tags included; they are the choice's first tokens
     has_whole_calls: bool  # so far the reply has a tool call, and none that is unfinished
-    distributions: "NDArray[np.float32] | None" = None  # these three as in Delta
-    hidden_states: "NDArray[np.float32] | None" = None
-    pooled: "NDArray[np.float32] | None" = None
 
     @property
     def content(self) -> str:
@@ -84,7 +77,7 @@ class Call:
         self.prepared = prepared
         self._generation = generation
         self._num_generated = 0
-        self.cached_tokens: dict[int, int] = {}  # by request, from its first delta
+        self._cached_tokens: dict[int, int] = {}  # by request, from its first delta
         self._readers: dict[int, ReplyReader] = {}  # by choice, where a reply is not plain text
 
     async def __aiter__(self) -> AsyncIterator[list[Choice]]:
@@ -103,6 +96,11 @@ class Call:
 
     async def whole(self) -> list[Choice]:
         """Every choice, in order. Under `best_of`, each prompt's best come first."""
+        sums = await self.summed_deltas()
+        return [self._choice(k, i, sums[i], True) for k, i in enumerate(self._winners(sums))]
+
+    async def summed_deltas(self) -> list[Delta]:
+        """Waits for the call to end, and gives the sum of each request's deltas."""
         deltas: defaultdict[int, list[Delta]] = defaultdict(list)
         try:
             async for changed in self._generation:
@@ -111,8 +109,7 @@ class Call:
                     deltas[index].append(delta)
         finally:
             self.cancel()
-        sums = [add_deltas(deltas[index]) for index in range(len(self.prepared.requests))]
-        return [self._choice(k, i, sums[i], True) for k, i in enumerate(self._winners(sums))]
+        return [add_deltas(deltas[index]) for index in range(len(self.prepared.requests))]
 
     def empty_choices(self) -> list[Choice]:
         """An empty first part for each choice, with which a stream can open at once."""
@@ -144,7 +141,7 @@ class Call:
         """The token counts so far. They are final once the call has been read to its end."""
         # A prompt's candidates share its work, so it was cached as far as it was for all of them.
         cached: dict[int, int] = {}
-        for index, count in self.cached_tokens.items():
+        for index, count in self._cached_tokens.items():
             position = index // self.prepared.best_of
             cached[position] = min(count, cached.get(position, count))
         return Usage(
@@ -159,7 +156,7 @@ class Call:
                 raise InvalidRequestError(str(delta.error))
             if delta.finish is Finish.ERROR:
                 raise GenerationError(delta.error or "generation failed")
-            self.cached_tokens.setdefault(index, delta.cached_tokens)
+            self._cached_tokens.setdefault(index, delta.cached_tokens)
             self._num_generated += len(delta.tokens)
 
     def _winners(self, sums: Sequence[Delta]) -> Sequence[int]:
@@ -194,9 +191,6 @@ class Call:
             parts=parts,
             tokens=tokens,
             prompt_scores=delta.prompt_scores,
-            distributions=delta.distributions,
-            hidden_states=delta.hidden_states,
-            pooled=delta.pooled,
             finish=delta.finish,
             stop_reason=delta.stop_reason,
             reasoning_tokens=reader.reasoning_tokens if reader else 0,

@@ -1,18 +1,16 @@
 """Checks of types and ranges. Each returns the value in its plain form."""
 
 import math
-import os
 import reprlib
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from itertools import chain
 from numbers import Real
 from typing import Any
 
 from truetoken.cards import ModelCard
-from truetoken.config import EngineConfig, Limits
-from truetoken.errors import InvalidRequestError, setting
-from truetoken.settings import flag_of, parse_size, setting_type
+from truetoken.config import Limits
+from truetoken.errors import ContextLengthError, InvalidRequestError, setting
 from truetoken.text.tokenizer import Tokenizer, require_unicode
 from truetoken.types import LengthPenalty
 
@@ -54,6 +52,11 @@ def boolean(name: str, value: Any) -> bool:
     if not isinstance(value, bool):
         raise refusal(name, "true or false", value)
     return value
+
+
+def optional_boolean(name: str, value: Any) -> bool:
+    """A switch that is off if it was left out."""
+    return value is not None and boolean(name, value)
 
 
 def one_of(name: str, value: Any, words: tuple[str, ...]) -> str:
@@ -108,31 +111,17 @@ def require_in_vocabulary(
         )
 
 
-def engine_config(arguments: Mapping[str, Any]) -> EngineConfig:
-    """Builds an EngineConfig from the Python `arguments` that are settings, checking each type."""
-    values: dict[str, Any] = {}
-    for declared in fields(EngineConfig):
-        name, kind = declared.name, setting_type(declared)
-        flag, value = flag_of(declared), arguments.get(name)
-        if flag and isinstance(value, str | int):
-            value = flag.synonyms.get(str(value), value)
-        if flag is None or value is None:
-            continue
-        if flag.parse is parse_size and isinstance(value, str):
-            try:
-                value = parse_size(value)
-            except ValueError as error:
-                raise InvalidRequestError(f"{name}: {error}", name) from None
-        if isinstance(kind, tuple):
-            value = one_of(name, value, kind)
-        elif kind is bool:
-            value = boolean(name, value)
-        elif kind is int:
-            value = integer(name, value, 1)
-        elif kind is str and not isinstance(value, str | os.PathLike):
-            raise refusal(name, "text", value)
-        values[name] = os.fspath(value) if isinstance(value, os.PathLike) else value
-    return EngineConfig(**values)
+def too_long(
+    subject: str, num_tokens: int, card: ModelCard, param: str, remedy: str = ""
+) -> ContextLengthError:
+    """The refusal of an input that does not fit. `subject` is as "the input has at least"."""
+    return ContextLengthError(
+        f"This model's maximum context length is {card.context_len} tokens, but {subject} "
+        f"{num_tokens} tokens. Shorten it{remedy}.",
+        param,
+        num_tokens=num_tokens,
+        limit=card.context_len,
+    )
 
 
 @dataclass(frozen=True)

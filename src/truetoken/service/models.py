@@ -19,6 +19,10 @@ def can_chat(service: Service) -> bool:
     return can_generate(service) and service.chat_template is not None
 
 
+def can_fill_masks(service: Service) -> bool:
+    return service.card.mask_id is not None
+
+
 def can_tokenize(service: Service) -> bool:
     return True
 

@@ -1,6 +1,5 @@
 """Embeddings, classes and relevance: calls that give one vector for each input."""
 
-import math
 import secrets
 from collections.abc import Awaitable, Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -12,19 +11,18 @@ from numpy.typing import NDArray
 from truetoken.cards import PoolingCard
 from truetoken.errors import GenerationError, InvalidRequestError
 from truetoken.service import checks
-from truetoken.service.options import Options
 from truetoken.service.pooling_inputs import Input, InputReader, Place, PoolingOptions
-from truetoken.service.preparation import PreparedCall
-from truetoken.service.prompts import Prompt, input_size
+from truetoken.service.prompt_only import read_prompts, request_for
+from truetoken.service.prompts import input_size
 from truetoken.service.service import Service
-from truetoken.types import Request, Stopping
+from truetoken.service.softmax import softmax
+from truetoken.types import Logprobs
 
-Floats = NDArray[np.float32]
+PooledRows = NDArray[np.float32]
 Vectors = NDArray[np.float64]
-Runner = Callable[["PoolingCall", Sequence[Input]], Awaitable[list[Floats]]]
+InputRunner = Callable[["PoolingCall", Sequence[Input]], Awaitable[list[PooledRows]]]
 
 _SIZE_OF_AN_INPUT = 64
-_NO_OUTPUT = Stopping(max_tokens=0)
 _PROMPTS_OF_DOCUMENTS = ("document", "passage", "corpus")
 # By sentence-transformers' names. A cosine is the dot product of unit vectors.
 _SIMILARITIES: dict[str, Callable[[Vectors, Vectors], Vectors]] = {
@@ -35,8 +33,8 @@ _SIMILARITIES: dict[str, Callable[[Vectors, Vectors], Vectors]] = {
 }
 
 
-class Result(NamedTuple):
-    rows: Floats  # one for each input; a pair's is one number
+class PoolingResult(NamedTuple):
+    rows: PooledRows  # one for each input; a pair's is one number
     num_tokens: int
     cut_unasked: Sequence[Place] = ()  # the inputs that were too long, under `auto_truncate`
 
@@ -53,7 +51,7 @@ def is_cross_encoder(service: Service) -> bool:
     return service.card.pooling is not None and len(service.card.pooling.labels) == 1
 
 
-async def _in_one_call(call: "PoolingCall", inputs: Sequence[Input]) -> list[Floats]:
+async def _in_one_call(call: "PoolingCall", inputs: Sequence[Input]) -> list[PooledRows]:
     return await call.run(inputs)
 
 
@@ -63,21 +61,21 @@ class PoolingCall:
 
     service: Service
     options: PoolingOptions
-    runner: Runner = _in_one_call
+    runner: InputRunner = _in_one_call
     call_id: str = ""
 
-    async def embed(self, sources: Sequence[Any]) -> Result:
+    async def embed(self, sources: Sequence[Any]) -> PoolingResult:
         """Of texts or of lists of token ids."""
         call, _ = self._checked(can_embed(self.service), "make embeddings")
         result = await call._of_singles(sources)
         return await call._finished(result, call._embeddings)
 
-    async def classify(self, sources: Sequence[Any]) -> Result:
+    async def classify(self, sources: Sequence[Any]) -> PoolingResult:
         """Each label's probability, or its logit."""
         call, _ = self._checked(can_classify(self.service), "classify with labels of its own")
         return await call._finished(await call._of_singles(sources), call._activated)
 
-    async def score(self, queries: Sequence[Any], documents: Sequence[Any]) -> Result:
+    async def score(self, queries: Sequence[Any], documents: Sequence[Any]) -> PoolingResult:
         """One query with each document, or each with its own.
 
         A cross-encoder reads each pair. An embedding model gives the similarity of the two.
@@ -112,7 +110,7 @@ class PoolingCall:
                 for index, text in enumerate(texts):
                     yield reader.text(_place(name, index, texts), text, prompt, roles[0])
 
-        def scores(rows: Floats) -> Floats:
+        def scores(rows: PooledRows) -> PooledRows:
             if reads_pairs:
                 return call._activated(rows)[:, 0]
             if card.similarity == "cosine":
@@ -127,28 +125,15 @@ class PoolingCall:
             await call._vectors(reader, [*queries, *documents], read), scores
         )
 
-    async def run(self, inputs: Sequence[Input]) -> list[Floats]:
+    async def run(self, inputs: Sequence[Input]) -> list[PooledRows]:
         """Submits inputs that have been read, and waits for their vectors."""
-        requests = tuple(
-            Request(
-                call_id=self.call_id,
-                prompt_ids=ids,
-                seed=0,
-                stopping=_NO_OUTPUT,
-                pooled=pooled,
-                cache_salt=self.options.cache_salt,
-            )
+        salt = self.options.cache_salt
+        requests = [
+            replace(request_for(ids, self.call_id, Logprobs(), salt), pooled=pooled)
             for ids, pooled in inputs
-        )
-        prompts = tuple(Prompt(ids=ids) for ids, _ in inputs)
-        prepared = PreparedCall(
-            options=Options(), prompts=prompts, requests=requests, n=1, best_of=1
-        )
-        choices = await (await self.service.submit(prepared)).whole()
-        vectors = [choice.pooled for choice in choices if choice.pooled is not None]
-        if len(vectors) < len(inputs):
-            raise GenerationError("the request was cancelled")
-        return vectors
+        ]
+        results = await read_prompts(self.service, requests)
+        return [result.pooled for result in results if result.pooled is not None]
 
     @property
     def _card(self) -> PoolingCard:
@@ -188,7 +173,7 @@ class PoolingCall:
     def _reader(self) -> InputReader:
         return InputReader(self.service, self._card, self.options)
 
-    async def _of_singles(self, sources: Sequence[Any]) -> Result:
+    async def _of_singles(self, sources: Sequence[Any]) -> PoolingResult:
         self._check_count("input", sources)
         reader, name = self._reader(), self.options.prompt_name
         prompt = self._card.default_prompt if name is None else self._card.prompts[name]
@@ -199,19 +184,21 @@ class PoolingCall:
 
     async def _vectors(
         self, reader: InputReader, sources: Sequence[Any], unread: Iterable[Input]
-    ) -> Result:
+    ) -> PoolingResult:
         size = sum(_SIZE_OF_AN_INPUT + input_size(source) for source in sources)
         inputs = await self.service.workers.run(size, lambda: list(unread))
         rows = np.stack(await self.runner(self, inputs))
         if not np.isfinite(rows).all():
             raise GenerationError("the model's output is not finite")
-        return Result(rows, sum(len(ids) for ids, _ in inputs), reader.cut_unasked)
+        return PoolingResult(rows, sum(len(ids) for ids, _ in inputs), reader.cut_unasked)
 
-    async def _finished(self, result: Result, finish: Callable[[Floats], Floats]) -> Result:
+    async def _finished(
+        self, result: PoolingResult, finish: Callable[[PooledRows], PooledRows]
+    ) -> PoolingResult:
         rows = await self.service.workers.run(result.rows.size // 16, lambda: finish(result.rows))
         return result._replace(rows=rows)
 
-    def _embeddings(self, pooled: Floats) -> Floats:
+    def _embeddings(self, pooled: PooledRows) -> PooledRows:
         card, options = self._card, self.options
         if options.dimensions is None and options.normalize is None:
             # sentence-transformers cuts to the model's own size last, and does not normalise again.
@@ -221,15 +208,15 @@ class PoolingCall:
         normalizes = card.normalizes if options.normalize is None else options.normalize
         return _unit(rows).astype(np.float32) if normalizes else rows
 
-    def _activated(self, logits: Floats) -> Floats:
+    def _activated(self, logits: PooledRows) -> PooledRows:
         kind = self._card.activation
         if kind == "none" or self.options.use_activation is False:
             return logits
-        activate = _softmax if kind == "softmax" else _sigmoids
+        activate = softmax if kind == "softmax" else _sigmoids
         return np.array(list(map(activate, logits.tolist())), np.float32)
 
 
-def best_first(scores: Floats, top_n: int | None) -> list[tuple[int, float]]:
+def best_first(scores: PooledRows, top_n: int | None) -> list[tuple[int, float]]:
     """Indices with their scores. Ties keep their order, and 0 or None asks for all."""
     return sorted(enumerate(scores.tolist()), key=lambda item: -item[1])[: top_n or None]
 
@@ -238,18 +225,10 @@ def _place(param: str, index: int, items: Sequence[Any]) -> Place:
     return Place(param, f"[{index}]" if len(items) > 1 else "")
 
 
-def _unit(rows: Floats) -> Vectors:
+def _unit(rows: PooledRows) -> Vectors:
     wide = rows.astype(np.float64)
     return np.asarray(wide / np.maximum(np.sqrt((wide * wide).sum(1, keepdims=True)), 1e-12))
 
 
-# NumPy's exp differs between instruction sets, so these use `math`.
-def _softmax(logits: list[float]) -> list[float]:
-    highest = max(logits)
-    powers = [math.exp(logit - highest) for logit in logits]
-    total = math.fsum(powers)
-    return [power / total for power in powers]
-
-
 def _sigmoids(logits: list[float]) -> list[float]:
-    return [_softmax([logit, 0.0])[0] for logit in logits]
+    return [softmax([logit, 0.0])[0] for logit in logits]

@@ -161,6 +161,10 @@ class PromptReader:
             raise self._too_long(len(ids), _param_of(source))
         return Prompt(ids=tuple(ids), warnings=chat.warnings if chat else ())
 
+    def render(self, chat: Chat) -> str:
+        """The chat as the text that its template writes."""
+        return self._render(chat, Options(), None).text
+
     def check_may_fit(self, text: str, param: str) -> None:
         """Refuses a long text that cannot fit the context, without tokenising all of it."""
         most = self._card.context_len
@@ -315,14 +319,9 @@ class PromptReader:
     def _too_long(
         self, num_tokens: int, param: str, *, is_bound: bool = False
     ) -> ContextLengthError:
-        return ContextLengthError(
-            f"This model's maximum context length is {self._card.context_len} tokens, but the "
-            f"input has {'at least ' * is_bound}{num_tokens} tokens. Shorten it"
-            f"{option('truncate_prompt_tokens', ', or set ')}.",
-            param,
-            num_tokens=num_tokens,
-            limit=self._card.context_len,
-        )
+        subject = "the input has" + " at least" * is_bound
+        remedy = option("truncate_prompt_tokens", ", or set ")
+        return checks.too_long(subject, num_tokens, self._card, param, remedy)
 
 
 def _param_of(source: PromptInput) -> str:

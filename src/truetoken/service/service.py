@@ -17,26 +17,26 @@ from truetoken.grammar.compiler import try_grammar
 from truetoken.grammar.workers import GrammarWorkers
 from truetoken.service import checks
 from truetoken.service.adapters import AdapterClient
-from truetoken.service.call import Call, Usage
+from truetoken.service.call import Call
 from truetoken.service.callers import CALLER, Caller
-from truetoken.service.continuations import Continuation, Splitter, TokenizedContinuations
 from truetoken.service.options import Options
 from truetoken.service.preparation import CallPreparer, PreparedCall
 from truetoken.service.prompts import Overflow, Prompt, PromptInput, input_size
 from truetoken.service.reply_size import BoundedGeneration
-from truetoken.service.scoring import Likelihood, Scoring, ScoringPreparer, joined, results_by_split
 from truetoken.service.workers import INLINE_SIZE, LARGE_SIZE, Workers
 from truetoken.text.token_texts import TokenTexts
 from truetoken.text.tokenizer import Tokenizer
 from truetoken.types import EngineClient, EngineStats, Grammar, Request
 
 _SIZE_OF_A_SEQUENCE = 16
-_SIZE_OF_A_CONTINUATION = 256  # it is tokenised behind the context's end
 _NO_OPTIONS = Options()
 
 
 class Service:
-    """Usable from any event loop. A caller's mistake raises InvalidRequestError."""
+    """One model as the front ends use it, from any event loop.
+
+    A caller's mistake raises InvalidRequestError.
+    """
 
     def __init__(
         self,
@@ -55,14 +55,13 @@ class Service:
         self.workers = Workers()
         self._engine = engine
         self._sandbox = GrammarWorkers(try_grammar)
-        self._scoring = ScoringPreparer(card, config.limits)
         self._config = config
         self._build_readers()
 
     def _build_readers(self) -> None:
-        """These depend on the chat template and the generation settings."""
+        """Builds the parts that depend on the chat template and the generation settings."""
         self._preparer = CallPreparer(self.card, self.tokenizer, self._config)
-        self._splitter = Splitter(self.card, self.tokenizer, self._preparer.reader, self.limits)
+        self.prompt_reader = self._preparer.reader
 
     @property
     def auto_truncate(self) -> bool:
@@ -74,10 +73,10 @@ class Service:
 
     @property
     def chat_template(self) -> str | None:
-        return self._preparer.reader.template_source
+        return self.prompt_reader.template_source
 
     def with_adapter(self, adapter: LoadedAdapter) -> "Service":
-        """It shares the engine, the vocabulary and the operator's settings with this one."""
+        """A service for the adapter, which shares this one's engine, vocabulary and settings."""
         name, path, id_, templates, generation_config = adapter.card
         adapted, fingerprint = copy.copy(self), f"{self.card.fingerprint}-lora-{id_}"
         adapted.card = replace(self.card, name=path, fingerprint=fingerprint, adapters=())
@@ -94,6 +93,7 @@ class Service:
     def unable_to(self, job: str) -> InvalidRequestError:
         """The refusal of a job that the model was not made for."""
         does = self.card.pooling.job if self.card.pooling else "generates text"
+        does = does if self.card.mask_id is None else "is a masked language model"
         message = f"The model {self.model_names[0]!r} cannot {job}: it {does}."
         return InvalidRequestError(message, "model")
 
@@ -147,57 +147,6 @@ class Service:
         limit = self.limits.max_reply_entries
         return Call(prepared, BoundedGeneration(generation, prepared.output_room, limit))
 
-    async def split(
-        self,
-        context: PromptInput,
-        continuations: Sequence[Continuation],
-        *,
-        add_special_tokens: bool | None = None,
-        overflow: Overflow = "keep",
-        apart: bool = False,
-    ) -> TokenizedContinuations:
-        """Tokenises for `score`."""
-        self.check_generates()
-        size = _SIZE_OF_A_CONTINUATION * input_size(continuations)
-        if size:
-            size = _size_of(chain([context], continuations), size)
-        return await self.workers.run(
-            size,
-            lambda: self._splitter.split(
-                context, continuations, add_special_tokens, overflow=overflow, apart=apart
-            ),
-        )
-
-    def check_scoring(self, split: TokenizedContinuations, options: Options) -> None:
-        """Raises what `score` would, apart from the size of one call."""
-        self._scoring.check(split, options)
-
-    async def score(
-        self,
-        split: TokenizedContinuations,
-        options: Options = _NO_OPTIONS,
-        *,
-        call_id: str | None = None,
-    ) -> Scoring:
-        """Prepares and submits. Calls that share an id run in order, and do not take turns."""
-        name = call_id or new_call_id()
-        size = _size_of_split(split)
-        prepared = await self.workers.run(size, lambda: self._scoring.prepare(split, options, name))
-        return Scoring(await self.submit(prepared), split.continuations)
-
-    async def score_all(
-        self, splits: Sequence[TokenizedContinuations], options: Options = _NO_OPTIONS
-    ) -> tuple[list[list[Likelihood]], Usage]:
-        """Scores the continuations of several contexts, which are admitted whole or not at all."""
-        name = new_call_id()
-
-        def prepare() -> PreparedCall:
-            return joined([self._scoring.prepare(split, options, name) for split in splits])
-
-        size = sum(map(_size_of_split, splits))
-        call = await self.submit(await self.workers.run(size, prepare))
-        return results_by_split(splits, call, await call.whole())
-
     async def tokenize(
         self,
         source: str | Chat,
@@ -206,9 +155,9 @@ class Service:
         overflow: Overflow = "keep",
     ) -> Prompt:
         """The ids and the warnings that `source` would have as a prompt."""
-        reader = self._preparer.reader
         return await self.workers.run(
-            _size_of([source]), lambda: reader.tokenize(source, add_special_tokens, overflow)
+            size_of_inputs([source]),
+            lambda: self.prompt_reader.tokenize(source, add_special_tokens, overflow),
         )
 
     async def detokenize(self, ids: Sequence[int]) -> str:
@@ -250,19 +199,16 @@ def _with_grammars(prepared: PreparedCall, tried: dict[Grammar, Grammar]) -> Pre
 
 
 def _size_of_call(inputs: Sequence[PromptInput], options: Options) -> int:
-    """It runs on the event loop, and so counts only as far as the workers care."""
+    """Estimates the tokenising work. Stops at LARGE_SIZE, since this runs on the event loop."""
     copies = max((k for k in (options.n, options.best_of) if isinstance(k, int)), default=1)
     size = _SIZE_OF_A_SEQUENCE * len(inputs) * max(copies, 1)
     size += input_size(options.suffix) * len(inputs)
     size += INLINE_SIZE if options.bad_words or options.structured else 0
-    return _size_of(chain(inputs, (options.logit_bias, options.allowed_token_ids)), size)
+    return size_of_inputs(chain(inputs, (options.logit_bias, options.allowed_token_ids)), size)
 
 
-def _size_of_split(split: TokenizedContinuations) -> int:
-    return len(split.continuations) * (_SIZE_OF_A_SEQUENCE + len(split.context) // 64)
-
-
-def _size_of(parts: Iterable[object], size: int = 0) -> int:
+def size_of_inputs(parts: Iterable[object], size: int = 0) -> int:
+    """Adds the work of tokenising these inputs to `size`, as far as LARGE_SIZE."""
     for part in parts:
         if size > LARGE_SIZE:
             break

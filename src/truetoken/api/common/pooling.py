@@ -13,7 +13,7 @@ from pydantic import ConfigDict, Field, SkipValidation
 from truetoken.api.common.body import Body, Integer
 from truetoken.api.common.replies import json_response, render_reply, warnings_of
 from truetoken.service import Service
-from truetoken.service.pooling import Result
+from truetoken.service.pooling import PoolingResult
 from truetoken.service.pooling_inputs import PoolingOptions
 
 POOLING_TAG = "Embeddings, reranking and classification"
@@ -67,7 +67,7 @@ async def list_response(
     kind: str,
     service: Service,
     body: Body,
-    result: Result,
+    result: PoolingResult,
     items: Iterable[dict[str, Any]],
     names: Mapping[str, str] | None = None,
 ) -> Response:
@@ -81,7 +81,9 @@ async def list_response(
     return await render_reply(result.rows.size // _NUMBERS_PER_ENTRY, render)
 
 
-def warn_of_cuts(service: Service, body: Body, result: Result, names: Mapping[str, str]) -> None:
+def warn_of_cuts(
+    service: Service, body: Body, result: PoolingResult, names: Mapping[str, str]
+) -> None:
     """Warns of inputs that were cut unasked. `names` maps the service's fields to the route's."""
     if places := [names.get(param, param) + index for param, index in result.cut_unasked]:
         body.warnings.append(
@@ -90,7 +92,9 @@ def warn_of_cuts(service: Service, body: Body, result: Result, names: Mapping[st
         )
 
 
-def pooling_envelope(kind: str, service: Service, body: Body, result: Result) -> dict[str, Any]:
+def pooling_envelope(
+    kind: str, service: Service, body: Body, result: PoolingResult
+) -> dict[str, Any]:
     return {
         "id": f"{kind}-{secrets.token_hex(16)}",
         "model": service.model_names[0],

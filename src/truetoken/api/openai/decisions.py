@@ -21,8 +21,7 @@ from truetoken.api.common.openapi import takes
 from truetoken.api.common.replies import json_response, warnings_of
 from truetoken.chat.content import ContentPart, read_content
 from truetoken.errors import InvalidRequestError, field_names
-from truetoken.service import ServedModels
-from truetoken.service.decisions import (
+from truetoken.measure.decisions import (
     MAX_CHOICES,
     MAX_LEVELS,
     MAX_QUESTIONS,
@@ -30,6 +29,7 @@ from truetoken.service.decisions import (
     Question,
     decide,
 )
+from truetoken.service import ServedModels
 
 # Of the items and their parts. An id, a status and annotations say nothing about the text.
 _READ_KEYS = frozenset(

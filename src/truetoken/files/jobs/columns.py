@@ -1,19 +1,22 @@
 """Jobs that add columns to a file's rows, and the flags that they share."""
 
-from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+import warnings
+from collections import Counter
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass
+from itertools import tee
 from typing import Any, Literal
 
-from truetoken.cards import ModelCard
-from truetoken.errors import EngineDeadError, GenerationError, InvalidRequestError
+from truetoken.errors import TruetokenError, TruetokenWarning, plain, renamed
 from truetoken.files.formats import Format, Records, format_of_name, guess_format
 from truetoken.files.jobs.destination import OUTPUT_FLAGS, Destination, RestartFlags
-from truetoken.files.jobs.run import ROWS_IN_FLIGHT, Job, run_job
+from truetoken.files.jobs.run import FileJob, JobModel, run_job
 from truetoken.files.opening import STANDARD, open_input
 from truetoken.files.reader import Notes, Row, TextRows, survey
+from truetoken.files.records import matching_keys, unused_name
 from truetoken.files.tables import Quoting
-from truetoken.files.writer import RowWriter
+from truetoken.files.writer import RowWriter, TableStyle
 from truetoken.settings import REQUIRED, Topic, flag
 
 
@@ -22,8 +25,15 @@ class EncodingFlag:
     encoding: str | None = flag(None, Topic.FILES, "For a file that is not Unicode.")
 
 
+@dataclass(frozen=True)
+class VerbatimFlag:
+    verbatim: bool = flag(
+        False, Topic.FILES, "Keep outer spaces, no-break spaces and separate accents."
+    )
+
+
 @dataclass(frozen=True, kw_only=True)
-class FileFlags(RestartFlags, EncodingFlag):
+class FileFlags(RestartFlags, EncodingFlag, VerbatimFlag):
     file: str = flag(
         REQUIRED,
         Topic.FILES,
@@ -42,18 +52,17 @@ class FileFlags(RestartFlags, EncodingFlag):
     )
     input_format: Format | None = flag(None, Topic.FILES, "By default, by the file's name.")
     output_format: Literal["jsonl", "csv", "tsv"] | None = flag(
-        None, Topic.FILES, "By default, by the output's name, or as the input."
+        None, Topic.FILES, "By default, by the output's name, and in the input's dialect."
     )
     quoting: Quoting | None = flag(
         None, Topic.FILES, "Whether a table's cells may be in double quotes."
     )
-    verbatim: bool = flag(
-        False, Topic.FILES, "Keep outer spaces, no-break spaces and separate accents."
-    )
 
 
 @contextmanager
-def open_rows(flags: FileFlags, context_column: str | None = None) -> Iterator["RowFile"]:
+def open_rows(
+    flags: FileFlags, context_column: str | None = None, spans_column: str | None = None
+) -> Iterator["RowFile"]:
     """Reads the whole file once, and so shows its faults before a model loads."""
     destination, column = Destination(flags.output, flags), flags.column or "text"
     with open_input(
@@ -62,12 +71,16 @@ def open_rows(flags: FileFlags, context_column: str | None = None) -> Iterator["
         found = flags.input_format or guess_format(source, column)
         if found is Format.text and not flags.input_format and (flags.column or context_column):
             found = Format.csv  # only a table has columns
-        undoes_guard = destination.conventions.has_reversible_guard
+        undoes_guard = not destination.conventions.follows_0_2_0
         records = Records(source, found, column, flags.quoting, undoes_guard)
-        yield RowFile(flags, TextRows(records, context_column, flags.verbatim), destination)
+        yield RowFile(
+            flags, TextRows(records, context_column, flags.verbatim, spans_column), destination
+        )
 
 
 class RowFile:
+    """An input whose rows have been checked, and the place for their results."""
+
     def __init__(self, flags: FileFlags, rows: TextRows, destination: Destination) -> None:
         self._flags, self._rows, self._source = flags, rows, rows.records.source
         self.destination = destination
@@ -80,58 +93,116 @@ class RowFile:
     def add_columns(
         self,
         empty: Mapping[str, Any],
-        compute: Callable[[Row], Awaitable[Sequence[Any]]],
+        compute: Callable[[Iterator[Row]], Generator[Any, None, None]],
+        results_of: Callable[[Row, Any], Sequence[Mapping[str, Any]]],
         *,
-        card: ModelCard,
+        model: JobModel,
         settings: Mapping[str, object],
+        names: Mapping[str, str | None],
         optional: Mapping[str, bool] | None = None,
-        rows_in_flight: int = ROWS_IN_FLIGHT,
+        is_itemized: bool = False,
+        notes: Mapping[str, str] | None = None,
+        counted: tuple[str, Counter[str | None]] | None = None,
     ) -> None:
-        """`empty` has the new columns, with their values for a row that has no result.
+        """Runs the job. `empty` has the new columns, with the values of a row without a result.
 
-        Every row also has an `error`. `optional` is as RowWriter has it.
+        `compute` yields a result or an error for each row, and `results_of` gives a result's
+        cells. If the job `is_itemized`, each row has many records, with the row's number in place
+        of its texts. `names` are the flags that an error should name, `notes` word warnings by
+        their codes, and `optional` is as RowWriter has it. `counted` gets a column's values.
         """
-        flags, conventions = self._flags, self.destination.conventions
+        rows, conventions, style = self._rows, self.destination.conventions, self._table_style()
+        columns, texts = list(self._survey.columns), set[str]()
+        if is_itemized:  # a long text in each of its words' records would fill the disk
+            named = filter(None, (rows.records.column, rows.context_column, rows.spans_column))
+            texts = {key for name in named for key in matching_keys(columns, name)}
+            texts |= {key for key in columns if key.casefold() in map(str.casefold, texts)}
+            number_column = unused_name("row", columns)
+            columns = [number_column, *(name for name in columns if name not in texts)]
         writer = RowWriter(
-            self._format,
-            self._survey.columns,
+            style,
+            columns,
             [*empty, "error"],
             {**(optional or {}), "error": conventions.has_error_column},
-            has_reversible_guard=conventions.has_reversible_guard,
-            # Excel needs the mark, and a file that is not plain UTF-8 likely came from it.
-            with_bom=flags.output != STANDARD and self._source.encoding != "utf-8",
         )
 
-        async def process(row: Row) -> bytes:
-            error = row.error
-            if row.text and error is None:
-                try:
-                    return writer.record(row.cells, [*await compute(row), None])
-                except EngineDeadError:
-                    raise
-                except (InvalidRequestError, GenerationError) as problem:
-                    error = str(problem)
-                    self.notes.add(row.line, error)
-            return writer.record(row.cells, [*empty.values(), error])
+        def cells_of(number: int, row: Row) -> Mapping[str, Any]:
+            kept = {name: cell for name, cell in row.cells.items() if name not in texts}
+            return {number_column: number, **kept} if is_itemized else kept
 
-        job = Job(
+        def process(numbered: Iterator[tuple[int, Row]]) -> Generator[bytes, None, None]:
+            to_write, to_compute = tee(numbered)
+            results = compute(row for _, row in to_compute if row.text and not row.error)
+
+            def records() -> Generator[bytes, None, None]:
+                with closing(results), warnings.catch_warnings(record=True) as warned:
+                    warnings.simplefilter("always", TruetokenWarning)
+                    for number, row in to_write:
+                        result = next(results) if row.text and not row.error else None
+                        self._note(row, warned, notes or {})
+                        found = [{**empty, "error": row.error or self._error(row, result, names)}]
+                        if not isinstance(result, TruetokenError | None):
+                            found = list(map(dict, results_of(row, result))) or found
+                        cells = cells_of(number, row)
+                        yield b"".join(writer.record(cells, each) for each in found)
+                    next(results, None)  # raises what ended the rows, if that was a fault
+
+            return records()
+
+        def count(record: bytes) -> None:
+            if counted:
+                counted[1][writer.text_in(record, counted[0])] += 1
+
+        job = FileJob(
             source=self._source,
-            rows=self._rows,
+            rows=rows,
             num_rows=self._survey.num_rows,
-            cards=[card],
+            models=[model],
             settings={
-                "--column": self._rows.records.column,
-                "--input-format": self._rows.records.format,
+                "--column": rows.records.column,
+                "--input-format": rows.records.format,
                 "--output-format": self._format,
+                "the output's dialect": style and style.delimiter + style.decimal_mark,
                 "--encoding": self._source.encoding,
-                "--quoting": flags.quoting,
-                "--verbatim": flags.verbatim,
+                "--quoting": self._flags.quoting,
+                "--verbatim": self._flags.verbatim,
                 **settings,
             },
             process=process,
-            opening=lambda row: writer.opening(row.cells),
+            opening=lambda number, row: writer.opening(cells_of(number, row)),
             header=writer.header,
-            rows_in_flight=rows_in_flight,
+            is_itemized=is_itemized,
+            observe=count,
         )
         with closing(self.notes):
             run_job(job, self.destination)
+
+    def _table_style(self) -> TableStyle | None:
+        """The input's dialect, unless --output-format asks for the standard one."""
+        if self._format is Format.jsonl:
+            return None
+        is_old, own = self.destination.conventions.follows_0_2_0, self._rows.records.delimiter
+        delimiter, mark = "\t" if self._format is Format.tsv else ",", "."
+        keeps_kind = self._format is self._rows.records.format
+        if own and keeps_kind and not (is_old or self._flags.output_format):
+            # Spreadsheets write semicolons where the comma is the decimal mark.
+            marks = self._survey.decimal_marks or {"," if own == ";" else "."}
+            delimiter, mark = own, "," if marks == {","} else "."
+        # Excel needs the mark, and a file that is not plain UTF-8 likely came from it.
+        has_bom = self._flags.output != STANDARD and self._source.encoding != "utf-8"
+        return TableStyle(delimiter, mark, has_bom, has_reversible_guard=not is_old)
+
+    def _note(
+        self, row: Row, warned: list[warnings.WarningMessage], notes: Mapping[str, str]
+    ) -> None:
+        for each in warned:
+            if note := notes.get(getattr(each.message, "code", ""), str(each.message)):
+                self.notes.add(row.line, note)
+        warned.clear()
+
+    def _error(self, row: Row, result: object, names: Mapping[str, str | None]) -> str | None:
+        if not isinstance(result, TruetokenError):
+            return None
+        text = plain(renamed(result.marked, names))
+        self.notes.add(row.line, text)
+        return text

@@ -81,7 +81,7 @@ class Destination:
         settings = json.loads(record.as_json())["settings"]
         if changed := [name for name, was in earlier.settings.items() if settings.get(name) != was]:
             reason = f"this run differs from the earlier one in {', '.join(changed)}"
-            if changed == [MODEL] and earlier.num_rows is None:
+            if changed == [MODEL] and earlier.conventions.follows_0_2_0:
                 reason += "; if you changed nothing, 0.2.0 misread this model (see the changelog)"
             raise self.refusal(reason)
 
@@ -100,8 +100,9 @@ class Destination:
             held = "rows of a run that may be unfinished"
         else:
             done = sum(1 for _ in written_rows(path, is_table=record.is_table)) - record.is_table
-            has_same_input = record.settings.get(INPUT) == input_digest
-            total = record.num_rows or (num_rows if has_same_input else None)
+            total = record.num_rows
+            if record.conventions.follows_0_2_0 and record.settings.get(INPUT) == input_digest:
+                total = num_rows
             if done <= 0 or done >= (total or math.inf):
                 return
             held = f"{done:,} rows of a run that may be unfinished"
@@ -115,15 +116,26 @@ class Destination:
         if self.path is None:
             return
         output.keep(0)
+        if not self.save(record):
+            logger.warning(
+                "%s cannot be written, so this run cannot be resumed", record_path(self.path)
+            )
+            output.advice = ""
+
+    def save(self, record: JobRecord) -> bool:
+        """Replaces the record at one stroke. Returns whether the folder allows that."""
+        assert self.path is not None
         path = record_path(self.path)
+        new = path.with_name(f"{path.name}~")
         with naming_failure(f"cannot write {path}"):
             try:
-                path.unlink(missing_ok=True)
-                with path.open("x", encoding="utf-8") as file:
+                new.unlink(missing_ok=True)
+                with new.open("x", encoding="utf-8") as file:
                     file.write(record.as_json())
+                new.replace(path)
             except PermissionError:
-                logger.warning("%s cannot be written, so this run cannot be resumed", path)
-                output.advice = ""
+                return False
+        return True
 
 
 def _size_of(path: Path) -> int:

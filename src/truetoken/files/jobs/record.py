@@ -1,10 +1,10 @@
 """The hidden file beside a job's output, `.NAME.resume`, which says what the job is.
 
-It is written once, when the job begins. The output alone says how far the job has come.
+It is written when the job begins. The output alone says how far the job has come.
 
-    {"version": 2, "settings": {...}, "num_rows": 1500,
-     "date": "2026-12-31", "has_error_column": true, "has_reversible_guard": true,
-     "separates_labels": true}
+    {"version": 2, "settings": {...}, "num_rows": 1500, "date": "2026-12-31"}
+
+`num_rows` counts the output's rows. With a row for each word or token, it is null until the end.
 """
 
 import datetime
@@ -19,6 +19,15 @@ from truetoken.files.jobs.output import written_rows
 
 VERSION = 2
 INPUT, MODEL = "its input", "the model"  # two of the settings
+PROMPT_OF_0_2_0 = "Give each text one of these labels: {labels}.\n\nText: {text}\nLabel:"
+# What a job of 0.2.0 has for the flags that came later, by its command.
+_LATER_FLAGS: dict[str, dict[str, Any]] = {
+    "classify": {"--start-token": None},
+    "score": {
+        **dict.fromkeys(("--by", "--start-token", "--temperature", "--window")),
+        "--within-word": False,
+    },
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,14 +36,15 @@ class Conventions:
 
     date: datetime.date = field(default_factory=datetime.date.today)  # for a chat template
     has_error_column: bool = True
-    has_reversible_guard: bool = True  # see rows/formulas.py
-    separates_labels: bool = True  # where one label is the start of another
+    # 0.2.0 began it, so it keeps that release's start token, default prompt, order and treatment
+    # of labels, commas and decimal points, and guard against formulas.
+    follows_0_2_0: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
 class JobRecord:
     settings: Mapping[str, Any]  # what decides the results, by the names that a user knows
-    num_rows: int | None  # version 1 did not count them
+    num_rows: int | None  # of the finished output, where that is known
     conventions: Conventions
 
     @property
@@ -42,9 +52,8 @@ class JobRecord:
         return self.settings.get("--output-format") in ("csv", "tsv")
 
     def as_json(self) -> str:
-        conventions = vars(self.conventions) | {"date": self.conventions.date.isoformat()}
         head = {"version": VERSION, "settings": self.settings, "num_rows": self.num_rows}
-        return json.dumps(head | conventions)
+        return json.dumps(head | {"date": self.conventions.date.isoformat()})
 
 
 class UnreadableRecordError(Exception):
@@ -69,13 +78,9 @@ def read_record(output: Path) -> JobRecord:
             return _from_version_1(dict(stored["settings"]), output)
         if stored["version"] != VERSION:
             raise UnreadableRecordError("a later version of truetoken began it")
-        conventions = Conventions(
-            date=datetime.date.fromisoformat(stored["date"]),
-            has_error_column=bool(stored["has_error_column"]),
-            has_reversible_guard=bool(stored["has_reversible_guard"]),
-            separates_labels=bool(stored["separates_labels"]),
-        )
-        settings, num_rows = dict(stored["settings"]), int(stored["num_rows"])
+        conventions = Conventions(date=datetime.date.fromisoformat(stored["date"]))
+        settings, count = dict(stored["settings"]), stored["num_rows"]
+        num_rows = None if count is None else int(count)
         return JobRecord(settings=settings, num_rows=num_rows, conventions=conventions)
     except (OSError, ValueError, LookupError, TypeError):
         reason = f"{path.name}, which says how it was made, is lost or damaged"
@@ -91,8 +96,8 @@ def _from_version_1(settings: dict[str, Any], output: Path) -> JobRecord:
     conventions = Conventions(
         date=datetime.date.fromtimestamp(record_path(output).stat().st_mtime),
         has_error_column=bool(re.search(rb"[,\t]error(_\d+)?\n$", header)),
-        has_reversible_guard=False,
-        separates_labels=False,
+        follows_0_2_0=True,
     )
+    settings |= _LATER_FLAGS.get(settings["the command"], {})
     settings[MODEL] = list(map(without_release, settings[MODEL]))
     return JobRecord(settings=settings, num_rows=None, conventions=conventions)

@@ -1,118 +1,115 @@
-"""Runs a job: a bounded number of rows at once, each written in order as it finishes."""
+"""Runs a job over a file's rows, and writes each result in order as it comes."""
 
-import asyncio
 import sys
-from collections import deque
-from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Protocol
 
-from truetoken.cards import ModelCard
-from truetoken.cli import INTERRUPTED
 from truetoken.files.jobs.destination import Destination
 from truetoken.files.jobs.output import Output, open_output, written_rows
 from truetoken.files.jobs.record import INPUT, MODEL, JobRecord, without_release
 from truetoken.files.lines import Source
 from truetoken.files.opening import STANDARD
 from truetoken.files.reader import Row
-from truetoken.library.progress import Progress
+from truetoken.progress import Progress
 
-CACHE_TOKENS = 4096  # enough for the prefixes that neighbouring rows share
-# Enough to fill every step, and all that is ever held in memory.
-ROWS_IN_FLIGHT = 512
-_CHARS_IN_FLIGHT = 131_072
+
+class JobModel(Protocol):
+    """What a job records of a model."""
+
+    @property
+    def fingerprint(self) -> str: ...
+
+    @property
+    def max_model_len(self) -> int: ...
 
 
 @dataclass(frozen=True, kw_only=True)
-class Job:
+class FileJob:
+    """Work on each row of a file. Rows are numbered from 1."""
+
     source: Source
     rows: Iterable[Row]
     num_rows: int
-    cards: Sequence[ModelCard]
+    models: Sequence[JobModel]
     settings: Mapping[str, object]  # whatever else decides the results, by the name a user knows
-    process: Callable[[Row], Coroutine[Any, Any, bytes]]  # gives the row's record
-    opening: Callable[[Row], bytes]  # what that record starts with
+    # Checks its settings at once, and then yields what is written for each row.
+    process: Callable[[Iterator[tuple[int, Row]]], Generator[bytes, None, None]]
+    opening: Callable[[int, Row], bytes]  # what each of a row's records starts with
     header: bytes = b""  # only a table has one
-    rows_in_flight: int = ROWS_IN_FLIGHT
+    is_itemized: bool = False  # a row has one or more records, and not just one
+    observe: Callable[[bytes], None] = lambda record: None  # sees those of earlier runs too
 
 
-def run_job(job: Job, destination: Destination) -> None:
+def run_job(job: FileJob, destination: Destination) -> None:
     settings = {
         INPUT: job.source.digest,
-        MODEL: [without_release(card.fingerprint) for card in job.cards],
-        "--max-model-len": [card.context_len for card in job.cards],
+        MODEL: [without_release(model.fingerprint) for model in job.models],
+        "--max-model-len": [model.max_model_len for model in job.models],
         **job.settings,
     }
     record = JobRecord(
-        settings=settings, num_rows=job.num_rows, conventions=destination.conventions
+        settings=settings,
+        num_rows=None if job.is_itemized else job.num_rows,
+        conventions=destination.conventions,
     )
     # Rows on a terminal show the progress themselves, and a bar would garble them.
     is_hidden = destination.name == STANDARD and sys.stdout.isatty()
-    progress = Progress(job.num_rows, "row", False if is_hidden else None)
-    with open_output(destination.name, destination.path) as output, closing(progress):
+
+    def unfinished() -> Iterator[tuple[int, Row]]:
+        yield from islice(enumerate(job.rows, 1), progress.done, None)
+
+    with (
+        closing(job.process(unfinished())) as results,
+        open_output(destination.name, destination.path) as output,
+        closing(Progress(job.num_rows, "row", False if is_hidden else None)) as progress,
+    ):
         try:
-            rows = iter(job.rows)
             # Asked again under the output's lock: another run may have written while we loaded.
             destination.refuse_to_erase(job.source.digest, job.num_rows)
             if earlier := destination.resumed_job():
                 destination.check_same_job(earlier, record)
-                progress.advance(_skip_finished(job, rows, output, destination))
+                progress.advance(_keep_finished(job, output, destination))
                 print(
                     f"Resuming after {progress.done:,} of {job.num_rows:,} rows.", file=sys.stderr
                 )
             else:
                 destination.begin(output, record)
                 output.write(job.header)
-            asyncio.run(progress.during(_write_rows(job, rows, output, progress)))
+            for result in results:
+                output.write(result)
+                job.observe(result)
+                progress.advance(1)
             output.check_intact()
+            if job.is_itemized and destination.path:
+                written = written_rows(destination.path, is_table=record.is_table)
+                destination.save(
+                    replace(record, num_rows=sum(1 for _ in written) - record.is_table)
+                )
         except KeyboardInterrupt:
             progress.close()
             kept = f"{progress.done:,} of {job.num_rows:,} rows were written to {output.name}"
             print(f"Interrupted: {kept}{output.advice}.", file=sys.stderr)
-            sys.exit(INTERRUPTED)
+            raise
 
 
-def _skip_finished(job: Job, rows: Iterator[Row], output: Output, destination: Destination) -> int:
-    """Takes from `rows` those that the output holds, and cuts off a row that is not whole."""
+def _keep_finished(job: FileJob, output: Output, destination: Destination) -> int:
+    """Counts the rows that the output holds, and cuts off one that may not be whole."""
     assert destination.path is not None
     written = written_rows(destination.path, is_table=bool(job.header))
     if job.header and next(written) != job.header:
         raise destination.refusal("its header has been changed")
-    count, size = 0, len(job.header)
+    rows, number, opening = enumerate(job.rows, 1), 0, None
+    size = start = len(job.header)  # of all the records, and of those before the last row's
     for count, line in enumerate(written, 1):
-        row = next(rows, None)
-        if row is None or not line.startswith(job.opening(row)):
-            raise destination.refusal(f"its row {count:,} is not the one that was written")
+        if not (job.is_itemized and opening and line.startswith(opening)):
+            number, row = next(rows, (0, None))
+            if row is None or not line.startswith(opening := job.opening(number, row)):
+                raise destination.refusal(f"its row {count:,} is not the one that was written")
+            start = size
+        job.observe(line)
         size += len(line)
-    output.keep(size)
-    return count
-
-
-async def _write_rows(job: Job, rows: Iterator[Row], output: Output, progress: Progress) -> None:
-    running: deque[tuple[asyncio.Task[bytes], int]] = deque()
-    num_chars = 0
-
-    async def write_oldest() -> int:
-        task, size = running[0]
-        output.write(await task)
-        running.popleft()
-        progress.advance(1)
-        await asyncio.sleep(0)  # lets the bar and Ctrl-C in, even if results are always ready
-        return size
-
-    try:
-        for row in rows:
-            size = len(row.context) + len(row.text)
-            running.append((asyncio.create_task(job.process(row)), size))
-            num_chars += size
-            while len(running) > job.rows_in_flight or (
-                num_chars > _CHARS_IN_FLIGHT and len(running) > 1
-            ):
-                num_chars -= await write_oldest()
-        while running:
-            await write_oldest()
-    finally:
-        for task, _ in running:
-            task.cancel()
-        await asyncio.gather(*(task for task, _ in running), return_exceptions=True)
+    output.keep(start if job.is_itemized else size)
+    return number - job.is_itemized

@@ -12,9 +12,9 @@ from tokenizers import decoders, models, pre_tokenizers
 
 from truetoken.cards import ModelCard
 from truetoken.checkpoints.opening import open_checkpoint
-from truetoken.service import Limits, ServiceConfig
-from truetoken.service.continuations import Splitter
-from truetoken.service.prompts import PromptReader
+from truetoken.measure.start_token import TextStart
+from truetoken.measure.tokenizing import ContinuationTokenizer
+from truetoken.service import Service
 from truetoken.text.tokenizer import Tokenizer
 
 pytestmark = pytest.mark.slow
@@ -39,11 +39,10 @@ def parts_of(tokenizer, *, is_encoder_decoder):
         is_encoder_decoder=is_encoder_decoder,
         fingerprint="",
     )
-    reader = PromptReader(card, tokenizer, ServiceConfig())
     harness = SimpleNamespace(
         backend="seq2seq" if is_encoder_decoder else "causal", tok_encode=tokenizer.encode
     )
-    return Splitter(card, tokenizer, reader, Limits()), tokenizer, harness
+    return ContinuationTokenizer(Service(card, tokenizer, None)), tokenizer, harness
 
 
 @pytest.fixture(scope="module", params=[MODEL, "openai-community/gpt2", T5])
@@ -62,13 +61,13 @@ def test_the_split_is_the_harness_s(parts, filler, repeats, end, continuation):
     if not ids:  # the harness cannot score this; we take the text's own tokens
         moved = context[len(context.rstrip()) :]
         ids = tokenizer.encode(moved + continuation, add_special_tokens=False)
-    split = splitter.split(context, [continuation], None)
+    split = splitter.tokenize(context, [continuation], TextStart(50256))
     assert (list(split.context), list(split.continuations[0])) == (context_ids, ids)
 
 
 def test_an_empty_context_is_the_first_token_once():
     splitter, tokenizer, _ = build("openai-community/gpt2", is_encoder_decoder=False)
-    split = splitter.split("", ["Hi there", "<|endoftext|>Hi there"], None)
+    split = splitter.tokenize("", ["Hi there", "<|endoftext|>Hi there"], TextStart(50256))
     assert split.context == (tokenizer.bos_id,)
     assert split.continuations == (tuple(tokenizer.encode("Hi there")),) * 2
 
@@ -77,7 +76,7 @@ def test_a_dummy_space_is_not_put_into_a_text_that_goes_on():
     splitter, tokenizer, _ = build(T5, is_encoder_decoder=False)
     ids = tokenizer.encode("The sky", add_special_tokens=False)
     for context in ("The sky", ids):
-        split = splitter.split(context, [".", " is"], None)
+        split = splitter.tokenize(context, [".", " is"], TextStart(50256))
         whole = [tokenizer.decode(split.context + rest) for rest in split.continuations]
         assert whole == ["The sky.", "The sky is"]
 
@@ -86,7 +85,9 @@ def test_a_long_context_is_tokenised_once(monkeypatch):
     splitter, _, _ = build(MODEL, is_encoder_decoder=False)
     sizes, encode = [], splitter._encode
     monkeypatch.setattr(splitter, "_encode", lambda ts: sizes.extend(map(len, ts)) or encode(ts))
-    splitter.split("It was a long day. " * 200, [f"label {i}" for i in range(100)], None)
+    splitter.tokenize(
+        "It was a long day. " * 200, [f"label {i}" for i in range(100)], TextStart(50256)
+    )
     assert max(sizes) < 250
 
 
@@ -101,10 +102,11 @@ def test_a_warning_comes_exactly_when_the_tokens_are_not_the_text(parts, end, co
     context = f"So {end}"
     text = (context + continuation)[len(context.rstrip()) :].encode()
     for apart in (False, True):
-        split = splitter.split(context, [continuation], None, apart=apart)
+        split = splitter.tokenize(context, [continuation], TextStart(50256), apart=apart)
         scored = b"".join(map(tokenizer.token_bytes, split.continuations[0]))
-        assert bool(split.warnings) == (scored != text)
-        assert not (apart and split.warnings)
+        warned = any(warning.code != "no_space" for warning in split.warnings)
+        assert warned == (scored != text)
+        assert not (apart and warned)
         assert not split.unscored[0] or split.unscored[0].encode() + scored == text
 
 
@@ -114,4 +116,7 @@ def test_apart_adds_no_dummy_space_inside_a_word():
     backend = tokenizers.Tokenizer(model)
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
     splitter, _, _ = parts_of(Tokenizer(backend, {}, {}, {}), is_encoder_decoder=False)
-    assert splitter.split("a", ["s", " s"], None, apart=True).continuations == ((3,), (7,))
+    assert splitter.tokenize("a", ["s", " s"], TextStart(50256), apart=True).continuations == (
+        (3,),
+        (7,),
+    )

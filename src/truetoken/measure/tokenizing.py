@@ -1,20 +1,17 @@
 """Where a context's tokens end and a continuation's begin, by lm-evaluation-harness's rules."""
 
+import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
 
-from truetoken.cards import ModelCard
-from truetoken.chat.messages import Chat
-from truetoken.config import Limits
-from truetoken.errors import InvalidRequestError, field_names
-from truetoken.service import checks
-from truetoken.service.prompts import Overflow, PromptInput, PromptReader
+from truetoken.errors import InvalidRequestError, TruetokenWarning, field_names
+from truetoken.measure.start_token import TextStart
+from truetoken.measure.windows import Ids
+from truetoken.service import Chat, Limits, PromptInput, Service, checks
+from truetoken.service.prompts import Overflow
 from truetoken.service.workers import stop_if_abandoned
-from truetoken.text.tokenizer import Tokenizer
 from truetoken.text.truncation import NO_ADDED_TOKENS, AddedSpecialTokens
 
-Ids = tuple[int, ...]
 Continuation = str | Sequence[int]
 
 # A continuation is tokenised behind this much of the context's end, and not behind all of it.
@@ -27,40 +24,29 @@ _CHARS_PER_BATCH = 64 * 1024
 
 @dataclass(frozen=True)
 class TokenizedContinuations:
-    """Valid ids, of any length. The context is not empty, but a continuation may be."""
+    """A context's ids and those of each continuation. Any of them may be empty, or too long."""
 
     context: Ids
     continuations: tuple[Ids, ...]
-    warnings: tuple[str, ...] = ()
-    added: AddedSpecialTokens = NO_ADDED_TOKENS  # of the context
-    unscored: tuple[str, ...] = ()  # of each continuation's text, the start that its ids lack
+    unscored: tuple[str, ...]  # of each continuation's text, the start that its ids lack
+    added: AddedSpecialTokens = NO_ADDED_TOKENS  # to the context's own text
+    warnings: tuple[TruetokenWarning, ...] = ()
 
 
-def rolling_windows(
-    context: Ids, ids: Iterable[int], size: int, stride: int | None = None
-) -> Iterator[TokenizedContinuations]:
-    """Each of `ids` once, after as many earlier tokens as fit. Windows move on by `stride`."""
-    rest, stride = iter(ids), stride or max(size - 1, 1)
-    while scored := tuple(islice(rest, max(size - len(context), stride))):
-        context = context[min(len(scored) - size, -1) :]
-        yield TokenizedContinuations(context, (scored,))
-        context += scored
+class ContinuationTokenizer:
+    """Tokenises contexts with their continuations, on any thread."""
 
+    def __init__(self, service: Service) -> None:
+        self._card, self._tokenizer = service.card, service.tokenizer
+        self._reader, self._limits = service.prompt_reader, service.limits
 
-class Splitter:
-    """Safe to call from any thread."""
-
-    def __init__(
-        self, card: ModelCard, tokenizer: Tokenizer, reader: PromptReader, limits: Limits
-    ) -> None:
-        self._card, self._tokenizer, self._reader, self._limits = card, tokenizer, reader, limits
-
-    def split(
+    def tokenize(
         self,
         context: PromptInput,
         continuations: Sequence[Continuation],
-        add_special_tokens: bool | None,
+        start: TextStart,
         *,
+        add_special_tokens: bool | None = None,
         overflow: Overflow = "keep",
         apart: bool = False,
     ) -> TokenizedContinuations:
@@ -68,31 +54,38 @@ class Splitter:
 
         With `apart`, no token spans the boundary, and so the whole continuation is scored.
         """
-        self._check(continuations)
+        check_continuations(continuations, self._limits)
         context, spaces = _without_trailing_spaces(context, continuations)
         self._check_repeats(len(spaces), len(continuations))
+        whole = [spaces + item if isinstance(item, str) else "" for item in continuations]
         texts = [spaces + item for item in continuations if isinstance(item, str)]
-        for text in texts if overflow != "keep" else ():
-            self._reader.check_may_fit(text, "continuations")
-        ids, warnings = self._context_ids(context, add_special_tokens, overflow)
-        added = self._reader.added_tokens(context, ids, add_special_tokens)
-        if self._lacks_bos(context, ids, add_special_tokens):
-            ids, added = (self._first_id(), *ids), added._replace(before=1)
+        # No cut of the context makes room for these, but windows would.
+        remedy = None if self._card.is_encoder_decoder else "stride"
+        with field_names({"truncate_prompt_tokens": remedy}):
+            for text in texts if overflow != "keep" else ():
+                self._reader.check_may_fit(text, "continuations")
+        if start.is_chosen and isinstance(context, Chat):
+            message = "start_token cannot go before messages, which the chat template opens"
+            raise InvalidRequestError(message, "start_token")
+        adds_special = False if start.is_chosen else add_special_tokens
+        own, warnings = self._context_ids(context, adds_special, overflow)
+        ids, added = self._with_start(context, own, start, adds_special)
         shifts: dict[str, int] = {}
-        if not ids:
-            ids = (self._first_id(),)
-            encoded = [row[1:] if row[:1] == ids else row for row in self._encode(texts)]
+        if not own:
+            encoded = [row[self._opens_with(row, start) :] for row in self._encode(texts)]
         elif self._card.is_encoder_decoder or _awaits_reply(context):
             encoded = self._encode(texts)
         elif isinstance(context, str) and not apart:
             encoded, shifts = self._after_text(context, ids, texts)
         else:
             encoded = self._after_ids(ids, texts, apart)
-        whole = [spaces + item if isinstance(item, str) else "" for item in continuations]
-        unscored = tuple(text[: max(shifts.get(text, 0), 0)] for text in whole)
-        rows, vocab_size = iter(encoded), self._card.vocab_size
         for row in encoded:
             checks.require_in_vocabulary("continuations", row, self._card, self._tokenizer)
+        rows, vocab_size = iter(encoded), self._card.vocab_size
+        unscored = tuple(text[: max(shifts.get(text, 0), 0)] for text in whole)
+        found = _boundary_warnings(unscored, [shifts.get(text, 0) for text in whole])
+        if isinstance(context, str) and not (apart or self._card.is_encoder_decoder):
+            found += missing_space_warnings(context, ["" if x in shifts else x for x in whole])
         return TokenizedContinuations(
             ids,
             tuple(
@@ -101,26 +94,26 @@ class Splitter:
                 else checks.token_ids("continuations", item, vocab_size)
                 for item in continuations
             ),
-            added=added,
-            unscored=unscored,
-            warnings=warnings
-            + _boundary_warnings(unscored, [shifts.get(text, 0) for text in whole]),
+            unscored,
+            added,
+            (*map(TruetokenWarning, warnings), *found),
         )
 
-    def _check(self, continuations: Sequence[Continuation]) -> None:
-        name, limit = "continuations", self._limits.max_prompt_chars
-        size = 0
-        for index, item in enumerate(checks.items(name, continuations, self._limits.max_sequences)):
-            if isinstance(item, str):
-                size += len(checks.unicode_text(name, item))
-            elif isinstance(item, Sequence) and not isinstance(item, bytes):
-                size += len(item)
-            else:
-                raise InvalidRequestError(
-                    f"{name}[{index}] must be a text or a list of token ids", name
-                )
-        if size > limit:
-            raise InvalidRequestError(f"{name} have {size} characters; the limit is {limit}", name)
+    def _with_start(
+        self, context: PromptInput, ids: Ids, start: TextStart, add_special: bool | None
+    ) -> tuple[Ids, AddedSpecialTokens]:
+        """The context's ids behind the token that the text starts from, if it needs one."""
+        added = self._reader.added_tokens(context, ids, add_special)
+        first = start.token_id if start.is_chosen or not ids else None
+        if self._lacks_bos(context, ids, add_special):
+            first = self._tokenizer.bos_id
+        if first is None:
+            return ids, added
+        return (first, *ids[self._opens_with(ids, start) :]), added._replace(before=1)
+
+    def _opens_with(self, ids: Ids, start: TextStart) -> bool:
+        """Whether the caller's own text begins with the start token, which is then not doubled."""
+        return bool(ids) and ids[0] == start.token_id and self._tokenizer.is_special(ids[0])
 
     def _check_repeats(self, num_chars: int, num_continuations: int) -> None:
         limit = max(_MAX_REPEATED_CHARS, self._limits.max_prompt_chars)
@@ -156,14 +149,6 @@ class Splitter:
         is_framed_text = isinstance(context, str) and add_special is not False
         needs_bos = is_framed_text and self._tokenizer.adds_bos_to_scored_text
         return needs_bos and bool(ids) and ids[0] != self._tokenizer.bos_id
-
-    def _first_id(self) -> int:
-        """The token that stands for an empty context."""
-        for token_id in (self._tokenizer.bos_id, self._tokenizer.eos_id, *self._card.eos_ids):
-            if token_id is not None:
-                return token_id
-        message = "context is empty, and this model has no BOS or EOS token to stand for it"
-        raise InvalidRequestError(message, "context")
 
     def _after_text(
         self, context: str, ids: Ids, texts: Sequence[str]
@@ -226,19 +211,61 @@ class Splitter:
         return [tuple(encoding.ids) for encoding in batch]
 
 
-def _boundary_warnings(unscored: Sequence[str], shifts: Sequence[int]) -> tuple[str, ...]:
+def check_continuations(continuations: Sequence[Continuation], limits: Limits) -> None:
+    """Refuses items of the wrong type, too many of them, and too much text."""
+    name, limit = "continuations", limits.max_prompt_chars
+    size = 0
+    for index, item in enumerate(checks.items(name, continuations, limits.max_sequences)):
+        if isinstance(item, str):
+            size += len(checks.unicode_text(name, item))
+        elif isinstance(item, Sequence) and not isinstance(item, bytes):
+            size += len(item)
+        else:
+            raise InvalidRequestError(
+                f"{name}[{index}] must be a text or a list of token ids", name
+            )
+    if size > limit:
+        raise InvalidRequestError(f"{name} have {size} characters; the limit is {limit}", name)
+
+
+def missing_space_warnings(context: str, texts: Sequence[str]) -> tuple[TruetokenWarning, ...]:
+    """Names the texts whose first word touches the context's last, in a script that has spaces."""
+    last = context[-1:]
+    if not (_is_spaced_letter(last) or (last and last in ".,:;!?")):
+        return ()
+    if not (found := [i for i, text in enumerate(texts) if _is_spaced_letter(text[:1])]):
+        return ()
+    message = (
+        f"{_which(found)}: context and text were joined with no space, as "
+        f"{context[-20:] + texts[found[0]][:20]!r}; begin the text with a space if it is a new word"
+    )
+    return (TruetokenWarning(message, "no_space"),)
+
+
+def _is_spaced_letter(char: str) -> bool:
+    return char.isalnum() and unicodedata.east_asian_width(char) != "W"
+
+
+def _boundary_warnings(
+    unscored: Sequence[str], shifts: Sequence[int]
+) -> tuple[TruetokenWarning, ...]:
     warnings = []
     for is_late in (True, False):
         if found := [i for i, shift in enumerate(shifts) if shift and (shift > 0) == is_late]:
-            which = f"continuations[{found[0]}]"
-            which += f" and {len(found) - 1} more" if len(found) > 1 else ""
             what = f"{unscored[found[0]][:40]!r} was not scored"
             what = what if is_late else "the context's end was scored too"
-            warnings.append(
-                f"{which}: a token spans the boundary with the context, so {what}; "
+            message = (
+                f"{_which(found)}: a token spans the boundary with the context, so {what}; "
                 "split between words, or set tokenize_apart"
             )
+            code = "text_unscored" if is_late else "context_scored"
+            warnings.append(TruetokenWarning(message, code))
     return tuple(warnings)
+
+
+def _which(indices: Sequence[int]) -> str:
+    more = f" and {len(indices) - 1} more" if len(indices) > 1 else ""
+    return f"continuations[{indices[0]}]{more}"
 
 
 def _awaits_reply(context: PromptInput) -> bool:

@@ -1,0 +1,1 @@
+"""The measures that every front end offers. Each runs on a Service, and knows no front end."""

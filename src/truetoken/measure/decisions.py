@@ -1,0 +1,150 @@
+"""Answers closed questions about one text, by scoring the label of each possible answer."""
+
+import asyncio
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+from math import fsum
+from typing import Literal, NamedTuple
+
+from truetoken.errors import InvalidRequestError, field_names
+from truetoken.measure.continuations import Scorer, ScoringPlan, ScoringRules
+from truetoken.measure.labels import LabelChooser, likeliest
+from truetoken.service import Chat, Message, Options, PromptInput, Service, Usage
+
+MAX_QUESTIONS, MAX_CHOICES, MAX_LEVELS = 400, 255, 10
+
+# The reply is begun for the model, which thus skips its reasoning and any opening words.
+_LEAD = "Answer:"
+_WITH_NAME, _WITH_NUMBER = "Answer in a word or two.", "Answer with the best option's number."
+_MAX_LABEL_CHARS = 100
+# Where other routes would name their own fields, and options that decisions lack.
+_NAMES = {
+    **dict.fromkeys(("context", "messages"), "state"),
+    "continuations": "questions",
+    **dict.fromkeys(("truncate_prompt_tokens", "stride")),
+}
+
+
+@dataclass(frozen=True)
+class Question:
+    """A closed question. Its answers are yes and then no, the choices, or the rising levels."""
+
+    kind: Literal["predicate", "choice", "score"]
+    instructions: str
+    names: Sequence[str | bool]
+    descriptions: Sequence[str | None]
+
+    @cached_property
+    def labels(self) -> list[str]:
+        """What is scored: the answers' names, or numbers if those cannot serve.
+
+        A small model favours one letter or number whatever it stands for, so names come first.
+        """
+        if self.kind == "predicate":
+            return ["Yes", "No"]
+        if not self._is_numbered:
+            return self._spelled
+        entries, width = self._entries, len(str(len(self.names) - 1))
+        order = sorted(range(len(entries)), key=entries.__getitem__)
+        numbers = {index: str(number).zfill(width) for number, index in enumerate(order)}
+        return [numbers[index] for index in range(len(entries))]
+
+    @cached_property
+    def text(self) -> str:
+        """The question as the model reads it, which the answers' order does not change.
+
+        A small model copies the first answer of a list. So the answers are listed only if their
+        labels do not speak for themselves: if they have descriptions, or are numbers.
+        """
+        lines = [f"Question: {self.instructions or 'Which holds?'}"]
+        if self.kind == "predicate":
+            described = zip(self.labels, self.descriptions, strict=True)
+            lines += (f"- {label}: {about}" for label, about in described if about)
+            return "\n".join([*lines, "Answer Yes or No."])
+        if self._is_numbered:
+            lines += sorted(map("- {}: {}".format, self.labels, self._entries))
+        elif any(self.descriptions):
+            lines += sorted(f"- {entry}" for entry in self._entries)
+        return "\n".join([*lines, _WITH_NUMBER if self._is_numbered else _WITH_NAME])
+
+    @property
+    def _spelled(self) -> list[str]:
+        return [name.strip() if isinstance(name, str) else json.dumps(name) for name in self.names]
+
+    @property
+    def _is_numbered(self) -> bool:
+        names = self._spelled
+        are_plain = all(name.isprintable() and 0 < len(name) <= _MAX_LABEL_CHARS for name in names)
+        return not are_plain or len(set(names)) < len(names)
+
+    @property
+    def _entries(self) -> list[str]:
+        """Each answer's name, in quotes if it cannot be its label, and its description."""
+        names = self._spelled
+        if self._is_numbered:
+            names = [json.dumps(name, ensure_ascii=False) for name in self.names]
+        return [": ".join(filter(None, x)) for x in zip(names, self.descriptions, strict=True)]
+
+
+class Answer(NamedTuple):
+    probabilities: list[float]  # in the order of the question's answers; they sum to 1
+    best: int  # the index of the likeliest
+
+    @property
+    def expected_level(self) -> float:
+        return fsum(level * p for level, p in enumerate(self.probabilities))
+
+    @property
+    def choice_confidence(self) -> float:
+        """0 if all are equally likely, and 1 if one is certain."""
+        count = len(self.probabilities)
+        return max(0.0, (count * max(self.probabilities) - 1) / (count - 1))
+
+    @property
+    def score_confidence(self) -> float:
+        """Falls with the expected distance from the likeliest level, to 0 at a uniform spread."""
+        count, best = len(self.probabilities), self.best
+        spread = fsum(abs(level - best) * p for level, p in enumerate(self.probabilities))
+        uniform = fsum(abs(level - (count - 1) / 2) for level in range(count)) / count
+        return max(0.0, 1 - spread / uniform)
+
+
+async def decide(
+    service: Service, state: str, questions: Sequence[Question], cache_salt: str | None = None
+) -> tuple[list[Answer], Usage]:
+    """Each question has its own prompt. They begin with the state, and so share its prefill."""
+    limit = service.limits.max_sequences
+    if (count := sum(len(question.names) for question in questions)) > limit:
+        message = f"questions have {count} answers in all; the limit is {limit}"
+        raise InvalidRequestError(message, "questions")
+    choosers = [
+        LabelChooser(labels=question.labels, context_of=partial(_prompt, service, question))
+        for question in questions
+    ]
+    with field_names(_NAMES):
+        service.check_generates()
+        rules = ScoringRules(options=Options(cache_salt=cache_salt), tokenize_apart=True)
+        scorer, plans, num_ids = Scorer(service, rules), list[ScoringPlan](), 0
+        for chooser in choosers:
+            plans.append(await chooser.plan(scorer, state))
+            num_ids = scorer.checked_size(plans[-1], num_ids)  # before the state is read again
+            await asyncio.sleep(0)  # a short prompt is tokenised on the event loop
+        results, usage = await scorer.score_at_once(plans)
+    answers = [
+        Answer(shares := chooser.probabilities(found), likeliest(shares, chooser.labels))
+        for chooser, found in zip(choosers, results, strict=True)
+    ]
+    return answers, usage
+
+
+def _prompt(service: Service, question: Question, state: str) -> PromptInput:
+    text = f"{state}\n\n{question.text}"
+    if service.chat_template is None or service.card.is_encoder_decoder:
+        return f"{text}\n{_LEAD}"
+    return Chat(
+        messages=[Message(role="user", content=text), Message(role="assistant", content=_LEAD)],
+        continue_final_message=True,
+        template_kwargs={"enable_thinking": False},
+    )

@@ -1,0 +1,94 @@
+"""Chooses among labels by how likely each is after a prompt, for `classify` and for decisions.
+
+No probability depends on the order in which the labels were given.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from truetoken.errors import InvalidRequestError
+from truetoken.measure.continuations import Likelihood, Scorer, ScoringPlan
+from truetoken.measure.windows import Ids
+from truetoken.service import Chat, PromptInput
+from truetoken.service.softmax import softmax
+
+_LEAST_SHARE = 2.0**-24  # a float32 logprob cannot tell a smaller one from none
+_MAX_CALIBRATION_TEXTS = 16
+
+
+@dataclass(kw_only=True)
+class LabelChooser:
+    """Scores the labels after each text's prompt, and turns the scores into probabilities."""
+
+    labels: Sequence[str]  # they differ, and have no spaces round them
+    context_of: Callable[[str], PromptInput]  # the prompt with a text in it
+    # What the model says of these texts, on average, is its bias, which `calibrate` removes.
+    calibration_texts: Sequence[str] = ()
+    normalize: str | None = None  # divides a logprob by its label's "tokens" or "characters"
+    separates_labels: bool = True  # see _without_longer
+    _biases: Sequence[float] = field(default=(), init=False)
+
+    async def plan(self, scorer: Scorer, text: str) -> ScoringPlan:
+        """A label follows a space, unless it opens a reply or the prompt has its own."""
+        context = self.context_of(text)
+        if isinstance(context, Chat):
+            is_spaced = context.continue_final_message
+        else:
+            is_spaced = not (scorer.service.card.is_encoder_decoder or str(context)[-1:].isspace())
+        plan = await scorer.plan(context, [" " * is_spaced + label for label in self.labels])
+        if len({each.ids for each in plan.texts}) < len(self.labels):
+            message = "this model's tokenizer gives two of the labels the same tokens"
+            raise InvalidRequestError(message, "continuations")
+        return plan
+
+    def calibrate(self, rows: Sequence[Sequence[Likelihood]]) -> None:
+        """Takes the labels' scores after each of `calibration_texts`."""
+        columns = zip(*map(self._values, rows), strict=True)
+        self._biases = [math.fsum(column) / len(rows) for column in columns]
+
+    def probabilities(self, results: Sequence[Likelihood]) -> list[float]:
+        """From the labels' scores after one text. They add up to 1."""
+        values, biases = self._values(results), self._biases or [0.0] * len(results)
+        return softmax([value - bias for value, bias in zip(values, biases, strict=True)])
+
+    def _values(self, results: Sequence[Likelihood]) -> list[float]:
+        ids, logprobs = [x.ids for x in results], [x.logprob for x in results]
+        if self.separates_labels:
+            logprobs = _without_longer(ids, logprobs)
+        lengths = [1] * len(results)
+        if self.normalize:
+            lengths = list(map(len, self.labels if self.normalize == "characters" else ids))
+        return [logprob / length for logprob, length in zip(logprobs, lengths, strict=True)]
+
+
+def likeliest(probabilities: Sequence[float], labels: Sequence[str]) -> int:
+    """The best label's index. The alphabet breaks a tie, so that the labels' order does not."""
+    return min(range(len(labels)), key=lambda index: (-probabilities[index], labels[index]))
+
+
+def texts_for_calibration(descriptions: Sequence[str]) -> list[str]:
+    """One text for each label, or an even sample of them: its name, or what describes it.
+
+    Together these texts favour no label, so what the model makes of them on average is its bias
+    towards short and common words.
+    """
+    count = min(len(descriptions), _MAX_CALIBRATION_TEXTS)
+    ordered = sorted(descriptions)
+    return [ordered[step * len(ordered) // count] for step in range(count)]
+
+
+def _without_longer(labels: Sequence[Ids], logprobs: Sequence[float]) -> list[float]:
+    """Each label's logprob without that of the labels that begin with its tokens.
+
+    "art" is at least as likely as "art history", which could otherwise never win.
+    """
+    numbers = {ids: number for number, ids in enumerate(labels)}
+    taken: list[list[float]] = [[] for _ in labels]
+    for ids, logprob in zip(labels, logprobs, strict=True):
+        starts = (numbers.get(ids[:end]) for end in range(len(ids) - 1, 0, -1))
+        nearest = next((number for number in starts if number is not None), None)
+        if nearest is not None and logprob > -math.inf:
+            taken[nearest].append(math.exp(logprob - logprobs[nearest]))
+    shares = (max(1 - math.fsum(parts), _LEAST_SHARE) for parts in taken)
+    return [logprob + math.log(share) for logprob, share in zip(logprobs, shares, strict=True)]
