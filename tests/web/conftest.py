@@ -26,6 +26,8 @@ class Playground:
         self.panel = page.locator("[role=tabpanel]:visible")
         self.tokens = self.panel.locator(".token")
         self.error = self.panel.locator(".error")
+        self.failures = self.panel.locator(".failures")
+        self.stale = self.panel.get_by_text("Out of date")
         self.popover = page.get_by_role("tooltip")
         page.on("request", lambda request: self.requests.append(request))
         page.on("pageerror", lambda error: self.faults.append(str(error)))
@@ -45,7 +47,7 @@ class Playground:
 
     def fill(self, **values):
         for name, value in values.items():
-            field = self.page.locator(f"[name={name}]")
+            field = self.page.locator(f"[name={name}], [name$=_{name}]:visible")
             if isinstance(value, bool):
                 field.set_checked(value)
             else:
@@ -64,6 +66,12 @@ class Playground:
 
     def facts(self):
         return self.panel.locator(".facts").last.locator("li").all_text_contents()
+
+    def rows(self, selector):
+        """The cells of a table's body, with their white space evened out."""
+        cells = "rows => rows.map(row => [...row.cells].map(cell => cell.innerText))"
+        rows = self.panel.locator(f"{selector} tbody tr").evaluate_all(cells)
+        return [[" ".join(cell.split()) for cell in row] for row in rows]
 
     def alternatives(self):
         """The popover's rows, as a token's text and its logprob."""
@@ -125,4 +133,5 @@ def ui(open_playground, server):
     """The page, set to short greedy replies."""
     opened = open_playground(server.url)
     opened.fill(temperature=0, max_tokens=6)
+    opened.page.locator("[name=completion_max_tokens]").evaluate("field => field.value = 6")
     return opened

@@ -43,7 +43,8 @@ def test_chat_shows_the_apis_tokens_and_keeps_the_history(ui, server):
     assert ui.alternatives() == [
         shown(o["token"], o["logprob"]) for o in entries[1]["top_logprobs"]
     ]
-    ending, read, written = ui.facts()
+    ending, read, written, model = ui.facts()
+    assert model == reply["model"]
     assert ending.endswith(f"({choice['finish_reason']})")
     assert read.startswith(f"{usage['prompt_tokens']} prompt tokens")
     assert written == f"{usage['completion_tokens']} new tokens"
@@ -75,6 +76,8 @@ def test_completion_follows_the_settings_and_marks_a_stop(ui, server):
     logprobs = server.reply(COMPLETIONS, **options, logprobs=3)["choices"][0]["logprobs"]
     assert ui.tokens.all_text_contents() == logprobs["tokens"]
     assert levels(ui.tokens) == list(map(level_of, logprobs["token_logprobs"]))
+    mean = sum(logprobs["token_logprobs"]) / 6
+    assert ui.facts()[-1] == f"perplexity of the new tokens {math.exp(-mean):.2f}"
     ui.tokens.last.hover()
     assert ui.alternatives() == [shown(*pair) for pair in logprobs["top_logprobs"][-1].items()]
 
@@ -83,31 +86,47 @@ def test_completion_follows_the_settings_and_marks_a_stop(ui, server):
     assert ui.panel.locator("del").all_text_contents() == ["ve", ",", " six"]
     assert ui.facts()[0] == 'Met "ve, s" (stop)'
 
-    ui.run(prompt="five, six, seven, eight,", stop="n", echo=True)
+    ui.run(prompt="five, six, seven, eight,", stop="n")
     assert ui.tokens.last.text_content() == " nine"
     assert ui.panel.locator("del").all_text_contents() == ["nine"]
 
 
-def test_a_completion_gives_the_perplexity_of_its_prompt_and_its_output(ui, server):
-    prompt = "The cat sat on the xylophone, and purred quantum marmalade."
+def test_a_completions_limit_and_stop_strings_leave_the_chat_alone(ui):
     ui.mode("Completion")
-    ui.run(prompt=prompt, echo=True)
-    reply = server.reply(COMPLETIONS, prompt=prompt, echo=True, logprobs=0, **GREEDY)
-    logprobs = reply["choices"][0]["logprobs"]
-    scores, count = logprobs["token_logprobs"], reply["usage"]["prompt_tokens"]
-    rows = ui.panel.locator(".summary tbody tr").all()
-    for row, part in zip(rows, (scores[1:count], scores[count:]), strict=True):
-        cells = [float(text.replace("−", "-")) for text in row.locator("td").all_text_contents()]
-        mean = sum(part) / len(part)
-        assert cells == pytest.approx([len(part), sum(part), mean, math.exp(-mean)], abs=0.0051)
-    rarest = sorted(sorted(range(1, len(scores)), key=scores.__getitem__)[:3])
-    marked_tokens = ui.panel.locator(".least-likely").all_text_contents()
-    assert marked_tokens == [logprobs["tokens"][index] for index in rarest]
+    ui.fill(max_tokens=1, stop="e")
+    ui.mode("Chat")
+    ui.run(message="Count to ten.")
+    assert (ui.tokens.count(), "stop" in ui.posted[-1]) == (6, False)
+
+
+def test_measure_gives_a_texts_perplexity_and_its_most_surprising_tokens(ui, server):
+    text = "The cat sat on the piano, and purred quantum sausages."
+    ui.mode("Measure")
+    ui.run(text=text)
+    reply = server.reply("/v1/loglikelihood", context="", continuations=[text], top_logprobs=1)
+    [score] = reply["data"]
+    tokens, bits = score["tokens"], -score["logprob"] / math.log(2)
+    totals = [f"{2 ** (bits / len(tokens)):.2f}", f"{bits:.1f}", f"{bits / len(text):.3f}"]
+    assert ui.panel.locator(".totals dd").all_text_contents() == totals
+    assert ui.facts()[1].endswith(reply["start_token"])
+    assert ui.tokens.all_text_contents() == [token["token"] for token in tokens]
+    assert levels(ui.tokens) == [level_of(token["logprob"]) for token in tokens]
+
+    rarest = sorted(tokens, key=lambda token: token["logprob"])[:5]
+    assert ui.panel.locator("mark").all_text_contents() == [t["token"].strip() for t in rarest]
+    for (_, chance, expected), token in zip(ui.rows(".surprises"), rarest, strict=True):
+        percent, token_bits = map(float, chance.removesuffix("bits").split("%"))
+        assert percent == pytest.approx(100 * math.exp(token["logprob"]), rel=0.05)
+        assert token_bits == round(-token["logprob"] / math.log(2), 1)
+        assert expected.startswith(marked(token["top_logprobs"][0]["token"]))
+    ui.panel.locator(".excerpt").first.press("Enter")
+    expect(ui.tokens.nth(tokens.index(rarest[0]))).to_be_focused()
 
 
 def test_the_card_lets_the_pointer_through_to_the_tokens_beneath(ui):
-    ui.mode("Completion")
-    ui.run(prompt="first\nsecond\nthird", echo=True, max_tokens=0)
+    ui.mode("Measure")
+    ui.run(text="first\nsecond\nthird")
+    ui.tokens.last.evaluate("token => token.scrollIntoView({block: 'start'})")
     ui.tokens.nth(2).hover()
     card = ui.popover.bounding_box()
     covered = [
@@ -141,7 +160,9 @@ def test_a_reload_or_a_step_back_keeps_the_chat_the_results_and_the_settings(ui,
 
     ui.run(system="Be brief.", message="Hello!")
     ui.mode("Completion")
-    ui.run(prompt="Once", echo=True)
+    ui.run(prompt="Once")
+    ui.mode("Measure")
+    ui.run(text="Twice")
     ui.mode("Scoring")
     ui.run(context="Ice is", continuations="cold")
     ui.mode("Chat")
@@ -166,7 +187,7 @@ def test_retry_replaces_the_last_reply_with_another_sample(ui):
     first, second = ui.posted
     assert first["messages"] == second["messages"]
     assert first["seed"] != second["seed"]
-    assert (ui.panel.locator(".turn").count(), ui.facts()[-1]) == (1, f"seed {second['seed']}")
+    assert (ui.panel.locator(".turn").count(), ui.facts()[-2]) == (1, f"seed {second['seed']}")
 
 
 def test_a_full_context_gets_advice_that_the_page_can_take(ui):
@@ -187,16 +208,15 @@ def test_scoring_drops_stray_spaces_and_repeats_and_never_mixes_up_questions(ui)
     )
     expect(ui.panel).to_contain_text("Left out: 1 repeated line")
 
-    stale = ui.panel.get_by_text("These scores are for the earlier text")
-    expect(stale).to_be_hidden()
+    expect(ui.stale).to_be_hidden()
     ui.fill(context="Another question")
-    expect(stale).to_be_visible()
+    expect(ui.stale).to_be_visible()
     expect(ui.panel.locator(".scored-context")).to_have_text("This review is")
 
     ui.page.route("**/loglikelihood", lambda route: route.fulfill(body='{"data": ['))
     ui.run()
     expect(ui.error).to_contain_text("The connection broke")
-    expect(stale).to_be_visible()
+    expect(ui.stale).to_be_visible()
 
 
 def test_scoring_ranks_by_the_apis_numbers(ui, server):
@@ -219,7 +239,9 @@ def test_scoring_ranks_by_the_apis_numbers(ui, server):
     top = ranked[0]["tokens"][0]["top_logprobs"]
     assert ui.alternatives() == [shown(other["token"], other["logprob"]) for other in top]
 
-    ui.run(as_chat=True, continuations="Paris")
+    ui.fill(as_chat=True)
+    expect(ui.stale).to_be_visible()
+    ui.run(continuations="Paris")
     sent = ui.posted[-1]
     assert (sent["messages"][0]["content"], sent["continuations"]) == (context, ["Paris"])
     assert ui.tokens.all_text_contents() == ["Paris"]
@@ -229,8 +251,11 @@ def test_markup_stays_text(ui):
     ui.run(message=MARKUP)
     assert ui.panel.locator(".question").text_content() == MARKUP
     ui.mode("Completion")
-    ui.run(prompt=MARKUP, echo=True)
+    ui.run(prompt=MARKUP)
     assert ui.panel.locator(".tokens").last.text_content().startswith(MARKUP)
+    ui.mode("Measure")
+    ui.run(text=MARKUP)
+    assert ui.panel.locator(".tokens").text_content() == MARKUP
     ui.mode("Scoring")
     ui.run(context="HTML:", continuations=MARKUP)
     assert ui.panel.locator(".tokens").text_content() == f" {MARKUP}"
@@ -239,13 +264,12 @@ def test_markup_stays_text(ui):
 
 def test_split_characters_line_breaks_and_right_to_left_text(ui, server):
     prompt = "A 🦩 鑫\nשלום עולם"
-    ui.mode("Completion")
-    ui.run(prompt=prompt, echo=True, max_tokens=0)
+    ui.mode("Measure")
+    ui.run(text=prompt)
     assert "".join(ui.tokens.all_text_contents()) == prompt
-    assert levels(ui.tokens)[0] == "none"
 
-    reply = server.reply(COMPLETIONS, prompt="A 🦩", echo=True, max_tokens=0, logprobs=0)
-    parts = reply["choices"][0]["logprobs"]["token_logprobs"][1:]
+    [score] = server.reply("/v1/loglikelihood", context="", continuations=["A 🦩"])["data"]
+    parts = [token["logprob"] for token in score["tokens"][1:]]
     ui.tokens.filter(has_text="🦩").hover()
     expect(ui.popover).to_contain_text(f"{len(parts)} tokens spell this text")
     chosen = ui.popover.locator(".chosen td:last-child").all_text_contents()
@@ -347,7 +371,7 @@ def test_a_tool_call_is_shown_as_one_and_its_result_goes_back(ui, server):
     assert ui.panel.locator(".call pre").text_content() == call["function"]["arguments"]
     assert ui.panel.locator(".calls .token").count() == ui.tokens.count()
 
-    expect(ui.page.get_by_placeholder("Write the result of get_weather")).to_be_visible()
+    expect(ui.panel.get_by_text("You are writing the result of get_weather")).to_be_visible()
     ui.run(message="4 degrees", max_tokens=2)
     _, called, result = ui.posted[-1]["messages"]
     assert called["tool_calls"][0]["function"] == call["function"]
@@ -356,6 +380,24 @@ def test_a_tool_call_is_shown_as_one_and_its_result_goes_back(ui, server):
 
     ui.run(tools="{not JSON", message="Hello")
     expect(ui.page.locator("[name=tools]")).to_be_focused()
+
+
+def test_a_cut_call_is_marked_and_a_whole_one_can_be_declined(ui):
+    ui.page.get_by_role("button", name="Use an example").click()
+    decline = ui.panel.get_by_role("button", name="Decline the call")
+    ui.run(message="What is the weather in Oslo?", require_call=True, max_tokens=20)
+    expect(ui.panel.locator(".call h3")).to_have_text("Incomplete tool call get_weather")
+    expect(decline).to_be_hidden()
+
+    ui.fill(max_tokens=60)
+    ui.panel.get_by_role("button", name="Retry").click()
+    decline.click()
+    ui.run(message="Never mind.", require_call=False, max_tokens=1)
+    _, called, result, message = ui.posted[-1]["messages"]
+    assert result["tool_call_id"] == called["tool_calls"][0]["id"]
+    assert "declined" in result["content"]
+    assert message == {"role": "user", "content": "Never mind."}
+    expect(ui.error).to_be_empty()
 
 
 def test_each_of_several_calls_gets_its_result_before_the_model_goes_on(ui):
@@ -379,16 +421,16 @@ def test_a_failed_stream_says_so_and_keeps_its_tokens(ui):
         answer_with(ui, [chunk({"content": "So"}, "So"), *ending])
         ui.run(message="Hello")
         expect(ui.error).to_contain_text(message)
-        assert (ui.tokens.last.text_content(), ui.facts()) == ("So", ["Broke off"])
+        assert (ui.tokens.last.text_content(), ui.facts()[0]) == ("So", "Broke off")
 
 
 def test_a_phone_has_no_overflow_and_a_tap_shows_alternatives(open_playground, server):
     ui, long_word = open_playground(server.url, **PHONE), "Donaudampfschifffahrt" * 3
     ui.page.get_by_text("Settings", exact=True).tap()
-    ui.fill(**GREEDY)
     for mode, values in [
-        ("Chat", {"message": long_word}),
-        ("Completion", {"prompt": long_word}),
+        ("Chat", {"message": long_word, **GREEDY}),
+        ("Completion", {"prompt": long_word, **GREEDY}),
+        ("Measure", {"text": long_word}),
         ("Scoring", {"context": "A", "continuations": long_word}),
     ]:
         ui.mode(mode)

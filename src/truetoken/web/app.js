@@ -2,6 +2,7 @@
 
 import { setUpChat } from "./chat.js";
 import { setUpCompletion } from "./completion.js";
+import { setUpMeasure } from "./measure.js";
 import { currentModel, refreshModels } from "./models.js";
 import { drawLegend } from "./scale.js";
 import { setUpScoring } from "./scoring.js";
@@ -16,6 +17,7 @@ function start() {
   setUpSettings();
   setUpChat(byId("chat"));
   setUpCompletion(byId("completion"));
+  setUpMeasure(byId("measure"));
   setUpScoring(byId("scoring"));
   const firstMode = currentModel().has_chat_template ? "chat" : "completion";
   setUpTabs(byId("tabs"), firstMode, showSettingsFor);

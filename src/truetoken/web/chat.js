@@ -1,5 +1,6 @@
 // The chat mode. A turn is the message that was sent, the request that carried it, and its reply.
 // Where a reply calls several tools, the turns for all their results but the last have no reply.
+// Nor has the turn of a declined call.
 
 import { element } from "./dom.js";
 import { CHAT } from "./examples.js";
@@ -10,10 +11,13 @@ import { ReplyView } from "./reply-view.js";
 import { numAlternatives, sampling, systemMessage, toolFields } from "./settings.js";
 import { keep } from "./store.js";
 
+const DECLINED = "The user declined this call.";
+
 export function setUpChat(panel) {
   const thread = panel.querySelector(".output");
   const form = panel.querySelector("form");
-  const { message: draft, "reset-chat": reset, retry } = form.elements;
+  const { message: draft, "reset-chat": reset, retry, decline } = form.elements;
+  const callHint = form.querySelector(".open-call");
   let turns = (keep("chat", () => turns) ?? []).map((turn) => ({
     ...turn,
     reply: turn.reply && Reply.restore(turn.reply),
@@ -38,11 +42,11 @@ export function setUpChat(panel) {
       model: currentModel().name,
       messages: [...system, ...history, message],
       ...toolFields({ mayRequire: message.role === "user" }),
-      ...sampling(),
+      ...sampling("chat"),
       logprobs: true,
       top_logprobs: numAlternatives(),
     };
-    return { route: "v1/chat/completions", body };
+    return { mode: "chat", route: "v1/chat/completions", body };
   }
 
   /** Adds a turn after `earlier`. If nothing comes, the chat is put back as it was. */
@@ -68,11 +72,7 @@ export function setUpChat(panel) {
   async function run([request], signal) {
     const [message, count] = [request.body.messages.at(-1), turns.length];
     draft.value = "";
-    if (openCalls().length > 1) {
-      turns.push({ message });
-      thread.append(nodeOf({ message }));
-      return showControls();
-    }
+    if (openCalls().length > 1) return addWithoutReply([message]);
     try {
       await answer(turns, request, signal);
     } finally {
@@ -81,9 +81,19 @@ export function setUpChat(panel) {
     }
   }
 
+  function addWithoutReply(messages) {
+    const added = messages.map((message) => ({ message }));
+    turns.push(...added);
+    thread.append(...added.map((turn) => nodeOf(turn)));
+    showControls();
+  }
+
   function showControls() {
-    const [call] = openCalls();
-    draft.placeholder = call ? `Write the result of ${call.name}` : "Write a message";
+    const [call, ...others] = openCalls();
+    callHint.hidden = !call;
+    callHint.firstElementChild.textContent = call ? `You are writing the result of ${call.name}.` : "";
+    decline.textContent = others.length ? "Decline the calls" : "Decline the call";
+    draft.placeholder = call ? "Write the result" : "Write a message";
     reset.hidden = !turns.length;
     retry.hidden = !turns.at(-1)?.reply;
   }
@@ -102,6 +112,11 @@ export function setUpChat(panel) {
     const earlier = turns.slice(0, -1);
     form.elements.run.focus();
     perform((signal) => answer(earlier, requestFor(earlier, turns.at(-1).message), signal));
+  });
+  decline.addEventListener("click", () => {
+    const refusal = ({ id }) => ({ role: "tool", tool_call_id: id, content: DECLINED });
+    addWithoutReply(openCalls().map(refusal));
+    draft.focus();
   });
   reset.addEventListener("click", () => {
     turns = [];

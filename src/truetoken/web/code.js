@@ -3,23 +3,51 @@
 const KEY_VARIABLE = "TRUETOKEN_API_KEY";
 const NOT_IN_OPENAI_SDK = ["top_k", "min_p", "repetition_penalty"];
 const INDENT = "    ";
-const SDK_CALLS = {
-  "v1/chat/completions": {
-    method: "chat.completions",
+// For each mode: the Python that prints what the page shows, and whether it needs `math`.
+const PROGRAMS = {
+  chat: {
+    call: (body) => generating("chat.completions", body),
     printing: [
       "choice = reply.choices[0]",
+      "print(reply.model)",
       "print(choice.message.tool_calls or choice.message.content)",
       "for entry in choice.logprobs.content:",
       `${INDENT}print(repr(entry.token), entry.logprob)`,
     ],
   },
-  "v1/completions": {
-    method: "completions",
+  completion: {
+    call: (body) => generating("completions", body),
+    usesMath: true,
     printing: [
       "choice = reply.choices[0]",
+      "logprobs = choice.logprobs.token_logprobs",
+      "print(reply.model)",
       "print(choice.text)",
-      "for token, logprob in zip(choice.logprobs.tokens, choice.logprobs.token_logprobs):",
+      "for token, logprob in zip(choice.logprobs.tokens, logprobs):",
       `${INDENT}print(repr(token), logprob)`,
+      'print(f"perplexity of the new tokens {math.exp(-sum(logprobs) / len(logprobs)):.2f}")',
+    ],
+  },
+  measure: {
+    call: scoring,
+    printing: [
+      '[score] = reply["data"]',
+      'print(reply["model"])',
+      `print(f"perplexity {score['perplexity']:.2f}")`,
+      `print(f"bits per byte {score['bits_per_byte']:.3f}")`,
+      'for token in sorted(score["tokens"], key=lambda token: token["logprob"])[:5]:',
+      `${INDENT}print(f"{token['token']!r} {token['surprisal']:.1f} bits")`,
+    ],
+  },
+  scoring: {
+    call: scoring,
+    usesMath: true,
+    printing: [
+      'logprobs = [score["logprob"] for score in reply["data"]]',
+      "weights = [math.exp(logprob - max(logprobs)) for logprob in logprobs]",
+      'print(reply["model"])',
+      'for text, logprob, weight in zip(body["continuations"], logprobs, weights):',
+      `${INDENT}print(f"{text!r} share {weight / sum(weights):.1%} logprob {logprob:.3f}")`,
     ],
   },
 };
@@ -36,18 +64,18 @@ export function curl(requests, { rootUrl, usesKey }) {
 
 export function python(requests, { rootUrl, usesKey }) {
   const key = usesKey ? `os.environ["${KEY_VARIABLE}"]` : '"unused"';
-  const call = (request) => (request.route in SDK_CALLS ? generating(request) : scoring(request));
+  const { call, printing, usesMath } = PROGRAMS[requests[0].mode];
+  const imports = [usesMath && "import math", usesKey && "import os"].filter(Boolean);
   return [
-    ...(usesKey ? ["import os", ""] : []),
+    ...(imports.length ? [...imports, ""] : []),
     "from openai import OpenAI  # pip install openai",
     "",
     `client = OpenAI(base_url=${literal(`${rootUrl}v1`)}, api_key=${key})`,
-    ...requests.flatMap((request) => ["", ...call(request)]),
+    ...requests.flatMap(({ body }) => ["", ...call(body), ...printing]),
   ].join("\n");
 }
 
-function generating({ route, body }) {
-  const { method, printing } = SDK_CALLS[route];
+function generating(method, body) {
   const fields = Object.entries(body);
   const extra = fields.filter(([name]) => NOT_IN_OPENAI_SDK.includes(name));
   const named = fields.filter((field) => !extra.includes(field));
@@ -56,15 +84,13 @@ function generating({ route, body }) {
     `reply = client.${method}.create(`,
     ...named.map(([name, value]) => `${INDENT}${name}=${literal(value, INDENT)},`),
     ")",
-    ...printing,
   ];
 }
 
-function scoring({ body }) {
+function scoring(body) {
   return [
     `body = ${literal(body)}`,
-    'for score in client.post("/loglikelihood", body=body, cast_to=object)["data"]:',
-    `${INDENT}print(repr(body["continuations"][score["index"]]), score["logprob"])`,
+    'reply = client.post("/loglikelihood", body=body, cast_to=object)',
   ];
 }
 

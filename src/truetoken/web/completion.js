@@ -1,12 +1,11 @@
 // The completion mode.
 
 import { COMPLETION, TASKS } from "./examples.js";
-import { comparedModels, followModel } from "./models.js";
-import { columns, setUpPanel } from "./panel.js";
+import { followModel, modelNamed } from "./models.js";
 import { Reply } from "./reply.js";
 import { ReplyView } from "./reply-view.js";
-import { isOn, numAlternatives, sampling } from "./settings.js";
-import { keep } from "./store.js";
+import { columns, setUpResults } from "./results.js";
+import { numAlternatives, sampling } from "./settings.js";
 
 const CONTINUING = {
   title: "Start a text, and the model goes on",
@@ -22,52 +21,19 @@ const ANSWERING = {
 };
 
 export function setUpCompletion(panel) {
-  const output = panel.querySelector(".output");
   const { prompt } = panel.querySelector("form").elements;
   const wordingFor = (model) => (model.is_encoder_decoder ? ANSWERING : CONTINUING);
-  // One for each model: the request, its reply, and the text that stands before the tokens.
-  let results = (keep("completion", () => results) ?? []).map((result) => ({
-    ...result,
-    reply: Reply.restore(result.reply),
-  }));
 
   function requestFor(model) {
-    const body = { model: model.name, prompt: prompt.value, ...sampling() };
+    const body = { model: model.name, prompt: prompt.value, ...sampling("completion") };
     body.logprobs = numAlternatives();
-    if (isOn("echo") && !model.is_encoder_decoder) body.echo = true;
-    return { route: "v1/completions", body };
+    return { mode: "completion", route: "v1/completions", body };
   }
 
-  function show() {
-    const viewOf = ({ reply, lead }) => new ReplyView(reply, { lead, isCompletion: true });
-    const views = results.map(viewOf);
-    const nodes = views.map(({ node }) => node);
-    output.replaceChildren(...(nodes.length ? [columns(requestsOf(results), nodes)] : []));
-    return views;
-  }
-
-  const showEnded = () => show().forEach((view, i) => view.showEnded(results[i].request));
-
-  async function run(requests, signal) {
-    const [before, models] = [results, comparedModels()];
-    results = requests.map((request, i) => {
-      const { echo, prompt: text } = request.body;
-      const lead = echo || models[i].is_encoder_decoder ? "" : text;
-      return { request, reply: new Reply(echo ? text : ""), lead };
-    });
-    const streams = show().map((view, i) => view.stream(requests[i], signal));
-    const failure = (await Promise.allSettled(streams)).find(({ reason }) => reason);
-    if (results.every(({ reply }) => reply.isEmpty)) {
-      results = before;
-      showEnded();
-    }
-    if (failure) throw failure.reason;
-  }
-
-  setUpPanel(panel, {
-    requests: () => comparedModels().map(requestFor),
-    shown: () => (results[0]?.request.body.prompt === prompt.value ? requestsOf(results) : null),
-    run,
+  setUpResults(panel, {
+    requestFor,
+    send,
+    draw: (results) => [columns(results, endedNode)],
     examples: (model) => wordingFor(model).examples,
     ifTooLong: "Shorten the prompt.",
   });
@@ -77,7 +43,19 @@ export function setUpCompletion(panel) {
     panel.querySelector(".intro p").textContent = wording.explanation;
     prompt.placeholder = wording.placeholder;
   });
-  showEnded();
 }
 
-const requestsOf = (results) => results.map(({ request }) => request);
+function send(results, signal, show) {
+  const views = results.map((result) => {
+    const { model, prompt } = result.request.body;
+    result.reply = new Reply();
+    result.lead = modelNamed(model).is_encoder_decoder ? "" : prompt;
+    return new ReplyView(result.reply, { lead: result.lead, isCompletion: true });
+  });
+  show([columns(results, (_, i) => views[i].node)]);
+  return views.map((view, i) => view.stream(results[i].request, signal));
+}
+
+function endedNode({ request, reply, lead }) {
+  return new ReplyView(Reply.restore(reply), { lead, isCompletion: true }).showEnded(request).node;
+}

@@ -7,6 +7,14 @@ export function element(tag, attributes = {}, ...children) {
   return node;
 }
 
+/** Each row is a list of its cells' contents. */
+export function table(className, titles, rows) {
+  const head = element("tr", {}, ...titles.map((title) => element("th", { scope: "col" }, title)));
+  const rowOf = (cells) => element("tr", {}, ...cells.map((cell) => element("td", {}, cell)));
+  const parts = [element("thead", {}, head), element("tbody", {}, ...rows.map(rowOf))];
+  return element("table", { class: className }, ...parts);
+}
+
 /** Says something to screen readers. */
 export function announce(text) {
   document.getElementById("announcer").textContent = text;

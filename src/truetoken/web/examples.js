@@ -35,6 +35,16 @@ export const TASKS = [
   }),
 ];
 
+export const MEASURE = [
+  example("A slip", {
+    text:
+      "The Eiffel Tower was built in 1889 for the World's Fair. It stands on the bank of the " +
+      "Thames, and is made of wrought cheese.",
+  }),
+  example("A garden path", { text: "The horse raced past the barn fell." }),
+  example("Some code", { text: "def mean(values):\n    return sum(values) * len(values)" }),
+];
+
 export const SCORING = [
   choice("Knowledge", "The capital of Australia is", "Canberra", "Sydney", "Melbourne", "Perth"),
   choice("Sentiment", "“I fell asleep twice.” This film review is", "negative", "positive"),

@@ -11,14 +11,14 @@ const listeners = [];
 let models = [];
 let names = keep("models", () => names) ?? { first: "", second: "" };
 
-const named = (name) => models.find((model) => model.name === name);
+export const modelNamed = (name) => models.find((model) => model.name === name);
 
-export const currentModel = () => named(names.first) ?? models[0];
+export const currentModel = () => modelNamed(names.first) ?? models[0];
 export const numModels = () => models.length;
 
 /** The current model, and the one that it is compared with, if any. */
 export const comparedModels = () =>
-  [...new Set([currentModel(), named(names.second)])].filter(Boolean);
+  [...new Set([currentModel(), modelNamed(names.second)])].filter(Boolean);
 
 /** Calls `listener(model)` now, and whenever the models or the choice change. */
 export function followModel(listener) {

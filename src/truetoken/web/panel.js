@@ -1,4 +1,4 @@
-// What the three modes share: running and stopping, errors, examples and the code button.
+// What the modes share: running and stopping, errors, examples and the code button.
 
 import { showCode } from "./code-dialog.js";
 import { announce, element } from "./dom.js";
@@ -9,7 +9,7 @@ import { keepFields } from "./store.js";
 const MASTHEAD_PX = 100; // a button above this line is wholly or partly covered
 
 /**
- * `mode.requests()` gives the { route, body } that the form describes, one for each model, and
+ * `mode.requests()` gives the { mode, route, body } that the form describes, one for each model, and
  * `mode.run(requests, signal)` sends them and shows the result. `mode.shown()` gives the requests
  * behind the result on the page, unless the form has moved on. `mode.examples(model)` lists each
  * example's `title` and the `values` of the form's fields. `mode.ifTooLong` is advice.
@@ -87,7 +87,7 @@ export function setUpPanel(panel, mode) {
 }
 
 /** The server's own advice names fields of the API, which the page does not have. */
-function adviceOn({ code, message }, { ifTooLong }) {
+export function adviceOn({ code, message }, { ifTooLong }) {
   if (code !== "context_length_exceeded") return message;
   return `This is more than the model’s context holds. ${ifTooLong}`;
 }
@@ -102,11 +102,4 @@ function exampleButton({ title, values }, form, start) {
     start();
   });
   return button;
-}
-
-/** The results of one model, or of two side by side under their names. */
-export function columns(requests, nodes) {
-  if (nodes.length === 1) return nodes[0];
-  const column = (node, i) => element("div", {}, element("h2", {}, requests[i].body.model), node);
-  return element("div", { class: "columns" }, ...nodes.map(column));
 }

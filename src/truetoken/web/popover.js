@@ -35,7 +35,7 @@ popover.addEventListener("mousedown", (event) => event.preventDefault()); // the
 addEventListener("keydown", ({ key }) => key === "Escape" && close());
 addEventListener("pointerdown", ({ target }) => target.closest(".token, #popover") || close());
 addEventListener("pointermove", () => anchor?.isConnected === false && close());
-addEventListener("scroll", place, { passive: true });
+addEventListener("scroll", place, { passive: true, capture: true });
 addEventListener("resize", place);
 
 function forMouse(handle) {
@@ -92,9 +92,8 @@ function place() {
 
 function notesOn({ tokens, logprob, isEnd, numKept }) {
   const notes = [
-    logprob === null && "Nothing comes before the first token, so it has no probability.",
-    tokens.length > 1 && `${tokens.length} tokens spell this text.`,
-    tokens.length > 1 && logprob !== null && `Together they have ${percent(logprob)}.`,
+    tokens.length > 1 &&
+      `${tokens.length} tokens spell this text. Together they have ${percent(logprob)}.`,
     isEnd && "This token ended the reply, and is not part of its text.",
     numKept !== undefined && "The stop string is not part of the reply’s text.",
   ].filter(Boolean);
@@ -102,7 +101,6 @@ function notesOn({ tokens, logprob, isEnd, numKept }) {
 }
 
 function tableOf(token) {
-  if (token.logprob === null) return "";
   const isChosen = ({ text }) => text === token.text;
   const rows = token.alternatives.some(isChosen)
     ? token.alternatives

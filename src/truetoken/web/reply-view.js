@@ -2,8 +2,7 @@
 
 import { fetchChunks } from "./api.js";
 import { announce, element } from "./dom.js";
-import { facts, notices, summary, usageFacts } from "./facts.js";
-import { numModels } from "./models.js";
+import { facts, notices, perplexityFacts, usageFacts } from "./facts.js";
 import { TokenText } from "./token-text.js";
 
 const CAUSES = {
@@ -13,6 +12,7 @@ const CAUSES = {
   TOKEN_LIMIT: "The context is full",
   TIME_LIMIT: "Ran out of time",
 };
+const INCOMPLETE = "The reply was cut short, so this call is left out of the conversation.";
 const FOLLOW_WITHIN_PX = 80;
 
 export class ReplyView {
@@ -63,17 +63,22 @@ export class ReplyView {
   showEnded({ body }) {
     const reply = this.#reply;
     this.#draw();
-    if (this.#isCompletion) {
-      this.#answer.markLeastLikely();
-      this.node.append(summary(reply.pieces));
-    }
-    const origin = [
-      ...(body.temperature === 0 || body.max_tokens === 0 ? [] : [`seed ${body.seed}`]),
-      ...(numModels() > 1 && !this.#isCompletion ? [body.model] : []),
-    ];
-    const details = facts([endingOf(reply), ...usageFacts(reply.usage), ...origin]);
+    if (reply.calls.length && !reply.wholeCalls.length) this.#markCallsIncomplete();
+    const details = facts([
+      endingOf(reply),
+      ...usageFacts(reply.usage),
+      ...(body.temperature === 0 ? [] : [`seed ${body.seed}`]),
+      ...(this.#isCompletion ? perplexityFacts(reply.pieces) : [body.model]),
+    ]);
     this.node.append(...notices(reply.warnings), details);
     return this;
+  }
+
+  #markCallsIncomplete() {
+    this.#calls.classList.add("incomplete");
+    for (const label of this.#callList.querySelectorAll(".label"))
+      label.textContent = "Incomplete tool call";
+    this.#callList.append(...notices([INCOMPLETE]));
   }
 
   #draw() {

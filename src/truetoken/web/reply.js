@@ -13,11 +13,6 @@ export class Reply {
   calls = []; // each has an id, a name and its arguments as text
   warnings = [];
   wasStopped = false;
-  #numEchoed;
-
-  constructor(echoedPrompt = "") {
-    this.#numEchoed = [...echoedPrompt].length; // the server counts code points
-  }
 
   /** From what JSON kept of one. */
   static restore(saved) {
@@ -36,7 +31,7 @@ export class Reply {
       this.calls[index].arguments += part.arguments ?? "";
     }
     if (logprobs) {
-      const tokens = delta ? fromEntries(logprobs.content) : fromArrays(logprobs, this.#numEchoed);
+      const tokens = delta ? fromEntries(logprobs.content) : fromArrays(logprobs);
       appendTokens(this.pieces, tokens);
     }
     if (choice.finish_reason) this.#finish(choice);
@@ -86,9 +81,8 @@ export class Reply {
     this.stopReason = choice.stop_reason;
     if (typeof this.stopReason === "string") {
       // The API cuts at the first match in the output, and that ends within the last token.
-      const outputStart = this.pieces.find(({ tokens }) => !tokens[0].inPrompt)?.start ?? 0;
       const earliest = (this.pieces.at(-1)?.start ?? 0) - this.stopReason.length + 1;
-      const cut = this.#spelled().indexOf(this.stopReason, Math.max(outputStart, earliest));
+      const cut = this.#spelled().indexOf(this.stopReason, earliest);
       this.pieces = this.pieces.map((piece) => {
         const numKept = Math.max(cut - piece.start, 0);
         return cut >= 0 && numKept < piece.text.length ? { ...piece, numKept } : piece;

@@ -16,6 +16,21 @@ export function percent(logprob) {
   return `${value.toFixed(value < 1 ? 2 : 1)}%`;
 }
 
+/** For lists of unlikely tokens, where `percent` would give them all as "<0.01%". */
+export function exactPercent(logprob) {
+  const value = 100 * Math.exp(logprob);
+  if (value >= 0.1) return percent(logprob);
+  return `${value >= 1e-5 ? value.toPrecision(2) : value.toExponential(1)}%`;
+}
+
+export const bits = (value) => (value === Infinity ? "∞" : value.toFixed(1));
+
+/** The API sends null for infinity. */
+export function perplexity(value) {
+  if (value === null) return "∞";
+  return value < 1e6 ? value.toFixed(2) : value.toExponential(2);
+}
+
 export const decimal = (logprob) => logprob.toFixed(3).replace("-", "−");
 
 export function bar(logprob) {

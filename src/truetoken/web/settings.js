@@ -4,15 +4,7 @@ import { TOOL } from "./examples.js";
 import { followModel, numModels } from "./models.js";
 import { keepFields } from "./store.js";
 
-const NUMBERS = [
-  "max_tokens",
-  "temperature",
-  "top_p",
-  "top_k",
-  "min_p",
-  "repetition_penalty",
-  "seed",
-];
+const NUMBERS = ["temperature", "top_p", "top_k", "min_p", "repetition_penalty", "seed"];
 const ESCAPES = { n: "\n", t: "\t", "\\": "\\" };
 const form = document.getElementById("settings");
 const fields = form.elements;
@@ -26,8 +18,6 @@ export function setUpSettings() {
   keepFields("settings", form);
   for (const slider of form.querySelectorAll(".slider")) linkSlider(slider);
   fields.as_chat.addEventListener("change", () => showSettingsFor(shownMode));
-  // Two models are compared on one text, which is the prompt.
-  fields.compare.addEventListener("change", () => (fields.echo.checked ||= !!fields.compare.value));
   fields.example_tool.addEventListener("click", () => {
     fields.tools.value = JSON.stringify([TOOL]);
     showSettingsFor(shownMode);
@@ -43,7 +33,7 @@ function suit(model) {
   if (most !== null && fields.alternatives.valueAsNumber > most) fields.alternatives.value = most;
   unavailable.clear();
   if (!model.has_chat_template) unavailable.add(fields.as_chat);
-  if (model.is_encoder_decoder) unavailable.add(fields.echo).add(fields.space);
+  if (model.is_encoder_decoder) unavailable.add(fields.space);
   if (numModels() < 2) unavailable.add(fields.compare);
   showSettingsFor(shownMode);
 }
@@ -76,11 +66,16 @@ export function checkSettings() {
   return bad.reportValidity();
 }
 
-export function sampling() {
-  const given = NUMBERS.filter((name) => fields[name].value !== "");
-  const options = Object.fromEntries(given.map((name) => [name, fields[name].valueAsNumber]));
-  if ((options.seed ?? -1) === -1) options.seed = nextSeed;
-  const lines = fields.stop.value.split("\n").filter(Boolean);
+export const isSeedRandom = () => fields.seed.value === "" || fields.seed.valueAsNumber === -1;
+
+/** Each mode has its own limit and stop strings: a completion's would cut a chat's replies. */
+export function sampling(mode) {
+  const numbers = [["max_tokens", fields[`${mode}_max_tokens`]]]
+    .concat(NUMBERS.map((name) => [name, fields[name]]))
+    .filter(([, field]) => field.value !== "");
+  const options = Object.fromEntries(numbers.map(([name, field]) => [name, field.valueAsNumber]));
+  if (isSeedRandom()) options.seed = nextSeed;
+  const lines = fields[`${mode}_stop`].value.split("\n").filter(Boolean);
   const stop = lines.map((line) => line.replace(/\\([nt\\])/g, (_, letter) => ESCAPES[letter]));
   return stop.length ? { ...options, stop } : options;
 }

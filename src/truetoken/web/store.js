@@ -6,7 +6,7 @@ const withoutScores = (name, value) => (name === "pieces" ? [] : value);
 
 /** Returns what `current()` gave when the page was last left, or undefined. */
 export function keep(name, current) {
-  const key = `truetoken.1.${location.pathname}.${name}`; // the number is the format's version
+  const key = `truetoken.2.${location.pathname}.${name}`; // the number is the format's version
   sources.set(key, current);
   try {
     return JSON.parse(sessionStorage.getItem(key)) ?? undefined;
@@ -28,6 +28,7 @@ function save() {
   for (const [key, current] of sources) {
     for (const replacer of [undefined, withoutScores]) {
       try {
+        sessionStorage.removeItem(key); // an older value must not outlive one that does not fit
         sessionStorage.setItem(key, JSON.stringify(current(), replacer));
         break;
       } catch {

@@ -5,9 +5,6 @@ import { attachPopover } from "./popover.js";
 import { levelOf, percent } from "./scale.js";
 import { visible } from "./tokens.js";
 
-const NUM_MARKED = 3;
-const MARKED_BELOW = Math.log(0.01);
-
 export class TokenText {
   #pieces = [];
   #spans = [];
@@ -45,10 +42,16 @@ export class TokenText {
     if (pieces.length) this.#rove(Math.min(this.#current, pieces.length - 1));
   }
 
-  markLeastLikely() {
-    const unlikely = this.#pieces.filter(({ logprob }) => (logprob ?? 0) < MARKED_BELOW);
-    for (const piece of unlikely.sort((a, b) => a.logprob - b.logprob).slice(0, NUM_MARKED))
-      this.#spans[this.#pieces.indexOf(piece)].classList.add("least-likely");
+  /** Underlines the pieces between two offsets, and puts `number` after the last. */
+  underline(start, end, number) {
+    const isInside = (piece) => start <= piece.start && piece.start < end;
+    const spans = this.#spans.filter((_, i) => isInside(this.#pieces[i]));
+    for (const span of spans) span.classList.add("differs");
+    spans.at(-1).dataset.number = number;
+  }
+
+  focusAt(offset) {
+    this.#spans[this.#pieces.findLastIndex(({ start }) => start <= offset)].focus();
   }
 
   #rove(index) {
@@ -68,14 +71,12 @@ export class TokenText {
 
 const keptText = ({ text, numKept, isEnd }) => (isEnd ? "" : text.slice(0, numKept));
 
-function draw(span, { text, logprob, tokens, isEnd, numKept = text.length }) {
+function draw(span, { text, logprob, isEnd, numKept = text.length }) {
   const cut = text.slice(numKept);
   span.className = "token";
   span.classList.toggle("end", Boolean(isEnd));
-  span.classList.toggle("prompt", Boolean(tokens[0].inPrompt));
-  span.dataset.level = logprob === null ? "none" : levelOf(logprob);
-  const chance = logprob === null ? "no probability" : percent(logprob);
-  span.setAttribute("aria-label", `${text.trim() || visible(text)}, ${chance}`);
+  span.dataset.level = levelOf(logprob);
+  span.setAttribute("aria-label", `${text.trim() || visible(text)}, ${percent(logprob)}`);
   span.replaceChildren(...withBreaks(text.slice(0, numKept)));
   if (cut) span.append(element("del", {}, ...withBreaks(cut)));
 }
