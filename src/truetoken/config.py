@@ -57,7 +57,13 @@ class EngineConfig:
         **SIZE,
     )
     max_num_seqs: int = flag(128, Topic.ENGINE, "The most sequences that run at once.", low=1)
-    max_num_batched_tokens: int | None = flag(None, Topic.ENGINE, "The most in one step.", **SIZE)
+    max_num_batched_tokens: int | None = flag(
+        None,
+        Topic.ENGINE,
+        "The most tokens in one step. Fewer make running replies smoother, and long "
+        "prompts slower. By default 288 to 2048, by the number of threads.",
+        **SIZE,
+    )
     max_queued_seqs: int = flag(
         16384, Topic.ENGINE, "The most sequences admitted; more get a 429.", low=1
     )
@@ -76,7 +82,10 @@ class EngineConfig:
     lora_modules: tuple[tuple[str, str], ...] = ()  # each adapter's name and path
     max_lora_rank: int | None = flag(None, Topic.ADAPTERS, "Refuse a higher rank.", low=1)
     lora_dtype: LoraDtype = flag(
-        "auto", Topic.ADAPTERS, "float16 and bfloat16 round adapters' weights; auto keeps them."
+        "auto",
+        Topic.ADAPTERS,
+        "float16 and bfloat16 round the weights of adapters beside the model, which "
+        "changes their numbers; auto keeps them.",
     )
 
     @property
@@ -194,5 +203,7 @@ class ServiceConfig:
     auto_truncate: bool = flag(
         False, Topic.REQUESTS, "Cut a text that is too long to embed, rerank or classify."
     )
-    seed: int | None = flag(None, Topic.REQUESTS, "Makes sampling repeat from run to run.")
+    seed: int | None = flag(
+        None, Topic.REQUESTS, "Draws the seeds of requests that bring none, so that runs repeat."
+    )
     limits: Limits = Limits()

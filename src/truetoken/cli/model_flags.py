@@ -50,7 +50,8 @@ class ModelFlags:
     lora_modules: tuple[LoraModule, ...] = flag(
         (),
         Topic.ADAPTERS,
-        "Adapters, of which a request's model chooses one.",
+        "Adapters, of which a request's model chooses one. An item may also be JSON "
+        "with name, path and base_model_name.",
         parse=_parse_module,
         metavar="NAME=PATH",
         takes_many=True,

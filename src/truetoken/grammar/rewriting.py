@@ -2,6 +2,13 @@
 
 What constrains nothing is dropped, and what has an equivalent is replaced. The rest is left out
 and reported. Apart from that, the result never allows a value that the original does not.
+
+Some keywords have an equivalent only in part:
+
+- `dependencies`, `dependentRequired` and `dependentSchemas`: up to three in one keyword.
+- `propertyNames`: as an enum, a pattern or a length, in an object that lists no properties.
+- `minProperties` and `maxProperties`: where no listed property is optional.
+- `unevaluatedProperties` and `unevaluatedItems`: in a schema that combines no others.
 """
 
 import difflib

@@ -63,49 +63,107 @@ class Options:
     An option reaches the sampler if `types.Sampling` has a field of its name.
     """
 
-    n: int | None = _option(Check.choices, "Choices for each prompt.")
-    best_of: int | None = _option(Check.choices, "Candidates; the n likeliest are returned.")
+    n: int | None = _option(
+        Check.choices, "Choices for each prompt. A choice's index is prompt * n + choice."
+    )
+    best_of: int | None = _option(
+        Check.choices, "Samples so many, and returns the n with the best mean logprob, best first."
+    )
     seed: int | None = _option(Check.seed, "Repeats a reply exactly. -1 is unseeded.")
 
-    temperature: float | None = _defaultable(Check.temperature, "0 is greedy.")
+    temperature: float | None = _defaultable(
+        Check.temperature, "0 is greedy, with ties going to the lowest id."
+    )
     top_k: int | None = _defaultable(Check.count_or_off, "0 and -1 are off.")
-    top_p: float | None = _defaultable(Check.fraction, "The likeliest share that is sampled.")
+    top_p: float | None = _defaultable(
+        Check.fraction, "The likeliest share that is sampled. 0 keeps the best token."
+    )
     min_p: float | None = _defaultable(Check.fraction, "A floor, relative to the best token.")
     typical_p: float | None = _defaultable(Check.positive_fraction, "1 is off.")
-    repetition_penalty: float | None = _defaultable(Check.factor, "1 is off.")
-    repetition_penalty_scope: Literal["all", "output"] | None = _defaultable(_word, "What counts.")
-    presence_penalty: float | None = _defaultable(Check.penalty, "Once for a token in the output.")
-    frequency_penalty: float | None = _defaultable(Check.penalty, "For each time it is there.")
+    repetition_penalty: float | None = _defaultable(
+        Check.factor,
+        "Divides a seen token's positive logit, and multiplies a negative one. 1 is off.",
+    )
+    repetition_penalty_scope: Literal["all", "output"] | None = _defaultable(
+        _word, "With output, repetition_penalty leaves the prompt's tokens alone."
+    )
+    presence_penalty: float | None = _defaultable(
+        Check.penalty, "Subtracted once from the logit of each token that is in the output."
+    )
+    frequency_penalty: float | None = _defaultable(
+        Check.penalty, "Subtracted from a token's logit for each time that it is in the output."
+    )
     length_penalty: LengthPenalty | None = _option(Check.length_penalty, None)
     logit_bias: Mapping[int, float] | None = _option(Check.biases, "From -100 to 100, by id.")
     allowed_token_ids: Sequence[int] | None = _option(Check.ids, "No other token is sampled.")
-    bad_words: Sequence[str] | None = _defaultable(Check.words, "These are never completed.")
+    bad_words: Sequence[str] | None = _defaultable(
+        Check.words,
+        "Bans the tokens of each word, with and without a leading space. The model "
+        "can still spell the word with other tokens.",
+    )
     structured: Structured | None = _option(_structured, None)
 
     max_tokens: int | None = _defaultable(Check.count_or_off, "0 samples nothing; -1 is no limit.")
-    min_tokens: int | None = _defaultable(Check.count, "No EOS or stop ends the output sooner.")
-    max_time: float | None = _defaultable(Check.seconds, "In seconds.")
-    stop: str | Sequence[str] | None = _defaultable(Check.stops, "Texts that end the output.")
-    stop_token_ids: Sequence[int] | None = _defaultable(Check.few_ids, "Tokens that end it.")
+    min_tokens: int | None = _defaultable(
+        Check.count, "Until then, EOS and stop ids are masked and stop strings are not checked."
+    )
+    max_time: float | None = _defaultable(
+        Check.seconds, "In seconds, counted from when the call is accepted."
+    )
+    stop: str | Sequence[str] | None = _defaultable(
+        Check.stops,
+        "Texts that end the output, also inside a token or in a skipped special "
+        "token. The match that ends first wins, and then the longest.",
+    )
+    stop_token_ids: Sequence[int] | None = _defaultable(
+        Check.few_ids, "Tokens that end the output."
+    )
     ignore_eos: bool | None = _defaultable(Check.flag, "Goes on past an EOS token.")
     include_stop_str_in_output: bool | None = _defaultable(Check.flag, "Keeps the stop's text.")
 
     logprobs: int | None = _option(Check.alternatives, "Alternatives for each token; -1 is all.")
-    prompt_logprobs: int | None = _option(Check.alternatives, "The same for the prompt's tokens.")
+    prompt_logprobs: int | None = _option(
+        Check.alternatives,
+        "Alternatives for each token of the prompt; true is as many as logprobs.",
+    )
     prompt_logprobs_start: int | None = _option(Check.count, None)  # earlier ones are not scored
-    logprob_token_ids: Sequence[int] | None = _option(Check.few_ids, "Reported at any rank.")
+    logprob_token_ids: Sequence[int] | None = _option(
+        Check.few_ids,
+        "Tokens that join every scored token's alternatives, whatever their rank. "
+        "It turns logprobs on.",
+    )
     entropy: bool | None = _option(Check.flag, None)  # of the distribution behind each score
     logprobs_mode: Literal["raw_logprobs", "processed_logprobs"] | None = _defaultable(
-        _word, "The model's own logprobs, or those that were sampled from."
+        _word,
+        "The model's own logprobs, or those that were sampled from. A prompt's "
+        "processed logprobs get a temperature above 0, and nothing else.",
     )
 
     suffix: str | None = _option(Check.long_text, None)  # the output is to stand in front of it
     echo: bool | None = _option(Check.flag, "Puts the prompt in front of the output.")
-    skip_special_tokens: bool | None = _defaultable(Check.flag, "Leaves them out of the text.")
-    add_special_tokens: bool | None = _option(Check.flag, "By default for a text, not for a chat.")
-    truncate_prompt_tokens: int | None = _option(Check.kept_tokens, "-1 is the context less one.")
-    truncation_side: Literal["left", "right"] | None = _option(_word, "The side that is cut off.")
-    mean_gen_len: int | None = _defaultable(Check.room, "Room kept by cutting the prompt's start.")
+    skip_special_tokens: bool | None = _defaultable(
+        Check.flag,
+        "Leaves special tokens out of the output's text, by default. Echoed token "
+        "ids keep theirs unless it is set to true.",
+    )
+    add_special_tokens: bool | None = _option(
+        Check.flag,
+        "Adds BOS and the like: by default to a text, not to a chat, and never to token ids.",
+    )
+    truncate_prompt_tokens: int | None = _option(
+        Check.kept_tokens,
+        "Keeps so many of the prompt's tokens, among them those that the tokenizer "
+        "added. -1 is the context less one. echo still returns the whole text.",
+    )
+    truncation_side: Literal["left", "right"] | None = _option(
+        _word, "The side that is cut off; by default, left."
+    )
+    mean_gen_len: int | None = _defaultable(
+        Check.room,
+        "Keeps so many tokens free for the reply, by dropping a chat's oldest turns "
+        "and then the prompt's start. A server's default for it does not apply with "
+        "echo, prompt_logprobs or suffix.",
+    )
     # "off" forbids a default `mean_gen_len`. With "messages", it shortens messages and cuts no ids.
     auto_truncation: Literal["off", "messages"] | None = _option(_word, None)
     cache_salt: str | None = _option(Check.text, "Only equal salts share cached prefixes.")

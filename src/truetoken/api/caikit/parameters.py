@@ -41,6 +41,8 @@ class ClosedBody(Body):
 
 
 class DecayPenalty(ClosedBody):
+    """After n tokens, an EOS logit x gains abs(x) * (decay_factor ** (n - start_index) - 1)."""
+
     start_index: Integer | None = None
     decay_factor: Number | None = None
 
@@ -48,9 +50,9 @@ class DecayPenalty(ClosedBody):
 class Parameters(ClosedBody):
     """Fields 2 to 20 of a generation request. For most numbers, 0 means off."""
 
-    max_new_tokens: Integer | None = None
+    max_new_tokens: Integer | None = None  # 0 is the default
     min_new_tokens: Integer | None = None
-    truncate_input_tokens: Integer | None = None
+    truncate_input_tokens: Integer | None = None  # keeps the last ones, and those that were added
     decoding_method: str | None = None
     top_k: Integer | None = None
     top_p: Number | None = None

@@ -100,12 +100,20 @@ class GenerationFields(StructuredFields, OptionFields):
     logprobs: SkipValidation[int | bool | None] = _described("logprobs")
     prompt_logprobs: SkipValidation[int | bool | None] = _described("prompt_logprobs")
 
-    max_completion_tokens: Integer | None = Field(None, description="Another name of max_tokens.")
+    max_completion_tokens: Integer | None = Field(
+        None, description="Another name of max_tokens. Of several names, the smallest holds."
+    )
     max_gen_len: Integer | None = Field(None, description="Another name of max_tokens.")
     n_predict: Integer | None = Field(None, description="llama.cpp's name of max_tokens.")
-    repeat_penalty: Number | None = Field(None, description="llama.cpp's repetition_penalty.")
-    return_token_ids: bool = False
-    return_tokens_as_token_ids: bool = False
+    repeat_penalty: Number | None = Field(
+        None,
+        description="llama.cpp's name of repetition_penalty. It counts all tokens, not the last "
+        "64.",
+    )
+    return_token_ids: bool = Field(False, description="Adds token_ids and prompt_token_ids.")
+    return_tokens_as_token_ids: bool = Field(
+        False, description="Writes every token in logprobs as token_id:N."
+    )
     request_id: str | None = Field(None, max_length=256, description="Goes into the reply's id.")
     user: str | None = Field(None, description="A label; it changes nothing.")
 
@@ -157,12 +165,25 @@ class ChatFields(Body):
         "mm_processor_kwargs": ({},),
     }
 
-    add_generation_prompt: bool | None = None
-    continue_final_message: bool = False
-    chat_template_kwargs: dict[str, Any] | None = None
+    add_generation_prompt: bool | None = Field(
+        None, description="Opens a new assistant turn, unless the last message is continued."
+    )
+    continue_final_message: bool = Field(
+        False, description="Leaves the last message open, so that the reply continues it."
+    )
+    chat_template_kwargs: dict[str, Any] | None = Field(
+        None, description="More variables for the template. They win over reasoning_effort."
+    )
     chat_template_date: Day | None = None
-    documents: Objects | None = None
-    reasoning_effort: str | None = Field(None, description="none turns reasoning off.")
+    documents: Objects | None = Field(
+        None, description="For templates that show documents. Others refuse it."
+    )
+    reasoning_effort: str | None = Field(
+        None,
+        description="Sets the template's enable_thinking and thinking: off for none, and "
+        "otherwise on. A template that reads reasoning_effort gets the nearest that "
+        "it takes.",
+    )
     thinking_token_budget: Integer | None = Field(None, description="Ends the reasoning there.")
 
     def chat(self, messages: Objects, tools: Objects | None = None) -> Chat:

@@ -23,13 +23,25 @@ class StructuredFields(Body):
         None, description="Its type is text, json_object or json_schema."
     )
     structured_outputs: dict[str, Any] | None = Field(
-        None, description="One of json, regex, choice, grammar and json_object."
+        None,
+        description="One of json, regex, choice, grammar and json_object. For JSON, also "
+        "whitespace_pattern, disable_any_whitespace, disable_additional_properties "
+        "(an object that lists its properties gets no others, unless it joins "
+        "several schemas) and disable_relaxing (a keyword that cannot be enforced "
+        "is a 400, not a warning).",
     )
-    guided_json: dict[str, Any] | str | None = None
-    guided_regex: str | None = None
-    guided_choice: list[Any] | None = None
-    guided_grammar: str | None = None
-    guided_whitespace_pattern: str | None = None
+    guided_json: dict[str, Any] | str | None = Field(
+        None, description="A JSON schema, or its text."
+    )
+    guided_regex: str | None = Field(
+        None,
+        description="Matches the whole output. In Rust's syntax: no lookaround or backreferences.",
+    )
+    guided_choice: list[Any] | None = Field(None, description="The output is one of these texts.")
+    guided_grammar: str | None = Field(None, description="In Lark (start:) or GBNF (root ::=).")
+    guided_whitespace_pattern: str | None = Field(
+        None, description="A regex for the whitespace between JSON's tokens."
+    )
     json_schema: dict[str, Any] | str | None = Field(None, description="llama.cpp's guided_json.")
     grammar: str | None = Field(None, description="llama.cpp's guided_grammar; empty is left out.")
 

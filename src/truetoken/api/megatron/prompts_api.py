@@ -44,15 +44,27 @@ class MegatronApiRequest(Body):
     tokens_to_generate: Annotated[int | None, Field(ge=0), NOT_BOOLEAN] = Field(
         None, description="64; 0 scores the prompts."
     )
-    logprobs: bool = False
-    temperature: Annotated[float | None, Field(gt=0, le=100), NOT_BOOLEAN] = None
-    top_k: Annotated[int | None, Field(ge=0, le=1000), NOT_BOOLEAN] = None
-    top_p: Annotated[float | None, Field(ge=0, le=1), NOT_BOOLEAN] = None
-    random_seed: Annotated[int | None, Field(ge=0), NOT_BOOLEAN] = None
-    add_BOS: bool = False
-    stop_on_eol: bool = False
-    stop_on_double_eol: bool = False
-    stop_token: Integer | None = None
+    logprobs: bool = Field(
+        False, description="Of the prompt and the output. An encoder-decoder model refuses it."
+    )
+    temperature: Annotated[float | None, Field(gt=0, le=100), NOT_BOOLEAN] = Field(
+        None, description="Above 0 and up to 100. Greedy is top_k: 1."
+    )
+    top_k: Annotated[int | None, Field(ge=0, le=1000), NOT_BOOLEAN] = Field(
+        None, description="Up to 1,000; 0 is off. Give this or top_p."
+    )
+    top_p: Annotated[float | None, Field(ge=0, le=1), NOT_BOOLEAN] = Field(
+        None, description="0 is off."
+    )
+    random_seed: Annotated[int | None, Field(ge=0), NOT_BOOLEAN] = Field(
+        None, description="Repeats a sample exactly."
+    )
+    add_BOS: bool = Field(
+        False, description="Starts each prompt with one BOS, or else EOS. An empty prompt needs it."
+    )
+    stop_on_eol: bool = Field(False, description="Ends after a line break.")
+    stop_on_double_eol: bool = Field(False, description="Ends after two line breaks.")
+    stop_token: Integer | None = Field(None, description="An id that ends the text, as EOS does.")
     truncate_prompt_tokens: Integer | None = Field(None, description="Keeps the last tokens.")
     cache_salt: Salt = None
 

@@ -4,6 +4,7 @@ import asyncio
 
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import PlainTextResponse
+from pydantic import Field
 
 from truetoken.api.common.body import Body, BodyReader
 from truetoken.api.common.openapi import takes
@@ -16,8 +17,13 @@ _MAX_CHARS = 1024  # of a name or a path
 class LoadBody(Body):
     lora_name: str
     lora_path: str
-    load_inplace: bool = False
-    base_model_name: str | None = None  # one of several served models; by default the first
+    load_inplace: bool = Field(
+        False,
+        description="Replaces the adapter of that name, which stays if the new one fails to load.",
+    )
+    base_model_name: str | None = Field(
+        None, description="One of several served models; by default the first."
+    )
 
 
 class UnloadBody(Body):
@@ -60,7 +66,7 @@ def router(models: ServedModels, reader: BodyReader) -> APIRouter:
 
     @routes.post("/v1/unload_lora_adapter", openapi_extra=takes(UnloadBody))
     async def unload_adapter(request: Request) -> Response:
-        """Requests that have begun finish with the adapter."""
+        """Running requests finish with the adapter. One from --lora-modules stays in memory."""
         body = await reader.read(request, UnloadBody)
         name = _text("lora_name", body.lora_name)
         async with one_at_a_time:

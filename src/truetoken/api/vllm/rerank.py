@@ -36,8 +36,12 @@ _PAIRS = (
 
 class PairBody(PoolingBody):
     use_activation: bool | None = Field(None, description="False gives logits.")
-    max_tokens_per_query: Integer | None = None
-    max_tokens_per_doc: Integer | None = None
+    max_tokens_per_query: Integer | None = Field(
+        None, description="Cuts the query to so many tokens."
+    )
+    max_tokens_per_doc: Integer | None = Field(
+        None, description="Cuts each document to so many tokens."
+    )
 
 
 class ScoreRequest(PairBody):
@@ -74,12 +78,20 @@ class RerankRequest(PairBody):
     query: str
     documents: SkipValidation[list[str | dict[str, Any]] | None] = None
     top_n: Integer | None = Field(None, description="0 gives all.")
-    return_documents: bool = True
+    return_documents: bool = Field(
+        True, description="False leaves the documents out of the results."
+    )
     rank_fields: Strings | None = Field(None, description="Of documents that are objects.")
-    texts: SkipValidation[list[str] | None] = None
+    texts: SkipValidation[list[str] | None] = Field(
+        None,
+        description="TEI's name of documents. The reply is then a bare array of index and "
+        "score, whose first item holds any warnings.",
+    )
     raw_scores: bool = Field(False, description="The same as use_activation: false.")
-    return_text: bool = False
-    truncation_direction: Literal["left", "right", "Left", "Right"] | None = None
+    return_text: bool = Field(False, description="With texts, adds each text to its result.")
+    truncation_direction: Literal["left", "right", "Left", "Right"] | None = Field(
+        None, description="TEI's name of truncation_side."
+    )
 
     def options(self) -> PoolingOptions:
         values = vars(super().options()).copy()

@@ -1,6 +1,7 @@
 """vLLM's tokenizer routes, which lm-evaluation-harness also uses."""
 
 from fastapi import APIRouter, Request, Response
+from pydantic import Field
 
 from truetoken.api.common.body import Body, BodyReader, Objects
 from truetoken.api.common.fields import ChatFields, TokenIds
@@ -20,7 +21,7 @@ class TokenizeRequest(ChatFields):
     messages: Objects | None = None
     tools: Objects | None = None
     add_special_tokens: bool | None = None
-    return_token_strs: bool = False
+    return_token_strs: bool = Field(False, description="Adds token_strs, each token's text.")
 
     def source(self) -> str | Chat:
         if self.prompt is not None and self.messages is None:

@@ -1,4 +1,9 @@
-"""Each function undoes what llama.cpp's converter does to one family, and returns its config."""
+"""Each function undoes what llama.cpp's converter does to one family, and returns its config.
+
+The converter does not write every setting. A missing one takes the value of the family's published
+models: their activation, router and scaling of attention scores, no window in later Mistrals, Qwen
+and SmolLM3, and full attention in every sixth layer of Gemma 3.
+"""
 
 from collections.abc import Callable
 
