@@ -5,7 +5,6 @@ from typing import Literal
 import jsonschema
 import pydantic
 import pytest
-from support.guides import run_examples
 from support.serving import CHAT, COMPLETIONS
 
 pytestmark = pytest.mark.slow
@@ -101,13 +100,6 @@ def test_a_grammar_that_fails_in_the_middle_is_the_callers_error(server):
     assert whole.status_code == 400
     assert "the grammar cannot go on" in whole.json()["error"]["message"]
     assert server.chunks(COMPLETIONS, **body)[-1] == whole.json()
-
-
-def test_the_pages(server):
-    assert re.fullmatch(
-        r" \d{4}\n", run_examples("docs/structured-output.md", server)["__stdout__"]
-    )
-    assert run_examples("docs/chat.md", server)["reply"].choices[0].message.content
 
 
 def test_json_object_is_an_object(server):

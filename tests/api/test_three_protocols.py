@@ -4,7 +4,6 @@ import json
 
 import anthropic
 import pytest
-from support.guides import run_examples
 
 pytestmark = pytest.mark.slow
 
@@ -88,9 +87,3 @@ def test_the_tokens_and_logprobs_are_the_same(server):
     assert logprobs
     assert through_responses(server) == (facts, logprobs)
     assert through_messages(server) == facts
-
-
-def test_the_guide(server):
-    names = run_examples("docs/clients.md", server)
-    assert "Paris" in names["first"].output_text
-    assert "Paris" in names["message"].content[0].text

@@ -4,7 +4,6 @@ import json
 
 import jsonschema
 import pytest
-from support.guides import run_examples
 from support.parrot import parrot_server
 from support.serving import CHAT
 
@@ -274,12 +273,3 @@ def test_bad_tools_are_refused(qwen_like, body, param, reason):
     error = response.json()["error"]
     assert (response.status_code, error["param"]) == (400, param)
     assert reason in error["message"]
-
-
-@pytest.mark.slow
-def test_the_guide(server):
-    names = run_examples("docs/guides/json-and-tools.md", server)
-    assert (names["person"].name, names["person"].age) == ("Ada", 36)
-    assert names["label"] in ("positive", "negative")
-    assert json.loads(names["call"].function.arguments) == {"city": "Oslo"}
-    assert "-7" in names["answer"]

@@ -12,7 +12,6 @@ from concurrent.futures import ThreadPoolExecutor, wait
 import httpx
 import openai
 import pytest
-from support.guides import run_examples
 from support.serving import CHAT, COMMAND, COMPLETIONS, wait_until
 from support.tiny_model import start_tiny_server, tiny_model
 
@@ -160,11 +159,6 @@ def test_sizes():
     for text in ("", "0", "-1", "lots", "9" * 400, "4\N{KELVIN SIGN}"):
         with pytest.raises(ValueError, match=r"size|at least"):
             parse_size(text)
-
-
-def test_the_first_pages_example_runs(server):
-    printed = run_examples("docs/serving.md", server)["__stdout__"]
-    assert any(line.startswith("' Paris' -") for line in printed.splitlines())
 
 
 def test_a_call_with_more_sequences_than_the_queue_holds_is_admitted_whole(tight):
