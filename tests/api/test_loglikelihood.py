@@ -3,7 +3,9 @@
 from math import fsum
 
 import pytest
-from support.serving import CHAT, COMPLETIONS
+from support.serving import CHAT, COMPLETIONS, MODEL
+
+from truetoken import LLM
 
 pytestmark = pytest.mark.slow
 
@@ -87,6 +89,14 @@ def test_a_salt_keeps_the_cache_apart(server):
         ({"continuations": ["b"] * 9000}, "continuations", "the limit is"),
         ({"context": "a ", "continuations": ["b", [5]]}, "continuations", "all text or all"),
         ({"top_logprobs": 21}, "top_logprobs", "--max-logprobs"),
+        ({"spans": [["b"]]}, "spans", 'needs by: "word"'),
+        ({"by": "word", "spans": ["b", "c"]}, "spans", "one list for each"),
+        ({"by": "word", "spans": [[[1, 9]]]}, "spans", "within the text's 2 characters"),
+        ({"start_token": "two words"}, "start_token", "must be one token"),
+        ({"temperature": 0}, "temperature", "must be"),
+        ({"within_word": True}, "within_word", "needs a masked model"),
+        ({"continuations": [[7] * 9000], "window": 2}, "continuations", "9000 sequences"),
+        ({"continuations": [[7] * 12000], "stride": 1}, "continuations", "the limit is"),
         ({"stream": True}, "stream", "not supported"),
         ({"continue_final_message": True}, "continue_final_message", "needs messages"),
     ],
@@ -97,3 +107,34 @@ def test_bad_input_names_its_field(server, change, param, words):
     error = response.json()["error"]
     assert error["param"] == param
     assert words in error["message"]
+
+
+@pytest.fixture(scope="module")
+def llm():
+    with LLM(MODEL, threads=1) as loaded:
+        yield loaded
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"entropy": True, "temperature": 1.5, "start_token": "\n"},
+        {"window": 4, "correct_spaces": True},
+        {"context": "Look:", "spans": ["The old", [9, 12]]},
+        {"start_token": False},
+    ],
+)
+def test_words_and_tokens_are_the_library_s(server, llm, options):
+    text = " The old man the 猫 boats."
+    spans = {"spans": [options["spans"]]} if "spans" in options else {}
+    body = {"context": "", **options, **spans}
+    reply = server.reply(ROUTE, continuations=[text], by="word", **body)
+    [item], expected = reply["data"], llm.score_words(text, **options)
+    assert reply.get("start_token") == expected.start_token
+    for by, found in (("word", item["words"]), ("token", item["tokens"])):
+        for entry, row in zip(found, expected.to_rows(by), strict=True):
+            del row["position"]
+            assert {name: entry.get(name) for name in row} == {
+                name: None if value != value else value for name, value in row.items()
+            }

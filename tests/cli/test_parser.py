@@ -97,6 +97,7 @@ def test_a_flag_that_commands_share_is_declared_once():
             declarations[setting.name].add(setting.field)
     # Each of these is one or several, a client's or a server's, or the command's own file.
     apart = {"--model", "--api-key", "--json", "--output", "--column", "FILE"}
+    apart.add("--temperature")  # sampling's may be 0, and scoring's may not
     assert {name for name, fields in declarations.items() if len(fields) > 1} == apart
 
 

@@ -25,7 +25,11 @@ def as_version_1(output):
     path = output.with_name(f".{output.name}.resume")
     settings = json.loads(path.read_text())["settings"]
     settings["the model"] = [f"truetoken-0.2.0-{each}" for each in settings["the model"]]
-    later = ("--chat-template-date", "--max-body-size", "--max-prompts", "--max-choices")
+    later = (
+        *("--chat-template-date", "--max-body-size", "--max-prompts", "--max-choices"),
+        *("--by", "--start-token", "--temperature", "--window", "--within-word"),
+        *("--spans-column", "--entropy", "--correct-spaces", "the output's dialect"),
+    )
     settings = {name: value for name, value in settings.items() if name not in later}
     path.write_text(json.dumps({"version": 1, "settings": settings}))
     return path
@@ -40,7 +44,7 @@ def old_job(model, llm, tmp_path):
     as_version_1(output)
     # It had no error column here, and scored an apostrophe that it had not put there itself.
     whole = "text,logprob,token_count,perplexity\n"
-    for text, score in zip(TEXTS, llm.score("", TEXTS), strict=True):
+    for text, score in zip(TEXTS, llm.score("", TEXTS, start_token="harness"), strict=True):
         cell = f"'{text}" if text[0] == "-" else text
         whole += f"{cell},{score.logprob},{len(score.tokens)},{score.perplexity}\n"
     output.write_text(whole)
@@ -104,13 +108,16 @@ def test_a_job_keeps_the_date_on_which_it_began(model, llm, tmp_path, version):
     assert prompts == ["06 05 2020!", "06 05 2020!", "03 02 2001!"]
 
 
-def test_a_job_of_0_2_0_keeps_its_way_with_a_label_that_starts_another(model, llm, tmp_path):
+def test_a_job_of_0_2_0_keeps_its_prompt_and_its_way_with_labels(model, llm, tmp_path):
+    prompt = "Give each text one of these labels: {labels}.\n\nText: {text}\nLabel:"
     source, output = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
     source.write_text('{"text": "a"}\n{"text": "a"}\n')
-    run_here(*(command := ("classify", source, "-o", output, "--model", model, "--labels", "1,10")))
+    command = ("classify", source, "-o", output, "--model", model, "--labels", "10,1")
+    run_here(*command, "--prompt", prompt, "--no-calibrate")  # the record is then as 0.2.0's was
     as_version_1(output)
     stop_after(output, 1)
     run_here(*command, "--resume")
-    new, old = (json.loads(line)["p_10"] for line in output.read_text().splitlines())
-    short, long = map(math.exp, llm.classify("a", ["1", "10"]).logprobs.values())
-    assert (new, old) == pytest.approx((long / short, long / (short + long)))
+    scores = llm.score(prompt.format(labels="10, 1", text="a"), [" 10", " 1"])
+    long, short = (math.exp(score.logprob) for score in scores)
+    resumed = json.loads(output.read_text().splitlines()[1])
+    assert resumed["p_10"] == pytest.approx(long / (short + long))

@@ -11,6 +11,7 @@ import psutil
 import pytest
 from support.adapter_files import write_adapter
 from support.callers_apart import KEYS, check_every_route
+from support.commands import run
 from support.serving import COMMAND, COMPLETIONS, MODEL, start_server, wait_until
 from support.tiny_model import tiny_model
 
@@ -172,3 +173,19 @@ def test_the_missing_extra_is_one_line():
 def test_replicas_keep_keys_apart():
     with start_server(tiny_model(), "--replicas", "2", "--api-key", *KEYS) as server:
         check_every_route(server)
+
+
+@pytest.mark.parametrize("command", ["score", "run-batch"])
+def test_a_job_on_replicas_writes_one_process_s_rows(command, tmp_path):
+    source, texts = tmp_path / "in.jsonl", [f"{count} " * (1 + count % 30) for count in range(900)]
+    bodies = ({"prompt": text, "max_tokens": 3} for text in texts)
+    rows = ({"text": x["prompt"], "custom_id": "a", "url": COMPLETIONS, "body": x} for x in bodies)
+    source.write_text("\n".join(map(json.dumps, rows)))
+    flags = (source, "--by", "word") if command == "score" else ("-i", source)
+    alone, spread = (
+        run(tiny_model(), command, *flags, "-o", "-", *more).stdout
+        for more in ((), ("--replicas", 2))
+    )
+    incidental = re.compile(r'"id": "cmpl[^"]+"|"(created|cached_tokens)": \d+')
+    assert incidental.sub("", spread) == incidental.sub("", alone)
+    assert alone.count("\n") >= len(texts)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from truetoken.cli.flags import Only
-from truetoken.cli.local import StartFlag, open_llm
+from truetoken.cli.local import StartFlag, WindowFlags, open_llm
 from truetoken.config import EngineConfig
 from truetoken.errors import field_names
 from truetoken.files.jobs.columns import EncodingFlag, VerbatimFlag
@@ -34,7 +34,7 @@ def _for_b(name: str) -> Any:
 
 
 @dataclass(frozen=True, kw_only=True)
-class CompareFlags(StartFlag, EncodingFlag, VerbatimFlag):
+class CompareFlags(WindowFlags, StartFlag, EncodingFlag, VerbatimFlag):
     a: str = flag(
         REQUIRED, Topic.COMMAND, "The reference: a model, named as for `serve`.", is_positional=True
     )
@@ -51,12 +51,6 @@ class CompareFlags(StartFlag, EncodingFlag, VerbatimFlag):
     b_dtype: Literal["float32", "bfloat16", "int8"] | None = _for_b("dtype")
     b_quantization: Literal["int8"] | None = _for_b("quantization")
     b_backend: Literal["auto", "native", "torch"] | None = _for_b("backend")
-    window: int | None = flag(
-        None, Topic.COMMAND, f"Tokens read at once; by default {_WINDOW}, if they fit.", low=2
-    )
-    stride: int | None = flag(
-        None, Topic.COMMAND, "The tokens by which a window moves on; by default all but one.", low=1
-    )
     differences: int = flag(10, Topic.COMMAND, "How many of the largest to show.", low=0, high=1000)
 
 

@@ -26,6 +26,22 @@ def unescape(text: str) -> str:
 
 
 @dataclass(frozen=True)
+class WindowFlags:
+    window: int | None = flag(
+        None,
+        Topic.COMMAND,
+        "Tokens read at once; by default the context, or for compare at most 2048.",
+        low=2,
+    )
+    stride: int | None = flag(
+        None,
+        Topic.COMMAND,
+        "The tokens by which a window moves on: by default all but one, or with score --by half.",
+        low=1,
+    )
+
+
+@dataclass(frozen=True)
 class StartFlag:
     start_token: str | None = flag(
         None,

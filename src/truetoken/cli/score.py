@@ -6,7 +6,14 @@ from dataclasses import dataclass, replace
 from itertools import tee
 from typing import TYPE_CHECKING, Any, Literal
 
-from truetoken.cli.local import JOB_CACHE_TOKENS, OneModelConfig, StartFlag, open_llm, unescape
+from truetoken.cli.local import (
+    JOB_CACHE_TOKENS,
+    OneModelConfig,
+    StartFlag,
+    WindowFlags,
+    open_llm,
+    unescape,
+)
 from truetoken.config import ClusterConfig
 from truetoken.errors import UsageError, field_names
 from truetoken.files.jobs.columns import FileFlags, RowFile, open_rows
@@ -27,7 +34,10 @@ _FLAGS: dict[str, str | None] = {
 _NO_SCORE = {"logprob": None, "token_count": 0, "perplexity": None, "unscored": None}
 _COLUMNS = {
     "word": ("word", "start", "end", "logprob", "surprisal", "tokens", "context_tokens"),
-    "token": ("token", "id", "start", "end", "logprob", "surprisal", "rank", "context_tokens"),
+    "token": (
+        *("token", "token_id", "start", "end"),
+        *("logprob", "surprisal", "rank", "context_tokens"),
+    ),
 }
 _SPANNED = "a token spans context and text, so {}; --tokenize-apart prevents it"
 # By a warning's code. These are the same for every row, so that they can be counted.
@@ -40,7 +50,7 @@ _NOTES = {
 
 
 @dataclass(frozen=True, kw_only=True)
-class ScoreFlags(StartFlag):
+class ScoreFlags(WindowFlags, StartFlag):
     by: Literal["word", "token"] | None = flag(
         None, Topic.COMMAND, "Write a row for each word or token, with its surprisal in bits."
     )
@@ -57,15 +67,6 @@ class ScoreFlags(StartFlag):
     entropy: bool = flag(False, Topic.COMMAND, "Add the entropy before each word or token.")
     correct_spaces: bool = flag(False, Topic.COMMAND, "Let a word pay for the space after it.")
     temperature: float | None = flag(None, Topic.COMMAND, "Divides the logits.")
-    window: int | None = flag(
-        None, Topic.COMMAND, "Tokens read at once; by default the context.", low=2
-    )
-    stride: int | None = flag(
-        None,
-        Topic.COMMAND,
-        "The tokens by which a window moves on: by default all but one, or with --by half.",
-        low=1,
-    )
     within_word: bool = flag(
         False, Topic.COMMAND, "On a masked model, also mask the rest of a token's word."
     )
@@ -166,7 +167,7 @@ class _RowScorer:
         return [
             item
             | {name: max(item[name] - shift, 0) for name in ("start", "end")}
-            | {"start_token": found.start_token}
+            | {"token_id": item.get("id"), "start_token": found.start_token}
             for item in found.to_rows(self._flags.by or "word")
         ]
 

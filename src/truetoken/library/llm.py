@@ -138,7 +138,9 @@ class LLM:
     @property
     def special_tokens(self) -> dict[str, str]:
         """Their texts by their roles, such as `bos_token` and `mask_token`."""
-        return dict(self._service.tokenizer.special_tokens)
+        tokenizer = self._service.tokenizer
+        mask = {"mask_token": tokenizer.mask_token} if tokenizer.mask_token else {}
+        return tokenizer.special_tokens | mask
 
     @property
     def chat_template(self) -> str | None:

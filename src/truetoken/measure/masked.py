@@ -116,7 +116,7 @@ async def fill_mask_job(
     count = 0 if candidates is not None else check.alternatives("top_k", count)
     read = await service.workers.run(len(text), lambda: tokenize_masked(service, "", text, "text"))
     positions = [at for at in read.scored if read.all_ids[at] == mask_id]
-    mask = service.tokenizer.special_tokens["mask_token"]
+    mask = service.tokenizer.mask_token
     if not positions:
         raise InvalidRequestError(f"text must hold this model's mask, {mask}", "text")
     token_ids: list[Ids] = [(mask_id,)] * len(positions)

@@ -41,7 +41,8 @@ class Pooling:
 
     def load(self, model: Decoder | Encoder, weights: Weights, program: Program) -> StatePooler:
         if self.is_assumed:
-            logger.warning("The model has no modules.json, so %s pooling is assumed", *self.modes)
+            message = "The model has no modules.json, so for embeddings %s pooling is assumed"
+            logger.warning(message, *self.modes)
         size, layers = model.hidden_size * len(self.modes), []
         if isinstance(model, Encoder) and self.card.labels:
             first, activation, last = model.layout.head

@@ -168,6 +168,10 @@ class Tokenizer:
         return token_id in self.special_ids
 
     @property
+    def mask_token(self) -> str | None:
+        return None if self.mask_id is None else self.backend.id_to_token(self.mask_id)
+
+    @property
     def mask_id(self) -> int | None:
         """The mask token's id. BERT's and RoBERTa's configs leave the token to a class default."""
         if "mask_token" in self.config:
