@@ -35,6 +35,9 @@ def test_copied_code_gives_the_pages_numbers(ui, server):
         )
 
     ui.run(message=AWKWARD, temperature=1.5, top_k=40)
+    ui.panel.get_by_role("button", name="Copy as code").click()
+    expect(ui.page.get_by_role("region", name="Code")).to_contain_text("print(reply.model)")
+    ui.page.keyboard.press("Escape")
     options = {"temperature": 1.5, "top_k": 40, "seed": ui.posted[-1]["seed"], "max_tokens": 6}
     ui.fill(temperature=0.1, max_tokens=2)  # they are for the next turn
     messages = [{"role": "user", "content": AWKWARD}]
@@ -203,6 +206,17 @@ def test_a_comparison_marks_and_lists_where_two_tokenizers_differ(open_playgroun
     printed = run_code(ui.copy_code("Python"), "Python", TRUETOKEN_API_KEY=KEY)
     for name, perplexity in zip(("b", LONG_NAME), perplexities, strict=True):
         assert f"{name}\nperplexity {perplexity}\n" in printed
+
+
+def test_a_text_longer_than_the_context_is_measured_in_windows(open_playground, guarded_t5):
+    ui, text = open_pair(open_playground, guarded_t5, LONG_NAME, ""), " so" * 1030
+    with ui.page.expect_response("**/loglikelihood") as answered:
+        ui.run(text=text)
+    [score] = answered.value.json()["data"]
+    assert ui.panel.locator(".tokens").text_content() == text
+    least = score["tokens"][1023]["context_tokens"]  # the start token and 1,023 fill a window
+    windows = f"Scored in 2 windows, with {least:,} or more tokens of overlap"
+    assert (ui.facts()[0], ui.facts()[-1]) == ("1,030 tokens", windows)
 
 
 def test_a_result_keeps_its_models_name_when_another_is_chosen(open_playground, guarded_t5):

@@ -91,7 +91,10 @@ def test_completion_follows_the_settings_and_marks_a_stop(ui, server):
     assert ui.panel.locator("del").all_text_contents() == ["nine"]
 
 
-def test_a_completions_limit_and_stop_strings_leave_the_chat_alone(ui):
+def test_measuring_and_a_completions_settings_leave_the_chat_alone(ui):
+    ui.mode("Measure")
+    ui.run(text="\u00a0")
+    assert ui.panel.locator("mark").all_text_contents() == ["\\u{a0}"]
     ui.mode("Completion")
     ui.fill(max_tokens=1, stop="e")
     ui.mode("Chat")
@@ -106,9 +109,9 @@ def test_measure_gives_a_texts_perplexity_and_its_most_surprising_tokens(ui, ser
     reply = server.reply("/v1/loglikelihood", context="", continuations=[text], top_logprobs=1)
     [score] = reply["data"]
     tokens, bits = score["tokens"], -score["logprob"] / math.log(2)
-    totals = [f"{2 ** (bits / len(tokens)):.2f}", f"{bits:.1f}", f"{bits / len(text):.3f}"]
+    totals = [f"{score['perplexity']:.2f}", f"{bits:.1f}", f"{score['bits_per_byte']:.3f}"]
     assert ui.panel.locator(".totals dd").all_text_contents() == totals
-    assert ui.facts()[1].endswith(reply["start_token"])
+    assert ui.facts() == [f"{len(tokens)} tokens", "Read after the start token <|endoftext|>"]
     assert ui.tokens.all_text_contents() == [token["token"] for token in tokens]
     assert levels(ui.tokens) == [level_of(token["logprob"]) for token in tokens]
 
@@ -117,7 +120,7 @@ def test_measure_gives_a_texts_perplexity_and_its_most_surprising_tokens(ui, ser
     for (_, chance, expected), token in zip(ui.rows(".surprises"), rarest, strict=True):
         percent, token_bits = map(float, chance.removesuffix("bits").split("%"))
         assert percent == pytest.approx(100 * math.exp(token["logprob"]), rel=0.05)
-        assert token_bits == round(-token["logprob"] / math.log(2), 1)
+        assert token_bits == round(token["surprisal"], 1)
         assert expected.startswith(marked(token["top_logprobs"][0]["token"]))
     ui.panel.locator(".excerpt").first.press("Enter")
     expect(ui.tokens.nth(tokens.index(rarest[0]))).to_be_focused()
@@ -390,7 +393,11 @@ def test_a_cut_call_is_marked_and_a_whole_one_can_be_declined(ui):
     expect(decline).to_be_hidden()
 
     ui.fill(max_tokens=60)
+    ui.page.set_viewport_size({"width": 1280, "height": 450})
     ui.panel.get_by_role("button", name="Retry").click()
+    ui.wait()
+    facts, form = (ui.panel.locator(part).bounding_box() for part in (".facts", "form"))
+    assert facts["y"] + facts["height"] <= form["y"]  # the taller form covers none of the reply
     decline.click()
     ui.run(message="Never mind.", require_call=False, max_tokens=1)
     _, called, result, message = ui.posted[-1]["messages"]

@@ -8,6 +8,7 @@ import { currentModel, followModel } from "./models.js";
 import { setUpPanel } from "./panel.js";
 import { Reply } from "./reply.js";
 import { ReplyView } from "./reply-view.js";
+import { following } from "./scroll.js";
 import { numAlternatives, sampling, systemMessage, toolFields } from "./settings.js";
 import { keep } from "./store.js";
 
@@ -18,6 +19,7 @@ export function setUpChat(panel) {
   const form = panel.querySelector("form");
   const { message: draft, "reset-chat": reset, retry, decline } = form.elements;
   const callHint = form.querySelector(".open-call");
+  const callText = callHint.querySelector("span");
   let turns = (keep("chat", () => turns) ?? []).map((turn) => ({
     ...turn,
     reply: turn.reply && Reply.restore(turn.reply),
@@ -57,6 +59,7 @@ export function setUpChat(panel) {
     turns = [...earlier, turn];
     for (const node of nodesBefore.slice(earlier.length)) node.remove();
     thread.append(nodeOf(turn, view));
+    showControls();
     scrollTo(0, document.documentElement.scrollHeight);
     try {
       await view.stream(request, signal);
@@ -65,7 +68,7 @@ export function setUpChat(panel) {
         turns = before;
         thread.replaceChildren(...nodesBefore);
       }
-      showControls();
+      following(thread, showControls); // the form grows when it asks for a call's result
     }
   }
 
@@ -84,14 +87,14 @@ export function setUpChat(panel) {
   function addWithoutReply(messages) {
     const added = messages.map((message) => ({ message }));
     turns.push(...added);
-    thread.append(...added.map((turn) => nodeOf(turn)));
+    following(thread, () => thread.append(...added.map((turn) => nodeOf(turn))));
     showControls();
   }
 
   function showControls() {
     const [call, ...others] = openCalls();
     callHint.hidden = !call;
-    callHint.firstElementChild.textContent = call ? `You are writing the result of ${call.name}.` : "";
+    if (call) callText.textContent = `You are writing the result of ${call.name}.`;
     decline.textContent = others.length ? "Decline the calls" : "Decline the call";
     draft.placeholder = call ? "Write the result" : "Write a message";
     reset.hidden = !turns.length;

@@ -9,7 +9,7 @@ const listing = dialog.querySelector("pre");
 const status = dialog.querySelector("[role=status]");
 const buttonFor = (name) => dialog.querySelector(`[name=${name}]`);
 let requests = [];
-let lastLanguage = "curl";
+let lastLanguage = "python"; // it prints the page's figures, where curl prints only the reply
 
 for (const name of Object.keys(WRITERS))
   buttonFor(name).addEventListener("click", () => copy(name));

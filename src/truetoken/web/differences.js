@@ -38,8 +38,13 @@ export function largestDifferences(spans) {
   return differing.sort((a, b) => gapOf(b) - gapOf(a)).slice(0, NUM_LISTED);
 }
 
+/** In a narrow column, a name wraps after its owner before it wraps anywhere else. */
+function wrappingAtSlash(name) {
+  return element("span", {}, ...name.split(/(?<=\/)/).map((part) => element("span", {}, part)));
+}
+
 export function differenceTable(spans, measured, text) {
-  const names = measured.map(({ request }) => request.body.model);
+  const names = measured.map(({ request }) => wrappingAtSlash(request.body.model));
   const rowOf = (span, i) => [
     element(
       "div",

@@ -27,7 +27,8 @@ export function setUpMeasure(panel) {
       context: "",
       continuations: [text.value],
       by: "token",
-      top_logprobs: Math.max(numAlternatives(), 1), // the list names what the model expected
+      // The list of surprises names what the model expected, which takes one alternative.
+      top_logprobs: Math.min(Math.max(numAlternatives(), 1), model.max_logprobs ?? Infinity),
     };
     return { mode: "measure", route: "v1/loglikelihood", body };
   }
@@ -99,8 +100,8 @@ function windowFacts(tokens) {
   const lengths = tokens.map((token) => token.context_tokens);
   const atNewWindows = lengths.filter((length, i) => length <= lengths[i - 1]);
   if (!atNewWindows.length) return [];
-  const least = counted(Math.min(...atNewWindows), "token");
-  return [`Scored in ${atNewWindows.length + 1} windows; later ones start with ${least} of context`];
+  const least = Math.min(...atNewWindows).toLocaleString("en");
+  return [`Scored in ${atNewWindows.length + 1} windows, with ${least} or more tokens of overlap`];
 }
 
 function comparison(measured, text) {

@@ -9,9 +9,9 @@ import { keepFields } from "./store.js";
 const MASTHEAD_PX = 100; // a button above this line is wholly or partly covered
 
 /**
- * `mode.requests()` gives the { mode, route, body } that the form describes, one for each model, and
+ * `mode.requests()` gives the { mode, route, body } that the form describes, one for each model.
  * `mode.run(requests, signal)` sends them and shows the result. `mode.shown()` gives the requests
- * behind the result on the page, unless the form has moved on. `mode.examples(model)` lists each
+ * behind the result on the page, unless the form has changed. `mode.examples(model)` lists each
  * example's `title` and the `values` of the form's fields. `mode.ifTooLong` is advice.
  *
  * Returns the function that runs another job in place of the form's.

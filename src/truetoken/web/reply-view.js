@@ -3,6 +3,7 @@
 import { fetchChunks } from "./api.js";
 import { announce, element } from "./dom.js";
 import { facts, notices, perplexityFacts, usageFacts } from "./facts.js";
+import { following } from "./scroll.js";
 import { TokenText } from "./token-text.js";
 
 const CAUSES = {
@@ -13,7 +14,6 @@ const CAUSES = {
   TIME_LIMIT: "Ran out of time",
 };
 const INCOMPLETE = "The reply was cut short, so this call is left out of the conversation.";
-const FOLLOW_WITHIN_PX = 80;
 
 export class ReplyView {
   #reply;
@@ -112,13 +112,4 @@ function endingOf({ finishReason, cause, stopReason, wasStopped }) {
   if (finishReason === "tool_calls") return "Called a tool (tool_calls)";
   const why = typeof stopReason === "string" ? `Met ${JSON.stringify(stopReason)}` : CAUSES[cause];
   return `${why} (${finishReason})`;
-}
-
-/** Keeps the end of the page in view through a change, unless the reader has scrolled away. */
-function following(node, change) {
-  const page = document.documentElement;
-  const isAtEnd = page.scrollHeight - scrollY - innerHeight < FOLLOW_WITHIN_PX;
-  change();
-  const isOnShow = node.offsetParent !== null;
-  if (isAtEnd && isOnShow) scrollTo(0, page.scrollHeight);
 }

@@ -23,6 +23,7 @@ export function surpriseTable({ pieces, view }, text) {
 }
 
 function expected({ tokens: [{ alternatives: [best] }] }) {
+  if (!best) return ""; // the server gives no alternatives
   const name = element("bdi", { class: "expected" }, visible(best.text));
   return element("div", {}, name, element("small", {}, percent(best.logprob)));
 }

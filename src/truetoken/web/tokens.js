@@ -87,8 +87,9 @@ export function piecesOfText(text, entries) {
   }));
 }
 
-/** A token's text with its white space made visible. */
+/** A token's text with its white space and control characters made visible. */
 export function visible(text) {
   const marks = { " ": "␣", "\n": "↵", "\t": "⇥", "\r": "␍" };
-  return text.replace(/[ \n\t\r]/g, (space) => marks[space]) || "∅";
+  const escaped = (character) => `\\u{${character.codePointAt(0).toString(16)}}`;
+  return text.replace(/[\p{Z}\p{Cc}\p{Cf}]/gu, (found) => marks[found] ?? escaped(found)) || "∅";
 }
