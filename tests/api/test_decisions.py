@@ -2,6 +2,7 @@ import itertools
 import json
 import math
 
+import numpy as np
 import pytest
 
 from truetoken.measure.decisions import Answer, Question
@@ -74,6 +75,27 @@ def test_an_answer_is_the_labels_normalised_likelihood(server):
         "type": "noul",
         "noul": pytest.approx(yes / (yes + no)),
     }
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("about", [None, "Money"])
+def test_a_choice_s_score_is_the_mean_of_its_logprob_and_its_gain(server, about):
+    def logprobs(state, listed, texts):
+        content = f"{state}\n\nQuestion: Who?\n{listed}Answer in a word or two."
+        messages = [
+            {"role": "user", "content": content},
+            {"role": "assistant", "content": "Answer:"},
+        ]
+        asked = {"messages": messages, "continue_final_message": True, "continuations": texts}
+        return np.array([x["logprob"] for x in server.reply("/v1/loglikelihood", **asked)["data"]])
+
+    wordings = [f" {about or 'billing'}", " shipping"]
+    listed = f"- billing: {about}\n- shipping\n" if about else ""
+    gains = logprobs(STATE, "", wordings) - logprobs("N/A", "", wordings)
+    weights = np.exp((logprobs(STATE, listed, [" billing", " shipping"]) + gains) / 2)
+    criteria = {"billing": about, "shipping": None}
+    found = answers(server, q={"type": "choice", "instructions": "Who?", "criteria": criteria})["q"]
+    assert list(found["probabilities"].values()) == pytest.approx(weights / weights.sum())
 
 
 @pytest.mark.slow

@@ -1,16 +1,21 @@
-"""Answers closed questions about one text, by scoring the label of each possible answer."""
+"""Answers closed questions about one text, by scoring the label of each possible answer.
+
+A choice's score is the mean of its label's logprob and its gain: how much likelier the text makes
+the choice's wording than a content-free text does. The label alone favours common words and the
+head of a list. The gain alone would cancel whatever the question itself implies.
+"""
 
 import asyncio
 import json
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from math import fsum
 from typing import Literal, NamedTuple
 
 from truetoken.errors import InvalidRequestError, field_names
-from truetoken.measure.continuations import Scorer, ScoringPlan, ScoringRules
-from truetoken.measure.labels import LabelChooser, likeliest
+from truetoken.measure.continuations import Likelihood, Scorer, ScoringPlan, ScoringRules
+from truetoken.measure.labels import CONTENT_FREE, LabelChooser, likeliest, plan_labels
 from truetoken.service import Chat, Message, Options, PromptInput, Service, Usage
 
 MAX_QUESTIONS, MAX_CHOICES, MAX_LEVELS = 400, 255, 10
@@ -19,6 +24,7 @@ MAX_QUESTIONS, MAX_CHOICES, MAX_LEVELS = 400, 255, 10
 _LEAD = "Answer:"
 _WITH_NAME, _WITH_NUMBER = "Answer in a word or two.", "Answer with the best option's number."
 _MAX_LABEL_CHARS = 100
+_MAX_WORDING_CHARS = 200  # each further token adds more noise to a gain than evidence
 # Where other routes would name their own fields, and options that decisions lack.
 _NAMES = {
     **dict.fromkeys(("context", "messages"), "state"),
@@ -58,7 +64,7 @@ class Question:
         A small model copies the first answer of a list. So the answers are listed only if their
         labels do not speak for themselves: if they have descriptions, or are numbers.
         """
-        lines = [f"Question: {self.instructions or 'Which holds?'}"]
+        lines = [self._asking]
         if self.kind == "predicate":
             described = zip(self.labels, self.descriptions, strict=True)
             lines += (f"- {label}: {about}" for label, about in described if about)
@@ -68,6 +74,24 @@ class Question:
         elif any(self.descriptions):
             lines += sorted(f"- {entry}" for entry in self._entries)
         return "\n".join([*lines, _WITH_NUMBER if self._is_numbered else _WITH_NAME])
+
+    @property
+    def open_text(self) -> str:
+        """The question with no list of answers."""
+        return f"{self._asking}\n{_WITH_NAME}"
+
+    @cached_property
+    def wordings(self) -> list[str]:
+        """What each answer means: its description, or else its name. Yes and no have none."""
+        if self.kind == "predicate":
+            return []
+        parts = zip(self.descriptions, self._spelled, self._entries, strict=True)
+        chosen = ((about or "").strip() or name or entry for about, name, entry in parts)
+        return [wording[:_MAX_WORDING_CHARS] for wording in chosen]
+
+    @property
+    def _asking(self) -> str:
+        return f"Question: {self.instructions or 'Which holds?'}"
 
     @property
     def _spelled(self) -> list[str]:
@@ -114,33 +138,66 @@ class Answer(NamedTuple):
 async def decide(
     service: Service, state: str, questions: Sequence[Question], cache_salt: str | None = None
 ) -> tuple[list[Answer], Usage]:
-    """Each question has its own prompt. They begin with the state, and so share its prefill."""
+    """Each question has its own prompts. They begin with the state, and so share its prefill."""
     limit = service.limits.max_sequences
     if (count := sum(len(question.names) for question in questions)) > limit:
         message = f"questions have {count} answers in all; the limit is {limit}"
         raise InvalidRequestError(message, "questions")
     choosers = [
-        LabelChooser(labels=question.labels, context_of=partial(_prompt, service, question))
+        LabelChooser(labels=question.labels, context_of=partial(_prompt, service, question.text))
         for question in questions
     ]
     with field_names(_NAMES):
         service.check_generates()
         rules = ScoringRules(options=Options(cache_salt=cache_salt), tokenize_apart=True)
-        scorer, plans, num_ids = Scorer(service, rules), list[ScoringPlan](), 0
-        for chooser in choosers:
-            plans.append(await chooser.plan(scorer, state))
-            num_ids = scorer.checked_size(plans[-1], num_ids)  # before the state is read again
-            await asyncio.sleep(0)  # a short prompt is tokenised on the event loop
-        results, usage = await scorer.score_at_once(plans)
-    answers = [
-        Answer(shares := chooser.probabilities(found), likeliest(shares, chooser.labels))
-        for chooser, found in zip(choosers, results, strict=True)
-    ]
-    return answers, usage
+        scorer = Scorer(service, rules)
+        labels, worded, baselines = rounds = _Round(scorer), _Round(scorer), _Round(scorer)
+        for number, (question, chooser) in enumerate(zip(questions, choosers, strict=True)):
+            await labels.add(number, chooser.plan(scorer, state))
+            if not (wordings := question.wordings):
+                continue
+            prompt_of = partial(_prompt, service, question.open_text)
+            await baselines.add(number, plan_labels(scorer, prompt_of(CONTENT_FREE), wordings))
+            if (question.open_text, wordings) != (question.text, question.labels):
+                await worded.add(number, plan_labels(scorer, prompt_of(state), wordings))
+        usages = [await each.run() for each in rounds]
+    answers = []
+    for number, chooser in enumerate(choosers):
+        found, gains = labels.results[number], []
+        if baseline := baselines.results.get(number):
+            pairs = zip(worded.results.get(number, found), baseline, strict=True)
+            gains = [own.logprob - base.logprob for own, base in pairs]
+        shares = chooser.probabilities(found, gains)
+        answers.append(Answer(shares, likeliest(shares, chooser.labels)))
+    return answers, Usage(
+        prompt_tokens=sum(usage.prompt_tokens for usage in usages),
+        completion_tokens=0,
+        cached_tokens=sum(usage.cached_tokens for usage in usages),
+    )
 
 
-def _prompt(service: Service, question: Question, state: str) -> PromptInput:
-    text = f"{state}\n\n{question.text}"
+class _Round:
+    """At most one plan for each question, by its number. They are admitted together."""
+
+    def __init__(self, scorer: Scorer) -> None:
+        self._scorer, self._num_ids = scorer, 0
+        self._plans: dict[int, ScoringPlan] = {}
+        self.results: dict[int, list[Likelihood]] = {}
+
+    async def add(self, number: int, planning: Awaitable[ScoringPlan]) -> None:
+        """Refuses too much at once, before the state is read again for the next question."""
+        self._plans[number] = plan = await planning
+        self._num_ids = self._scorer.checked_size(plan, self._num_ids)
+        await asyncio.sleep(0)  # a short prompt is tokenised on the event loop
+
+    async def run(self) -> Usage:
+        results, usage = await self._scorer.score_at_once(list(self._plans.values()))
+        self.results = dict(zip(self._plans, results, strict=True))
+        return usage
+
+
+def _prompt(service: Service, question: str, state: str) -> PromptInput:
+    text = f"{state}\n\n{question}"
     if service.chat_template is None or service.card.is_encoder_decoder:
         return f"{text}\n{_LEAD}"
     return Chat(

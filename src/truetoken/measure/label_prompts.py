@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from truetoken.errors import InvalidRequestError
-from truetoken.measure.labels import LabelChooser, texts_for_calibration
+from truetoken.measure.labels import CONTENT_FREE, LabelChooser, texts_for_calibration
 from truetoken.service import Chat, PromptInput, checks
 
 # The examples show the form of an answer, and are computed once for all texts. A small model
@@ -32,7 +32,6 @@ Category: liked
 
 Text: {text}
 Category:"""
-_CONTENT_FREE = "N/A"  # as in Zhao et al., "Calibrate Before Use" (2021)
 _PLACEHOLDER = re.compile(r"\{(text|labels)\}")
 
 
@@ -81,7 +80,7 @@ def chooser_for(
 
 def _calibration_texts(given: object) -> list[str]:
     if isinstance(given, bool):
-        return [_CONTENT_FREE] * given
+        return [CONTENT_FREE] * given
     texts = [given] if isinstance(given, str) else given
     if not (isinstance(texts, Sequence) and all(isinstance(text, str) for text in texts)):
         raise checks.refusal("calibrate", "true, false, a content-free text or several", given)

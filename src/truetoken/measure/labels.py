@@ -13,6 +13,7 @@ from truetoken.measure.windows import Ids
 from truetoken.service import Chat, PromptInput
 from truetoken.service.softmax import softmax
 
+CONTENT_FREE = "N/A"  # a text that favours no label; Zhao et al., "Calibrate Before Use" (2021)
 _LEAST_SHARE = 2.0**-24  # a float32 logprob cannot tell a smaller one from none
 _MAX_CALIBRATION_TEXTS = 16
 
@@ -30,13 +31,7 @@ class LabelChooser:
     _biases: Sequence[float] = field(default=(), init=False)
 
     async def plan(self, scorer: Scorer, text: str) -> ScoringPlan:
-        """A label follows a space, unless it opens a reply or the prompt has its own."""
-        context = self.context_of(text)
-        if isinstance(context, Chat):
-            is_spaced = context.continue_final_message
-        else:
-            is_spaced = not (scorer.service.card.is_encoder_decoder or str(context)[-1:].isspace())
-        plan = await scorer.plan(context, [" " * is_spaced + label for label in self.labels])
+        plan = await plan_labels(scorer, self.context_of(text), self.labels)
         if len({each.ids for each in plan.texts}) < len(self.labels):
             message = "this model's tokenizer gives two of the labels the same tokens"
             raise InvalidRequestError(message, "continuations")
@@ -47,10 +42,18 @@ class LabelChooser:
         columns = zip(*map(self._values, rows), strict=True)
         self._biases = [math.fsum(column) / len(rows) for column in columns]
 
-    def probabilities(self, results: Sequence[Likelihood]) -> list[float]:
-        """From the labels' scores after one text. They add up to 1."""
+    def probabilities(
+        self, results: Sequence[Likelihood], gains: Sequence[float] = ()
+    ) -> list[float]:
+        """From the labels' scores after one text. They add up to 1.
+
+        `gains` are a second score for each label, which counts as much as the first.
+        """
         values, biases = self._values(results), self._biases or [0.0] * len(results)
-        return softmax([value - bias for value, bias in zip(values, biases, strict=True)])
+        values = [value - bias for value, bias in zip(values, biases, strict=True)]
+        if gains:
+            values = [(value + gain) / 2 for value, gain in zip(values, gains, strict=True)]
+        return softmax(values)
 
     def _values(self, results: Sequence[Likelihood]) -> list[float]:
         ids, logprobs = [x.ids for x in results], [x.logprob for x in results]
@@ -60,6 +63,15 @@ class LabelChooser:
         if self.normalize:
             lengths = list(map(len, self.labels if self.normalize == "characters" else ids))
         return [logprob / length for logprob, length in zip(logprobs, lengths, strict=True)]
+
+
+async def plan_labels(scorer: Scorer, context: PromptInput, labels: Sequence[str]) -> ScoringPlan:
+    """A label follows a space, unless it opens a reply or the prompt has its own."""
+    if isinstance(context, Chat):
+        is_spaced = context.continue_final_message
+    else:
+        is_spaced = not (scorer.service.card.is_encoder_decoder or str(context)[-1:].isspace())
+    return await scorer.plan(context, [" " * is_spaced + label for label in labels])
 
 
 def likeliest(probabilities: Sequence[float], labels: Sequence[str]) -> int:
