@@ -34,6 +34,13 @@ def test_the_default_prompt_is_calibrated_on_the_labels_themselves(llm):
     assert default != llm.classify("a", LABELS, calibrate=False)
 
 
+def test_the_default_prompt_ignores_letter_case_unless_it_tells_labels_apart(llm):
+    upper, lower = llm.classify("a", [label.upper() for label in LABELS]), llm.classify("a", LABELS)
+    assert upper.probabilities == {x.upper(): p for x, p in lower.probabilities.items()}
+    assert upper.label == lower.label.upper()
+    assert len(set(llm.classify("a", ["us", "US"]).logprobs.values())) == 2
+
+
 def test_a_prompt_that_fills_the_context_is_no_fault_of_the_texts(small):
     with pytest.raises(InvalidRequestError, match="prompt leaves no room for a text"):
         small.classify("a", LABELS, prompt="-" * 600 + "{text}")

@@ -50,6 +50,8 @@ def chooser_for(
     bare = [label.strip() for label in labels]  # a stray space changes the tokens
     if len(set(bare)) < max(len(bare), 2):
         raise checks.refusal("labels", "two or more different texts", labels)
+    if prompt is None and len({label.lower() for label in bare}) == len(bare):
+        bare = [label.lower() for label in bare]  # as the examples' labels are
     if normalize is not None:
         checks.one_of("normalize", normalize, ("tokens", "characters"))
     default = _LISTED_LABELS * (len(bare) <= _MAX_LISTED) + _EXAMPLES
