@@ -189,3 +189,24 @@ def test_a_job_on_replicas_writes_one_process_s_rows(command, tmp_path):
     incidental = re.compile(r'"id": "cmpl[^"]+"|"(created|cached_tokens)": \d+')
     assert incidental.sub("", spread) == incidental.sub("", alone)
     assert alone.count("\n") >= len(texts)
+
+
+def test_what_ray_says_of_a_dead_node_stays_out_of_standard_output():
+    program = """if True:
+        import logging, sys, threading
+        from truetoken.cluster.runtime import local_ray
+
+        logged, logger = threading.Event(), logging.getLogger("truetoken.cluster.runtime")
+        logger.setLevel(logging.INFO)
+        logger.addFilter(lambda record: "A node died" in record.getMessage() and logged.set())
+        with local_ray(1, use_gpus=False):
+            from ray._private import utils, worker
+
+            for _ in range(30):  # Ray subscribes in the background
+                utils.push_error_to_driver(worker.global_worker, "node_removed", "A node died")
+                if logged.wait(1):
+                    break
+        sys.exit(not logged.is_set())
+    """
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, timeout=120)
+    assert (done.stdout, done.returncode) == (b"", 0)

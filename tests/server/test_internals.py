@@ -16,7 +16,7 @@ RELIED_ON = {
     "ray/_private/utils.py": [r"def get_dashboard_dependency_error\(\)"],
     "ray/_private/services.py": [r"if ray\._private\.utils\.get_dashboard_dependency_error\(\)"],
     "ray/_private/state.py": [r"def available_resources_per_node\(\)"],
-    "ray/_private/worker.py": [r'"_node_ip_address"'],
+    "ray/_private/worker.py": [r'"_node_ip_address"', r"def print_to_stdstream\(data, ignore_"],
     "ray/_private/ray_constants.py": [r'"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"'],
     "ray/serve/_private/replica.py": [r'= add_port_to_grpc_server\(self\._server, "\[::\]:0"\)'],
     "ray/serve/api.py": [r"def delete\(name: str, _blocking"],

@@ -35,6 +35,18 @@ def without_dashboard_processes() -> Iterator[None]:
         yield
 
 
+def cluster_messages_to(log: Callable[[str], None]) -> contextlib.AbstractContextManager[None]:
+    """Redirects what Ray reports of its cluster, such as a dead node.
+
+    Even with `log_to_driver=False`, Ray prints that to standard output, where a job's rows go.
+    """
+
+    def report(data: dict[str, Any], ignore_prefix: bool) -> None:
+        log(" ".join(" ".join(data["lines"]).split()))
+
+    return _replaced(import_module("ray._private.worker"), "print_to_stdstream", report)
+
+
 def keep_serve_on_the_node_address() -> None:
     """Binds a replica's gRPC port to the node's address. Serve would use every interface."""
     replica: Any = import_module("ray.serve._private.replica")

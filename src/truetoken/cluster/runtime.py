@@ -18,6 +18,8 @@ import psutil
 from truetoken.cluster import ray_internals
 from truetoken.errors import LoadError, MissingExtraError
 
+logger = logging.getLogger(__name__)
+
 _LOOPBACK = "127.0.0.1"
 _CONNECT_TIMEOUT_S = 5.0
 _START_TIMEOUT_S = 120.0
@@ -110,14 +112,15 @@ def _connection(options: dict[str, Any], failure: str) -> Iterator[None]:
     leaving = threading.Event()
 
     def stay() -> None:
-        try:
-            ray.init(**options, logging_level=logging.CRITICAL, log_to_driver=False)
-        except Exception as error:
-            connected.set_exception(error)
-        else:
-            connected.set_result(None)
-            leaving.wait()
-            ray.shutdown()
+        with ray_internals.cluster_messages_to(lambda text: logger.info("Ray: %s", text)):
+            try:
+                ray.init(**options, logging_level=logging.CRITICAL, log_to_driver=False)
+            except Exception as error:
+                connected.set_exception(error)
+            else:
+                connected.set_result(None)
+                leaving.wait()
+                ray.shutdown()
 
     thread = threading.Thread(target=stay, name="truetoken-ray", daemon=True)
     thread.start()
