@@ -23,7 +23,7 @@ test: $(VENV)/.installed $(VENV)/.dev
 	$(BIN)/pytest $(ARGS)
 
 test-quick: $(VENV)/.installed $(VENV)/.dev
-	$(BIN)/pytest -m "not slow" $(ARGS)
+	$(BIN)/pytest -m "not slow" --numprocesses 2 --dist loadfile $(ARGS)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

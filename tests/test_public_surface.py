@@ -1,6 +1,7 @@
-"""What programs may rely on. A line of public_surface.txt that was released never goes or changes.
+"""What programs may rely on: the names that the user docs show, or showed in a release.
 
-After adding to the surface on purpose, add the lines that this test reports as new.
+A released line of public_surface.txt goes or changes only with an upgrade step in the changelog.
+After documenting a new name, add the lines that this test reports as new.
 """
 
 import dataclasses
@@ -9,12 +10,16 @@ import re
 import subprocess
 from pathlib import Path
 
+import pytest
 from google.protobuf.descriptor_pb2 import FileDescriptorSet
+from support.guides import ROOT
 from support.serving import COMMAND
 
 import truetoken
 from truetoken.cli.commands import COMMANDS
 from truetoken.library.options import GenerationOptions, ScoringOptions
+
+pytestmark = pytest.mark.slow
 
 PINNED = Path(__file__).with_name("public_surface.txt")
 
@@ -75,7 +80,21 @@ def surface(server):
     return {*library(), *commands(), *routes(server.http.get("/openapi.json").json()), *grpc()}
 
 
-def test_the_public_surface_is_the_pinned_one(server):
+def words_in_code(pages):
+    """The names that these pages write in backticks or in examples."""
+    spans = (span for page in pages for span in re.findall(r"(?s)```.*?```|`[^`]+`", page))
+    return {word for span in spans for word in re.findall(r"[\w-]+", span)}
+
+
+def name_in(line):
+    """The name by which the docs would show a line: its parameter, field, flag or last part."""
+    bare = re.sub(r"=.*|\)$", "", line.partition("(")[0] if line.startswith("class ") else line)
+    return re.findall(r"[\w-]+", bare)[-1]
+
+
+def test_the_documented_names_are_pinned_and_the_pinned_ones_exist(server):
     current, pinned = surface(server), set(PINNED.read_text().splitlines())
+    pages = [ROOT / "README.md", *(ROOT / "docs").rglob("*.md")]
+    shown = words_in_code(page.read_text() for page in pages if page.stem != "internals")
     assert not sorted(pinned - current), "these were promised"
-    assert not sorted(current - pinned), "these are new"
+    assert not sorted(x for x in current - pinned if name_in(x) in shown), "these are new"

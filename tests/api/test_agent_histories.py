@@ -292,6 +292,7 @@ def full_example(kind, rng):
 hints_of = functools.cache(typing.get_type_hints)
 
 
+@pytest.mark.slow
 def test_no_item_block_or_tool_with_a_wrong_field_is_a_fault_of_ours(api):
     rng, statuses = random.Random(0), collections.Counter()
     for _ in range(400):

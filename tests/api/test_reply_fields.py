@@ -55,6 +55,7 @@ REQUESTS = [
     ("POST /v1/systemone", {"state": "a", "questions": QUESTIONS}),
     ("POST /v1/decisions", {"input": "a", "questions": DECISIONS}),
     ("POST /v1/loglikelihood", {"context": "The cabinet", "continuations": ["s are"]}),
+    ("POST /v1/loglikelihood", {"context": "", "continuations": ["a"], "by": "word", "entropy": 1}),
     ("POST /tokenize", {"prompt": "a"}),
     ("POST /detokenize", {"tokens": [5]}),
     *(("POST /api/v1/task/text-generation", CAIKIT | more) for more in ({}, {"colour": 1})),

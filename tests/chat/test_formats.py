@@ -185,6 +185,7 @@ def test_reasoning_and_calls_come_back_with_their_indented_code(family, mode):
     assert bool(choice.reasoning_tokens) == bool(reasoning)
 
 
+@pytest.mark.slow
 @each_family
 def test_a_required_call_fits_its_schema_whatever_the_model_wants(family):
     lead = FAMILIES[family][1] + "?"
@@ -327,6 +328,7 @@ def test_tools_in_an_unknown_format_draw_a_warning_at_start_up(caplog):
     assert "unknown format" in caplog.text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["hermes", "qwen_xml", "gemma4", "lfm"])
 def test_a_tool_that_cannot_be_compiled_does_not_fail_the_others(family):
     _, service = served(family)

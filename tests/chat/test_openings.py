@@ -9,6 +9,8 @@ from chat.test_formats import ANALYSIS, FAMILIES, FINAL, TOOLS, Q, ask, calls_of
 
 from truetoken.service import MessageToolCall
 
+pytestmark = pytest.mark.slow
+
 BELL = {"type": "object", "properties": {"bell": {"enum": ["north"]}}, "required": ["bell"]}
 PLAIN = [{"function": {"name": name, "parameters": BELL}} for name in ("ring", "ring2")]
 STRICT = [{"function": tool["function"] | {"strict": True}} for tool in PLAIN]

@@ -54,6 +54,7 @@ def read(reply, text, cuts=(), finish=Finish.EOS_TOKEN):
     )
 
 
+@pytest.mark.slow
 @seeded
 @given(
     texts,

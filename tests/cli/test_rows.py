@@ -10,11 +10,11 @@ import unicodedata
 import pytest
 from support.guides import ROOT
 
-from truetoken.files.formats import Format, Records, guess_format
+from truetoken.files.formats import Records, guess_format
 from truetoken.files.lines import FileError, open_source
 from truetoken.files.reader import TextRows, survey
 from truetoken.files.tables import Quoting
-from truetoken.files.writer import RowWriter
+from truetoken.files.writer import RowWriter, TableStyle
 
 SAMPLES = {
     kind: (ROOT / f"examples/sentences.{kind}").read_text(encoding="utf-8")
@@ -216,8 +216,9 @@ def test_tidying_is_reported_and_can_be_turned_off(caplog):
 
 def test_cells_stay_text_in_a_spreadsheet_and_no_column_is_lost():
     cells = {"=h": "=1+1", "b": " @x", "c": "-3.5", "d": "-2+3", "e": "a\rb", "logprob": [1]}
-    writer = RowWriter(Format.csv, list(cells), ["logprob", "token_count", "perplexity"], {})
-    written = writer.header + writer.record(cells, [-0.0, 2, 1.0])
+    results = {"logprob": -0.0, "token_count": 2, "perplexity": 1.0}
+    writer = RowWriter(TableStyle(","), list(cells), list(results), {})
+    written = writer.header + writer.record(cells, results)
     assert list(csv.reader(io.StringIO(written.decode(), newline=""))) == [
         ["'=h", "b", "c", "d", "e", "logprob", "logprob_2", "token_count", "perplexity"],
         ["'=1+1", "' @x", "-3.5", "'-2+3", "a\rb", "[1]", "-0.0", "2", "1.0"],

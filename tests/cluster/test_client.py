@@ -167,6 +167,7 @@ def test_when_an_engine_dies_another_carries_on_with_the_same_bits():
     play(places, scenario)
 
 
+@pytest.mark.slow
 def test_a_silent_replica_is_given_up_and_rejoins_without_its_old_work():
     places = [Place(steps=9), Place()]
 

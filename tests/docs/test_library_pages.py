@@ -1,4 +1,4 @@
-"""The examples of the library's pages and guides."""
+"""The examples of the library's page, the commands' page and the guides."""
 
 import csv
 import json
@@ -14,76 +14,66 @@ pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(autouse=True)
-def one_thread(monkeypatch):
-    """As the test server has, so that the two do not compete for cores."""
+def scratch_folder(monkeypatch, tmp_path):
+    """With one thread, as the test server has, so that the two do not compete for cores."""
     monkeypatch.setattr("truetoken.loading.usable_cores", lambda: 1)
+    (tmp_path / "examples").symlink_to(ROOT / "examples")
+    monkeypatch.chdir(tmp_path)
+
+
+def run_commands(page, server):
+    """Runs a page's shell examples, on the small model."""
+    for _, block in blocks(page, server, "sh"):
+        for line in block.replace("\\\n", "").splitlines():
+            _, *arguments = shlex.split(line)
+            has_model = MODEL in arguments or "openai-community/gpt2" in arguments
+            run_here(*arguments, *(() if has_model else ("-m", MODEL)))
+
+
+def table(name):
+    return list(csv.DictReader(Path(name).read_text().splitlines()))
 
 
 def test_library(server):
     names = run_examples("docs/library.md", server)
-    assert names["paris"].is_greedy
     assert names["paris"].logprob > names["rome"].logprob
+    assert [len(story.tokens) for story in names["stories"]] == [4, 6]
+    assert names["verdict"].mood in ("happy", "sad")
+    assert (names["top"].ids.shape, names["states"].shape) == ((5, 20), (3, 5, 576))
+    assert max(names["totals"]) < 0
 
 
-def test_generating(server):
-    assert run_examples("docs/library/generating.md", server)["verdict"].mood in ("happy", "sad")
-
-
-def test_scoring(server):
-    assert run_examples("docs/library/scoring.md", server)["paris"].is_greedy
-
-
-def test_inspecting(server):
-    names = run_examples("docs/library/inspecting.md", server)
-    assert names["__stdout__"].startswith(" Paris")
-    assert names["states"].shape == (3, 5, 576)
-
-
-def test_surprisal(server):
-    table = run_examples("docs/guides/surprisal.md", server)["table"]
-    assert list(table["word"][:7]) == ["The", "keys", "to", "the", "cabinet", "are", "here."]
-    assert (table["surprisal"] > 0).all()
-
-
-@pytest.fixture
-def run_commands(server, monkeypatch, tmp_path):
-    """Runs a page's shell examples in a scratch folder, on the small model."""
-    (tmp_path / "examples").symlink_to(ROOT / "examples")
-    monkeypatch.chdir(tmp_path)
-
-    def run_commands(page):
-        for _, block in blocks(page, server, "sh"):
-            for line in block.replace("\\\n", "").splitlines():
-                _, *arguments = shlex.split(line)
-                has_model = MODEL in arguments or "openai-community/gpt2" in arguments
-                run_here(*arguments, *(() if has_model else ("-m", MODEL)))
-
-    return run_commands
-
-
-def test_classify(server, run_commands):
-    names = run_examples("docs/guides/classify.md", server)
-    assert [result.label for result in names["results"]] == ["cooking", "politics"]
-    run_commands("docs/guides/classify.md")
-    rows = list(csv.DictReader(Path("labelled.csv").read_text().splitlines()))
-    assert [row["label"] for row in rows] == ["sport", "cooking", "politics"]
-
-
-def test_files(run_commands):
-    run_commands("docs/library/files.md")
-    assert len(Path("scored.csv").read_text().splitlines()) == 4
+def test_commands(server):
+    run_commands("docs/commands.md", server)
     replies = map(json.loads, Path("replies.jsonl").read_text().splitlines())
     assert [reply["response"]["status_code"] for reply in replies] == [200] * 3
 
 
-def test_quantization(run_commands):
-    run_commands("docs/guides/quantization.md")
+def test_scoring(server):
+    names = run_examples("docs/guides/scoring.md", server)
+    assert names["paris"].is_greedy
+    assert list(names["table"]["word"]) == ["the boats", "."]
+    assert " blue" in [token.text for token in names["fillers"]]
+    run_commands("docs/guides/scoring.md", server)
+    assert len(table("scored.csv")) == 3
+    assert [row["word"] for row in table("words.csv")[:2]] == ["The", "café"]
+
+
+def test_classify(server):
+    names = run_examples("docs/guides/classify.md", server)
+    assert [result.label for result in names["results"]] == ["cooking", "politics"]
+    run_commands("docs/guides/classify.md", server)
+    assert [row["label"] for row in table("labelled.csv")] == ["sport", "cooking", "politics"]
+
+
+def test_compare(server):
+    assert 0 < run_examples("docs/guides/compare-and-audit.md", server)["comparison"].kl_mean < 0.05
+    run_commands("docs/guides/compare-and-audit.md", server)
     assert 0 < json.loads(Path("int8.json").read_text())["kl_mean"] < 0.05
     assert "<svg" in Path("int8.html").read_text()
 
 
 def test_evaluate(server, monkeypatch, tmp_path):
-    monkeypatch.chdir(ROOT)
     monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path)
     monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", True)
     monkeypatch.setattr("datasets.config.HF_UPDATE_DOWNLOAD_COUNTS", False)

@@ -65,7 +65,7 @@ def test_a_full_batch_gets_no_drafts():
 
 
 def test_the_backends_cost_of_a_row_decides(monkeypatch):
-    monkeypatch.setattr("scripted.STEP_COST", STEP_COST._replace(cheap_row=1.0, row=1.0))
+    monkeypatch.setattr("support.scripted.STEP_COST", STEP_COST._replace(cheap_row=1.0, row=1.0))
     assert stats_after([generating([5], 200)], speculation=True).drafted_tokens == 0
 
 

@@ -33,6 +33,7 @@ def test_an_iterator_gives_a_list_s_results_and_those_of_single_calls(
     np.testing.assert_equal(list(small.iterate(call, iter(TEXTS), *arguments, **options)), alone)
 
 
+@pytest.mark.slow
 def test_an_endless_iterator_is_read_only_a_bounded_way_ahead(small):
     numbers = itertools.count()
     results = small.iterate(small.score_words, map(str, numbers))

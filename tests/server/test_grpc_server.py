@@ -271,6 +271,7 @@ def test_a_full_queue_a_large_message_and_a_broken_one_have_their_statuses(servi
     with_channel(service, test)
 
 
+@pytest.mark.slow
 def test_calls_that_send_nothing_are_counted_and_time_out(service):
     async def test(channel):
         silent = [channel.stream_stream(f"/{NLP_SERVICE}/{GENERATE}")() for _ in range(3)]
@@ -297,6 +298,7 @@ def test_a_stream_that_nobody_reads_loses_its_sequence(service, runner):
     asyncio.run(run())
 
 
+@pytest.mark.slow
 def test_connections_are_limited_and_a_silent_one_is_dropped(service):
     async def run():
         async with serving(service, max_connections=2, client_timeout_s=2) as (server, _):

@@ -21,6 +21,7 @@ def said(role, content):
     return Message(role=role, content=content)
 
 
+@pytest.mark.slow
 def test_200_turns_take_most_of_their_prompts_from_the_cache():
     async def converse(service):
         rng, messages, usages = random.Random(0), [SYSTEM], []
