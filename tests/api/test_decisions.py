@@ -79,7 +79,7 @@ def test_an_answer_is_the_labels_normalised_likelihood(server):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("about", [None, "Money"])
-def test_a_choice_s_score_is_the_mean_of_its_logprob_and_its_gain(server, about):
+def test_a_choice_s_score_is_the_mean_of_its_logprob_and_its_gains(server, about):
     def logprobs(state, listed, texts):
         content = f"{state}\n\nQuestion: Who?\n{listed}Answer in a word or two."
         messages = [
@@ -89,10 +89,12 @@ def test_a_choice_s_score_is_the_mean_of_its_logprob_and_its_gain(server, about)
         asked = {"messages": messages, "continue_final_message": True, "continuations": texts}
         return np.array([x["logprob"] for x in server.reply("/v1/loglikelihood", **asked)["data"]])
 
-    wordings = [f" {about or 'billing'}", " shipping"]
-    listed = f"- billing: {about}\n- shipping\n" if about else ""
-    gains = logprobs(STATE, "", wordings) - logprobs("N/A", "", wordings)
-    weights = np.exp((logprobs(STATE, listed, [" billing", " shipping"]) + gains) / 2)
+    names = [" billing", " shipping"]
+    phrasings = [("", names)]
+    if about:
+        phrasings += [(f"- billing: {about}\n- shipping\n", names), ("", [f" {about}", names[1]])]
+    gains = [logprobs(STATE, *phrasing) - logprobs("N/A", *phrasing) for phrasing in phrasings]
+    weights = np.exp(np.mean([logprobs(STATE, "", names), *gains], 0))
     criteria = {"billing": about, "shipping": None}
     found = answers(server, q={"type": "choice", "instructions": "Who?", "criteria": criteria})["q"]
     assert list(found["probabilities"].values()) == pytest.approx(weights / weights.sum())

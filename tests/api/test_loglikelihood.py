@@ -17,6 +17,11 @@ def ids_of(server, text):
     return server.reply("/tokenize", prompt=text)["tokens"]
 
 
+def without_offsets(tokens):
+    """They count in the continuation as it was given."""
+    return [token | {"start": None, "end": None} for token in tokens]
+
+
 def test_a_greedy_reply_scores_as_chat_reported_it(server):
     body = {"messages": QUESTION, "top_logprobs": 2}
     chat = server.reply(CHAT, **body, logprobs=True, temperature=0, max_tokens=4)
@@ -42,7 +47,9 @@ def test_text_ids_and_a_trailing_space_give_one_result(server):
     assert [token["id"] for token in data[0]["tokens"]] == label
     assert "top_logprobs" not in data[0]["tokens"][0]
     for context, continuation in pairs:
-        assert server.reply(ROUTE, context=context, continuations=[continuation])["data"] == data
+        [item] = server.reply(ROUTE, context=context, continuations=[continuation])["data"]
+        assert without_offsets(item["tokens"]) == without_offsets(data[0]["tokens"])
+        assert item["logprob"] == data[0]["logprob"]
 
 
 def test_a_continued_message_scores_like_the_rest_of_a_reply(server):
@@ -51,7 +58,7 @@ def test_a_continued_message_scores_like_the_rest_of_a_reply(server):
     rest = server.reply(
         ROUTE, messages=messages, continue_final_message=True, continuations=["green"]
     )
-    assert rest["data"][0]["tokens"] == whole["tokens"][-1:]
+    assert without_offsets(rest["data"][0]["tokens"]) == without_offsets(whole["tokens"][-1:])
 
 
 def test_truncation_keeps_the_end_of_the_context(server):
@@ -72,8 +79,8 @@ def test_a_salt_keeps_the_cache_apart(server):
 @pytest.mark.parametrize(
     ("change", "param", "words"),
     [
-        ({"context": None}, "context", "either context or messages"),
-        ({"messages": QUESTION}, "context", "either context or messages"),
+        ({"context": None}, "context", "give either context"),
+        ({"messages": QUESTION}, "context", "give either context"),
         ({"context": 5}, "context", "must be a text"),
         ({"context": ["a", "b"]}, "context", "not a token id"),
         ({"context": "\ud800"}, "context", "surrogate"),
@@ -92,11 +99,13 @@ def test_a_salt_keeps_the_cache_apart(server):
         ({"spans": [["b"]]}, "spans", 'needs by: "word"'),
         ({"by": "word", "spans": ["b", "c"]}, "spans", "one list for each"),
         ({"by": "word", "spans": [[[1, 9]]]}, "spans", "within the text's 2 characters"),
+        ({"by": "word", "continuations": [[5]], "spans": [["b"]]}, "spans", "need a text"),
+        ({"by": "word", "continuations": [5, None]}, "continuations", "continuations[0] must"),
         ({"start_token": "two words"}, "start_token", "must be one token"),
         ({"temperature": 0}, "temperature", "must be"),
         ({"within_word": True}, "within_word", "needs a masked model"),
         ({"continuations": [[7] * 9000], "window": 2}, "continuations", "9000 sequences"),
-        ({"continuations": [[7] * 12000], "stride": 1}, "continuations", "the limit is"),
+        ({"continuations": [[7] * 16000], "stride": 1}, "continuations", "would hold at least"),
         ({"stream": True}, "stream", "not supported"),
         ({"continue_final_message": True}, "continue_final_message", "needs messages"),
     ],

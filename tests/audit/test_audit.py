@@ -223,7 +223,7 @@ def test_the_rate_is_bounded(run, proxy, monkeypatch):
 
 def test_the_guides_command_reports_a_fault_that_its_request_shows(server, proxy, tmp_path):
     proxy.inject(FAULTS["stop ignored"][0])
-    _, text = blocks("docs/guides/audit.md", server, "sh")[0]
+    _, text = blocks("docs/guides/compare-and-audit.md", server, "console")[0]
     arguments = text.replace(server.url, proxy.url).split()[1:]
     more = ["--threads", "1", "--rate", "1000", "--api-key", "secret"]
     done = subprocess.run(

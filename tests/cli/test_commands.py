@@ -51,6 +51,7 @@ def test_score_adds_the_library_s_numbers_to_each_row(model, llm):
             "logprob": str(score.logprob),
             "token_count": str(len(score.tokens)),
             "perplexity": str(score.perplexity),
+            "start_token": "<s>",
             "error": "",
         }
         for row, score in zip(given, scores, strict=True)
@@ -65,7 +66,9 @@ def test_score_reads_a_pipe_with_contexts_empty_texts_and_long_ones(model, llm):
     first, empty, long = map(json.loads, done.stdout.splitlines())
     assert (first["n"], first["logprob"]) == ([1], llm.score("ab", [" c"])[0].logprob)
     assert empty == rows[1] | {"logprob": None, "token_count": 0, "perplexity": None}
-    tokens = llm.score("", ["abcdefg"])[0].tokens + llm.score("cdefg", ["hij"])[0].tokens
+    tokens = (
+        llm.score("", ["abcdefg"])[0].tokens + llm.score(llm.tokenize("cdefg"), ["hij"])[0].tokens
+    )
     assert (long["logprob"], long["token_count"]) == (fsum(t.logprob for t in tokens), 10)
     assert "line 2: the text is empty" in done.stderr
     assert "line 3: rows longer than" in done.stderr

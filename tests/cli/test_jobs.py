@@ -162,7 +162,9 @@ def test_score_warns_of_cells_that_touch_and_takes_a_separator(model, llm, tmp_p
     ]:
         assert not caplog.text
         run_here("score", source, "-o", output, "--context-column", "q", "--model", model, *flags)
-        assert read_lines(output)[0]["logprob"] == llm.score("the", [scored])[0].logprob
+        assert (
+            read_lines(output)[0]["logprob"] == llm.score(llm.tokenize("the"), [scored])[0].logprob
+        )
     assert "line 2: context and text were joined with no space" in caplog.text
 
 
@@ -207,7 +209,7 @@ def test_run_batch_answers_each_route_and_each_bad_row(model, llm, tmp_path):
     bodies = [row["response"]["body"] for row in written]
     assert [body is None for body in bodies] == [bool(row["error"]) for row in written]
     assert bodies[0]["choices"][0]["message"]["content"] == llm.chat(hi, **options).text
-    assert bodies[2]["data"][0]["logprob"] == llm.score("a", ["b"])[0].logprob
+    assert bodies[2]["data"][0]["logprob"] == llm.score(llm.tokenize("a"), ["b"])[0].logprob
     assert written[3]["error"]["param"] == "top_p"
     assert bodies[-1]["choices"][0]["text"] != bodies[-2]["choices"][0]["text"]
 

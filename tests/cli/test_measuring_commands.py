@@ -74,6 +74,17 @@ def test_words_follow_a_context_and_may_be_the_row_s_spans(job, llm):
     assert "spans[0] must be a piece of the text" in failed["error"]
 
 
+def test_a_separator_takes_the_place_of_the_cells_own_spaces(job, llm):
+    flags = ("--context-column", "q", "--separator", " ")
+    rows = rows_in(job("score", 'q,text\na,b\n"a ",b\na," b"\n', *flags))
+    assert [row["logprob"] for row in rows] == [llm.score("a", [" b"])[0].logprob] * 3
+
+
+def test_a_text_whose_only_token_is_unscored_has_no_logprob(job):
+    [row] = rows_in(job("score", "text\na\n", "--start-token", "none"))
+    assert (row["logprob"], row["token_count"], row["unscored"]) == (None, 0, "a")
+
+
 @pytest.mark.parametrize("suffix", [".jsonl", ".csv"])
 def test_a_job_by_word_resumes_from_any_byte(job, suffix):
     content = "text\n" + "a b c\n" * 11 + '""\nd e\n'

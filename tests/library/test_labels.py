@@ -28,10 +28,11 @@ def test_the_order_of_labels_changes_no_bit(llm, options):
     assert list(others[-1].probabilities) == LABELS[::-1]
 
 
-def test_the_default_prompt_is_calibrated_on_the_labels_themselves(llm):
-    default = llm.classify("a", LABELS)
-    assert default == llm.classify("a", LABELS, calibrate=LABELS)
-    assert default != llm.classify("a", LABELS, calibrate=False)
+def test_the_default_prompt_loses_half_of_its_bias(llm):
+    own, bias = (llm.classify(text, LABELS, calibrate=False).probabilities for text in ("a", "N/A"))
+    weights = [own[label] / bias[label] ** 0.5 for label in LABELS]
+    found = llm.classify("a", LABELS).probabilities
+    assert list(found.values()) == pytest.approx([weight / sum(weights) for weight in weights])
 
 
 def test_the_default_prompt_ignores_letter_case_unless_it_tells_labels_apart(llm):

@@ -110,6 +110,8 @@ def test_t5_targets_match_transformers():
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     with LLM(name, threads=1) as t5:
         scores = t5.score(source, targets, top_logprobs=1)
+        with pytest.warns(TruetokenWarning, match="no token for a part of '東京'"):
+            t5.score(source, ["Haus", "東京"])
     for target, score in zip(targets, scores, strict=True):
         ids = tokenizer.encode(target, add_special_tokens=False)
         rows = random_models.reference_logprobs(reference, tokenizer.encode(source), ids)[:-1]

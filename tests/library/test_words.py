@@ -45,6 +45,18 @@ def test_spans_are_offsets_or_pieces_of_the_text(small):
 
 
 @pytest.mark.parametrize(
+    ("text", "spans", "starts"),
+    [
+        ("A woman, manly, met a man.", ["man"], [22]),
+        ("unhappy un happy", ["un", "happy", "un"], [0, 2, 8]),
+        ("黑猫 猫", ["猫"], [1]),
+    ],
+)
+def test_pieces_are_whole_words_where_they_can_be(small, text, spans, starts):
+    assert [word.start for word in small.score_words(text, spans=spans)] == starts
+
+
+@pytest.mark.parametrize(
     "spans", [["chat", "est"], [(3, 6), (5, 8)], [(4, 4)], [(0, 99)], [" "], [5], [(0.5, 2)]]
 )
 def test_a_bad_span_is_named(small, spans):
@@ -63,6 +75,13 @@ def test_each_word_of_a_long_text_has_half_a_window_and_says_how_much(small):
         assert alone.logprob == token.logprob
 
 
+def test_only_the_end_of_a_huge_context_is_read(small):
+    context = " ".join(map(str, range(40_000)))
+    assert small.score_words(" a", context=context) == small.score_words(
+        " a", context=context[-600:]
+    )
+
+
 def test_the_start_token_can_be_chosen_or_left_out(small):
     default, chosen = small.score_words("a b"), small.score_words("a b", start_token="\n")
     assert (default.start_token, chosen.start_token) == ("</s>", "\n")
@@ -74,6 +93,15 @@ def test_the_start_token_can_be_chosen_or_left_out(small):
         [score] = small.score("", ["a b"], **option)
         assert score.unscored == "a"
         assert score.logprob == second.logprob == small.score("a", [" b"])[0].logprob
+
+
+def test_a_word_names_a_start_token_that_opens_a_context_too(small):
+    whole = small.score_words("a b").words[1]
+    assert small.score_words(" b", context="a").start_token is None
+    for given in (True, "document", "EOS"):
+        assert small.score_words(" b", context="a", start_token=given).logprob == whole.logprob
+    with pytest.raises(InvalidRequestError, match="has no bos token"):
+        small.score_words("a", start_token="bos")
 
 
 def test_a_table_is_refused_and_its_column_is_taken(small):

@@ -7,7 +7,7 @@ from support.commands import run_here
 from support.serving import start_server
 from support.tiny_encoders import PIECES, tiny_encoder, transformers_encoder, write_json
 
-from truetoken import LLM, InvalidRequestError
+from truetoken import LLM, InvalidRequestError, TruetokenWarning
 
 pytestmark = pytest.mark.slow
 
@@ -70,7 +70,7 @@ def test_each_mask_is_filled(model, llm):
     listed = llm.fill_mask(text, candidates=["q", "c"])
     for row, best, own in zip(rows, llm.fill_mask(text), listed, strict=True):
         assert [token.id for token in best] == row.topk(5).indices.tolist()
-        expected = sorted((row[PIECES.index(word)].item() for word in "qc"), reverse=True)
+        expected = [row[PIECES.index(word)].item() for word in "qc"]
         assert [token.logprob for token in own] == pytest.approx(expected, abs=1e-4)
 
 
@@ -88,7 +88,7 @@ def test_the_command_and_the_routes_give_the_library_s_numbers(model, llm, tmp_p
         [found] = server.reply("/v1/fill-mask", text=f"a {MASK}", top_k=2)["data"]
         [expected] = llm.fill_mask(f"a {MASK}", top_k=2)
         assert [(x["id"], x["logprob"]) for x in found] == [(x.id, x.logprob) for x in expected]
-        many = server.post("/v1/loglikelihood", context="", continuations=["a" * 150] * 100)
+        many = server.post("/v1/loglikelihood", context="", continuations=["a " * 150] * 100)
         assert (many.status_code, "15000 sequences" in many.text) == (400, True)
 
 
@@ -117,3 +117,11 @@ def test_a_mask_that_no_config_names_is_found_as_in_bert_s_own_files(tmp_path):
     with LLM(tmp_path, threads=1) as llm:
         assert llm.special_tokens["mask_token"] == "[MASK]"
         assert len(llm.fill_mask("a [MASK]", candidates=["b"])) == 1
+
+
+@pytest.mark.parametrize("model", ["bert"], indirect=True)
+def test_text_that_the_vocabulary_lacks_is_named(llm):
+    with pytest.warns(TruetokenWarning, match="no token for a part of 'a 😀'"):
+        llm.score_masked("a 😀")
+    with pytest.raises(InvalidRequestError, match="no token for '😀'"):
+        llm.fill_mask(MASK, candidates=["a", "😀"])

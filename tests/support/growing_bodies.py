@@ -97,7 +97,10 @@ BODIES = {
         {"context": "a", "continuations": ["a"], "logprob_token_ids": [1]},
         {"context": [1], "continuations": [[1]]},
         {"context": "a", "continuations": ["a"], "truncate_prompt_tokens": -1},
+        {"context": "a", "continuations": ["a"], "by": "word", "spans": [["a"]]},
+        {"context": "a", "continuations": ["a"], "model": "masked"},
     ],
+    "POST /v1/fill-mask": [{"text": "<filename>", "candidates": ["a"]}],
     "POST /v1/decisions": [
         {
             "input": "a",
@@ -211,9 +214,9 @@ def application():
         )
         for name, labels in jobs.items()
     ]
-    return build_app(
-        ServedModels(Service(card, tokenizer, FullEngine()) for card in (chat, *pooling))
-    )
+    masked = replace(pooling[0], name="masked", mask_id=tokenizer.encode("<filename>")[0])
+    cards = (chat, *pooling, masked)
+    return build_app(ServedModels(Service(card, tokenizer, FullEngine()) for card in cards))
 
 
 def memory(field):
@@ -256,6 +259,8 @@ async def main(rng, routes):
                     started = time.monotonic()
                     cost = await least_cost(partial(http.request, *route.split(), content=content))
                     cost |= {"size": len(content), "seconds": time.monotonic() - started}
+                    # Windows serve a text of any length, so only the full queue turns it away.
+                    cost["is_servable"] = "by" in seed and cost["status"] == 429
                     print(json.dumps({"route": route, "grown": paths, **cost}), flush=True)
 
 

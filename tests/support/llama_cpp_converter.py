@@ -19,7 +19,8 @@ def convert(folders):
     """Writes FILE in float32 into each folder, whose tokenizer it fills out first."""
     for folder in folders:
         _fill_vocabulary(folder)
-    done = subprocess.run([sys.executable, __file__, *map(str, folders)], capture_output=True)
+    command = [sys.executable, "-m", __name__, *map(str, folders)]
+    done = subprocess.run(command, capture_output=True, cwd=Path(__file__).parents[1])
     assert done.returncode == 0, done.stderr.decode()[-1500:]
 
 

@@ -26,7 +26,7 @@ def router(models: ServedModels, reader: BodyReader) -> APIRouter:
 
     @routes.post("/v1/fill-mask", openapi_extra=takes(FillMaskRequest))
     async def fill_mask(request: Request) -> Response:
-        """For each mask, its tokens, with the likeliest first."""
+        """For each mask, the likeliest tokens, or the candidates in their order."""
         body = await reader.read(request, FillMaskRequest)
         service = models.resolve(body.model, can_fill_masks)
         job = await fill_mask_job(service, body.text, body.top_k, body.candidates, new_call_id())

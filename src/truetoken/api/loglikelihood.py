@@ -14,10 +14,11 @@ from truetoken.api.common.openapi import takes
 from truetoken.api.common.replies import json_response, render_reply
 from truetoken.errors import InvalidRequestError
 from truetoken.measure import units
-from truetoken.measure.continuations import Likelihood, Scorer, ScoringPlan, ScoringRules
+from truetoken.measure.continuations import Likelihood, Scorer, ScoringRules
 from truetoken.measure.offsets import token_ranges
-from truetoken.measure.words import WordLayout, WordScorer, word_logprobs
+from truetoken.measure.words import Spans, WordLayout, WordScorer, word_logprobs
 from truetoken.service import (
+    Limits,
     Options,
     PromptInput,
     ServedModels,
@@ -25,6 +26,7 @@ from truetoken.service import (
     can_chat,
     can_fill_masks,
     can_generate,
+    checks,
     field_names,
 )
 from truetoken.types import OutputToken
@@ -113,14 +115,15 @@ class LoglikelihoodRequest(ChatFields):
             is_itemized=self.by is not None,
         )
 
-    async def layouts(self, words: WordScorer, plan: ScoringPlan) -> list[WordLayout]:
+    async def read_spans(self, words: WordScorer, limits: Limits) -> list[Spans]:
         """Each continuation's, if words were asked for."""
         if self.by != "word":
             return []
-        spans = [None] * len(plan.texts) if self.spans is None else self.spans
-        if not (isinstance(spans, list) and len(spans) == len(plan.texts)):
+        texts = list(checks.items("continuations", self.continuations, limits.max_sequences))
+        spans = [None] * len(texts) if self.spans is None else self.spans
+        if not (isinstance(spans, list) and len(spans) == len(texts)):
             raise InvalidRequestError("spans must have one list for each continuation", "spans")
-        return await words.layouts(plan.texts, spans)
+        return await words.read_spans(texts, spans)
 
 
 def router(models: ServedModels, reader: BodyReader) -> APIRouter:
@@ -135,10 +138,11 @@ def router(models: ServedModels, reader: BodyReader) -> APIRouter:
         with field_names({"logprobs": "top_logprobs"}):
             scorer = Scorer(service, body.rules())
         words = WordScorer(scorer, body.correct_spaces)
+        spans = await body.read_spans(words, service.limits)
         plan = await scorer.plan(body.source(), body.continuations)
         if not plan.texts:
             raise InvalidRequestError("continuations must not be empty", "continuations")
-        layouts = await body.layouts(words, plan)
+        layouts = await words.layouts(plan.texts, spans) if spans else []
         [results], usage = await scorer.score_at_once([plan])
         shifts = [await words.shifts(text) for text in plan.texts] if layouts else []
         k, start_id = scorer.options.logprobs, plan.start_id

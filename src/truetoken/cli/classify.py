@@ -50,7 +50,7 @@ class ClassifyFlags(StartFlag):
         None,
         Topic.COMMAND,
         "Divide out what the model says of the text N/A. With neither flag, the default prompt "
-        "is calibrated on the labels themselves.",
+        "has half of that taken out.",
     )
 
 
@@ -62,8 +62,8 @@ def classify(
     cluster: ClusterConfig,
 ) -> None:
     """Add the likeliest label, and each label's probability, to a file's rows."""
-    if not (names := [name.strip() for name in (*flags.labels, *flags.label)]):
-        raise UsageError("name the labels, as in --labels positive,negative")
+    if len(names := [name.strip() for name in (*flags.labels, *flags.label)]) < 2:
+        raise UsageError("name two or more labels, with commas, as in --labels positive,negative")
     if config != ServiceConfig() and not flags.chat:
         raise UsageError("the chat template's flags need --chat")
     template = _template(flags.prompt, flags.prompt_file, files.output)
@@ -80,7 +80,7 @@ def classify(
         options: dict[str, Any] = {"prompt": prompt, "calibrate": calibrate}
         if flags.chat:
             options["prompt"] = [{"role": "user", "content": prompt or _CHAT_PROMPT}]
-            options["calibrate"] = names if prompt is None and calibrate is None else calibrate
+            options["calibrate"] = 0.5 if prompt is None and calibrate is None else calibrate
 
         def label(rows: Iterator[Row]) -> Generator[Any, None, None]:
             return llm.iterate(

@@ -46,7 +46,8 @@ class StartFlag:
     start_token: str | None = flag(
         None,
         Topic.COMMAND,
-        "What a text follows, or none; by default the token that begins a document.",
+        "What a text follows: a token, none, bos or eos. With no context, by default document: the "
+        "token that begins one.",
         parse=unescape,
         metavar="TEXT",
     )

@@ -45,6 +45,7 @@ _NOTES = {
     "text_unscored": _SPANNED.format("the text's start was not scored"),
     "context_scored": _SPANNED.format("the context's end was scored too"),
     "no_space": "context and text were joined with no space; --separator ' ' puts one in",
+    "unknown_token": "the model has no token for a part of the text, so it scored that as unknown",
     "span_crossed": "a token crosses a span's edge, so a span that begins inside it has no score",
 }
 
@@ -89,7 +90,7 @@ def score(
     flags.check()
     engine = replace(engine, max_cache_tokens=JOB_CACHE_TOKENS)
     with (
-        open_rows(files, flags.context_column, flags.spans_column) as file,
+        open_rows(files, flags.context_column, flags.spans_column, bool(flags.separator)) as file,
         open_llm(engine, cluster=cluster) as llm,
         field_names(_FLAGS),
     ):
@@ -141,7 +142,7 @@ class _RowScorer:
             self._notes.add(row.line, f"rows longer than {size} tokens are scored in windows")
         return [
             {
-                "logprob": found.logprob,
+                "logprob": found.logprob if found.tokens else None,
                 "token_count": len(found.tokens),
                 "perplexity": found.perplexity,
                 "unscored": found.unscored or None,

@@ -96,6 +96,7 @@ class TextRows:
     context_column: str | None = None
     verbatim: bool = False
     spans_column: str | None = None
+    has_separator: bool = False  # something else goes between a context and its text
 
     def __iter__(self) -> Iterator[Row]:
         for line, cells, error in self.records:
@@ -108,11 +109,12 @@ class TextRows:
     def _row(self, line: int, cells: dict[str, Any]) -> Row:
         notes: list[str] = []
         context = ""
-        # Spaces between a context and its text are part of what is scored.
+        # Without a separator, spaces between a context and its text are part of what is scored.
         if self.context_column is not None:
-            context = self._take(cells, self.context_column, "--context-column", notes, "end")
+            keeps = "" if self.has_separator else "end"
+            context = self._take(cells, self.context_column, "--context-column", notes, keeps)
         spans = self._spans(cells, self.spans_column) if self.spans_column else None
-        keeps = "start" if context else ""
+        keeps = "start" if context and not self.has_separator else ""
         stored = [cells[key] for key in matching_keys(cells, self.records.column)]
         text = self._take(cells, self.records.column, "--column", notes, keeps)
         if text and spans and not self.verbatim:

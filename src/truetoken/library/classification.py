@@ -2,7 +2,6 @@
 
 import json
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 from truetoken.errors import ContextLengthError, InvalidRequestError, field_names, option
@@ -12,7 +11,7 @@ from truetoken.library.inputs import as_text
 from truetoken.library.results import shortened
 from truetoken.measure.continuations import Scorer, ScoringRules
 from truetoken.measure.labels import LabelChooser, likeliest
-from truetoken.measure.ordered import Job, run_in_order
+from truetoken.measure.ordered import Job
 from truetoken.measure.start_token import StartToken
 from truetoken.measure.units import finite
 from truetoken.service import Service
@@ -68,14 +67,17 @@ def classify_texts(
 ) -> Any:
     """`labels` are the caller's own spellings of the chooser's."""
 
+    calibrates = chooser.calibration_share > 0
+
     async def calibrate() -> None:
-        # The text "a" is planned even with no calibration, to show a prompt that cannot be used.
-        _, *plans = [await chooser.plan(scorer, x) for x in ("a", *chooser.calibration_texts)]
-        jobs = (Job(partial(scorer.score, plan), plan.weight) for plan in plans)
-        chooser.calibrate(await run_in_order(jobs))
+        # A text is planned even with no calibration, to show a prompt that cannot be used.
+        plan = await chooser.plan(scorer, chooser.calibration_text if calibrates else "a")
+        if calibrates:
+            chooser.calibrate(await scorer.score(plan))
 
     with call.terms(), field_names(_AS_PROMPT | _NOT_OFFERED):
-        service.check_generates()
+        if not service.card.generates:
+            raise service.unable_to("choose among labels of yours, which takes one that generates")
         scorer = Scorer(service, ScoringRules(tokenize_apart=True, start_token=start_token))
         try:
             call.session.run(calibrate())

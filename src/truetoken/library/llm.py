@@ -311,7 +311,7 @@ class LLM:
     ) -> Any:
         """For each mask in a text, the 5 or `top_k` likeliest tokens. A list gives a list.
 
-        With `candidates`, words of one token each, it gives those. The likeliest comes first.
+        With `candidates`, words of one token each, it gives those, in their order.
         """
         return fill_masks(self._call(), self._service, read_texts("text", text), top_k, candidates)
 
@@ -323,7 +323,7 @@ class LLM:
         *,
         prompt: str | Messages | None = None,
         normalize: Literal["tokens", "characters"] | None = None,
-        calibrate: bool | str | Sequence[str] | None = None,
+        calibrate: bool | float | str | None = None,
         separate_labels: bool = True,
         start_token: str | int | bool | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
@@ -336,7 +336,7 @@ class LLM:
         *,
         prompt: str | Messages | None = None,
         normalize: Literal["tokens", "characters"] | None = None,
-        calibrate: bool | str | Sequence[str] | None = None,
+        calibrate: bool | float | str | None = None,
         separate_labels: bool = True,
         start_token: str | int | bool | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
@@ -348,7 +348,7 @@ class LLM:
         *,
         prompt: str | Messages | None = None,
         normalize: Literal["tokens", "characters"] | None = None,
-        calibrate: bool | str | Sequence[str] | None = None,
+        calibrate: bool | float | str | None = None,
         separate_labels: bool = True,
         start_token: str | int | bool | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
@@ -357,8 +357,8 @@ class LLM:
 
         Your own `prompt` is a text or messages, with `{text}` and optionally `{labels}` in it.
         `normalize` divides a label's logprob by its length. `calibrate` divides out what the model
-        says of "N/A", or on average of the texts given. Left out, the default prompt is calibrated
-        with the labels themselves as texts, and your own prompt is not calibrated.
+        says of "N/A" or of the text given; a number from 0 to 1 takes out that share. Left out, it
+        is 0.5 for the default prompt, and 0 for your own.
         """
         names = as_list("labels", labels)
         chooser = chooser_for(

@@ -113,6 +113,8 @@ def _option_values(given: Mapping[str, Any], known: Mapping[str, object]) -> dic
     for name in given.keys() - known.keys():
         close = difflib.get_close_matches(_OTHER_NAMES.get(name, name), known, 1)
         hint = f"; did you mean {close[0]!r}?" if close else ""
+        if name in ("correct_spaces", "spans"):
+            hint = "; it belongs to score_words"
         raise TypeError(f"unexpected keyword argument {name!r}{hint}")
     values = {k: v for k, v in given.items() if v is not None and k not in CHAT_OPTIONS}
     values["logprobs"] = values.pop("top_logprobs", 0)

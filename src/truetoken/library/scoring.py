@@ -74,12 +74,11 @@ def score_by_word(
     async def prepare(item: Any) -> Job[WordScores]:
         (text, context), spans = item
         source = as_prompt("context", "" if context is None else context, given)
+        own = [as_text("text", text)]
+        ranges = await words.read_spans(own, [spans if spans is None else as_list("spans", spans)])
         with field_names(_AS_TEXT):
-            plan = await scorer.plan(source, [as_text("text", text)])
-        [planned] = plan.texts
-        [layout] = await words.layouts(
-            [planned], [spans if spans is None else as_list("spans", spans)]
-        )
+            plan = await scorer.plan(source, own)
+        [planned], [layout] = plan.texts, await words.layouts(plan.texts, ranges)
 
         async def run() -> WordScores:
             [result] = await scorer.score(plan)
@@ -107,7 +106,7 @@ def score_each_masked(
         async def run() -> Score:
             return score_of((await scorer.score(plan))[0], None, service.tokenizer)
 
-        return Job(run, plan.weight)
+        return Job(run, plan.weight, plan.warnings)
 
     return call.results(texts, prepare, "text")
 

@@ -23,7 +23,7 @@ from truetoken.measure.tokenizing import (
 from truetoken.measure.windows import Ids, RollingWindows, Window
 from truetoken.service import Options, PromptInput, Service, Usage, checks
 from truetoken.service.prompt_only import read_prompts, request_for
-from truetoken.service.prompts import Overflow, input_size
+from truetoken.service.prompts import input_size
 from truetoken.service.service import new_call_id, size_of_inputs
 from truetoken.service.workers import stop_if_abandoned
 from truetoken.types import Logprobs, TokenScore
@@ -234,13 +234,14 @@ class Scorer:
         ]
 
     def _plan(self, context: PromptInput, continuations: Sequence[Continuation]) -> ScoringPlan:
-        overflow: Overflow = "refuse" if self.options.truncate_prompt_tokens is None else "shorten"
+        reads_end_only = self.rolling or self.options.truncate_prompt_tokens is not None
         tokenized = ContinuationTokenizer(self.service).tokenize(
             context,
             continuations,
             self._start,
             add_special_tokens=self.options.add_special_tokens,
-            overflow="keep" if self.rolling else overflow,
+            overflow="shorten" if reads_end_only else "refuse",
+            must_fit=not self.rolling,
             apart=self._apart,
         )
         if not tokenized.context and self.service.card.is_encoder_decoder:
@@ -253,7 +254,7 @@ class Scorer:
         ]
         num_tokens = max(lengths, default=0) + sum(map(len, tokenized.continuations))
         start_id = tokenized.context[0] if tokenized.added.before else None
-        return ScoringPlan(texts, num_tokens, start_id, tokenized.warnings)
+        return ScoringPlan(texts, num_tokens, start_id, tokenized.warnings + self._unknown(texts))
 
     def _num_kept(self, context: Ids, ids: Ids) -> int:
         """How many of the context's tokens stay before this continuation."""
@@ -305,7 +306,19 @@ class Scorer:
             copies = partial(read.copies, self._within_word)
             texts.append(PlannedText(text, read.ids, read.unscored, len(read.ids), copies))
             num_tokens += len(read.all_ids)
-        return ScoringPlan(texts, num_tokens, None, missing_space_warnings(context, given))
+        warnings = missing_space_warnings(context, given) + self._unknown(texts)
+        return ScoringPlan(texts, num_tokens, None, warnings)
+
+    def _unknown(self, texts: Sequence[PlannedText]) -> tuple[TruetokenWarning, ...]:
+        """Warns of the first text whose score is partly that of the unknown token."""
+        for each in texts:
+            if self.service.tokenizer.has_unknown(each.text, each.ids):
+                message = (
+                    f"this model has no token for a part of {each.text[:40]!r}, so its token for "
+                    "unknown text was scored there"
+                )
+                return (TruetokenWarning(message, "unknown_token"),)
+        return ()
 
     def _check_not_empty(self, index: int, ids: Ids) -> None:
         if not (ids or self._allows_empty):

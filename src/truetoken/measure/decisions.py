@@ -1,13 +1,14 @@
 """Answers closed questions about one text, by scoring the label of each possible answer.
 
-A choice's score is the mean of its label's logprob and its gain: how much likelier the text makes
-the choice's wording than a content-free text does. The label alone favours common words and the
-head of a list. The gain alone would cancel whatever the question itself implies.
+A choice's score is the mean of its label's logprob and its gains. A gain is how much likelier the
+text makes a label or a description than a content-free text does. The logprob alone favours common
+words and the head of a list. Gains alone would cancel whatever the question itself implies.
 """
 
 import asyncio
 import json
-from collections.abc import Awaitable, Sequence
+from collections import defaultdict
+from collections.abc import Awaitable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from math import fsum
@@ -31,6 +32,13 @@ _NAMES = {
     "continuations": "questions",
     **dict.fromkeys(("truncate_prompt_tokens", "stride")),
 }
+
+
+class Phrasing(NamedTuple):
+    """One way to put a question, and the text that is scored for each answer."""
+
+    question: str
+    answers: Sequence[str]
 
 
 @dataclass(frozen=True)
@@ -75,19 +83,19 @@ class Question:
             lines += sorted(f"- {entry}" for entry in self._entries)
         return "\n".join([*lines, _WITH_NUMBER if self._is_numbered else _WITH_NAME])
 
-    @property
-    def open_text(self) -> str:
-        """The question with no list of answers."""
-        return f"{self._asking}\n{_WITH_NAME}"
-
     @cached_property
-    def wordings(self) -> list[str]:
-        """What each answer means: its description, or else its name. Yes and no have none."""
+    def phrasings(self) -> list[Phrasing]:
+        """The first gives the labels' logprobs. Each gives a gain too, unless it asks yes or no."""
+        listed = Phrasing(self.text, self.labels)
         if self.kind == "predicate":
-            return []
+            return [listed]
+        bare = f"{self._asking}\n{_WITH_NAME}"
         parts = zip(self.descriptions, self._spelled, self._entries, strict=True)
-        chosen = ((about or "").strip() or name or entry for about, name, entry in parts)
-        return [wording[:_MAX_WORDING_CHARS] for wording in chosen]
+        wordings = ((about or "").strip() or name or entry for about, name, entry in parts)
+        worded = Phrasing(bare, [wording[:_MAX_WORDING_CHARS] for wording in wordings])
+        if self._is_numbered:
+            return [listed, worded]
+        return [listed] if self.text == bare else [Phrasing(bare, self.labels), listed, worded]
 
     @property
     def _asking(self) -> str:
@@ -144,36 +152,49 @@ async def decide(
         message = f"questions have {count} answers in all; the limit is {limit}"
         raise InvalidRequestError(message, "questions")
     choosers = [
-        LabelChooser(labels=question.labels, context_of=partial(_prompt, service, question.text))
-        for question in questions
+        LabelChooser(labels=x.labels, context_of=partial(_prompt, service, x.phrasings[0].question))
+        for x in questions
     ]
     with field_names(_NAMES):
         service.check_generates()
         rules = ScoringRules(options=Options(cache_salt=cache_salt), tokenize_apart=True)
         scorer = Scorer(service, rules)
-        labels, worded, baselines = rounds = _Round(scorer), _Round(scorer), _Round(scorer)
+        # By a phrasing's number, and by whether its text is the content-free one.
+        rounds = defaultdict[tuple[int, bool], _Round](partial(_Round, scorer))
         for number, (question, chooser) in enumerate(zip(questions, choosers, strict=True)):
-            await labels.add(number, chooser.plan(scorer, state))
-            if not (wordings := question.wordings):
-                continue
-            prompt_of = partial(_prompt, service, question.open_text)
-            await baselines.add(number, plan_labels(scorer, prompt_of(CONTENT_FREE), wordings))
-            if (question.open_text, wordings) != (question.text, question.labels):
-                await worded.add(number, plan_labels(scorer, prompt_of(state), wordings))
-        usages = [await each.run() for each in rounds]
+            await rounds[0, False].add(number, chooser.plan(scorer, state))
+            for key, text, phrasing in _further_phrasings(question, state):
+                prompt = _prompt(service, phrasing.question, text)
+                await rounds[key].add(number, plan_labels(scorer, prompt, phrasing.answers))
+        usages = [await each.run() for each in rounds.values()]
     answers = []
-    for number, chooser in enumerate(choosers):
-        found, gains = labels.results[number], []
-        if baseline := baselines.results.get(number):
-            pairs = zip(worded.results.get(number, found), baseline, strict=True)
-            gains = [own.logprob - base.logprob for own, base in pairs]
-        shares = chooser.probabilities(found, gains)
+    for number, (question, chooser) in enumerate(zip(questions, choosers, strict=True)):
+        gains = [
+            _gains(rounds[index, False].results[number], rounds[index, True].results[number])
+            for index in range(len(question.phrasings))
+            if question.kind != "predicate"
+        ]
+        shares = chooser.probabilities(rounds[0, False].results[number], gains)
         answers.append(Answer(shares, likeliest(shares, chooser.labels)))
     return answers, Usage(
         prompt_tokens=sum(usage.prompt_tokens for usage in usages),
         completion_tokens=0,
         cached_tokens=sum(usage.cached_tokens for usage in usages),
     )
+
+
+def _further_phrasings(
+    question: Question, state: str
+) -> Iterator[tuple[tuple[int, bool], str, Phrasing]]:
+    """What the gains need beyond the labels' logprobs, each with its round and its text."""
+    for index, phrasing in enumerate(question.phrasings if question.kind != "predicate" else ()):
+        yield (index, True), CONTENT_FREE, phrasing
+        if index:
+            yield (index, False), state, phrasing
+
+
+def _gains(found: Sequence[Likelihood], baseline: Sequence[Likelihood]) -> list[float]:
+    return [own.logprob - base.logprob for own, base in zip(found, baseline, strict=True)]
 
 
 class _Round:

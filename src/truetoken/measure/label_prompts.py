@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from truetoken.errors import InvalidRequestError
-from truetoken.measure.labels import CONTENT_FREE, LabelChooser, texts_for_calibration
+from truetoken.measure.labels import CONTENT_FREE, LabelChooser
 from truetoken.service import Chat, PromptInput, checks
 
 # The examples show the form of an answer, and are computed once for all texts. A small model
@@ -32,6 +32,8 @@ Category: liked
 
 Text: {text}
 Category:"""
+# All of the bias would overshoot where one label, such as "neutral", truly fits an empty text.
+_DEFAULT_CALIBRATION = 0.5
 _PLACEHOLDER = re.compile(r"\{(text|labels)\}")
 
 
@@ -40,7 +42,7 @@ def chooser_for(
     prompt: str | Sequence[Any] | None,
     *,
     normalize: str | None = None,
-    calibrate: bool | str | Sequence[Any] | None = None,
+    calibrate: bool | float | str | None = None,
     separate_labels: bool = True,
     template_kwargs: Mapping[str, Any] | None = None,
 ) -> LabelChooser:
@@ -70,23 +72,16 @@ def chooser_for(
     if context_of("a") == context_of("b"):
         raise InvalidRequestError("prompt must hold {text}, where each text goes", "prompt")
     if calibrate is None:
-        calibrate = bare if prompt is None else False
+        calibrate = _DEFAULT_CALIBRATION if prompt is None else False
+    share = float(calibrate is not False) if isinstance(calibrate, str | bool) else calibrate
     return LabelChooser(
         labels=bare,
         context_of=context_of,
-        calibration_texts=_calibration_texts(calibrate),
+        calibration_text=calibrate if isinstance(calibrate, str) else CONTENT_FREE,
+        calibration_share=checks.number("calibrate", share, 0, 1),
         normalize=normalize,
         separates_labels=checks.boolean("separate_labels", separate_labels),
     )
-
-
-def _calibration_texts(given: object) -> list[str]:
-    if isinstance(given, bool):
-        return [CONTENT_FREE] * given
-    texts = [given] if isinstance(given, str) else given
-    if not (isinstance(texts, Sequence) and all(isinstance(text, str) for text in texts)):
-        raise checks.refusal("calibrate", "true, false, a content-free text or several", given)
-    return texts_for_calibration(texts)
 
 
 def _filled(value: Any, values: Mapping[str, str]) -> Any:

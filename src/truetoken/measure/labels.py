@@ -6,6 +6,7 @@ No probability depends on the order in which the labels were given.
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from statistics import fmean
 
 from truetoken.errors import InvalidRequestError
 from truetoken.measure.continuations import Likelihood, Scorer, ScoringPlan
@@ -15,7 +16,6 @@ from truetoken.service.softmax import softmax
 
 CONTENT_FREE = "N/A"  # a text that favours no label; Zhao et al., "Calibrate Before Use" (2021)
 _LEAST_SHARE = 2.0**-24  # a float32 logprob cannot tell a smaller one from none
-_MAX_CALIBRATION_TEXTS = 16
 
 
 @dataclass(kw_only=True)
@@ -24,8 +24,9 @@ class LabelChooser:
 
     labels: Sequence[str]  # they differ, and have no spaces round them
     context_of: Callable[[str], PromptInput]  # the prompt with a text in it
-    # What the model says of these texts, on average, is its bias, which `calibrate` removes.
-    calibration_texts: Sequence[str] = ()
+    # What the model says of this text is its bias, of which `calibrate` removes this share.
+    calibration_text: str = CONTENT_FREE
+    calibration_share: float = 0.0
     normalize: str | None = None  # divides a logprob by its label's "tokens" or "characters"
     separates_labels: bool = True  # see _without_longer
     _biases: Sequence[float] = field(default=(), init=False)
@@ -37,23 +38,20 @@ class LabelChooser:
             raise InvalidRequestError(message, "continuations")
         return plan
 
-    def calibrate(self, rows: Sequence[Sequence[Likelihood]]) -> None:
-        """Takes the labels' scores after each of `calibration_texts`."""
-        columns = zip(*map(self._values, rows), strict=True)
-        self._biases = [math.fsum(column) / len(rows) for column in columns]
+    def calibrate(self, results: Sequence[Likelihood]) -> None:
+        """Takes the labels' scores after `calibration_text`."""
+        self._biases = [self.calibration_share * value for value in self._values(results)]
 
     def probabilities(
-        self, results: Sequence[Likelihood], gains: Sequence[float] = ()
+        self, results: Sequence[Likelihood], gains: Sequence[Sequence[float]] = ()
     ) -> list[float]:
         """From the labels' scores after one text. They add up to 1.
 
-        `gains` are a second score for each label, which counts as much as the first.
+        Each of `gains` has a further score for each label, and a label's scores are averaged.
         """
         values, biases = self._values(results), self._biases or [0.0] * len(results)
         values = [value - bias for value, bias in zip(values, biases, strict=True)]
-        if gains:
-            values = [(value + gain) / 2 for value, gain in zip(values, gains, strict=True)]
-        return softmax(values)
+        return softmax([fmean(scores) for scores in zip(values, *gains, strict=True)])
 
     def _values(self, results: Sequence[Likelihood]) -> list[float]:
         ids, logprobs = [x.ids for x in results], [x.logprob for x in results]
@@ -77,17 +75,6 @@ async def plan_labels(scorer: Scorer, context: PromptInput, labels: Sequence[str
 def likeliest(probabilities: Sequence[float], labels: Sequence[str]) -> int:
     """The best label's index. The alphabet breaks a tie, so that the labels' order does not."""
     return min(range(len(labels)), key=lambda index: (-probabilities[index], labels[index]))
-
-
-def texts_for_calibration(descriptions: Sequence[str]) -> list[str]:
-    """One text for each label, or an even sample of them: its name, or what describes it.
-
-    Together these texts favour no label, so what the model makes of them on average is its bias
-    towards short and common words.
-    """
-    count = min(len(descriptions), _MAX_CALIBRATION_TEXTS)
-    ordered = sorted(descriptions)
-    return [ordered[step * len(ordered) // count] for step in range(count)]
 
 
 def _without_longer(labels: Sequence[Ids], logprobs: Sequence[float]) -> list[float]:

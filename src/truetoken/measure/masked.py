@@ -105,7 +105,7 @@ async def fill_mask_job(
     candidates: Sequence[str] | None,
     call_id: str,
 ) -> Job[list[list[Alternative]]]:
-    """For each mask, the likeliest tokens or else the candidates, best first.
+    """For each mask, the likeliest tokens, best first, or else the candidates, in their order.
 
     The masks are filled at once, so none of them sees another's token.
     """
@@ -116,7 +116,7 @@ async def fill_mask_job(
     count = 0 if candidates is not None else check.alternatives("top_k", count)
     read = await service.workers.run(len(text), lambda: tokenize_masked(service, "", text, "text"))
     positions = [at for at in read.scored if read.all_ids[at] == mask_id]
-    mask = service.tokenizer.mask_token
+    mask = service.tokenizer.backend.id_to_token(mask_id)
     if not positions:
         raise InvalidRequestError(f"text must hold this model's mask, {mask}", "text")
     token_ids: list[Ids] = [(mask_id,)] * len(positions)
@@ -135,8 +135,7 @@ async def fill_mask_job(
         scores = filter(None, (await read_prompts(service, [request]))[0].prompt_scores)
         if candidates is None:
             return [list(score.top) for score in scores]
-        rows = [[Alternative(i, *next(scores)[:2]) for i in ids] for ids in token_ids]
-        return [sorted(row, key=lambda alternative: alternative.rank) for row in rows]
+        return [[Alternative(i, *next(scores)[:2]) for i in ids] for ids in token_ids]
 
     return Job(run, weight_of(1, len(read.all_ids) + len(pairs)))
 
@@ -148,6 +147,9 @@ def _candidate_ids(service: Service, words: Sequence[str], after_space: bool) ->
         found = service.tokenizer.encode(" " * after_space + word.strip(), add_special_tokens=False)
         if len(found) != 1:
             message = f"candidates must each be one token; {word!r} has {len(found)}"
+            raise InvalidRequestError(message, "candidates")
+        if service.tokenizer.has_unknown(word, found):
+            message = f"candidates: this model has no token for {word!r}"
             raise InvalidRequestError(message, "candidates")
         ids += found
     if not ids:

@@ -48,9 +48,10 @@ class ContinuationTokenizer:
         *,
         add_special_tokens: bool | None = None,
         overflow: Overflow = "keep",
+        must_fit: bool = False,
         apart: bool = False,
     ) -> TokenizedContinuations:
-        """`overflow` is the context's. Unless it is "keep", the continuations must fit too.
+        """`overflow` is the context's. With `must_fit`, a plainly long continuation is refused.
 
         With `apart`, no token spans the boundary, and so the whole continuation is scored.
         """
@@ -62,7 +63,7 @@ class ContinuationTokenizer:
         # No cut of the context makes room for these, but windows would.
         remedy = None if self._card.is_encoder_decoder else "stride"
         with field_names({"truncate_prompt_tokens": remedy}):
-            for text in texts if overflow != "keep" else ():
+            for text in texts if must_fit else ():
                 self._reader.check_may_fit(text, "continuations")
         if start.is_chosen and isinstance(context, Chat):
             message = "start_token cannot go before messages, which the chat template opens"
@@ -231,9 +232,9 @@ def check_continuations(continuations: Sequence[Continuation], limits: Limits) -
 def missing_space_warnings(context: str, texts: Sequence[str]) -> tuple[TruetokenWarning, ...]:
     """Names the texts whose first word touches the context's last, in a script that has spaces."""
     last = context[-1:]
-    if not (_is_spaced_letter(last) or (last and last in ".,:;!?")):
+    if not (is_spaced_letter(last) or (last and last in ".,:;!?")):
         return ()
-    if not (found := [i for i, text in enumerate(texts) if _is_spaced_letter(text[:1])]):
+    if not (found := [i for i, text in enumerate(texts) if is_spaced_letter(text[:1])]):
         return ()
     message = (
         f"{_which(found)}: context and text were joined with no space, as "
@@ -242,7 +243,8 @@ def missing_space_warnings(context: str, texts: Sequence[str]) -> tuple[Truetoke
     return (TruetokenWarning(message, "no_space"),)
 
 
-def _is_spaced_letter(char: str) -> bool:
+def is_spaced_letter(char: str) -> bool:
+    """A letter or digit of a script that puts spaces between its words."""
     return char.isalnum() and unicodedata.east_asian_width(char) != "W"
 
 

@@ -3,15 +3,20 @@
 import math
 import string
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 from truetoken.errors import InvalidRequestError, TruetokenWarning
 from truetoken.measure.continuations import Likelihood, PlannedText, Scorer
 from truetoken.measure.offsets import CharRange, token_ranges
 from truetoken.measure.space_correction import Shifts, SpaceCorrection
+from truetoken.measure.tokenizing import is_spaced_letter
 from truetoken.service import checks
+from truetoken.service.service import size_of_inputs
 from truetoken.service.workers import stop_if_abandoned
+
+Spans = Sequence[CharRange] | None  # None: the words are what stands between whitespace
 
 _SPACES = frozenset(string.whitespace)
 
@@ -45,15 +50,30 @@ class WordScorer:
         """What a text's job weighs beyond its scoring."""
         return self._correction.weight if self._correction else 0
 
-    async def layouts(self, texts: Sequence[PlannedText], spans: Sequence[Any]) -> list[WordLayout]:
-        """Each text's `spans` are None, pairs of offsets into it, or pieces of it, in order."""
+    async def read_spans(self, texts: Sequence[Any], spans: Sequence[Any]) -> list[Spans]:
+        """Each text's `spans` are None, pairs of offsets into it, or pieces of it, in order.
 
-        def layout(text: PlannedText, own: object) -> WordLayout:
+        Call it before the texts are tokenised, which costs far more. Raises InvalidRequestError.
+        """
+
+        def read(text: object, own: object) -> Spans:
+            stop_if_abandoned()
+            if own is not None and not isinstance(text, str):
+                raise InvalidRequestError("spans need a text, and not token ids", "spans")
+            return None if own is None else _read_spans(str(text), own)
+
+        size = size_of_inputs(texts)
+        return await self._service.workers.run(size, lambda: list(map(read, texts, spans)))
+
+    async def layouts(
+        self, texts: Sequence[PlannedText], spans: Sequence[Spans]
+    ) -> list[WordLayout]:
+        def layout(text: PlannedText, own: Spans) -> WordLayout:
             stop_if_abandoned()
             ranges = token_ranges(self._service.tokenizer, text.text, text.ids)
             if own is None:
                 return WordLayout(_between_spaces(text, ranges))
-            return _in_spans(text, ranges, _read_spans(text.text, own))
+            return _in_spans(text, ranges, own)
 
         size = sum(len(text.text) for text in texts)
         return await self._service.workers.run(size, lambda: list(map(layout, texts, spans)))
@@ -128,11 +148,30 @@ def _in_spans(
 
 
 def _read_spans(text: str, spans: Any) -> list[CharRange]:
+    """Pieces are whole words of the text if they all can be, so "man" is not found in "woman"."""
+    try:
+        return _placed_spans(text, spans, partial(_find_word, text))
+    except InvalidRequestError:
+        return _placed_spans(text, spans, text.find)
+
+
+def _find_word(text: str, piece: str, start: int) -> int:
+    """As `str.find`, for a match that divides no run of letters or digits."""
+
+    def divides(at: int) -> bool:
+        return at > 0 and at < len(text) and all(map(is_spaced_letter, text[at - 1 : at + 1]))
+
+    while (at := text.find(piece, start)) >= 0 and (divides(at) or divides(at + len(piece))):
+        start = at + len(piece)
+    return at
+
+
+def _placed_spans(text: str, spans: Any, find: Callable[[str, int], int]) -> list[CharRange]:
     found, end = [], 0
     for index, span in enumerate(checks.items("spans", spans, len(text))):
         name = f"spans[{index}]"
         if isinstance(span, str):
-            if not span.strip() or (start := text.find(span, end)) < 0:
+            if not span.strip() or (start := find(span, end)) < 0:
                 message = f"{name} must be a piece of the text after character {end}: {span!r:.60}"
                 raise InvalidRequestError(message, "spans")
             end = start + len(span)

@@ -42,7 +42,9 @@ class Pooling:
     def load(self, model: Decoder | Encoder, weights: Weights, program: Program) -> StatePooler:
         if self.is_assumed:
             message = "The model has no modules.json, so for embeddings %s pooling is assumed"
-            logger.warning(message, *self.modes)
+            # A masked model is seldom loaded to embed.
+            is_masked = isinstance(model, Encoder) and model.fills_masks
+            logger.log(logging.INFO if is_masked else logging.WARNING, message, *self.modes)
         size, layers = model.hidden_size * len(self.modes), []
         if isinstance(model, Encoder) and self.card.labels:
             first, activation, last = model.layout.head

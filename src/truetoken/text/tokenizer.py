@@ -1,7 +1,7 @@
 """Text to ids as tokenizer.json says, and ids to text through each token's own bytes."""
 
 import copy
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -166,6 +166,13 @@ class Tokenizer:
 
     def is_special(self, token_id: int) -> bool:
         return token_id in self.special_ids
+
+    def has_unknown(self, text: str, ids: Sequence[int]) -> bool:
+        """Whether the ids hold the token that stands for any text that the vocabulary lacks."""
+        token = getattr(self.backend.model, "unk_token", None)
+        token = token or self.special_tokens.get("unk_token")
+        token_id = self.backend.token_to_id(token) if token else None
+        return token_id is not None and token_id in ids and str(token) not in text
 
     @property
     def mask_token(self) -> str | None:

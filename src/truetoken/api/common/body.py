@@ -171,4 +171,6 @@ def _first_fault(error: ValidationError) -> InvalidRequestError:
     if fault["type"] == "missing":
         return InvalidRequestError(f"{place} is required", str(field))
     reason = fault["msg"].removeprefix("Value error, ")
+    if fault["type"] in ("model_type", "model_attributes_type"):  # Pydantic names our class
+        reason = "Input should be an object"
     return InvalidRequestError(f"{place}: {reason}, not {reprlib.repr(fault['input'])}", str(field))

@@ -61,7 +61,10 @@ class FileFlags(RestartFlags, EncodingFlag, VerbatimFlag):
 
 @contextmanager
 def open_rows(
-    flags: FileFlags, context_column: str | None = None, spans_column: str | None = None
+    flags: FileFlags,
+    context_column: str | None = None,
+    spans_column: str | None = None,
+    has_separator: bool = False,
 ) -> Iterator["RowFile"]:
     """Reads the whole file once, and so shows its faults before a model loads."""
     destination, column = Destination(flags.output, flags), flags.column or "text"
@@ -71,11 +74,12 @@ def open_rows(
         found = flags.input_format or guess_format(source, column)
         if found is Format.text and not flags.input_format and (flags.column or context_column):
             found = Format.csv  # only a table has columns
-        undoes_guard = not destination.conventions.follows_0_2_0
-        records = Records(source, found, column, flags.quoting, undoes_guard)
-        yield RowFile(
-            flags, TextRows(records, context_column, flags.verbatim, spans_column), destination
+        is_new = not destination.conventions.follows_0_2_0
+        records = Records(source, found, column, flags.quoting, undoes_guard=is_new)
+        rows = TextRows(
+            records, context_column, flags.verbatim, spans_column, has_separator and is_new
         )
+        yield RowFile(flags, rows, destination)
 
 
 class RowFile:

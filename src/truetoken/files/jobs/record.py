@@ -37,7 +37,7 @@ class Conventions:
     date: datetime.date = field(default_factory=datetime.date.today)  # for a chat template
     has_error_column: bool = True
     # 0.2.0 began it, so it keeps that release's start token, default prompt, order and treatment
-    # of labels, commas and decimal points, and guard against formulas.
+    # of labels, spaces beside a separator, commas and decimal points, and guard against formulas.
     follows_0_2_0: bool = False
 
 
