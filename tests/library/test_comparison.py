@@ -29,6 +29,7 @@ def test_the_figures_follow_from_the_distributions(small, other):
         assert fit.perplexity == pytest.approx(score.perplexity)
     assert found == small.compare(other, text)
     assert json.loads(found.to_json())["kl_mean"] == found.kl_mean
+    assert "<svg" in found.to_html()
     assert small.compare(small, text).kl_mean == 0
 
 
