@@ -10,6 +10,10 @@ from truetoken.errors import LoadError
 from truetoken.settings import SIZE, Topic, flag, parse_json_setting, read_text
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
+COMPARE_WINDOW, MAX_DIFFERENCES = 2048, 1000  # the default window of `compare`, and its limit
+# The share of its bias that a default prompt of `classify` loses. All of it would overshoot where
+# one label, such as "neutral", truly fits an empty text.
+DEFAULT_CALIBRATION = 0.5
 MODEL_HELP = "A Hugging Face name, a folder, a GGUF file or REPO:Q4_K_M."
 MODEL_FLAGS = ("--model", "-m")
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from truetoken.cli.flags import Only
 from truetoken.cli.local import JOB_CACHE_TOKENS, OneModelConfig, StartFlag, open_llm, unescape
-from truetoken.config import ClusterConfig, ServiceConfig
+from truetoken.config import DEFAULT_CALIBRATION, ClusterConfig, ServiceConfig
 from truetoken.errors import UsageError, field_names
 from truetoken.files.jobs.columns import FileFlags, open_rows
 from truetoken.files.jobs.record import PROMPT_OF_0_2_0
@@ -80,7 +80,8 @@ def classify(
         options: dict[str, Any] = {"prompt": prompt, "calibrate": calibrate}
         if flags.chat:
             options["prompt"] = [{"role": "user", "content": prompt or _CHAT_PROMPT}]
-            options["calibrate"] = 0.5 if prompt is None and calibrate is None else calibrate
+            if prompt is None and calibrate is None:
+                options["calibrate"] = DEFAULT_CALIBRATION
 
         def label(rows: Iterator[Row]) -> Generator[Any, None, None]:
             return llm.iterate(

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 
 from truetoken.cli.flags import Only
 from truetoken.cli.local import StartFlag, WindowFlags, open_llm
-from truetoken.config import EngineConfig
+from truetoken.config import COMPARE_WINDOW, MAX_DIFFERENCES, EngineConfig
 from truetoken.errors import field_names
 from truetoken.files.jobs.columns import EncodingFlag, VerbatimFlag
 from truetoken.files.lines import FileError
@@ -21,7 +21,6 @@ from truetoken.reports.html import comparison_page
 from truetoken.reports.summary import comparison_text
 from truetoken.settings import REQUIRED, Topic, flag, flag_of
 
-_WINDOW = 2048  # the library's default
 _PER_MODEL = ("revision", "dtype", "quantization", "backend")
 _SHARED = ("tokenizer", "download_dir", "device", "trust_remote_code", "threads")
 _FLAGS = {"window": "--window", "stride": "--stride", "start_token": "--start-token"}
@@ -51,7 +50,9 @@ class CompareFlags(WindowFlags, StartFlag, EncodingFlag, VerbatimFlag):
     b_dtype: Literal["float32", "bfloat16", "int8"] | None = _for_b("dtype")
     b_quantization: Literal["int8"] | None = _for_b("quantization")
     b_backend: Literal["auto", "native", "torch"] | None = _for_b("backend")
-    differences: int = flag(10, Topic.COMMAND, "How many of the largest to show.", low=0, high=1000)
+    differences: int = flag(
+        10, Topic.COMMAND, "How many of the largest to show.", low=0, high=MAX_DIFFERENCES
+    )
 
 
 def compare(
@@ -59,7 +60,7 @@ def compare(
 ) -> None:
     """Measure how two models differ on a text: perplexity, KL divergence and agreement."""
     own = {name: value for name in _PER_MODEL if (value := getattr(flags, f"b_{name}"))}
-    cache_tokens = 2 * (flags.window or _WINDOW)
+    cache_tokens = 2 * (flags.window or COMPARE_WINDOW)
     first = replace(engine, model=flags.a, speculation=False, max_cache_tokens=cache_tokens)
     second = replace(first, model=flags.b, **own)
     writers = ((flags.json_file, _as_json), (flags.html_file, comparison_page))

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from truetoken.cli import INTERRUPTED
 from truetoken.cli.flags import Only
-from truetoken.config import ClusterConfig, EngineConfig, ServiceConfig
+from truetoken.config import COMPARE_WINDOW, ClusterConfig, EngineConfig, ServiceConfig
 from truetoken.settings import Topic, flag
 
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ class WindowFlags:
     window: int | None = flag(
         None,
         Topic.COMMAND,
-        "Tokens read at once; by default the context, or for compare at most 2048.",
+        f"Tokens read at once; by default the context, or for compare at most {COMPARE_WINDOW}.",
         low=2,
     )
     stride: int | None = flag(

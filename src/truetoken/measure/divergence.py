@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from truetoken.config import COMPARE_WINDOW, MAX_DIFFERENCES
 from truetoken.errors import InvalidRequestError
 from truetoken.measure.arrays import ArrayReader, rows_per_block
 from truetoken.measure.continuations import Scorer, ScoringRules
@@ -20,7 +21,6 @@ from truetoken.service import Service, checks
 
 _Rows = NDArray[np.float32]
 
-DEFAULT_WINDOW, MAX_DIFFERENCES = 2048, 1000
 _PERCENTILES = (50, 90, 95, 99, 99.9)
 _CONTEXT_TOKENS = 16
 _LOWEST_LOGPROB = -1e4  # stands for minus infinity, so that 0 times it is 0
@@ -46,7 +46,7 @@ class Comparer:
                 name = service.card.name
                 raise InvalidRequestError(f"compare needs decoder-only models, and {name} is not")
         shorter = min(a.card, b.card, key=lambda card: card.context_len)
-        size = min(DEFAULT_WINDOW, shorter.context_len) if window is None else window
+        size = min(COMPARE_WINDOW, shorter.context_len) if window is None else window
         self._rolling = RollingWindows.of(shorter, size, stride)
         count = checks.integer("differences", num_differences, 0, MAX_DIFFERENCES)
         is_shared, starts = _share_tokens(a, b), [text_start(a, start_token, None)]
@@ -101,6 +101,7 @@ class _Fit:
     def __init__(self, service: Service, num_bytes: int, start: TextStart) -> None:
         self.service, self._start = service, start
         self._arrays = ArrayReader(service, "compare")
+        self._scorer = Scorer(service, ScoringRules())
         self._logprobs, self._curve = Moments(), Curve(num_bytes)
         self.offset = 0  # in the tokens' own bytes
 
@@ -119,8 +120,7 @@ class _Fit:
         return offsets
 
     async def measure(self, window: Window) -> None:
-        scorer = Scorer(self.service, ScoringRules())
-        [result] = await scorer.score(await scorer.plan(window.context, [window.ids]))
+        [result] = await self._scorer.score(await self._scorer.plan(window.context, [window.ids]))
         self.add(result.ids, np.array([score.logprob for score in result.scores]))
 
     def report(self, num_scored_bytes: int) -> dict[str, Any]:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from truetoken.config import DEFAULT_CALIBRATION
 from truetoken.errors import InvalidRequestError
 from truetoken.measure.labels import CONTENT_FREE, LabelChooser
 from truetoken.service import Chat, PromptInput, checks
@@ -32,8 +33,6 @@ Category: liked
 
 Text: {text}
 Category:"""
-# All of the bias would overshoot where one label, such as "neutral", truly fits an empty text.
-_DEFAULT_CALIBRATION = 0.5
 _PLACEHOLDER = re.compile(r"\{(text|labels)\}")
 
 
@@ -72,7 +71,7 @@ def chooser_for(
     if context_of("a") == context_of("b"):
         raise InvalidRequestError("prompt must hold {text}, where each text goes", "prompt")
     if calibrate is None:
-        calibrate = _DEFAULT_CALIBRATION if prompt is None else False
+        calibrate = DEFAULT_CALIBRATION if prompt is None else False
     share = float(calibrate is not False) if isinstance(calibrate, str | bool) else calibrate
     return LabelChooser(
         labels=bare,

@@ -169,10 +169,16 @@ class Tokenizer:
 
     def has_unknown(self, text: str, ids: Sequence[int]) -> bool:
         """Whether the ids hold the token that stands for any text that the vocabulary lacks."""
+        unknown = self._unknown_token
+        return unknown is not None and unknown[1] in ids and unknown[0] not in text
+
+    @cached_property
+    def _unknown_token(self) -> tuple[str, int] | None:
+        """Its text and its id."""
         token = getattr(self.backend.model, "unk_token", None)
         token = token or self.special_tokens.get("unk_token")
         token_id = self.backend.token_to_id(token) if token else None
-        return token_id is not None and token_id in ids and str(token) not in text
+        return None if token_id is None else (str(token), token_id)
 
     @property
     def mask_token(self) -> str | None:
