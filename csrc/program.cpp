@@ -8,13 +8,6 @@ namespace {
 // Logits exist for this many rows at a time, which is enough to hide reading the weights.
 constexpr int kRowsOfLogits = 48;
 
-void check_copies(const std::vector<Copy>& copies, const Pages& pages) {
-  for (const Copy& copy : copies) {
-    require(pages.has(copy.source) && pages.has(copy.target), "no such block");
-    require(copy.num_rows >= 0 && copy.num_rows <= kBlock, "a copy's length is out of range");
-  }
-}
-
 }  // namespace
 
 Program::Program(std::shared_ptr<Kernels> shared, Arithmetic arithmetic)
@@ -29,10 +22,7 @@ KvLayer Program::kv_layer(int num_heads, int head_size, int window) {
 }
 
 void Program::output(BufferPtr hidden, MatrixPtr matrix, float scale, float softcap) {
-  require(!head, "the program already has an output");
   require(matrix->kernels() == kernels.get(), "a matrix was packed for other kernels");
-  require(matrix->inputs() == hidden->width, "the output matrix does not fit the hidden states");
-  require(softcap >= 0, "a soft cap must be positive");
   hidden_offset_ = cache[kBlocks].claim(size_t(kBlock) * hidden->width);
   decoder.add_row_op({hidden}, [=, this](const Rows& rows, int r) {
     std::transform(hidden->row(r), hidden->row(r) + hidden->width, final_hidden(rows.slot(r)),
@@ -45,16 +35,6 @@ void Program::output(BufferPtr hidden, MatrixPtr matrix, float scale, float soft
 
 float* Program::final_hidden(int slot) const {
   return cache[kBlocks].at(slot / kBlock, hidden_offset_ + size_t(slot % kBlock) * hidden_->width);
-}
-
-void Program::check(const Batch& batch) const {
-  require(head || batch.queries.empty(), "the program has no output");
-  check_copies(batch.copies, cache[kBlocks]);
-  check_copies(batch.window_copies, cache[kWindowBlocks]);
-  for (const LogitsQuery& query : batch.queries) {
-    require(query.slot >= 0 && cache[kBlocks].has(query.slot / kBlock), "no such slot");
-    check_query(query, head->outputs());
-  }
 }
 
 // Threads divide the layers, so each layer sees the copies in order. Heads are copied whole, since
@@ -73,12 +53,10 @@ void Program::copy(const std::vector<Copy>& copies, const Pages& pages) const {
 }
 
 std::vector<LogitsResult> Program::run(const Batch& batch) {
-  check(batch);
-  const Rows sources = encoder.lay_out(batch.sources), rows = decoder.lay_out(batch.spans);
   copy(batch.copies, cache[kBlocks]);
   copy(batch.window_copies, cache[kWindowBlocks]);
-  encoder.run(sources);
-  decoder.run(rows);
+  encoder.run(batch.sources);
+  decoder.run(batch.spans);
 
   const int count = batch.queries.size(), num_chunks = divide_up(count, kRowsOfLogits);
   std::vector<LogitsResult> results(count);

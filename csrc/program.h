@@ -12,7 +12,7 @@ class Program {
 
   KvLayer kv_layer(int num_heads, int head_size, int window);
   void output(BufferPtr hidden, MatrixPtr matrix, float scale, float softcap);
-  // A batch that fails a check changes nothing.
+  // The batch must have passed BatchLimits::check.
   std::vector<LogitsResult> run(const Batch& batch);
 
   const std::shared_ptr<Kernels> kernels;
@@ -21,7 +21,6 @@ class Program {
   MatrixPtr head;
 
  private:
-  void check(const Batch& batch) const;
   void copy(const std::vector<Copy>& copies, const Pages& pages) const;
   float* final_hidden(int slot) const;
   void read(const LogitsQuery* queries, int count, LogitsResult* results);

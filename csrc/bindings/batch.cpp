@@ -69,7 +69,7 @@ std::vector<LogitsQuery> parse_queries(nb::handle items) {
   return queries;
 }
 
-std::vector<Span> parse_spans(nb::handle items) {
+std::vector<Span> parse_spans(nb::handle items, bool with_adapters) {
   std::vector<Span> spans;
   for (nb::handle from : items) {
     Span& span = spans.emplace_back();
@@ -77,7 +77,7 @@ std::vector<Span> parse_spans(nb::handle items) {
     TT_READ(from, span, source_blocks), TT_READ(from, span, source_len);
     TT_READ(from, span, state), TT_READ(from, span, saves);
     TT_READ(from, span, window_blocks), TT_READ(from, span, hidden_layers);
-    if (!from.attr("adapter").is_none()) TT_READ(from, span, adapter);
+    if (with_adapters && !from.attr("adapter").is_none()) TT_READ(from, span, adapter);
     if (span.hidden_layers.empty()) continue;
     nb::ndarray<float, nb::c_contig, nb::device::cpu> out;
     require(nb::try_cast(from.attr("hidden_out"), out, false), "hidden_out has the wrong type");
@@ -104,10 +104,10 @@ nb::list to_python(const std::vector<Alternative>& alternatives) {
 
 }  // namespace
 
-Batch parse_batch(nb::handle batch) {
+Batch parse_batch(nb::handle batch, bool with_adapters) {
   return {parse_copies(batch.attr("copies")), parse_copies(batch.attr("window_copies")),
-          parse_spans(batch.attr("sources")), parse_spans(batch.attr("spans")),
-          parse_queries(batch.attr("queries"))};
+          parse_spans(batch.attr("sources"), with_adapters),
+          parse_spans(batch.attr("spans"), with_adapters), parse_queries(batch.attr("queries"))};
 }
 
 nb::list to_python(const std::vector<LogitsResult>& results) {

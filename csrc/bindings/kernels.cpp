@@ -70,7 +70,7 @@ void bind_kernels(nb::module_& m) {
       .value("int8", Arithmetic::kInt8)
       .value("w8a16", Arithmetic::kW8A16)
       .value("w8a8", Arithmetic::kW8A8);
-  nb::class_<Buffer>(m, "Buffer").def_ro("width", &Buffer::width);
+  nb::class_<Buffer>(m, "Buffer");
   nb::class_<Matrix>(m, "Matrix")
       .def("__init__",
            [](Matrix* self, std::shared_ptr<Kernels> kernels, const std::vector<Part>& parts,
@@ -88,6 +88,10 @@ void bind_kernels(nb::module_& m) {
                  "an array does not fit its matrix");
              exclusively(*self.kernels(), [&] { self.read_rows(to.data()); });
            })
+      .def_prop_ro(
+          "products",
+          [](Matrix& self) { return std::vector(self.products().begin(), self.products().end()); })
+      .def_prop_ro("gated", &Matrix::gated)
       .def_prop_ro("num_bytes", &Matrix::bytes)
       .def_prop_ro("inputs", &Matrix::inputs)
       .def_prop_ro("outputs", &Matrix::outputs);

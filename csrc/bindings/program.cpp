@@ -1,6 +1,9 @@
 #include "program.h"
 
+#include <nanobind/stl/array.h>
+
 #include "batch.h"
+#include "batch_limits.h"
 #include "ops/ops.h"
 
 // Values are copied from a float32 array with one axis.
@@ -19,68 +22,57 @@ struct nb::detail::type_caster<tt::Values> {
 namespace tt {
 
 void bind_stage(nb::module_& m) {
-  nb::enum_<Activation>(m, "Activation")
+  nb::enum_<Activation>(m, "ActivationKind")
       .value("none", Activation::kNone)
       .value("relu", Activation::kRelu)
       .value("silu", Activation::kSilu)
       .value("gelu", Activation::kGelu)
       .value("gelu_tanh", Activation::kGeluTanh)
       .value("clamped_swiglu", Activation::kClampedSwiglu);
-  nb::enum_<Keys>(m, "Keys")
+  nb::enum_<Keys>(m, "KeysKind")
       .value("causal", Keys::kCausal)
       .value("all", Keys::kAll)
       .value("source", Keys::kSource);
-  nb::enum_<Gate>(m, "Gate")
+  nb::enum_<Gate>(m, "GateKind")
       .value("none", Gate::kNone)
       .value("sigmoid", Gate::kSigmoid)
       .value("silu", Gate::kSilu);
-  nb::class_<ops::Router>(m, "Router").def(nb::init<int, bool, bool, Values, Values>());
   nb::class_<Columns>(m, "Columns")
       .def(nb::init_implicit<BufferPtr>())
-      .def(nb::init<const Columns&, int, int>())
-      .def_ro("width", &Columns::width);
+      .def(nb::init<BufferPtr, int, int>());
   nb::class_<KvLayer>(m, "KvLayer");
-  nb::class_<Work>(m, "Work")
-      .def_prop_ro(
-          "products",
-          [](Work& self) { return std::vector(self.products.begin(), self.products.end()); })
-      .def_ro("expert_bytes", &Work::expert_bytes)
-      .def_ro("all_expert_bytes", &Work::all_expert_bytes)
-      .def_ro("products_per_key", &Work::products_per_key)
-      .def_ro("products_per_window_key", &Work::products_per_window_key);
+  // The names and the arguments are those of truetoken/kernels/operations.py.
   nb::class_<Stage>(m, "Stage")
-      .def_ro("window", &Stage::window)
-      .def_ro("num_hidden_states", &Stage::num_hidden_states)
-      .def_ro("work", &Stage::work)
-      .def("matmul", &Stage::matmul)
-      .def("embed", ops::embed)
-      .def("rotary_angles", ops::rotary_angles)
-      .def("rotate", ops::rotate)
-      .def("norm", ops::norm)
-      .def("add", ops::add)
-      .def("multiply", ops::multiply)
-      .def("scale_by_position", ops::scale_by_position)
-      .def("convolve", ops::convolve)
-      .def("delta_rule", ops::delta_rule)
-      .def("experts", ops::experts)
-      .def("hidden_states", ops::hidden_states)
-      .def("store_kv", ops::store_kv)
-      .def("attend", ops::attend);
+      .def("Matmul", &Stage::matmul)
+      .def("Embed", ops::embed)
+      .def("RotaryAngles", ops::rotary_angles)
+      .def("Rotate", ops::rotate)
+      .def("Norm", ops::norm)
+      .def("Add", ops::add)
+      .def("Multiply", ops::multiply)
+      .def("ScaleByPosition", ops::scale_by_position)
+      .def("Convolve", ops::convolve)
+      .def("DeltaRule", ops::delta_rule)
+      .def("MixExperts", ops::experts)
+      .def("HiddenStates", ops::hidden_states)
+      .def("StoreKv", ops::store_kv)
+      .def("Attend", ops::attend);
 }
 
 void bind_program(nb::module_& m) {
+  using namespace nb::literals;
+  nb::class_<SpanLimits>(m, "SpanLimits")
+      .def(nb::init<int, int, int, int, int, bool, bool>(), "num_token_ids"_a, "num_positions"_a,
+           "window"_a, "num_hidden_states"_a, "hidden_size"_a, "reads_source"_a, "recurrent"_a);
+  nb::class_<BatchLimits>(m, "BatchLimits")
+      .def(nb::init<SpanLimits, SpanLimits, int, std::array<int, kNumStores>>())
+      .def("check", [](const BatchLimits& self, nb::handle batch) {
+        self.check(parse_batch(batch, false));
+      });
   nb::class_<Program>(m, "Program")
       .def(nb::init<std::shared_ptr<Kernels>, Arithmetic>())
       .def_prop_ro("encoder", [](Program& self) -> Stage& { return self.encoder; })
       .def_prop_ro("decoder", [](Program& self) -> Stage& { return self.decoder; })
-      .def_prop_ro("bytes_per_step",
-                   [](Program& self) {
-                     return self.decoder.work.weight_bytes + (self.head ? self.head->bytes() : 0);
-                   })
-      .def_prop_ro("products_per_output",
-                   [](Program& self) {
-                     return self.head ? size_t(self.head->inputs()) * self.head->outputs() : 0;
-                   })
       .def("buffer", [](Program&, int width) { return std::make_shared<Buffer>(width); })
       .def("kv_layer", &Program::kv_layer)
       .def("output", &Program::output)
@@ -94,8 +86,9 @@ void bind_program(nb::module_& m) {
            [](Program& self, size_t store, const Ids& pages) {
              exclusively(*self.kernels, [&] { self.cache.at(store).discard(pages); });
            })
-      .def("run", [](Program& self, nb::handle from) {
-        const Batch batch = parse_batch(from);
+      .def("run", [](Program& self, nb::handle from, const BatchLimits& limits) {
+        const Batch batch = parse_batch(from, true);
+        limits.check(batch);
         return to_python(exclusively(*self.kernels, [&] { return self.run(batch); }));
       });
 }

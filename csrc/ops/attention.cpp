@@ -104,9 +104,6 @@ void Attention::run(Kernels& kernels, const AttentionJob& job, Keys keys, const 
 
 void store_kv(Stage& stage, const KvLayer& layer, Columns keys, Columns values) {
   const int size = layer.layout.size;
-  require(keys.width == layer.num_heads * size && values.width == keys.width,
-          "the heads do not fit their buffer");
-  if (layer.store == kWindowBlocks) stage.window = std::max(stage.window, layer.window);
   stage.add_row_op({keys, values}, [=, &set = stage.kernels.set](const Rows& rows, int r) {
     const int slot = rows.slot(r, layer.store);
     for (int h = 0; h < layer.num_heads; h++) {
@@ -118,18 +115,7 @@ void store_kv(Stage& stage, const KvLayer& layer, Columns keys, Columns values) 
 void attend(Stage& stage, BufferPtr out, Columns queries, const KvLayer& layer, float scale,
             Keys keys, Values relative_bias, Values sinks) {
   const int num_heads = queries.width / layer.layout.size;
-  require(queries.width % (layer.num_heads * layer.layout.size) == 0, "heads do not form groups");
-  require(out != queries.buffer && out->width == queries.width, "heads do not fit their buffers");
-  require(!layer.window || keys == Keys::kCausal, "a window must look back");
   const size_t per_head = relative_bias.size() / num_heads;
-  require(relative_bias.empty() ||
-              (per_head * num_heads == relative_bias.size() && per_head % 2 && per_head < kMaxSize),
-          "a relative bias does not fit the heads");
-  require(sinks.empty() || sinks.size() == size_t(num_heads), "sinks do not fit the heads");
-  (layer.window ? stage.work.products_per_window_key : stage.work.products_per_key) +=
-      2 * out->width;
-  if (layer.store == kWindowBlocks) stage.window = std::max(stage.window, layer.window);
-  stage.reads_source |= keys == Keys::kSource;
   stage.add({out, queries}, [=, &stage, &attention = stage.shared<Attention>()](const Rows& rows) {
     const AttentionJob job = {.queries = queries.row(0),
                               .query_stride = queries.buffer->stride,

@@ -51,14 +51,12 @@ void Pages::discard(const Ids& pages) const {
 }
 
 KvLayer::KvLayer(Cache& cache, Input input, int heads, int head_size, int window)
-    : num_heads(checked_size(heads, "the head count is out of range")),
-      window(std::clamp(window, 0, kMaxSize)),
-      layout(lay_out_head(input, checked_size(head_size, "the head size is out of range"))),
+    : num_heads(heads),
+      window(window),
+      layout(lay_out_head(input, head_size)),
       store(window > 0 ? kWindowBlocks : kBlocks),
       pages(cache[store]),
-      offset(pages.claim(heads * layout.stride)) {
-  checked_size(int64_t(heads) * head_size, "the heads are too wide");
-}
+      offset(pages.claim(heads * layout.stride)) {}
 
 void KvLayer::write(const KernelSet& set, int slot, int head, float* key, float* value) const {
   const int size = layout.size, row = slot % kBlock;

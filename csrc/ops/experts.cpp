@@ -9,6 +9,12 @@
 namespace tt::ops {
 namespace {
 
+struct Router {
+  int top_k;
+  bool sigmoid, normalize;
+  Values bias, scales;
+};
+
 // Chooses `top_k` of a row's experts, best first, with ties to the lower index. Spoils `scores`.
 void choose(const KernelSet& set, const Router& router, float* scores, int n, int* chosen,
             float* weights) {
@@ -65,28 +71,17 @@ struct Mixture {
 
 }  // namespace
 
-void experts(Stage& stage, BufferPtr out, BufferPtr x, BufferPtr scores, Router router,
-             std::vector<MatrixPtr> up, std::vector<MatrixPtr> down, Activation activation,
-             float limit, bool accumulate) {
+void experts(Stage& stage, BufferPtr out, BufferPtr x, BufferPtr scores, int top_k, bool sigmoid,
+             bool normalize, Values choice_bias, Values scales, std::vector<MatrixPtr> up,
+             std::vector<MatrixPtr> down, Activation activation, float limit, bool accumulate) {
+  const Router router = {top_k, sigmoid, normalize, choice_bias, scales};
   const size_t n = scores->width;
   const int k = router.top_k;
-  require(k > 0 && size_t(k) <= n && up.size() == n && down.size() == n &&
-              router.scales.size() == n && (router.bias.empty() || router.bias.size() == n),
-          "a router does not fit its experts");
   for (size_t i = 0; i < n; i++) {
     require(up[i]->kernels() == &stage.kernels && down[i]->kernels() == &stage.kernels,
             "a matrix was packed for other kernels");
-    require(up[i]->gated() && up[i]->inputs() == x->width && up[i]->outputs() == up[0]->outputs() &&
-                !down[i]->gated() && down[i]->inputs() == up[0]->outputs() &&
-                down[i]->outputs() == x->width && out->width == x->width,
-            "an expert does not fit its buffers");
   }
   const int width = x->width, inner = up[0]->outputs();
-  const size_t bytes = up[0]->bytes() + down[0]->bytes();
-  Work& work = stage.work;
-  work.weight_bytes += k * bytes, work.expert_bytes += k * bytes,
-      work.all_expert_bytes += n * bytes;
-  work.products.add(up[0]->products(), k), work.products.add(down[0]->products(), k);
 
   Mixture& m = stage.shared<Mixture>();
   Buffer& results = m.results.try_emplace(width, width).first->second;

@@ -1,4 +1,5 @@
-// Each function checks its arguments and adds one operation to a stage.
+// Each function adds one operation to a stage. truetoken/kernels/operations.py has checked its
+// arguments.
 #pragma once
 
 #include "ops/stage.h"
@@ -14,7 +15,7 @@ void norm(Stage& stage, Columns out, Columns x, Values weight, Values bias, floa
 void add(Stage& stage, Columns out, Columns x, float scale, bool accumulate);
 void multiply(Stage& stage, Columns x, Columns by, Gate gate);
 void scale_by_position(Stage& stage, Columns x, float beta, int period);
-void hidden_states(Stage& stage, BufferPtr x);
+void hidden_states(Stage& stage, BufferPtr x, int layer);
 
 // attention.cpp
 void store_kv(Stage& stage, const KvLayer& layer, Columns keys, Columns values);
@@ -28,13 +29,8 @@ void delta_rule(Stage& stage, BufferPtr out, BufferPtr qkv, Columns gates, Value
                 int num_key_heads, bool tiled_heads);
 
 // experts.cpp
-struct Router {
-  int top_k;
-  bool sigmoid, normalize;
-  Values bias, scales;
-};
-void experts(Stage& stage, BufferPtr out, BufferPtr x, BufferPtr scores, Router router,
-             std::vector<MatrixPtr> up, std::vector<MatrixPtr> down, Activation activation,
-             float limit, bool accumulate);
+void experts(Stage& stage, BufferPtr out, BufferPtr x, BufferPtr scores, int top_k, bool sigmoid,
+             bool normalize, Values choice_bias, Values scales, std::vector<MatrixPtr> up,
+             std::vector<MatrixPtr> down, Activation activation, float limit, bool accumulate);
 
 }  // namespace tt::ops

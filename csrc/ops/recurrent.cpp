@@ -31,14 +31,10 @@ struct UnsavedStrips : Scratch {};
 
 void convolve(Stage& stage, Columns out, Columns x, Values weight, Values bias,
               Activation activation) {
-  const int taps = checked_size(weight.size() / x.width, "a convolution's length is out of range");
-  require(out.buffer != x.buffer && out.width == x.width && weight.size() % x.width == 0 &&
-              (bias.empty() || bias.size() == size_t(x.width)),
-          "a convolution does not fit its buffers");
+  const int taps = weight.size() / x.width;
   const size_t state_stride = round_up(x.width, 16);
   // Even with one tap, the store must have pages for the spans to name.
   const size_t offset = stage.cache[kStates].claim(std::max(1, taps - 1) * state_stride);
-  stage.recurrent = true;
   stage.add({out, x}, [=, &stage](const Rows& rows) {
     const ConvolutionJob job = {.x = x.row(0),
                                 .x_stride = x.buffer->stride,
@@ -59,20 +55,12 @@ void convolve(Stage& stage, Columns out, Columns x, Values weight, Values bias,
 
 void delta_rule(Stage& stage, BufferPtr out, BufferPtr qkv, Columns gates, Values rate, Values bias,
                 int num_key_heads, bool tiled_heads) {
-  const int num_heads = checked_size(rate.size(), "the head count is out of range");
-  checked_size(num_key_heads, "the head count is out of range");
+  const int num_heads = rate.size();
   const int value_size = out->width / num_heads;
   const int key_size = (qkv->width - out->width) / (2 * num_key_heads);
-  require(num_heads % num_key_heads == 0, "heads do not form groups");
-  require(key_size > 0 && 2 * num_key_heads * key_size + out->width == qkv->width &&
-              value_size * num_heads == out->width && gates.width == 2 * num_heads &&
-              bias.size() == rate.size(),
-          "heads do not fit their buffers");
   const int tasks_per_head = divide_up(value_size, kDeltaRuleColumns);
   const size_t task_floats = size_t(key_size) * kDeltaRuleColumns;
   const size_t offset = stage.cache[kStates].claim(num_heads * tasks_per_head * task_floats);
-  stage.recurrent = true;
-  stage.work.products.of(Input::kFloat) += 4 * size_t(key_size) * out->width;
 
   const KernelSet& set = stage.kernels.set;
   stage.add_row_op({gates}, [=, &set](const Rows&, int r) {

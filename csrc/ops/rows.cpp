@@ -7,9 +7,6 @@
 namespace tt::ops {
 
 void embed(Stage& stage, BufferPtr out, MatrixPtr table, float scale, bool by_position) {
-  require(!table->gated() && table->inputs() == out->width, "an embedding does not fit its buffer");
-  int& limit = by_position ? stage.num_positions : stage.num_token_ids;
-  limit = std::min(limit, table->outputs());
   stage.add_row_op({out}, [=](const Rows& rows, int r) {
     table->read_row((by_position ? rows.positions : rows.token_ids)[r], out->row(r), scale,
                     by_position);
@@ -18,8 +15,6 @@ void embed(Stage& stage, BufferPtr out, MatrixPtr table, float scale, bool by_po
 
 void rotary_angles(Stage& stage, BufferPtr out, Values inv_freq, float scale) {
   const size_t half = inv_freq.size();
-  require(size_t(out->width) == 2 * half, "rotary frequencies do not fit their buffer");
-  for (float value : inv_freq) require(std::abs(value) < 1e6f, "a rotary frequency is too large");
   stage.add_row_op({out}, [=](const Rows& rows, int r) {
     for (size_t i = 0; i < half; i++) {
       // The angle is rounded to float32, as transformers rounds it.
@@ -30,8 +25,6 @@ void rotary_angles(Stage& stage, BufferPtr out, Values inv_freq, float scale) {
 }
 
 void rotate(Stage& stage, Columns heads, BufferPtr angles, int head_size) {
-  require(angles->width % 2 == 0 && angles->width <= head_size && heads.width % head_size == 0,
-          "the rotation does not fit a head");
   stage.add_row_op({heads, angles}, [=, &set = stage.kernels.set](const Rows&, int r) {
     for (int at = 0; at < heads.width; at += head_size) {
       set.rotate(heads.row(r) + at, angles->row(r), angles->width / 2);
@@ -41,9 +34,7 @@ void rotate(Stage& stage, Columns heads, BufferPtr angles, int head_size) {
 
 void norm(Stage& stage, Columns out, Columns x, Values weight, Values bias, float eps, bool center,
           bool accumulate) {
-  const int n = checked_size(weight.size(), "a norm's size is out of range");
-  require(out.width == x.width && x.width % n == 0 && (bias.empty() || bias.size() == size_t(n)),
-          "a norm does not fit its buffers");
+  const int n = weight.size();
   stage.add_row_op({out, x}, [=, &set = stage.kernels.set](const Rows&, int r) {
     for (int at = 0; at < x.width; at += n) {
       set.norm(out.row(r) + at, x.row(r) + at, n, weight.data(), bias.or_null(), eps, center,
@@ -53,14 +44,12 @@ void norm(Stage& stage, Columns out, Columns x, Values weight, Values bias, floa
 }
 
 void add(Stage& stage, Columns out, Columns x, float scale, bool accumulate) {
-  require(out.width == x.width, "a sum does not fit its buffers");
   stage.add_row_op({out, x}, [=, &set = stage.kernels.set](const Rows&, int r) {
     set.add(out.row(r), x.row(r), x.width, scale, accumulate);
   });
 }
 
 void multiply(Stage& stage, Columns x, Columns by, Gate gate) {
-  require(x.width % by.width == 0, "a gate does not fit its buffer");
   const int group = x.width / by.width;
   stage.add_row_op({x, by}, [=, &set = stage.kernels.set](const Rows&, int r) {
     set.activate_gate(by.row(r), by.width, gate);
@@ -72,17 +61,14 @@ void multiply(Stage& stage, Columns x, Columns by, Gate gate) {
 }
 
 void scale_by_position(Stage& stage, Columns x, float beta, int period) {
-  require(period > 0, "a period must be positive");
   stage.add_row_op({x}, [=, &set = stage.kernels.set](const Rows& rows, int r) {
     const float scale = 1 + beta * float(logarithm(1 + rows.positions[r] / period));
     set.add(x.row(r), x.row(r), x.width, scale, false);
   });
 }
 
-void hidden_states(Stage& stage, BufferPtr x) {
-  require(!stage.hidden_size || stage.hidden_size == x->width, "hidden states differ in size");
-  stage.hidden_size = x->width;
-  stage.add_row_op({x}, [x, layer = stage.num_hidden_states++](const Rows& rows, int r) {
+void hidden_states(Stage& stage, BufferPtr x, int layer) {
+  stage.add_row_op({x}, [=](const Rows& rows, int r) {
     const Span& span = *rows.span_of[r];
     for (size_t i = 0; i < span.hidden_layers.size(); i++) {
       const size_t row = i * span.token_ids.size() + rows.positions[r] - span.start;

@@ -22,10 +22,7 @@ struct Values : std::vector<float> {
 // Some neighbouring columns of a buffer, or all of them.
 struct Columns {
   Columns(BufferPtr whole) : buffer(whole), start(0), width(whole->width) {}
-  Columns(const Columns& within, int first, int count)
-      : buffer(within.buffer), start(within.start + first), width(count) {
-    require(first >= 0 && count > 0 && count <= within.width - first, "no such columns");
-  }
+  Columns(BufferPtr within, int first, int count) : buffer(within), start(first), width(count) {}
   float* row(size_t index) const { return buffer->row(index) + start; }
 
   BufferPtr buffer;
@@ -76,21 +73,12 @@ class Stage {
     return *static_cast<T*>(held.get());
   }
 
-  // Checks every id and length, and touches nothing.
-  Rows lay_out(const std::vector<Span>& spans) const;
-  void run(const Rows& rows);
+  void run(const std::vector<Span>& spans);
 
   Kernels& kernels;
   Cache& cache;
-  // What the operations ask of a span.
-  int num_token_ids = kMaxSize, num_positions = kMaxSize, window = 0;
-  int num_hidden_states = 0, hidden_size = 0;
-  bool reads_source = false, recurrent = false;
-  Work work;
 
  private:
-  void check(const Span& span) const;
-
   std::vector<Op> ops_;
   std::shared_ptr<std::vector<RowOp>> open_loop_;  // null unless the last operation is a row's
   std::vector<MatrixPtr> matrices_;                // of the matmuls, in order

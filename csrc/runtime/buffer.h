@@ -10,9 +10,7 @@ namespace tt {
 // Nothing writes past a row's width, so its padding stays zero and a matmul may read whole groups.
 // The extra cache line keeps the rows of a tile out of one another's cache sets.
 struct Buffer {
-  explicit Buffer(int columns)
-      : width(checked_size(columns, "a buffer's width is out of range")),
-        stride(round_up(width, kGroup) + 16) {}
+  explicit Buffer(int columns) : width(columns), stride(round_up(width, kGroup) + 16) {}
 
   void reserve(int rows) { storage.reserve(rows * stride); }
   float* row(size_t index) const { return storage.data() + index * stride; }

@@ -9,7 +9,7 @@
 #include "isa/matmul_set.h"
 #include "runtime/buffer.h"
 #include "runtime/kernels.h"
-#include "runtime/work.h"
+#include "weights/product_counts.h"
 
 namespace tt {
 

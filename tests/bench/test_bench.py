@@ -18,6 +18,8 @@ from truetoken.bench.targets import Target
 from truetoken.bench.workloads import WORKLOADS
 from truetoken.checkpoints.opening import open_checkpoint
 from truetoken.config import EngineConfig
+from truetoken.kernels.analysis import row_work
+from truetoken.kernels.cpu import CpuDevice
 from truetoken.kernels.program import Program
 from truetoken.kernels.selection import open_kernels
 from truetoken.kernels.weights import Weight
@@ -100,10 +102,10 @@ def test_the_peak_is_that_of_the_instructions_that_the_weights_take():
     floats = np.zeros((8, 32), np.float32)
 
     def kinds(parts, arithmetic):
-        program = Program(open_kernels(1), arithmetic)
+        program = Program(CpuDevice(open_kernels(1)), arithmetic)
         x, out = program.buffer(32), program.buffer(8 * len(parts))
         program.decoder.matmul(out, x, program.matrix(*parts))
-        return {kind: n for kind, n in enumerate(program.native.decoder.work.products) if n}
+        return row_work(program).products
 
     assert kinds([q8_0], "bfloat16") == kinds([floats], "float32")
     assert list(kinds([q8_0, floats], "int8").values()) == [8 * 32, 8 * 32]

@@ -11,11 +11,12 @@ from support.driving import generating, open_engine, run
 from support.gguf_files import Type, llama_parts, random_blocks, write, write_llama
 
 from truetoken import machine
-from truetoken.backends import native, weight_memory
+from truetoken.backends import native
 from truetoken.batch import ModelShape
 from truetoken.config import EngineConfig
 from truetoken.engine.cache.sizing import Demand, size_cache
 from truetoken.errors import LoadError
+from truetoken.kernels import cpu
 from truetoken.loading import load_engines
 
 MIB, GIB = 1 << 20, 1 << 30
@@ -112,10 +113,10 @@ def test_weights_are_refused_if_they_would_not_fit_and_only_then(
     path = wide_llama(tmp_path, Type[kind])
     with open_engine(path, threads=1, **config) as engine:
         taken = engine.pool.backend.weight_bytes
-    monkeypatch.setattr(weight_memory, "available_memory", lambda: int(1.05 * taken))
+    monkeypatch.setattr(cpu, "available_memory", lambda: int(1.05 * taken))
     with open_engine(path, threads=1, **config):
         pass
-    monkeypatch.setattr(weight_memory, "available_memory", lambda: int(0.95 * taken))
+    monkeypatch.setattr(cpu, "available_memory", lambda: int(0.95 * taken))
     figures = r"too little memory .* weights need about [\d.]+ .iB, and [\d.]+ .iB are available"
     with pytest.raises(LoadError, match=figures) as caught, open_engine(path, threads=1, **config):
         pass

@@ -8,6 +8,7 @@ from support.driving import INSTRUCTION_SETS
 
 from truetoken.batch import NO_BLOCK, Batch, CacheStore, Copy, Span
 from truetoken.kernels._native import Kernels
+from truetoken.kernels.cpu import CpuDevice
 from truetoken.kernels.program import ExpertRouter, Program, split_columns
 
 NUM_PAGES = 8
@@ -32,16 +33,15 @@ class Layer:
     """Token i stands for row i of each input. `record` turns their buffers into the output."""
 
     def __init__(self, record, inputs, width, isa="portable", threads=1):
-        self.width, program = width, Program(Kernels(isa, threads, True), "float32")
+        self.width, program = width, Program(CpuDevice(Kernels(isa, threads, True)), "float32")
         buffers = [program.buffer(x.shape[1]) for x in inputs]
         for buffer, x in zip(buffers, inputs, strict=True):
             program.decoder.embed(buffer, program.matrix(x))
         record(program, out := program.buffer(width), *buffers)
         program.decoder.hidden_states(out)
         program.output(out, program.matrix(normal(1, width)))
-        self.program = program.native
-        for store in CacheStore:
-            self.program.allocate(store, NUM_PAGES)
+        self.program = program.build()
+        self.program.allocate([NUM_PAGES] * len(CacheStore), max_rows=len(inputs[0]))
 
     def span(self, start, end, blocks=BLOCKS, **fields):
         out = np.empty((1, end - start, self.width), np.float32)

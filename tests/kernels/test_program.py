@@ -200,10 +200,12 @@ def test_a_batch_out_of_bounds_is_refused(batch):
 
 
 def test_a_set_that_computes_wrongly_is_passed_over(monkeypatch, caplog):
-    trial = selection._trial
+    trial = selection.run_trial
     monkeypatch.setenv("TRUETOKEN_ISA", "wide")
     assert selection.open_kernels(1).name == "wide"
-    monkeypatch.setattr(selection, "_trial", lambda k, a: trial(k, a) + (k.name == "wide") * 1e-9)
+    monkeypatch.setattr(
+        selection, "run_trial", lambda d, *rest: trial(d, *rest) + (d.kernels.name == "wide") * 1e-9
+    )
     assert selection.open_kernels(1).name == "portable"
     assert "wide kernels differ" in caplog.text
 

@@ -13,6 +13,7 @@ from truetoken.checkpoints.opening import open_checkpoint
 from truetoken.checkpoints.tensors import StoredTensor
 from truetoken.errors import LoadError
 from truetoken.kernels import _native
+from truetoken.kernels.cpu import CpuDevice
 from truetoken.kernels.program import Program
 from truetoken.models.native import record
 from truetoken.types import Logprobs, Stopping
@@ -25,7 +26,9 @@ ORIGINAL = "original_max_position_embeddings"
 
 def load(folder):
     return record(
-        open_checkpoint(str(folder), None), _native.Kernels("portable", 1, False), "float32"
+        open_checkpoint(str(folder), None),
+        CpuDevice(_native.Kernels("portable", 1, False)),
+        "float32",
     )
 
 
@@ -164,7 +167,7 @@ def test_no_matrix_stays_in_memory_beside_its_packed_copy(tmp_path, model_type, 
     monkeypatch.setattr(StoredTensor, "bytes", spy)
     gc.disable()  # they must go without waiting for a collection
     try:
-        model = record(checkpoint, _native.Kernels("portable", 1, False), "float32")
+        model = record(checkpoint, CpuDevice(_native.Kernels("portable", 1, False)), "float32")
         assert model.program and matrices
         assert all(matrix() is None for matrix in matrices)
     finally:

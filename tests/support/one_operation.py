@@ -5,6 +5,7 @@ from support.driving import INSTRUCTION_SETS
 
 from truetoken.batch import Batch, CacheStore, LogitsQuery, Span
 from truetoken.kernels._native import Kernels
+from truetoken.kernels.cpu import CpuDevice
 from truetoken.kernels.program import Program
 
 
@@ -19,14 +20,14 @@ def log_softmax(x):
 
 def build(kernels, x, width, record, arithmetic="float32"):
     """A program whose token i is row i of `x`, and whose logits are the result of `record`."""
-    program = Program(kernels, arithmetic)
+    program = Program(CpuDevice(kernels), arithmetic)
     rows, out = program.buffer(x.shape[1]), program.buffer(width)
     program.decoder.embed(rows, program.matrix(x, exact=True))
     record(program, rows, out)
     program.output(out, program.matrix(np.eye(width, dtype=np.float32), exact=True))
-    for store in (CacheStore.BLOCKS, CacheStore.WINDOW_BLOCKS):
-        program.native.allocate(store, len(x) // 16 + 1)
-    return program.native
+    executor = program.build()
+    executor.allocate([len(x) // 16 + 1] * len(CacheStore), max_rows=len(x))
+    return executor
 
 
 def evaluate(x, width, record, chunks, sets=INSTRUCTION_SETS, packs_weights=True, **options):
@@ -42,9 +43,9 @@ def evaluate(x, width, record, chunks, sets=INSTRUCTION_SETS, packs_weights=True
             tokens = list(range(start, min(start + chunk, len(x))))
             program.run(Batch(spans=[Span(0, tokens, start, blocks, window_blocks=blocks)]))
         slots = [blocks[p // 16] * 16 + p % 16 for p in range(len(x))]
-        raw = program.run(Batch(queries=[LogitsQuery(slot, 0, width) for slot in slots]))
+        read = program.run(Batch(queries=[LogitsQuery(slot, 0, width) for slot in slots]))
         rounding = name if kernels.bf16_dot and options.get("arithmetic") == "bfloat16" else "any"
-        result = [[logprob for _, logprob, _ in sorted(row[3])] for row in raw]
+        result = [[logprob for _, logprob, _ in sorted(row.score.top)] for row in read]
         assert results.setdefault(rounding, result) == result
     return np.array(list(results.values()))
 

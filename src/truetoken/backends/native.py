@@ -8,40 +8,38 @@ from truetoken.checkpoints.adapter import PeftAdapter
 from truetoken.checkpoints.adapter_checkpoint import AdapterCheckpoint
 from truetoken.checkpoints.checkpoint import Checkpoint
 from truetoken.config import LoraDtype
-from truetoken.kernels._native import Kernels
-from truetoken.kernels.logits import typed_results
-from truetoken.kernels.program import Arithmetic
-from truetoken.machine import available_memory
-from truetoken.models.adapters import pack_adapter
+from truetoken.kernels.analysis import row_work, widest_window
+from truetoken.kernels.program import Arithmetic, Device
+from truetoken.models.adapters import lora_updates
 from truetoken.models.native import check_supported, record
 
 
 class NativeBackend:
     name = "native"
 
-    def __init__(self, checkpoint: Checkpoint, kernels: Kernels, arithmetic: Arithmetic) -> None:
+    def __init__(self, checkpoint: Checkpoint, device: Device, arithmetic: Arithmetic) -> None:
         check_supported(checkpoint)  # before any weights are fetched
-        check_weights_fit(checkpoint, kernels, arithmetic)
-        model = record(checkpoint, kernels, arithmetic)
-        self.program = model.program.native
-        self.weight_bytes = model.program.weight_bytes
-        self._recorded, self._config = model.program, checkpoint.config
+        check_weights_fit(checkpoint, device, arithmetic)
+        model = record(checkpoint, device, arithmetic)
+        self.program, self._executor = model.program, model.executor
+        self.weight_bytes = self.program.weight_bytes
+        self._config = checkpoint.config
         self._own_adapter = None
         if isinstance(checkpoint, AdapterCheckpoint):
             self._own_adapter = self.pack_adapter(checkpoint.adapter, "auto")
         # Each further row brings experts of its own to read.
-        weight_bytes = self.program.bytes_per_step
-        experts = self.program.decoder.work.expert_bytes / weight_bytes
+        work, page_bytes = row_work(self.program), self._executor.page_bytes
+        experts = work.expert_bytes / work.weight_bytes
         self.shape = ModelShape(
             vocab_size=model.vocab_size,
             max_context=model.max_context,
             default_context=model.default_context,
             hidden_size=model.hidden_size,
             num_layers=self.program.decoder.num_hidden_states - 1,
-            block_bytes=self.program.page_bytes(CacheStore.BLOCKS),
-            window_block_bytes=self.program.page_bytes(CacheStore.WINDOW_BLOCKS),
-            state_bytes=self.program.page_bytes(CacheStore.STATES),
-            window=self.program.decoder.window,
+            block_bytes=page_bytes[CacheStore.BLOCKS],
+            window_block_bytes=page_bytes[CacheStore.WINDOW_BLOCKS],
+            state_bytes=page_bytes[CacheStore.STATES],
+            window=widest_window(self.program.decoder),
             decoder_start_id=model.decoder_start_id,
             paged=model.encoder is None,
             is_encoder=model.encoder is not None,
@@ -49,9 +47,9 @@ class NativeBackend:
             fills_masks=model.encoder is not None and model.encoder.fills_masks,
             pooler=model.pooler,
             batch_invariant=True,
-            step_cost=StepCost(weight_bytes, 4, max(0.06, experts), row=max(0.19, experts)),
+            step_cost=StepCost(work.weight_bytes, 4, max(0.06, experts), row=max(0.19, experts)),
         )
-        own_rounding = arithmetic == "bfloat16" and kernels.bf16_dot
+        own_rounding = arithmetic == "bfloat16" and device.bf16_dot
         self.fingerprint = f"native-{arithmetic}" + ("-dot" if own_rounding else "")
         if model.pooler:
             self.fingerprint += f"-{model.pooler.identity}"
@@ -59,14 +57,13 @@ class NativeBackend:
 
     def pack_adapter(self, adapter: PeftAdapter, dtype: LoraDtype) -> object:
         """Packs an adapter's weights for `Span.adapter`."""
-        return pack_adapter(adapter, self._recorded, self._config, dtype)
+        return self._executor.pack_adapter(lora_updates(adapter, self.program, self._config, dtype))
 
     def free_memory(self) -> int:
-        return available_memory()
+        return self.program.device.free_memory()
 
     def allocate(self, num_pages: Sequence[int], *, max_rows: int) -> None:
-        for store in CacheStore:
-            self.program.allocate(store, num_pages[store])
+        self._executor.allocate(num_pages, max_rows=max_rows)
 
     def run(self, batch: Batch) -> list[LogitsResult]:
         if self._own_adapter:
@@ -74,10 +71,10 @@ class NativeBackend:
                 spans[:] = [span._replace(adapter=self._own_adapter) for span in spans]
         if self._second_text_offset:
             batch.spans[:] = map(self._with_token_types, batch.spans)
-        return typed_results(batch.queries, self.program.run(batch))
+        return self._executor.run(batch)
 
     def discard(self, store: CacheStore, pages: Sequence[int]) -> None:
-        self.program.discard(store, pages)
+        self._executor.discard(store, pages)
 
     def forget(self, sequence: int) -> None:
         """Does nothing, since all state is in the cache's stores."""

@@ -14,6 +14,7 @@ from truetoken.checkpoints.opening import open_checkpoint
 from truetoken.config import EngineConfig
 from truetoken.errors import LoadError, MissingExtraError, UnsupportedModelError, plain, setting
 from truetoken.kernels._native import Kernels
+from truetoken.kernels.cpu import CpuDevice
 from truetoken.models.jobs import check_job, native_only_job
 from truetoken.models.native import check_supported
 from truetoken.text.tokenizer import Tokenizer
@@ -83,7 +84,7 @@ def open_draft(
     checkpoint = open_checkpoint(config.draft_model, None, config.download_dir)
     check_job(checkpoint)
     own = checkpoint.read_tokenizer()
-    draft = NativeBackend(checkpoint, kernels, config.arithmetic)
+    draft = NativeBackend(checkpoint, CpuDevice(kernels), config.arithmetic)
     if draft.shape.decoder_start_id is not None or not draft.shape.generates:
         raise LoadError(f"the draft model {checkpoint.name} is not decoder-only")
     if own.backend.get_vocab() != tokenizer.backend.get_vocab():
@@ -92,7 +93,7 @@ def open_draft(
 
 
 def _open_native(checkpoint: Checkpoint, kernels: Kernels, config: EngineConfig) -> LoadedBackend:
-    backend = NativeBackend(checkpoint, kernels, config.arithmetic)
+    backend = NativeBackend(checkpoint, CpuDevice(kernels), config.arithmetic)
     if config.quantization and config.dtype == "bfloat16":
         logger.warning("--dtype sets the matmuls' arithmetic, and --quantization replaces it")
     if config.arithmetic == "int8":

@@ -9,9 +9,9 @@ from truetoken.checkpoints.gguf.tensor_types import GgufTensor
 from truetoken.checkpoints.tensors import StoredTensor, Tensor
 from truetoken.config import Arithmetic
 from truetoken.errors import LoadError, setting
-from truetoken.kernels._native import Kernels
-from truetoken.kernels.weights import SCALAR_ENCODINGS, pack_matrix
-from truetoken.machine import available_memory, available_text, size_text
+from truetoken.kernels.program import Device
+from truetoken.kernels.weights import SCALAR_ENCODINGS, flat_floats
+from truetoken.machine import available_text, size_text
 from truetoken.models.jobs import NOT_TEXT
 
 _SAMPLE_ROWS = 64  # whole panels, on every instruction set
@@ -19,13 +19,13 @@ _NUM_SAMPLES = 3
 _OUTPUT = re.compile(r"(.*\.)?lm_head\.weight")
 
 
-def check_weights_fit(checkpoint: Checkpoint, kernels: Kernels, arithmetic: Arithmetic) -> None:
+def check_weights_fit(checkpoint: Checkpoint, device: Device, arithmetic: Arithmetic) -> None:
     """Raises LoadError if the weights would not fit, with the figures and any flag that helps."""
-    needed, available = loading_bytes(checkpoint, kernels, arithmetic), available_memory()
+    needed, available = loading_bytes(checkpoint, device, arithmetic), device.free_memory()
     if needed <= available:
         return
     advice = "choose a smaller model, or a GGUF file with fewer bits"
-    if (rounded := loading_bytes(checkpoint, kernels, "w8a16")) <= available:
+    if (rounded := loading_bytes(checkpoint, device, "w8a16")) <= available:
         advice = f"with {setting('quantization', 'int8')} they would need {size_text(rounded)}"
     raise LoadError(
         f"too little memory for {checkpoint.name}: its weights need about {size_text(needed)}, "
@@ -33,7 +33,7 @@ def check_weights_fit(checkpoint: Checkpoint, kernels: Kernels, arithmetic: Arit
     )
 
 
-def loading_bytes(checkpoint: Checkpoint, kernels: Kernels, arithmetic: Arithmetic) -> int:
+def loading_bytes(checkpoint: Checkpoint, device: Device, arithmetic: Arithmetic) -> int:
     """The most memory that the weights take, at the end of loading or while the largest is packed.
 
     How small a type packs depends on the arithmetic and on its values, so samples are packed.
@@ -45,13 +45,13 @@ def loading_bytes(checkpoint: Checkpoint, kernels: Kernels, arithmetic: Arithmet
             by_encoding[tensor.encoding].append(tensor)
     total = peak = 0.0
     for tensors in by_encoding.values():
-        ratio = _packed_ratio(tensors, kernels, arithmetic)
+        ratio = _packed_ratio(tensors, device, arithmetic)
         total += ratio * sum(tensor.num_bytes for tensor in tensors)
         peak = max(peak, (1 + ratio) * max(tensor.num_bytes for tensor in tensors))
     return int(max(total, peak))
 
 
-def _packed_ratio(tensors: list[StoredTensor], kernels: Kernels, arithmetic: Arithmetic) -> float:
+def _packed_ratio(tensors: list[StoredTensor], device: Device, arithmetic: Arithmetic) -> float:
     """The bytes in memory for each byte in the file, for tensors of one type."""
     matrices = [
         tensor
@@ -66,5 +66,6 @@ def _packed_ratio(tensors: list[StoredTensor], kernels: Kernels, arithmetic: Ari
         matrix: Tensor = tensor.item(0) if len(tensor.shape) == 3 else tensor
         sample = matrix.rows(0, _SAMPLE_ROWS)
         stored = tensor.num_bytes * math.prod(sample.shape) / math.prod(tensor.shape)
-        ratios.append(pack_matrix(kernels, [sample.view()], arithmetic).num_bytes / stored)
+        packed = device.pack([sample.view()], arithmetic, flat_floats(None), gated=False)
+        ratios.append(packed.num_bytes / stored)
     return min(ratios, default=1.0)

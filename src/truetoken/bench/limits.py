@@ -10,6 +10,8 @@ from truetoken.checkpoints.checkpoint import Checkpoint
 from truetoken.config import EngineConfig
 from truetoken.errors import UnsupportedModelError
 from truetoken.kernels._native import Arithmetic, Kernels
+from truetoken.kernels.analysis import row_work
+from truetoken.kernels.cpu import CpuDevice
 from truetoken.kernels.selection import open_kernels
 from truetoken.machine import available_memory, usable_cores
 
@@ -73,19 +75,18 @@ class Probe:
     """Times the machine at one model's kind of work. It keeps the counts, and not the weights."""
 
     def __init__(self, backend: NativeBackend, kernels: Kernels, arithmetic: Arithmetic) -> None:
-        program, shape = backend.program, backend.shape
-        work = program.decoder.work
+        work, shape = row_work(backend.program), backend.shape
         self._kernels, self._attention_input = kernels, kernels.attention_input(arithmetic)
-        self._products = {kind: count for kind, count in enumerate(work.products) if count}
+        self._products = work.products
         self.counts = MachineLimits(
             kernels=kernels.name,
             threads=kernels.num_threads,
-            weight_bytes=program.bytes_per_step,
+            weight_bytes=work.weight_bytes,
             expert_bytes=work.expert_bytes,
             all_expert_bytes=work.all_expert_bytes,
             state_bytes=shape.state_bytes,
-            products_per_token=sum(work.products),
-            products_per_output=program.products_per_output,
+            products_per_token=work.products.total(),
+            products_per_output=work.products_per_output,
             cache_bytes_per_token=shape.block_bytes // BLOCK_SIZE,
             products_per_key=work.products_per_key,
             window_bytes_per_token=shape.window_block_bytes // BLOCK_SIZE,
@@ -114,7 +115,7 @@ def open_probe(checkpoint: Checkpoint, config: EngineConfig) -> Probe | None:
     threads = config.threads or usable_cores()
     kernels = open_kernels(threads, config.arithmetic, packs_weights=config.weight_packing)
     try:
-        backend = NativeBackend(checkpoint, kernels, config.arithmetic)
+        backend = NativeBackend(checkpoint, CpuDevice(kernels), config.arithmetic)
     except UnsupportedModelError:
         return None
     if backend.shape.decoder_start_id is not None:

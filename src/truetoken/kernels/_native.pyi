@@ -32,13 +32,9 @@ class Kernels:
     def measure_bandwidth(self, num_bytes: int, /) -> float: ...
 
 Arithmetic = Enum("Arithmetic", "float32 bfloat16 int8 w8a16 w8a8")
-Activation = Enum("Activation", "none relu silu gelu gelu_tanh clamped_swiglu")
-Keys = Enum("Keys", "causal all source")
-
-Gate = Enum("Gate", "none sigmoid silu")
-
-class Buffer:
-    width: int
+ActivationKind = Enum("ActivationKind", "none relu silu gelu gelu_tanh clamped_swiglu")
+KeysKind = Enum("KeysKind", "causal all source")
+GateKind = Enum("GateKind", "none sigmoid silu")
 
 class Matrix:
     def __init__(
@@ -52,112 +48,46 @@ class Matrix:
     ) -> None: ...
     inputs: int
     outputs: int
+    gated: bool
     num_bytes: int
+    products: list[int]
     def read_rows(self, to: _Floats, /) -> None: ...
 
 # An encoding, [strips, inputs, 16] weights, the number of outputs, a bias and a scale.
 _Strips = tuple[str, NDArray[Any], int, _Floats, float]
 
 class Adapter:
-    def add(self, matrix: Matrix, a: _Strips, b: Sequence[_Strips], /) -> None: ...
+    def add(self, matrix: object, a: _Strips, b: Sequence[_Strips], /) -> None: ...
 
 class Columns:
-    def __init__(self, within: _Columns, start: int, width: int, /) -> None: ...
-    width: int
+    def __init__(self, buffer: object, start: int, width: int, /) -> None: ...
 
-_Columns = Buffer | Columns
-
-class KvLayer: ...
-
-class Router:
+class SpanLimits:
     def __init__(
-        self, top_k: int, sigmoid: bool, normalize: bool, bias: _Floats, scales: _Floats, /
+        self,
+        num_token_ids: int,
+        num_positions: int,
+        window: int,
+        num_hidden_states: int,
+        hidden_size: int,
+        reads_source: bool,
+        recurrent: bool,
     ) -> None: ...
 
-class Work:
-    """Of one row, as csrc/runtime/work.h describes it."""
-
-    products: list[int]  # by the kind of input
-    expert_bytes: int
-    all_expert_bytes: int
-    products_per_key: int
-    products_per_window_key: int
-
-class Stage:
-    window: int  # the widest of the layers that use window blocks
-    num_hidden_states: int
-    work: Work
-    def embed(self, out: Buffer, table: Matrix, scale: float, by_position: bool, /) -> None: ...
-    def rotary_angles(self, out: Buffer, inv_freq: _Floats, scale: float, /) -> None: ...
-    def rotate(self, heads: _Columns, angles: Buffer, head_size: int, /) -> None: ...
-    def hidden_states(self, x: Buffer, /) -> None: ...
-    def norm(
-        self,
-        out: _Columns,
-        x: _Columns,
-        weight: _Floats,
-        bias: _Floats,
-        eps: float,
-        center: bool,
-        accumulate: bool,
-        /,
+class BatchLimits:
+    def __init__(
+        self, encoder: SpanLimits, decoder: SpanLimits, vocab_size: int, num_pages: list[int], /
     ) -> None: ...
-    def matmul(
-        self, out: Buffer, x: Buffer, matrix: Matrix, activation: Activation, accumulate: bool, /
-    ) -> None: ...
-    def store_kv(self, layer: KvLayer, keys: _Columns, values: _Columns, /) -> None: ...
-    def attend(
-        self,
-        out: Buffer,
-        x: _Columns,
-        layer: KvLayer,
-        scale: float,
-        keys: Keys,
-        bias: _Floats,
-        sinks: _Floats,
-        /,
-    ) -> None: ...
-    def add(self, out: _Columns, x: _Columns, scale: float, accumulate: bool, /) -> None: ...
-    def multiply(self, x: _Columns, by: _Columns, gate: Gate, /) -> None: ...
-    def scale_by_position(self, x: _Columns, beta: float, period: int, /) -> None: ...
-    def convolve(
-        self, out: _Columns, x: _Columns, taps: _Floats, bias: _Floats, activation: Activation, /
-    ) -> None: ...
-    def delta_rule(
-        self,
-        out: Buffer,
-        qkv: Buffer,
-        gates: _Columns,
-        rates: _Floats,
-        bias: _Floats,
-        num_key_heads: int,
-        tiled_heads: bool,
-        /,
-    ) -> None: ...
-    def experts(
-        self,
-        out: Buffer,
-        x: Buffer,
-        scores: Buffer,
-        router: Router,
-        up: Sequence[Matrix],
-        down: Sequence[Matrix],
-        activation: Activation,
-        limit: float,
-        accumulate: bool,
-        /,
-    ) -> None: ...
+    def check(self, batch: Batch, /) -> None: ...
 
 class Program:
     def __init__(self, kernels: Kernels, arithmetic: Arithmetic, /) -> None: ...
-    encoder: Stage
-    decoder: Stage
-    bytes_per_step: int  # of weights, read to generate one token
-    products_per_output: int  # multiply-adds for one row of logits
-    def buffer(self, width: int, /) -> Buffer: ...
-    def output(self, hidden: Buffer, matrix: Matrix, scale: float, softcap: float, /) -> None: ...
-    def kv_layer(self, num_heads: int, head_size: int, window: int, /) -> KvLayer: ...
+    encoder: object  # with a method for each kind of operation
+    decoder: object
+    def buffer(self, width: int, /) -> object: ...
+    def output(self, *fields: object) -> None: ...
+    def kv_layer(self, num_heads: int, head_size: int, window: int, /) -> object: ...
     def page_bytes(self, store: int, /) -> int: ...
     def allocate(self, store: int, num_pages: int, /) -> None: ...
     def discard(self, store: int, pages: Sequence[int], /) -> None: ...
-    def run(self, batch: Batch, /) -> list[RawLogitsResult]: ...
+    def run(self, batch: Batch, limits: BatchLimits, /) -> list[RawLogitsResult]: ...

@@ -1,17 +1,20 @@
-"""A forward pass, recorded once as a list of operations that C++ then runs for every batch."""
+"""Records a forward pass once, as lists of operations that a device then runs for every batch."""
 
-from collections.abc import Sequence
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import accumulate
-from typing import Literal
+from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from truetoken.batch import Batch, CacheStore, LogitsResult
 from truetoken.config import Arithmetic
-from truetoken.kernels import _native
-from truetoken.kernels._native import Buffer, KvLayer, Matrix
-from truetoken.kernels.weights import Floats, Weight, flat_floats, pack_matrix
+from truetoken.kernels import operations as ops
+from truetoken.kernels._native import ActivationKind, GateKind, KeysKind
+from truetoken.kernels.operations import Buffer, Columns, KvLayer, Matrix, split_columns
+from truetoken.kernels.weights import Floats, Weight, as_weight, flat_floats
 
 __all__ = [
     "Activation",
@@ -23,17 +26,57 @@ __all__ = [
     "Matrix",
     "Program",
     "Stage",
+    "split_columns",
 ]
 
 Activation = Literal["none", "relu", "silu", "gelu", "gelu_tanh", "clamped_swiglu"]
 Keys = Literal["causal", "all", "source"]
-Columns = Buffer | _native.Columns  # a whole buffer, or a part that `split` gave
 
 
-def split_columns(x: Columns, *widths: int) -> list[Columns]:
-    """Neighbouring parts of `x`, from its first column."""
-    ends = zip(accumulate(widths), widths, strict=True)
-    return [_native.Columns(x, end - width, width) for end, width in ends]
+class LoraPart(NamedTuple):
+    """One module's share of a LoRA update: (x @ a.T @ b.T + bias) * scale. Its rank may be 0."""
+
+    b: Weight  # [outputs, rank]
+    bias: Floats  # empty for none
+    scale: float
+
+
+class LoraUpdate(NamedTuple):
+    """What an adapter adds to one matrix, whose rows are those of the parts in turn."""
+
+    a: Weight  # [all the parts' ranks, inputs]
+    parts: Sequence[LoraPart]
+
+
+class ProgramExecutor(Protocol):
+    """A program that a device has built, with its cache. The methods are those of `Backend`."""
+
+    @property
+    def page_bytes(self) -> tuple[int, ...]: ...
+    def allocate(self, num_pages: Sequence[int], *, max_rows: int) -> None: ...
+    def run(self, batch: Batch) -> list[LogitsResult]: ...
+    def discard(self, store: CacheStore, pages: Sequence[int]) -> None: ...
+    def pack_adapter(self, updates: Mapping[Matrix, LoraUpdate]) -> object: ...
+
+
+class Device(Protocol):
+    """Where the native kernels run: the CPU, or a GPU."""
+
+    @property
+    def description(self) -> str: ...
+
+    @property
+    def bf16_dot(self) -> bool:
+        """Whether bfloat16 arithmetic uses the hardware's dot product, which has its own bits."""
+
+    def free_memory(self) -> int: ...
+
+    def pack(
+        self, parts: Sequence[Weight], arithmetic: Arithmetic, bias: Floats, gated: bool
+    ) -> Matrix:
+        """Copies [outputs, inputs] parts to the device. Raises MemoryError or ValueError."""
+
+    def build(self, program: Program) -> ProgramExecutor: ...
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,28 +93,36 @@ class ExpertRouter:
 class Stage:
     """Operations on one kind of row: a batch's spans, or its sources. A buffer is [rows, width]."""
 
-    def __init__(self, native: _native.Stage) -> None:
-        self._native = native
+    def __init__(self) -> None:
+        self.operations: list[ops.Operation] = []
+        self.num_hidden_states = 0
+        self.hidden_size = 0
+
+    def _record(self, operation: ops.Operation) -> None:
+        self.operations.append(operation)
 
     def embed(self, out: Buffer, table: Matrix, *, scale: float = 1.0) -> None:
         """out = table[token] * scale"""
-        self._native.embed(out, table, scale, False)
+        self._record(ops.Embed(out, table, scale, False))
 
     def add_positions(self, out: Buffer, table: Matrix) -> None:
         """out += table[position]"""
-        self._native.embed(out, table, 1.0, True)
+        self._record(ops.Embed(out, table, 1.0, True))
 
     def rotary_angles(self, out: Buffer, inv_freq: Weight | Floats, *, scale: float = 1.0) -> None:
         """out = [cos | sin](position * inv_freq) * scale, twice as wide as `inv_freq`."""
-        self._native.rotary_angles(out, flat_floats(inv_freq), scale)
+        self._record(ops.RotaryAngles(out, flat_floats(inv_freq), scale))
 
     def rotate(self, heads: Columns, angles: Buffer, *, head_size: int) -> None:
         """Rotates as much of each head as `angles` is wide, pairing the two halves of that."""
-        self._native.rotate(heads, angles, head_size)
+        self._record(ops.Rotate(heads, angles, head_size))
 
     def hidden_states(self, x: Buffer) -> None:
         """Offers `x` to the spans that ask for it. The first call is their layer 0."""
-        self._native.hidden_states(x)
+        if self.hidden_size not in (0, x.width):
+            raise ValueError("hidden states differ in size")
+        self._record(ops.HiddenStates(x, self.num_hidden_states))
+        self.num_hidden_states, self.hidden_size = self.num_hidden_states + 1, x.width
 
     def norm(
         self,
@@ -85,7 +136,8 @@ class Stage:
         accumulate: bool = False,
     ) -> None:
         """An RMS norm, or with `center` a layer norm, of each `len(weight)` columns."""
-        self._native.norm(out, x, flat_floats(weight), flat_floats(bias), eps, center, accumulate)
+        values = flat_floats(weight), flat_floats(bias)
+        self._record(ops.Norm(out, x, *values, eps, center, accumulate))
 
     def matmul(
         self,
@@ -97,28 +149,28 @@ class Stage:
         accumulate: bool = False,
     ) -> None:
         """out = activation(x @ matrix.T + bias), times the `up` half if the matrix is gated."""
-        self._native.matmul(out, x, matrix, _native.Activation[activation], accumulate)
+        self._record(ops.Matmul(out, x, matrix, ActivationKind[activation], accumulate))
 
     def add(self, out: Columns, x: Columns, *, scale: float = 1.0) -> None:
         """out += x * scale"""
-        self._native.add(out, x, scale, True)
+        self._record(ops.Add(out, x, scale, True))
 
     def scale(self, x: Columns, by: float) -> None:
-        self._native.add(x, x, by, False)
+        self._record(ops.Add(x, x, by, False))
 
     def scale_by_position(self, x: Columns, beta: float, period: int) -> None:
         """x *= 1 + beta * log(1 + position // period)"""
-        self._native.scale_by_position(x, beta, period)
+        self._record(ops.ScaleByPosition(x, beta, period))
 
     def multiply(
         self, x: Columns, by: Columns, *, activation: Literal["none", "sigmoid", "silu"] = "none"
     ) -> None:
         """by = activation(by), then x *= by. A narrower `by` has one number for each head."""
-        self._native.multiply(x, by, _native.Gate[activation])
+        self._record(ops.Multiply(x, by, GateKind[activation]))
 
     def store_kv(self, layer: KvLayer, keys: Columns, values: Columns) -> None:
         """Moves each row's keys and values to the cache, and leaves those columns undefined."""
-        self._native.store_kv(layer, keys, values)
+        self._record(ops.StoreKv(layer, keys, values))
 
     def attend(
         self,
@@ -139,7 +191,7 @@ class Stage:
         score for each head that joins its softmax and has no value.
         """
         extras = flat_floats(relative_bias), flat_floats(sinks)
-        self._native.attend(out, queries, layer, scale, _native.Keys[keys], *extras)
+        self._record(ops.Attend(out, queries, layer, scale, KeysKind[keys], *extras))
 
     def convolve(
         self,
@@ -154,9 +206,8 @@ class Stage:
 
         `taps` is [width, num_taps], and the last tap weighs the row itself.
         """
-        self._native.convolve(
-            out, x, flat_floats(taps.T), flat_floats(bias), _native.Activation[activation]
-        )
+        values = flat_floats(taps.T), flat_floats(bias)
+        self._record(ops.Convolve(out, x, *values, ActivationKind[activation]))
 
     def delta_rule(
         self,
@@ -177,9 +228,8 @@ class Stage:
             out = query @ S
         Neighbouring value heads share a key head, or with `tiled_heads` they take turns.
         """
-        self._native.delta_rule(
-            out, qkv, gates, flat_floats(rates), flat_floats(bias), num_key_heads, tiled_heads
-        )
+        values = flat_floats(rates), flat_floats(bias)
+        self._record(ops.DeltaRule(out, qkv, gates, *values, num_key_heads, tiled_heads))
 
     def experts(
         self,
@@ -196,11 +246,13 @@ class Stage:
 
         `scores` is left undefined. `limit` is that of clamped_swiglu.
         """
+        choice = router.top_k, router.sigmoid, router.normalize
         values = flat_floats(router.bias), flat_floats(router.scales)
-        native = _native.Router(router.top_k, router.sigmoid, router.normalize, *values)
-        up, down = zip(*experts, strict=True)
-        kind = _native.Activation[activation]
-        self._native.experts(out, x, scores, native, up, down, kind, limit, accumulate)
+        ups, downs = zip(*experts, strict=True)
+        kind = ActivationKind[activation]
+        self._record(
+            ops.MixExperts(out, x, scores, *choice, *values, ups, downs, kind, limit, accumulate)
+        )
 
 
 class Program:
@@ -210,12 +262,11 @@ class Program:
     runs on the spans. Wherever an operation takes `accumulate`, that adds its result to `out`.
     """
 
-    def __init__(self, kernels: _native.Kernels, arithmetic: Arithmetic) -> None:
-        self._kernels = kernels
-        self._arithmetic: Arithmetic = arithmetic
-        self.native = _native.Program(kernels, _native.Arithmetic[arithmetic])
-        self.encoder = Stage(self.native.encoder)
-        self.decoder = Stage(self.native.decoder)
+    def __init__(self, device: Device, arithmetic: Arithmetic) -> None:
+        self.device = device
+        self.arithmetic: Arithmetic = arithmetic
+        self.encoder, self.decoder = Stage(), Stage()
+        self.output_layer: ops.OutputLayer | None = None
         self.kv_layers: list[KvLayer] = []
         self.weight_bytes = 0  # of the matrices that it has packed
         # By a linear module's name, less the checkpoint's prefix: the matrix that holds it, and
@@ -224,11 +275,11 @@ class Program:
 
     def kv_layer(self, num_heads: int, head_size: int, *, window: int | None = None) -> KvLayer:
         """Claims room in each block for one layer's keys and values."""
-        self.kv_layers.append(self.native.kv_layer(num_heads, head_size, window or 0))
+        self.kv_layers.append(KvLayer(num_heads, head_size, min(window or 0, ops.MAX_SIZE)))
         return self.kv_layers[-1]
 
     def buffer(self, width: int) -> Buffer:
-        return self.native.buffer(width)
+        return Buffer(width)
 
     def matrix(
         self, *parts: Weight | Floats, bias: Weight | Floats | None = None, exact: bool = False
@@ -237,17 +288,22 @@ class Program:
 
         An `exact` matrix multiplies in float32, whatever the program's arithmetic.
         """
-        arithmetic = "float32" if exact else self._arithmetic
-        return self._counted(pack_matrix(self._kernels, parts, arithmetic, bias=bias))
+        return self._pack(parts, "float32" if exact else self.arithmetic, bias, gated=False)
 
     def gated_matrix(
         self, gate: Weight | Floats, up: Weight | Floats, *, bias: Weight | Floats | None = None
     ) -> Matrix:
         """Packs both halves of a gated MLP's first layer. `bias` is the gate's, then the up's."""
-        matrix = pack_matrix(self._kernels, (gate, up), self._arithmetic, bias=bias, gated=True)
-        return self._counted(matrix)
+        return self._pack((gate, up), self.arithmetic, bias, gated=True)
 
-    def _counted(self, matrix: Matrix) -> Matrix:
+    def _pack(
+        self,
+        parts: Sequence[Weight | Floats],
+        arithmetic: Arithmetic,
+        bias: Weight | Floats | None,
+        gated: bool,
+    ) -> Matrix:
+        matrix = self.device.pack(list(map(as_weight, parts)), arithmetic, flat_floats(bias), gated)
         self.weight_bytes += matrix.num_bytes
         return matrix
 
@@ -255,4 +311,8 @@ class Program:
         self, hidden: Buffer, matrix: Matrix, *, scale: float = 1.0, softcap: float | None = None
     ) -> None:
         """Ends the decoder: logits = softcap((hidden * scale) @ matrix.T), for the slots read."""
-        self.native.output(hidden, matrix, scale, softcap or 0.0)
+        self.output_layer = ops.OutputLayer(hidden, matrix, scale, softcap or 0.0)
+
+    def build(self) -> ProgramExecutor:
+        """Hands the finished recording to its device."""
+        return self.device.build(self)

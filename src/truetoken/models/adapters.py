@@ -1,4 +1,4 @@
-"""Packs a LoRA adapter's modules for the matrices of a recorded program."""
+"""Arranges a LoRA adapter's modules for the matrices of a recorded program."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,19 +10,18 @@ from numpy.typing import NDArray
 from truetoken.checkpoints.adapter import PeftAdapter, core_name
 from truetoken.checkpoints.adapter_merging import check_fits, must_merge
 from truetoken.config import LoraDtype
-from truetoken.kernels import _native
-from truetoken.kernels.program import Floats, Matrix, Program
+from truetoken.kernels.program import Floats, LoraPart, LoraUpdate, Matrix, Program
+from truetoken.kernels.weights import Weight
 
-_STRIP = 16  # outputs
 _NO_BIAS = np.empty(0, np.float32)
 
 _Order = NDArray[np.intp] | slice
 
 
-def pack_adapter(
+def lora_updates(
     adapter: PeftAdapter, program: Program, config: Mapping[str, Any], dtype: LoraDtype = "auto"
-) -> _native.Adapter:
-    """Packs the modules that `must_merge` does not name, on any thread. Raises LoadError."""
+) -> dict[Matrix, LoraUpdate]:
+    """Reads the modules that `must_merge` does not name, on any thread. Raises LoadError."""
     stacks: dict[Matrix, dict[str, NDArray[np.intp]]] = {}
     for name, (matrix, rows) in program.modules.items():
         stacks.setdefault(matrix, {})[core_name(name)] = rows
@@ -35,16 +34,18 @@ def pack_adapter(
                 "experts cannot be adapted" if is_expert else "the base has no such linear module"
             )
             adapter.fail(f"it adapts {name}, and {reason}")
-    packed, packer = _native.Adapter(), _Packer(adapter, config, dtype)
+    updates, reader = {}, _Reader(adapter, config, dtype)
     for matrix, modules in stacks.items():  # in the order in which a step reads them
         if wanted & modules.keys():
             parts = [
-                packer.module(name, rows, matrix.inputs) if name in wanted else _zeros(rows, matrix)
+                reader.module(name, rows, matrix.inputs) if name in wanted else _zeros(rows, matrix)
                 for name, rows in modules.items()
             ]
-            a = packer.strips(np.concatenate([part.a for part in parts]))
-            packed.add(matrix, a, [packer.strips(p.b, p.bias, p.scale) for p in parts])
-    return packed
+            updates[matrix] = LoraUpdate(
+                _narrowed(np.concatenate([part.a for part in parts]), dtype),
+                [LoraPart(_narrowed(part.b, dtype), part.bias, part.scale) for part in parts],
+            )
+    return updates
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,7 @@ def _zeros(rows: NDArray[np.intp], matrix: Matrix) -> _Part:
 
 
 @dataclass(frozen=True)
-class _Packer:
+class _Reader:
     adapter: PeftAdapter
     config: Mapping[str, Any]
     dtype: LoraDtype
@@ -80,30 +81,21 @@ class _Packer:
             self.adapter.fail(f"the weights of {name} are not all finite")
         return _Part(a, b, bias, module.scale)
 
-    def strips(self, weights: Floats, bias: Floats = _NO_BIAS, scale: float = 1.0) -> Any:
-        """[outputs, inputs] as the kernel reads it."""
-        num_outputs, num_inputs = weights.shape
-        num_strips = -(-num_outputs // _STRIP)
-        encoding, values = _narrowed(np.ascontiguousarray(weights), self.dtype)
-        padded = np.zeros((num_strips * _STRIP, num_inputs), values.dtype)
-        padded[:num_outputs] = values
-        strips = padded.reshape(num_strips, _STRIP, num_inputs).swapaxes(1, 2)
-        return encoding, np.ascontiguousarray(strips), num_outputs, bias, scale
 
-
-def _narrowed(values: Floats, dtype: LoraDtype) -> tuple[str, NDArray[Any]]:
-    """The values and their encoding: 16 bits if that loses nothing, or if `dtype` asks for it."""
+def _narrowed(values: Floats, dtype: LoraDtype) -> Weight:
+    """The values in 16 bits if that loses nothing, or if `dtype` asks for it."""
+    values = np.ascontiguousarray(values)
     bits: NDArray[Any] = values.view(np.uint32)
     if dtype == "bfloat16":
         bits = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16 << 16  # to the nearest, and ties to even
     if dtype != "float16" and not (bits & 0xFFFF).any():
-        return "BF16", (bits >> 16).astype(np.uint16)
+        return Weight("BF16", (bits >> 16).astype(np.uint16))
     if dtype == "float16" or not (bits & 0x1FFF).any():
         with np.errstate(over="ignore"):
             halves = values.astype(np.float16)
         if dtype == "float16" or np.array_equal(halves, values):
-            return "F16", halves
-    return "F32", values
+            return Weight("F16", halves)
+    return Weight("F32", values)
 
 
 def _tiled_heads(

@@ -4,8 +4,7 @@ from dataclasses import dataclass, replace
 
 from truetoken.checkpoints.checkpoint import Checkpoint
 from truetoken.errors import LoadError, UnsupportedModelError
-from truetoken.kernels import _native
-from truetoken.kernels.program import Arithmetic, Program
+from truetoken.kernels.program import Arithmetic, Device, Program, ProgramExecutor
 from truetoken.models.decoder import Decoder
 from truetoken.models.families import FAMILIES
 from truetoken.models.families.bert import ENCODERS, Encoder
@@ -21,6 +20,7 @@ from truetoken.models.weights import Weights
 @dataclass(frozen=True, kw_only=True)
 class NativeModel:
     program: Program
+    executor: ProgramExecutor
     vocab_size: int
     hidden_size: int
     max_context: int
@@ -36,15 +36,15 @@ def check_supported(checkpoint: Checkpoint) -> None:
     read_pooling(checkpoint, describe(checkpoint))
 
 
-def record(checkpoint: Checkpoint, kernels: _native.Kernels, arithmetic: Arithmetic) -> NativeModel:
-    """Packs the weights and records the forward pass."""
+def record(checkpoint: Checkpoint, device: Device, arithmetic: Arithmetic) -> NativeModel:
+    """Packs the weights, records the forward pass and has the device build it."""
     model = describe(checkpoint)
     start_id = None
     if isinstance(model, T5):
         start_id = decoder_start_id(
             checkpoint.generation_config, checkpoint.config, model.vocab_size
         )
-    program = Program(kernels, arithmetic)
+    program = Program(device, arithmetic)
     weights, pooling = Weights(checkpoint.tensors, program), read_pooling(checkpoint, model)
     generates, pooler = not isinstance(model, Encoder), None
     if pooling and isinstance(model, Decoder) and not model.tied:
@@ -54,6 +54,7 @@ def record(checkpoint: Checkpoint, kernels: _native.Kernels, arithmetic: Arithme
         model = replace(model, fills_masks=model.has_masked_head(weights))
     try:
         model.record(program, weights)
+        executor = program.build()
     except ValueError as error:
         raise LoadError(f"{checkpoint.name} has sizes that do not fit together: {error}") from error
     default_context, max_context = model.context_limits()
@@ -63,6 +64,7 @@ def record(checkpoint: Checkpoint, kernels: _native.Kernels, arithmetic: Arithme
     check_unused(checkpoint, weights.unused)
     return NativeModel(
         program=program,
+        executor=executor,
         vocab_size=model.vocab_size,
         hidden_size=model.hidden_size,
         max_context=max_context,

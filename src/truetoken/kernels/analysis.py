@@ -1,0 +1,84 @@
+"""What follows from a program's operations on any device: its limits on a batch, and its work."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from truetoken.kernels import operations as ops
+from truetoken.kernels._native import BatchLimits, KeysKind, SpanLimits
+from truetoken.kernels.program import Program, Stage
+
+_FLOAT_INPUT = 0  # Input::kFloat in csrc/isa/numbers.h
+
+
+def widest_window(stage: Stage) -> int:
+    """The most positions that a windowed layer sees, or 0 if the stage has no such layer."""
+    layers = (op.layer for op in stage.operations if isinstance(op, ops.StoreKv | ops.Attend))
+    return max((layer.window for layer in layers), default=0)
+
+
+def batch_limits(program: Program, num_pages: Sequence[int]) -> BatchLimits:
+    """The limits within which a batch reads and writes only the program's own memory."""
+    vocab_size = program.output_layer.matrix.outputs if program.output_layer else 0
+    stages = _span_limits(program.encoder), _span_limits(program.decoder)
+    return BatchLimits(*stages, vocab_size, list(num_pages))
+
+
+def _span_limits(stage: Stage) -> SpanLimits:
+    def table_rows(by_position: bool) -> int:
+        embeds = (op for op in stage.operations if isinstance(op, ops.Embed))
+        sizes = (op.table.outputs for op in embeds if op.by_position == by_position)
+        return min(sizes, default=ops.MAX_SIZE)
+
+    return SpanLimits(
+        num_token_ids=table_rows(by_position=False),
+        num_positions=table_rows(by_position=True),
+        window=widest_window(stage),
+        num_hidden_states=stage.num_hidden_states,
+        hidden_size=stage.hidden_size,
+        reads_source=any(
+            isinstance(op, ops.Attend) and op.keys is KeysKind.source for op in stage.operations
+        ),
+        recurrent=any(isinstance(op, ops.Convolve | ops.DeltaRule) for op in stage.operations),
+    )
+
+
+@dataclass
+class RowWork:
+    """What one row of the decoder computes and reads."""
+
+    products: Counter[int] = field(default_factory=Counter)  # multiply-adds, by the kind of input
+    products_per_output: int = 0  # for a row of logits
+    weight_bytes: int = 0  # with the output layer's
+    expert_bytes: int = 0  # the part of `weight_bytes` that depends on the row
+    all_expert_bytes: int = 0  # from which a row chooses that part
+    # Attention's multiply-adds for each key, in the layers without a window and in those with one.
+    products_per_key: int = 0
+    products_per_window_key: int = 0
+
+    def add_matrix(self, matrix: ops.Matrix, times: int = 1) -> None:
+        self.weight_bytes += times * matrix.num_bytes
+        self.products += Counter({kind: times * n for kind, n in enumerate(matrix.products)})
+
+
+def row_work(program: Program) -> RowWork:
+    work = RowWork()
+    for op in program.decoder.operations:
+        match op:
+            case ops.Matmul():
+                work.add_matrix(op.matrix)
+            case ops.Attend() if op.layer.window:
+                work.products_per_window_key += 2 * op.out.width
+            case ops.Attend():
+                work.products_per_key += 2 * op.out.width
+            case ops.DeltaRule():
+                work.products[_FLOAT_INPUT] += 4 * op.key_size * op.out.width
+            case ops.MixExperts():
+                for matrix in (op.ups[0], op.downs[0]):
+                    work.add_matrix(matrix, op.top_k)
+                    work.expert_bytes += op.top_k * matrix.num_bytes
+                    work.all_expert_bytes += len(op.ups) * matrix.num_bytes
+    if output := program.output_layer:
+        work.weight_bytes += output.matrix.num_bytes
+        work.products_per_output = output.matrix.inputs * output.matrix.outputs
+    return work
