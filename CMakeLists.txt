@@ -28,6 +28,7 @@ target_link_libraries(_native PRIVATE Threads::Threads)
 # One source, compiled once for each instruction set.
 function(add_kernel_set name lanes)
   add_library(${name} OBJECT csrc/isa/kernel_set.cpp csrc/isa/matmul_set.cpp)
+  target_include_directories(${name} PRIVATE csrc)
   target_compile_definitions(${name} PRIVATE TT_SET=${name} TT_LANES=${lanes})
   target_compile_options(${name} PRIVATE -Wall -Wextra ${ARGN})
   # Otherwise GCC moves some of a tile's sums between registers in its inner loop.
@@ -40,6 +41,10 @@ add_kernel_set(wide 16 -O1)  # AVX-512's tiling in plain C++, so that any CPU ca
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_kernel_set(avx2 8 -mavx2 -mfma -mf16c -mprfchw)
   add_kernel_set(avx512 16 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c -mprfchw)
+else()
+  add_kernel_set(plain8 8 -O1)  # AVX2's panels in plain C++, since a GPU takes that width
 endif()
 
 install(TARGETS _native LIBRARY DESTINATION truetoken/kernels)
+# The CUDA kernels are compiled where they run.
+install(DIRECTORY csrc/common csrc/cuda DESTINATION truetoken/kernels/csrc)

@@ -5,17 +5,15 @@
 #include <limits>
 #include <utility>
 
+#include "common/scalar_functions.h"
 #include "runtime/checks.h"
-#include "runtime/scalar_functions.h"
 
 namespace tt {
 namespace {
 
 constexpr float kLargest = std::numeric_limits<float>::max();
-constexpr float kSmallest = std::numeric_limits<float>::min();
 constexpr float kMasked = -std::numeric_limits<float>::infinity();
 constexpr double kGreedyBelow = 1e-5;
-constexpr int kChunk = 512;  // weights are summed in float32 within a chunk, and in double across
 constexpr double kUnitMass = 0x1p39;  // the likeliest token's; kMaxSize of them fit 64 bits
 
 uint64_t mix(uint64_t x) {  // SplitMix64
@@ -37,10 +35,6 @@ void update(float& logit, Change change) {
 }
 
 float just_above(float x) { return std::nextafter(x, -kMasked); }
-
-float scale_of(double temperature) {
-  return std::clamp<double>(1 / temperature, kSmallest, kLargest);
-}
 
 }  // namespace
 
@@ -154,9 +148,9 @@ void Sampler::penalize(const SampleSpec& spec) {
 double Sampler::weigh(Row row, float scale, float* weights) {
   running_sums_.clear();
   double sum = 0;
-  for (int first = 0; first < row.size; first += kChunk) {
-    sum += set_->exp_sum(row.values + first, std::min(kChunk, row.size - first), row.peak, scale,
-                         weights ? weights + first : nullptr);
+  for (int first = 0; first < row.size; first += kLogitsChunk) {
+    sum += set_->exp_sum(row.values + first, std::min(kLogitsChunk, row.size - first), row.peak,
+                         scale, weights ? weights + first : nullptr);
     running_sums_.push_back(sum);
   }
   return sum;
@@ -169,8 +163,8 @@ int Sampler::sample_from_all(Row row, float scale, double uniform) {
   const int chunk = std::ranges::upper_bound(running_sums_, point) - running_sums_.begin();
   double sum = chunk ? running_sums_[chunk - 1] : 0;
   int chosen = 0;  // if rounding leaves the point unreached, the chunk's last possible token
-  for (int id = chunk * kChunk; id < std::min(row.size, (chunk + 1) * kChunk) && sum <= point;
-       id++) {
+  for (int id = chunk * kLogitsChunk;
+       id < std::min(row.size, (chunk + 1) * kLogitsChunk) && sum <= point; id++) {
     if (weights_[id] > 0) chosen = id, sum += weights_[id];
   }
   return chosen;

@@ -1,4 +1,5 @@
 #include "batch.h"
+#include "ops/cache.h"
 #include "weights/block_types.h"
 #include "weights/matrix.h"
 
@@ -31,6 +32,22 @@ WeightView view_of(const Part& part) {
           "weights of unknown type");
   if (size == 2) view.scalar = encoding == "F16" ? Scalar::kF16 : Scalar::kBf16;
   return view;
+}
+
+// For each panel, a PackedPanel as _native.pyi describes it. The data keeps the matrix alive.
+nb::list describe_panels(const Matrix& matrix) {
+  using Data = nb::ndarray<nb::numpy, const uint8_t, nb::ndim<1>>;
+  const nb::object owner = nb::find(matrix);
+  nb::list items;
+  for (size_t i = 0; const Panel& panel : matrix.panels()) {
+    const int* columns = &matrix.columns()[i / (1 + matrix.gated())];
+    const int first = columns[0] + (i++ % 2 && matrix.gated() ? matrix.outputs() : 0);
+    const auto& [codes, scales, has_offsets, zero_point] = panel.layout;
+    const nb::tuple layout = nb::make_tuple(int(codes), int(scales), has_offsets, zero_point);
+    items.append(nb::make_tuple(first, columns[1] - columns[0], panel.inputs, panel.input,
+                                panel.encoding, layout, Data(panel.data, {panel.bytes}, owner)));
+  }
+  return items;
 }
 
 }  // namespace
@@ -70,6 +87,21 @@ void bind_kernels(nb::module_& m) {
       .value("int8", Arithmetic::kInt8)
       .value("w8a16", Arithmetic::kW8A16)
       .value("w8a8", Arithmetic::kW8A8);
+  nb::enum_<Input>(m, "InputKind")
+      .value("float", Input::kFloat)
+      .value("int16", Input::kInt16)
+      .value("int8", Input::kInt8);
+  nb::enum_<Encoding>(m, "PanelEncoding")
+      .value("F32", Encoding::kF32)
+      .value("F16", Encoding::kF16)
+      .value("Bf16", Encoding::kBf16)
+      .value("Int16", Encoding::kInt16)
+      .value("Int8", Encoding::kInt8)
+      .value("Quantized", Encoding::kQuantized);
+  m.def("lay_out_head", [](Input input, int head_size) {
+    const auto [_, size, padded_size, key_lines, scales, stride] = lay_out_head(input, head_size);
+    return nb::make_tuple(int(input), size, padded_size, key_lines, scales, stride);
+  });
   nb::class_<Buffer>(m, "Buffer");
   nb::class_<Matrix>(m, "Matrix")
       .def("__init__",
@@ -91,6 +123,7 @@ void bind_kernels(nb::module_& m) {
       .def_prop_ro(
           "products",
           [](Matrix& self) { return std::vector(self.products().begin(), self.products().end()); })
+      .def("panels", describe_panels)
       .def_prop_ro("gated", &Matrix::gated)
       .def_prop_ro("num_bytes", &Matrix::bytes)
       .def_prop_ro("inputs", &Matrix::inputs)

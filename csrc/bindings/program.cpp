@@ -60,10 +60,7 @@ void bind_stage(nb::module_& m) {
 }
 
 void bind_program(nb::module_& m) {
-  using namespace nb::literals;
-  nb::class_<SpanLimits>(m, "SpanLimits")
-      .def(nb::init<int, int, int, int, int, bool, bool>(), "num_token_ids"_a, "num_positions"_a,
-           "window"_a, "num_hidden_states"_a, "hidden_size"_a, "reads_source"_a, "recurrent"_a);
+  nb::class_<SpanLimits>(m, "SpanLimits").def(nb::init<int, int, int, int, int, bool, bool>());
   nb::class_<BatchLimits>(m, "BatchLimits")
       .def(nb::init<SpanLimits, SpanLimits, int, std::array<int, kNumStores>>())
       .def("check", [](const BatchLimits& self, nb::handle batch) {

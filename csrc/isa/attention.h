@@ -94,20 +94,6 @@ template <Input I, int Rows>
   store_tile(out, kValueColumns, sums);
 }
 
-// The factors that put a running softmax and the next segment's on one scale.
-struct Rescale {
-  Floats kept, added;
-};
-
-TT_INLINE Rescale merge_totals(float* tail, float peak, float sum) {
-  const bool rises = !(peak <= tail[0]);
-  const Floats shrink = exponential(splat(rises ? tail[0] - peak : peak - tail[0])), one = splat(1);
-  const Rescale by = rises ? Rescale{shrink, one} : Rescale{one, shrink};
-  if (rises) tail[0] = peak;
-  tail[1] = tail[1] * by.kept[0] + sum * by.added[0];
-  return by;
-}
-
 TT_INLINE void merge_values(float* state, const float* next, int n, Rescale by) {
   for (int i = 0; i < n; i += kLanes) {
     store(state + i, load(state + i) * by.kept + load(next + i) * by.added);
@@ -143,9 +129,9 @@ TT_INLINE Rescale soften(float* scores, const SegmentBlocks& blocks, const HeadL
       Floats weights = exponential(load(scores + key + p * kLanes) - peak);
       sums[p] += weights;
       if constexpr (is_integer(I)) {
-        // An unseen key's scale may be anything, and a negligible weight's square is subnormal.
+        // An unseen key's scale may be anything.
         const Floats scales = load(blocks.heads[key / kBlock] + head.scales + kBlock + p * kLanes);
-        weights = weights > 1e-10f ? weights * scales : Floats{};
+        weights = weights > kLeastWeight ? weights * scales : Floats{};
         squares[p] = fused(weights, weights, squares[p]);
       }
       store(scores + key + p * kLanes, weights);

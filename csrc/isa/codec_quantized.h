@@ -1,70 +1,14 @@
-// Quantised weights of every type, in the form of quantized.h.
-//
-// A superblock is its scales, and then each group's codes. A word holds four inputs' codes, one in
-// each byte, which is what the integer dot products take. Codes of under 8 bits share those bytes:
-// a group has a line for each bit of a code, first those of the low bits and then of the high ones.
+// The codec of quantised weights, whose panels common/quantized_panel.h describes.
 #pragma once
 
 #include "codec.h"
+#include "common/quantized_panel.h"
 
 namespace tt {
 namespace {
 
-constexpr int kQuads = kQuantGroup / 4;  // a quad is four inputs
-
-struct CodeBits {
-  int low, high;  // as stored
-  int value;      // of the code, after any table
-  int group;      // inputs that share a scale
-
-  constexpr int group_bytes() const { return (low + high) * kLineBytes; }
-};
-
-constexpr CodeBits bits_of(Codes codes) {
-  switch (codes) {
-    case Codes::k2:
-      return {2, 0, 2, 16};
-    case Codes::k3:
-      return {2, 1, 3, 16};
-    case Codes::k4:
-      return {4, 0, 4, 32};
-    case Codes::k5:
-      return {4, 1, 5, 32};
-    case Codes::k6:
-      return {4, 2, 6, 16};
-    case Codes::kIq4Table:
-      return {4, 0, 8, 32};
-    case Codes::kFp4Table:
-      return {4, 0, 5, 32};
-    default:
-      return {8, 0, 8, 32};
-  }
-}
-
-// IQ4's values plus 128, and twice the E2M1 numbers plus 16.
-constexpr uint8_t kIq4Codes[16] = {1,   24,  45,  63,  79,  93,  106, 118,
-                                   129, 141, 153, 166, 181, 197, 217, 241};
-constexpr uint8_t kFp4Codes[16] = {16, 17, 18, 19, 20, 22, 24, 28, 16, 15, 14, 13, 12, 10, 8, 4};
-
-// A superblock's scales are [output] super scales and super offsets, where the layout has them, and
-// then for each group [output] scales and [output] offsets.
-struct ScaleSizes {
-  int supers, bytes, per_group;  // `per_group` numbers of `bytes` each
-
-  explicit ScaleSizes(const QuantLayout& layout) {
-    const Scales kind = layout.scales;
-    supers = kind == Scales::kByte || kind == Scales::kNibble ? 1 + layout.has_offsets : 0;
-    bytes = kind == Scales::kF32 ? 4 : kind == Scales::kF16 || kind == Scales::kBf16 ? 2 : 1;
-    per_group = 1 + (layout.has_offsets && kind != Scales::kNibble);
-  }
-
-  int start_of(int group) const { return (2 * supers + group * per_group * bytes) * kPanelWidth; }
-};
-
 size_t superblock_bytes(const QuantLayout& layout, int inputs) {
-  const CodeBits bits = bits_of(layout.codes);
-  return ScaleSizes(layout).start_of(inputs / bits.group) +
-         inputs / kQuantGroup * bits.group_bytes();
+  return PanelSizes(layout, kPanelWidth).superblock_bytes(inputs);
 }
 
 struct GroupScales {
@@ -74,7 +18,7 @@ struct GroupScales {
 // Reads a superblock's scales as floats, and returns where its codes begin.
 [[gnu::noinline]] const char* read_scales(const QuantLayout& layout, const char* w, int num_groups,
                                           GroupScales* to) {
-  const ScaleSizes sizes(layout);
+  const PanelSizes sizes(layout, kPanelWidth);
   const Floats zero_point = splat(-layout.zero_point);
   // number(at, v, super, which) is a vector of scales or, with `which`, of offsets.
   auto read = [&, has_offsets = layout.has_offsets](auto number) TT_LAMBDA {
@@ -106,8 +50,7 @@ struct GroupScales {
       break;
     case Scales::kExponent:
       read([](const char* at, Floats, int which) {
-        const Words e = load_bytes(at + which * kPanelWidth);
-        return (Floats)(e < 2 ? (e + 1) << 21 : (e - 1) << 23);  // the first two are subnormal
+        return from_exponent(load_bytes(at + which * kPanelWidth));
       });
       break;
     case Scales::kByte:
@@ -140,7 +83,7 @@ struct QuantizedWeights {
 
   static bool pack(const Panel& panel, const PanelSource& source, float*) {
     const CodeBits bits = bits_of(panel.layout.codes);
-    const ScaleSizes sizes(panel.layout);
+    const PanelSizes sizes(panel.layout, kPanelWidth);
     const size_t stride = superblock_bytes(panel.layout, kSuperblock);
     for_each_piece(source.inputs, [&](int output, int first, int count) {
       Superblock block;
@@ -197,7 +140,7 @@ struct QuantizedWeights {
     for (int g = 0; g * kQuantGroup < count; g++) {
       // Rounded up to a bfloat16, so that no code overflows.
       const float* group = values + g * kQuantGroup;
-      const uint32_t exact = __builtin_bit_cast(uint32_t, byte_scale(group));
+      const uint32_t exact = __builtin_bit_cast(uint32_t, byte_scale<kQuantGroup>(group));
       to.scales[g] = least(0x7fc0, (exact + 0xffff) >> 16);
       to_bytes(group, __builtin_bit_cast(float, to.scales[g] << 16), 128,
                to.codes + g * kQuantGroup, unused);
@@ -240,7 +183,8 @@ struct QuantizedCodec : QuantizedWeights {
   // quads of its passes. A burst of prefetches slows the stream.
   template <int Passes = 1, bool Nearest = false>
   TT_INLINE void fetch(int pass, int quad) {
-    constexpr int kMostShare = kBits.group_bytes() + kLineBytes;  // scales take at most a line
+    constexpr int kMostShare =
+        kBits.group_bytes(kPanelWidth) + kLineBytes;  // scales take at most a line
     constexpr int kCount = padded(kMostShare / Passes, 64) / 64;
     const int first = quad * kCount / kQuads, end = (quad + 1) * kCount / kQuads;
     if (first == end) return;
@@ -265,7 +209,7 @@ struct QuantizedCodec : QuantizedWeights {
 
   template <Input, class Take>
   TT_INLINE void feed(int words, Take take) {
-    for (; words > 0; words -= kQuantGroup, w += kBits.group_bytes()) {
+    for (; words > 0; words -= kQuantGroup, w += kBits.group_bytes(kPanelWidth)) {
       const GroupScales* groups = next_group();
       TT_UNROLL for (int quad = 0; quad < kQuads; quad++) {
         fetch(0, quad);
@@ -301,13 +245,7 @@ struct QuantizedCodec : QuantizedWeights {
       return _mm512_maskz_permutexvar_ps(0xffff, (__m512i)(word >> (8 * i + quad % 2 * 4)), table);
     }
 #endif
-    if constexpr (C == Codes::kFp8) {
-      const Words top = codes(quad, v) << (24 - 8 * i);
-      // Read as if it were normal, a subnormal number is halfway from its value to 2^-6.
-      const Floats normal = (Floats)((top >> 4 & 0x07f00000u) + (120u << 23));
-      const Floats subnormal = fused(normal, splat(2), splat(-0x1p-6f));
-      return (Floats)((Words)(subnormal < normal ? subnormal : normal) | (top & 0x80000000u));
-    }
+    if constexpr (C == Codes::kFp8) return from_e4m3(codes(quad, v) << (24 - 8 * i));
     return to_floats(byte_of(codes(quad, v), i));
   }
 

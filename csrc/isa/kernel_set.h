@@ -2,32 +2,9 @@
 // compiled for every set, and the linker could keep a copy that this CPU cannot run.
 #pragma once
 
-#include "numbers.h"
+#include "common/heads.h"
 
 namespace tt {
-
-constexpr int kSegment = 256;  // keys, by absolute position, that share one softmax pass
-
-// Attention multiplies its weights by a column of a segment's values, of at most 16 value lengths.
-constexpr float kValueLength = 8000, kWeightLength = 16000;
-static_assert(kWeightLength * 16 * kValueLength < 0.96 * INT32_MAX);
-static_assert(kSegment == 16 * 16);
-
-enum class Keys { kCausal, kAll, kSource };
-// What a gate passes through before it multiplies.
-enum class Gate { kNone, kSigmoid, kSilu };
-
-// One head in a block of the cache, as lines of 16 words. A word is a float, or two int16: two
-// dimensions of a key, or one dimension of two values.
-//   keys     [key_lines][kBlock]
-//   values   [padded_size / 16][kBlock, or half of it][16]
-//   scales   [kBlock] of the keys and [kBlock] of the values, with int16 only
-struct HeadLayout {
-  Input input;
-  int size, padded_size;
-  int key_lines;
-  size_t scales, stride;  // in words
-};
 
 struct AttentionJob {
   const float* queries;
@@ -129,6 +106,6 @@ struct KernelSet {
   int (*find_at_least)(const float* x, int from, int n, float bound);  // n if there is none
 };
 
-extern const KernelSet portable, wide, avx2, avx512;
+extern const KernelSet portable, wide, plain8, avx2, avx512;
 
 }  // namespace tt

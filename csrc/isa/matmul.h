@@ -1,7 +1,7 @@
 // One task of a matmul: the sums of its panels, and then what turns them into outputs.
 #pragma once
 
-#include "functions.h"
+#include "common/functions.h"
 #include "matmul_bytes.h"
 #include "matmul_words.h"
 
@@ -78,13 +78,8 @@ void multiply(const MatmulJob& job, const MatmulTask& task, float* scratch) {
 
   if (job.activation == Activation::kClampedSwiglu) {
     const Floats limit = splat(job.limit);
-    change_sums(sums, rows, [=](Floats gate, int, int) {
-      gate = gate > limit ? limit : gate;
-      return gated_by(gate, 1.702f * gate);
-    });
-    change_sums(ups, rows, [=](Floats up, int, int) {
-      return greater(-limit, up > limit ? limit : up) + 1.0f;
-    });
+    change_sums(sums, rows, [=](Floats gate, int, int) { return clamped_gate(gate, limit); });
+    change_sums(ups, rows, [=](Floats up, int, int) { return clamped_up(up, limit); });
   } else if (const Activation activation = job.activation; activation != Activation::kNone) {
     change_sums(sums, rows, [=](Floats sum, int, int) { return activate(activation, sum); });
   }

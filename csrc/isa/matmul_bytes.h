@@ -12,7 +12,8 @@ namespace {
 // The scales have a loop of their own, so that the groups' long chains overlap in the pipeline.
 void to_input_groups(const float* x, int n, InputGroup* out, size_t stride) {
   const int num_groups = n / kQuantGroup;
-  for (int g = 0; g < num_groups; g++) out[g * stride].scale = byte_scale(x + g * kQuantGroup);
+  for (int g = 0; g < num_groups; g++)
+    out[g * stride].scale = byte_scale<kQuantGroup>(x + g * kQuantGroup);
   for (int g = 0; g < num_groups; g++, out += stride) {
     const float scale = out->scale;
     float totals[2];
@@ -113,7 +114,7 @@ template <Codes C, bool Fused>
       };
       Tile::template add_products<1>(planes, x, groups, at, sums + at * kLanes);
     }
-    codec.w += Tile::kBits.group_bytes(), x++;
+    codec.w += Tile::kBits.group_bytes(kPanelWidth), x++;
   }
   __builtin_memcpy(out, sums, sizeof sums);
 }
@@ -154,7 +155,7 @@ template <Codes C, bool Fused>
       while (row != end);
       if (num_rows % kRows) Tile::template add_products<1>(planes, row, groups, at, out);
     }
-    codec.w += Tile::kBits.group_bytes(), x += num_rows;
+    codec.w += Tile::kBits.group_bytes(kPanelWidth), x += num_rows;
   }
 }
 

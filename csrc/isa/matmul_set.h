@@ -1,8 +1,8 @@
 // What each instruction set implements of matmul. As in kernel_set.h, only plain data lives here.
 #pragma once
 
-#include "numbers.h"
-#include "quantized.h"
+#include "common/numbers.h"
+#include "common/quantized.h"
 
 namespace tt {
 

@@ -1,23 +1,20 @@
 // Rows of floats, rounded to 16 bits or to 8.
 #pragma once
 
-#include "functions.h"
-#include "quantized.h"
+#include "common/functions.h"
+#include "common/quantized.h"
 
 namespace tt {
 namespace {
 
-// Keeps the scale of a row of zeros finite, and outweighs any squares that underflow.
-constexpr float kLeastSquares = 1e-30f;
-
-// `squares` is the sum of the squares of `x`. If it is not finite, neither is the scale.
+// `squares` is the sum of the squares of `x`.
 TT_INLINE float scale_to_int16(const float* x, int n, float squares, float length, void* out) {
-  const float norm = __builtin_sqrtf(squares + kLeastSquares), inverse = length / norm;
+  const Int16Scale by = int16_scale(squares, length);
   auto rounded = [=](int first, int count) __attribute__((always_inline)) {
     Floats parts[kParts];
     TT_UNROLL for (int p = 0; p < kParts; p++) {
       const Floats values = load_some(x + first + p * kLanes, count - p * kLanes);
-      parts[p] = fused(values, splat(inverse), splat(kRounder));
+      parts[p] = fused(values, splat(by.inverse), splat(kRounder));
     }
     return low_halves(parts);
   };
@@ -27,7 +24,7 @@ TT_INLINE float scale_to_int16(const float* x, int n, float squares, float lengt
     const Sixteen rest = rounded(i, n - i);
     __builtin_memcpy(static_cast<int16_t*>(out) + i, &rest, (n - i + 1) / 2 * sizeof(uint32_t));
   }
-  return norm * (1 / length);
+  return by.scale;
 }
 
 inline float to_int16(const float* x, int n, float length, void* out) {
@@ -52,13 +49,6 @@ inline void to_bf16_pairs(const float* x, int n, float* out) {
     Words pairs = load<Words>(out + i);
     store(out + i, pairs << 16 | pairs >> 16);
   }
-}
-
-// The scale that fits a group of floats into signed bytes. It is not finite if one of them is not.
-TT_INLINE float byte_scale(const float* x) {
-  int32_t peak = __builtin_bit_cast(int32_t, 1e-30f);  // as integers, NaNs are the greatest
-  for (int i = 0; i < kQuantGroup; i++) peak = most(peak, load<int32_t>(x + i) & INT32_MAX);
-  return __builtin_bit_cast(float, peak) * (1.0f / 127);
 }
 
 // Writes a group's x / scale + zero_point as the nearest bytes. `totals` gets each half's sum of

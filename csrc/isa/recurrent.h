@@ -2,7 +2,7 @@
 // index order, so the bits depend neither on the width of a vector nor on where a span is cut.
 #pragma once
 
-#include "functions.h"
+#include "common/functions.h"
 
 namespace tt {
 namespace {
@@ -52,20 +52,10 @@ void convolve(const ConvolutionJob& job, const RecurrentTask& task) {
   }
 }
 
-// log(1 + e) is 2 artanh(e / (2 + e)), whose series is within 1e-8 here for e <= 1.
-TT_INLINE Floats softplus(Floats x) {
-  const Floats e = exponential(-magnitude(x)), z = e / (2.0f + e);
-  Floats series = {};
-  for (int n = 15; n > 0; n -= 2) series = fused(series, z * z, splat(1.0f / n));
-  return greater(Floats{}, x) + 2.0f * z * series;
-}
-
 void delta_gates(float* decay, float* beta, const float* rate, const float* bias, int n) {
   for (int i = 0; i < n; i += kLanes) {
-    const Floats step = softplus(load_some(decay + i, n - i) + load_some(bias + i, n - i));
-    const Floats log_decay = -load_some(rate + i, n - i) * step;
-    // A smaller decay changes no sum, and would fill the state with slow subnormals.
-    store_some(decay + i, log_decay < -40.0f ? Floats{} : exponential(log_decay), n - i);
+    const Floats biased = load_some(decay + i, n - i) + load_some(bias + i, n - i);
+    store_some(decay + i, decay_of(biased, load_some(rate + i, n - i)), n - i);
     store_some(beta + i, gated_by(splat(1), load_some(beta + i, n - i)), n - i);
   }
 }

@@ -1,7 +1,7 @@
 // Operations on one row: norms, rotation, gates, and the statistics of logits.
 #pragma once
 
-#include "functions.h"
+#include "common/functions.h"
 
 namespace tt {
 namespace {
@@ -14,7 +14,7 @@ void norm(float* out, const float* x, int n, const float* weight, const float* b
     Floats centered = load_some(x + i, count, mean) - mean;
     return centered * centered;
   });
-  const float inverse = 1 / __builtin_sqrtf(squares / n + eps);
+  const float inverse = 1 / square_root(squares / n + eps);
   for (int i = 0; i < n; i += kLanes) {
     Floats value = (load_some(x + i, n - i) - mean) * inverse * load_some(weight + i, n - i);
     if (bias) value += load_some(bias + i, n - i);
@@ -53,8 +53,7 @@ void multiply(float* x, const float* by, int n) {
 
 void activate_gate(float* x, int n, Gate gate) {
   for (int i = 0; i < n && gate != Gate::kNone; i += kLanes) {
-    const Floats value = load_some(x + i, n - i);
-    store_some(x + i, gated_by(gate == Gate::kSilu ? value : splat(1), value), n - i);
+    store_some(x + i, opened(gate, load_some(x + i, n - i)), n - i);
   }
 }
 

@@ -3,12 +3,12 @@
 // library's templates, for the reason that kernel_set.h gives.
 #pragma once
 
-#include "numbers.h"
+#include "common/numbers.h"
 
 #if TT_LANES == 16 && defined(__AVX512F__)
 #define TT_AVX512
 #include <immintrin.h>
-#elif TT_LANES == 8
+#elif TT_LANES == 8 && defined(__AVX2__)
 #define TT_AVX2
 #include <immintrin.h>
 #elif TT_LANES == 4 && defined(__aarch64__)
@@ -83,6 +83,10 @@ TT_INLINE void store_some(float* to, Floats value, int count) {
   if (count > 0) __builtin_memcpy(to, &value, count * sizeof(float));
 }
 
+TT_INLINE Words to_bits(Floats x) { return (Words)x; }
+TT_INLINE Floats from_bits(Words bits) { return (Floats)bits; }
+TT_INLINE float first_lane(Floats x) { return x[0]; }
+TT_INLINE float square_root(float x) { return __builtin_sqrtf(x); }
 TT_INLINE Floats greater(Floats a, Floats b) { return a > b ? a : b; }
 TT_INLINE Floats magnitude(Floats x) { return (Floats)((Words)x & 0x7fffffffu); }
 TT_INLINE Floats high_half(Words pair) { return (Floats)(pair & 0xffff0000u); }

@@ -11,13 +11,6 @@
 namespace tt {
 namespace {
 
-HeadLayout lay_out_head(Input input, int size) {
-  const int per_word = input == Input::kFloat ? 1 : 2;
-  const int padded_size = round_up(size, 16), key_lines = divide_up(size, per_word);
-  const size_t scales = size_t(key_lines + padded_size / per_word) * kBlock;
-  return {input, size, padded_size, key_lines, scales, scales + (per_word - 1) * 2 * kBlock};
-}
-
 // Copies bits, which need not be those of the pointers' type.
 template <class T>
 void scatter(const T* from, int count, T* to, int stride) {
@@ -25,6 +18,13 @@ void scatter(const T* from, int count, T* to, int stride) {
 }
 
 }  // namespace
+
+HeadLayout lay_out_head(Input input, int size) {
+  const int per_word = input == Input::kFloat ? 1 : 2;
+  const int padded_size = round_up(size, 16), key_lines = divide_up(size, per_word);
+  const size_t scales = size_t(key_lines + padded_size / per_word) * kBlock;
+  return {input, size, padded_size, key_lines, scales, scales + (per_word - 1) * 2 * kBlock};
+}
 
 size_t Pages::claim(size_t num_floats) {
   require(count_ == 0, "the cache is already allocated");

@@ -31,7 +31,9 @@ class Pages {
 
 using Cache = std::array<Pages, kNumStores>;
 
-// One attention layer's keys and values: in each block, its heads as kernel_set.h lays them out.
+HeadLayout lay_out_head(Input input, int size);
+
+// One attention layer's keys and values: in each block, its heads as common/heads.h lays them out.
 struct KvLayer {
   // A `window` of 0 sees every position.
   KvLayer(Cache& cache, Input input, int num_heads, int head_size, int window);

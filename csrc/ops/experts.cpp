@@ -37,7 +37,7 @@ void choose(const KernelSet& set, const Router& router, float* scores, int n, in
     total = set.exp_sum(weights, k, peak, 1, weights);
     if (!router.normalize) total = set.exp_sum(scores, n, peak, 1, nullptr);
   } else if (router.normalize) {
-    total = std::accumulate(weights, weights + k, 0.0f) + 1e-6f;
+    total = std::accumulate(weights, weights + k, 0.0f) + kSigmoidSumGuard;
   }
   for (int i = 0; i < k; i++) weights[i] = weights[i] / total * router.scales[chosen[i]];
 }

@@ -1,8 +1,8 @@
 // Operations that treat each row alone.
 #include <algorithm>
 
+#include "common/scalar_functions.h"
 #include "ops/ops.h"
-#include "runtime/scalar_functions.h"
 
 namespace tt::ops {
 
@@ -62,7 +62,7 @@ void multiply(Stage& stage, Columns x, Columns by, Gate gate) {
 
 void scale_by_position(Stage& stage, Columns x, float beta, int period) {
   stage.add_row_op({x}, [=, &set = stage.kernels.set](const Rows& rows, int r) {
-    const float scale = 1 + beta * float(logarithm(1 + rows.positions[r] / period));
+    const float scale = scale_at_position(rows.positions[r], beta, period);
     set.add(x.row(r), x.row(r), x.width, scale, false);
   });
 }

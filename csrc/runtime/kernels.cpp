@@ -28,6 +28,9 @@ std::vector<const KernelSet*> runnable_sets() {
 #endif
   sets.push_back(&portable);
   sets.push_back(&wide);
+#ifndef __x86_64__
+  sets.push_back(&plain8);
+#endif
   return sets;
 }
 

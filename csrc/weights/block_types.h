@@ -3,7 +3,7 @@
 
 #include <span>
 
-#include "isa/quantized.h"
+#include "common/quantized.h"
 
 namespace tt {
 

@@ -63,6 +63,8 @@ class Matrix {
   const char* data() const { return panels_[0].data; }
   size_t bytes() const { return bytes_; }
   const ProductCounts& products() const { return products_; }
+  const std::vector<Panel>& panels() const { return panels_; }
+  const std::vector<int>& columns() const { return columns_; }
   Kernels* kernels() const { return kernels_.get(); }
 
   void multiply(const Operand& operand, int rows, Buffer& out, const Epilogue& epilogue) const;

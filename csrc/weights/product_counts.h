@@ -3,7 +3,7 @@
 
 #include <array>
 
-#include "isa/numbers.h"
+#include "common/numbers.h"
 
 namespace tt {
 

@@ -51,7 +51,7 @@ class EngineConfig:
     )
     weight_packing: bool = flag(True, Topic.ENGINE, "Do not pack bfloat16 weights into 12 bits.")
     backend: Literal["auto", "native", "torch"] = flag("auto", Topic.ENGINE, "What runs the model.")
-    device: str = flag("cpu", Topic.ENGINE, "cpu, or a torch device such as cuda.")
+    device: str = flag("cpu", Topic.ENGINE, "cpu, cuda, cuda:N or mps.")
     threads: int | None = flag(None, Topic.ENGINE, "By default, one for each usable core.", low=1)
     max_model_len: int | None = flag(
         None,

@@ -102,6 +102,14 @@ class MissingExtraError(LoadError):
         return cls(f'{reason}; in a clone of truetoken, run: pip install ".[{extra}]"')
 
 
+class DeviceError(TruetokenError):
+    """A GPU is missing, or has failed. While a model loads, this becomes a LoadError."""
+
+
+class DeviceMemoryError(DeviceError, MemoryError):
+    """A GPU has too little memory. It can still be used."""
+
+
 class InvalidRequestError(TruetokenError, ValueError):
     """The caller's mistake. `param` names the field, and `code` is OpenAI's where one fits.
 

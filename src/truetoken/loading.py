@@ -21,8 +21,10 @@ from truetoken.engine.engine import Engine
 from truetoken.engine.speculation.draft_model import DraftModel
 from truetoken.engine.speculation.speculator import Speculator
 from truetoken.engine.thread import EngineThread
-from truetoken.errors import LoadError, setting
+from truetoken.errors import DeviceError, LoadError, setting
 from truetoken.kernels._native import Kernels
+from truetoken.kernels.cuda.device import open_gpu
+from truetoken.kernels.cuda.gpu import Gpu
 from truetoken.kernels.selection import open_kernels
 from truetoken.machine import (
     available_memory,
@@ -95,26 +97,31 @@ def load_engines(configs: Sequence[EngineConfig]) -> list[Engine]:
 def _load(configs: Sequence[EngineConfig], memory_share: float) -> list[tuple[Engine, Adapters]]:
     save_address_space()
     try:
-        shared_kernels = functools.cache(open_kernels)
-        models = [_open(config, shared_kernels) for config in configs]
+        shared = functools.cache(open_kernels), functools.cache(open_gpu)
+        models = [_open(config, *shared) for config in configs]
         sizes = _size_caches(models, memory_share)
         return [(_assemble(model, *sizes[at]), model.adapters) for at, model in enumerate(models)]
-    except MemoryError:
+    except MemoryError as error:
         names = ", ".join(config.model for config in configs)
+        lack = error if isinstance(error, DeviceError) else available_text(available_memory())
         raise LoadError(
-            f"too little memory for {names} and the cache: {available_text(available_memory())}; "
+            f"too little memory for {names} and the cache: {lack}; "
             f"see {setting('kv_cache_memory')} and {setting('quantization')}"
         ) from None
+    except DeviceError as error:
+        raise LoadError(f"{setting('device', configs[0].device)}: {error}") from None
 
 
-def _open(config: EngineConfig, kernels_for: Callable[..., Kernels]) -> _Opened:
+def _open(
+    config: EngineConfig, kernels_for: Callable[..., Kernels], gpu_for: Callable[[int], Gpu]
+) -> _Opened:
     checkpoint = open_checkpoint(config.model, config.revision, config.download_dir)
     check_job(checkpoint)
     kernels = kernels_for(
         config.threads or usable_cores(), config.arithmetic, packs_weights=config.weight_packing
     )
     tokenizer = open_tokenizer(checkpoint, config)
-    backend = open_backend(checkpoint, kernels, config)
+    backend = open_backend(checkpoint, kernels, config, gpu_for)
     logger.info(
         "Loaded %s: %s, on the %s backend in %s, with %s of weights",
         checkpoint.name,
@@ -123,7 +130,7 @@ def _open(config: EngineConfig, kernels_for: Callable[..., Kernels]) -> _Opened:
         config.arithmetic,
         size_text(backend.weight_bytes),
     )
-    draft = open_draft(config, kernels, backend, tokenizer)
+    draft = open_draft(config, backend, tokenizer)
     max_rows = config.max_num_batched_tokens or _default_budget(config, kernels)
     adapters = Adapters(checkpoint, backend, tokenizer, config)
     return _Opened(config, checkpoint, tokenizer, backend, draft, max_rows, adapters)
@@ -132,7 +139,7 @@ def _open(config: EngineConfig, kernels_for: Callable[..., Kernels]) -> _Opened:
 def _size_caches(models: list[_Opened], share: float) -> dict[int, tuple[MemoryBudget, int]]:
     """Each model's cache budget and context length.
 
-    Models share one budget, but a backend that cannot give memory back gets a fixed part.
+    Models on a device share one budget. A backend that cannot give memory back gets a fixed part.
     """
     config, longest = models[0].config, max(model.backend.shape.max_context for model in models)
     if (config.max_model_len or 0) > longest:
@@ -140,9 +147,11 @@ def _size_caches(models: list[_Opened], share: float) -> dict[int, tuple[MemoryB
             f"{setting('max_model_len')} is {config.max_model_len}, "
             f"but the model's limit is {longest}"
         )
-    groups: dict[int | None, list[int]] = {}
+    groups: dict[int | str, list[int]] = {}
     for index, model in enumerate(models):
-        groups.setdefault(None if model.backend.shape.discards else index, []).append(index)
+        groups.setdefault(
+            model.config.device if model.backend.shape.discards else index, []
+        ).append(index)
     sizes: dict[int, tuple[MemoryBudget, int]] = {}
     for group in groups.values():
         memory = config.kv_cache_memory and config.kv_cache_memory * len(group) // len(models)

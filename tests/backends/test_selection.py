@@ -90,7 +90,7 @@ def test_the_backends_have_different_fingerprints(llama):
 @pytest.mark.parametrize(
     ("config", "words"),
     [
-        ({"backend": "native", "device": "cuda"}, "--backend native .* --device cuda"),
+        ({"backend": "native", "device": "mps"}, "--backend native .* --device mps"),
         ({"backend": "torch", "quantization": "int8"}, "--quantization needs the native"),
         ({"device": "mps", "quantization": "int8"}, "--quantization .* --device mps"),
         ({"backend": "torch", "draft_model": "gpt2"}, "--draft-model needs the native"),

@@ -8,7 +8,8 @@ from truetoken.checkpoints.adapter import PeftAdapter
 from truetoken.checkpoints.adapter_checkpoint import AdapterCheckpoint
 from truetoken.checkpoints.checkpoint import Checkpoint
 from truetoken.config import LoraDtype
-from truetoken.kernels.analysis import row_work, widest_window
+from truetoken.errors import DeviceMemoryError
+from truetoken.kernels.analysis import row_work, stage_needs
 from truetoken.kernels.program import Arithmetic, Device
 from truetoken.models.adapters import lora_updates
 from truetoken.models.native import check_supported, record
@@ -39,7 +40,7 @@ class NativeBackend:
             block_bytes=page_bytes[CacheStore.BLOCKS],
             window_block_bytes=page_bytes[CacheStore.WINDOW_BLOCKS],
             state_bytes=page_bytes[CacheStore.STATES],
-            window=widest_window(self.program.decoder),
+            window=stage_needs(self.program.decoder).window,
             decoder_start_id=model.decoder_start_id,
             paged=model.encoder is None,
             is_encoder=model.encoder is not None,
@@ -57,7 +58,11 @@ class NativeBackend:
 
     def pack_adapter(self, adapter: PeftAdapter, dtype: LoraDtype) -> object:
         """Packs an adapter's weights for `Span.adapter`."""
-        return self._executor.pack_adapter(lora_updates(adapter, self.program, self._config, dtype))
+        updates = lora_updates(adapter, self.program, self._config, dtype)
+        try:
+            return self._executor.pack_adapter(updates)
+        except DeviceMemoryError as error:
+            adapter.fail(str(error))
 
     def free_memory(self) -> int:
         return self.program.device.free_memory()

@@ -1,9 +1,10 @@
 """Picks the backend for a checkpoint. torch is imported only once it is known to be needed."""
 
+import importlib.util
 import logging
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Protocol
 
 from truetoken.backends.native import NativeBackend
@@ -15,6 +16,9 @@ from truetoken.config import EngineConfig
 from truetoken.errors import LoadError, MissingExtraError, UnsupportedModelError, plain, setting
 from truetoken.kernels._native import Kernels
 from truetoken.kernels.cpu import CpuDevice
+from truetoken.kernels.cuda.device import CheckedCudaDevice, open_gpu
+from truetoken.kernels.cuda.gpu import Gpu
+from truetoken.kernels.program import Device
 from truetoken.models.jobs import check_job, native_only_job
 from truetoken.models.native import check_supported
 from truetoken.text.tokenizer import Tokenizer
@@ -29,21 +33,39 @@ class LoadedBackend(Backend, Protocol):
     weight_bytes: int  # in memory
 
 
-def open_backend(checkpoint: Checkpoint, kernels: Kernels, config: EngineConfig) -> LoadedBackend:
-    """Loads the model on the native backend if it can, or else on torch. Raises LoadError."""
+def open_backend(
+    checkpoint: Checkpoint,
+    kernels: Kernels,
+    config: EngineConfig,
+    gpu_for: Callable[[int], Gpu] = open_gpu,
+) -> LoadedBackend:
+    """Loads the model on the native backend if it can, or else on torch. Raises LoadError.
+
+    Models that share a cache budget must get one GPU object from `gpu_for`.
+    """
     if not _DEVICE.fullmatch(config.device):
         raise LoadError(
             f"{setting('device')} must be cpu, cuda, cuda:N or mps, and is {config.device!r:.80}"
         )
     if config.backend == "torch":
         return _open_torch(checkpoint, kernels, config, f"{setting('backend', 'torch')} was given")
-    if config.device != "cpu":
-        device = setting("device", config.device)
+    (kind, _, number), device = config.device.partition(":"), setting("device", config.device)
+    if kind == "cuda" and config.backend == "native":
+        with _needing_cuda(config):
+            gpu = gpu_for(int(number or 0))
+        return _open_native(checkpoint, CheckedCudaDevice(gpu, kernels), config)
+    if kind == "cuda":
+        if not importlib.util.find_spec("torch"):  # advice on backends is no use without a GPU
+            with suppress(ImportError):
+                gpu_for(int(number or 0))
+        reason = f"{device} means torch unless {setting('backend', 'native')} is given"
+        return _open_torch(checkpoint, kernels, config, reason)
+    if kind == "mps":
         if config.backend == "native":
-            raise LoadError(f"{setting('backend', 'native')} runs on the CPU, not on {device}")
+            raise LoadError(f"{setting('backend', 'native')} runs on cpu or cuda, not on {device}")
         return _open_torch(checkpoint, kernels, config, f"{device} names a GPU")
     try:
-        return _open_native(checkpoint, kernels, config)
+        return _open_native(checkpoint, CpuDevice(kernels), config)
     except UnsupportedModelError as error:
         if config.backend == "native":
             raise
@@ -70,21 +92,20 @@ def open_tokenizer(checkpoint: Checkpoint, config: EngineConfig) -> Tokenizer:
     return convert_tokenizer(checkpoint, trust_remote_code=config.trust_remote_code)
 
 
-def open_draft(
-    config: EngineConfig, kernels: Kernels, served: Backend, tokenizer: Tokenizer
-) -> Backend | None:
+def open_draft(config: EngineConfig, served: Backend, tokenizer: Tokenizer) -> Backend | None:
     if config.draft_model is None:
         return None
     asked = setting("draft_model")
     if not config.speculation:
         raise LoadError(f"{asked} and {setting('speculation', False)} contradict each other")
     shape = served.shape
-    if not (shape.batch_invariant and shape.generates) or shape.decoder_start_id is not None:
+    is_decoder = shape.generates and shape.decoder_start_id is None
+    if not (isinstance(served, NativeBackend) and is_decoder):
         raise LoadError(f"{asked} needs a decoder-only model on the native backend")
     checkpoint = open_checkpoint(config.draft_model, None, config.download_dir)
     check_job(checkpoint)
     own = checkpoint.read_tokenizer()
-    draft = NativeBackend(checkpoint, CpuDevice(kernels), config.arithmetic)
+    draft = NativeBackend(checkpoint, served.program.device, config.arithmetic)
     if draft.shape.decoder_start_id is not None or not draft.shape.generates:
         raise LoadError(f"the draft model {checkpoint.name} is not decoder-only")
     if own.backend.get_vocab() != tokenizer.backend.get_vocab():
@@ -92,19 +113,18 @@ def open_draft(
     return draft
 
 
-def _open_native(checkpoint: Checkpoint, kernels: Kernels, config: EngineConfig) -> LoadedBackend:
-    backend = NativeBackend(checkpoint, CpuDevice(kernels), config.arithmetic)
+def _open_native(checkpoint: Checkpoint, device: Device, config: EngineConfig) -> LoadedBackend:
+    backend = NativeBackend(checkpoint, device, config.arithmetic)
     if config.quantization and config.dtype == "bfloat16":
         logger.warning("--dtype sets the matmuls' arithmetic, and --quantization replaces it")
     if config.arithmetic == "int8":
         logger.info("Inputs take 8 bits where the weights are quantised, and 16 elsewhere")
-    if config.arithmetic == "bfloat16" and not kernels.bf16_dot:
+    if config.arithmetic == "bfloat16" and not device.bf16_dot:
         logger.info("Without a bfloat16 dot product, 16-bit integers take its place")
     logger.info(
-        "Backend: native, %s on %s kernels with %d threads; the same bits every time",
+        "Backend: native, %s on %s; the same bits every time",
         config.arithmetic,
-        kernels.name,
-        kernels.num_threads,
+        device.description,
     )
     return backend
 
@@ -147,6 +167,15 @@ def _open_torch(
         backend.method,
     )
     return backend
+
+
+@contextmanager
+def _needing_cuda(config: EngineConfig) -> Iterator[None]:
+    try:
+        yield
+    except ImportError:
+        asked = f"{setting('backend', 'native')} on {setting('device', config.device)}"
+        raise MissingExtraError.naming("cuda", f"{asked} needs NVIDIA's libraries") from None
 
 
 @contextmanager

@@ -36,6 +36,15 @@ ActivationKind = Enum("ActivationKind", "none relu silu gelu gelu_tanh clamped_s
 KeysKind = Enum("KeysKind", "causal all source")
 GateKind = Enum("GateKind", "none sigmoid silu")
 
+# These two name only what kernels without extensions, and without packing, choose.
+InputKind = Enum("InputKind", "float int16 int8")
+PanelEncoding = Enum("PanelEncoding", "F32 F16 Bf16 Int16 Int8 Quantized")
+# The first output (the up's follow the gate's), the number of outputs, the inputs with their
+# padding, what it is multiplied with, its encoding, the fields of a QuantLayout, and its bytes.
+PackedPanel = tuple[int, int, int, InputKind, PanelEncoding, tuple[int, ...], NDArray[np.uint8]]
+
+def lay_out_head(kind: InputKind, size: int, /) -> tuple[int, ...]: ...  # HeadLayout's fields
+
 class Matrix:
     def __init__(
         self,
@@ -51,6 +60,7 @@ class Matrix:
     gated: bool
     num_bytes: int
     products: list[int]
+    def panels(self) -> list[PackedPanel]: ...
     def read_rows(self, to: _Floats, /) -> None: ...
 
 # An encoding, [strips, inputs, 16] weights, the number of outputs, a bias and a scale.
@@ -63,16 +73,7 @@ class Columns:
     def __init__(self, buffer: object, start: int, width: int, /) -> None: ...
 
 class SpanLimits:
-    def __init__(
-        self,
-        num_token_ids: int,
-        num_positions: int,
-        window: int,
-        num_hidden_states: int,
-        hidden_size: int,
-        reads_source: bool,
-        recurrent: bool,
-    ) -> None: ...
+    def __init__(self, *fields: int) -> None: ...
 
 class BatchLimits:
     def __init__(

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from truetoken.kernels import operations as ops
 from truetoken.kernels._native import BatchLimits, KeysKind, SpanLimits
@@ -11,29 +12,36 @@ from truetoken.kernels.program import Program, Stage
 _FLOAT_INPUT = 0  # Input::kFloat in csrc/isa/numbers.h
 
 
-def widest_window(stage: Stage) -> int:
-    """The most positions that a windowed layer sees, or 0 if the stage has no such layer."""
-    layers = (op.layer for op in stage.operations if isinstance(op, ops.StoreKv | ops.Attend))
-    return max((layer.window for layer in layers), default=0)
+class StageNeeds(NamedTuple):
+    """What a stage's operations ask of a span. The fields are those of a `SpanLimits`."""
+
+    num_token_ids: int
+    num_positions: int
+    window: int  # the most positions that a windowed layer sees, or 0 if there is none
+    num_hidden_states: int
+    hidden_size: int
+    reads_source: bool
+    recurrent: bool
 
 
 def batch_limits(program: Program, num_pages: Sequence[int]) -> BatchLimits:
     """The limits within which a batch reads and writes only the program's own memory."""
     vocab_size = program.output_layer.matrix.outputs if program.output_layer else 0
-    stages = _span_limits(program.encoder), _span_limits(program.decoder)
-    return BatchLimits(*stages, vocab_size, list(num_pages))
+    encoder, decoder = (SpanLimits(*stage_needs(s)) for s in (program.encoder, program.decoder))
+    return BatchLimits(encoder, decoder, vocab_size, list(num_pages))
 
 
-def _span_limits(stage: Stage) -> SpanLimits:
+def stage_needs(stage: Stage) -> StageNeeds:
     def table_rows(by_position: bool) -> int:
         embeds = (op for op in stage.operations if isinstance(op, ops.Embed))
         sizes = (op.table.outputs for op in embeds if op.by_position == by_position)
         return min(sizes, default=ops.MAX_SIZE)
 
-    return SpanLimits(
+    layers = (op.layer for op in stage.operations if isinstance(op, ops.StoreKv | ops.Attend))
+    return StageNeeds(
         num_token_ids=table_rows(by_position=False),
         num_positions=table_rows(by_position=True),
-        window=widest_window(stage),
+        window=max((layer.window for layer in layers), default=0),
         num_hidden_states=stage.num_hidden_states,
         hidden_size=stage.hidden_size,
         reads_source=any(

@@ -27,7 +27,7 @@ def _first_sound(num_threads: int, arithmetic: Arithmetic) -> Kernels:
     names = supported_sets()
     if forced := os.environ.get("TRUETOKEN_ISA"):
         if forced not in names:
-            offered = ", ".join(name for name in names if name != "wide")
+            offered = ", ".join(name for name in names if name not in ("wide", "plain8"))
             raise LoadError(f"TRUETOKEN_ISA is {forced!r}, but this CPU runs only: {offered}")
         names = [forced]
     for name in names:

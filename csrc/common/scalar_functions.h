@@ -2,21 +2,32 @@
 // gives the same bits.
 #pragma once
 
-#include <cmath>
-#include <cstdint>
-#include <numbers>
+#include "common/numbers.h"
 
 namespace tt {
 
-// For finite x > 0.
+// What multiplies the logits, as a normal and finite float.
+inline float scale_of(double temperature) {
+  constexpr double kSmallest = 0x1p-126, kLargest = 0x1.fffffep127;
+  const double scale = 1 / temperature;
+  return scale < kSmallest ? kSmallest : scale > kLargest ? kLargest : scale;
+}
+
+// For finite x > 0 that is not subnormal.
 inline double logarithm(double x) {
-  int exponent;
-  double fraction = std::frexp(x, &exponent);
-  if (fraction < 1 / std::numbers::sqrt2) fraction *= 2, exponent--;
+  constexpr double kRootOfTwo = 0x1.6a09e667f3bcdp0, kLogOfTwo = 0x1.62e42fefa39efp-1;
+  const uint64_t bits = __builtin_bit_cast(uint64_t, x);
+  int exponent = int(bits >> 52) - 1022;
+  double fraction = __builtin_bit_cast(double, bits << 12 >> 12 | uint64_t(1022) << 52);
+  if (fraction < 1 / kRootOfTwo) fraction *= 2, exponent--;
   const double z = (fraction - 1) / (fraction + 1);
   double series = 0;  // of artanh(z) / z
   for (int n = 21; n > 0; n -= 2) series = series * z * z + 1.0 / n;
-  return 2 * z * series + exponent * std::numbers::ln2;
+  return 2 * z * series + exponent * kLogOfTwo;
+}
+
+inline float scale_at_position(int position, float beta, int period) {
+  return 1 + beta * float(logarithm(1 + position / period));
 }
 
 struct CosSin {
@@ -25,7 +36,7 @@ struct CosSin {
 
 // Within 1e-9 for angles up to a few million, and defined up to 1e15.
 inline CosSin cos_sin(double angle) {
-  constexpr double kQuarterTurn = std::numbers::pi / 2, kRounder = 0x1.8p52;
+  constexpr double kQuarterTurn = 0x1.921fb54442d18p0, kRounder = 0x1.8p52;
   const double turns = angle / kQuarterTurn + kRounder - kRounder;
   const double r = angle - turns * kQuarterTurn;
   double cos = 1, sin = 1;

@@ -4,7 +4,7 @@
 // inputs shares a scale and an offset. That gives each type's own float32 values exactly.
 #pragma once
 
-#include <cstdint>
+#include "common/numbers.h"
 
 namespace tt {
 

@@ -1,0 +1,100 @@
+// Many rows of floats against four panels. Each group of weights is decoded once into shared
+// memory, and a thread keeps the sums of 8 outputs for some rows.
+#include "cuda/matmul.h"
+
+namespace tt {
+namespace {
+
+constexpr int kManyThreads = 256, kManyOutputs = 4 * kPanelWidth;
+constexpr int kAcross = 16;  // threads along the outputs, and as many along the rows
+
+using TwoFloats = Vector<float, 2>;
+
+template <int Rows>
+struct ManyRowsShared {
+  FourFloats weights[kQuantGroup][kManyOutputs / 4];
+  TwoFloats rows[2][Rows][kQuantGroup / 2];  // this group's, and the next one's on its way
+};
+
+template <class Codec, int Rows>
+TT_INLINE void matmul_many(const MatmulArgs& a) {
+  constexpr int kOwnRows = Rows / kAcross, kChunkGroups = Codec::kChunk / kQuantGroup;
+  TT_SHARED(ManyRowsShared<Rows>, shared);
+  const int thread = thread_index(), first_output = block_index().x * kManyOutputs;
+  const int across = thread % kAcross, down = thread / kAcross;
+  // A thread decodes one step of one output. Outputs past the end repeat the last one.
+  const int column = thread % kManyOutputs, step = thread / kManyOutputs;
+  const int decoded = least(first_output + column, a.shape.outputs - 1);
+  const int num_groups = a.shape.inputs / kQuantGroup;
+
+  for_each_tile<Rows>(a, [&](const Tile& tile) {
+    const char* panel = tile.panels.data + decoded / kPanelWidth * a.shape.bytes;
+    StoredStep<Codec> stored;
+    const auto fetch = [&](int group) {
+      stored.read(chunk_of<Codec>(panel, a.shape.inputs, group / kChunkGroups),
+                  group % kChunkGroups * 2 + step, decoded % kPanelWidth);
+      TT_UNROLL for (int first = 0; first < Rows; first += kManyThreads / kQuads) {
+        const int row = first + laundered(thread) / kQuads;
+        copy_async(shared.rows[group % 2][row], &group_of<FloatGroup>(a.x, tile.row(row), group),
+                   thread % kQuads * 16);
+      }
+      commit_copies();
+    };
+
+    const bool has_rows = down * kOwnRows < tile.num_rows;
+    float sums[kOwnRows][2][4] = {};
+    fetch(0);
+    TT_UNROLL_BY(1) for (int group = 0; group < num_groups; group++) {
+      const auto scale = Codec::scale_of(stored.scale);
+      TT_UNROLL for (int q = 0; q < 4; q++) {
+        const FourFloats weights = Codec::floats(stored.quads[q], step, q, scale);
+        TT_UNROLL for (int i = 0; i < 4; i++) {
+          shared.weights[step * kStep + 4 * q + i][column / 4].at[column % 4] = weights.at[i];
+        }
+      }
+      wait_for_copies<0>(), sync_block();
+      if (group + 1 < num_groups) fetch(group + 1);
+
+      // Inputs go a pair at a time, since more would not fit in registers beside the sums.
+      TT_UNROLL_BY(1) for (int pair = 0; pair < kQuantGroup / 2 && has_rows; pair++) {
+        TwoFloats inputs[kOwnRows];
+        TT_UNROLL for (int r = 0; r < kOwnRows; r++) {
+          inputs[r] = shared.rows[group % 2][down * kOwnRows + r][pair];
+        }
+        TT_UNROLL for (int i = 0; i < 2; i++) {
+          TT_UNROLL for (int half = 0; half < 2; half++) {
+            const FourFloats weights = shared.weights[2 * pair + i][half * kAcross + across];
+            TT_UNROLL for (int r = 0; r < kOwnRows; r++) {
+              TT_UNROLL for (int c = 0; c < 4; c++) {
+                sums[r][half][c] = fused(weights.at[c], inputs[r].at[i], sums[r][half][c]);
+              }
+            }
+          }
+        }
+      }
+      sync_block();
+    }
+
+    // The sums pass through shared memory, so that a warp writes neighbouring outputs.
+    TT_UNROLL for (int r = 0; r < kOwnRows; r++) {
+      TT_UNROLL for (int half = 0; half < 2; half++) {
+        const float (&four)[4] = sums[r][half];
+        shared.weights[2 * down + r % 2][half * kAcross + across] = {four[0], four[1], four[2],
+                                                                     four[3]};
+      }
+      if (r % 2 == 0) continue;
+      sync_block();
+      // A thread takes one of each pair of lines.
+      float values[kAcross];
+      TT_UNROLL for (int i = 0; i < kAcross; i++) values[i] =
+          shared.weights[2 * i + step][column / 4].at[column % 4];
+      const Cell first = {laundered(r - 1 + step), laundered(first_output + column)};
+      write_sums(a, tile, values,
+                 [=](int i) { return Cell{first.row + i * kOwnRows, first.output}; });
+      sync_block();
+    }
+  });
+}
+
+}  // namespace
+}  // namespace tt
