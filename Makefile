@@ -44,10 +44,12 @@ constraints:
 	.venv-newest/bin/python tools/constraints.py > constraints.txt
 
 # The next three take minutes, and are not part of CI.
-sanitize: $(VENV)/.dev
+sanitize: $(VENV)/.installed $(VENV)/.dev
 	tools/sanitize.sh $(BIN)/python address,undefined tests/kernels tests/models/test_families.py \
 		tests/adapters/test_adapter_bits.py -k 'kernels or faster_arithmetic or adapter_bits'
 	tools/sanitize.sh $(BIN)/python thread tests/kernels
+	tools/sanitize_cuda.sh $(BIN)/pytest -q --capture=sys --numprocesses 2 \
+		tests/cuda/test_operations.py tests/cuda/test_models.py
 
 fuzz: $(VENV)/.dev
 	$(BIN)/pip install --quiet $(PINS) --group fuzz
@@ -59,7 +61,7 @@ soak: $(VENV)/.dev
 
 # Needs no network once the environment has a torch that is built for the device.
 gpu-check: $(VENV)/.installed $(VENV)/.dev
-	$(BIN)/python tools/gpu_check.py $(DEVICE) $(ARGS)
+	$(BIN)/python tools/gpu_check $(DEVICE) $(ARGS)
 
 # A wheel for this Python and this Linux, in dist/. cibuildwheel makes the others; see CONTRIBUTING.md.
 wheel: $(VENV)/.created

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from truetoken import __version__
 from truetoken.backends.adapters import Adapters
+from truetoken.backends.native import NativeBackend
 from truetoken.backends.selection import open_backend, open_draft, open_tokenizer
 from truetoken.batch import Backend, ModelShape
 from truetoken.cards import ModelCard
@@ -103,10 +104,12 @@ def _load(configs: Sequence[EngineConfig], memory_share: float) -> list[tuple[En
         return [(_assemble(model, *sizes[at]), model.adapters) for at, model in enumerate(models)]
     except MemoryError as error:
         names = ", ".join(config.model for config in configs)
-        lack = error if isinstance(error, DeviceError) else available_text(available_memory())
+        lack, other = available_text(available_memory()), "quantization"
+        if isinstance(error, DeviceError):  # the weights are known to fit, so a step does not
+            lack, other = str(error), "max_num_batched_tokens"
         raise LoadError(
             f"too little memory for {names} and the cache: {lack}; "
-            f"see {setting('kv_cache_memory')} and {setting('quantization')}"
+            f"see {setting('kv_cache_memory')} and {setting(other)}"
         ) from None
     except DeviceError as error:
         raise LoadError(f"{setting('device', configs[0].device)}: {error}") from None
@@ -132,6 +135,9 @@ def _open(
     )
     draft = open_draft(config, backend, tokenizer)
     max_rows = config.max_num_batched_tokens or _default_budget(config, kernels)
+    for opened in (backend, draft):
+        if isinstance(opened, NativeBackend):
+            opened.reserve_step(max_rows)
     adapters = Adapters(checkpoint, backend, tokenizer, config)
     return _Opened(config, checkpoint, tokenizer, backend, draft, max_rows, adapters)
 
@@ -162,9 +168,10 @@ def _size_caches(models: list[_Opened], share: float) -> dict[int, tuple[MemoryB
             share * len(group) / len(models),
         )
         logger.info(
-            "Context: %s tokens. Cache: up to %s, committed as it is used",
+            "Context: %s tokens. Cache: up to %s, %s",
             ", ".join(map(str, contexts)),
             size_text(budget.capacity),
+            "committed as it is used" if config.device == "cpu" else "reserved on the GPU",
         )
         sizes |= {index: (budget, context) for index, context in zip(group, contexts, strict=True)}
     return sizes

@@ -81,7 +81,9 @@ def test_cuda_runs_without_cudnn_attention(monkeypatch):
 
 
 def test_the_gpu_check_passes_on_the_cpu(capsys):
-    tool = runpy.run_path(str(Path(__file__).parents[2] / "tools" / "gpu_check.py"))
+    tool = runpy.run_path(
+        str(Path(__file__).parents[2] / "tools" / "gpu_check" / "torch_backend.py")
+    )
     assert tool["main"](["cpu", "--small"]) == 0, capsys.readouterr().out
     report = capsys.readouterr().out
     assert "out of memory: served, served, served, served" in report

@@ -64,6 +64,10 @@ class NativeBackend:
         except DeviceMemoryError as error:
             adapter.fail(str(error))
 
+    def reserve_step(self, max_rows: int) -> None:
+        """Takes the memory for a step of so many rows, so that the cache is sized without it."""
+        self._executor.reserve_step(max_rows)
+
     def free_memory(self) -> int:
         return self.program.device.free_memory()
 

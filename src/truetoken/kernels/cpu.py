@@ -61,6 +61,9 @@ class CpuExecutor:
         self.page_bytes = tuple(map(native.page_bytes, CacheStore))
         self._limits = batch_limits(program, [0] * len(CacheStore))
 
+    def reserve_step(self, max_rows: int) -> None:
+        """Does nothing, since buffers take memory only as they are written."""
+
     def allocate(self, num_pages: Sequence[int], *, max_rows: int) -> None:
         counts = [n if size else 0 for n, size in zip(num_pages, self.page_bytes, strict=True)]
         for store in CacheStore:

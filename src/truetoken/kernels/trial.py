@@ -1,6 +1,7 @@
 """A small model that uses each kind of kernel. Kernels are trusted once it matches `portable`."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,12 +14,19 @@ from truetoken.kernels.weights import BLOCK_ENCODINGS, Floats, Weight
 _WIDTH, _HEAD_SIZE, _VOCAB_SIZE, _LENGTH = 72, 24, 70, 19
 
 
+class MatrixSample(NamedTuple):
+    """A small matrix for the trial to multiply by."""
+
+    weight: Weight
+    exact: bool = False  # as in Program.matrix
+
+
 def _weights(*shape: int) -> Floats:
     count = int(np.prod(shape))
     return ((np.arange(count) ** 2 * 37 % 251 - 125) / 512).astype(np.float32).reshape(shape)
 
 
-def made_up_samples() -> list[Weight]:
+def made_up_samples() -> list[MatrixSample]:
     """Matrices in four common encodings, for a trial that comes before any model is read."""
     floats = _weights(_WIDTH, _WIDTH)
     samples = [
@@ -30,13 +38,13 @@ def made_up_samples() -> list[Weight]:
         size, num_bytes = BLOCK_ENCODINGS[encoding]
         data = _weights(rows, 256 // size * num_bytes) * 512 % 29
         samples.append(Weight(encoding, data.astype(np.uint8)))
-    return samples
+    return list(map(MatrixSample, samples))
 
 
 def run_trial(
-    device: Device, arithmetic: Arithmetic, samples: Sequence[Weight]
+    device: Device, arithmetic: Arithmetic, samples: Sequence[MatrixSample]
 ) -> NDArray[np.float64]:
-    """The model's logprobs, with NaN for a fault. `samples` are small matrices to multiply by."""
+    """The model's logprobs, with NaN for a fault."""
     program = Program(device, arithmetic)
     x, table = program.buffer(_WIDTH), program.matrix(_weights(_VOCAB_SIZE, _WIDTH))
     program.decoder.embed(x, table)
@@ -69,11 +77,11 @@ def _record_attention(program: Program, x: Buffer) -> None:
     stage.add(x, y)
 
 
-def _record_sample(program: Program, x: Buffer, sample: Weight) -> None:
+def _record_sample(program: Program, x: Buffer, sample: MatrixSample) -> None:
     stage = program.decoder
-    out, wide = map(program.buffer, sample.shape)
+    out, wide = map(program.buffer, sample.weight.shape)
     stage.matmul(wide, x, program.matrix(_weights(wide.width, _WIDTH)))
-    stage.matmul(out, wide, program.matrix(sample))
+    stage.matmul(out, wide, program.matrix(sample.weight, exact=sample.exact))
     stage.norm(out, out, _weights(out.width), eps=1e-5)  # a sample's weights may be of any size
     stage.matmul(x, out, program.matrix(_weights(_WIDTH, out.width)), accumulate=True)
 

@@ -14,7 +14,7 @@ from truetoken.kernels.cuda.gpu import Gpu
 from truetoken.kernels.cuda.matmul import FLOAT_TILINGS, TilingRule, best_tiling, forced_tiling
 from truetoken.kernels.cuda.matrices import GpuMatrix, MatrixPacker
 from truetoken.kernels.program import Program
-from truetoken.kernels.trial import run_trial
+from truetoken.kernels.trial import MatrixSample, run_trial
 from truetoken.kernels.weights import BLOCK_ENCODINGS, Floats, Weight
 
 _EMULATIONS = {"emulate": False, "emulate-reverse": True}
@@ -61,17 +61,18 @@ class CheckedCudaDevice(CudaDevice):
 
     def __init__(self, gpu: Gpu, host: Kernels) -> None:
         super().__init__(gpu, host)
-        self._samples: dict[str, Weight] = {}
+        self._samples: dict[tuple[str, Arithmetic], MatrixSample] = {}
 
     def pack(
         self, parts: Sequence[Weight], arithmetic: Arithmetic, bias: Floats, gated: bool
     ) -> GpuMatrix:
         matrix = super().pack(parts, arithmetic, bias, gated)
         for part in parts:
-            if part.encoding not in self._samples:
+            if (key := (part.encoding, arithmetic)) not in self._samples:
                 size, num_bytes = BLOCK_ENCODINGS.get(part.encoding, (1, 1))
                 corner = part.data[:_SAMPLE_ROWS, : _SAMPLE_INPUTS // size * num_bytes]
-                self._samples[part.encoding] = Weight(part.encoding, corner.copy())
+                weight = Weight(part.encoding, corner.copy())
+                self._samples[key] = MatrixSample(weight, exact=arithmetic == "float32")
         return matrix
 
     def build(self, program: Program) -> CudaExecutor:

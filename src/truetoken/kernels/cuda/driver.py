@@ -20,6 +20,7 @@ from truetoken.kernels.cuda.source import Kernel
 from truetoken.machine import size_text, usable_cores
 
 _LEAST_DRIVER = 13000  # CUDA 13.0, the major version of the NVRTC that the extra installs
+_MOST_UPLOADING = 1 << 20  # bytes
 
 
 def _call(function: Any, *arguments: object) -> Any:
@@ -101,7 +102,8 @@ class DriverGpu:
         self._owned: list[Callable[[], object]] = []
         weakref.finalize(self, _close, device, self._context, self._owned).atexit = False
         self._functions: dict[Kernel, Any] = {}
-        self._loading = threading.Lock()
+        self._uploading: list[NDArray[Any]] = []  # the driver may still be reading these
+        self._loading, self._synchronizing = threading.Lock(), threading.Lock()
         with _current(self._context):
             self._pool = self._open_pool(number)
             # Graphs are captured on a stream of their own, which other threads' work never joins.
@@ -129,10 +131,16 @@ class DriverGpu:
         """A call that frees something. It refers to this object, which must outlive that thing."""
         return lambda: _release(self._context, [partial(function, *arguments)])
 
+    def _synchronize(self) -> None:
+        with self._synchronizing:
+            count = len(self._uploading)
+            _call(driver.cuStreamSynchronize, self._stream)
+            del self._uploading[:count]
+
     def free_memory(self) -> int:
         """Gives up the reserve too."""
         with _current(self._context):
-            _call(driver.cuStreamSynchronize, self._stream)
+            self._synchronize()
             _call(driver.cuMemPoolTrimTo, self._pool, 0)
             return int(_call(driver.cuMemGetInfo)[0])
 
@@ -162,14 +170,16 @@ class DriverGpu:
         return np.ctypeslib.as_array(floats)
 
     def upload(self, address: int, array: NDArray[Any]) -> None:
-        # The driver has read memory that is not page-locked by the time that it returns.
         with _current(self._context):
             _call(driver.cuMemcpyHtoDAsync, address, array.ctypes.data, array.nbytes, self._stream)
+            self._uploading.append(array)
+            if sum(one.nbytes for one in self._uploading) > _MOST_UPLOADING:
+                self._synchronize()
 
     def download(self, array: NDArray[Any], address: int) -> None:
         with _current(self._context):
             _call(driver.cuMemcpyDtoHAsync, array.ctypes.data, address, array.nbytes, self._stream)
-            _call(driver.cuStreamSynchronize, self._stream)
+            self._synchronize()
 
     def copy(self, target: int, source: int, num_bytes: int) -> None:
         with _current(self._context):
@@ -209,11 +219,13 @@ class DriverGpu:
             finally:
                 driver.cuGraphDestroy(captured)
 
-        def replay() -> None:
-            with _current(self._context):
-                _call(driver.cuGraphLaunch, graph, self._stream)
+            def replay() -> None:
+                with _current(self._context):
+                    _call(driver.cuGraphLaunch, graph, self._stream)
 
-        weakref.finalize(replay, self._releasing(driver.cuGraphExecDestroy, graph)).atexit = False
+            destroy = self._releasing(driver.cuGraphExecDestroy, graph)
+            weakref.finalize(replay, destroy).atexit = False
+            _call(driver.cuGraphUpload, graph, self._stream)  # so that a replay needs no memory
         return replay
 
     def _enqueue(self, launches: Sequence[Launch], stream: Any) -> None:

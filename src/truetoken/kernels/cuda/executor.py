@@ -43,20 +43,24 @@ class CudaExecutor:
         # Least recently used first. None marks a shape that has come only once.
         self._graphs: OrderedDict[Hashable, Callable[[], None] | None] = OrderedDict()
 
+    def reserve_step(self, max_rows: int) -> None:
+        """Compiles the step's kernels too."""
+        for stage in self._needs:
+            for num_rows, tile_tokens in ((max_rows, TILE_TOKENS), (1, 1)):
+                shape = StepShape(num_rows, num_rows, num_rows, tile_tokens, num_parts=1)
+                self._gpu.load(launch.kernel for launch in self._plan(stage, shape).launches)
+        if (output := self._program.output_layer) and not self._logits:
+            offset = self._layout.offsets[output]
+            self._logits = LogitsReader(self._matmuls, output, offset, self._host)
+
     def allocate(self, num_pages: Sequence[int], *, max_rows: int) -> None:
-        """Takes the memory of the largest step and of the whole cache, and compiles the kernels."""
+        """Reserves the whole cache, so that no other process can leave it short."""
+        self.reserve_step(max_rows)
         sizes = [
             (size, n if size else 0) for size, n in zip(self.page_bytes, num_pages, strict=True)
         ]
         self._stores = [GpuPages(self._gpu, size, count) for size, count in sizes]
         self._limits = batch_limits(self._program, [count for _, count in sizes])
-        for stage in self._needs:
-            for num_rows, tile_tokens in ((max_rows, TILE_TOKENS), (1, 1)):
-                shape = StepShape(num_rows, num_rows, num_rows, tile_tokens, num_parts=1)
-                self._gpu.load(launch.kernel for launch in self._plan(stage, shape).launches)
-        if output := self._program.output_layer:
-            offset, blocks = self._layout.offsets[output], self._stores[CacheStore.BLOCKS]
-            self._logits = LogitsReader(self._matmuls, output, offset, blocks, self._host)
         # The stores share one budget, which each alone could fill.
         self._gpu.reserve(max(size * count for size, count in sizes))
 
@@ -67,7 +71,8 @@ class CudaExecutor:
         self._encode(batch)
         spans = [span for span in batch.spans if span.sequence not in batch.failed]
         self._run_spans(self._program.decoder, spans, batch.failed)
-        return self._logits.read(batch.queries) if self._logits else []
+        blocks = self._stores[CacheStore.BLOCKS]
+        return self._logits.read(batch.queries, blocks) if self._logits else []
 
     def discard(self, store: CacheStore, pages: Sequence[int]) -> None:
         self._stores[store].discard(pages)

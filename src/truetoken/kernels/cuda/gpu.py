@@ -51,7 +51,7 @@ class Gpu(Protocol):
         """An array that the GPU can fill at full speed."""
 
     def upload(self, address: int, array: NDArray[Any]) -> None:
-        """Copies a contiguous array, which may change once this returns."""
+        """Copies a contiguous array, which the caller must not change afterwards."""
 
     def download(self, array: NDArray[Any], address: int) -> None:
         """Fills a contiguous array, once all earlier work is done."""

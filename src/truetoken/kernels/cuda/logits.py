@@ -39,16 +39,14 @@ def _is_scored_on_gpu(query: LogitsQuery) -> bool:
 class LogitsReader:
     """All its memory is taken when it is made."""
 
-    def __init__(
-        self, matmuls: Matmuls, output: OutputLayer, offset: int, blocks: GpuPages, host: Kernels
-    ) -> None:
+    def __init__(self, matmuls: Matmuls, output: OutputLayer, offset: int, host: Kernels) -> None:
         """`offset` is that of the hidden states in a block."""
         self._matmuls, self._workspace, self._gpu = (
             matmuls,
             matmuls.workspace,
             matmuls.workspace.gpu,
         )
-        self._output, self._offset, self._blocks, self._host = output, offset, blocks, host
+        self._output, self._offset, self._host = output, offset, host
         self._vocab_size = size = output.matrix.outputs
         self._host_logits = self._gpu.host_floats(_ROWS * size).reshape(_ROWS, size)
         self._logits = self._workspace.reserve("logits", 4 * _ROWS * size)
@@ -58,20 +56,22 @@ class LogitsReader:
         )
         self._gpu.load(launch.kernel for launch in self._launches(_ROWS, scores=True))
 
-    def read(self, queries: Sequence[LogitsQuery]) -> list[LogitsResult]:
+    def read(self, queries: Sequence[LogitsQuery], blocks: GpuPages) -> list[LogitsResult]:
         results = [LogitsResult(0, None, OUT_OF_MEMORY)] * len(queries)
+        table = np.zeros(len(queries), record_type("ScoreQuery"))
         kinds: dict[bool, list[int]] = {False: [], True: []}
         for index, query in enumerate(queries):
-            if self._blocks.address(query.slot // BLOCK_SIZE):
+            block, row = divmod(query.slot, BLOCK_SIZE)
+            if page := blocks.address(block):
+                table["hidden"][index] = page + 4 * (self._offset + row * self._output.hidden.width)
                 kinds[_is_scored_on_gpu(query)].append(index)
         for scores, indices in kinds.items():
+            answer = self._score if scores else self._read_on_host
             for first in range(0, len(indices), _ROWS):
                 chunk = indices[first : first + _ROWS]
-                answers = (self._score if scores else self._read_on_host)(
-                    [queries[i] for i in chunk]
-                )
-                for index, answer in zip(chunk, answers, strict=True):
-                    results[index] = answer
+                answers = answer([queries[index] for index in chunk], table[chunk])
+                for index, result in zip(chunk, answers, strict=True):
+                    results[index] = result
         return results
 
     def _launches(self, count: int, *, scores: bool) -> list[Launch]:
@@ -94,23 +94,15 @@ class LogitsReader:
             *([launch_of(_SCORE, count, **fields)] if scores else []),
         ]
 
-    def _table(self, queries: list[LogitsQuery]) -> NDArray[Any]:
-        """A ScoreQuery for each query, which so far says only where its hidden state is."""
-        table, width = np.zeros(len(queries), record_type("ScoreQuery")), self._output.hidden.width
-        places = (divmod(query.slot, BLOCK_SIZE) for query in queries)
-        table["hidden"] = [
-            self._blocks.address(block) + 4 * (self._offset + row * width) for block, row in places
-        ]
-        return table
-
-    def _read_on_host(self, queries: list[LogitsQuery]) -> list[LogitsResult]:
-        self._gpu.upload(self._queries, self._table(queries))
+    def _read_on_host(self, queries: list[LogitsQuery], table: NDArray[Any]) -> list[LogitsResult]:
+        """`table` has a ScoreQuery for each query, which says only where its hidden state is."""
+        self._gpu.upload(self._queries, table)
         self._gpu.launch(self._launches(len(queries), scores=False))
         self._gpu.download(logits := self._host_logits[: len(queries)], self._logits)
         return read_logits(self._host, logits, queries)
 
-    def _score(self, queries: list[LogitsQuery]) -> list[LogitsResult]:
-        table, ranges = self._table(queries), []
+    def _score(self, queries: list[LogitsQuery], table: NDArray[Any]) -> list[LogitsResult]:
+        ranges = []
         ids: list[object] = []
         for query in queries:
             given, num_top = [query.token, *query.listed], min(query.num_top or 0, self._vocab_size)
@@ -127,7 +119,7 @@ class LogitsReader:
         self._gpu.download(table, self._queries)
         self._gpu.download(entries, self._entries)
         if not table["is_finite"].all():  # the sampler says what is wrong
-            return self._read_on_host(queries)
+            return self._read_on_host(queries, table)
 
         ranked = entries[["id", "logprob", "rank"]].tolist()
         raw: list[RawLogitsResult] = []

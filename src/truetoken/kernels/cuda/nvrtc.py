@@ -22,8 +22,11 @@ class CompiledKernel(NamedTuple):
 
 
 def supported_architectures() -> list[int]:
-    """Compute capabilities, such as 90 for 9.0."""
-    return list(_checked(nvrtc.nvrtcGetSupportedArchs())[0])
+    """Compute capabilities, such as 90 for 9.0. Raises ImportError if NVRTC is missing."""
+    try:
+        return list(_checked(nvrtc.nvrtcGetSupportedArchs())[0])
+    except RuntimeError as error:  # the bindings found no library to load
+        raise ImportError(str(error)) from None
 
 
 def cubin_of(kernel: Kernel, architecture: int) -> bytes:

@@ -1,8 +1,8 @@
-"""Checks the torch backend on a device: `make gpu-check`, or `make gpu-check DEVICE=mps`.
+"""Checks the torch backend on a device.
 
-It needs no network. On checkpoints with random weights and real sizes, it compares the device's
-logprobs with the native backend's on the CPU, runs out of memory, and prints tokens a second
-beside transformers' `generate`. It exits with 1 if a check fails.
+On checkpoints with random weights and real sizes, it compares the device's logprobs with the native
+backend's on the CPU, runs out of memory, and prints tokens a second beside transformers'
+`generate`. It exits with 1 if a check fails.
 """
 
 import argparse
@@ -18,15 +18,13 @@ from pathlib import Path
 
 import torch
 import transformers
+from support.driving import open_engine, request, run
+from support.random_models import EOS_ID, PAD_ID, save_tokenizer
 
 from truetoken.backends.torch.devices import open_device
 from truetoken.errors import LoadError
 from truetoken.machine import usable_cores
 from truetoken.types import Finish, Logprobs, Sampling, Stopping
-
-sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
-from support.driving import open_engine, request, run
-from support.random_models import EOS_ID, PAD_ID, save_tokenizer
 
 _DECODER = {"num_key_value_heads": 8, "max_position_embeddings": 4096, "tie_word_embeddings": True}
 # The sizes of Qwen3-0.6B, Llama 3.2 1B and T5 Base, which runs a pass for each sequence.

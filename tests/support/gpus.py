@@ -1,0 +1,33 @@
+"""The GPU that tests use: the emulator or, with TRUETOKEN_TEST_GPU=1, the real one."""
+
+import contextlib
+import os
+from unittest import mock
+
+from support.driving import open_engine
+
+from truetoken.kernels.cuda.device import open_gpu
+
+IS_REAL = bool(os.environ.get("TRUETOKEN_TEST_GPU"))
+ON_GPU = {"backend": "native", "device": "cuda"}
+
+
+def gpu_environment(reverse=False):
+    mode = "" if IS_REAL else "emulate-reverse" if reverse else "emulate"
+    return {"TRUETOKEN_CUDA": mode}
+
+
+def using_gpu(reverse=False):
+    return mock.patch.dict(os.environ, gpu_environment(reverse))
+
+
+def a_gpu(reverse=False):
+    with using_gpu(reverse):
+        return open_gpu(0)
+
+
+@contextlib.contextmanager
+def gpu_engine(model, reverse=False, **config):
+    config = {"threads": 1, "kv_cache_memory": 1 << 25, "max_num_batched_tokens": 256, **config}
+    with using_gpu(reverse), open_engine(model, **ON_GPU, **config) as engine:
+        yield engine
