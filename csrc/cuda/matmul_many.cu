@@ -22,21 +22,23 @@ TT_INLINE void matmul_many(const MatmulArgs& a) {
   TT_SHARED(ManyRowsShared<Rows>, shared);
   const int thread = thread_index(), first_output = block_index().x * kManyOutputs;
   const int across = thread % kAcross, down = thread / kAcross;
-  // A thread decodes one step of one output. Outputs past the end repeat the last one.
+  // A thread decodes one step of one output.
   const int column = thread % kManyOutputs, step = thread / kManyOutputs;
-  const int decoded = least(first_output + column, a.shape.outputs - 1);
   const int num_groups = a.shape.inputs / kQuantGroup;
 
   for_each_tile<Rows>(a, [&](const Tile& tile) {
-    const char* panel = tile.panels.data + decoded / kPanelWidth * a.shape.bytes;
     StoredStep<Codec> stored;
     const auto fetch = [&](int group) {
+      // Addresses are worked out anew, to save registers. Outputs past the end repeat the last.
+      const unsigned own = laundered(thread);
+      const unsigned output = least(first_output + own % kManyOutputs, a.shape.outputs - 1);
+      const char* panel = tile.panels.data + output / kPanelWidth * a.shape.bytes;
       stored.read(chunk_of<Codec>(panel, a.shape.inputs, group / kChunkGroups),
-                  group % kChunkGroups * 2 + step, decoded % kPanelWidth);
+                  group % kChunkGroups * 2 + own / kManyOutputs, output % kPanelWidth);
       TT_UNROLL for (int first = 0; first < Rows; first += kManyThreads / kQuads) {
-        const int row = first + laundered(thread) / kQuads;
+        const int row = first + own / kQuads;
         copy_async(shared.rows[group % 2][row], &group_of<FloatGroup>(a.x, tile.row(row), group),
-                   thread % kQuads * 16);
+                   own % kQuads * 16);
       }
       commit_copies();
     };

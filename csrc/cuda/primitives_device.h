@@ -9,10 +9,12 @@
 // A block's memory, whose contents are undefined at first. It may hold 48 KiB.
 #define TT_SHARED(Type, name) __shared__ Type name
 
-// `blocks` is how many must fit a multiprocessor, which bounds a thread's registers.
-#define TT_ENTRY(name, Args, threads, blocks, ...)                                \
-  extern "C" __global__ void __launch_bounds__(threads, blocks) name(Args args) { \
-    __VA_ARGS__(args);                                                            \
+// `blocks` is how many must fit a multiprocessor, which bounds a thread's registers. Turing has
+// too little shared memory for a second block of the kernels that ask for two.
+#define TT_ENTRY(name, Args, threads, blocks, ...)                                         \
+  extern "C" __global__ void __launch_bounds__(threads, __CUDA_ARCH__ >= 800 ? blocks : 1) \
+      name(Args args) {                                                                    \
+    __VA_ARGS__(args);                                                                     \
   }
 
 namespace tt {
