@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 from support.commands import run_here
+from support.gpus import using_gpu
 from support.guides import ROOT, blocks, run_examples
 from support.serving import MODEL
 
@@ -86,3 +87,8 @@ def test_evaluate(server, monkeypatch, tmp_path):
         assert [(pytest.approx(x["logprob"], abs=1e-9), x["is_greedy"]) for x in data] == [
             tuple(response) for response in sample["filtered_resps"]
         ]
+
+
+def test_gpus(server):
+    with using_gpu():
+        assert run_examples("docs/gpus.md", server)["gpu"].fingerprint

@@ -1,6 +1,8 @@
 """Each operation against NumPy, on every instruction set."""
 
+import gc
 import math
+import sys
 
 import numpy as np
 import pytest
@@ -227,3 +229,16 @@ def test_an_unknown_set_is_one_line(monkeypatch):
     monkeypatch.setenv("TRUETOKEN_ISA", "sse")
     with pytest.raises(LoadError, match=r"TRUETOKEN_ISA.*portable$"):
         selection.open_kernels(1)
+
+
+def test_a_program_lets_go_of_its_weights_without_waiting_for_a_collection():
+    kernels = Kernels("portable", 1, False)
+    before = sys.getrefcount(kernels)
+    gc.disable()
+    try:
+        executor = build(kernels, normal(4, 3 * 8), 8, attention_of_one_head)
+        assert sys.getrefcount(kernels) > before  # each matrix holds them
+        del executor
+        assert sys.getrefcount(kernels) == before
+    finally:
+        gc.enable()

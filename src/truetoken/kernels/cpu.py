@@ -46,11 +46,13 @@ class CpuExecutor:
         }
 
         def convert(value: object) -> object:
-            if isinstance(value, ops.BufferPart):
-                return _native.Columns(convert(value.buffer), value.start, value.width)
-            if isinstance(value, ops.Buffer) and value not in made:
-                made[value] = native.buffer(value.width)
-            return made[value] if isinstance(value, ops.Buffer | ops.KvLayer) else value
+            if not isinstance(value, ops.Buffer | ops.BufferPart):
+                return made[value] if isinstance(value, ops.KvLayer) else value
+            if value.buffer not in made:
+                made[value.buffer] = native.buffer(value.buffer.width)
+            if isinstance(value, ops.Buffer):
+                return made[value]
+            return _native.Columns(made[value.buffer], value.start, value.width)
 
         # C++ has a method named after each kind of operation, which takes its fields in order.
         for stage, built in ((program.encoder, native.encoder), (program.decoder, native.decoder)):
