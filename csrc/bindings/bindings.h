@@ -34,5 +34,6 @@ void bind_kernels(nb::module_& m);
 void bind_stage(nb::module_& m);
 void bind_program(nb::module_& m);
 void bind_adapter(nb::module_& m);
+void bind_launches(nb::module_& m);
 
 }  // namespace tt

@@ -139,4 +139,5 @@ NB_MODULE(_native, m) {
   tt::bind_stage(m);
   tt::bind_program(m);
   tt::bind_adapter(m);
+  tt::bind_launches(m);
 }

@@ -1,5 +1,5 @@
-// Double-precision functions built from the four exactly rounded operations, so that every machine
-// gives the same bits.
+// Functions of single numbers, built from exactly rounded operations, so that every machine gives
+// the same bits.
 #pragma once
 
 #include "common/numbers.h"
@@ -11,6 +11,12 @@ inline float scale_of(double temperature) {
   constexpr double kSmallest = 0x1p-126, kLargest = 0x1.fffffep127;
   const double scale = 1 / temperature;
   return scale < kSmallest ? kSmallest : scale > kLargest ? kLargest : scale;
+}
+
+// An expert's claim to be chosen. A NaN counts as the best, so that it spoils its row.
+inline float expert_merit(const float* scores, const float* bias, int expert) {
+  const float merit = bias ? scores[expert] + bias[expert] : scores[expert];
+  return merit == merit ? merit : __builtin_bit_cast(float, 0x7f800000u);
 }
 
 // For finite x > 0 that is not subnormal.

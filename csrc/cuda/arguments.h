@@ -12,7 +12,7 @@ struct View {
   int64_t stride;
 };
 
-// A step's tables.
+// A step's tables. They lie end to end, so each struct's size is a multiple of 8.
 
 struct StateSave {
   int64_t num_tokens;
@@ -33,11 +33,15 @@ struct SpanInfo {
 struct RowInfo {
   const SpanInfo* span;
   int token, position;
+  // Its attention has one running softmax, or if it is split, one for each segment from 0.
+  int first_state;
+  bool is_split;
 };
 
-// Neighbouring rows of one span, whose queries attend together.
+// Neighbouring rows of one span, whose queries attend together. It may be empty.
 struct TokenTile {
   int first_row, num_tokens;
+  int64_t segment;  // the one that it takes, if its rows are split
 };
 
 // rows.cu
@@ -180,10 +184,7 @@ struct AttendArgs {
   const float* relative_bias;  // [heads][2 * reach + 1], or null
   int reach;
   const float* sinks;
-  // Running softmaxes, [row][head][part]: the weighted values, the peak and the sum of weights.
-  // With more than one part, each segment of a query's keys has a part of its own.
-  float* states;
-  int num_parts;
+  float* states;  // [state][head]: the weighted values, the peak and the sum of the weights
 };
 
 // recurrent.cu

@@ -65,9 +65,9 @@ TT_INLINE Range keys_seen(const AttendArgs& a, const SpanInfo& span, int positio
   return {a.cache.window ? most(0, end - a.cache.window) : 0, end};
 }
 
-TT_INLINE float* state_of(const AttendArgs& a, int row, int head, int part) {
-  const int64_t query = int64_t(row) * a.cache.num_heads * a.group + head;
-  return a.states + (query * a.num_parts + part) * (a.cache.layout.size + 2);
+TT_INLINE float* state_of(const AttendArgs& a, int index, int head) {
+  return a.states +
+         (int64_t(index) * a.cache.num_heads * a.group + head) * (a.cache.layout.size + 2);
 }
 
 // Numbers are the bits of floats, or integers.
@@ -96,7 +96,7 @@ struct AttentionBlock {
     const float* numbers;
     float* state;  // for this segment, or null if it sees no key there
     Range keys;
-    int row, head, position;
+    int first_state, head, position;
     Int16Scale rounding;
     float weight_scale;
     Rescale by;
@@ -112,11 +112,12 @@ struct AttentionBlock {
   const AttendArgs& a;
   Shared& shared;
   Range keys;  // that any of the queries sees
+  bool is_split;
 
   // A thread takes a key.
   TT_INLINE void score(int origin) {
     const HeadLayout& layout = a.cache.layout;
-    const int key = thread_index();
+    const int key = laundered(thread_index());
     uint32_t sums[Queries] = {};
     for (int first = 0; first < layout.size; first += kStagedSize) {
       if (first > 0) sync_block();
@@ -156,7 +157,7 @@ struct AttentionBlock {
   // Half a warp turns one query's scores into weights. A key that it does not see gets 0.
   TT_INLINE void soften(int origin, int q, bool is_real) {
     Query& query = shared.queries[q];
-    const int lane = thread_index() % kBlock, segment = origin / kSegment;
+    const int lane = laundered(thread_index()) % kBlock, segment = origin / kSegment;
     const Range seen = query.keys;
     const bool sees = is_real && seen.first < origin + kSegment && seen.end > origin;
     const auto cell = [&](int block) -> uint32_t& {
@@ -189,11 +190,10 @@ struct AttentionBlock {
     }
 
     if (lane != 0) return;
-    const int index = segment - seen.first_segment();
-    query.state = sees ? state_of(a, query.row, query.head, a.num_parts > 1 ? index : 0) : nullptr;
+    query.state = sees ? state_of(a, query.first_state + is_split * segment, query.head) : nullptr;
     if (!sees) return;
     float* tail = query.state + a.cache.layout.size;
-    query.is_fresh = a.num_parts > 1 || index == 0;
+    query.is_fresh = is_split || segment == seen.first_segment();
     if (query.is_fresh) tail[0] = -kInfinity, tail[1] = 0;
     query.by = merge_totals(tail, peak, sum), query.weight_scale = rounding.scale;
   }
@@ -206,7 +206,8 @@ struct AttentionBlock {
     const HeadLayout& layout = a.cache.layout;
     const int first_block = most(0, keys.first - origin) / kBlock;
     const int end_block = divide_up(least(kSegment, keys.end - origin), kBlock);
-    for (int item = thread_index(); item < layout.size * (Queries / kTogether); item += kSegment) {
+    for (int item = laundered(thread_index()); item < layout.size * (Queries / kTogether);
+         item += kSegment) {
       const int column = item % layout.size, first_query = item / layout.size * kTogether;
       const int offset = layout.key_lines * kBlock + column / 16 * 16 * kLines + column % 16;
       uint32_t sums[kTogether] = {};
@@ -236,7 +237,7 @@ struct AttentionBlock {
   }
 };
 
-// A block's x chooses a tile, its y a key head and some queries, and its z a segment.
+// A block's x chooses a tile, and its y a key head and some queries.
 template <bool Integer, int Queries>
 TT_INLINE void attend(const AttendArgs& a) {
   using Block = AttentionBlock<Integer, Queries>;
@@ -254,9 +255,13 @@ TT_INLINE void attend(const AttendArgs& a) {
   const auto keys_of = [&](int q) {
     return keys_seen(a, span, first_row.position + index_of(q) / a.group);
   };
-  Block block = {a, shared, {keys_of(0).first, keys_of(Queries).end}};
-  const int first_segment = block.keys.first_segment() + block_index().z;
-  if (first_segment >= block.keys.end_segment()) return;
+  Block block = {a, shared, {keys_of(0).first, keys_of(Queries).end}, first_row.is_split};
+  Range segments = {block.keys.first_segment(), block.keys.end_segment()};
+  if (block.is_split) {
+    const int own = tile.segment;
+    if (!segments.has(own)) return;
+    segments = {own, own + 1};
+  }
 
   const int q = thread_index() / kBlock;
   if (q < Queries) {
@@ -265,14 +270,15 @@ TT_INLINE void attend(const AttendArgs& a) {
     const Int16Scale rounding =
         Integer ? int16_scale_of(numbers, a.cache.layout.size, kIntLength) : Int16Scale{};
     if (thread_index() % kBlock == 0) {
-      shared.queries[q] = {
-          numbers, nullptr, keys_of(q), tile.first_row + token, head, first_row.position + token,
-          rounding};
+      auto& query = shared.queries[q];
+      query.numbers = numbers, query.keys = keys_of(q), query.rounding = rounding;
+      query.first_state = a.rows[tile.first_row + token].first_state;
+      query.head = head, query.position = first_row.position + token;
     }
   }
 
   float* const* pages = a.keys == Keys::kSource ? span.source_blocks : own_pages(span, a.cache);
-  for (int segment = first_segment; segment < block.keys.end_segment(); segment += a.num_parts) {
+  for (int segment = segments.first; segment < segments.end; segment++) {
     const int origin = segment * kSegment, first_key = origin + thread_index() * kBlock;
     if (thread_index() < kSegmentBlocks && first_key + kBlock > block.keys.first &&
         first_key < block.keys.end) {
@@ -288,17 +294,19 @@ TT_INLINE void attend(const AttendArgs& a) {
   }
 }
 
-// Merges a query's parts in order, and divides by the sum of its weights. A thread takes a column.
+// Merges a query's segments in order if it is split, and divides by the sum of its weights. A
+// thread takes a column.
 TT_INLINE void finish_attention(const AttendArgs& a) {
-  const int row = block_index().x, size = a.cache.layout.size;
-  const int head = own_column() / size, column = own_column() % size;
+  const int size = a.cache.layout.size, head = own_column() / size, column = own_column() % size;
   if (head >= a.cache.num_heads * a.group) return;
-  const Range keys = keys_seen(a, *a.rows[row].span, a.rows[row].position);
-  const int num_parts = a.num_parts > 1 ? keys.end_segment() - keys.first_segment() : 1;
-  const float* state = state_of(a, row, head, 0);
+  const RowInfo row = a.rows[block_index().x];
+  const Range keys = keys_seen(a, *row.span, row.position);
+  const Range segments =
+      row.is_split ? Range{keys.first_segment(), keys.end_segment()} : Range{0, 1};
+  const float* state = state_of(a, row.first_state + segments.first, head);
   float value = state[column], tail[2] = {state[size], state[size + 1]};
-  TT_UNROLL_BY(4) for (int part = 1; part < num_parts; part++) {
-    state += size + 2;
+  TT_UNROLL_BY(4) for (int segment = segments.first + 1; segment < segments.end; segment++) {
+    state = state_of(a, row.first_state + segment, head);
     const Rescale by = merge_totals(tail, state[size], state[size + 1]);
     value = value * by.kept + state[column] * by.added;
   }

@@ -28,7 +28,7 @@ struct Chunk {
   // The output's item in a line of T, where lines begin `offset` bytes into the chunk.
   template <class T>
   TT_INLINE T item(int line, int output, int offset = 0) const {
-    return load<T>(data + offset + (line * kPanelWidth + output) * sizeof(T));
+    return load<T>(data + output * int(sizeof(T)) + offset + line * kPanelWidth * int(sizeof(T)));
   }
 };
 

@@ -1,4 +1,5 @@
 // Routes rows to their experts and adds the results, in the order of ops/experts.cpp.
+#include "common/scalar_functions.h"
 #include "cuda/views.h"
 
 namespace tt {
@@ -14,11 +15,7 @@ TT_INLINE void choose_experts(const ExpertsArgs& a) {
     scores[e] = opened(Gate::kSigmoid, scores[e]);
   }
   sync_block();
-  // A NaN counts as the best, so that it spoils its row and ranks stay distinct.
-  const auto merit = [&](int e) {
-    const float value = a.choice_bias ? scores[e] + a.choice_bias[e] : scores[e];
-    return value == value ? value : kInfinity;
-  };
+  const auto merit = [&](int e) { return expert_merit(scores, a.choice_bias, e); };
   for (int e = thread; e < n; e += kRowThreads) {
     const float own = merit(e);
     int rank = 0;

@@ -21,10 +21,11 @@ TT_INLINE void softcap(const LogitsArgs& a) {
   if (i < a.vocab_size) own_row(a.logits)[i] = softcapped(own_row(a.logits)[i], a.softcap);
 }
 
-// Orders tokens from the worst to the best: by logit, and then the lower id. NaNs are the best.
+// Orders tokens from the worst to the best: by logit, and then the lower id. NaNs are the best,
+// and even they stay below the greatest integer.
 TT_INLINE uint64_t merit(float logit, int id) {
   const uint32_t bits = logit == 0 ? 0 : to_bits(logit);
-  const uint32_t rising = logit != logit ? ~0u : bits >> 31 ? ~bits : bits | 0x80000000u;
+  const uint32_t rising = logit != logit ? ~1u : bits >> 31 ? ~bits : bits | 0x80000000u;
   return uint64_t(rising) << 32 | ~uint32_t(id);
 }
 TT_INLINE int id_of(uint64_t merit) { return ~uint32_t(merit); }

@@ -102,7 +102,7 @@ TT_INLINE void matmul_few(const MatmulArgs& a) {
       read(0);
       TT_UNROLL_BY(1) for (int group = 0; group < num_groups; group++) {
         const StoredStep<Codec> weights[2] = {next[0], next[1]};
-        read(least(group + 1, num_groups - 1));
+        read(least(group + 1, num_groups - 1)), keep_loads_here();
         TT_UNROLL for (int step = 0; step < 2; step++) {
           TT_UNROLL for (int r = 0; r < Rows; r++) sums[r].add(weights[step], stage.rows[r][group],
                                                                step);

@@ -13,8 +13,35 @@ using TwoFloats = Vector<float, 2>;
 template <int Rows>
 struct ManyRowsShared {
   FourFloats weights[kQuantGroup][kManyOutputs / 4];
+  // Every other thread down the tile has its quads swapped in twos, so that a warp's two threads'
+  // rows lie in different banks.
   TwoFloats rows[2][Rows][kQuantGroup / 2];  // this group's, and the next one's on its way
 };
+
+// The sums pass through shared memory, two rows of each thread at a time, so that a warp writes
+// neighbouring outputs.
+template <int Rows>
+TT_INLINE void write_tile(const MatmulArgs& a, const Tile& tile, ManyRowsShared<Rows>& shared,
+                          const float (&sums)[Rows / kAcross][2][4]) {
+  constexpr int kOwnRows = Rows / kAcross;
+  TT_UNROLL for (int first = 0; first < kOwnRows; first += 2) {
+    const unsigned thread = laundered(thread_index());
+    TT_UNROLL for (int i = 0; i < 4; i++) {
+      const float (&four)[4] = sums[first + i / 2][i % 2];
+      shared.weights[thread / kAcross * 2 + i / 2][i % 2 * kAcross + thread % kAcross] = {
+          four[0], four[1], four[2], four[3]};
+    }
+    sync_block();
+    const int column = thread % kManyOutputs, second = thread / kManyOutputs;
+    float values[kAcross];
+    TT_UNROLL for (int i = 0; i < kAcross; i++) values[i] =
+        shared.weights[2 * i + second][column / 4].at[column % 4];
+    write_sums(a, tile, values, [=](int i) {
+      return Cell{i * kOwnRows + first + second, block_index().x * kManyOutputs + column};
+    });
+    sync_block();
+  }
+}
 
 template <class Codec, int Rows>
 TT_INLINE void matmul_many(const MatmulArgs& a) {
@@ -37,8 +64,9 @@ TT_INLINE void matmul_many(const MatmulArgs& a) {
                   group % kChunkGroups * 2 + own / kManyOutputs, output % kPanelWidth);
       TT_UNROLL for (int first = 0; first < Rows; first += kManyThreads / kQuads) {
         const int row = first + own / kQuads;
-        copy_async(shared.rows[group % 2][row], &group_of<FloatGroup>(a.x, tile.row(row), group),
-                   own % kQuads * 16);
+        const int quad = own % kQuads;
+        copy_async(&shared.rows[group % 2][row][2 * (quad ^ row / kOwnRows % 2)],
+                   &group_of<FourFloats>(a.x, tile.row(row), group) + quad, 0);
       }
       commit_copies();
     };
@@ -61,7 +89,7 @@ TT_INLINE void matmul_many(const MatmulArgs& a) {
       TT_UNROLL_BY(1) for (int pair = 0; pair < kQuantGroup / 2 && has_rows; pair++) {
         TwoFloats inputs[kOwnRows];
         TT_UNROLL for (int r = 0; r < kOwnRows; r++) {
-          inputs[r] = shared.rows[group % 2][down * kOwnRows + r][pair];
+          inputs[r] = shared.rows[group % 2][down * kOwnRows + r][pair ^ down % 2 * 2];
         }
         TT_UNROLL for (int i = 0; i < 2; i++) {
           TT_UNROLL for (int half = 0; half < 2; half++) {
@@ -77,24 +105,7 @@ TT_INLINE void matmul_many(const MatmulArgs& a) {
       sync_block();
     }
 
-    // The sums pass through shared memory, so that a warp writes neighbouring outputs.
-    TT_UNROLL for (int r = 0; r < kOwnRows; r++) {
-      TT_UNROLL for (int half = 0; half < 2; half++) {
-        const float (&four)[4] = sums[r][half];
-        shared.weights[2 * down + r % 2][half * kAcross + across] = {four[0], four[1], four[2],
-                                                                     four[3]};
-      }
-      if (r % 2 == 0) continue;
-      sync_block();
-      // A thread takes one of each pair of lines.
-      float values[kAcross];
-      TT_UNROLL for (int i = 0; i < kAcross; i++) values[i] =
-          shared.weights[2 * i + step][column / 4].at[column % 4];
-      const Cell first = {laundered(r - 1 + step), laundered(first_output + column)};
-      write_sums(a, tile, values,
-                 [=](int i) { return Cell{first.row + i * kOwnRows, first.output}; });
-      sync_block();
-    }
+    write_tile<Rows>(a, tile, shared, sums);
   });
 }
 

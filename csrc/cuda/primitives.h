@@ -35,6 +35,9 @@ TT_INLINE T load(const void* from) {
   return *static_cast<const T*>(from);
 }
 
+// Stops the compiler from moving earlier loads down to their first use.
+TT_INLINE void keep_loads_here() { asm volatile("" ::: "memory"); }
+
 // Hides where a number came from, so that nothing made of it is kept in registers ahead of time.
 TT_INLINE int laundered(int x) {
   asm volatile("" : "+r"(x));

@@ -4,6 +4,7 @@
 #include <map>
 #include <numeric>
 
+#include "common/scalar_functions.h"
 #include "ops/ops.h"
 
 namespace tt::ops {
@@ -21,7 +22,7 @@ void choose(const KernelSet& set, const Router& router, float* scores, int n, in
   if (router.sigmoid) set.activate_gate(scores, n, Gate::kSigmoid);
   const int k = router.top_k;
   for (int expert = 0, count = 0; expert < n; expert++) {
-    const float rank = router.bias.empty() ? scores[expert] : scores[expert] + router.bias[expert];
+    const float rank = expert_merit(scores, router.bias.or_null(), expert);
     if (count == k && !(rank > weights[k - 1])) continue;
     int at = count < k ? count++ : k - 1;
     for (; at > 0 && rank > weights[at - 1]; at--) {

@@ -51,7 +51,12 @@ class EngineConfig:
     )
     weight_packing: bool = flag(True, Topic.ENGINE, "Do not pack bfloat16 weights into 12 bits.")
     backend: Literal["auto", "native", "torch"] = flag("auto", Topic.ENGINE, "What runs the model.")
-    device: str = flag("cpu", Topic.ENGINE, "cpu, cuda, cuda:N or mps.")
+    device: str = flag(
+        "cpu",
+        Topic.ENGINE,
+        "cpu, cuda, cuda:N or mps. A GPU runs on torch, unless --backend is native.",
+    )
+    enforce_eager: bool | None = flag(None, Topic.ENGINE, "Never capture a CUDA graph.")
     threads: int | None = flag(None, Topic.ENGINE, "By default, one for each usable core.", low=1)
     max_model_len: int | None = flag(
         None,
@@ -65,7 +70,7 @@ class EngineConfig:
         None,
         Topic.ENGINE,
         "The most tokens in one step. Fewer make running replies smoother, and long "
-        "prompts slower. By default 288 to 2048, by the number of threads.",
+        "prompts slower. By default 288 to 2048, by the number of threads, and 2048 on a GPU.",
         **SIZE,
     )
     max_queued_seqs: int = flag(

@@ -4,6 +4,7 @@ Importing this module registers the model `truetoken`. `python -m truetoken.harn
 harness's command line with that done.
 """
 
+import logging
 import warnings
 from collections import defaultdict
 from collections.abc import Sequence
@@ -18,11 +19,14 @@ try:
     from lm_eval.api.model import LM
     from lm_eval.api.registry import register_model
     from lm_eval.models.utils import normalize_gen_kwargs, postprocess_generated_text
+    from lm_eval.utils import simple_parse_args_string
 except ImportError:
     raise MissingExtraError.naming("eval", "this needs lm-evaluation-harness") from None
 
 __all__ = ["TruetokenLM"]
 
+_logger = logging.getLogger("lm_eval")  # the one that the harness prints
+_DEFAULT_DEVICE = "cuda:0"  # what its command line says whenever --device is left out
 _REQUESTS_AT_ONCE = 4096  # their results, tokens and all, are in memory together
 _DOCUMENTS_AT_ONCE = 64
 
@@ -33,6 +37,24 @@ class TruetokenLM(LM):  # type: ignore[misc]
     The named keywords mean what they do for the harness's `hf` model. The engine batches by
     itself, so a batch size changes nothing.
     """
+
+    @classmethod
+    def create_from_arg_string(
+        cls, arg_string: str, additional_config: dict[str, Any] | None = None
+    ) -> "TruetokenLM":
+        return cls.create_from_arg_obj(simple_parse_args_string(arg_string), additional_config)
+
+    @classmethod
+    def create_from_arg_obj(
+        cls, arg_dict: dict[str, Any], additional_config: dict[str, Any] | None = None
+    ) -> "TruetokenLM":
+        """A device in `model_args` is meant as written, and replaces the command line's default."""
+        more = {key: value for key, value in (additional_config or {}).items() if value is not None}
+        if "device" in arg_dict and more.get("device") in (_DEFAULT_DEVICE, arg_dict["device"]):
+            del more["device"]
+        if arg_dict.get("device") == _DEFAULT_DEVICE:
+            arg_dict = {**arg_dict, "device": "cuda"}
+        return cls(**arg_dict, **more)
 
     def __init__(
         self,
@@ -57,8 +79,9 @@ class TruetokenLM(LM):  # type: ignore[misc]
                 raise TypeError(f"{', '.join(settings)} cannot change an LLM that is loaded")
             self.llm = pretrained
         else:
-            # The harness's command line says cuda:0 whenever --device is left out.
-            device = "cpu" if device in (None, "cuda:0") else device
+            if device == _DEFAULT_DEVICE:
+                _logger.info("truetoken runs on the CPU; for a GPU, say --device cuda")
+            device = "cpu" if device in (None, _DEFAULT_DEVICE) else device
             self.llm = LLM(settings.pop("model", pretrained), device=str(device), **settings)
         if self.llm.kind == "masked":
             raise InvalidRequestError("a masked model gives no likelihoods that the tasks can use")

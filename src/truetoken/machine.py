@@ -71,8 +71,10 @@ def save_address_space() -> None:
         ctypes.CDLL(None).mallopt(_M_ARENA_MAX, 1)
 
 
-def available_text(num_bytes: int) -> str:
+def available_text(num_bytes: int, *, on_gpu: bool = False) -> str:
     """Says how much memory is available, and names `ulimit` if that sets a limit."""
+    if on_gpu:
+        return f"{size_text(num_bytes)} are available on the GPU"
     limited = "" if address_room() is None else " under this process's ulimit -v or -d"
     return f"{size_text(num_bytes)} are available{limited}"
 

@@ -62,7 +62,7 @@ def test_a_config_files_values_arrive_as_they_were_typed(tmp_path):
     path.write_text("api-key: [0123, no, 1_000]\nrevision: 1.10\nno-enforce-eager: Yes\n")
     given = parsed("serve", "--config", path)
     assert given["server"].api_keys == ("0123", "no", "1_000")
-    assert (given["engine"].revision, given["chosen"].vllm.enforce_eager) == ("1.10", False)
+    assert (given["engine"].revision, given["engine"].enforce_eager) == ("1.10", False)
     for text, words in [
         ("api-key: a\napi_key: b", "twice"),
         ("api-key:", "api-key has no value"),

@@ -30,11 +30,11 @@ SETTINGS |= json.loads(os.environ.get("MOCK_GPU", "{}"))
 OUT_OF_MEMORY, NO_DEVICE, NOT_FOUND, UNKNOWN = 2, 100, 500, 999
 CONTEXT = 0xC0DE
 LOOK_UP = """
-static void* (*find)(const char*);
-void set_finder(void* (*finder)(const char*)) { find = finder; }
+static void* (*find)(const char*, int);
+void set_finder(void* (*finder)(const char*, int)) { find = finder; }
 int cuGetProcAddress_v2(const char* name, void** to, int version, long flags, int* status) {
   if (status) *status = 0;
-  return *to = find(name), 0;
+  return *to = find(name, version), 0;
 }
 """
 pointer = c_uint64
@@ -42,6 +42,7 @@ pointer = c_uint64
 emulator, thread, lock = EmulatedGpu(), threading.local(), threading.RLock()
 handles, numbers, calls, broken = {}, itertools.count(1), Counter(), []
 functions, kernels, allocations, host_arrays = {}, {}, {}, {}
+asked_by_bindings = {}  # the version of each function
 pool = {"used": 0, "held": 0, "threshold": 0}
 
 
@@ -98,6 +99,13 @@ class Stream:
 @api(c_uint, needs_context=False)
 def cuInit(flags):
     return 0 if SETTINGS["count"] else NO_DEVICE
+
+
+@api(c_char_p, pointer, c_int, c_uint64, pointer, needs_context=False)
+def cuGetProcAddress(name, to, version, flags, status):
+    assert (version, flags) == (asked_by_bindings[name], 0)
+    put(to, find(name, version))
+    put(status, 0, c_int)
 
 
 @api(pointer, needs_context=False)
@@ -326,8 +334,9 @@ def cuGraphExecDestroy(handle):
     destroy(handle, "executable graph")
 
 
-@ctypes.CFUNCTYPE(ctypes.c_void_p, c_char_p)
-def find(name):
+@ctypes.CFUNCTYPE(ctypes.c_void_p, c_char_p, c_int)
+def find(name, version):
+    asked_by_bindings[name] = version
     return ctypes.cast(functions.get(name), ctypes.c_void_p).value
 
 

@@ -62,7 +62,7 @@ def spy_on(monkeypatch, owner, name):
 @pytest.fixture(scope="module")
 def built(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
-    names = ("qwen3.5-moe", "mistral-mixed", "lfm3", "t5")
+    names = ("qwen3.5-moe", "mistral-mixed", "lfm2", "t5")
     return {name: str(random_models.build(folder / name, **CASES[name])) for name in names}
 
 
@@ -80,7 +80,7 @@ def test_adapters_in_a_batch_in_chunks_and_after_preemption(tmp_path):
 
 
 def test_models_of_several_kinds_take_pages_from_one_small_budget(built):
-    models, budget = [built["qwen3.5-moe"], built["mistral-mixed"], built["lfm3"]], 330_000
+    models, budget = [built["qwen3.5-moe"], built["mistral-mixed"], built["lfm2"]], 330_000
     config = {**SMALL, **ON_GPU, "kv_cache_memory": budget, "max_num_batched_tokens": 32}
     with using_gpu():
         engines = load_engines([EngineConfig(model=model, **config) for model in models])
@@ -101,7 +101,7 @@ def test_models_of_several_kinds_take_pages_from_one_small_budget(built):
 def test_drafts_change_no_token(built):
     repeating = Sampling(temperature=0, allowed_token_ids=(5, 6))
     asked = [generating([5, 6] * 7, 30, sampling=repeating, logprobs=Logprobs(output=1))]
-    for model, options in ((tiny_model(), {"draft_model": str(tiny_model())}), (built["lfm3"], {})):
+    for model, options in ((tiny_model(), {"draft_model": str(tiny_model())}), (built["lfm2"], {})):
         with gpu_engine(model, **SMALL, **options) as engine:
             if options:  # a draft model as large as the served one would never be asked
                 engine._scheduler._speculator._draft_model.cost = 0.01
@@ -109,13 +109,15 @@ def test_drafts_change_no_token(built):
             assert engine.stats().drafted_tokens > 0
 
 
-def test_decoding_replays_a_graph(monkeypatch):
-    with gpu_engine(tiny_model(), speculation=False, **SMALL) as engine:
+@pytest.mark.parametrize(("is_eager", "counts"), [(False, (1, 3)), (True, (0, 40))])
+def test_decoding_replays_a_graph(is_eager, counts, monkeypatch):
+    """It plans the prompt, a first step, and the step that it captures."""
+    with gpu_engine(tiny_model(), speculation=False, enforce_eager=is_eager, **SMALL) as engine:
         graphs = spy_on(monkeypatch, gpu_of(engine), "graph")
         plans = spy_on(monkeypatch, engine.backend._executor, "_plan")
         asked = traffic(40)[:1]
         assert numbers(run(engine, asked)) == on_cpu(tiny_model(), asked)
-        assert (len(graphs), len(plans)) == (1, 3)  # the prompt, a first step, and the capture
+        assert (len(graphs), len(plans)) == counts
 
 
 def test_scoring_copies_no_row_of_logits_and_a_cached_prompt_is_not_computed(monkeypatch):
@@ -179,6 +181,16 @@ def test_a_job_begun_on_one_device_resumes_on_the_other(first, second, tmp_path)
         out.write_text("".join(whole.splitlines(keepends=True)[:2]))
         run_here(*command, *second, "--resume")
     assert out.read_text() == whole
+
+
+def test_compare_checks_the_gpu_against_the_cpu(tmp_path, capsys):
+    (text := tmp_path / "text.txt").write_text("Two devices read this.")
+    flags = "--backend", "native", "--b-device", "cuda", "--window", "64", "--json", "-"
+    with using_gpu():
+        run_here("compare", tiny_model(), tiny_model(), text, *flags)
+    printed = capsys.readouterr()
+    assert json.loads(printed.out)["kl_mean"] == 0
+    assert "device cuda" in printed.err
 
 
 def fill_up(monkeypatch, gpu, is_refused=lambda num_bytes: True):

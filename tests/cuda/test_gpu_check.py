@@ -20,9 +20,9 @@ def test_a_part_that_fails_hides_no_other(tmp_path):
     env = os.environ | {"TRUETOKEN_CUDA": "emulate", "PATH": f"{tmp_path}:{os.environ['PATH']}"}
     command = [sys.executable, TOOL, "--small", "--parts", "sanitizer", "sweep", "speed"]
     done = subprocess.run(command, capture_output=True, text=True, env=env)
-    endings = dict(line.split() for line in done.stdout.splitlines()[-5:])
+    endings = dict(line.split() for line in done.stdout.splitlines()[-6:])
     failed = dict.fromkeys(("memcheck", "synccheck", "racecheck"), "FAILED")
-    assert endings == failed | {"sweep": "ok", "speed": "ok"}, done.stdout
+    assert endings == failed | dict.fromkeys(("compile", "sweep", "speed"), "ok"), done.stdout
     assert done.returncode == 1
     assert "an invalid read" in done.stdout
     assert "Q4_K_M, exact decode" in done.stdout

@@ -5,11 +5,12 @@ from unittest import mock
 
 import numpy as np
 import pytest
+import transformers
 from support import random_models, tiny_encoders
 from support.driving import open_engine, request, run
 from support.family_cases import CASES
 from support.gguf_files import Type, llama_parts, random_blocks, write_llama
-from support.gpus import gpu_engine
+from support.gpus import IS_REAL, gpu_engine
 
 from truetoken.backends import selection
 from truetoken.kernels.cuda.device import CudaDevice
@@ -58,6 +59,8 @@ def assert_the_cpus_bits(model, dtype, lengths=(41, 2, 18), chunks=(1, 7)):
 
 @pytest.mark.parametrize("name", CASES)
 def test_families(name, tmp_path):
+    if IS_REAL and CASES[name]["model_type"] not in transformers.CONFIG_MAPPING:
+        pytest.skip("the transformers beside this GPU is too old to make that family")
     model = random_models.build(tmp_path, **CASES[name])
     for dtype in DTYPES:
         assert_the_cpus_bits(model, dtype)

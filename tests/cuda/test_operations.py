@@ -213,7 +213,7 @@ def test_attention_over_several_segments(
     size, heads, kv_heads, options, splits, arithmetic, monkeypatch
 ):
     if not splits:
-        monkeypatch.setattr(tables, "MOST_ROW_PARTS", 0)
+        monkeypatch.setattr(tables, "SPARE_STATES", 0)
     record, x = (
         attention(size, heads, kv_heads, **options),
         normal(530, (heads + 2 * kv_heads) * size),
@@ -224,6 +224,11 @@ def test_attention_over_several_segments(
     assert_same_bits(other.run(other.span(0, 515)), expected := cpu.run(cpu.span(0, 515)))
     for at in (0, 255, 256, 295, 296, 297, 511, 512):
         assert_same_bits(other.run(other.span(at, at + 1)), expected[at : at + 1])
+    # In one batch, the spare states suffice to split only some spans.
+    monkeypatch.setattr(tables, "SPARE_STATES", 9 * splits)
+    ranges = [(20, 23), (505, 515), (300, 301), (250, 262), (511, 515)]
+    found = other.run(*(other.span(*one) for one in ranges))
+    assert_same_bits(found, np.concatenate([expected[start:end] for start, end in ranges]))
 
 
 @pytest.mark.parametrize("arithmetic", ["float32", "int8"])
@@ -240,6 +245,13 @@ def test_a_block_that_held_nans_is_as_good_as_new(arithmetic):
     clean = model.run(model.span(0, 3))
     assert np.isnan(model.run(model.span(0, 19))[3:]).all()
     assert_same_bits(model.run(model.span(0, 3)), clean)
+
+
+def test_a_long_sequence_is_split_whatever_shares_its_step():
+    decoding = [Span(0, [1], start, []) for start in (300, 100_000, 5, *[30_000] * 40)]
+    counts = tables._count_parts([Span(0, [1] * 2048, 9000, []), *decoding])
+    assert counts[:4] == [1, 2, 391, 1]
+    assert counts[4:] == [118] * 31 + [1] * 9
 
 
 def test_a_window_needs_only_its_own_blocks():
@@ -328,13 +340,15 @@ def test_experts_of_several_encodings_and_of_uneven_popularity(arithmetic):
     compare(record, inputs, 32, arithmetic, (150, 149), EVERY_TILING[1:])
 
 
-@pytest.mark.parametrize("poison", [math.nan, math.inf])
-def test_a_router_that_is_not_finite_spoils_only_its_own_row(poison):
-    record, scores = mixture(7, top_k=3, sigmoid=False, normalize=True), normal(4, 7)
+@pytest.mark.parametrize(
+    ("poison", "sigmoid"), [(math.nan, False), (math.inf, False), (math.nan, True)]
+)
+def test_a_router_that_is_not_finite_spoils_only_its_own_row(poison, sigmoid):
+    record, scores = mixture(7, top_k=3, sigmoid=sigmoid, normalize=True), normal(4, 7)
     scores[1, 5], scores[2] = poison, poison
     models = (Model(d, record, [normal(4, 32), scores], 32) for d in (gpu(), CpuDevice(HOST)))
     found, expected = (model.in_chunks(4, 4) for model in models)
-    assert np.isnan(found[1:3]).all()
+    assert np.isnan([found[1:3], expected[1:3]]).all()
     assert_same_bits(found[[0, 3]], expected[[0, 3]])
 
 
@@ -416,9 +430,10 @@ def test_more_queries_than_rows_of_logits():
 
 
 @pytest.mark.parametrize("poison", [math.nan, math.inf])
-def test_logits_that_are_not_finite_are_a_fault(poison):
+@pytest.mark.parametrize("token", [0, 277])
+def test_logits_that_are_not_finite_are_a_fault(poison, token):
     logits, queries = normal(1, 300), [LogitsQuery(0, 0, 1, temperature=2.0)]
-    logits[0, 277] = poison
+    logits[0, token] = poison
     (result,) = answers(gpu(), logits, queries)
     assert result.fault == "the model's logits are not finite"
 

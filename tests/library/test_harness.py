@@ -4,6 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 from lm_eval.api.registry import get_model
+from support.gpus import using_gpu
 
 from truetoken.harness import TruetokenLM
 
@@ -51,3 +52,20 @@ def test_chat_templates(models):
         ours, theirs = (model.apply_chat_template(*arguments) for model in models)
         assert ours == theirs
     assert models[0].chat_template(True) == models[1].chat_template(True)
+
+
+@pytest.mark.parametrize(
+    ("own", "given", "device"),
+    [
+        ("", "cuda:0", "cpu"),
+        ("", "cuda", "cuda"),
+        (",device=cuda:0", "cuda:0", "cuda"),
+        (",device=cpu", "cpu", "cpu"),
+    ],
+)
+def test_a_device_in_model_args_is_meant_as_written(own, given, device, tiny_folder, caplog):
+    arguments = f"pretrained={tiny_folder},threads=1,backend=native,kv_cache_memory=32000000{own}"
+    with using_gpu(), caplog.at_level("INFO"):
+        get_model("truetoken").create_from_arg_string(arguments, {"device": given}).llm.close()
+    assert ("reserved on the GPU" in caplog.text) == (device == "cuda")
+    assert ("truetoken runs on the CPU" in caplog.text) == (not own and device == "cpu")

@@ -95,7 +95,6 @@ def test_vllms_flags_take_effect(read, tmp_path):
         "--enable-prefix-caching",
         "--enable-chunked-prefill",
         "--enable-auto-tool-choice",
-        "--enforce-eager",
         "--dtype half",
     ],
 )

@@ -14,9 +14,9 @@ from truetoken.kernels.weights import BLOCK_ENCODINGS, SCALAR_ENCODINGS, Weight,
 ARCHITECTURES = (75, 90, 120)
 
 
-def matmul_kernels():
+def matmul_kernels(gpu):
     """For each codec and kind of input that packing gives, its kernels."""
-    device = CudaDevice(EmulatedGpu(), Kernels("portable", 1, False))
+    device = CudaDevice(gpu, Kernels("portable", 1, False))
     weights = [Weight(name, np.zeros((1, 32), kind)) for name, kind in SCALAR_ENCODINGS.items()]
     weights += [
         Weight(name, np.zeros((1, n), np.uint8)) for name, (_, n) in BLOCK_ENCODINGS.items()
@@ -47,8 +47,10 @@ def other_kernels():
     ]
 
 
-def every_kernel():
-    kernels = [kernel for kernels in matmul_kernels().values() for kernel in kernels]
+def every_kernel(gpu=None):
+    kernels = [
+        kernel for kernels in matmul_kernels(gpu or EmulatedGpu()).values() for kernel in kernels
+    ]
     return list(dict.fromkeys([*other_kernels(), *kernels]))
 
 

@@ -1,6 +1,7 @@
 """The GPU that tests use: the emulator or, with TRUETOKEN_TEST_GPU=1, the real one."""
 
 import contextlib
+import functools
 import os
 from unittest import mock
 
@@ -21,7 +22,9 @@ def using_gpu(reverse=False):
     return mock.patch.dict(os.environ, gpu_environment(reverse))
 
 
+@functools.cache
 def a_gpu(reverse=False):
+    """One for all tests, since a real one takes a while to open and to load with kernels."""
     with using_gpu(reverse):
         return open_gpu(0)
 
@@ -29,5 +32,7 @@ def a_gpu(reverse=False):
 @contextlib.contextmanager
 def gpu_engine(model, reverse=False, **config):
     config = {"threads": 1, "kv_cache_memory": 1 << 25, "max_num_batched_tokens": 256, **config}
+    if IS_REAL:
+        a_gpu()  # keeps the context alive between engines
     with using_gpu(reverse), open_engine(model, **ON_GPU, **config) as engine:
         yield engine

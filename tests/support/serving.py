@@ -13,7 +13,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import httpx
-import openai
 from prometheus_client.parser import text_string_to_metric_families
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -28,7 +27,7 @@ class Server:
     model: str  # the name that the first model's replies carry
     process: subprocess.Popen
     log_path: Path
-    client: openai.OpenAI
+    client: object  # the openai SDK's
     http: httpx.Client
 
     def log(self):
@@ -83,6 +82,8 @@ def start_server(model=MODEL, *flags, env=None, command=COMMAND):
         try:
             name, url = _wait_until_serving(process, log_path)
             with httpx.Client(base_url=url, timeout=120, trust_env=False) as http:
+                import openai  # here, so that a machine with a GPU need not have it
+
                 transport = openai.DefaultHttpxClient(trust_env=False)
                 with openai.OpenAI(
                     base_url=f"{url}/v1", api_key="unused", max_retries=0, http_client=transport

@@ -25,6 +25,8 @@ PYTEST = (sys.executable, "-m", "pytest", "-q", "--tb=line", "-p", "no:cacheprov
 OPERATIONS = "tests/cuda/test_operations.py"
 # Checking for races is far slower than checking memory, so it takes each kernel only once or twice.
 RACY = "Q4_K or BF16-int8 or rows or (segments and narrow) or recurrent or uneven or samples and 70"
+# The bindings ask the driver for functions that it may lack, and we check its answers ourselves.
+SANITIZER_FLAGS = ("--error-exitcode", "1", "--print-limit", "10", "--report-api-errors", "no")
 PARTS = ("bits", "sanitizer", "sweep", "speed", "torch")
 
 
@@ -40,23 +42,27 @@ def rounds_of(parts, device, small):
     if "bits" in parts:
         files = (OPERATIONS, "tests/cuda/test_models.py", "tests/cuda/test_engine.py")
         workers = ("-n", str(max(1, min(8, usable_cores() - 3))))
-        together.append(Check("bits", (*PYTEST, *workers, *files), 200))
+        together.append(Check("bits", (*PYTEST, *workers, *files), 180))
     if "sanitizer" in parts:
         program = shutil.which("compute-sanitizer") or "/usr/local/cuda/bin/compute-sanitizer"
         for tool, chosen in (("memcheck", ""), ("synccheck", RACY), ("racecheck", RACY)):
-            prefix = (program, "--tool", tool, "--error-exitcode", "1", "--print-limit", "10")
-            together.append(Check(tool, (*prefix, *PYTEST, OPERATIONS, "-k", chosen), 200))
+            prefix = (program, "--tool", tool, *SANITIZER_FLAGS)
+            together.append(Check(tool, (*prefix, *PYTEST, OPERATIONS, "-k", chosen), 180))
     scripts = {
         "sweep": (("sweep.py",), 60),
-        "speed": (("speed.py",), 200),
-        "torch": (("torch_backend.py", device), 130),
+        "speed": (("speed.py",), 170),
+        "torch": (("torch_backend.py", device), 120),
     }
     alone = [
         [Check(name, (sys.executable, str(HERE / file), *more, *["--small"] * small), seconds)]
         for name, ((file, *more), seconds) in scripts.items()
         if name in parts
     ]
-    return [together, *alone] if together else alone
+    if not together:
+        return alone
+    # Otherwise each process would compile the same kernels, one at a time.
+    compiling = Check("compile", (sys.executable, str(HERE / "compiling.py")), 50)
+    return [[compiling], together, *alone]
 
 
 def run(check):
@@ -71,7 +77,7 @@ def run(check):
     try:
         process = subprocess.Popen(check.command, cwd=ROOT, env=env, process_group=0, **streams)
     except OSError as error:
-        output, ending = f"{error}\n", "FAILED to start"
+        output, ending = f"{error.filename} is not installed\n", "FAILED to start"
     else:
         try:
             output = process.communicate(timeout=check.seconds)[0]

@@ -49,7 +49,7 @@ def main(small):
     gpu, failures = open_gpu(0), 0
     packer, all_rows = (
         MatrixPacker(gpu, usable_cores()),
-        (1, 4) if small else (1, 4, 16, 64, 256, 2048),
+        (1, 4) if small else (1, 4, 16, 32, 64, 128, 256, 2048),
     )
     shapes = {"small": (40, SMALL.width)} if small else Sizes().matmuls
     print("Microseconds, with * for the tiling that is chosen, and the best one's rates.")

@@ -53,7 +53,8 @@ def open_backend(
     if kind == "cuda" and config.backend == "native":
         with _needing_cuda(config):
             gpu = gpu_for(int(number or 0))
-        return _open_native(checkpoint, CheckedCudaDevice(gpu, kernels), config)
+        checked = CheckedCudaDevice(gpu, kernels, uses_graphs=not config.enforce_eager)
+        return _open_native(checkpoint, checked, config)
     if kind == "cuda":
         if not importlib.util.find_spec("torch"):  # advice on backends is no use without a GPU
             with suppress(ImportError):

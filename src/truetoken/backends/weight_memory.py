@@ -29,7 +29,7 @@ def check_weights_fit(checkpoint: Checkpoint, device: Device, arithmetic: Arithm
         advice = f"with {setting('quantization', 'int8')} they would need {size_text(rounded)}"
     raise LoadError(
         f"too little memory for {checkpoint.name}: its weights need about {size_text(needed)}, "
-        f"and {available_text(available)}; {advice}"
+        f"and {available_text(available, on_gpu=device.is_gpu)}; {advice}"
     )
 
 

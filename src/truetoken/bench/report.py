@@ -20,6 +20,7 @@ def as_table(targets: Sequence[Target], results: Measurements) -> Group:
     columns = [Column(Text(t.name), justify="right", overflow="fold") for t in targets]
     table = Table(Column("workload", no_wrap=True), "a second", *columns)
     notes = [f"This machine: {cpu_name()}"]
+    notes += [f"{t.name}: on {t.device}" for t in targets if t.device not in (None, "cpu")]
     notes += [
         f"{name}: {limits.kernels} kernels on {limits.threads} threads; "
         f"the limits are {limits.bytes_per_s / 1e9:.1f} GB/s and "
@@ -51,6 +52,7 @@ def as_json(targets: Sequence[Target], results: Measurements) -> dict[str, Any]:
     return {
         "version": __version__,
         "cpu": cpu_name(),
+        "devices": {target.name: target.device for target in targets if target.device},
         "limits": {name: asdict(limits) for name, limits in _limits(targets, results).items()},
         "results": {
             workload: {

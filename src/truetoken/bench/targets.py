@@ -25,6 +25,7 @@ class Target:
     probe: Probe | None = None
     vocab_size: int | None = None
     api_key: str | None = field(default=None, repr=False)
+    device: str | None = None  # known for a model that we serve
 
 
 def remote(name: str, url: str, api_key: str | None) -> Target:
@@ -46,7 +47,8 @@ def local(name: str, config: EngineConfig) -> Iterator[Target]:
         subprocess.Popen(command, stderr=log, env=environment) as server,
     ):
         try:
-            yield Target(name, _wait_for_url(server, Path(log.name)), probe, vocab_size, key)
+            url = _wait_for_url(server, Path(log.name))
+            yield Target(name, url, probe, vocab_size, key, config.device)
         finally:
             server.terminate()
 

@@ -21,8 +21,8 @@ from truetoken.reports.html import comparison_page
 from truetoken.reports.summary import comparison_text
 from truetoken.settings import REQUIRED, Topic, flag, flag_of
 
-_PER_MODEL = ("revision", "dtype", "quantization", "backend")
-_SHARED = ("tokenizer", "download_dir", "device", "trust_remote_code", "threads")
+_PER_MODEL = ("revision", "dtype", "quantization", "backend", "device")
+_SHARED = ("tokenizer", "download_dir", "trust_remote_code", "threads")
 _FLAGS = {"window": "--window", "stride": "--stride", "start_token": "--start-token"}
 
 
@@ -50,6 +50,7 @@ class CompareFlags(WindowFlags, StartFlag, EncodingFlag, VerbatimFlag):
     b_dtype: Literal["float32", "bfloat16", "int8"] | None = _for_b("dtype")
     b_quantization: Literal["int8"] | None = _for_b("quantization")
     b_backend: Literal["auto", "native", "torch"] | None = _for_b("backend")
+    b_device: str | None = _for_b("device")
     differences: int = flag(
         10, Topic.COMMAND, "How many of the largest to show.", low=0, high=MAX_DIFFERENCES
     )

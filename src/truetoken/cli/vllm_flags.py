@@ -26,7 +26,6 @@ class VllmFlags:
     enable_prefix_caching: bool | None = flag(None, Topic.VLLM, _ALWAYS_ON)
     enable_chunked_prefill: bool | None = flag(None, Topic.VLLM, _ALWAYS_ON)
     enable_auto_tool_choice: bool = flag(False, Topic.VLLM, _ALWAYS_ON)
-    enforce_eager: bool | None = flag(None, Topic.VLLM, _NO_EFFECT)
     max_loras: int | None = flag(None, Topic.VLLM, _NO_EFFECT, low=1)
     max_cpu_loras: int | None = flag(None, Topic.VLLM, _NO_EFFECT, low=1)
 
@@ -66,7 +65,6 @@ class VllmFlags:
                 self.enable_auto_tool_choice or None,
                 "tools always work",
             ),
-            ("--enforce-eager", self.enforce_eager, "no CUDA graph is ever captured"),
             ("--max-loras", self.max_loras, "a batch may have any number of adapters"),
             ("--max-cpu-loras", self.max_cpu_loras, "every adapter stays in memory"),
         ):

@@ -19,6 +19,8 @@ _STRIP = 16  # outputs of an adapter's matrix that are stored together
 
 
 class CpuDevice:
+    is_gpu = False
+
     def __init__(self, kernels: _native.Kernels) -> None:
         self.kernels = kernels
         self.bf16_dot = kernels.bf16_dot

@@ -67,6 +67,9 @@ class Device(Protocol):
     def description(self) -> str: ...
 
     @property
+    def is_gpu(self) -> bool: ...
+
+    @property
     def bf16_dot(self) -> bool:
         """Whether bfloat16 arithmetic uses the hardware's dot product, which has its own bits."""
 

@@ -18,7 +18,7 @@ from truetoken.service import Service, checks
 
 _VERSION = 1  # of the JSON
 # The settings that can tell two runs of one checkpoint apart.
-_NAMED_SETTINGS = ("revision", "dtype", "quantization", "backend")
+_NAMED_SETTINGS = ("revision", "dtype", "quantization", "backend", "device")
 
 
 @dataclass(frozen=True, kw_only=True)

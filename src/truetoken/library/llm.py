@@ -72,6 +72,7 @@ class LLM:
         weight_packing: bool = True,
         backend: Literal["auto", "native", "torch"] = "auto",
         device: str = "cpu",
+        enforce_eager: bool | None = None,
         trust_remote_code: bool = False,
         threads: int | None = None,
         max_model_len: int | None = None,

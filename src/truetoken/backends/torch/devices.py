@@ -17,7 +17,8 @@ def open_device(name: str) -> torch.device:
         is_built, count = torch.backends.mps.is_built(), int(torch.backends.mps.is_available())
     asked = setting("device", name)
     if not is_built:
-        raise LoadError(f"{asked}: torch {torch.__version__} has no {kind.upper()} support")
+        other = f"; {setting('backend', 'native')} needs no torch" if kind == "cuda" else ""
+        raise LoadError(f"{asked}: torch {torch.__version__} has no {kind.upper()} support{other}")
     if (index := int(number or 0)) >= count:
         raise LoadError(f"{asked}: torch finds {count} {kind.upper()} device(s) here")
     if kind == "cuda":

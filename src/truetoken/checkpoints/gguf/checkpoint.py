@@ -118,7 +118,7 @@ class GgufCheckpoint:
 
     def fetch_for_transformers(self, *, trust_remote_code: bool) -> None:
         raise UnsupportedModelError(
-            f"{self.name} is a GGUF file, which only the native backend runs, on the CPU; "
+            f"{self.name} is a GGUF file, which only the native backend runs; "
             "for torch, use the checkpoint that it was made from"
         )
 

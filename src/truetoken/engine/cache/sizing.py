@@ -77,7 +77,7 @@ def size_cache(
     elif memory > free:
         raise LoadError(
             f"too little memory: {setting('kv_cache_memory')} asks for {size_text(memory)}, "
-            f"and {available_text(free)}"
+            f"and {available_text(free, on_gpu=config.device != 'cpu')}"
         )
     memory = min(memory, _MAX_PAGES * min(size for s in shapes for size in s.page_bytes if size))
 

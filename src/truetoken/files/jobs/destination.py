@@ -83,6 +83,9 @@ class Destination:
             reason = f"this run differs from the earlier one in {', '.join(changed)}"
             if changed == [MODEL] and earlier.conventions.follows_0_2_0:
                 reason += "; if you changed nothing, 0.2.0 misread this model (see the changelog)"
+            elif changed == [MODEL]:  # which may be the same weights on other hardware
+                was, now = (" ".join(own[MODEL]) for own in (earlier.settings, settings))
+                reason += f"; the fingerprint was {was}, and is {now}"
             raise self.refusal(reason)
 
     def refusal(self, reason: str) -> FileError:

@@ -37,10 +37,12 @@ def open_gpu(number: int) -> Gpu:
 class CudaDevice:
     """Packs and builds for one GPU, and trusts it. `host` has the threads that sample."""
 
-    bf16_dot = False
+    is_gpu, bf16_dot = True, False
 
-    def __init__(self, gpu: Gpu, host: Kernels, rule: TilingRule = best_tiling) -> None:
-        self.gpu, self.host, self.rule = gpu, host, rule
+    def __init__(
+        self, gpu: Gpu, host: Kernels, rule: TilingRule = best_tiling, *, uses_graphs: bool = True
+    ) -> None:
+        self.gpu, self.host, self.rule, self._uses_graphs = gpu, host, rule, uses_graphs
         self.description = gpu.description
         self._packer = MatrixPacker(gpu, host.num_threads)
 
@@ -53,14 +55,16 @@ class CudaDevice:
         return self._packer.pack(parts, arithmetic, bias, gated)
 
     def build(self, program: Program) -> CudaExecutor:
-        return CudaExecutor(program, self.gpu, self._packer, self.host, self.rule)
+        return CudaExecutor(
+            program, self.gpu, self._packer, self.host, self.rule, self._uses_graphs
+        )
 
 
 class CheckedCudaDevice(CudaDevice):
     """Keeps a corner of a matrix in each encoding, and runs the trial on them before it builds."""
 
-    def __init__(self, gpu: Gpu, host: Kernels) -> None:
-        super().__init__(gpu, host)
+    def __init__(self, gpu: Gpu, host: Kernels, *, uses_graphs: bool) -> None:
+        super().__init__(gpu, host, uses_graphs=uses_graphs)
         self._samples: dict[tuple[str, Arithmetic], MatrixSample] = {}
 
     def pack(

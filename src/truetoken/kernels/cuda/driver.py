@@ -14,23 +14,29 @@ from cuda.bindings import driver
 from numpy.typing import NDArray
 
 from truetoken.errors import DeviceError, DeviceMemoryError
+from truetoken.kernels._native import launch_all
 from truetoken.kernels.cuda import nvrtc
 from truetoken.kernels.cuda.gpu import Allocation, Launch
 from truetoken.kernels.cuda.source import Kernel
 from truetoken.machine import size_text, usable_cores
 
 _LEAST_DRIVER = 13000  # CUDA 13.0, the major version of the NVRTC that the extra installs
+_LAUNCH_ABI = 4000  # the version of CUDA whose cuLaunchKernel `launch_all` is written for
 _MOST_UPLOADING = 1 << 20  # bytes
 
 
 def _call(function: Any, *arguments: object) -> Any:
     """What a driver function returns besides its status: nothing, a value or a list of values."""
     status, *values = function(*arguments)
+    _check(function.__name__, status)
+    return values[0] if len(values) == 1 else values
+
+
+def _check(name: str, status: Any) -> None:
     if status == driver.CUresult.CUDA_ERROR_OUT_OF_MEMORY:
         raise DeviceMemoryError("the GPU is out of memory")
     if status != driver.CUresult.CUDA_SUCCESS:
-        raise DeviceError(f"{function.__name__} fails with {status.name}")
-    return values[0] if len(values) == 1 else values
+        raise DeviceError(f"{name} fails with {status.name}")
 
 
 @contextlib.contextmanager
@@ -95,13 +101,14 @@ class DriverGpu:
             )
         if not attribute("MEMORY_POOLS_SUPPORTED"):
             raise DeviceError(f"the driver offers no memory pools on {name}")
-        self.description = f"{name} (sm_{self.architecture})"
+        self.description = f"{name} (cuda:{number}, sm_{self.architecture})"
         self.num_multiprocessors = attribute("MULTIPROCESSOR_COUNT")
 
+        self._launcher = int(_call(driver.cuGetProcAddress, b"cuLaunchKernel", _LAUNCH_ABI, 0)[0])
         self._context = _call(driver.cuDevicePrimaryCtxRetain, device)
         self._owned: list[Callable[[], object]] = []
         weakref.finalize(self, _close, device, self._context, self._owned).atexit = False
-        self._functions: dict[Kernel, Any] = {}
+        self._functions: dict[Kernel, int] = {}
         self._uploading: list[NDArray[Any]] = []  # the driver may still be reading these
         self._loading, self._synchronizing = threading.Lock(), threading.Lock()
         with _current(self._context):
@@ -197,7 +204,7 @@ class DriverGpu:
                     module = _call(driver.cuModuleLoadData, cubin)
                     self._owned.insert(0, partial(driver.cuModuleUnload, module))
                     entry = kernel.entry.encode()
-                    self._functions[kernel] = _call(driver.cuModuleGetFunction, module, entry)
+                    self._functions[kernel] = int(_call(driver.cuModuleGetFunction, module, entry))
 
     def launch(self, launches: Sequence[Launch]) -> None:
         self.load(launch.kernel for launch in launches)
@@ -229,9 +236,9 @@ class DriverGpu:
         return replay
 
     def _enqueue(self, launches: Sequence[Launch], stream: Any) -> None:
-        pointer = ctypes.c_void_p()  # an array of one parameter, whose value the driver copies
-        parameters = ctypes.addressof(pointer)
-        for kernel, grid, args in launches:
-            pointer.value = ctypes.addressof(args)
-            function, block = self._functions[kernel], (kernel.threads, 1, 1)
-            _call(driver.cuLaunchKernel, function, *grid, *block, 0, stream, parameters, 0)
+        rows = [
+            (self._functions[kernel], *grid, kernel.threads, ctypes.addressof(args))
+            for kernel, grid, args in launches
+        ]
+        table = np.array(rows, np.uint64).reshape(-1, 6)
+        _check("cuLaunchKernel", driver.CUresult(launch_all(self._launcher, table, int(stream))))

@@ -29,10 +29,16 @@ _MOST_GRAPHS = 256
 
 class CudaExecutor:
     def __init__(
-        self, program: Program, gpu: Gpu, packer: MatrixPacker, host: Kernels, rule: TilingRule
+        self,
+        program: Program,
+        gpu: Gpu,
+        packer: MatrixPacker,
+        host: Kernels,
+        rule: TilingRule,
+        uses_graphs: bool,
     ) -> None:
         self._program, self._gpu, self._packer, self._host = program, gpu, packer, host
-        self._workspace = Workspace(gpu)
+        self._workspace, self._uses_graphs = Workspace(gpu), uses_graphs
         self._matmuls, self._layout = Matmuls(self._workspace, rule), PageLayout(program)
         self._needs = {stage: stage_needs(stage) for stage in (program.encoder, program.decoder)}
         self.page_bytes = self._layout.page_bytes
@@ -47,7 +53,7 @@ class CudaExecutor:
         """Compiles the step's kernels too."""
         for stage in self._needs:
             for num_rows, tile_tokens in ((max_rows, TILE_TOKENS), (1, 1)):
-                shape = StepShape(num_rows, num_rows, num_rows, tile_tokens, num_parts=1)
+                shape = StepShape(num_rows, num_rows, num_rows, tile_tokens)
                 self._gpu.load(launch.kernel for launch in self._plan(stage, shape).launches)
         if (output := self._program.output_layer) and not self._logits:
             offset = self._layout.offsets[output]
@@ -115,15 +121,15 @@ class CudaExecutor:
             step()
 
     def _prepare(self, stage: Stage, shape: StepShape, spans: list[Span]) -> Callable[[], None]:
-        """Takes all that a step needs, and returns what runs it. A decoding step is a graph."""
-        is_decoding = shape.num_tiles == shape.num_spans and not any(s.hidden_layers for s in spans)
+        """Takes all that a step needs, and returns what runs it, which is a graph if it can be."""
+        may_replay = self._uses_graphs and not any(span.hidden_layers for span in spans)
         key = stage, shape.key, self._workspace.version
-        if is_decoding and (graph := self._graphs.get(key)):
+        if may_replay and (graph := self._graphs.get(key)):
             self._graphs.move_to_end(key)
             return graph
         plan = self._plan(stage, shape)
         self._gpu.load(launch.kernel for launch in plan.launches)
-        if is_decoding and key[-1] == self._workspace.version:
+        if may_replay and key[-1] == self._workspace.version:
             # A capture takes longer than the launches, so it waits until a shape comes again.
             with contextlib.suppress(DeviceMemoryError):
                 self._graphs[key] = self._gpu.graph(plan.launches) if key in self._graphs else None

@@ -41,11 +41,8 @@ class LogitsReader:
 
     def __init__(self, matmuls: Matmuls, output: OutputLayer, offset: int, host: Kernels) -> None:
         """`offset` is that of the hidden states in a block."""
-        self._matmuls, self._workspace, self._gpu = (
-            matmuls,
-            matmuls.workspace,
-            matmuls.workspace.gpu,
-        )
+        self._matmuls, self._workspace = matmuls, matmuls.workspace
+        self._gpu = self._workspace.gpu
         self._output, self._offset, self._host = output, offset, host
         self._vocab_size = size = output.matrix.outputs
         self._host_logits = self._gpu.host_floats(_ROWS * size).reshape(_ROWS, size)

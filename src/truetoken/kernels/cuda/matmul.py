@@ -59,7 +59,9 @@ def best_tiling(kind: InputKind, rows: int, outputs: int, num_multiprocessors: i
     small = [tiling for tiling in tilings if tiling.rows <= 32]
     for tiling in reversed(tilings[len(small) :]):
         num_blocks = -(-rows // tiling.rows) * -(-outputs // tiling.outputs)
-        if 2 * rows > tiling.rows and num_blocks >= num_multiprocessors:
+        # Even on half of the GPU, the smaller of these beats reading the weights many times over.
+        least_blocks = num_multiprocessors // (1 if tiling is tilings[-1] else 2)
+        if 2 * rows > tiling.rows and num_blocks >= least_blocks:
             return tiling
     return next((tiling for tiling in small if rows <= tiling.rows), small[-1])
 

@@ -14,13 +14,7 @@ from truetoken.kernels.cuda.matrices import GpuMatrix
 from truetoken.kernels.cuda.pages import DELTA_THREADS, PageLayout
 from truetoken.kernels.cuda.source import ROW_THREADS, Kernel
 from truetoken.kernels.cuda.structs import struct_type
-from truetoken.kernels.cuda.tables import (
-    MOST_ROW_PARTS,
-    SEGMENT,
-    StepShape,
-    TableAddresses,
-    table_addresses,
-)
+from truetoken.kernels.cuda.tables import SPARE_STATES, StepShape, TableAddresses, table_addresses
 from truetoken.kernels.cuda.workspace import NO_ROWS, GpuRows
 
 _ROTARY_ANGLES = Kernel("rows.cu", "rotary_angles", "RotaryAnglesArgs")
@@ -151,10 +145,8 @@ class Planner:
             case ops.Matmul():
                 yield from self._matmul(op)
             case ops.StoreKv():
-                kernel, cache = (
-                    store_kv_kernel(self._layout.is_integer),
-                    self._layout.heads[op.layer],
-                )
+                kernel = store_kv_kernel(self._layout.is_integer)
+                cache = self._layout.heads[op.layer]
                 yield self._along(kernel, op, op.layer.num_heads * _HEAD_THREADS, cache=cache)
             case ops.Attend():
                 yield from self._attend(op)
@@ -204,11 +196,9 @@ class Planner:
 
     def _attend(self, op: ops.Attend) -> Iterator[Launch]:
         shape, layer, group = self._shape, op.layer, op.num_heads // op.layer.num_heads
-        num_parts, num_queries = shape.num_parts, shape.tile_tokens * group
-        if layer.window:  # a tile's keys may begin just before the end of a segment
-            num_parts = min(num_parts, (layer.window + shape.tile_tokens) // SEGMENT + 2)
+        num_queries = shape.tile_tokens * group
         row_bytes = 4 * op.num_heads * (layer.head_size + 2)
-        states = self._workspace.reserve("softmax", max(shape.num_rows, MOST_ROW_PARTS) * row_bytes)
+        states = self._workspace.reserve("softmax", (shape.num_rows + SPARE_STATES) * row_bytes)
         together = 4 if num_queries <= 4 else 16
         kernel = attend_kernel(self._layout.is_integer, together)
         fields = self._arguments(
@@ -218,10 +208,9 @@ class Planner:
             group=group,
             reach=op.relative_bias.size // op.num_heads // 2,
             states=states,
-            num_parts=num_parts,
         )
         num_blocks = layer.num_heads * -(-num_queries // together)
-        yield launch_of(kernel, shape.num_tiles, num_blocks, num_parts, **fields)
+        yield launch_of(kernel, shape.num_tiles, num_blocks, **fields)
         yield along_rows(_FINISH_ATTENTION, shape.num_rows, op.out.width, **fields)
 
     def _delta_rule(self, op: ops.DeltaRule) -> Launch:
@@ -250,14 +239,9 @@ class Planner:
         sums = workspace.rows("sums", num_choices, 2 * inner)
         activated = workspace.rows(("activated", inner), num_choices, inner)
         yield from self._matmuls.launches(sums, self._view(op.x), num_choices, ups, routing=routing)
-        gating = {
-            "out": activated,
-            "sums": sums,
-            "width": inner,
-            "gated": True,
-            "accumulate": False,
-        }
-        yield along_rows(_ACTIVATE, num_choices, inner, **self._arguments(_ACTIVATE, op, **gating))
+        places = {"out": activated, "sums": sums, "width": inner}
+        gating = self._arguments(_ACTIVATE, op, **places, gated=True, accumulate=False)
+        yield along_rows(_ACTIVATE, num_choices, inner, **gating)
         routing = routing._replace(sources=0)
         yield from self._matmuls.launches(results, activated, num_choices, downs, routing=routing)
         yield along_rows(_ADD_EXPERTS, self._num_rows, width, **fields)

@@ -1,6 +1,5 @@
 """A step's spans as tables on the GPU, so that its launches depend only on its shape."""
 
-import ctypes
 import itertools
 from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple, cast
@@ -12,13 +11,13 @@ from truetoken.batch import BLOCK_SIZE, CacheStore, Span
 from truetoken.kernels.analysis import StageNeeds
 from truetoken.kernels.cuda.matrices import GpuAdapter
 from truetoken.kernels.cuda.pages import GpuPages
-from truetoken.kernels.cuda.structs import record_type, struct_type
+from truetoken.kernels.cuda.structs import record_type
 from truetoken.kernels.cuda.workspace import Workspace
 
 TILE_TOKENS = 16
-SEGMENT = 256  # keys, as in csrc/common/heads.h
-# Up to this many rows times segments, each segment of a query's keys gets a block of its own.
-MOST_ROW_PARTS = 4096
+_SEGMENT = 256  # keys, as in csrc/common/heads.h
+_MOST_SPLIT_TOKENS = 256  # a longer span has tiles enough
+SPARE_STATES = 4096  # running softmaxes, beyond one for each row
 _LEAST_TABLE_BYTES = 1 << 20
 
 
@@ -35,7 +34,6 @@ class StepShape(NamedTuple):
     num_spans: int
     num_tiles: int
     tile_tokens: int  # in the longest tile
-    num_parts: int  # 1, or at least as many as any query has segments
     adapted: tuple[AdaptedRows, ...] = ()
 
     @property
@@ -53,7 +51,7 @@ class TableAddresses(NamedTuple):
 
 def table_addresses(workspace: Workspace, shape: StepShape, more_bytes: int = 0) -> TableAddresses:
     counts = {"RowInfo": shape.num_rows, "SpanInfo": shape.num_spans, "TokenTile": shape.num_tiles}
-    sizes = [count * ctypes.sizeof(struct_type(name)) for name, count in counts.items()]
+    sizes = [count * record_type(name).itemsize for name, count in counts.items()]
     # A power of two, since graphs are captured anew whenever this grows.
     room = max(_LEAST_TABLE_BYTES, 1 << (sum(sizes) + more_bytes).bit_length())
     return TableAddresses(*itertools.accumulate(sizes, initial=workspace.reserve("tables", room)))
@@ -70,12 +68,18 @@ def upload_tables(
     """Gives the spans' new pages their memory, and uploads the tables. Raises DeviceMemoryError."""
     lengths = [len(span.token_ids) for span in spans]
     first_rows = [0, *itertools.accumulate(lengths)]
+    parts = _count_parts(spans)
     tiles = [
-        (first_row + at, min(TILE_TOKENS, length - at))
-        for first_row, length in zip(first_rows, lengths, strict=False)
+        (first_row + at, min(TILE_TOKENS, length - at), segment)
+        for first_row, length, count in zip(first_rows, lengths, parts, strict=False)
         for at in range(0, length, TILE_TOKENS)
+        for segment in range(count)
     ]
-    shape = _shape_of(spans, first_rows, len(tiles))
+    # Powers of two keep the shapes few.
+    tiles += [(0, 0, 0)] * (_power_of_two(len(tiles)) - len(tiles))
+    longest = min(TILE_TOKENS, _power_of_two(max(lengths)))
+    adapted = _adapted_rows(spans, first_rows)
+    shape = StepShape(first_rows[-1], len(spans), len(tiles), longest, adapted)
     lists = [_page_lists(span, stores, needs) for span in spans]
     words = np.concatenate([items for of_span in lists for _, items in of_span.lists])
     at = table_addresses(workspace, shape, words.nbytes)
@@ -90,30 +94,50 @@ def upload_tables(
         sizes = first_row, length, span.start, span.source_len
         infos.append((*sizes, *blocks, of_span.state, saves, len(of_span.lists[-1][1]) // 2))
     span_table = np.array(infos, record_type("SpanInfo"))
-    rows = np.empty(shape.num_rows, record_type("RowInfo"))
+    rows = np.zeros(shape.num_rows, record_type("RowInfo"))
     rows["span"] = np.repeat(at.spans + span_table.itemsize * np.arange(len(spans)), lengths)
     rows["token"] = [token for span in spans for token in span.token_ids]
     shifts = span_table["start"] - span_table["first_row"]
     rows["position"] = np.arange(shape.num_rows) + np.repeat(shifts, lengths)
+    row_parts = np.repeat(parts, lengths)
+    rows["first_state"], rows["is_split"] = row_parts.cumsum() - row_parts, row_parts > 1
     tables = rows, span_table, np.array(tiles, record_type("TokenTile")), words
     workspace.gpu.upload(at.rows, np.concatenate([table.view(np.uint8) for table in tables]))
     return shape
 
 
-def _shape_of(spans: Sequence[Span], first_rows: list[int], num_tiles: int) -> StepShape:
-    num_keys = max(max(span.start + len(span.token_ids), span.source_len) for span in spans)
-    # Powers of two keep the shapes few.
-    num_parts = 1 << ((num_keys - 1) // SEGMENT).bit_length()
-    longest = min(TILE_TOKENS, 1 << (max(len(span.token_ids) for span in spans) - 1).bit_length())
+def _power_of_two(least: int) -> int:
+    return 1 << (least - 1).bit_length()
+
+
+def _count_parts(spans: Sequence[Span]) -> list[int]:
+    """For each span, its number of segments if each gets blocks of its own, and otherwise 1.
+
+    A block that took all of a long sequence's segments in turn would keep the GPU waiting. While
+    there are spare states, spans are split: decoding ones first, and the longest among them.
+    """
+    lengths = [len(span.token_ids) for span in spans]
+    counts = [
+        -(-max(span.start + length, span.source_len) // _SEGMENT)
+        for span, length in zip(spans, lengths, strict=True)
+    ]
+    spare = SPARE_STATES
+    for i in sorted(range(len(spans)), key=lambda i: (lengths[i] > TILE_TOKENS, -counts[i])):
+        if lengths[i] <= _MOST_SPLIT_TOKENS and (needed := lengths[i] * (counts[i] - 1)) <= spare:
+            spare -= needed
+        else:
+            counts[i] = 1
+    return counts
+
+
+def _adapted_rows(spans: Sequence[Span], first_rows: list[int]) -> tuple[AdaptedRows, ...]:
     adapted, end = [], 0
     for adapter, group in itertools.groupby(spans, key=lambda span: span.adapter):
         first, end = end, end + len(list(group))
         if adapter is not None:
             count = first_rows[end] - first_rows[first]
             adapted.append(AdaptedRows(cast(GpuAdapter, adapter), first_rows[first], count))
-    if (num_rows := first_rows[-1]) * num_parts > MOST_ROW_PARTS:
-        num_parts = 1
-    return StepShape(num_rows, len(spans), num_tiles, longest, num_parts, tuple(adapted))
+    return tuple(adapted)
 
 
 class _PageLists(NamedTuple):
