@@ -11,7 +11,7 @@ KERNELS := $(wildcard csrc/*.h csrc/*.cpp csrc/*/*)
 # The dev packages are installed without bytecode, so Python must keep what it compiles.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install serve wheel test test-quick lint format constraints sanitize fuzz soak gpu-check
+.PHONY: install serve wheel test test-quick lint format constraints sanitize cuda-check fuzz soak gpu-check
 
 # make serve MODEL=openai-community/gpt2 ARGS="--port 8001"
 serve: $(VENV)/.installed
@@ -43,11 +43,15 @@ constraints:
 	$(MAKE) VENV=.venv-newest PINS= lint test
 	.venv-newest/bin/python tools/constraints.py > constraints.txt
 
-# The next three take minutes, and are not part of CI.
-sanitize: $(VENV)/.installed $(VENV)/.dev
+# The next four take minutes, and are not part of CI.
+sanitize: $(VENV)/.dev
 	tools/sanitize.sh $(BIN)/python address,undefined tests/kernels tests/models/test_families.py \
 		tests/adapters/test_adapter_bits.py -k 'kernels or faster_arithmetic or adapter_bits'
 	tools/sanitize.sh $(BIN)/python thread tests/kernels
+
+cuda-check: export TRUETOKEN_TEST_THOROUGHLY = 1
+cuda-check: $(VENV)/.installed $(VENV)/.dev
+	$(BIN)/pytest -q --numprocesses 2 tests/cuda/test_compiling.py
 	tools/sanitize_cuda.sh $(BIN)/pytest -q --capture=sys --numprocesses 2 \
 		tests/cuda/test_operations.py tests/cuda/test_models.py
 

@@ -1,18 +1,33 @@
 """NVRTC makes exact code of every kernel, for the oldest GPUs, for Hopper and for the newest."""
 
+import itertools
 import re
 
 import pytest
-from support.cuda_kernels import ARCHITECTURES, every_kernel, faults_of
+from support.cuda_kernels import (
+    ARCHITECTURES,
+    every_kernel,
+    faults_of,
+    matmul_kernels,
+    other_kernels,
+)
+from support.gpus import IS_THOROUGH
 
 from truetoken.kernels.cuda import nvrtc, structs
+from truetoken.kernels.cuda.emulator import EmulatedGpu
 
 pytestmark = pytest.mark.slow
 
 
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_no_kernel_approximates_flushes_or_spills(architecture):
-    faults = {kernel.function: faults_of(kernel, architecture) for kernel in every_kernel()}
+    """Unless it is thorough, each codec's kernels are compiled for one architecture in turn."""
+    kernels = every_kernel()
+    if not IS_THOROUGH:
+        codecs = list(matmul_kernels(EmulatedGpu()).values())
+        own = codecs[ARCHITECTURES.index(architecture) :: len(ARCHITECTURES)]
+        kernels = [*other_kernels(), *itertools.chain(*own)]
+    faults = {kernel.function: faults_of(kernel, architecture) for kernel in kernels}
     assert {name: found for name, found in faults.items() if found} == {}
 
 

@@ -10,7 +10,7 @@ from support import random_models, tiny_encoders
 from support.driving import open_engine, request, run
 from support.family_cases import CASES
 from support.gguf_files import Type, llama_parts, random_blocks, write_llama
-from support.gpus import IS_REAL, gpu_engine
+from support.gpus import IS_REAL, IS_THOROUGH, gpu_engine
 
 from truetoken.backends import selection
 from truetoken.kernels.cuda.device import CudaDevice
@@ -43,7 +43,8 @@ def assert_the_cpus_bits(model, dtype, lengths=(41, 2, 18), chunks=(1, 7)):
     with open_engine(model, threads=1, dtype=dtype) as cpu:
         asked = traffic(cpu.card.is_encoder_decoder, lengths)
         expected, fingerprint = numbers(run(cpu, asked)), cpu.card.fingerprint
-    with gpu_engine(model, dtype=dtype) as engine:
+    turn = DTYPES.index(dtype)
+    with gpu_engine(model, reverse=1 - turn, dtype=dtype) as engine:
         assert engine.card.fingerprint == fingerprint
         assert numbers(run(engine, asked)) == expected  # in a batch, cold
         cached = engine.stats().cached_tokens
@@ -51,9 +52,9 @@ def assert_the_cpus_bits(model, dtype, lengths=(41, 2, 18), chunks=(1, 7)):
         assert engine.stats().cached_tokens > cached
     # The trial at load has passed once, and would take most of the remaining time.
     trusting = mock.patch.object(selection, "CheckedCudaDevice", CudaDevice)
-    for index, chunk in enumerate(chunks):
+    for chunk in chunks if IS_THOROUGH else [chunks[turn]]:
         limits = {"max_num_seqs": chunk, "max_num_batched_tokens": chunk}
-        with trusting, gpu_engine(model, reverse=index % 2, dtype=dtype, **limits) as engine:
+        with trusting, gpu_engine(model, reverse=turn, dtype=dtype, **limits) as engine:
             assert numbers(run(engine, asked)) == expected
 
 

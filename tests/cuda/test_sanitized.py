@@ -10,8 +10,8 @@ import pytest
 pytestmark = pytest.mark.slow
 
 SCRIPT = Path(__file__).parents[2] / "tools" / "sanitize_cuda.sh"
-# One encoding of each kind of codec. `make sanitize` takes them all, and the models too.
-SOME = "not every_encoding or BF16 or F16-float32 or Q3_K or Q5_1"
+# One encoding of each kind of codec. `make cuda-check` takes them all, and the models too.
+SOME = "not (every_encoding or (segments and grouped)) or (every_encoding and (BF16 or Q3_K))"
 READS_TOO_FAR = """
 from truetoken.kernels.cuda.emulator import EmulatedGpu
 from truetoken.kernels.cuda.planner import _ADD, along_rows
