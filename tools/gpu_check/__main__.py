@@ -42,15 +42,15 @@ def rounds_of(parts, device, small):
     if "bits" in parts:
         files = (OPERATIONS, "tests/cuda/test_models.py", "tests/cuda/test_engine.py")
         workers = ("-n", str(max(1, min(8, usable_cores() - 3))))
-        together.append(Check("bits", (*PYTEST, *workers, *files), 180))
+        together.append(Check("bits", (*PYTEST, *workers, *files), 150))
     if "sanitizer" in parts:
         program = shutil.which("compute-sanitizer") or "/usr/local/cuda/bin/compute-sanitizer"
         for tool, chosen in (("memcheck", ""), ("synccheck", RACY), ("racecheck", RACY)):
             prefix = (program, "--tool", tool, *SANITIZER_FLAGS)
-            together.append(Check(tool, (*prefix, *PYTEST, OPERATIONS, "-k", chosen), 180))
+            together.append(Check(tool, (*prefix, *PYTEST, OPERATIONS, "-k", chosen), 150))
     scripts = {
         "sweep": (("sweep.py",), 60),
-        "speed": (("speed.py",), 170),
+        "speed": (("speed.py",), 220),
         "torch": (("torch_backend.py", device), 120),
     }
     alone = [
@@ -61,7 +61,7 @@ def rounds_of(parts, device, small):
     if not together:
         return alone
     # Otherwise each process would compile the same kernels, one at a time.
-    compiling = Check("compile", (sys.executable, str(HERE / "compiling.py")), 50)
+    compiling = Check("compile", (sys.executable, str(HERE / "compiling.py")), 40)
     return [[compiling], together, *alone]
 
 
@@ -92,7 +92,7 @@ def run(check):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("device", nargs="?", default="cuda", help="mps and cpu check only torch")
-    parser.add_argument("--parts", nargs="+", choices=PARTS)
+    parser.add_argument("--parts", nargs="+", choices=PARTS, help="each then gets thrice the time")
     parser.add_argument("--small", action="store_true", help="tiny models, to try the check itself")
     args = parser.parse_args()
     kind, _, number = args.device.partition(":")
@@ -106,6 +106,8 @@ def main():
             sys.exit(f"error: {error}")
     endings = {}
     for checks in rounds_of(parts, kind, args.small):
+        if args.parts:
+            checks = [check._replace(seconds=3 * check.seconds) for check in checks]
         with ThreadPoolExecutor(len(checks)) as threads:
             endings |= zip((check.name for check in checks), threads.map(run, checks), strict=True)
     print(*(f"{name:10} {ending}" for name, ending in endings.items()), sep="\n")
