@@ -1,7 +1,9 @@
 // Reads the panels that isa/codec_*.h pack, at a width of one warp. A codec has
 //
-//   kHeaderBytes, kChunk    a panel is a header and then chunks of kChunk inputs, or fewer at the
-//   end chunk_bytes(inputs) load_quad(chunk, step, quad, output)    the stored bits of four inputs
+//   kHeaderBytes                            the size of a panel's header, which chunks follow
+//   kChunk                                  the inputs in a chunk; the last may have fewer
+//   chunk_bytes(inputs)
+//   load_quad(chunk, step, quad, output)    the stored bits of four inputs
 //   load_scale(chunk, step, output)         those of the step's scale
 //   scale_of(stored)
 //   floats(stored, step, quad, scale)       the four weights' exact values

@@ -18,6 +18,10 @@ NO_BLOCK = -1  # in a block table, where the window has moved past a block
 NO_TOKEN_LEFT = "the request's options leave no token to choose"  # a fault of the sampler's
 
 
+def blocks_for(num_tokens: int) -> int:
+    return -(-num_tokens // BLOCK_SIZE)
+
+
 class CacheStore(IntEnum):
     """The parts of a backend's cache. Each is an array of equal pages, numbered from 0."""
 

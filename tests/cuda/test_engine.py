@@ -13,7 +13,7 @@ from support.adapter_files import write_adapter
 from support.commands import run_here
 from support.driving import generating, open_engine, request, run
 from support.family_cases import CASES
-from support.gpus import IS_REAL, ON_GPU, gpu_engine, using_gpu
+from support.gpus import IS_REAL, ON_GPU, gpu_engine, numbers, using_gpu
 from support.tiny_model import tiny_model
 
 from truetoken import LLM, loading
@@ -37,11 +37,6 @@ def traffic(count=24, **fields):
     stopping = Stopping(max_tokens=count, ignore_eos=True)
     prompts = [shared[:length] + [length] * 9 for length in (40, 21, 3)]
     return [request(prompt, stopping=stopping, **SAMPLED, **fields) for prompt in prompts]
-
-
-def numbers(replies):
-    assert not any(reply.error for reply in replies)
-    return [(reply.prompt_scores, reply.tokens) for reply in replies]
 
 
 def on_cpu(model, asked, **config):

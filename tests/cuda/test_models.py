@@ -10,7 +10,7 @@ from support import random_models, tiny_encoders
 from support.driving import open_engine, request, run
 from support.family_cases import CASES
 from support.gguf_files import Type, llama_parts, random_blocks, write_llama
-from support.gpus import IS_REAL, IS_THOROUGH, gpu_engine
+from support.gpus import IS_REAL, IS_THOROUGH, gpu_engine, numbers
 
 from truetoken.backends import selection
 from truetoken.kernels.cuda.device import CudaDevice
@@ -32,11 +32,6 @@ def traffic(is_encoder_decoder, lengths=(41, 2, 18)):
         *(request([*stem[: n - 1], n], target_ids=targets, **scoring) for n in lengths),
         request(stem[:21], stopping=Stopping(max_tokens=5, ignore_eos=True), **sampling),
     ]
-
-
-def numbers(replies):
-    assert not any(reply.error for reply in replies)
-    return [(reply.prompt_scores, reply.tokens) for reply in replies]
 
 
 def assert_the_cpus_bits(model, dtype, lengths=(41, 2, 18), chunks=(1, 7)):

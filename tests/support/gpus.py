@@ -38,3 +38,8 @@ def gpu_engine(model, reverse=False, **config):
         a_gpu()  # keeps the context alive between engines
     with using_gpu(reverse), open_engine(model, **ON_GPU, **config) as engine:
         yield engine
+
+
+def numbers(replies):
+    assert not any(reply.error for reply in replies)
+    return [(reply.prompt_scores, reply.tokens) for reply in replies]

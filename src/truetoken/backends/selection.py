@@ -16,7 +16,7 @@ from truetoken.config import EngineConfig
 from truetoken.errors import LoadError, MissingExtraError, UnsupportedModelError, plain, setting
 from truetoken.kernels._native import Kernels
 from truetoken.kernels.cpu import CpuDevice
-from truetoken.kernels.cuda.device import CheckedCudaDevice, open_gpu
+from truetoken.kernels.cuda.device import CheckedCudaDevice
 from truetoken.kernels.cuda.gpu import Gpu
 from truetoken.kernels.program import Device
 from truetoken.models.jobs import check_job, native_only_job
@@ -37,7 +37,7 @@ def open_backend(
     checkpoint: Checkpoint,
     kernels: Kernels,
     config: EngineConfig,
-    gpu_for: Callable[[int], Gpu] = open_gpu,
+    gpu_for: Callable[[int], Gpu],
 ) -> LoadedBackend:
     """Loads the model on the native backend if it can, or else on torch. Raises LoadError.
 
@@ -51,8 +51,11 @@ def open_backend(
         return _open_torch(checkpoint, kernels, config, f"{setting('backend', 'torch')} was given")
     (kind, _, number), device = config.device.partition(":"), setting("device", config.device)
     if kind == "cuda" and config.backend == "native":
-        with _needing_cuda(config):
+        try:
             gpu = gpu_for(int(number or 0))
+        except ImportError:
+            reason = f"{setting('backend', 'native')} on {device} needs NVIDIA's libraries"
+            raise MissingExtraError.naming("cuda", reason) from None
         checked = CheckedCudaDevice(gpu, kernels, uses_graphs=not config.enforce_eager)
         return _open_native(checkpoint, checked, config)
     if kind == "cuda":
@@ -168,15 +171,6 @@ def _open_torch(
         backend.method,
     )
     return backend
-
-
-@contextmanager
-def _needing_cuda(config: EngineConfig) -> Iterator[None]:
-    try:
-        yield
-    except ImportError:
-        asked = f"{setting('backend', 'native')} on {setting('device', config.device)}"
-        raise MissingExtraError.naming("cuda", f"{asked} needs NVIDIA's libraries") from None
 
 
 @contextmanager

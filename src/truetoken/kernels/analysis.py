@@ -6,10 +6,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from truetoken.kernels import operations as ops
-from truetoken.kernels._native import BatchLimits, KeysKind, SpanLimits
+from truetoken.kernels._native import BatchLimits, InputKind, KeysKind, SpanLimits
 from truetoken.kernels.program import Program, Stage
-
-_FLOAT_INPUT = 0  # Input::kFloat in csrc/isa/numbers.h
 
 
 class StageNeeds(NamedTuple):
@@ -80,7 +78,7 @@ def row_work(program: Program) -> RowWork:
             case ops.Attend():
                 work.products_per_key += 2 * op.out.width
             case ops.DeltaRule():
-                work.products[_FLOAT_INPUT] += 4 * op.key_size * op.out.width
+                work.products[InputKind.float.value] += 4 * op.key_size * op.out.width
             case ops.MixExperts():
                 for matrix in (op.ups[0], op.downs[0]):
                     work.add_matrix(matrix, op.top_k)

@@ -274,6 +274,10 @@ class DeltaRule:
     def key_size(self) -> int:
         return (self.qkv.width - self.out.width) // (2 * self.num_key_heads)
 
+    @property
+    def value_size(self) -> int:
+        return self.out.width // self.rates.size
+
 
 @dataclass(frozen=True, eq=False)
 class MixExperts:

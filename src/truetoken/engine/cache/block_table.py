@@ -3,8 +3,8 @@
 from collections.abc import Hashable, Sequence
 from itertools import accumulate
 
-from truetoken.batch import BLOCK_SIZE, Batch, CacheStore, Copy, Span
-from truetoken.engine.cache.blocks import Block, PrefixNode, PrefixTree, blocks_for
+from truetoken.batch import BLOCK_SIZE, Batch, CacheStore, Copy, Span, blocks_for
+from truetoken.engine.cache.blocks import Block, PrefixNode, PrefixTree
 from truetoken.engine.cache.recurrent import Home, RecurrentState
 from truetoken.engine.cache.window import WINDOW, WindowTable, first_seen
 from truetoken.types import TokenScore

@@ -14,10 +14,6 @@ from truetoken.engine.cache.scores import ScoreCache
 _by_tokens = attrgetter("tokens")
 
 
-def blocks_for(num_tokens: int) -> int:
-    return -(-num_tokens // BLOCK_SIZE)
-
-
 def common_length(a: Sequence[int], b: Sequence[int]) -> int:
     for length, (x, y) in enumerate(zip(a, b, strict=False)):
         if x != y:

@@ -5,9 +5,8 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from truetoken.batch import BLOCK_SIZE, ModelShape
+from truetoken.batch import BLOCK_SIZE, ModelShape, blocks_for
 from truetoken.config import EngineConfig
-from truetoken.engine.cache.blocks import blocks_for
 from truetoken.engine.cache.pages import MemoryBudget
 from truetoken.errors import LoadError, setting
 from truetoken.machine import address_room, available_text, size_text

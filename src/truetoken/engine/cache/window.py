@@ -2,8 +2,8 @@
 
 from collections.abc import Collection
 
-from truetoken.batch import BLOCK_SIZE, NO_BLOCK, CacheStore, Copy
-from truetoken.engine.cache.blocks import Block, blocks_for
+from truetoken.batch import BLOCK_SIZE, NO_BLOCK, CacheStore, Copy, blocks_for
+from truetoken.engine.cache.blocks import Block
 from truetoken.engine.cache.pages import Page, PagePool
 
 WINDOW = "window"  # the key under which a block's window block is attached to it

@@ -16,9 +16,9 @@ from numpy.typing import NDArray
 from truetoken.errors import DeviceError, DeviceMemoryError
 from truetoken.kernels._native import launch_all
 from truetoken.kernels.cuda import nvrtc
-from truetoken.kernels.cuda.gpu import Allocation, Launch
+from truetoken.kernels.cuda.gpu import Allocation, Launch, memory_error
 from truetoken.kernels.cuda.source import Kernel
-from truetoken.machine import size_text, usable_cores
+from truetoken.machine import usable_cores
 
 _LEAST_DRIVER = 13000  # CUDA 13.0, the major version of the NVRTC that the extra installs
 _LAUNCH_ABI = 4000  # the version of CUDA whose cuLaunchKernel `launch_all` is written for
@@ -68,7 +68,7 @@ def _find_device(number: int) -> Any:
         raise DeviceError("no NVIDIA driver is installed here") from None
     count = 0
     if status != driver.CUresult.CUDA_ERROR_NO_DEVICE:
-        _call(driver.cuInit, 0)
+        _check("cuInit", status)
         count = _call(driver.cuDeviceGetCount)
     if number >= count:
         raise DeviceError(f"the NVIDIA driver finds {count} GPU(s) here")
@@ -160,9 +160,7 @@ class DriverGpu:
             try:
                 pointer = _call(driver.cuMemAllocFromPoolAsync, num_bytes, self._pool, self._stream)
             except DeviceMemoryError:
-                free = size_text(_call(driver.cuMemGetInfo)[0])
-                message = f"the GPU has {free} free, and {size_text(num_bytes)} more are needed"
-                raise DeviceMemoryError(message) from None
+                raise memory_error(_call(driver.cuMemGetInfo)[0], num_bytes) from None
             free_it = self._releasing(driver.cuMemFreeAsync, pointer, self._stream)
             memory = Allocation(int(pointer), num_bytes, free_it)
             if zeroed:

@@ -19,11 +19,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from truetoken.errors import DeviceError, DeviceMemoryError
+from truetoken.errors import DeviceError
 from truetoken.kernels.cuda import structs
-from truetoken.kernels.cuda.gpu import Allocation, Launch
+from truetoken.kernels.cuda.gpu import Allocation, Launch, memory_error
 from truetoken.kernels.cuda.source import Kernel, cached_build, source_digest
-from truetoken.machine import available_memory, size_text, usable_cores
+from truetoken.machine import available_memory, usable_cores
 
 _FLAGS = ("-std=c++20", "-O1", "-shared", "-fPIC", "-ffp-contract=off", "-fno-strict-aliasing")
 # The fibers' jumps know nothing of shadow stacks.
@@ -52,8 +52,7 @@ class EmulatedGpu:
 
     def reserve(self, num_bytes: int) -> None:
         if num_bytes > (free := self.free_memory()):
-            message = f"the GPU has {size_text(free)} free, and {size_text(num_bytes)} more"
-            raise DeviceMemoryError(f"{message} are needed")
+            raise memory_error(free, num_bytes)
 
     def allocate(self, num_bytes: int, *, zeroed: bool = False) -> Allocation:
         """Each is a block of the heap, whose bounds AddressSanitizer knows. It starts as NaNs."""

@@ -7,8 +7,10 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from truetoken.errors import DeviceMemoryError
 from truetoken.kernels.cuda.source import Kernel
 from truetoken.kernels.cuda.structs import Struct, struct_type
+from truetoken.machine import size_text
 
 
 class Launch(NamedTuple):
@@ -65,6 +67,12 @@ class Gpu(Protocol):
 
     def graph(self, launches: Sequence[Launch]) -> Callable[[], None]:
         """A faster way to do these launches, any number of times."""
+
+
+def memory_error(free: int, needed: int) -> DeviceMemoryError:
+    return DeviceMemoryError(
+        f"the GPU has {size_text(free)} free, and {size_text(needed)} more are needed"
+    )
 
 
 def uploaded(gpu: Gpu, array: NDArray[Any]) -> Allocation:

@@ -36,8 +36,7 @@ class PageLayout:
                 # Even with one tap, the store must have pages for the spans to name.
                 self._claim(op, CacheStore.STATES, max(1, op.weight.size - op.x.width))
             elif isinstance(op, ops.DeltaRule):
-                size = op.out.width // op.rates.size
-                padded_width = op.rates.size * (size + -size % DELTA_THREADS)
+                padded_width = op.rates.size * (op.value_size + -op.value_size % DELTA_THREADS)
                 self._claim(op, CacheStore.STATES, op.key_size * padded_width)
         if output := program.output_layer:
             self._claim(output, CacheStore.BLOCKS, BLOCK_SIZE * output.hidden.width)

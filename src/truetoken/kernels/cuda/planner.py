@@ -214,7 +214,7 @@ class Planner:
         yield along_rows(_FINISH_ATTENTION, shape.num_rows, op.out.width, **fields)
 
     def _delta_rule(self, op: ops.DeltaRule) -> Launch:
-        num_heads, size = op.rates.size, op.out.width // op.rates.size
+        num_heads, size = op.rates.size, op.value_size
         kernel, offset = delta_rule_kernel(op.key_size), self._layout.offsets[op]
         fields = self._arguments(kernel, op, offset=offset, num_heads=num_heads, value_size=size)
         return launch_of(

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from truetoken.batch import BLOCK_SIZE, CacheStore, Span
+from truetoken.batch import BLOCK_SIZE, CacheStore, Span, blocks_for
 from truetoken.kernels.analysis import StageNeeds
 from truetoken.kernels.cuda.matrices import GpuAdapter
 from truetoken.kernels.cuda.pages import GpuPages
@@ -152,11 +152,7 @@ _NONE: tuple[int, NDArray[np.int64]] = (0, np.empty(0, np.int64))
 def _page_lists(span: Span, stores: Sequence[GpuPages], needs: StageNeeds) -> _PageLists:
     def blocks(store: CacheStore, ids: Sequence[int], seen: int, written: int, end: int) -> Any:
         """Those of positions `seen` to `end`, of which the ones from `written` on are new."""
-        first, num_read, count = (
-            seen // BLOCK_SIZE,
-            -(-written // BLOCK_SIZE),
-            -(-end // BLOCK_SIZE),
-        )
+        first, num_read, count = seen // BLOCK_SIZE, blocks_for(written), blocks_for(end)
         return first, stores[store].addresses(ids[first:count], num_read - first)
 
     start, end, source_len = span.start, span.start + len(span.token_ids), span.source_len
