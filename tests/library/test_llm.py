@@ -192,6 +192,30 @@ def test_ctrl_c_frees_the_work(tiny, call):
     assert_work_was_cut_short(tiny)
 
 
+def test_ctrl_c_while_a_call_is_handed_to_the_loop_frees_the_work(tiny, monkeypatch):
+    loop, steps = tiny._session._loop, []
+
+    async def work():
+        steps.append("started")
+        try:
+            await asyncio.Event().wait()
+        except BaseException as error:
+            steps.append(type(error))
+            raise
+
+    def interrupted(*arguments):
+        monkeypatch.undo()
+        loop.call_soon_threadsafe(*arguments)
+        wait_until(lambda: steps)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(loop, "call_soon_threadsafe", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        tiny._session.run(work())
+    wait_until(lambda: len(steps) == 2)
+    assert steps[1] is asyncio.CancelledError
+
+
 @pytest.mark.parametrize("num_read", [0, 2])
 def test_a_dropped_stream_is_freed(tiny, num_read):
     stream = tiny.stream("a", **ENDLESS)

@@ -8,6 +8,7 @@ import sys
 import threading
 from collections.abc import Callable, Coroutine
 from dataclasses import replace
+from functools import partial
 from typing import Any, TypeVar
 
 from truetoken.backends.adapters import Adapters
@@ -83,11 +84,13 @@ class Session:
 
     def run(self, work: Coroutine[Any, Any, T], /) -> T:
         """Blocks until `work` is done. Whatever ends the wait, as Ctrl-C does, cancels it."""
-        future = None
+        # Ctrl-C may strike at any point, even while the loop is being woken. So whichever thread
+        # takes `work` out of the list owns it, and the future exists before the loop hears of it.
+        unstarted, future = [work], concurrent.futures.Future[T]()
         try:
             with self._lock:
                 self.service()
-                future = asyncio.run_coroutine_threadsafe(work, self._loop)
+                self._loop.call_soon_threadsafe(self._start, unstarted, future)
             while not future.done():
                 with contextlib.suppress(TimeoutError):
                     future.exception(_POLL_S)
@@ -95,10 +98,9 @@ class Session:
         except concurrent.futures.CancelledError:
             raise _closed() from None
         finally:
-            if future is None:
-                work.close()
-            else:
-                future.cancel()
+            future.cancel()
+            with contextlib.suppress(IndexError):
+                unstarted.pop().close()
             del future  # it may hold the exception, whose traceback holds this frame
 
     def call_soon(self, callback: Callable[[], None]) -> None:
@@ -118,6 +120,22 @@ class Session:
         if not threading.current_thread().name.startswith(_THREAD_PREFIX):
             self._thread.join()
 
+    def _start(
+        self, unstarted: list[Coroutine[Any, Any, T]], future: concurrent.futures.Future[T]
+    ) -> None:
+        """Runs the work as a task that settles `future`, and that is cancelled along with it."""
+        try:
+            task = self._loop.create_task(unstarted.pop())
+        except IndexError:
+            return
+
+        def cancel(_: object) -> None:
+            if not task.done():
+                self._loop.call_soon_threadsafe(task.cancel)
+
+        task.add_done_callback(partial(_settle, future))
+        future.add_done_callback(cancel)
+
     def _serve(self, close_model: Callable[[], None]) -> None:
         loop = self._loop
         workers = concurrent.futures.ThreadPoolExecutor(
@@ -135,6 +153,16 @@ class Session:
             close_model()
             workers.shutdown(cancel_futures=True)
             loop.close()
+
+
+def _settle(future: concurrent.futures.Future[T], task: asyncio.Task[T]) -> None:
+    with contextlib.suppress(concurrent.futures.InvalidStateError):  # the caller has left
+        if task.cancelled():
+            future.cancel()
+        elif (error := task.exception()) is not None:
+            future.set_exception(error)
+        else:
+            future.set_result(task.result())
 
 
 def _closed() -> EngineDeadError:
