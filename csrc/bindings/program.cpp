@@ -75,6 +75,17 @@ void bind_program(nb::module_& m) {
       .def("output", &Program::output)
       .def("page_bytes", [](Program& self,
                             size_t store) { return self.cache.at(store).stride() * sizeof(float); })
+      .def("used_page_bytes",
+           [](Program& self, size_t store) { return self.cache.at(store).used() * sizeof(float); })
+      .def(
+          "page",
+          [](Program& self, size_t store, int page) {
+            const Pages& pages = self.cache.at(store);
+            require(pages.has(page), "no such page");
+            return nb::ndarray<nb::numpy, uint8_t, nb::ndim<1>>(pages.at(page, 0),
+                                                                {pages.used() * sizeof(float)});
+          },
+          nb::rv_policy::reference_internal)
       .def("allocate",
            [](Program& self, size_t store, int num_pages) {
              exclusively(*self.kernels, [&] { self.cache.at(store).allocate(num_pages); });

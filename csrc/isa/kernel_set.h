@@ -56,7 +56,7 @@ struct ConvolutionJob {
   size_t state_stride;
 };
 
-// A head's state is [key_size][value_size], stored as strips of columns.
+// A head's state is [key_size][value_size], stored as one task's columns after another's.
 struct DeltaRuleJob {
   const float* qkv;
   size_t qkv_stride;

@@ -60,7 +60,8 @@ void delta_gates(float* decay, float* beta, const float* rate, const float* bias
   }
 }
 
-// A strip of the state, [key_size][kStrip], stays in the first-level cache for the whole task.
+// A strip is some of a task's columns of the state, which are [key_size][kDeltaRuleColumns]. It
+// stays in the first-level cache for the whole task.
 constexpr int kStripVectors = 2, kStrip = kStripVectors * kLanes;
 
 // One pass for each token updates the strip, and sums both this token's output and what the next
@@ -78,8 +79,9 @@ void delta_rule_strip(const DeltaRuleJob& job, const RecurrentTask& task, int he
   Floats recalled[kStripVectors] = {};
   for (int i = 0; i < key_size; i++) {
     TT_UNROLL for (int v = 0; v < kStripVectors; v++) {
-      const int at = i * kStrip + v * kLanes;
-      if (v * kLanes % 16 == 0) prefetch(from + at + key_size * kStrip);  // the next strip
+      const int at = i * kDeltaRuleColumns + v * kLanes;
+      if (v * kLanes % 16 == 0)
+        prefetch(from + at + key_size * kDeltaRuleColumns);  // the next task's
       recalled[v] = fused(splat(key[i]), load(from + at), recalled[v]);
     }
   }
@@ -97,8 +99,9 @@ void delta_rule_strip(const DeltaRuleJob& job, const RecurrentTask& task, int he
     for (int i = 0; i < key_size; i++) {
       const Floats k = splat(key[i]), q = splat(query[i]), next = splat(next_key[i]);
       TT_UNROLL for (int v = 0; v < kStripVectors; v++) {
-        const Floats state = fused(k, delta[v], decay * load(from + i * kStrip + v * kLanes));
-        store(to + i * kStrip + v * kLanes, state);
+        const int at = i * kDeltaRuleColumns + v * kLanes;
+        const Floats state = fused(k, delta[v], decay * load(from + at));
+        store(to + at, state);
         out[v] = fused(q, state, out[v]);
         recalled[v] = fused(next, state, recalled[v]);
       }
@@ -113,12 +116,13 @@ void delta_rule_strip(const DeltaRuleJob& job, const RecurrentTask& task, int he
 
 void delta_rule(const DeltaRuleJob& job, const RecurrentTask& task, int head, float* scratch) {
   const int end = least(task.column + kDeltaRuleColumns, job.value_size);
-  const size_t head_offset = head * job.head_stride;
+  const size_t offset = head * job.head_stride + size_t(task.column) * job.key_size;
+  float* to = task.to ? task.to + offset : scratch;
+  if (!task.from) __builtin_memset(to, 0, sizeof(float) * kDeltaRuleColumns * job.key_size);
+  const float* from = task.from ? task.from + offset : to;
   for (int column = task.column; column < end; column += kStrip) {
-    const size_t offset = head_offset + size_t(column) * job.key_size;
-    float* to = task.to ? task.to + offset : scratch;
-    if (!task.from) __builtin_memset(to, 0, sizeof(float) * kStrip * job.key_size);
-    delta_rule_strip(job, task, head, column, task.from ? task.from + offset : to, to);
+    delta_rule_strip(job, task, head, column, from + column - task.column,
+                     to + column - task.column);
   }
 }
 

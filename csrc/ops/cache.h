@@ -10,6 +10,8 @@
 namespace tt {
 
 // An array of equal pages. Each layer claims its floats in a page before any page exists.
+// The cache on disk stores those floats as they are. So their layout is the same for every
+// instruction set, and a change to it needs a new FORMAT_VERSION in engine/cache/disk/names.py.
 class Pages {
  public:
   // Returns their offset in each page.
@@ -18,6 +20,7 @@ class Pages {
   // Gives the pages' memory back to the system.
   void discard(const Ids& pages) const;
 
+  size_t used() const { return used_; }
   // An odd number of 4 KiB spreads one head's blocks over all of the CPU's cache sets.
   size_t stride() const { return used_ ? ((used_ + 1023) / 1024 | 1) * 1024 : 0; }
   float* at(size_t page, size_t offset) const { return storage_.data() + page * stride() + offset; }

@@ -17,6 +17,8 @@ BLOCK_SIZE = 16
 NO_BLOCK = -1  # in a block table, where the window has moved past a block
 NO_TOKEN_LEFT = "the request's options leave no token to choose"  # a fault of the sampler's
 
+PageBytes = NDArray[np.uint8]  # one page, as the CPU's kernels lay it out
+
 
 def blocks_for(num_tokens: int) -> int:
     return -(-num_tokens // BLOCK_SIZE)
@@ -200,3 +202,19 @@ class Backend(Protocol):
 
     def forget(self, sequence: int) -> None:
         """Drops the state of a sequence that ended or was preempted. It would restart from 0."""
+
+
+class PageAccess(Protocol):
+    """Copies a backend's pages out and in, in a layout that is the same on every device.
+
+    Any thread may call it while a batch runs, for a page that the batch does not name. A page that
+    the batch goes on filling may be read too, and then has its earlier rows right.
+    """
+
+    @property
+    def saved_page_bytes(self) -> Sequence[int]:
+        """The size of a page in that layout, by CacheStore."""
+
+    def read_page(self, store: CacheStore, page: int, out: PageBytes) -> None: ...
+
+    def write_page(self, store: CacheStore, page: int, data: PageBytes) -> None: ...

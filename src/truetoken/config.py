@@ -14,6 +14,7 @@ COMPARE_WINDOW, MAX_DIFFERENCES = 2048, 1000  # the default window of `compare`,
 # The share of its bias that a default prompt of `classify` loses. All of it would overshoot where
 # one label, such as "neutral", truly fits an empty text.
 DEFAULT_CALIBRATION = 0.5
+DEFAULT_DISK_GIB = 20
 MODEL_HELP = "A Hugging Face name, a folder, a GGUF file or REPO:Q4_K_M."
 MODEL_FLAGS = ("--model", "-m")
 
@@ -82,6 +83,15 @@ class EngineConfig:
         "The cache of all the models, such as 4GiB; by default a share of what is free.",
         *("--kv-cache-memory", "--kv-cache-memory-bytes"),
         **SIZE,
+    )
+    kv_cache_dir: str | None = flag(
+        None,
+        Topic.ENGINE,
+        "Also keep the prefix cache in this folder, so that it outlasts a restart.",
+        metavar="DIR",
+    )
+    kv_cache_disk: int | None = flag(
+        None, Topic.ENGINE, f"The most that folder holds; by default {DEFAULT_DISK_GIB}GiB.", **SIZE
     )
     max_cache_tokens: int | None = None  # bounds the default cache, though never below the context
     speculation: bool = flag(True, Topic.ENGINE, "Do not draft tokens.")

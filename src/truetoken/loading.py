@@ -15,6 +15,8 @@ from truetoken.checkpoints.checkpoint import Checkpoint, eos_ids
 from truetoken.checkpoints.files import short_digest
 from truetoken.checkpoints.opening import open_checkpoint
 from truetoken.config import EngineConfig
+from truetoken.engine.cache.disk.disk_cache import DiskCache
+from truetoken.engine.cache.disk.opening import check_disk_settings, open_disk_cache
 from truetoken.engine.cache.pages import MemoryBudget, PagePool
 from truetoken.engine.cache.sizing import Demand, sequence_bytes, size_cache
 from truetoken.engine.client import LocalEngineClient
@@ -97,9 +99,11 @@ def load_engines(configs: Sequence[EngineConfig]) -> list[Engine]:
 
 def _load(configs: Sequence[EngineConfig], memory_share: float) -> list[tuple[Engine, Adapters]]:
     save_address_space()
+    check_disk_settings(configs[0])
     try:
         shared = functools.cache(open_kernels), functools.cache(open_gpu)
         models = [_open(config, *shared) for config in configs]
+        _check_saving(models)
         sizes = _size_caches(models, memory_share)
         return [(_assemble(model, *sizes[at]), model.adapters) for at, model in enumerate(models)]
     except MemoryError as error:
@@ -236,7 +240,35 @@ def _assemble(model: _Opened, budget: MemoryBudget, context_len: int) -> Engine:
         max_num_batched_tokens=model.max_rows,
         speculator=speculator,
         adapters=model.adapters,
+        disk=_disk_cache(model),
     )
+
+
+def _check_saving(models: list[_Opened]) -> None:
+    """Names the models that a cache folder cannot serve. Raises LoadError if that is all."""
+    reasons = [
+        f"{setting('kv_cache_dir')} does nothing for {model.checkpoint.name}: "
+        + ("an encoder has no prefix cache" if is_native else "it needs the native backend")
+        for model in models
+        if model.config.kv_cache_dir
+        and not (
+            (is_native := isinstance(model.backend, NativeBackend)) and model.backend.shape.paged
+        )
+    ]
+    if len(reasons) == len(models):
+        raise LoadError("; ".join(reasons))
+    for reason in reasons:
+        logger.warning("%s", reason)
+
+
+def _disk_cache(model: _Opened) -> DiskCache | None:
+    backend = model.backend
+    if not (
+        model.config.kv_cache_dir and isinstance(backend, NativeBackend) and backend.shape.paged
+    ):
+        return None
+    identity = f"{model.checkpoint.identity} {backend.fingerprint}"
+    return open_disk_cache(model.config, identity, backend.pages, backend.shape)
 
 
 def _mask_id(tokenizer: Tokenizer, shape: ModelShape) -> int | None:

@@ -267,6 +267,7 @@ class Delta(NamedTuple):
     # Empty if none were asked for, or if the sequence was cut off before its prompt was read.
     prompt_scores: tuple[TokenScore | None, ...] = ()
     cached_tokens: int = 0  # first delta only
+    disk_tokens: int = 0  # first delta only: those of the cached ones that came from the disk
     finish: Finish | None = None
     stop_reason: str | int | None = None
     error: str | None = None  # set with Finish.ERROR
@@ -287,6 +288,7 @@ def add_deltas(deltas: Sequence[Delta]) -> Delta:
         tokens=tuple(chain.from_iterable(delta.tokens for delta in deltas)),
         prompt_scores=deltas[0].prompt_scores,
         cached_tokens=deltas[0].cached_tokens,
+        disk_tokens=deltas[0].disk_tokens,
         distributions=deltas[0].distributions,
         hidden_states=deltas[0].hidden_states,
         pooled=deltas[0].pooled,
@@ -301,6 +303,9 @@ class EngineStats:
     num_waiting: int = 0
     num_blocks: int = 0
     num_free_blocks: int = 0  # held by no sequence, though they may keep a cached prefix
+    # The tokens of the longest prompt that is being read: so far, and in all.
+    longest_prefill_done: int = 0
+    longest_prefill_total: int = 0
     steps: int = 0
     preemptions: int = 0
     prompt_tokens: int = 0  # of the sequences admitted, cached or not
@@ -309,9 +314,17 @@ class EngineStats:
     generated_tokens: int = 0
     drafted_tokens: int = 0
     accepted_tokens: int = 0
+    disk_read_bytes: int = 0
+    disk_written_bytes: int = 0
     # A step's time is divided between these two by its rows.
     prefill_seconds: float = 0.0
     decode_seconds: float = 0.0
+
+
+GAUGES = (
+    *("num_running", "num_waiting", "num_blocks", "num_free_blocks"),
+    *("longest_prefill_done", "longest_prefill_total"),
+)
 
 
 class Generation(Protocol):

@@ -15,6 +15,7 @@ from support.scripted import (
     scripted_engine,
     with_adapter,
 )
+from support.scripted_disk import ScriptedDisk, damage
 
 from truetoken.engine.cache import recurrent
 from truetoken.engine.cache.pages import MemoryBudget
@@ -37,6 +38,10 @@ KINDS = {
 def _strides_within_the_context(monkeypatch):
     monkeypatch.setattr(recurrent, "_SHORT_STRIDE", 48)
     monkeypatch.setattr(recurrent, "_LONG_STRIDE", 96)
+
+
+def random_stems(rng):
+    return [rng.choices([100, 101, 102], k=66) for _ in range(2)]
 
 
 def random_request(rng, stems, encoder):
@@ -87,7 +92,16 @@ def check_reply(asked, reply, encoder):
         tokens += (token.id,)
 
 
-def play(seed, kinds):
+def use_the_disk(rng, disk):
+    """Its threads lag and catch up, it turns slow, and its files are spoilt."""
+    for workers in disk.workers:
+        workers.work(rng.choice([0, 0, 1, 3, 100]))
+        workers.is_slow = rng.random() < 0.003
+    if rng.random() < 0.03 and (files := disk.files()):
+        damage(rng.choice(files), rng, files)
+
+
+def play(seed, kinds, disk=None, stems=None):
     """Runs one engine of each kind in one memory budget. Returns their summed statistics."""
     rng = random.Random(seed)
     rows = rng.choice([1, 5, 16, 70])
@@ -108,10 +122,11 @@ def play(seed, kinds):
             speculation=kind.get("paged", True) and rng.random() < 0.5,
             draft_cost=0.02 * has_draft,
             **kind,
+            **({"disk": disk} if disk else {}),
         )
         for kind, has_draft in zip(kinds, drafts, strict=True)
     ]
-    stems = [rng.choices([100, 101, 102], k=66) for _ in range(2)]
+    stems = stems or random_stems(rng)
     asked, deltas, to_come = {}, defaultdict(list), 14
     for _ in range(20_000):
         while to_come and rng.random() < 0.4:
@@ -121,6 +136,8 @@ def play(seed, kinds):
         if asked and rng.random() < 0.02:
             engine, number = rng.choice(list(asked))
             deltas[engine, number] += filter(None, [engine.cancel(number)])
+        if disk:
+            use_the_disk(rng, disk)
         for engine in engines:
             for number, delta in engine.step().items():
                 deltas[engine, number].append(delta)
@@ -143,7 +160,8 @@ def play(seed, kinds):
     assert not any(
         engine._cache.tree.roots or engine._cache.tree.scores.num_bytes for engine in engines
     )
-    return sum((Counter(vars(engine.stats())) for engine in engines), Counter())
+    totals = Counter(disk_tokens=sum(d.disk_tokens for parts in deltas.values() for d in parts))
+    return sum((Counter(vars(engine.stats())) for engine in engines), totals)
 
 
 @pytest.mark.parametrize("name", KINDS)
@@ -158,3 +176,19 @@ def test_any_traffic_gets_right_answers_and_frees_every_page(name):
 def test_models_of_any_kinds_share_one_budget():
     for seed in range(40):
         play(seed, random.Random(seed).sample(list(KINDS.values()), 3))
+
+
+@pytest.mark.parametrize("name", [name for name in KINDS if "unpaged" not in name])
+def test_any_traffic_gets_right_answers_from_a_folder_that_engines_share(name, tmp_path):
+    totals = Counter()
+    for seed in range(12):
+        rng = random.Random(seed)
+        stems, capacity = random_stems(rng), rng.choice([12, 40, 1000]) * 4096
+        if KINDS[name].get("encoder"):  # only a whole input is shared
+            stems = [stem[:20] for stem in stems]
+        for restart in range(3):  # jobs that have not run by then are lost, as in a kill
+            disk = ScriptedDisk(tmp_path / str(seed), capacity)
+            totals += play(3 * seed + restart, [KINDS[name]] * rng.choice([1, 2]), disk, stems)
+            assert 4096 * len(disk.files()) <= capacity
+    assert totals["preemptions"] > 0
+    assert 0 < totals["disk_tokens"] < totals["cached_tokens"]

@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import os
+import time
 from unittest import mock
 
 from truetoken.config import EngineConfig
@@ -19,6 +20,7 @@ def open_engine(model, isa=None, **config):
     with mock.patch.dict(os.environ, {"TRUETOKEN_ISA": isa} if isa else {}):
         engine = load_engine(EngineConfig(model=str(model), **config))
     yield engine
+    engine.flush()
     if not engine.busy:
         stats = engine.stats()
         assert stats.num_free_blocks == stats.num_blocks
@@ -41,4 +43,6 @@ def run(engine, requests):
             return [add_deltas(parts) for parts in deltas.values()]
         for number, delta in engine.step().items():
             deltas[number].append(delta)
+        if engine.is_stalled:
+            time.sleep(0.001)
     raise AssertionError("the engine makes no progress")

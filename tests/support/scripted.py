@@ -1,6 +1,10 @@
 """A backend that computes nothing, and checks that the engine keeps the cache right."""
 
 import functools
+import pickle
+import zlib
+
+import numpy as np
 
 from truetoken.batch import BLOCK_SIZE, NO_BLOCK, CacheStore, LogitsResult, ModelShape, StepCost
 from truetoken.cards import ModelCard
@@ -94,6 +98,15 @@ class ScriptedBackend:
     def discard(self, store, pages):
         for page in pages:
             self.stores[store].pop(page, None)
+
+    saved_page_bytes = (2000, 2000, 500)
+
+    def read_page(self, store, page, out):
+        packed = zlib.compress(pickle.dumps(self.stores[store][page]), 1)
+        out[:] = np.frombuffer(packed.ljust(out.size, b"\0"), np.uint8)
+
+    def write_page(self, store, page, data):
+        self.stores[store][page] = pickle.loads(zlib.decompress(data))
 
     def forget(self, sequence):
         self.lengths.pop(sequence, None)
@@ -198,6 +211,7 @@ def scripted_engine(
     budget=64,
     speculation=False,
     draft_cost=None,
+    disk=lambda backend: None,
     **shape,
 ):
     """`memory` is a MemoryBudget to share, in place of one with room for `num_blocks`."""
@@ -223,5 +237,6 @@ def scripted_engine(
         max_num_seqs=max_num_seqs,
         max_num_batched_tokens=budget,
         adapters=ADAPTERS,
+        disk=disk(backend),
         speculator=Speculator(STEP_COST, draft_model) if speculation or draft_model else None,
     )

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from truetoken.backends.weight_memory import check_weights_fit
-from truetoken.batch import Batch, CacheStore, LogitsResult, ModelShape, Span, StepCost
+from truetoken.batch import Batch, CacheStore, LogitsResult, ModelShape, PageAccess, Span, StepCost
 from truetoken.checkpoints.adapter import PeftAdapter
 from truetoken.checkpoints.adapter_checkpoint import AdapterCheckpoint
 from truetoken.checkpoints.checkpoint import Checkpoint
@@ -23,6 +23,7 @@ class NativeBackend:
         check_weights_fit(checkpoint, device, arithmetic)
         model = record(checkpoint, device, arithmetic)
         self.program, self._executor = model.program, model.executor
+        self.pages: PageAccess = model.executor
         self.weight_bytes = self.program.weight_bytes
         self._config = checkpoint.config
         self._own_adapter = None

@@ -27,6 +27,7 @@ logger = logging.getLogger(__name__)
 
 _SWITCH_INTERVAL_S = 0.0005
 _RAY_CLEANUP_S = 25.0
+_SAVING_S = 30.0  # for what is left to write of the cache on disk
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,7 +95,8 @@ def serve(
         if updates_adapters:  # the base models are listed first
             loaders = (model.adapters.load for model in loaded if model.adapters)
             models.adapter_loaders.update(zip(models, loaders, strict=False))
-        running.serve(models, close_all, cleanup_s=_RAY_CLEANUP_S if cluster.has_replicas else 0.0)
+        cleanup_s = _RAY_CLEANUP_S * cluster.has_replicas + _SAVING_S * bool(engine.kv_cache_dir)
+        running.serve(models, close_all, cleanup_s=cleanup_s)
 
 
 def _stop_on_signals(*, is_orderly: bool) -> None:

@@ -28,13 +28,14 @@ from truetoken.cluster.runtime import ray_error_cause
 from truetoken.cluster.sizing import cpus_per_replica, with_share_of_cores
 from truetoken.config import EngineConfig
 from truetoken.errors import EngineDeadError, LoadError, TruetokenError
-from truetoken.loading import load_all
+from truetoken.loading import LoadedModel, load_all
 from truetoken.machine import usable_cores
 
 logger = logging.getLogger(__name__)
 
 _LEASE_S = 300.0  # a replica that has not heard from its server for this long removes itself
 _FIRST_LEASE_S = 3600.0  # the server first calls when the slowest replica has loaded
+_CLOSE_S = 20.0
 _QUIET = {"log_level": "ERROR", "enable_access_log": False}
 
 
@@ -50,13 +51,14 @@ class Replica:
         share = cpus / _cpus_of_this_node()
         configs = [with_share_of_cores(config, share, usable_cores()) for config in configs]
         self._servers: list[ReplicaServer] = []  # one for each model
+        self._models: list[LoadedModel] = []
         self._failure: str | None = None
         try:
-            models = load_all(
+            self._models = load_all(
                 [replace(config, max_queued_seqs=sys.maxsize) for config in configs],
                 memory_share=1.0 if configs[0].device == "cuda" else share,
             )
-            self._servers = [ReplicaServer(model.card, model.engine, logs) for model in models]
+            self._servers = [ReplicaServer(m.card, m.engine, logs) for m in self._models]
         except LoadError as error:
             self._failure = str(error)
         self._was_called = False
@@ -67,6 +69,12 @@ class Replica:
         if self._failure is not None:
             raise LoadError(self._failure)
         return await getattr(self._servers[model], method)(*arguments)
+
+    async def close(self) -> None:
+        """Stops the engines, which then write what is left of their caches to the disk."""
+        self._servers = []  # or the health check would have Serve replace the replica meanwhile
+        for model in self._models:
+            await asyncio.to_thread(model.close)
 
     async def check_health(self) -> None:
         """Serve's health check. Serve replaces a replica for which this raises."""
@@ -149,6 +157,8 @@ def deploy(
     try:
         handles = _run(targets)
         yield [[ServeLink(handle, model) for handle in handles] for model in range(len(configs))]
+        if config.kv_cache_dir:
+            _close_engines(handles)
     finally:
         if not is_private:
             _delete([target.name for target in targets])
@@ -162,6 +172,16 @@ def _run(targets: list[serve.RunTarget]) -> list[DeploymentHandle[Any]]:
         return serve.run_many(targets)
     except Exception as error:
         raise LoadError(f"a replica cannot start: {ray_error_cause(error)}") from None
+
+
+def _close_engines(handles: list[DeploymentHandle[Any]]) -> None:
+    deadline = time.monotonic() + _CLOSE_S
+    responses: list[Any] = [handle.close.remote() for handle in handles]
+    for response in responses:
+        try:
+            response.result(timeout_s=max(0.0, deadline - time.monotonic()))
+        except Exception as error:
+            logger.warning("A replica may not have saved all of its cache: %r", error)
 
 
 def _delete(names: list[str]) -> None:

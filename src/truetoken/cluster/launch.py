@@ -81,9 +81,12 @@ def _anchored(config: EngineConfig) -> EngineConfig:
     """The config with absolute paths, since a replica has a working directory of its own."""
 
     def absolute(name: str) -> str:
-        folder = name.rpartition(":")[0]  # the name may be FOLDER:Q4_K_M
-        is_local = Path(name).exists() or (folder and Path(folder).exists())
+        before = name.rpartition(":")[0]  # the name may be FOLDER:Q4_K_M
+        is_local = Path(name).exists() or (before and Path(before).exists())
         return str(Path(name).absolute()) if is_local else name
+
+    def folder(path: str | None) -> str | None:
+        return path and str(Path(path).expanduser().absolute())
 
     return replace(
         config,
@@ -91,5 +94,6 @@ def _anchored(config: EngineConfig) -> EngineConfig:
         tokenizer=config.tokenizer and absolute(config.tokenizer),
         draft_model=config.draft_model and absolute(config.draft_model),
         lora_modules=tuple((name, absolute(path)) for name, path in config.lora_modules),
-        download_dir=config.download_dir and str(Path(config.download_dir).expanduser().absolute()),
+        download_dir=folder(config.download_dir),
+        kv_cache_dir=folder(config.kv_cache_dir),
     )

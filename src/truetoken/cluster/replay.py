@@ -75,6 +75,7 @@ class Delivered:
             tokens=delta.tokens[len(tokens) :],
             prompt_scores=(),
             cached_tokens=0,
+            disk_tokens=0,
         )
         has_more = bool(rest.text or rest.tokens or rest.finish)
         if agrees and not has_more:

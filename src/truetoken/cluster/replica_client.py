@@ -8,7 +8,7 @@ from typing import NoReturn, Protocol
 from truetoken.cards import ModelCard
 from truetoken.cluster.protocol import Hello, Link, ReplicaCommand, ReplicaReport
 from truetoken.errors import EngineDeadError, LoadError
-from truetoken.types import Delta, EngineStats
+from truetoken.types import GAUGES, Delta, EngineStats
 
 logger = logging.getLogger(__name__)
 
@@ -64,9 +64,7 @@ class ReplicaClient:
             except ExceptionGroup as failures:
                 logger.warning("Replica %d is lost: %s", self.number, self._cause(failures))
             self.is_up, self._commands = False, asyncio.Queue()
-            self._stats = replace(
-                self._stats, num_running=0, num_waiting=0, num_blocks=0, num_free_blocks=0
-            )
+            self._stats = replace(self._stats, **dict.fromkeys(GAUGES, 0))
             self._listener.on_down(self)
 
     async def _connect(self) -> Hello:

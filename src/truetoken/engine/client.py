@@ -17,6 +17,7 @@ from truetoken.types import Delta, EngineStats, Finish, Request, add_deltas
 logger = logging.getLogger(__name__)
 
 _FEW_REQUESTS = 4  # are prepared faster than another thread wakes
+_SHUT_DOWN = "the engine was shut down"
 
 
 class Mailbox:
@@ -99,7 +100,7 @@ class LocalEngineClient:
         return self._stopped_because is None
 
     async def stats(self) -> EngineStats:
-        return self._stats
+        return self._engine.with_disk_totals(self._stats)
 
     async def submit(self, requests: Sequence[Request]) -> Mailbox:
         submitted_at = time.monotonic()
@@ -122,8 +123,9 @@ class LocalEngineClient:
 
     def close(self) -> None:
         """Stops the engine and waits for it. Callers that still wait get an EngineDeadError."""
-        self._stop("the engine was shut down")
+        self._stop(_SHUT_DOWN)
         self._thread.wait_for_exit(self)
+        self._engine.flush()
 
     def _stop(self, reason: str) -> None:
         with self._changed:
@@ -149,6 +151,9 @@ class LocalEngineClient:
                     self._commands.popleft()()
         if self.healthy:
             return True
+        if self._stopped_because == _SHUT_DOWN:
+            with self._sending():
+                self._engine.cancel_all()
         for mailbox in self._open:
             _call_in(mailbox.loop, partial(mailbox.fail, str(self._stopped_because)))
         return False
@@ -160,7 +165,7 @@ class LocalEngineClient:
         with self._sending():
             for number, delta in self._engine.step().items():
                 self._route(number, delta)
-        return True
+        return not self._engine.is_stalled
 
     def _add(self, mailbox: Mailbox, sequences: list[SequenceState | Exception]) -> None:
         for index, sequence in enumerate(sequences):

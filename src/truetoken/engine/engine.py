@@ -1,4 +1,4 @@
-"""The engine's step: plan, run, apply. It has no threads and does no I/O."""
+"""The engine's step: plan, run, apply. It never waits for a thread or for I/O."""
 
 import itertools
 import logging
@@ -9,6 +9,7 @@ from dataclasses import replace
 from truetoken.batch import NO_TOKEN_LEFT, LogitsResult
 from truetoken.cards import ModelCard
 from truetoken.engine.cache.cache import Cache
+from truetoken.engine.cache.disk.disk_cache import DiskCache
 from truetoken.engine.cache.pages import PagePool
 from truetoken.engine.intake import Intake
 from truetoken.engine.prompt_outputs import PromptOutputs
@@ -36,6 +37,7 @@ class Engine:
         max_num_batched_tokens: int,
         speculator: Speculator | None = None,
         adapters: Mapping[str, object] | None = None,
+        disk: DiskCache | None = None,
     ) -> None:
         """`adapters` has the backend's LoRA weights by id, and may change while it runs."""
         self.backend = pool.backend
@@ -46,7 +48,9 @@ class Engine:
             self.backend.shape, tokenizer, card, {} if adapters is None else adapters
         )
         self.pool = pool
-        self._cache = Cache(pool, max_num_batched_tokens)
+        self.is_stalled = False  # the latest step had nothing to run, as when the disk is read
+        self._disk = disk
+        self._cache = Cache(pool, max_num_batched_tokens, disk)
         self._stats = EngineStats(num_blocks=pool.budget.capacity // self.backend.shape.block_bytes)
         self._scheduler = Scheduler(
             self._cache,
@@ -65,12 +69,22 @@ class Engine:
     def stats(self) -> EngineStats:
         num_running = len(self._scheduler.running)
         num_held = -(-self.pool.held // self.backend.shape.block_bytes)
+        num_read, num_to_read = self._scheduler.longest_prefill()
         return replace(
             self._stats,
             num_running=num_running,
             num_waiting=len(self._sequences) - num_running,
             num_free_blocks=max(0, self._stats.num_blocks - num_held),
+            longest_prefill_done=num_read,
+            longest_prefill_total=num_to_read,
         )
+
+    def with_disk_totals(self, stats: EngineStats) -> EngineStats:
+        """Adds the totals that also grow between steps. Any thread may call it."""
+        if self._disk is None:
+            return stats
+        read, written = self._disk.reader.bytes_read, self._disk.writer.bytes_written
+        return replace(stats, disk_read_bytes=read, disk_written_bytes=written)
 
     def add(self, request: Request) -> int:
         """Prepares and queues a request on this thread, and returns its number."""
@@ -98,10 +112,21 @@ class Engine:
         self.pool.end_step()
         return last
 
+    def cancel_all(self) -> None:
+        """Ends every sequence, so that the cache keeps how far each has come."""
+        for number in list(self._sequences):
+            self.cancel(number)
+
+    def flush(self) -> None:
+        """Waits until the cache on disk has all that is meant for it. Any thread may call it."""
+        if self._disk:
+            self._disk.writer.flush()
+
     def step(self) -> dict[int, Delta]:
         started = time.perf_counter()
         plan = self._scheduler.plan()
-        results = self.backend.run(plan.batch)
+        self.is_stalled = plan.is_empty
+        results = [] if self.is_stalled else self.backend.run(plan.batch)
 
         deltas, first = {}, 0
         for work in plan.work:
@@ -119,6 +144,8 @@ class Engine:
             first = end
         self._expire(deltas)
         self.pool.end_step()
+        if self.is_stalled:
+            return deltas
 
         stats, seconds = self._stats, time.perf_counter() - started
         decode_share = plan.num_decode_rows / max(1, plan.num_decode_rows + plan.num_prefill_rows)
@@ -163,7 +190,8 @@ class Engine:
         if not outputs.is_complete or work.num_computed < sequence.num_needed:
             return []
         sequence.outputs, sequence.prefilled_at = None, time.monotonic()
-        return [outputs.add_to(sequence.transcript.open((), sequence.cached_tokens or 0))]
+        first = sequence.transcript.open((), sequence.cached_tokens or 0)
+        return [outputs.add_to(first._replace(disk_tokens=sequence.disk_tokens))]
 
     def _accept(self, work: SequenceWork, results: list[LogitsResult]) -> list[Delta]:
         """A delta for each sampled token, up to the first that differs from its draft."""

@@ -4,12 +4,17 @@ import time
 from collections import Counter
 from dataclasses import dataclass, field
 from itertools import islice
+from operator import attrgetter
 
 from truetoken.engine.cache.cache import Admission, Cache
 from truetoken.engine.sequence import SequenceState
 from truetoken.engine.speculation.speculator import Speculator
 from truetoken.engine.step_plan import StepPlan
 from truetoken.types import EngineStats
+
+# Sequences that wait for the disk take no rows, so the steps' worth of them to admit is limited.
+_STEPS_AHEAD = 4
+_UNMEASURED_ROW_S = 0.01
 
 
 @dataclass(eq=False)
@@ -55,6 +60,7 @@ class Scheduler:
             self._speculator.forget(sequence)
 
     def plan(self) -> StepPlan:
+        self._cache.advance_restores()
         # Sequences are preempted only before the batch names any of their pages.
         if self._shut_out in self._calls:
             self._displace()
@@ -69,6 +75,13 @@ class Scheduler:
             plan.decode(sequence, draft if fits else [])
         self._plan_prefills(plan)
         return plan
+
+    def longest_prefill(self) -> tuple[int, int]:
+        """The positions that the longest prompt being read has, and those that it needs."""
+        prefilling = (s for call in self._calls.values() for s in call.prefilling)
+        unread = (s for s in prefilling if s.table.num_computed < s.num_needed and not s.decoding)
+        longest = max(unread, key=attrgetter("num_needed"), default=None)
+        return (longest.table.num_computed, longest.num_needed) if longest else (0, 0)
 
     def _reserve(self) -> list[SequenceState]:
         """Makes room for the running sequences' next spans, and returns those that decode."""
@@ -108,7 +121,9 @@ class Scheduler:
                 return
             call, budget = self._calls[call_id], plan.budget
             for sequence in call.prefilling:
-                if plan.budget > 0:
+                if not sequence.is_started:
+                    self._start(sequence, plan)
+                elif plan.budget > 0:
                     plan.prefill(sequence)
             # Once a sequence finds no room, later ones may not overtake it and keep it out.
             admitting = admitting and self._admit_waiting(call, plan)
@@ -125,20 +140,38 @@ class Scheduler:
         """Admits and prefills a call's waiting sequences. False if one of them found no room."""
         # Looking a prompt up takes time, and thousands may be waiting for one prefix.
         for sequence in list(islice(call.waiting, 2 * self._max_num_seqs)):
-            if not plan.can_start(sequence):
+            if not plan.can_start(sequence) or plan.num_deferred_rows > _STEPS_AHEAD * self._budget:
                 break
             if len(self.running) == self._max_num_seqs:
                 return False
-            is_new = sequence.cached_tokens is None
-            admission = self._cache.admit(sequence, plan.batch)
+            admission = self._cache.admit(sequence, plan.batch, self._row_s)
             if admission is Admission.FULL:
                 return False
             if admission is Admission.ADMITTED:
                 del call.waiting[sequence]
                 self.running[sequence] = call.prefilling[sequence] = None
-                plan.start(sequence)
-                if is_new:
+                if sequence.cached_tokens is None:
                     sequence.admitted_at = time.monotonic()
-                    self._stats.prompt_tokens += len(sequence.request.prompt_ids)
-                    self._stats.cached_tokens += sequence.cached_tokens or 0
+                self._start(sequence, plan)
+                if not sequence.is_started:
+                    plan.num_deferred_rows += sequence.num_needed - sequence.table.num_computed
         return True
+
+    def _start(self, sequence: SequenceState, plan: StepPlan) -> None:
+        """Gives an admitted sequence its first rows, unless it must wait for them or the disk."""
+        if plan.can_start(sequence) and not self._cache.is_restoring(sequence):
+            is_new = sequence.cached_tokens is None
+            plan.start(sequence)
+            if is_new:
+                self._stats.prompt_tokens += len(sequence.request.prompt_ids)
+                self._stats.cached_tokens += sequence.cached_tokens or 0
+
+    @property
+    def _row_s(self) -> float:
+        """The time that a prompt's row has taken so far."""
+        stats = self._stats
+        return (
+            stats.prefill_seconds / stats.prefill_tokens
+            if stats.prefill_tokens
+            else _UNMEASURED_ROW_S
+        )

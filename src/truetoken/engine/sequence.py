@@ -46,7 +46,9 @@ class SequenceState:
 
         self.block_table: BlockTable | None = None  # set while it runs
         self.source_table: BlockTable | None = None
-        self.cached_tokens: int | None = None  # set when it is first admitted
+        self.is_started = False  # it has its tables, and waits for no disk
+        self.cached_tokens: int | None = None  # set when it first starts
+        self.disk_tokens = 0  # those of them that were read from the disk
         self.submitted_at = self.admitted_at = self.prefilled_at = submitted_at  # time.monotonic()
         # While it waits: who is computing a prefix that it shares, and that prefix's length.
         self.leader: tuple[SequenceState, int] | None = None
@@ -90,4 +92,5 @@ class SequenceState:
     @property
     def decoding(self) -> bool:
         """Whether the prefill is done, and only the last sampled token is left to compute."""
-        return self.outputs is None and self.table.num_computed == len(self.tokens) - 1
+        is_caught_up = self.is_started and self.table.num_computed == len(self.tokens) - 1
+        return self.outputs is None and is_caught_up

@@ -33,8 +33,13 @@ class StepPlan:
         self.budget = budget  # rows left
         self.num_decode_rows = 0
         self.num_prefill_rows = 0
+        self.num_deferred_rows = 0  # of sequences that it admitted, and that wait for the disk
         self._cache = cache
         self._asked: set[LogitsQuery] = set()
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.work or self.batch.copies)
 
     def decode(self, sequence: SequenceState, drafts: list[int]) -> None:
         """Adds a span of the latest token and its drafts, with a sample after each."""
@@ -58,7 +63,8 @@ class StepPlan:
         )
 
     def start(self, sequence: SequenceState) -> None:
-        """Adds a newly admitted sequence's first prefill, and counts its encoder's rows."""
+        """Adds an admitted sequence's first prefill, and counts its encoder's rows."""
+        self._cache.start(sequence, self.batch)
         if self.batch.sources and self.batch.sources[-1].sequence == sequence.number:
             self.budget = max(1, self.budget - len(sequence.source))
             self.num_prefill_rows += len(sequence.source)

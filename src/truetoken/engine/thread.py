@@ -6,6 +6,8 @@ from typing import Protocol
 
 from truetoken.grammar.workers import large_stack
 
+_STALL_S = 0.001  # between looks at engines that are busy and have nothing to run
+
 
 class SteppedEngine(Protocol):
     """What the thread needs of each engine that it steps."""
@@ -74,3 +76,6 @@ class EngineThread:
                     floor = turns[engine]
                     seconds[engine] = floor + (time.perf_counter() - started) / engine.time_share
                     break
+            else:
+                with self.changed:
+                    self.changed.wait(_STALL_S)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from truetoken.batch import Batch, CacheStore, LogitsResult
+from truetoken.batch import Batch, CacheStore, LogitsResult, PageBytes
 from truetoken.config import Arithmetic
 from truetoken.kernels import _native
 from truetoken.kernels import operations as ops
@@ -63,6 +63,7 @@ class CpuExecutor:
         if program.output_layer:
             native.output(*map(convert, vars(program.output_layer).values()))
         self.page_bytes = tuple(map(native.page_bytes, CacheStore))
+        self.saved_page_bytes = tuple(map(native.used_page_bytes, CacheStore))
         self._limits = batch_limits(program, [0] * len(CacheStore))
 
     def reserve_step(self, max_rows: int) -> None:
@@ -79,6 +80,12 @@ class CpuExecutor:
 
     def discard(self, store: CacheStore, pages: Sequence[int]) -> None:
         self._native.discard(store, pages)
+
+    def read_page(self, store: CacheStore, page: int, out: PageBytes) -> None:
+        np.copyto(out, self._native.page(store, page))
+
+    def write_page(self, store: CacheStore, page: int, data: PageBytes) -> None:
+        np.copyto(self._native.page(store, page), data)
 
     def pack_adapter(self, updates: Mapping[ops.Matrix, LoraUpdate]) -> object:
         adapter = _native.Adapter()

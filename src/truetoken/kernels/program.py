@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from truetoken.batch import Batch, CacheStore, LogitsResult
+from truetoken.batch import Batch, CacheStore, LogitsResult, PageAccess
 from truetoken.config import Arithmetic
 from truetoken.kernels import operations as ops
 from truetoken.kernels._native import ActivationKind, GateKind, KeysKind
@@ -48,7 +48,7 @@ class LoraUpdate(NamedTuple):
     parts: Sequence[LoraPart]
 
 
-class ProgramExecutor(Protocol):
+class ProgramExecutor(PageAccess, Protocol):
     """A program that a device has built, with its cache. The methods are `NativeBackend`'s."""
 
     @property

@@ -60,6 +60,9 @@ class LibraryCall:
         """Makes errors name options and settings as the library's arguments."""
         return field_names({"logprobs": "top_logprobs", **self.names}, flags=False)
 
+    def progress(self, total: int, unit: str) -> Progress:
+        return Progress(total, unit, self.shows_progress, self.session.longest_prefill)
+
     def results(
         self, inputs: Inputs, prepare: Prepare[Any], unit: str, progress: Progress | None = None
     ) -> Any:
@@ -70,7 +73,7 @@ class LibraryCall:
         if inputs.lazy:
             return self._each(inputs.items, prepare, inputs.lazy.return_errors)
         items = list(inputs.items)
-        bar = progress or Progress(len(items), unit, self.shows_progress)
+        bar = progress or self.progress(len(items), unit)
         found: list[TruetokenWarning] = []
 
         async def counted(job: Job[T]) -> T:

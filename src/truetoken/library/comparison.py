@@ -11,7 +11,6 @@ from truetoken.library.calls import LibraryCall
 from truetoken.library.inputs import as_text, each_of
 from truetoken.measure.divergence import Comparer
 from truetoken.measure.text_stream import in_pieces
-from truetoken.progress import Progress
 from truetoken.reports.html import comparison_page
 from truetoken.reports.summary import comparison_text
 from truetoken.service import Service, checks
@@ -100,7 +99,7 @@ def compare_models(
     with call.terms():
         num_bytes = sum(len(part.encode()) for part in parts())
         comparer = Comparer(a, b, max(num_bytes, 1), **rules)
-        with closing(Progress(num_bytes, "B", call.shows_progress)) as bar:
+        with closing(call.progress(num_bytes, "B")) as bar:
             for piece in in_pieces(parts()):
                 call.session.run(comparer.add(piece, bar.advance))
             call.session.run(comparer.add(None, bar.advance))

@@ -40,7 +40,7 @@ def embed_texts(call: LibraryCall, service: Service, texts: Inputs, options: Poo
     items = list(texts.items)
     if not items and (card := service.card.pooling) and can_embed(service):
         return np.empty((0, options.dimensions or card.default_size or card.size), np.float32)
-    with closing(Progress(len(items), "text", call.shows_progress)) as bar, call.terms():
+    with closing(call.progress(len(items), "text")) as bar, call.terms():
         rows = call.session.run(_paced(call, service, options, bar).embed(items)).rows
     return np.squeeze(rows, 0) if texts.is_single else rows
 
@@ -56,7 +56,7 @@ def rank_documents(
     most = None if top_n is None else checks.integer("top_n", top_n, 1)
     if not documents:
         return []
-    with closing(Progress(len(documents), "document", call.shows_progress)) as bar, call.terms():
+    with closing(call.progress(len(documents), "document")) as bar, call.terms():
         scores = call.session.run(_paced(call, service, options, bar).score([query], documents))
     return [Ranked(at, score, documents[at]) for at, score in best_first(scores.rows, most)]
 

@@ -1,6 +1,7 @@
 """The work of `LLM.generate`, `chat` and `stream`."""
 
 from collections.abc import AsyncIterator, Callable, Generator, Iterable, Mapping
+from contextlib import closing
 from dataclasses import replace
 from itertools import chain
 from typing import Any
@@ -78,10 +79,13 @@ def stream_parts(
                 reader = call.session.run(start())
             warn(map(TruetokenWarning, started[0].prepared.warnings))
             yield None  # type: ignore[misc]  # only a started generator runs its `finally`
-            while (choices := call.session.run(read(reader))) is not None:
+            with closing(call.progress(0, "")):  # it can count only the prompt's tokens
+                choices = call.session.run(read(reader))
+            while choices is not None:
                 for part in choices:
                     if part.tokens or part.parts or part.finish:
                         yield completion_of(part, service.tokenizer)
+                choices = call.session.run(read(reader))
         finally:
             call.session.call_soon(cancel)
 

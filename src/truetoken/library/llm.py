@@ -79,6 +79,8 @@ class LLM:
         max_num_seqs: int = EngineConfig.max_num_seqs,
         max_num_batched_tokens: int | None = None,
         kv_cache_memory: int | str | None = None,
+        kv_cache_dir: str | os.PathLike[str] | None = None,
+        kv_cache_disk: int | str | None = None,
         max_cache_tokens: int | None = None,
         speculation: bool = True,
         draft_model: str | os.PathLike[str] | None = None,

@@ -12,7 +12,6 @@ from truetoken.measure.continuations import Scorer, ScoringRules
 from truetoken.measure.masked import fill_mask_job, require_masked
 from truetoken.measure.ordered import Job
 from truetoken.measure.words import WordScorer, word_logprobs
-from truetoken.progress import Progress
 from truetoken.service import Service
 from truetoken.service.service import new_call_id
 
@@ -32,7 +31,7 @@ def score_questions(
     bar = None
     if not questions.lazy:
         total = sum(len(x[1]) for x in questions.items if _is_pair(x) and isinstance(x[1], Sized))
-        bar = Progress(total, "score", call.shows_progress)
+        bar = call.progress(total, "score")
 
     async def prepare(pair: Any) -> Job[list[Score]]:
         if not _is_pair(pair):

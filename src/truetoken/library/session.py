@@ -103,6 +103,14 @@ class Session:
                 unstarted.pop().close()
             del future  # it may hold the exception, whose traceback holds this frame
 
+    def longest_prefill(self) -> tuple[int, int]:
+        """How many tokens of the longest prompt being read are done, and how many it has."""
+        try:
+            stats = self.run(self.service().stats())
+        except EngineDeadError:
+            return 0, 0
+        return stats.longest_prefill_done, stats.longest_prefill_total
+
     def call_soon(self, callback: Callable[[], None]) -> None:
         """Has the loop call this, and does not wait. Any thread may ask, the loop's own too."""
         with contextlib.suppress(RuntimeError):  # the loop has closed, and the engine with it

@@ -11,6 +11,7 @@ from truetoken.api.common.errors import ErrorReplies, UnauthorizedError
 from truetoken.api.common.paths import route_path
 from truetoken.api.vllm.health import HEALTH_CHECKS
 from truetoken.server.config import ServerConfig
+from truetoken.server.key_sources import NamedKey
 from truetoken.server.monitoring.request_log import current_entry
 from truetoken.service.callers import ANYONE, CALLER, Caller
 
@@ -27,7 +28,7 @@ class ApiKeys:
         names = [name or f"key-{number}" for number, (name, _) in enumerate(keys, 1)]
         self.names = list(dict.fromkeys(names))
         self._callers = [
-            (_digest(key.secret), Caller(name, not config.share_prefix_cache, len(self.names)))
+            (_digest(key.secret), Caller(name, _cache_owner(key, config), len(self.names)))
             for key, name in zip(keys, names, strict=True)
         ]
         self._open_pages = _OPEN_PAGES | ({"/metrics"} if config.public_metrics else set())
@@ -52,6 +53,13 @@ class ApiKeys:
         CALLER.set(caller := matches[0] if matches else ANYONE)
         current_entry().key_name = caller.name
         return bool(matches)
+
+
+def _cache_owner(key: NamedKey, config: ServerConfig) -> str:
+    """A key with no name stands for itself, since after a restart another may have its number."""
+    if config.share_prefix_cache:
+        return ""
+    return key.name or _digest(f"cache {key.secret}").hex()
 
 
 def _digest(key: str) -> bytes:

@@ -140,7 +140,8 @@ class Service:
     async def submit(self, prepared: PreparedCall) -> Call:
         """Raises OverloadedError if the queue has no room for the whole call."""
         requests = prepared.requests
-        if (caller := CALLER.get()).has_own_cache:
+        caller = CALLER.get()
+        if caller.cache_owner or any(request.cache_salt is not None for request in requests):
             size = _SIZE_OF_A_SEQUENCE * len(requests)
             requests = await self.workers.run(size, lambda: _salted(prepared.requests, caller))
         generation = await self._engine.submit(requests)

@@ -2,12 +2,29 @@
 
 from collections.abc import Hashable, Sequence
 from itertools import accumulate
+from typing import NamedTuple
 
 from truetoken.batch import BLOCK_SIZE, Batch, CacheStore, Copy, Span, blocks_for
 from truetoken.engine.cache.blocks import Block, PrefixNode, PrefixTree
-from truetoken.engine.cache.recurrent import Home, RecurrentState
+from truetoken.engine.cache.pages import Page
+from truetoken.engine.cache.recurrent import Home, RecurrentState, snapshot_positions
 from truetoken.engine.cache.window import WINDOW, WindowTable, first_seen
 from truetoken.types import TokenScore
+
+
+class Skip(NamedTuple):
+    """The pages to fill so that a table may go on from `position` without computing up to it."""
+
+    position: int
+    goes_on: bool  # otherwise only the final hidden states will be used
+    blocks: dict[int, Block]  # by index; the table's own
+    window_blocks: dict[int, Page]
+    state: Page | None
+
+    def release(self) -> None:
+        """Call it once, whether or not the skip was committed."""
+        for page in filter(None, (*self.window_blocks.values(), self.state)):
+            page.release()
 
 
 class BlockTable:
@@ -49,6 +66,14 @@ class BlockTable:
             self._window = WindowTable(self._pool, self._blocks, self.num_computed)
         if goes_on and self._shape.state_bytes:
             self._state = RecurrentState(self._pool, self._home_of, self.num_computed, reply_start)
+
+    @property
+    def key(self) -> Hashable:
+        return self._root.key
+
+    @property
+    def blocks(self) -> Sequence[Block]:
+        return self._blocks
 
     def make_writable(self) -> Batch | None:
         """Swaps a borrowed, partly matching last block for a copy. None if there is no room.
@@ -133,6 +158,61 @@ class BlockTable:
         if self._state:
             self._state.commit(num_computed, self.resume_points)
 
+    def reserve_skip(self, position: int, *, goes_on: bool) -> Skip | None:
+        """Takes the pages for skipping to a reserved position. None if there is no room.
+
+        The table keeps all that it has computed, but must reserve again before its next span.
+        """
+        indices = range(self.num_computed // BLOCK_SIZE, blocks_for(position))
+        seen, page_bytes = range(0), self._pool.page_bytes
+        if self._window:
+            self._window.drop_reserved(self.num_computed)
+            if goes_on:
+                seen = range(
+                    max(indices.start, first_seen(position, self._shape.window)), indices.stop
+                )
+        if self._state:
+            self._state.drop_reserved()
+        state_bytes = page_bytes[CacheStore.STATES] if goes_on else 0
+        if len(seen) * page_bytes[CacheStore.WINDOW_BLOCKS] + state_bytes > self._pool.room:
+            return None
+        return Skip(
+            position,
+            goes_on,
+            {index: self._blocks[index] for index in indices},
+            {index: Page(self._pool, CacheStore.WINDOW_BLOCKS) for index in seen},
+            Page(self._pool, CacheStore.STATES) if state_bytes else None,
+        )
+
+    def commit_skip(self, tokens: list[int], skip: Skip) -> None:
+        """As `commit`, once the skip's pages have been filled."""
+        if not skip.goes_on:
+            self._release_window_and_state()
+        if self._window:
+            self._window.skip(skip.position, skip.window_blocks)
+        if self._state and skip.state:
+            self._state.skip(skip.position, skip.state)
+        self.resume_points.add(skip.position)
+        self.commit(tokens, skip.position)
+
+    def pages_of_block(self, index: int) -> list[Page]:
+        """A committed block, and its window block if that is still cached."""
+        block = self._blocks[index]
+        return [block, block.attached[WINDOW]] if WINDOW in block.attached else [block]
+
+    def snapshot(self, position: int) -> Page | None:
+        """The cached recurrent state after a committed position, if there is one."""
+        home, key = self._home_of(position)
+        return home.get(key)
+
+    def snapshot_positions(self, start: int, end: int) -> list[int]:
+        return snapshot_positions(start, end, self.resume_points) if self._state else []
+
+    def publish_state(self) -> None:
+        """Caches the latest recurrent state now. Only `release` may follow."""
+        if self._state:
+            self._state.publish_current()
+
     def slot(self, position: int) -> int:
         return self.ids[position // BLOCK_SIZE] * BLOCK_SIZE + position % BLOCK_SIZE
 
@@ -146,13 +226,17 @@ class BlockTable:
         self._tree.scores.put(self._blocks[index], row, next_token, score)
 
     def release(self) -> None:
+        self._release_window_and_state()
+        while self._blocks:
+            self._blocks.pop().release()
+        self._root.release()
+
+    def _release_window_and_state(self) -> None:
         if self._window:
             self._window.release()
         if self._state:
             self._state.release()
-        while self._blocks:
-            self._blocks.pop().release()
-        self._root.release()
+        self._window = self._state = None
 
     def _node_before(self, index: int) -> PrefixNode:
         return self._blocks[index - 1] if index else self._root

@@ -118,6 +118,7 @@ class Block(PrefixNode, Page):
 
     def detach(self) -> None:
         assert not self.children and not self.holders
+        self.pool.note_uncached(self)
         self._unlink()
         self.evict_attached()
         self.tree.scores.drop(self)

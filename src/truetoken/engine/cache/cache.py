@@ -1,12 +1,17 @@
 """Admits sequences to the cache, so that no prefix is computed twice."""
 
+import weakref
+from collections.abc import Generator
 from enum import Enum, auto
 
 from truetoken.batch import Batch, Span
 from truetoken.engine.cache.block_table import BlockTable
 from truetoken.engine.cache.blocks import PrefixTree, common_length
+from truetoken.engine.cache.disk.disk_cache import DiskCache
+from truetoken.engine.cache.disk.saving import TableSaver
 from truetoken.engine.cache.forks import WaitingPrompts
 from truetoken.engine.cache.pages import PagePool
+from truetoken.engine.cache.sizing import sequence_bytes
 from truetoken.engine.sequence import SequenceState
 
 
@@ -17,24 +22,33 @@ class Admission(Enum):
 
 
 class Cache:
-    """Gives each sequence a `block_table` from when it is admitted until it is released."""
+    """Gives each sequence a `block_table` from when it is admitted until it is released.
 
-    def __init__(self, pool: PagePool, max_rows: int) -> None:
+    An admitted sequence may first be restored from the disk. Then it must be started.
+    """
+
+    def __init__(self, pool: PagePool, max_rows: int, disk: DiskCache | None = None) -> None:
         self.tree = PrefixTree(pool)
         self._backend = pool.backend
         self._max_rows = max_rows
         self._admitted: dict[SequenceState, BlockTable] = {}
         self._waiting = WaitingPrompts()
+        self._disk = disk
+        self._restores: dict[SequenceState, Generator[bool, None, None]] = {}
+        self._savers: dict[SequenceState, list[TableSaver]] = {}  # from the first commit on
+        if disk:
+            pool.on_uncache = weakref.WeakMethod(disk.writer.forget)
 
     def expect(self, sequence: SequenceState) -> None:
         """Registers a waiting sequence, so that earlier ones keep the states that it can reuse."""
         if self._backend.shape.window or self._backend.shape.state_bytes:
             self._waiting.add(sequence.number, sequence.cache_key, sequence.request.prompt_ids)
 
-    def admit(self, sequence: SequenceState, batch: Batch) -> Admission:
-        """Gives the sequence its tables if it can run now.
+    def admit(self, sequence: SequenceState, batch: Batch, row_s: float) -> Admission:
+        """Gives the sequence its tables if there is room for it now.
 
-        Adds to `batch` whatever must be copied or encoded before the sequence's first span.
+        Adds to `batch` whatever must be copied before the sequence's first span. `row_s` is the
+        time that computing a row takes, against which the disk is weighed.
         """
         if sequence.leader is not None:
             leader, length = sequence.leader
@@ -46,14 +60,31 @@ class Cache:
         table = sequence.block_table = BlockTable(
             self.tree, key, reusable, reply_start, sequence.num_needed
         )
-        cached = table.num_computed
         sequence.leader = self._find_leader(sequence) if key else None
         if sequence.source:
             sequence.source_table = BlockTable(self.tree, key and (key, "source"), sequence.source)
         if sequence.leader or not self._make_room(sequence, batch):
             self._release_tables(sequence)
             return Admission.WAIT if sequence.leader else Admission.FULL
-        if source := sequence.source_table:
+        self._admitted[sequence] = table
+        self._waiting.remove(sequence.number)
+        if self._disk and key:
+            self._restores[sequence] = self._disk.restore(sequence, row_s)
+            self._advance(sequence)
+        return Admission.ADMITTED
+
+    def is_restoring(self, sequence: SequenceState) -> bool:
+        return sequence in self._restores
+
+    def advance_restores(self) -> None:
+        """Takes in what the disk has given. Call it between steps."""
+        for sequence in list(self._restores):
+            self._advance(sequence)
+
+    def start(self, sequence: SequenceState, batch: Batch) -> None:
+        """Counts what is cached, and adds to `batch` what must be encoded before the first span."""
+        cached, sequence.is_started = sequence.table.num_computed, True
+        if source := self._complete_source(sequence):
             cached = source.num_computed if source.num_computed == len(sequence.source) else 0
             if not cached:
                 # The encoder runs first in a step, so others may share its result in this one.
@@ -62,13 +93,13 @@ class Cache:
                 source.commit(sequence.source, len(sequence.source))
         if sequence.cached_tokens is None:
             sequence.cached_tokens = cached
-        self._admitted[sequence] = table
-        self._waiting.remove(sequence.number)
-        return Admission.ADMITTED
+            sequence.disk_tokens = min(sequence.disk_tokens, cached)
 
     def reserve(self, sequence: SequenceState, num_drafts: int = 0) -> bool:
         """Makes room for the sequence's next span. Returns False if there is none."""
-        return sequence.table.reserve(sequence.num_needed + num_drafts, self._max_rows, num_drafts)
+        return self.is_restoring(sequence) or sequence.table.reserve(
+            sequence.num_needed + num_drafts, self._max_rows, num_drafts
+        )
 
     def span(self, sequence: SequenceState, token_ids: list[int], num_drafts: int = 0) -> Span:
         """Builds the span for the tokens that follow the sequence's committed ones."""
@@ -88,19 +119,44 @@ class Cache:
 
     def commit(self, sequence: SequenceState, num_computed: int) -> None:
         """Lets other sequences reuse the first `num_computed` positions. Call after each span."""
+        if self._disk and sequence.table.key and sequence not in self._savers:
+            self._savers[sequence] = self._disk.savers(sequence)
         sequence.table.commit(sequence.tokens, num_computed)
+        for saver in self._savers.get(sequence, ()):
+            saver.save_committed()
 
     def release(self, sequence: SequenceState) -> None:
         """Frees the sequence's tables. Committed pages stay cached until the room is needed."""
-        if self._admitted.pop(sequence, None):
+        if table := self._admitted.pop(sequence, None):
+            size = sequence_bytes(self._backend.shape, table.num_computed, self._max_rows)
+            self.tree.pool.budget.note_sequence(size)
             self._backend.forget(sequence.number)
         self._waiting.remove(sequence.number)
+        if restore := self._restores.pop(sequence, None):
+            restore.close()
+        for saver in self._savers.pop(sequence, ()):
+            saver.save_end(may_go_on=bool(sequence.transcript.limit))
         self._release_tables(sequence)
+
+    def _advance(self, sequence: SequenceState) -> None:
+        if not next(self._restores[sequence], False):
+            del self._restores[sequence]
+
+    def _complete_source(self, sequence: SequenceState) -> BlockTable | None:
+        """The source's table. Another sequence may have encoded it since this one was admitted."""
+        own = sequence.source_table
+        if own and own.key and own.num_computed < len(sequence.source):
+            other = BlockTable(self.tree, own.key, sequence.source)
+            if other.num_computed == len(sequence.source):
+                sequence.source_table, other = other, own
+            other.release()
+        return sequence.source_table
 
     def _release_tables(self, sequence: SequenceState) -> None:
         for table in filter(None, (sequence.block_table, sequence.source_table)):
             table.release()
         sequence.block_table = sequence.source_table = None
+        sequence.is_started = False
 
     def _make_room(self, sequence: SequenceState, batch: Batch) -> bool:
         table, source = sequence.table, sequence.source_table

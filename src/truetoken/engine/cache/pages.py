@@ -6,7 +6,7 @@ count against the budget until the backend has discarded the page.
 
 import weakref
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 
 from truetoken.batch import Backend, CacheStore
 
@@ -14,14 +14,23 @@ from truetoken.batch import Backend, CacheStore
 class MemoryBudget:
     """Bytes that the pools of several models may share. They must all run on one thread."""
 
-    def __init__(self, capacity: int, idle_limit: int | None = None) -> None:
+    def __init__(
+        self, capacity: int, idle_limit: int | None = None, *, is_soft: bool = False
+    ) -> None:
+        """An idle limit that `is_soft` rises until the longest sequence so far fits it."""
         self.capacity = capacity
         self.idle_limit = capacity if idle_limit is None else idle_limit
+        self._is_soft = is_soft
         self.pools: list[PagePool] = []
         self.in_use = 0
         # Least recently held first. Pages that are unlikely to be reused are evicted before others.
         self.low_priority: OrderedDict[Page, None] = OrderedDict()
         self.high_priority: OrderedDict[Page, None] = OrderedDict()
+
+    def note_sequence(self, num_bytes: int) -> None:
+        """Lets a sequence of this size stay cached whole, with short requests after it."""
+        if self._is_soft:
+            self.idle_limit = min(self.capacity, max(self.idle_limit, num_bytes * 5 // 4))
 
     def trim(self) -> None:
         """Discards pages until those that no sequence holds fit the idle limit."""
@@ -49,6 +58,8 @@ class PagePool:
         self._num_touched = [0 for _ in CacheStore]  # later ids have never been used
         # Pages that the next batch copies from, and whether each is to be discarded after it.
         self._copied: dict[tuple[CacheStore, int], bool] = {}
+        # Told of each page that leaves the prefix tree, before anything can overwrite it.
+        self.on_uncache: weakref.WeakMethod[Callable[[Page], None]] | None = None
         budget.pools.append(self)
 
     @property
@@ -103,6 +114,10 @@ class PagePool:
         """Keeps a page's memory until the next batch, which copies from it before any write."""
         self._copied.setdefault((page.store, page.id), False)
 
+    def note_uncached(self, page: "Page") -> None:
+        if self.on_uncache and (listener := self.on_uncache()):
+            listener(page)
+
     def end_step(self) -> None:
         while self._copied:
             (store, page), is_due = self._copied.popitem()
@@ -131,6 +146,7 @@ class Page:
 
     def detach(self) -> None:
         if self._home is not None:
+            self.pool.note_uncached(self)
             home, key = self._home
             del home[key]
             self._home = None

@@ -17,6 +17,12 @@ _NUM_RECENT = 2
 Home = tuple[dict[Hashable, Page], Hashable]
 
 
+def snapshot_positions(start: int, end: int, resume_points: Collection[int]) -> list[int]:
+    """The positions above `start`, up to `end`, that keep a snapshot if there is room."""
+    strides = range(start - start % _SHORT_STRIDE, end + 1, _SHORT_STRIDE)
+    return sorted(position for position in {*resume_points, *strides} if start < position <= end)
+
+
 class RecurrentState:
     """One sequence's recurrent state.
 
@@ -62,10 +68,9 @@ class RecurrentState:
         if start == self._position:
             self._release_saved()
         source, certain = self._saved.get(start, self._current), end - num_drafts
-        strides = range(start - start % _SHORT_STRIDE, certain, _SHORT_STRIDE)
         saves = {}
-        for position in sorted({*resume_points, *strides}):
-            if start < position < certain and self._pool.room >= self._size:
+        for position in snapshot_positions(start, certain - 1, resume_points):
+            if self._pool.room >= self._size:
                 saves[position] = Page(self._pool, CacheStore.STATES)
         for position in range(max(certain, start + 1), end + 1):
             if position == end and certain > start and source and not source.is_cached:
@@ -74,6 +79,15 @@ class RecurrentState:
                 saves[position] = self._reserved.pop()
         self._saved |= saves
         return source.id if source else None, [(p - start, page.id) for p, page in saves.items()]
+
+    def drop_reserved(self) -> None:
+        while self._reserved:
+            self._reserved.pop().release()
+
+    def skip(self, position: int, page: Page) -> None:
+        """Takes `page` as the state at `position`, as if a span had saved it there."""
+        page.hold()
+        self._saved = {position: page}
 
     def commit(self, position: int, resume_points: Collection[int]) -> None:
         """Goes on from the state at `position`, and publishes the snapshots up to there."""
@@ -91,20 +105,23 @@ class RecurrentState:
                 self._current.release()
             self._position, self._current = position, self._saved.pop(position)
         self._release_saved()
-        while self._reserved:
-            self._reserved.pop().release()
+        self.drop_reserved()
 
-    def release(self) -> None:
-        """Frees the pages. The latest state stays cached, for a next turn or after a preemption."""
-        self._release_saved()
-        for page in self._reserved:
-            page.release()
-        for page in (*self._snapshots, *self._recent):
-            page.refresh()
+    def publish_current(self) -> None:
+        """Caches the latest state, which no span may overwrite from now on."""
         if self._current is not None:
             # A text that was only scored is seldom continued, and thousands may come at once.
             self._current.high_priority = self._reply_start is not None or self._current.is_cached
             self._publish(self._position, self._current).refresh()
+
+    def release(self) -> None:
+        """Frees the pages. The latest state stays cached, for a next turn or after a preemption."""
+        self._release_saved()
+        self.drop_reserved()
+        for page in (*self._snapshots, *self._recent):
+            page.refresh()
+        self.publish_current()
+        if self._current is not None:
             self._current.release()
 
     def _publish(self, position: int, page: Page) -> Page:

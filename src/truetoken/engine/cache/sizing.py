@@ -14,7 +14,7 @@ from truetoken.machine import address_room, available_text, size_text
 logger = logging.getLogger(__name__)
 
 _CACHE_SHARE = 0.25  # of the free memory
-_MAX_CACHE_SHARE = 0.8  # where full contexts need more, for running sequences alone
+_MAX_CACHE_SHARE = 0.8  # where full contexts need more
 _MAX_PAGES = 1 << 24
 _MIN_STATES = 16  # in a cache that `max_cache_tokens` bounds, so that there is room for snapshots
 
@@ -92,5 +92,7 @@ def size_cache(
         if (fitting := demand.context_within(cap)) < demand.context_len:
             message = "%s: the context is cut from %d tokens to the %d that fit"
             logger.warning(message, demand.name, demand.context_len, fitting)
-    budget = MemoryBudget(memory, min(memory, idle_limit or 0))
+    budget = MemoryBudget(
+        memory, min(memory, idle_limit or 0), is_soft=config.max_cache_tokens is None
+    )
     return budget, [demand.context_within(cap) for demand in demands]

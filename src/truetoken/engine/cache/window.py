@@ -1,6 +1,6 @@
 """One sequence's keys and values in the layers with a sliding window."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 from truetoken.batch import BLOCK_SIZE, NO_BLOCK, CacheStore, Copy, blocks_for
 from truetoken.engine.cache.blocks import Block
@@ -54,7 +54,26 @@ class WindowTable:
             self.ids.append(NO_BLOCK)
             self._put(index, self._new_page())
 
+    def drop_reserved(self, position: int) -> None:
+        """Gives back the pages that hold nothing before `position`."""
+        while len(self.ids) > blocks_for(position):
+            self._pages.pop(len(self.ids) - 1).release()
+            self.ids.pop()
+
+    def skip(self, position: int, pages: Mapping[int, Page]) -> None:
+        """Goes on from `position`, with these pages in place of its own at their indices."""
+        self._first = first_seen(position, self._window)
+        self.ids += [NO_BLOCK] * (blocks_for(position) - len(self.ids))
+        for index in [index for index in self._pages if index < self._first or index in pages]:
+            self._pages.pop(index).release()
+            self.ids[index] = NO_BLOCK
+        for index, page in pages.items():
+            page.hold()
+            self._put(index, page)
+
     def publish(self, index: int, block: Block) -> None:
+        if index < self._first:  # it was skipped
+            return
         own, cached = self._pages[index], block.attached.get(WINDOW)
         if cached is None:
             own.attach(block.attached, WINDOW)

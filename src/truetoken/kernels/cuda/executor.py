@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 
 import numpy as np
 
-from truetoken.batch import Batch, CacheStore, LogitsResult, Span
+from truetoken.batch import Batch, CacheStore, LogitsResult, PageBytes, Span
 from truetoken.errors import DeviceMemoryError
 from truetoken.kernels._native import Kernels
 from truetoken.kernels.analysis import batch_limits, stage_needs
@@ -17,6 +17,7 @@ from truetoken.kernels.cuda.matmul import Matmuls, TilingRule
 from truetoken.kernels.cuda.matrices import MatrixPacker
 from truetoken.kernels.cuda.pages import OUT_OF_MEMORY, GpuPages, PageLayout
 from truetoken.kernels.cuda.planner import Planner, StepLaunches
+from truetoken.kernels.cuda.saved_pages import SavedLayout
 from truetoken.kernels.cuda.tables import TILE_TOKENS, StepShape, in_row_order, upload_tables
 from truetoken.kernels.cuda.workspace import Workspace
 from truetoken.kernels.operations import Matrix
@@ -41,7 +42,8 @@ class CudaExecutor:
         self._workspace, self._uses_graphs = Workspace(gpu), uses_graphs
         self._matmuls, self._layout = Matmuls(self._workspace, rule), PageLayout(program)
         self._needs = {stage: stage_needs(stage) for stage in (program.encoder, program.decoder)}
-        self.page_bytes = self._layout.page_bytes
+        self._saved = SavedLayout(program, self._layout)
+        self.page_bytes, self.saved_page_bytes = self._layout.page_bytes, self._saved.page_bytes
         self._limits = batch_limits(program, [0] * len(CacheStore))
         self._stores: list[GpuPages] = []
         self._logits: LogitsReader | None = None
@@ -82,6 +84,15 @@ class CudaExecutor:
 
     def discard(self, store: CacheStore, pages: Sequence[int]) -> None:
         self._stores[store].discard(pages)
+
+    def read_page(self, store: CacheStore, page: int, out: PageBytes) -> None:
+        on_gpu = np.empty(self.page_bytes[store], np.uint8)
+        self._gpu.download(on_gpu, int(self._stores[store].addresses([page], 1)[0]))
+        self._saved.save(store, on_gpu, out)
+
+    def write_page(self, store: CacheStore, page: int, data: PageBytes) -> None:
+        address = int(self._stores[store].addresses([page], 0)[0])
+        self._gpu.upload(address, self._saved.restore(store, data))
 
     def pack_adapter(self, updates: Mapping[Matrix, LoraUpdate]) -> object:
         return self._packer.pack_adapter(updates)

@@ -83,7 +83,10 @@ class _MeteredGeneration:
             metrics.prompt_tokens.inc(len(progress.request.prompt_ids))
             metrics.cache_queries.inc(len(progress.request.prompt_ids))
             metrics.cache_hits.inc(delta.cached_tokens)
-            self._entry.cached_tokens += delta.cached_tokens if progress.request.choice == 0 else 0
+            metrics.disk_hits.inc(delta.disk_tokens)
+            if progress.request.choice == 0:
+                self._entry.cached_tokens += delta.cached_tokens
+                self._entry.disk_tokens += delta.disk_tokens
             if self._of_key:
                 self._of_key.sequences.inc()
                 self._of_key.prompt_tokens.inc(len(progress.request.prompt_ids))

@@ -104,6 +104,9 @@ class ModelMetrics:
         self.generated_tokens = counter("generation_tokens", "Tokens generated.")
         self.cache_queries = counter("prefix_cache_queries", "Prompt tokens sought in the cache.")
         self.cache_hits = counter("prefix_cache_hits", "Prompt tokens found in the cache.")
+        self.disk_hits = metrics.series(
+            Counter, "truetoken:disk_cache_hits", "Cached tokens that came from the disk.", labels
+        )
         self.finished = {
             reason: counter("request_success", "Sequences ended.", finished_reason=reason)
             for reason in ("stop", "length", "abort", "error")
@@ -144,7 +147,9 @@ class ModelMetrics:
 
 def _engine_metrics(model_name: str, stats: EngineStats) -> Iterator[Metric]:
     def one(kind: Any, name: str, about: str, *values: object, **more_labels: str) -> Any:
-        metric = kind(f"vllm:{name}", about, labels=[*_LABELS, *more_labels])
+        metric = kind(
+            name if ":" in name else f"vllm:{name}", about, labels=[*_LABELS, *more_labels]
+        )
         metric.add_metric([model_name, _ENGINE, *more_labels.values()], *values)
         return metric
 
@@ -158,5 +163,10 @@ def _engine_metrics(model_name: str, stats: EngineStats) -> Iterator[Metric]:
     yield one(counter, "num_preemptions", "Sequences preempted.", stats.preemptions)
     yield one(counter, "spec_decode_num_draft_tokens", "Draft tokens.", stats.drafted_tokens)
     yield one(counter, "spec_decode_num_accepted_tokens", "Those kept.", stats.accepted_tokens)
+    for name, about, num_bytes in (
+        ("read", "Bytes of cache read from the disk.", stats.disk_read_bytes),
+        ("written", "Bytes of cache written to the disk.", stats.disk_written_bytes),
+    ):
+        yield one(counter, f"truetoken:disk_cache_{name}_bytes", about, num_bytes)
     rows, steps = stats.prefill_tokens + stats.generated_tokens, [("+Inf", stats.steps)]
     yield one(HistogramMetricFamily, "iteration_tokens_total", "Tokens in a step.", steps, rows)

@@ -34,6 +34,7 @@ class LogEntry:
     model: str = ""
     prompt_tokens: int = 0
     cached_tokens: int = 0
+    disk_tokens: int = 0  # those of the cached ones that came from the disk
     generated_tokens: int = 0
     first_token_s: float | None = None  # from when the call was accepted
     tokens_per_s: float | None = None  # of the sequence that ended last, after its first token
@@ -78,6 +79,7 @@ def _details(entry: LogEntry) -> str:
         fields |= {
             "prompt_tokens": entry.prompt_tokens,
             "cached_tokens": entry.cached_tokens,
+            "disk_tokens": entry.disk_tokens or None,
             "generated_tokens": entry.generated_tokens,
             "first_token_ms": entry.first_token_s and round(entry.first_token_s * 1000),
             "tokens_per_s": entry.tokens_per_s and round(entry.tokens_per_s, 1),
