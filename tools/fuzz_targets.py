@@ -11,6 +11,8 @@ from itertools import pairwise, product, starmap
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
+
 from truetoken.api.anthropic.blocks import BlockReader
 from truetoken.api.anthropic.request import MessagesRequest
 from truetoken.api.caikit.bodies import GenerationBody, TaskReader
@@ -29,6 +31,7 @@ from truetoken.checkpoints.opening import open_checkpoint
 from truetoken.checkpoints.safetensors import list_tensors
 from truetoken.cli.parser import CommandParser
 from truetoken.cli.serve import serve
+from truetoken.engine.cache.disk.page_file import header_of, read_page_file
 from truetoken.errors import InvalidRequestError, LoadError, UsageError
 from truetoken.files.formats import Format, Records, guess_format
 from truetoken.files.lines import FileError, open_source
@@ -218,9 +221,31 @@ def rows(data):
             survey(TextRows(records), records)
 
 
+def saved_page(data):
+    """The input is a file in the cache folder. Only the seed's own bytes may count as sound."""
+    (path := Path(_PAGE_NAME)).write_bytes(data)
+    page = np.empty_like(_PAGE)
+    is_sound = read_page_file(path, page)
+    assert is_sound == (data == SEEDS["saved_page"][0]) == path.exists()
+    assert not is_sound or (page == _PAGE).all()
+
+
+_PAGE_NAME, _PAGE = f"{0:040x}.block", np.arange(24, dtype=np.uint8)
+
 TARGETS = {
     target.__name__: target
-    for target in (body, safetensors, gguf, config, stops, detokenizer, flags, reply, rows)
+    for target in (
+        body,
+        safetensors,
+        gguf,
+        config,
+        stops,
+        detokenizer,
+        flags,
+        reply,
+        rows,
+        saved_page,
+    )
 }
 
 _SIZES = {"hidden_size": 64, "num_attention_heads": 4, "num_hidden_layers": 2, "vocab_size": 99}
@@ -255,6 +280,7 @@ SEEDS = {
         *(json.dumps({"model_type": kind, **_SIZES}).encode() for kind in FAMILIES),
         *(json.dumps({"model_type": "llama", "rope_scaling": rope}).encode() for rope in _ROPES),
     ],
+    "saved_page": [header_of(_PAGE_NAME, _PAGE) + _PAGE.tobytes()],
     "stops": [b"abc~bc~cab\nxa~bab~cab"],
     "detokenizer": [b"a\xf0\x9f~\x98~\x80 \xe2~b"],
     "flags": [b"1.5GiB", b'["https://a.example:443"]', b"a.example,[::1]:80"],

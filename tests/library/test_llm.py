@@ -3,6 +3,7 @@
 import asyncio
 import gc
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -15,6 +16,7 @@ import pytest
 
 import truetoken
 from truetoken import LLM, GenerationError, InvalidRequestError, LoadError, progress
+from truetoken.backends.native import NativeBackend
 from truetoken.service import Limits
 
 # The tiny model's tokens are bytes, and its texts are no words.
@@ -254,6 +256,47 @@ def test_long_work_shows_a_bar_only_where_asked(tiny_folder, tiny, monkeypatch, 
     with LLM(tiny_folder, threads=1, progress=True) as llm:
         llm.generate(["a"] * 7, **options)
     assert "/7 " in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("call", "shown"),
+    [
+        (lambda llm, text: llm.generate(text, max_tokens=1), "Reading the prompt.*/1500 "),
+        (lambda llm, text: next(llm.stream(text)), "Reading the prompt.*/1500 "),
+        (lambda llm, text: llm.generate(["a", text], max_tokens=1), r"reading \d+/1500 tokens"),
+    ],
+)
+def test_a_long_prompt_shows_its_progress(tiny_folder, monkeypatch, capsys, call, shown):
+    seen, run = [""], NativeBackend.run
+
+    def run_once_shown(backend, batch):
+        def is_shown():
+            seen[0] += capsys.readouterr().err
+            return re.search(shown, seen[0])
+
+        if any(span.start > 600 for span in batch.spans):
+            wait_until(is_shown)
+        return run(backend, batch)
+
+    monkeypatch.setattr(NativeBackend, "run", run_once_shown)
+    with LLM(tiny_folder, threads=1, progress=True) as llm:
+        call(llm, [5] * 1500)
+    assert re.search(shown, seen[0])
+
+
+def test_a_script_that_never_closes_its_model_still_saves_the_cache(tiny_folder, tmp_path):
+    script = f"""
+import time, truetoken
+from truetoken.engine.cache.disk.folder import PageFolder
+write = PageFolder.write
+PageFolder.write = lambda *arguments: time.sleep(0.05) or write(*arguments)
+llm = truetoken.LLM({str(tiny_folder)!r}, threads=1, kv_cache_dir={str(tmp_path)!r})
+llm.generate([5] * 160, max_tokens=1)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=120)
+    with LLM(tiny_folder, threads=1, kv_cache_dir=tmp_path, kv_cache_disk="1GiB") as llm:
+        llm.generate([5] * 160, max_tokens=1)
+        assert stats(llm).prefill_tokens == 0
 
 
 def test_a_forked_child_can_load_a_model_of_its_own(tiny_folder):

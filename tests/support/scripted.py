@@ -99,7 +99,7 @@ class ScriptedBackend:
         for page in pages:
             self.stores[store].pop(page, None)
 
-    saved_page_bytes = (2000, 2000, 500)
+    saved_page_bytes = (3000, 3000, 1500)
 
     def read_page(self, store, page, out):
         packed = zlib.compress(pickle.dumps(self.stores[store][page]), 1)

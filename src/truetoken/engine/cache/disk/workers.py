@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 
-PATIENCE_S = 5.0
+MAX_LAG_S = 5.0
 # A disk that was too slow is tried again, for this share of the time.
 _RETRY_SHARE = 0.1
 
@@ -35,7 +35,7 @@ class DiskWorkers:
 
     @property
     def is_slow(self) -> bool:
-        return self._lag.seconds() > PATIENCE_S
+        return self._lag.seconds() > MAX_LAG_S
 
     def submit(self, job: Callable[[], T], worth_s: float) -> Future[T]:
         """`worth_s` is the time that the job saves the engine."""
@@ -67,7 +67,7 @@ class _Lag:
             now = time.monotonic()
             taken_s = (now - self._started_at.pop(threading.get_ident())) / self._num_threads
             overrun_s = self._overrun_at(now) + taken_s - worth_s
-            self._overrun_s, self._updated_at = min(overrun_s, 2 * PATIENCE_S), now
+            self._overrun_s, self._updated_at = min(overrun_s, 2 * MAX_LAG_S), now
 
     def _overrun_at(self, now: float) -> float:
         return max(0.0, self._overrun_s - _RETRY_SHARE * (now - self._updated_at))
