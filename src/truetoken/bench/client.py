@@ -51,6 +51,9 @@ class BenchClient:
     def random_ids(self, count: int) -> list[int]:
         return random.choices(self._ids, k=count)
 
+    def repeated_ids(self, count: int) -> list[int]:
+        return random.Random(count).choices(self._ids, k=count)
+
     async def generate(self, prompt: list[int], num_tokens: int) -> tuple[float, float]:
         """Streams exactly that many tokens. Returns when the first and the last event came."""
         body = {

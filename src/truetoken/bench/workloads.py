@@ -36,6 +36,12 @@ async def _decode(client: BenchClient) -> float:
     return last - first
 
 
+async def _depth(client: BenchClient) -> float:
+    """All runs share a prompt. Its reading is not timed, so a cache only shortens the wait."""
+    first, last = await client.generate(client.repeated_ids(8000), 96)
+    return last - first
+
+
 async def _prefill(client: BenchClient) -> float:
     prompt, start = client.random_ids(960), time.perf_counter()
     first, _ = await client.generate(prompt, 1)
@@ -70,6 +76,7 @@ WORKLOADS = {
         lambda client: _timed(client.generate(client.random_ids(4000), 64)),
         lambda m: m.reading_s(4000) + m.decoding_s(63, after=4000),
     ),
+    "depth": Workload("output tokens", 95, _depth, lambda m: m.decoding_s(95, after=8000)),
     "perplexity": Workload(
         "tokens",
         4 * 512,
