@@ -13,28 +13,65 @@ constexpr int kScoreStride = kSegment + kTileWidth + 16;  // a tile may reach pa
 constexpr int kBlocksPerTile = kTileWidth / kBlock;
 constexpr int kValueColumns = 64;  // weighted values are merged this many at a time
 
+constexpr int kSegmentBlocks = kSegment / kBlock;
+
+// Fetches the same lines of several blocks, a few lines at a time. Memory gives its full speed only
+// to several streams at once, so four blocks take turns.
+class BlockFetcher {
+ public:
+  // `heads` has kSegmentBlocks items, and then any kStreams more.
+  TT_INLINE BlockFetcher(const float* const* heads, int first_line, int end_line)
+      : heads_(heads),
+        last_(heads + kSegmentBlocks),
+        first_(first_line * 16),
+        end_(end_line * 16) {}
+
+  // Fetches as many lines as a step of a tile reads.
+  TT_INLINE void step() {
+    TT_UNROLL for (int i = 0; i < kBlocksPerTile; i++) prefetch(heads_[stream_ + i] + at_);
+    if (kBlocksPerTile < kStreams && (stream_ = (stream_ + kBlocksPerTile) % kStreams)) return;
+    if ((at_ += 16) < end_) return;
+    at_ = first_;
+    if (heads_ != last_) heads_ += kStreams;
+  }
+
+  static constexpr int kStreams = 4;
+
+ private:
+  const float *const *heads_, *const *last_;
+  int first_, end_, at_ = first_, stream_ = 0;
+};
+
 // One head's blocks within a segment. Keys are counted from the segment's start.
 struct SegmentBlocks {
-  const float* heads[kSegment / kBlock + kBlocksPerTile];  // the last one repeats
-  int first_key, end_key;                                  // those that any query of the tile sees
+  const float* heads[kSegmentBlocks + BlockFetcher::kStreams];  // the last one repeats
+  int first_key, end_key;  // those that any query of the tile sees
+
+  void find(const AttentionJob& job, const AttentionTask& task, int segment) {
+    const int last_block = (task.num_keys - 1) / kBlock;
+    int block = segment * kSegmentBlocks;
+    for (const float*& head : heads) {
+      head = job.cache + task.blocks[least(block++, last_block)] * job.block_stride +
+             task.kv_head * job.head.stride;
+    }
+  }
 };
 
 // A prepared query is its words, and then its scale.
 TT_INLINE int query_stride(const HeadLayout& head) { return head.key_lines + 1; }
 
-// With `Cold`, the blocks come from memory: fetch the next keys and these values on the way.
+// With `Cold`, the blocks come from memory, and their values are fetched on the way.
 template <Input I, int Rows, bool Cold>
 [[gnu::noinline]] void score_keys(const SegmentBlocks& blocks, const HeadLayout& head,
                                   const float* queries, float* scores) {
   const int lines = head.key_lines, stride = query_stride(head);
+  BlockFetcher values(blocks.heads, lines, head.scales / 16);
   for (int b = blocks.first_key / kBlock; b * kBlock < blocks.end_key; b += kBlocksPerTile) {
     Floats sums[Rows][kVectors] = {};
-    const float *heads[kBlocksPerTile], *next[kBlocksPerTile];
+    const float* heads[kBlocksPerTile];
     TT_UNROLL for (int i = 0; i < kBlocksPerTile; i++) {
       heads[i] = blocks.heads[b + i];
-      next[i] = blocks.heads[least(b + i + kBlocksPerTile, kSegment / kBlock)];
-      if (Cold && is_integer(I))
-        prefetch(next[i] + head.scales), prefetch(next[i] + head.scales + kBlock);
+      if (Cold && is_integer(I)) prefetch(heads[i] + head.scales + kBlock);
     }
     RowCursor<Rows> rows(queries, stride);
     for (int d = 0; d < lines; d++, rows.advance()) {
@@ -42,12 +79,7 @@ template <Input I, int Rows, bool Cold>
       TT_UNROLL for (int v = 0; v < kVectors; v++) {
         keys[v] = load<Words>(heads[v / kParts] + d * kBlock + v % kParts * kLanes);
       }
-      if constexpr (Cold) {
-        TT_UNROLL for (int i = 0; i < kBlocksPerTile; i++) {
-          prefetch(next[i] + d * kBlock);
-          prefetch(heads[i] + (lines + d) * kBlock);
-        }
-      }
+      if constexpr (Cold) values.step();
       add_products<I>(sums, keys, rows);
     }
     if constexpr (is_integer(I)) {
@@ -62,10 +94,13 @@ template <Input I, int Rows, bool Cold>
   }
 }
 
-// A key that a query does not see has weight 0, which changes no sum.
-template <Input I, int Rows>
+// A key that a query does not see has weight 0, which changes no sum. With `Cold`, the `next_keys`
+// are fetched on the way, so that memory never rests.
+template <Input I, int Rows, bool Cold>
 [[gnu::noinline]] void weigh_values(const SegmentBlocks& blocks, const HeadLayout& head, int column,
-                                    const float* weights, const float* scales, float* out) {
+                                    const float* weights, const float* scales, float* out,
+                                    BlockFetcher& next_keys) {
+  BlockFetcher keys = next_keys;
   constexpr int kKeysPerLine = is_integer(I) ? 2 : 1, kLines = kBlock / kKeysPerLine;
   int offsets[kBlocksPerTile];
   TT_UNROLL for (int i = 0; i < kBlocksPerTile; i++) {
@@ -83,9 +118,11 @@ template <Input I, int Rows>
       TT_UNROLL for (int v = 0; v < kVectors; v++) {
         values[v] = load<Words>(words + offsets[v / kParts] + v % kParts * kLanes);
       }
+      if constexpr (Cold) keys.step();
       add_products<I>(sums, values, rows);
     }
   }
+  next_keys = keys;
   if constexpr (is_integer(I)) {
     TT_UNROLL for (int r = 0; r < Rows; r++) {
       TT_UNROLL for (Floats& sum : sums[r]) sum = to_floats((Words)sum) * scales[r];
@@ -106,42 +143,85 @@ void merge_state(float* state, const float* next, int padded_size) {
   merge_values(state, next, padded_size, merge_totals(state + padded_size, tail[0], tail[1]));
 }
 
-// Turns one query's scores of keys [first, end) into weights, and zeroes the tile's other keys.
-// Integer weights take in their values' scales, and share one `scale`.
-template <Input I>
-TT_INLINE Rescale soften(float* scores, const SegmentBlocks& blocks, const HeadLayout& head,
-                         int first, int end, float* tail, float& scale) {
-  const int from = blocks.first_key / kBlock * kBlock;
-  const int to = (blocks.end_key + kBlock - 1) / kBlock * kBlock;
+// The keys of a segment that each query of a tile sees. The range is empty for one that sees none.
+struct SeenKeys {
+  int first[kTileRows], end[kTileRows];
+  bool any(int row) const { return first[row] < end[row]; }
+};
+
+// The greatest of one query's scores of keys [first, end), which hides the others in [from, to).
+TT_INLINE float hide_and_find_peak(float* scores, int from, int first, int end, int to) {
   for (int key = from; key < first; key++) scores[key] = -kInfinity;
   for (int key = end; key < to; key++) scores[key] = -kInfinity;
-  Floats peaks[kParts], sums[kParts] = {}, squares[kParts] = {};
-  TT_UNROLL for (int p = 0; p < kParts; p++) peaks[p] = splat(-kInfinity);
-  for (int key = from; key < to; key += kBlock) {
-    TT_UNROLL for (int p = 0; p < kParts; p++) {
-      peaks[p] = greater(peaks[p], load(scores + key + p * kLanes));
-    }
+  Floats peaks[2] = {splat(-kInfinity), splat(-kInfinity)};  // two chains overlap
+  for (int key = from; key < to; key += 2 * kLanes) {
+    peaks[0] = greater(peaks[0], load(scores + key));
+    peaks[1] = greater(peaks[1], load(scores + least(key + kLanes, to - kLanes)));
   }
-  TT_UNROLL for (int p = 1; p < kParts; p++) peaks[0] = greater(peaks[0], peaks[p]);
-  const float peak = greatest(peaks[0]);
+  return greatest(greater(peaks[0], peaks[1]));
+}
+
+// Turns scores into weights, and returns their sum. Integer weights take in their values' scales,
+// and `squares` gets the sum of their squares.
+template <Input I>
+TT_INLINE float exponentiate(float* scores, int from, int to, float peak, const float* value_scales,
+                             float& squares) {
+  Floats sums[kParts] = {}, squared[kParts] = {};
   for (int key = from; key < to; key += kBlock) {
     TT_UNROLL for (int p = 0; p < kParts; p++) {
-      Floats weights = exponential(load(scores + key + p * kLanes) - peak);
+      const int at = key + p * kLanes;
+      Floats weights = exponential(load(scores + at) - peak);
       sums[p] += weights;
       if constexpr (is_integer(I)) {
         // An unseen key's scale may be anything.
-        const Floats scales = load(blocks.heads[key / kBlock] + head.scales + kBlock + p * kLanes);
-        weights = weights > kLeastWeight ? weights * scales : Floats{};
-        squares[p] = fused(weights, weights, squares[p]);
+        weights = weights > kLeastWeight ? weights * load(value_scales + at) : Floats{};
+        squared[p] = fused(weights, weights, squared[p]);
       }
-      store(scores + key + p * kLanes, weights);
+      store(scores + at, weights);
     }
   }
-  if constexpr (is_integer(I)) {
-    scale =
-        scale_to_int16(scores + from, to - from, total(squares), kWeightLength, scores + from / 2);
+  if constexpr (is_integer(I)) squares = total(squared);
+  return total(sums);
+}
+
+// Turns a tile's scores into weights, and merges their totals into the queries' `tails`. Each
+// query's integer weights share one of `scales`.
+//
+// Each stage ends in a long chain of scalar steps. So every query goes through a stage before the
+// next begins, and the chains overlap.
+template <Input I>
+TT_INLINE void soften(float* scores, int rows, const SegmentBlocks& blocks, const HeadLayout& head,
+                      const SeenKeys& seen, float* tails, Rescale* by, float* scales) {
+  const int from = blocks.first_key / kBlock * kBlock;
+  const int to = (blocks.end_key + kBlock - 1) / kBlock * kBlock;
+  auto for_each_query = [&](auto body) TT_LAMBDA {
+    for (int r = 0; r < rows; r++) {
+      if (seen.any(r)) body(r, scores + r * kScoreStride);
+    }
+  };
+  alignas(64) float value_scales[kSegment];
+  for (int key = from; is_integer(I) && key < to; key += kBlock) {
+    __builtin_memcpy(value_scales + key, blocks.heads[key / kBlock] + head.scales + kBlock,
+                     kBlock * sizeof(float));
   }
-  return merge_totals(tail, peak, total(sums));
+  float peaks[kTileRows], sums[kTileRows], squares[kTileRows];
+  for_each_query([&](int r, float* row) TT_LAMBDA {
+    peaks[r] = hide_and_find_peak(row, from, seen.first[r], seen.end[r], to);
+  });
+  for_each_query([&](int r, float* row) TT_LAMBDA {
+    sums[r] = exponentiate<I>(row, from, to, peaks[r], value_scales, squares[r]);
+  });
+  Int16Scale narrowing[kTileRows];
+  for_each_query([&](int r, float*) TT_LAMBDA {
+    if constexpr (is_integer(I)) narrowing[r] = int16_scale(squares[r], kWeightLength);
+    by[r] = merge_totals(tails + r * (head.padded_size + kStateTail), peaks[r], sums[r]);
+  });
+  if constexpr (is_integer(I)) {
+    for_each_query([&](int r, float* row) TT_LAMBDA {
+      scales[r] = narrowing[r].scale;
+      round_to_int16(row + from, to - from, narrowing[r].inverse, row + from / 2);
+    });
+  }
 }
 
 // `distance` is that of the segment's first key from the query.
@@ -160,14 +240,16 @@ TT_INLINE void add_relative_bias(const AttentionJob& job, float* scores, int fir
 // Queries [query, query + rows) of the task against the segment that begins at key `origin`.
 template <Input I>
 void attend_tile(const AttentionJob& job, const AttentionTask& task, SegmentBlocks& blocks,
-                 int origin, int query, int rows, const float* queries, float* states) {
-  int first[kTileRows] = {}, end[kTileRows] = {};
-  for (int r = 0; r < rows; r++) {
-    const int seen = job.causal ? task.position + (query + r) / job.group + 1 : task.num_keys;
-    first[r] = job.window ? most(0, seen - job.window - origin) : 0;
-    end[r] = least(kSegment, seen - origin);
+                 const SegmentBlocks& next, int origin, int query, int rows, const float* queries,
+                 float* states) {
+  SeenKeys seen = {};
+  for (int r = 0, token = query / job.group, in_group = query % job.group; r < rows; r++) {
+    const int end = job.causal ? task.position + token + 1 : task.num_keys;
+    seen.first[r] = job.window ? most(0, end - job.window - origin) : 0;
+    seen.end[r] = least(kSegment, end - origin);
+    if (++in_group == job.group) token++, in_group = 0;
   }
-  blocks.first_key = first[0], blocks.end_key = end[rows - 1];
+  blocks.first_key = seen.first[0], blocks.end_key = seen.end[rows - 1];
   if (blocks.first_key >= blocks.end_key) return;
 
   alignas(64) float scores[kTileRows * kScoreStride], values[kTileRows * kValueColumns];
@@ -179,32 +261,34 @@ void attend_tile(const AttentionJob& job, const AttentionTask& task, SegmentBloc
 
   const int state_size = job.head.padded_size + kStateTail;
   states += query * state_size;
-  Rescale by[kTileRows];
-  float scales[kTileRows] = {};
   for (int r = 0; r < rows; r++) {
     float* row = scores + r * kScoreStride;
-    if (first[r] >= end[r]) {
+    if (!seen.any(r)) {
       __builtin_memset(row, 0, kSegment * sizeof(float));
-      continue;
-    }
-    if (job.relative_bias) {
+    } else if (job.relative_bias) {
       const int query_head = task.kv_head * job.group + (query + r) % job.group;
       const int position = task.position + (query + r) / job.group;
-      add_relative_bias(job, row, first[r], end[r], query_head, origin - position);
+      add_relative_bias(job, row, seen.first[r], seen.end[r], query_head, origin - position);
     }
-    by[r] = soften<I>(row, blocks, head, first[r], end[r],
-                      states + r * state_size + job.head.padded_size, scales[r]);
   }
+  Rescale by[kTileRows];
+  float scales[kTileRows] = {};
+  soften<I>(scores, rows, blocks, head, seen, states + head.padded_size, by, scales);
 
+  BlockFetcher next_keys(next.heads, 0, head.key_lines);
+  for (int b = 0; is_integer(I) && query == 0 && b < kSegmentBlocks; b++) {
+    prefetch(next.heads[b] + head.scales);
+  }
   for (int column = 0; column < job.head.padded_size; column += kValueColumns) {
     const int width = least(kValueColumns, job.head.padded_size - column);
     for (int c = 0; c < width; c += kTileWidth) {
       with_rows(rows, [&]<int Rows>() {
-        weigh_values<I, Rows>(blocks, head, column + c, scores, scales, values + c);
+        const auto weigh = query == 0 ? weigh_values<I, Rows, true> : weigh_values<I, Rows, false>;
+        weigh(blocks, head, column + c, scores, scales, values + c, next_keys);
       });
     }
     for (int r = 0; r < rows; r++) {
-      if (first[r] >= end[r]) continue;
+      if (!seen.any(r)) continue;
       merge_values(states + r * state_size + column, values + r * kValueColumns, width, by[r]);
     }
   }
@@ -225,27 +309,26 @@ void prepare_queries(const AttentionJob& job, const AttentionTask& task, float* 
   }
 }
 
-void attend(const AttentionJob& job, const AttentionTask& task, float* queries, float* states) {
+void attend(const AttentionJob& job, const AttentionTask& task, const AttentionTask& next_task,
+            float* queries, float* states) {
   const int num_queries = task.num_tokens * job.group;
   const int state_size = job.head.padded_size + kStateTail;
   prepare_queries(job, task, queries);
   __builtin_memset(states, 0, num_queries * state_size * sizeof(float));
   for (int q = 0; q < num_queries; q++) states[q * state_size + job.head.padded_size] = -kInfinity;
 
-  const int last_block = (task.num_keys - 1) / kBlock;
+  SegmentBlocks blocks, next;
+  next.find(job, task, task.first_segment);
   const int num_tiles = (num_queries + kTileRows - 1) / kTileRows;
   for (int segment = task.first_segment; segment < task.end_segment; segment++) {
-    SegmentBlocks blocks;
-    int block = segment * (kSegment / kBlock);
-    for (const float*& head : blocks.heads) {
-      head = job.cache + task.blocks[least(block++, last_block)] * job.block_stride +
-             task.kv_head * job.head.stride;
-    }
+    const bool is_last = segment + 1 == task.end_segment;
+    blocks = next;
+    next.find(job, is_last ? next_task : task, is_last ? next_task.first_segment : segment + 1);
     for (int t = 0, query = 0; t < num_tiles; t++) {
       const int rows = (num_queries + t) / num_tiles;
       with_input(job.head.input, [&]<Input I>() {
         if constexpr (I != Input::kBf16Pairs) {
-          attend_tile<I>(job, task, blocks, segment * kSegment, query, rows, queries, states);
+          attend_tile<I>(job, task, blocks, next, segment * kSegment, query, rows, queries, states);
         }
       });
       query += rows;

@@ -57,7 +57,7 @@ struct FloatCodec : WholeWeights<sizeof(Bits)> {
 // such words as they are, or each input's floats in turn.
 template <Input I, class Take, class Vector>
 TT_INLINE void give_bf16_pairs(Take& take, Vector pairs) {
-  if constexpr (I == Input::kBf16Pairs) {
+  if constexpr (I != Input::kFloat) {
     give(take, pairs);
   } else {
     give(take, [&](int v) TT_LAMBDA { return high_half(pairs(v)); });

@@ -27,8 +27,10 @@ struct PackedCodec {
   uint32_t step_end = 0;  // the index of the next step's first weight
   Words table;
 
-  explicit PackedCodec(const Panel& panel)
-      : w(panel.data), outliers(w + steps_bytes(panel)), table(repeated(panel.high_bytes)) {}
+  explicit PackedCodec(const Panel& panel, int head_bytes = 0)
+      : w(panel.data + head_bytes),
+        outliers(w + steps_bytes(panel)),
+        table(repeated(panel.high_bytes)) {}
 
   static constexpr bool takes(Input input) { return Bf16Codec::takes(input); }
   static constexpr bool stores_words(Input) { return false; }
@@ -49,7 +51,7 @@ struct PackedCodec {
         const uint32_t bits = load<uint32_t>(values + i);
         counts[bits >> 24]++, seen |= bits;
       }
-      if (seen & 0xffff && panel.input == Input::kFloat) return false;
+      if (seen & 0xffff && panel.input != Input::kBf16Pairs) return false;
     }
     // Among bytes that the sample missed, the likeliest are those of slightly smaller weights.
     int ranks[256];
@@ -75,7 +77,7 @@ struct PackedCodec {
     const bool exact = round_to_bf16_pairs(source, [=](int output, size_t word, FourWords pairs) {
       store(scratch + word / 2 * 2 * kPanelWidth + 2 * output + word % 2 * 4, pairs);
     });
-    if (!exact && panel.input == Input::kFloat) return false;
+    if (!exact && panel.input != Input::kBf16Pairs) return false;
 
     const Words table = repeated(panel.high_bytes);
     Bytes high_bytes[16];
@@ -137,6 +139,52 @@ struct PackedCodec {
     TT_UNROLL for (int v = 0; v < kPanelVectors; v++) {
       high[v] = load<Words>(bytes + v * kVectorBytes);
     }
+  }
+};
+
+// The same packed weights for int16 rows. They are rounded as they are read, to the very numbers
+// that Int16Codec stores, so they take no more memory and no more time than for floats.
+//
+// A panel is a line of its outputs' scales, a line of their inverses, and then a PackedCodec's.
+struct PackedInt16Codec : PackedCodec {
+  static constexpr int kDirectRows = 3, kHeadBytes = 2 * kLineBytes;
+  const char* inverses;
+
+  explicit PackedInt16Codec(const Panel& panel)
+      : PackedCodec(panel, kHeadBytes), inverses(panel.data + kLineBytes) {}
+
+  static constexpr bool takes(Input input) { return is_integer(input); }
+
+  static bool lay_out(Panel& panel, const PanelSource& source) {
+    const bool suits = PackedCodec::lay_out(panel, source);
+    panel.bytes += kHeadBytes;
+    return suits;
+  }
+
+  static bool pack(const Panel& panel, const PanelSource& source, float* scratch) {
+    for (int output = 0; output < kPanelWidth; output++) {
+      read_floats(source, output, 0, source.inputs, scratch);
+      const Int16Scale by = int16_scale(sum_of_squares(scratch, panel.inputs), kIntLength);
+      if (!(by.scale < kInfinity)) return false;
+      store(panel.data + 4 * output, by.scale);
+      store(panel.data + kLineBytes + 4 * output, by.inverse);
+    }
+    Panel rest = panel;
+    rest.data += kHeadBytes, rest.bytes -= kHeadBytes;
+    return PackedCodec::pack(rest, source, scratch);
+  }
+
+  template <Input I, class Take>
+  TT_INLINE void feed(int words, Take take) {
+    const char* line = inverses;
+    PackedCodec::feed<I>(words, [&](const Line& pairs) TT_LAMBDA {
+      if constexpr (kLanes == 8) launder(line);  // AVX2 has no registers to keep them in
+      give(take, [&](int v) TT_LAMBDA {
+        const Floats inverse = load(line + v * kVectorBytes), rounder = splat(kRounder);
+        return join_low_halves(to_bits(fused(high_half(pairs[v]), inverse, rounder)),
+                               to_bits(fused(low_half(pairs[v]), inverse, rounder)));
+      });
+    });
   }
 };
 

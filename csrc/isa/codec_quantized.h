@@ -20,17 +20,21 @@ struct GroupScales {
                                           GroupScales* to) {
   const PanelSizes sizes(layout, kPanelWidth);
   const Floats zero_point = splat(-layout.zero_point);
-  // number(at, v, super, which) is a vector of scales or, with `which`, of offsets.
+  Floats supers[2][kPanelVectors];
+  TT_UNROLL for (int i = 0; i < 2 * kPanelVectors; i++) {
+    const int which = i / kPanelVectors;
+    supers[which][i % kPanelVectors] =
+        which < sizes.supers ? load_halves(w + 2 * i * kLanes) : Floats{};
+  }
+  // number(at, super, which) is a vector of scales or, with `which`, of offsets.
   auto read = [&, has_offsets = layout.has_offsets](auto number) TT_LAMBDA {
     const int stride = sizes.per_group * sizes.bytes * kPanelWidth;
-    for (int v = 0; v < kPanelVectors; v++) {
-      Floats supers[2] = {};
-      if (sizes.supers > 0) supers[0] = load_halves(w + 2 * v * kLanes);
-      if (sizes.supers > 1) supers[1] = load_halves(w + 2 * (kPanelWidth + v * kLanes));
-      const char* at = w + sizes.start_of(0) + v * kLanes * sizes.bytes;
-      for (int g = 0; g < num_groups; g++, at += stride) {
-        const Floats scales = to[g].scales[v] = number(at, supers[0], 0);
-        to[g].offsets[v] = has_offsets ? number(at, supers[1], 1) : scales * zero_point;
+    const char* at = w + sizes.start_of(0);
+    for (GroupScales* group = to; group < to + num_groups; group++, at += stride) {
+      TT_UNROLL for (int v = 0; v < kPanelVectors; v++) {
+        const char* own = at + v * kLanes * sizes.bytes;
+        const Floats scales = group->scales[v] = number(own, supers[0][v], 0);
+        group->offsets[v] = has_offsets ? number(own, supers[1][v], 1) : scales * zero_point;
       }
     }
   };
@@ -135,15 +139,15 @@ struct QuantizedWeights {
 
   static void quantize(const PanelSource& source, int output, int first, int count,
                        Superblock& to) {
-    float values[kSuperblock], unused[2];
+    float values[kSuperblock];
     read_floats(source, output, first, count, values);
     for (int g = 0; g * kQuantGroup < count; g++) {
       // Rounded up to a bfloat16, so that no code overflows.
       const float* group = values + g * kQuantGroup;
       const uint32_t exact = __builtin_bit_cast(uint32_t, byte_scale<kQuantGroup>(group));
       to.scales[g] = least(0x7fc0, (exact + 0xffff) >> 16);
-      to_bytes(group, __builtin_bit_cast(float, to.scales[g] << 16), 128,
-               to.codes + g * kQuantGroup, unused);
+      to_bytes(group, 1 / __builtin_bit_cast(float, to.scales[g] << 16), 128,
+               to.codes + g * kQuantGroup);
     }
   }
 };
@@ -152,6 +156,7 @@ template <Codes C>
 struct QuantizedCodec : QuantizedWeights {
   static constexpr CodeBits kBits = bits_of(C);
   static constexpr int kDirectRows = kLanes == 16 ? 3 : 1;
+  static constexpr bool kHasOneRow = kLanes == 8 && C != Codes::kFp8;  // see multiply_one_row
   static constexpr int kScalesPerGroup = kQuantGroup / kBits.group;
   static constexpr bool kHasTable = C == Codes::kIq4Table || C == Codes::kFp4Table;
   static constexpr const uint8_t* kTable = C == Codes::kIq4Table ? kIq4Codes : kFp4Codes;
@@ -221,6 +226,50 @@ struct QuantizedCodec : QuantizedWeights {
           give(take, [&](int v) TT_LAMBDA {
             return fused(number(quad, i, v), group.scales[v], group.offsets[v]);
           });
+        }
+      }
+    }
+  }
+
+  // Adds one row's products to `sums`, as a tile that `feed` feeds would, in fewer instructions.
+  //
+  // An unaligned load brings any byte of each word to the word's bottom or top, where one mask or
+  // shift isolates a code. Vectors take the two ends in turn, so that no load leaves its cache
+  // line.
+  TT_INLINE void multiply_one_row(const float* x, int words, Floats (&sums)[kPanelVectors]) {
+    constexpr bool kInPlace = C == Codes::k4 || C == Codes::k8;
+    for (; words > 0; words -= kQuantGroup, w += kBits.group_bytes(kPanelWidth)) {
+      const GroupScales* groups = next_group();
+      alignas(64) char joined[kQuads * kLineBytes];  // a byte for each code
+      TT_UNROLL for (int quad = 0; quad < kQuads && !kInPlace; quad++) {
+        TT_UNROLL for (int v = 0; v < kPanelVectors; v++) {
+          store(joined + quad * kLineBytes + v * kVectorBytes, codes(quad, v));
+        }
+      }
+      TT_UNROLL for (int quad = 0; quad < kQuads; quad++) {
+        fetch(0, quad);
+        const char* line =
+            kInPlace ? w + quad * kBits.low / 8 * kLineBytes : joined + quad * kLineBytes;
+        const GroupScales* group = groups + quad * 4 / kBits.group;
+        launder(line), launder(group);
+        // A masked code stays at its bit, and its scale shrinks to match. Only 4-bit codes lie
+        // above bit 0, and theirs come from float16, so that is exact.
+        constexpr int kCodeBits = C == Codes::k4 ? 4 : 8;
+        auto bit_of = [=](int v) TT_LAMBDA { return v % 2 * 24 + quad * kCodeBits % 8; };
+        auto is_shifted = [=](int v) TT_LAMBDA { return bit_of(v) + kCodeBits == 32; };
+        Floats scales[kPanelVectors], offsets[kPanelVectors];
+        TT_UNROLL for (int v = 0; v < kPanelVectors; v++) {
+          scales[v] = group->scales[v], offsets[v] = group->offsets[v];
+          if (bit_of(v) && !is_shifted(v)) scales[v] *= 1.0f / (1 << bit_of(v));
+        }
+        TT_UNROLL for (int i = 0; i < 4; i++, x++) {
+          const Floats input = (Floats)splat_word(x);
+          TT_UNROLL for (int v = 0; v < kPanelVectors; v++) {
+            const Words word = load<Words>(line + v * kVectorBytes + i - v % 2 * 3);
+            const Words code =
+                is_shifted(v) ? word >> bit_of(v) : word & ((1u << kCodeBits) - 1) << bit_of(v);
+            sums[v] = add_product(fused(to_floats(code), scales[v], offsets[v]), input, sums[v]);
+          }
         }
       }
     }

@@ -32,6 +32,8 @@ auto with_codec(const Panel& panel, Body body) {
       return body.template operator()<PackedCodec>();
     case Encoding::kInt16:
       return body.template operator()<Int16Codec>();
+    case Encoding::kPackedInt16:
+      return body.template operator()<PackedInt16Codec>();
     case Encoding::kInt8:
       return body.template operator()<Int8Codec>();
     default:

@@ -80,8 +80,10 @@ struct KernelSet {
   // Writes n values, rounded up to a pair, and returns their scale. `out` may be `x`.
   float (*to_int16)(const float* x, int n, float length, void* out);
 
-  // `scratch` and `states` each have the room of one state for each query.
-  void (*attend)(const AttentionJob& job, const AttentionTask& task, float* scratch, float* states);
+  // `scratch` and `states` each have the room of one state for each query. The first keys of
+  // `next_task` are fetched ahead.
+  void (*attend)(const AttentionJob& job, const AttentionTask& task, const AttentionTask& next_task,
+                 float* scratch, float* states);
   void (*merge_state)(float* state, const float* next, int padded_size);
   void (*write_attention)(const AttentionJob& job, const AttentionTask& task, const float* states);
 

@@ -33,7 +33,7 @@ void sum_panel(const MatmulJob& job, const MatmulTask& task, const Panel& panel,
     return with_codes<Codes::kFp4Table>(panel.layout.codes, [&]<Codes C>() {
       const auto multiply =
           panel.input == Input::kInt8Fused ? multiply_groups<C, true> : multiply_groups<C, false>;
-      multiply(panel, job.groups + first * job.groups_per_row, rows, sums, out);
+      multiply(panel, task.groups, rows, sums, out);
     });
   }
   const bool narrow = panel.input != Input::kFloat;

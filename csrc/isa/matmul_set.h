@@ -7,7 +7,7 @@
 namespace tt {
 
 constexpr int kMostOutputs = 64;  // of a panel, in any instruction set
-constexpr int kMostRows = 144;    // of a task
+constexpr int kMostRows = 288;    // of a task
 
 enum class Scalar { kF32, kF16, kBf16 };
 
@@ -23,7 +23,7 @@ struct PanelSource {
 };
 
 // How a panel stores its weights. Each has a codec, in one of the codec_*.h files.
-enum class Encoding { kF32, kF16, kBf16, kPackedBf16, kInt16, kInt8, kQuantized };
+enum class Encoding { kF32, kF16, kBf16, kPackedBf16, kInt16, kPackedInt16, kInt8, kQuantized };
 
 // The weights of `MatmulSet::panel_width` outputs.
 struct Panel {
@@ -33,7 +33,7 @@ struct Panel {
   size_t bytes;
   char* data;
   QuantLayout layout;      // of kQuantized
-  uint8_t high_bytes[16];  // of kPackedBf16
+  uint8_t high_bytes[16];  // of the two packed encodings
 };
 
 // 32 inputs of a row, rounded to signed bytes. The totals are sums of the rounded values.
@@ -52,7 +52,7 @@ struct MatmulJob {
   const float* narrow_x;  // 16 bits for each input
   size_t narrow_stride;
   const float* row_scales;   // of int16 rows
-  const InputGroup* groups;  // a block's are [group][row]
+  const InputGroup* groups;  // [source row][group]
   size_t groups_per_row;
 
   int outputs;
@@ -72,6 +72,7 @@ struct MatmulTask {
   const float* bias;  // the whole matrix's, or null; the up's follows the gate's
   int column, width;  // of the output
   int first_row, num_rows;
+  const InputGroup* groups;  // of those rows, as [group][row]
 };
 
 struct MatmulSet {
@@ -88,7 +89,7 @@ struct MatmulSet {
 
   // Both may read `x` up to a multiple of kGroup.
   void (*to_bf16_pairs)(const float* x, int n, float* out);
-  void (*to_input_groups)(const float* x, int n, InputGroup* out, size_t stride);
+  void (*to_input_groups)(const float* x, int n, InputGroup* out);
 
   void (*multiply)(const MatmulJob& job, const MatmulTask& task, float* scratch);
 

@@ -27,6 +27,10 @@ template <class Codec, Input I, int Rows>
   Floats sums[Rows][kPanelVectors] = {};
   Cursor<Codec> cursor(panel);
   Codec codec = cursor.codec;
+  if constexpr (Rows == 1 && requires { requires Codec::kHasOneRow; }) {
+    codec.multiply_one_row(x, words, sums[0]);
+    return store_tile(out, kPanelWidth, sums);
+  }
   const int step = Rows == 1 ? words : kChunkWords;  // one row's chunks lie end to end
   for (; words > 0; words -= step, x += Rows * step) {
     ChunkRows rows = {x};

@@ -7,14 +7,12 @@
 namespace tt {
 namespace {
 
-// `squares` is the sum of the squares of `x`.
-TT_INLINE float scale_to_int16(const float* x, int n, float squares, float length, void* out) {
-  const Int16Scale by = int16_scale(squares, length);
+TT_INLINE void round_to_int16(const float* x, int n, float inverse, void* out) {
   auto rounded = [=](int first, int count) __attribute__((always_inline)) {
     Floats parts[kParts];
     TT_UNROLL for (int p = 0; p < kParts; p++) {
       const Floats values = load_some(x + first + p * kLanes, count - p * kLanes);
-      parts[p] = fused(values, splat(by.inverse), splat(kRounder));
+      parts[p] = fused(values, splat(inverse), splat(kRounder));
     }
     return low_halves(parts);
   };
@@ -24,15 +22,19 @@ TT_INLINE float scale_to_int16(const float* x, int n, float squares, float lengt
     const Sixteen rest = rounded(i, n - i);
     __builtin_memcpy(static_cast<int16_t*>(out) + i, &rest, (n - i + 1) / 2 * sizeof(uint32_t));
   }
-  return by.scale;
 }
 
-inline float to_int16(const float* x, int n, float length, void* out) {
-  const float squares = sum_over(n, [&](int i, int count) {
+TT_INLINE float sum_of_squares(const float* x, int n) {
+  return sum_over(n, [&](int i, int count) {
     const Floats values = load_some(x + i, count);
     return values * values;
   });
-  return scale_to_int16(x, n, squares, length, out);
+}
+
+inline float to_int16(const float* x, int n, float length, void* out) {
+  const Int16Scale by = int16_scale(sum_of_squares(x, n), length);
+  round_to_int16(x, n, by.inverse, out);
+  return by.scale;
 }
 
 TT_INLINE Words round_to_bf16(Floats x) {
@@ -51,20 +53,22 @@ inline void to_bf16_pairs(const float* x, int n, float* out) {
   }
 }
 
-// Writes a group's x / scale + zero_point as the nearest bytes. `totals` gets each half's sum of
-// the rounded x / scale.
-TT_INLINE void to_bytes(const float* x, float scale, int zero_point, void* out,
-                        float (&totals)[2]) {
+// Writes a group's x * inverse + zero_point as the nearest bytes. The result's lanes add up to the
+// sum of the first half's bytes, plus 2^16 times that of the second half's.
+TT_INLINE Ints to_bytes(const float* x, float inverse, int zero_point, void* out) {
   typedef uint8_t SixteenBytes __attribute__((vector_size(kBlock)));
-  const float inverse = 1 / scale, rounder = kRounder + zero_point;
+  const float rounder = kRounder + zero_point;
+  Words totals = {};
   TT_UNROLL for (int half = 0; half < 2; half++, x += kBlock) {
     Floats parts[kParts];
-    TT_UNROLL for (int p = 0; p < kParts; p++) parts[p] = load(x + p * kLanes) * inverse + rounder;
+    TT_UNROLL for (int p = 0; p < kParts; p++) {
+      parts[p] = load(x + p * kLanes) * inverse + rounder;
+      totals += (to_bits(parts[p]) - to_bits(splat(kRounder))) << 16 * half;
+    }
     store(static_cast<char*>(out) + half * kBlock,
           __builtin_convertvector(low_halves(parts), SixteenBytes));
-    TT_UNROLL for (Floats& part : parts) part -= rounder;
-    totals[half] = total(parts);
   }
+  return (Ints)totals;
 }
 
 }  // namespace

@@ -225,6 +225,15 @@ TT_INLINE Sixteen low_halves(const Floats (&parts)[kParts]) {
 #endif
 }
 
+// Pairs of the two words' low halves, with the first's low.
+TT_INLINE Words join_low_halves(Words first, Words second) {
+#if defined(TT_AVX2)
+  return (Words)_mm256_blend_epi16((__m256i)first, (__m256i)(second << 16), 0b10101010);
+#else
+  return (first & 0xffff) | second << 16;
+#endif
+}
+
 // Sums 16 logical lanes as one fixed tree, whatever the width of a vector.
 TT_INLINE float total(const Floats (&parts)[kParts]) {
   typedef float Four __attribute__((vector_size(16)));
@@ -248,15 +257,37 @@ TT_INLINE float sum_over(int n, Term term) {
   return total(sums);
 }
 
+// Each lane's partner `Distance` lanes away.
+template <int Distance, class Vector>
+TT_INLINE Vector swapped(Vector x) {
+  Vector partners;
+  TT_UNROLL for (int i = 0; i < kLanes; i++) partners[i] = x[i ^ Distance];
+  return partners;
+}
+
+template <int Distance = kLanes / 2>
 TT_INLINE float greatest(Floats x) {
-  float lanes[kLanes];
-  store(lanes, x);
-  TT_UNROLL for (int half = kLanes / 2; half > 0; half /= 2) {
-    TT_UNROLL for (int i = 0; i < half; i++) {
-      lanes[i] = lanes[i] > lanes[i + half] ? lanes[i] : lanes[i + half];
-    }
+  if constexpr (Distance == 0) {
+    return x[0];
+  } else {
+    return greatest<Distance / 2>(greater(x, swapped<Distance>(x)));
   }
-  return lanes[0];
+}
+
+// Lane i of the result combines all the lanes of vectors[i], in no stated order. Spoils `vectors`.
+template <int Distance = kLanes / 2, class Combine>
+TT_INLINE Ints reduce_each(Ints (&vectors)[kLanes], Combine combine) {
+  if constexpr (Distance == 0) {
+    return vectors[0];
+  } else {
+    Ints is_upper;
+    TT_UNROLL for (int i = 0; i < kLanes; i++) is_upper[i] = i & Distance ? -1 : 0;
+    TT_UNROLL for (int i = 0; i < Distance; i++) {
+      const Ints a = vectors[i], b = vectors[i + Distance];
+      vectors[i] = combine(is_upper ? b : a, swapped<Distance>(is_upper ? a : b));
+    }
+    return reduce_each<Distance / 2>(vectors, combine);
+  }
 }
 
 }  // namespace

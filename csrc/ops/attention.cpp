@@ -89,7 +89,8 @@ void Attention::run(Kernels& kernels, const AttentionJob& job, Keys keys, const 
     float* queries = thread_scratch_.data() + 2 * task_floats * thread;
     float* states = split ? split_states_.data() + split->first_state : queries + task_floats;
     const size_t part_floats = state_size * task.num_tokens * job.group;
-    set.attend(job, task, queries, states + index * part_floats);
+    const AttentionTask& next = parts_[std::min<size_t>(i + 1, parts_.size() - 1)].task;
+    set.attend(job, task, next, queries, states + index * part_floats);
     if (split) {
       if (split->parts_left.fetch_sub(1, std::memory_order_acq_rel) > 1) return;
       for (size_t at = part_floats; at < split->num_parts * part_floats; at += state_size) {

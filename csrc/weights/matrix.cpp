@@ -98,8 +98,9 @@ void Matrix::pack(const std::vector<PanelSource>& sources, Arithmetic arithmetic
       const PanelSource& source = sources[pending[i]];
       Panel& panel = panels_[pending[i]] = plain_panel(*kernels_, source, arithmetic);
       Panel packed = panel;
-      packed.encoding = Encoding::kPackedBf16;
-      if (packs && panel.encoding <= Encoding::kBf16 && set.lay_out(packed, source)) {
+      const bool is_int16 = panel.encoding == Encoding::kInt16;
+      packed.encoding = is_int16 ? Encoding::kPackedInt16 : Encoding::kPackedBf16;
+      if (packs && (is_int16 || panel.encoding <= Encoding::kBf16) && set.lay_out(packed, source)) {
         panel = packed;
       } else {
         set.lay_out(panel, source);

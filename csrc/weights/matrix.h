@@ -33,9 +33,12 @@ struct Epilogue {
 // Where a matmul's rows come from.
 struct Operand {
   const Buffer& x;
-  const int* sources = nullptr;  // null, or for each row the row of `x` that it reads
+  // Null, or for each row the row of `x` that it reads. `x` then has no more rows than that.
+  const int* sources = nullptr;
   // Null, or what writes a row of `x`. It runs just before that row is read, on the same thread.
   const std::function<void(int)>* write_row = nullptr;
+
+  int source_of(int row) const { return sources ? sources[row] : row; }
 };
 
 class Matrix;

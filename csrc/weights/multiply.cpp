@@ -55,18 +55,32 @@ void multiply_grouped(std::span<const Product> products, const Operand& operand,
   prepare_rows(kernels, operand, blocks, counts, job);
 
   const MatmulSet& set = *kernels.set.matmul;
-  float* scratch = kernels.matmul_scratch.reserve(set.scratch_floats * kernels.pool.size());
+  // A thread's scratch has the kernel's floats, and then the groups of its latest block. It gathers
+  // those itself, so that they lie in its own cache.
+  const size_t group_floats =
+      kMostByteRows * job.groups_per_row * sizeof(InputGroup) / sizeof(float);
+  const size_t scratch_floats = set.scratch_floats + group_floats;
+  float* all_scratch = kernels.matmul_scratch.reserve(scratch_floats * kernels.pool.size());
+  std::vector<const Product*> gathered(kernels.pool.size());
   kernels.pool.for_each(blocks.size() * num_columns, [&](int index, int thread) {
-    const auto& [matrix, first_row, num_rows] = blocks[index / num_columns];
+    const Product& block = blocks[index / num_columns];
+    const auto& [matrix, first_row, num_rows] = block;
     const size_t i = index % num_columns;
     if (i + 1 >= matrix->columns_.size()) return;
+    float* scratch = all_scratch + thread * scratch_floats;
+    auto* groups = reinterpret_cast<InputGroup*>(scratch + set.scratch_floats);
+    if (job.groups_per_row && gathered[thread] != &block) {
+      gather_groups(job, operand, block, groups);
+      gathered[thread] = &block;
+    }
     const MatmulTask task = {.panels = &matrix->panels_[i * (1 + job.gated)],
                              .bias = matrix->bias_.empty() ? nullptr : matrix->bias_.data(),
                              .column = matrix->columns_[i],
                              .width = matrix->columns_[i + 1] - matrix->columns_[i],
                              .first_row = first_row,
-                             .num_rows = num_rows};
-    set.multiply(job, task, scratch + thread * set.scratch_floats);
+                             .num_rows = num_rows,
+                             .groups = groups};
+    set.multiply(job, task, scratch);
   });
 }
 

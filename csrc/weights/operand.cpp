@@ -37,27 +37,40 @@ void prepare_rows(Kernels& kernels, const Operand& operand, std::span<const Prod
   float* scales = narrow + rows * (narrow_stride + group_floats);
   float* scratch = kernels.matmul_scratch.reserve(narrow_stride * kernels.pool.size());
 
-  kernels.pool.for_each(divide_up(rows, kRowsPerTask), [&](int task, int thread) {
-    const int first = task * kRowsPerTask, end = std::min(rows, first + kRowsPerTask);
+  // Rows that have one source share its bytes.
+  const int num_sources = !to_bytes ? 0
+                          : operand.sources
+                              ? 1 + *std::max_element(operand.sources, operand.sources + rows)
+                              : rows;
+  const int count = to_floats || narrow_stride || !to_bytes ? rows : num_sources;
+  kernels.pool.for_each(divide_up(count, kRowsPerTask), [&](int task, int thread) {
+    const int first = task * kRowsPerTask, end = std::min(count, first + kRowsPerTask);
     auto block = std::ranges::upper_bound(blocks, first, {}, &Product::first_row) - 1;
     for (int r = first; r < end; r++) {
       if (r == block->first_row + block->num_rows) block++;
       if (operand.write_row) (*operand.write_row)(r);
-      const float* row = operand.x.row(operand.sources ? operand.sources[r] : r);
+      const float* row = operand.x.row(operand.source_of(r));
       float* narrowed = scratch + thread * narrow_stride;
       if (to_floats) place_row(row, n, chunk, *block, r, floats, stride);
       if (to_bf16) set.to_bf16_pairs(row, n, narrowed);
       if (to_int16) scales[r] = kernels.set.to_int16(row, n, kIntLength, narrowed);
       if (narrow_stride) place_row(narrowed, n / 2, chunk, *block, r, narrow, narrow_stride);
-      if (to_bytes) {
-        InputGroup* of_block = groups + block->first_row * job.groups_per_row;
-        set.to_input_groups(row, n, of_block + r - block->first_row, block->num_rows);
-      }
+      if (r < num_sources)
+        set.to_input_groups(operand.x.row(r), n, groups + r * job.groups_per_row);
     }
   });
   job.x = to_floats ? floats : operand.x.row(0), job.x_stride = stride;
   job.narrow_x = narrow, job.narrow_stride = narrow_stride;
   job.row_scales = scales, job.groups = groups;
+}
+
+void gather_groups(const MatmulJob& job, const Operand& operand, const Product& block,
+                   InputGroup* to) {
+  for (int r = 0; r < block.num_rows; r++) {
+    const InputGroup* from =
+        job.groups + operand.source_of(block.first_row + r) * job.groups_per_row;
+    for (size_t g = 0; g < job.groups_per_row; g++) to[g * block.num_rows + r] = from[g];
+  }
 }
 
 }  // namespace tt

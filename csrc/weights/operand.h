@@ -9,4 +9,8 @@ namespace tt {
 void prepare_rows(Kernels& kernels, const Operand& operand, std::span<const Product> blocks,
                   const ProductCounts& counts, MatmulJob& job);
 
+// Copies a block's prepared groups to [group][row], the order in which a task takes them.
+void gather_groups(const MatmulJob& job, const Operand& operand, const Product& block,
+                   InputGroup* to);
+
 }  // namespace tt

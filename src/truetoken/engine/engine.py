@@ -67,17 +67,12 @@ class Engine:
         return bool(self._sequences)
 
     def stats(self) -> EngineStats:
-        num_running = len(self._scheduler.running)
-        num_held = -(-self.pool.held // self.backend.shape.block_bytes)
-        num_read, num_to_read = self._scheduler.longest_prefill()
-        return replace(
-            self._stats,
-            num_running=num_running,
-            num_waiting=len(self._sequences) - num_running,
-            num_free_blocks=max(0, self._stats.num_blocks - num_held),
-            longest_prefill_done=num_read,
-            longest_prefill_total=num_to_read,
-        )
+        stats, num_held = self._stats, -(-self.pool.held // self.backend.shape.block_bytes)
+        stats.num_running = len(self._scheduler.running)
+        stats.num_waiting = len(self._sequences) - stats.num_running
+        stats.num_free_blocks = max(0, stats.num_blocks - num_held)
+        stats.longest_prefill_done, stats.longest_prefill_total = self._scheduler.longest_prefill()
+        return EngineStats(**vars(stats))  # taken after every step, and `replace` is slower
 
     def with_disk_totals(self, stats: EngineStats) -> EngineStats:
         """Adds the totals that also grow between steps. Any thread may call it."""

@@ -78,6 +78,8 @@ class Scheduler:
 
     def longest_prefill(self) -> tuple[int, int]:
         """The positions that the longest prompt being read has, and those that it needs."""
+        if not self._calls:
+            return 0, 0
         prefilling = (s for call in self._calls.values() for s in call.prefilling)
         unread = (s for s in prefilling if s.table.num_computed < s.num_needed and not s.decoding)
         longest = max(unread, key=attrgetter("num_needed"), default=None)
