@@ -4,11 +4,12 @@ import functools
 import logging
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 from truetoken import __version__
 from truetoken.backends.adapters import Adapters
 from truetoken.backends.native import NativeBackend
-from truetoken.backends.selection import open_backend, open_draft, open_tokenizer
+from truetoken.backends.selection import connect_gpu, open_backend, open_draft, open_tokenizer
 from truetoken.batch import Backend, ModelShape
 from truetoken.cards import ModelCard
 from truetoken.checkpoints.checkpoint import Checkpoint, eos_ids
@@ -26,8 +27,6 @@ from truetoken.engine.speculation.speculator import Speculator
 from truetoken.engine.thread import EngineThread
 from truetoken.errors import DeviceError, LoadError, setting
 from truetoken.kernels._native import Kernels
-from truetoken.kernels.cuda.device import open_gpu
-from truetoken.kernels.cuda.gpu import Gpu
 from truetoken.kernels.selection import open_kernels
 from truetoken.machine import (
     available_memory,
@@ -38,6 +37,9 @@ from truetoken.machine import (
 )
 from truetoken.models.jobs import check_job
 from truetoken.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from truetoken.kernels.cuda.gpu import Gpu
 
 logger = logging.getLogger(__name__)
 
@@ -101,7 +103,7 @@ def _load(configs: Sequence[EngineConfig], memory_share: float) -> list[tuple[En
     save_address_space()
     check_disk_settings(configs[0])
     try:
-        shared = functools.cache(open_kernels), functools.cache(open_gpu)
+        shared = functools.cache(open_kernels), functools.cache(connect_gpu)
         models = [_open(config, *shared) for config in configs]
         _check_saving(models)
         sizes = _size_caches(models, memory_share)
@@ -120,7 +122,7 @@ def _load(configs: Sequence[EngineConfig], memory_share: float) -> list[tuple[En
 
 
 def _open(
-    config: EngineConfig, kernels_for: Callable[..., Kernels], gpu_for: Callable[[int], Gpu]
+    config: EngineConfig, kernels_for: Callable[..., Kernels], gpu_for: Callable[[int], "Gpu"]
 ) -> _Opened:
     checkpoint = open_checkpoint(config.model, config.revision, config.download_dir)
     check_job(checkpoint)

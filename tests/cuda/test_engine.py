@@ -147,8 +147,8 @@ def test_distributions_and_hidden_states_through_the_library():
 @pytest.fixture
 def opened(monkeypatch):
     """The GPU objects that loading has opened and that are still alive."""
-    gpus, open_gpu = weakref.WeakSet(), loading.open_gpu
-    monkeypatch.setattr(loading, "open_gpu", lambda n: gpus.add(gpu := open_gpu(n)) or gpu)
+    gpus, open_gpu = weakref.WeakSet(), loading.connect_gpu
+    monkeypatch.setattr(loading, "connect_gpu", lambda n: gpus.add(gpu := open_gpu(n)) or gpu)
     return gpus
 
 

@@ -12,7 +12,6 @@ from support.family_cases import CASES
 from support.gguf_files import Type, llama_parts, random_blocks, write_llama
 from support.gpus import IS_REAL, IS_THOROUGH, gpu_engine, numbers
 
-from truetoken.backends import selection
 from truetoken.kernels.cuda.device import CudaDevice
 from truetoken.kernels.weights import BLOCK_ENCODINGS
 from truetoken.types import Logprobs, Pooled, Sampling, Stopping
@@ -46,7 +45,7 @@ def assert_the_cpus_bits(model, dtype, lengths=(41, 2, 18), chunks=(1, 7)):
         assert numbers([run(engine, [one])[0] for one in asked]) == expected  # alone, cached
         assert engine.stats().cached_tokens > cached
     # The trial at load has passed once, and would take most of the remaining time.
-    trusting = mock.patch.object(selection, "CheckedCudaDevice", CudaDevice)
+    trusting = mock.patch("truetoken.kernels.cuda.device.CheckedCudaDevice", CudaDevice)
     for chunk in chunks if IS_THOROUGH else [chunks[turn]]:
         limits = {"max_num_seqs": chunk, "max_num_batched_tokens": chunk}
         with trusting, gpu_engine(model, reverse=turn, dtype=dtype, **limits) as engine:

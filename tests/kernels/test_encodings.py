@@ -169,6 +169,24 @@ def test_packing_changes_no_value_and_no_bit(kind, bits):
     np.testing.assert_array_equal(product(x, [values]), unpacked)
 
 
+@pytest.mark.parametrize(
+    ("kind", "bits"),
+    [("ordinary", 12), ("a few outliers", 12), ("more bits where no sample looks", 16)],
+)
+def test_int16_weights_stay_packed_with_the_same_bits(kind, bits):
+    values, x = weights_to_pack(kind), normal(8, 1003)
+    for name in INSTRUCTION_SETS:
+        kernels = Kernels(name, 2, True)
+        packed = pack_matrix(kernels, [values[:64]], "int8")
+        assert 8 * packed.num_bytes / values[:64].size == pytest.approx(bits, rel=0.03)
+        kernels.packs_weights = False
+        plain = pack_matrix(kernels, [values[:64]], "int8")
+        assert read_matrix(packed).tobytes() == read_matrix(plain).tobytes()
+    options = {"arithmetic": "int8", "sets": INSTRUCTION_SETS[:1], "packs_weights": False}
+    packed = product(x, [values], arithmetic="int8")
+    np.testing.assert_array_equal(packed, product(x, [values], **options))
+
+
 def test_packing_changes_no_bit_of_the_bfloat16_dot_product():
     options = {"arithmetic": "bfloat16", "sets": ["wide"]}
     x, weight = normal(8, 1003), bfloat16(weights_to_pack("a few outliers"))

@@ -1,11 +1,11 @@
-"""Picks the backend for a checkpoint. torch is imported only once it is known to be needed."""
+"""Picks the backend for a checkpoint. torch and CUDA are imported only once they are needed."""
 
 import importlib.util
 import logging
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from truetoken.backends.native import NativeBackend
 from truetoken.batch import Backend
@@ -16,12 +16,13 @@ from truetoken.config import EngineConfig
 from truetoken.errors import LoadError, MissingExtraError, UnsupportedModelError, plain, setting
 from truetoken.kernels._native import Kernels
 from truetoken.kernels.cpu import CpuDevice
-from truetoken.kernels.cuda.device import CheckedCudaDevice
-from truetoken.kernels.cuda.gpu import Gpu
 from truetoken.kernels.program import Device
 from truetoken.models.jobs import check_job, native_only_job
 from truetoken.models.native import check_supported
 from truetoken.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from truetoken.kernels.cuda.gpu import Gpu
 
 logger = logging.getLogger(__name__)
 
@@ -33,11 +34,17 @@ class LoadedBackend(Backend, Protocol):
     weight_bytes: int  # in memory
 
 
+def connect_gpu(number: int) -> "Gpu":
+    from truetoken.kernels.cuda import device
+
+    return device.open_gpu(number)
+
+
 def open_backend(
     checkpoint: Checkpoint,
     kernels: Kernels,
     config: EngineConfig,
-    gpu_for: Callable[[int], Gpu],
+    gpu_for: Callable[[int], "Gpu"],
 ) -> LoadedBackend:
     """Loads the model on the native backend if it can, or else on torch. Raises LoadError.
 
@@ -56,6 +63,8 @@ def open_backend(
         except ImportError:
             reason = f"{setting('backend', 'native')} on {device} needs NVIDIA's libraries"
             raise MissingExtraError.naming("cuda", reason) from None
+        from truetoken.kernels.cuda.device import CheckedCudaDevice
+
         checked = CheckedCudaDevice(gpu, kernels, uses_graphs=not config.enforce_eager)
         return _open_native(checkpoint, checked, config)
     if kind == "cuda":
