@@ -11,8 +11,6 @@ from itertools import pairwise, product, starmap
 from pathlib import Path
 from types import SimpleNamespace
 
-import numpy as np
-
 from truetoken.api.anthropic.blocks import BlockReader
 from truetoken.api.anthropic.request import MessagesRequest
 from truetoken.api.caikit.bodies import GenerationBody, TaskReader
@@ -31,7 +29,7 @@ from truetoken.checkpoints.opening import open_checkpoint
 from truetoken.checkpoints.safetensors import list_tensors
 from truetoken.cli.parser import CommandParser
 from truetoken.cli.serve import serve
-from truetoken.engine.cache.disk.page_file import header_of, read_page_file
+from truetoken.engine.cache.disk.page_file import PageFile
 from truetoken.errors import InvalidRequestError, LoadError, UsageError
 from truetoken.files.formats import Format, Records, guess_format
 from truetoken.files.lines import FileError, open_source
@@ -222,15 +220,16 @@ def rows(data):
 
 
 def saved_page(data):
-    """The input is a file in the cache folder. Only the seed's own bytes may count as sound."""
-    (path := Path(_PAGE_NAME)).write_bytes(data)
-    page = np.empty_like(_PAGE)
-    is_sound = read_page_file(path, page)
-    assert is_sound == (data == SEEDS["saved_page"][0]) == path.exists()
-    assert not is_sound or (page == _PAGE).all()
+    """The input spoils a sound file: two bytes change its length, and the rest flip its bits."""
+    path, file = Path(f"{0:040x}.block"), PageFile(24)
+    sound = bytes(file.seal(path.name))
+    length = max(0, len(sound) + int.from_bytes(data[:2], signed=True))
+    spoilt = bytearray(sound.ljust(length, b"\0")[:length])
+    for at, flips in enumerate(data[2 : 2 + length]):
+        spoilt[at] ^= flips
+    path.write_bytes(spoilt)
+    assert PageFile(24).read(path) == (spoilt == sound) == path.exists()
 
-
-_PAGE_NAME, _PAGE = f"{0:040x}.block", np.arange(24, dtype=np.uint8)
 
 TARGETS = {
     target.__name__: target
@@ -280,7 +279,7 @@ SEEDS = {
         *(json.dumps({"model_type": kind, **_SIZES}).encode() for kind in FAMILIES),
         *(json.dumps({"model_type": "llama", "rope_scaling": rope}).encode() for rope in _ROPES),
     ],
-    "saved_page": [header_of(_PAGE_NAME, _PAGE) + _PAGE.tobytes()],
+    "saved_page": [bytes(66), b"\xff\xff"],
     "stops": [b"abc~bc~cab\nxa~bab~cab"],
     "detokenizer": [b"a\xf0\x9f~\x98~\x80 \xe2~b"],
     "flags": [b"1.5GiB", b'["https://a.example:443"]', b"a.example,[::1]:80"],

@@ -1,6 +1,7 @@
 """The folder of saved pages: its format, its bound, its owner, and files that are not sound."""
 
 import errno
+import fcntl
 import os
 import random
 import shutil
@@ -15,7 +16,7 @@ from support.scripted_disk import damage
 from truetoken.batch import CacheStore
 from truetoken.engine.cache.disk.folder import PageFolder
 from truetoken.engine.cache.disk.names import PageNames
-from truetoken.engine.cache.disk.page_file import header_of
+from truetoken.engine.cache.disk.page_file import PageFile
 from truetoken.errors import LoadError
 
 SIZE = 4000  # one block of the disk, with the header
@@ -26,7 +27,9 @@ def name(number):
 
 
 def page(number):
-    return np.random.default_rng(number).integers(0, 256, SIZE, np.uint8)
+    file = PageFile(SIZE)
+    file.page[:] = np.random.default_rng(number).integers(0, 256, SIZE, np.uint8)
+    return file
 
 
 def save(folder, number):
@@ -34,8 +37,8 @@ def save(folder, number):
 
 
 def reads(folder, number):
-    found = np.empty(SIZE, np.uint8)
-    return folder.read(name(number), found) and (found == page(number)).all()
+    found = PageFile(SIZE)
+    return folder.read(name(number), found) and (found.page == page(number).page).all()
 
 
 def kept(folder):
@@ -54,17 +57,16 @@ def test_version_1_of_the_names_and_the_header():
         "03b46afd44cb373e3f0585fde7784c78e6069335.window",
         "5fb2432d9c1463c4241978f77b3563938bf226d1.state",
     ]
-    assert (
-        header_of(name(1), np.arange(9, dtype=np.uint8)).hex()
-        == "74727565746f6b656e2d6b760100000031eff565dc8bdfe110b8997a74c59daf"
-    )
+    (file := PageFile(9)).page[:] = range(9)
+    header = bytes.fromhex("74727565746f6b656e2d6b76010000009ea3b5abd4eac414b0db13eb321e0175")
+    assert file.seal(name(1)) == (header + bytes(range(9))).ljust(4096, b"\0")
 
 
 def test_a_file_of_another_version_is_a_miss(folder):
     save(folder, 1)
     path = folder.path / name(1)
     path.write_bytes(path.read_bytes().replace(b"truetoken-kv\1", b"truetoken-kv\2"))
-    assert not folder.read(name(1), np.empty(SIZE, np.uint8))
+    assert not folder.read(name(1), PageFile(SIZE))
 
 
 def test_any_damage_is_a_miss_and_removes_the_file(folder):
@@ -72,7 +74,7 @@ def test_any_damage_is_a_miss_and_removes_the_file(folder):
     for _ in range(300):
         assert save(folder, 2) and save(folder, 1) and reads(folder, 1)
         damage(folder.path / name(1), rng, [folder.path / name(2)])
-        assert not (folder.read(name(1), np.empty(SIZE, np.uint8)) or folder.has(name(1)))
+        assert not (folder.read(name(1), PageFile(SIZE)) or folder.has(name(1)))
 
 
 @pytest.mark.parametrize("make", [os.mkfifo, os.mkdir, lambda path: path.symlink_to("/dev/zero")])
@@ -80,6 +82,15 @@ def test_what_is_no_file_is_a_miss(folder, make):
     make(folder.path / name(1))
     assert not reads(folder, 1)
     assert all(save(folder, number) for number in range(2, 12))
+
+
+def test_a_file_system_without_direct_io_serves_too(folder, monkeypatch):
+    def refuse(descriptor, command, flags):
+        if flags:
+            raise OSError(errno.EINVAL, "Invalid argument")
+
+    monkeypatch.setattr(fcntl, "fcntl", refuse)
+    assert save(folder, 1) and reads(folder, 1)
 
 
 def test_only_its_owner_can_read_it(tmp_path):
@@ -162,13 +173,14 @@ def test_a_write_that_fails_leaves_nothing_behind(folder, monkeypatch):
 @pytest.mark.slow
 def test_processes_share_one_bound(tmp_path):
     script = f"""
-import os, sys, time, numpy as np
+import os, sys, time
+from truetoken.engine.cache.disk.page_file import PageFile
 from truetoken.engine.cache.disk.folder import PageFolder
 folder = PageFolder({str(tmp_path)!r}, 20 * 4096)
 sys.stdin.read()
 for number in range(400):
     name = f"{{os.getpid() * 1000 + number:040x}}.block"
-    folder.write(name, np.zeros(4000, np.uint8), time.time_ns())
+    folder.write(name, PageFile(4000), time.time_ns())
 """
     writers = [
         subprocess.Popen([sys.executable, "-c", script], stdin=subprocess.PIPE) for _ in "ab"

@@ -16,15 +16,13 @@ from typing import NamedTuple
 
 import xxhash
 
-from truetoken.batch import PageBytes
 from truetoken.engine.cache.disk.names import FILE_NAME
-from truetoken.engine.cache.disk.page_file import HEADER_BYTES, header_of, read_page_file
+from truetoken.engine.cache.disk.page_file import DISK_BLOCK, PageFile
 from truetoken.errors import LoadError, setting
 
 # The operator's folder may hold other things, and others may be allowed to read it.
 _OWN_FOLDER = "truetoken-pages"
 _USAGE, _UNFINISHED = "usage", "unfinished"
-_DISK_BLOCK = 4096
 # So much of the disk stays free, since other files on it, such as a job's output, matter more.
 _MARGIN_BYTES, _MARGIN_SHARE = 1 << 30, 0.05
 _MIN_CANDIDATES, _CANDIDATE_SHARE = 4096, 8  # of the files, that one scan lists for eviction
@@ -56,9 +54,9 @@ class PageFolder:
     def has(self, name: str) -> bool:
         return os.access(f"{self.path}/{name}", os.R_OK)
 
-    def read(self, name: str, page: PageBytes) -> bool:
-        """Fills `page`. Returns False if the file is missing or not sound."""
-        return read_page_file(self.path / name, page)
+    def read(self, name: str, file: PageFile) -> bool:
+        """Fills `file`. Returns False if the one on disk is missing or not sound."""
+        return file.read(self.path / name)
 
     def touch(self, name: str, used_ns: int) -> bool:
         """Records a use of the file. Returns False if there is no such file."""
@@ -68,17 +66,16 @@ class PageFolder:
             return False
         return True
 
-    def write(self, name: str, page: PageBytes, used_ns: int) -> bool:
+    def write(self, name: str, file: PageFile, used_ns: int) -> bool:
         """Saves a page in place of older ones. False if there is no room. Raises OSError."""
-        header, size = header_of(name, page), _on_disk(HEADER_BYTES + page.size)
         with self._locked() as lock:
             self._remove(name)
-            fits = self._make_room(size, used_ns)
+            fits = self._make_room(file.size, used_ns)
             # Counted first, so that a process that is killed can only leave the count too high.
-            self._usage += size * fits
+            self._usage += file.size * fits
             os.pwrite(lock, _encode(self._usage), 0)
             if fits:
-                self._write_whole(name, header, page, used_ns)
+                self._write_whole(name, file, used_ns)
         return fits
 
     def _make(self) -> None:
@@ -105,18 +102,20 @@ class PageFolder:
             fcntl.flock(lock, fcntl.LOCK_UN)  # a forked child may have the descriptor too
             os.close(lock)
 
-    def _write_whole(self, name: str, header: bytes, page: PageBytes, used_ns: int) -> None:
+    def _write_whole(self, name: str, file: PageFile, used_ns: int) -> None:
         """There is no fsync, since the checksum shows what a power cut has torn."""
         unfinished = self.path / _UNFINISHED
         unfinished.unlink(missing_ok=True)
+        descriptor = _open_private(unfinished, os.O_WRONLY | os.O_CREAT)
         try:
-            with open(_open_private(unfinished, os.O_WRONLY | os.O_CREAT), "wb") as file:
-                file.writelines((header, page.data))
-            os.utime(unfinished, ns=(used_ns, used_ns))
+            file.write(descriptor, name)
+            os.utime(descriptor, ns=(used_ns, used_ns))
             unfinished.replace(self.path / name)
         except OSError:
             unfinished.unlink(missing_ok=True)
             raise
+        finally:
+            os.close(descriptor)
 
     def _make_room(self, size: int, used_ns: int) -> bool:
         """Removes files that were last used before `used_ns`, until `size` more bytes fit."""
@@ -168,7 +167,7 @@ def _entry(file: "Path | os.DirEntry[str]") -> _Entry | None:
 
 
 def _on_disk(size: int) -> int:
-    return size + -size % _DISK_BLOCK
+    return size + -size % DISK_BLOCK
 
 
 def _encode(usage: int) -> bytes:

@@ -7,13 +7,12 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
-import numpy as np
-
 from truetoken.batch import BLOCK_SIZE, CacheStore, ModelShape, PageAccess
 from truetoken.engine.cache.block_table import BlockTable, Skip
 from truetoken.engine.cache.disk.folder import PageFolder
 from truetoken.engine.cache.disk.lookup import Found, Wanted, find_prefix
 from truetoken.engine.cache.disk.names import PageNames
+from truetoken.engine.cache.disk.page_file import PageFile
 from truetoken.engine.cache.disk.workers import DiskWorkers
 from truetoken.engine.cache.pages import Page
 
@@ -139,15 +138,17 @@ class PageReader:
 
     def _read(self, reading: _Reading, page: Page, name: str) -> bool:
         """Runs on a reader's thread. The page is written only once its file has proved sound."""
-        sizes = self._access.saved_page_bytes
-        if not hasattr(self._own, "buffer"):
-            self._own.buffer = np.empty(max(sizes), np.uint8)
-        data = self._own.buffer[: sizes[page.store]]
-        if not self._folder.read(name, data):
+        # A state may be very large, and a prompt has only one, so its memory is not kept.
+        files: dict[CacheStore, PageFile] = (
+            {} if page.store == CacheStore.STATES else vars(self._own).setdefault("files", {})
+        )
+        if page.store not in files:
+            files[page.store] = PageFile(self._access.saved_page_bytes[page.store])
+        if not self._folder.read(name, files[page.store]):
             return False
         with reading.locks[page]:
             if reading.is_open:
-                self._access.write_page(page.store, page.id, data)
+                self._access.write_page(page.store, page.id, files[page.store].page)
         return True
 
 

@@ -18,6 +18,7 @@ import numpy as np
 
 from truetoken.batch import PageAccess, PageBytes
 from truetoken.engine.cache.disk.folder import PageFolder
+from truetoken.engine.cache.disk.page_file import PageFile
 from truetoken.engine.cache.disk.workers import DiskWorkers
 from truetoken.engine.cache.pages import Page
 from truetoken.errors import DeviceError
@@ -59,7 +60,7 @@ class PageWriter:
         self._by_name: dict[str, _Write] = {}
         self._by_page: dict[Page, list[_Write]] = {}
         self._copied: dict[_Write, int] = {}  # bytes
-        self._buffer = np.empty(max(access.saved_page_bytes), np.uint8)
+        self._files = [PageFile(size) for size in access.saved_page_bytes]  # the writer's thread's
         self._warned_at = -_WARNING_GAP_S
 
     def is_saved(self, page: Page) -> bool:
@@ -87,7 +88,8 @@ class PageWriter:
         elif len(self._pending) < _MAX_PENDING:
             write = self._by_name[name] = _Write(name, used_ns, is_new, page)
             self._by_page.setdefault(page, []).append(write)
-            self._latest = self._workers.submit(partial(self._run, write), worth_s=math.inf)
+            job = partial(self._run, write, self._files[page.store])
+            self._latest = self._workers.submit(job, worth_s=math.inf)
             self._pending.append((self._latest, write, page))
 
     def forget(self, page: Page) -> None:
@@ -120,26 +122,26 @@ class PageWriter:
             if error := done.exception():
                 logger.error("A page of the cache could not be saved", exc_info=error)
 
-    def _read(self, page: Page, buffer: PageBytes) -> PageBytes | None:
-        data = buffer[: self._access.saved_page_bytes[page.store]]
+    def _read(self, page: Page, out: PageBytes) -> PageBytes | None:
         try:
-            self._access.read_page(page.store, page.id, data)
+            self._access.read_page(page.store, page.id, out)
         except DeviceError:
             return None
-        return data
+        return out
 
     # The rest is for the writer's thread.
 
-    def _run(self, write: _Write) -> None:
+    def _run(self, write: _Write, file: PageFile) -> None:
         is_there = not write.is_new and self._folder.touch(write.name, write.used_ns)
         with write.lock:
-            data = write.copy
-            if write.page and not is_there:
-                data = self._read(write.page, self._buffer)
+            data = self._read(write.page, file.page) if write.page and not is_there else write.copy
             write.page = write.copy = None
+        if data is None:
+            return
+        if data is not file.page:
+            np.copyto(file.page, data)
         try:
-            if data is not None and self._folder.write(write.name, data, write.used_ns):
-                self.bytes_written += data.size
+            self.bytes_written += data.size * self._folder.write(write.name, file, write.used_ns)
         except OSError as error:
             if time.monotonic() > self._warned_at + _WARNING_GAP_S:
                 self._warned_at = time.monotonic()
