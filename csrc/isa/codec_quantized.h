@@ -234,8 +234,7 @@ struct QuantizedCodec : QuantizedWeights {
   // Adds one row's products to `sums`, as a tile that `feed` feeds would, in fewer instructions.
   //
   // An unaligned load brings any byte of each word to the word's bottom or top, where one mask or
-  // shift isolates a code. Vectors take the two ends in turn, so that no load leaves its cache
-  // line.
+  // shift isolates a code. Vectors take the two ends in turn, so no load leaves its cache line.
   TT_INLINE void multiply_one_row(const float* x, int words, Floats (&sums)[kPanelVectors]) {
     constexpr bool kInPlace = C == Codes::k4 || C == Codes::k8;
     for (; words > 0; words -= kQuantGroup, w += kBits.group_bytes(kPanelWidth)) {

@@ -38,10 +38,10 @@ void prepare_rows(Kernels& kernels, const Operand& operand, std::span<const Prod
   float* scratch = kernels.matmul_scratch.reserve(narrow_stride * kernels.pool.size());
 
   // Rows that have one source share its bytes.
-  const int num_sources = !to_bytes ? 0
-                          : operand.sources
-                              ? 1 + *std::max_element(operand.sources, operand.sources + rows)
-                              : rows;
+  int num_sources = 0;
+  for (int r = 0; r < rows && to_bytes; r++) {
+    num_sources = std::max(num_sources, operand.source_of(r) + 1);
+  }
   const int count = to_floats || narrow_stride || !to_bytes ? rows : num_sources;
   kernels.pool.for_each(divide_up(count, kRowsPerTask), [&](int task, int thread) {
     const int first = task * kRowsPerTask, end = std::min(count, first + kRowsPerTask);

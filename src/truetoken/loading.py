@@ -246,29 +246,31 @@ def _assemble(model: _Opened, budget: MemoryBudget, context_len: int) -> Engine:
     )
 
 
+def _why_unsaved(backend: Backend) -> str | None:
+    """Why a cache folder cannot serve this backend, if it cannot."""
+    if not isinstance(backend, NativeBackend):
+        return "it needs the native backend"
+    return None if backend.shape.paged else "an encoder has no prefix cache"
+
+
 def _check_saving(models: list[_Opened]) -> None:
     """Names the models that a cache folder cannot serve. Raises LoadError if that is all."""
-    reasons = [
-        f"{setting('kv_cache_dir')} does nothing for {model.checkpoint.name}: "
-        + ("an encoder has no prefix cache" if is_native else "it needs the native backend")
+    notes = [
+        f"{setting('kv_cache_dir')} does nothing for {model.checkpoint.name}: {reason}"
         for model in models
-        if model.config.kv_cache_dir
-        and not (
-            (is_native := isinstance(model.backend, NativeBackend)) and model.backend.shape.paged
-        )
+        if model.config.kv_cache_dir and (reason := _why_unsaved(model.backend))
     ]
-    if len(reasons) == len(models):
-        raise LoadError("; ".join(reasons))
-    for reason in reasons:
-        logger.warning("%s", reason)
+    if len(notes) == len(models):
+        raise LoadError("; ".join(notes))
+    for note in notes:
+        logger.warning("%s", note)
 
 
 def _disk_cache(model: _Opened) -> DiskCache | None:
     backend = model.backend
-    if not (
-        model.config.kv_cache_dir and isinstance(backend, NativeBackend) and backend.shape.paged
-    ):
+    if not model.config.kv_cache_dir or _why_unsaved(backend):
         return None
+    assert isinstance(backend, NativeBackend)
     identity = f"{model.checkpoint.identity} {backend.fingerprint}"
     return open_disk_cache(model.config, identity, backend.pages, backend.shape)
 

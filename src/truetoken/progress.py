@@ -41,8 +41,11 @@ class Progress:
             self._thread.join()
 
     def _draw(self) -> None:
-        if not self._closed.wait(_DELAY_S) and self._total <= 1:
-            self._draw_bar(self._prompt, "token", "Reading the prompt", note=str)
+        self._closed.wait(_DELAY_S)
+        while self._total <= 1:  # one item has no other progress to show
+            self._draw_bar(self._prompt, "token", "Reading the prompt", lambda: "")
+            if self._total or self._closed.wait(_REDRAW_S):
+                break
         self._draw_bar(lambda: (self.done, self._total), self._unit, None, self._long_prompt)
 
     def _long_prompt(self) -> str:

@@ -45,21 +45,16 @@ class DiskCache:
 
     def savers(self, sequence: SequenceState) -> list[TableSaver]:
         """One for each of the sequence's tables. Call it before the first commit after a step."""
-        tables = [
-            (
-                sequence.table,
-                sequence.tokens,
-                range(sequence.table.num_computed, sequence.prompt_len),
-            )
-        ]
-        if source := sequence.source_table:
-            tables.append(
-                (source, sequence.source, range(sequence.cached_tokens or 0, len(sequence.source)))
-            )
-        return [
-            TableSaver(self.writer, table, self._names(table, tokens), self._shape, prompt)
-            for table, tokens, prompt in tables
-        ]
+
+        def saver(table: BlockTable, tokens: list[int], start: int, end: int) -> TableSaver:
+            names = self._names(table, tokens)
+            return TableSaver(self.writer, table, names, self._shape, range(start, end))
+
+        table, source = sequence.table, sequence.source
+        found = [saver(table, sequence.tokens, table.num_computed, sequence.prompt_len)]
+        if encoded := sequence.source_table:
+            found.append(saver(encoded, source, sequence.cached_tokens or 0, len(source)))
+        return found
 
     def _restore(
         self, table: BlockTable, tokens: list[int], end: int, is_final: bool, row_s: float
