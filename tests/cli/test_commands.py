@@ -16,6 +16,7 @@ from support.commands import run, run_here, started
 from support.guides import ROOT
 
 from truetoken import TruetokenError
+from truetoken.cli.chat import Conversation
 
 pytestmark = pytest.mark.slow
 
@@ -140,6 +141,22 @@ def test_a_paste_is_one_message(model, llm, paste):
         os.write(ours, paste.encode())
         seen = read_until(ours, b"reached --max-tokens").decode().replace("\r\n", "\n")
     assert printed(llm.chat("a\nb", temperature=0, max_tokens=12).text) in seen
+
+
+def test_a_turn_that_is_stopped_before_its_reply_leaves_the_history(llm, monkeypatch):
+    conversation, asked, stream = Conversation(llm, {"max_tokens": 2}, None), [], llm.stream
+
+    def stopped_once(messages, **options):
+        asked.append(messages)
+        if len(asked) == 1:
+            raise KeyboardInterrupt
+        yield from stream(messages, **options)
+
+    monkeypatch.setattr(llm, "stream", stopped_once)
+    with pytest.raises(KeyboardInterrupt):
+        conversation.take("hello")
+    conversation.take("hello")
+    assert asked[1] == asked[0]
 
 
 def test_in_a_terminal_ctrl_c_stops_only_the_reply(model):

@@ -10,7 +10,7 @@ import sys
 import psutil
 import pytest
 from support.adapter_files import write_adapter
-from support.callers_apart import KEYS, check_every_route
+from support.callers_apart import KEYS, cached_tokens, check_every_route
 from support.commands import run
 from support.serving import COMMAND, COMPLETIONS, MODEL, start_server, wait_until
 from support.tiny_model import tiny_model
@@ -170,9 +170,14 @@ def test_the_missing_extra_is_one_line():
     assert 'pip install ".[ray]"' in line
 
 
-def test_replicas_keep_keys_apart():
-    with start_server(tiny_model(), "--replicas", "2", "--api-key", *KEYS) as server:
+def test_replicas_keep_keys_apart_and_share_a_cache_folder(tmp_path):
+    flags = "--kv-cache-dir", str(tmp_path), "--api-key", *KEYS
+    last = "POST /v1/completions", {"prompt": [7] * 2000, "max_tokens": 1}, KEYS[0]
+    with start_server(tiny_model(), "--replicas", "2", *flags) as server:
         check_every_route(server)
+        assert cached_tokens(server, *last) == 0
+    with start_server(tiny_model(), *flags) as server:
+        assert cached_tokens(server, *last) == 2000
 
 
 @pytest.mark.parametrize("command", ["score", "run-batch"])

@@ -98,7 +98,7 @@ def test_version_1_of_the_pages_layout(tmp_path, name, digest):
     [
         ({"kv_cache_dir": None, "kv_cache_disk": 1 << 30}, "--kv-cache-disk needs --kv-cache-dir"),
         ({"kv_cache_dir": ""}, "--kv-cache-dir is empty"),
-        ({"kv_cache_disk": 20}, "--kv-cache-disk must be at least"),
+        ({"kv_cache_disk": 20}, "--kv-cache-disk is 20 bytes, and this model needs"),
         ({"backend": "torch"}, "it needs the native backend"),
         ({"is_encoder": True}, "an encoder has no prefix cache"),
     ],

@@ -112,7 +112,7 @@ def test_another_user_s_folder_is_refused(folder, monkeypatch):
 
 def test_a_file_in_the_folder_s_place_is_refused(tmp_path):
     (tmp_path / "notes").write_text("mine")
-    with pytest.raises(LoadError, match=r"cannot use .*notes"):
+    with pytest.raises(LoadError, match="notes is a file, not a folder"):
         PageFolder(str(tmp_path / "notes"), 1 << 20)
 
 

@@ -122,7 +122,8 @@ class Conversation:
                 print(_CONTROLS.sub("", shown + part.text), end="", flush=True)
         finally:  # a reply that Ctrl-C stopped stays in the history as far as it was seen
             parts.close()
-            self._turns += [_user(message), {"role": "assistant", "content": reply}]
+            if num_tokens:
+                self._turns += [_user(message), {"role": "assistant", "content": reply}]
             print(flush=True)
         if part.finish_reason == "length":
             is_full = part.prompt_tokens + num_tokens >= llm.max_model_len

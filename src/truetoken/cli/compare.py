@@ -22,7 +22,14 @@ from truetoken.reports.summary import comparison_text
 from truetoken.settings import REQUIRED, Topic, flag, flag_of
 
 _PER_MODEL = ("revision", "dtype", "quantization", "backend", "device")
-_SHARED = ("tokenizer", "download_dir", "trust_remote_code", "threads")
+_SHARED = (
+    "tokenizer",
+    "download_dir",
+    "trust_remote_code",
+    "threads",
+    "kv_cache_dir",
+    "kv_cache_disk",
+)
 _FLAGS = {"window": "--window", "stride": "--stride", "start_token": "--start-token"}
 
 

@@ -46,6 +46,9 @@ class PageFolder:
         self._candidates: list[_Entry] | None = None  # the oldest last; None before the first scan
         try:
             self._make()
+        except FileExistsError as error:
+            message = f"{setting('kv_cache_dir')}: {error.filename} is a file, not a folder"
+            raise LoadError(message) from None
         except (OSError, ValueError) as error:
             if getattr(error, "errno", None) not in (errno.ENOSPC, errno.EDQUOT):
                 reason = getattr(error, "strerror", error)

@@ -28,7 +28,10 @@ def open_disk_cache(
     """`identity` names the weights and the backend's settings that decide the bits."""
     folder = _open_folder(config)
     if folder.capacity < (least := 2 * sum(access.saved_page_bytes)):
-        raise LoadError(f"{setting('kv_cache_disk')} must be at least {size_text(least)} here")
+        raise LoadError(
+            f"{setting('kv_cache_disk')} is {folder.capacity:,} bytes, and this model needs at "
+            f"least {size_text(least)}; give a size such as {DEFAULT_DISK_GIB}GiB"
+        )
     # Only float32 promises the same bits in every release.
     release = "" if config.arithmetic == "float32" else __version__
     return DiskCache(folder, f"{identity} {release}", access, shape)
