@@ -38,7 +38,7 @@ def test_a_local_model_and_a_url_take_turns(tmp_path, server):
     assert done.returncode == 0, done.stderr
     results = {name: row["tiny"] for name, row in json.loads(file.read_text())["results"].items()}
     assert list(results) == [name for name in WORKLOADS if name != "embed"]
-    assert "context" in results.pop("long")["failure"]
+    assert all("context" in results.pop(name)["failure"] for name in ("long", "depth"))
     for result in results.values():
         assert len(result["rates"]) == 2
         assert result["median"] == pytest.approx(sum(result["rates"]) / 2)

@@ -218,7 +218,6 @@ def test_a_disk_is_slow_while_its_jobs_take_longer_than_they_save(monkeypatch):
             now[0] += seconds
 
         pool.submit(job, worth_s).result()
-        pool.submit(lambda: None, 0).result()  # by which the first has been counted
         return pool.is_slow
 
     assert not any(take(1, worth_s=1.5) for _ in range(20))

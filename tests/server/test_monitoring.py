@@ -36,7 +36,8 @@ def test_the_metrics_keep_their_names_and_kinds(server):
     families = text_string_to_metric_families(server.http.get("/metrics").text)
     ours = {f.name: f.type for f in families if not f.name.startswith("process_")}
     pinned = {f"vllm:{name}": kind for kind, names in PINNED.items() for name in names.split()}
-    assert ours == pinned | {"http_requests": "counter"}
+    on_disk = (f"truetoken:disk_cache_{name}" for name in ("hits", "read_bytes", "written_bytes"))
+    assert ours == pinned | dict.fromkeys(("http_requests", *on_disk), "counter")
 
 
 def test_metrics_agree_with_usage(server):

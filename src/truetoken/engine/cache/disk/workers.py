@@ -3,8 +3,9 @@
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future
+from contextlib import contextmanager
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
@@ -58,16 +59,18 @@ class _Lag:
             now = time.monotonic()
             return self._overrun_at(now) + now - min(self._started_at.values(), default=now)
 
-    def start(self) -> None:
+    @contextmanager
+    def timing(self, worth_s: float) -> Iterator[None]:
         with self._lock:
             self._started_at[threading.get_ident()] = time.monotonic()
-
-    def end(self, worth_s: float) -> None:
-        with self._lock:
-            now = time.monotonic()
-            taken_s = (now - self._started_at.pop(threading.get_ident())) / self._num_threads
-            overrun_s = self._overrun_at(now) + taken_s - worth_s
-            self._overrun_s, self._updated_at = min(overrun_s, 2 * MAX_LAG_S), now
+        try:
+            yield
+        finally:
+            with self._lock:
+                now = time.monotonic()
+                taken_s = (now - self._started_at.pop(threading.get_ident())) / self._num_threads
+                overrun_s = self._overrun_at(now) + taken_s - worth_s
+                self._overrun_s, self._updated_at = min(overrun_s, 2 * MAX_LAG_S), now
 
     def _overrun_at(self, now: float) -> float:
         return max(0.0, self._overrun_s - _RETRY_SHARE * (now - self._updated_at))
@@ -81,9 +84,10 @@ def _work(jobs: SimpleQueue[_Job | None], lag: _Lag) -> None:
 
 def _run(future: Future[T], job: Callable[[], T], worth_s: float, lag: _Lag) -> None:
     if future.set_running_or_notify_cancel():
-        lag.start()
         try:
-            future.set_result(job())
+            with lag.timing(worth_s):
+                result = job()
         except Exception as error:
             future.set_exception(error)
-        lag.end(worth_s)
+        else:
+            future.set_result(result)
