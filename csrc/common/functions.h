@@ -124,13 +124,10 @@ TT_INLINE Int16Scale int16_scale(float squares, float length) {
   return {norm * (1 / length), length / norm};
 }
 
-// The bits of 1e-30. Magnitudes are compared as integers, among which NaNs are the greatest.
-constexpr int32_t kLeastBytePeak = 0x0da24260;
-
 // The scale that fits `Count` floats into signed bytes. It is not finite if one of them is not.
 template <int Count>
 TT_INLINE float byte_scale(const float* x) {
-  int32_t peak = kLeastBytePeak;
+  int32_t peak = __builtin_bit_cast(int32_t, 1e-30f);  // as integers, NaNs are the greatest
   for (int i = 0; i < Count; i++) peak = most(peak, load<int32_t>(x + i) & 0x7fffffff);
   return __builtin_bit_cast(float, peak) * (1.0f / 127);
 }

@@ -139,15 +139,15 @@ struct QuantizedWeights {
 
   static void quantize(const PanelSource& source, int output, int first, int count,
                        Superblock& to) {
-    float values[kSuperblock];
+    float values[kSuperblock], unused[2];
     read_floats(source, output, first, count, values);
     for (int g = 0; g * kQuantGroup < count; g++) {
       // Rounded up to a bfloat16, so that no code overflows.
       const float* group = values + g * kQuantGroup;
       const uint32_t exact = __builtin_bit_cast(uint32_t, byte_scale<kQuantGroup>(group));
       to.scales[g] = least(0x7fc0, (exact + 0xffff) >> 16);
-      to_bytes(group, 1 / __builtin_bit_cast(float, to.scales[g] << 16), 128,
-               to.codes + g * kQuantGroup);
+      to_bytes(group, __builtin_bit_cast(float, to.scales[g] << 16), 128,
+               to.codes + g * kQuantGroup, unused);
     }
   }
 };

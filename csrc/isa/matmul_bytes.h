@@ -9,32 +9,16 @@
 namespace tt {
 namespace {
 
-// Takes kLanes groups at a time, so that one vector has all their scales, and one all their totals.
+// The scales have a loop of their own, so that the groups' long chains overlap in the pipeline.
 void to_input_groups(const float* x, int n, InputGroup* out) {
-  for (int left = n / kQuantGroup; left > 0; left -= kLanes) {
-    const int count = least(kLanes, left);
-    Ints parts[kLanes] = {};
-    auto higher = [](Ints a, Ints b) TT_LAMBDA { return a > b ? a : b; };
-    for (int g = 0; g < count; g++) {
-      Ints peaks = kLeastBytePeak + Ints{};
-      TT_UNROLL for (int i = 0; i < kQuantGroup; i += kLanes) {
-        peaks = higher(peaks, (Ints)magnitude(load(x + g * kQuantGroup + i)));
-      }
-      parts[g] = peaks;
-    }
-    const Floats scales = (Floats)reduce_each(parts, higher) * (1.0f / 127), inverses = 1 / scales;
-    for (int g = 0; g < count; g++) {
-      parts[g] = to_bytes(x + g * kQuantGroup, inverses[g], 0, out[g].bytes);
-    }
-    const Words both = (Words)reduce_each(
-        parts, [](Ints a, Ints b) TT_LAMBDA { return (Ints)((Words)a + (Words)b); });
-    const Floats first = to_floats((Words)((Ints)(both << 16) >> 16));
-    const Floats second = to_floats((Words)((Ints)(both + 0x8000) >> 16));
-    const Floats totals[] = {scales * (first + second), scales * first, scales * second};
-    for (int g = 0; g < count; g++, x += kQuantGroup, out++) {
-      out->scale = scales[g], out->total = totals[0][g];
-      out->half_totals[0] = totals[1][g], out->half_totals[1] = totals[2][g];
-    }
+  const int num_groups = n / kQuantGroup;
+  for (int g = 0; g < num_groups; g++) out[g].scale = byte_scale<kQuantGroup>(x + g * kQuantGroup);
+  for (int g = 0; g < num_groups; g++, out++) {
+    const float scale = out->scale;
+    float totals[2];
+    to_bytes(x + g * kQuantGroup, scale, 0, out->bytes, totals);
+    out->half_totals[0] = scale * totals[0], out->half_totals[1] = scale * totals[1];
+    out->total = scale * (totals[0] + totals[1]);
   }
 }
 

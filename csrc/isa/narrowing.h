@@ -53,22 +53,20 @@ inline void to_bf16_pairs(const float* x, int n, float* out) {
   }
 }
 
-// Writes a group's x * inverse + zero_point as the nearest bytes. The result's lanes add up to the
-// sum of the first half's bytes, plus 2^16 times that of the second half's.
-TT_INLINE Ints to_bytes(const float* x, float inverse, int zero_point, void* out) {
+// Writes a group's x / scale + zero_point as the nearest bytes. `totals` gets each half's sum of
+// the rounded x / scale.
+TT_INLINE void to_bytes(const float* x, float scale, int zero_point, void* out,
+                        float (&totals)[2]) {
   typedef uint8_t SixteenBytes __attribute__((vector_size(kBlock)));
-  const float rounder = kRounder + zero_point;
-  Words totals = {};
+  const float inverse = 1 / scale, rounder = kRounder + zero_point;
   TT_UNROLL for (int half = 0; half < 2; half++, x += kBlock) {
     Floats parts[kParts];
-    TT_UNROLL for (int p = 0; p < kParts; p++) {
-      parts[p] = load(x + p * kLanes) * inverse + rounder;
-      totals += (to_bits(parts[p]) - to_bits(splat(kRounder))) << 16 * half;
-    }
+    TT_UNROLL for (int p = 0; p < kParts; p++) parts[p] = load(x + p * kLanes) * inverse + rounder;
     store(static_cast<char*>(out) + half * kBlock,
           __builtin_convertvector(low_halves(parts), SixteenBytes));
+    TT_UNROLL for (Floats& part : parts) part -= rounder;
+    totals[half] = total(parts);
   }
-  return (Ints)totals;
 }
 
 }  // namespace

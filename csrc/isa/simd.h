@@ -274,21 +274,5 @@ TT_INLINE float greatest(Floats x) {
   }
 }
 
-// Lane i of the result combines all the lanes of vectors[i], in no stated order. Spoils `vectors`.
-template <int Distance = kLanes / 2, class Combine>
-TT_INLINE Ints reduce_each(Ints (&vectors)[kLanes], Combine combine) {
-  if constexpr (Distance == 0) {
-    return vectors[0];
-  } else {
-    Ints is_upper;
-    TT_UNROLL for (int i = 0; i < kLanes; i++) is_upper[i] = i & Distance ? -1 : 0;
-    TT_UNROLL for (int i = 0; i < Distance; i++) {
-      const Ints a = vectors[i], b = vectors[i + Distance];
-      vectors[i] = combine(is_upper ? b : a, swapped<Distance>(is_upper ? a : b));
-    }
-    return reduce_each<Distance / 2>(vectors, combine);
-  }
-}
-
 }  // namespace
 }  // namespace tt

@@ -6,7 +6,7 @@ import time
 
 import pytest
 from support.driving import generating
-from support.scripted import sampled, scripted_engine
+from support.scripted import sampled, scripted_engine, text
 from support.scripted_disk import ScriptedDisk, damage
 
 from truetoken.engine.cache.disk import workers, writer
@@ -18,10 +18,6 @@ from truetoken.types import Logprobs, add_deltas
 KINDS = {"dense": {}, "hybrid": {"recurrent": True}, "window": {"window": 40}}
 KINDS["both"] = KINDS["hybrid"] | KINDS["window"]
 every_kind = pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
-
-
-def text(length, name=0):
-    return [200 + (7 * position + name) % 701 for position in range(length)]
 
 
 def scoring(prompt):

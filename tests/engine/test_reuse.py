@@ -2,7 +2,7 @@
 
 import pytest
 from support.driving import generating, run
-from support.scripted import STATE_BYTES, rows_computed, scripted_engine
+from support.scripted import STATE_BYTES, rows_computed, scripted_engine, text
 
 from truetoken.batch import NO_BLOCK
 from truetoken.types import Logprobs
@@ -10,10 +10,6 @@ from truetoken.types import Logprobs
 KINDS = {"hybrid": {"recurrent": True}, "window": {"window": 40}}
 KINDS["both"] = KINDS["hybrid"] | KINDS["window"]
 every_kind = pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
-
-
-def text(length, name=0):
-    return [200 + (7 * position + name) % 701 for position in range(length)]
 
 
 def rows_for(engine, requests):

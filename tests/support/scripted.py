@@ -23,6 +23,10 @@ STATE_BYTES = 3  # a block of either kind is 1
 ADAPTERS = {"first": -1, "second": -2}  # their weights
 
 
+def text(length, name=0):
+    return [200 + (7 * position + name) % 701 for position in range(length)]
+
+
 def with_adapter(source, weights):
     """Everything computed depends on the adapter, as it does on an encoder's input."""
     return tuple(source) if weights is None else (weights, *source)

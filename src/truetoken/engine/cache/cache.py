@@ -143,9 +143,9 @@ class Cache:
             del self._restores[sequence]
 
     def _complete_source(self, sequence: SequenceState) -> BlockTable | None:
-        """The source's table. Another sequence may have encoded it since this one was admitted."""
+        """The source's table. Another sequence may have encoded it while this one was restored."""
         own = sequence.source_table
-        if own and own.key and own.num_computed < len(sequence.source):
+        if self._disk and own and own.key and own.num_computed < len(sequence.source):
             other = BlockTable(self.tree, own.key, sequence.source)
             if other.num_computed == len(sequence.source):
                 sequence.source_table, other = other, own

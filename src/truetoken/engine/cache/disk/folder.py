@@ -16,8 +16,9 @@ from typing import NamedTuple
 
 import xxhash
 
+from truetoken.checkpoints.files import expand_user
 from truetoken.engine.cache.disk.names import FILE_NAME
-from truetoken.engine.cache.disk.page_file import DISK_BLOCK, PageFile
+from truetoken.engine.cache.disk.page_file import PageFile, size_on_disk
 from truetoken.errors import LoadError, setting
 
 # The operator's folder may hold other things, and others may be allowed to read it.
@@ -40,7 +41,7 @@ class PageFolder:
 
     def __init__(self, path: str, capacity: int) -> None:
         """Makes the folder if it is missing. Raises LoadError."""
-        self.path = Path(os.path.expanduser(path)).absolute() / _OWN_FOLDER  # noqa: PTH111
+        self.path = expand_user(path).absolute() / _OWN_FOLDER
         self.capacity = capacity
         self._usage = 0  # bytes; current only under the lock
         self._candidates: list[_Entry] | None = None  # the oldest last; None before the first scan
@@ -165,12 +166,8 @@ def _entry(file: "Path | os.DirEntry[str]") -> _Entry | None:
         stat = os.lstat(file)
         # A file from a machine whose clock is ahead would otherwise outlast all of ours.
         is_dated = stat.st_mtime_ns < time.time_ns() + _CLOCK_SKEW_NS
-        return _Entry(stat.st_mtime_ns if is_dated else 0, file.name, _on_disk(stat.st_size))
+        return _Entry(stat.st_mtime_ns if is_dated else 0, file.name, size_on_disk(stat.st_size))
     return None
-
-
-def _on_disk(size: int) -> int:
-    return size + -size % DISK_BLOCK
 
 
 def _encode(usage: int) -> bytes:

@@ -14,17 +14,21 @@ import xxhash
 from truetoken.batch import PageBytes
 from truetoken.engine.cache.disk.names import FORMAT_VERSION
 
-HEADER_BYTES, DISK_BLOCK = 32, 4096
+HEADER_BYTES, _DISK_BLOCK = 32, 4096
 _MAGIC = b"truetoken-kv" + FORMAT_VERSION.to_bytes(4, "little")
+
+
+def size_on_disk(num_bytes: int) -> int:
+    return num_bytes + -num_bytes % _DISK_BLOCK
 
 
 class PageFile:
     """The memory through which files of one size are written and read, by one thread at a time."""
 
     def __init__(self, page_bytes: int) -> None:
-        self.size = HEADER_BYTES + page_bytes + -(HEADER_BYTES + page_bytes) % DISK_BLOCK
+        self.size = size_on_disk(HEADER_BYTES + page_bytes)
         # A mapping is aligned, as direct I/O needs. The extra block shows a file that is too long.
-        self._memory = memoryview(mmap.mmap(-1, self.size + DISK_BLOCK))
+        self._memory = memoryview(mmap.mmap(-1, self.size + _DISK_BLOCK))
         self.page: PageBytes = np.frombuffer(self._memory, np.uint8, page_bytes, HEADER_BYTES)
 
     def seal(self, name: str) -> memoryview:

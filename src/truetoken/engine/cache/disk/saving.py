@@ -30,7 +30,6 @@ class TableSaver:
         self._start = self._end = prompt.start
         self._prompt_len = prompt.stop
         self._started_ns = time.time_ns()
-        self._has_states = shape.state_bytes > 0
         row_bytes = (shape.block_bytes + shape.window_block_bytes) / BLOCK_SIZE
         gap = int(_MIN_SHARE_OF_A_STATE * shape.state_bytes / row_bytes)
         earlier = range(self._start, max(0, self._start - gap), -1)
@@ -55,7 +54,7 @@ class TableSaver:
             for page in (block, *block.attached.values()):
                 self._writer.refresh(page, _used_ns(now, index + (page is not block)))
         self._save_last_block(self._end, now)
-        if may_go_on and self._has_states:
+        if may_go_on:
             table.publish_state()
             self._save_state(self._end, now)
 
