@@ -113,6 +113,21 @@ void bind_kernels(nb::module_& m) {
                new (self) Matrix(kernels, views, copied(bias), gated, arithmetic);
              });
            })
+      .def("__init__",
+           [](Matrix* self, std::shared_ptr<Kernels> kernels, const nb::bytes& description,
+              Dense<uint8_t, 1> data, const Floats& bias) {
+             // Nothing writes to a finished matrix. The deleter holds the array.
+             std::shared_ptr<char> held((char*)data.data(), [data](char*) {});
+             new (self) Matrix(kernels, {description.c_str(), description.size()}, held,
+                               data.size(), copied(bias));
+           })
+      .def("save",
+           [](Matrix& self, nb::ndarray<uint8_t, nb::ndim<1>, nb::c_contig, nb::device::cpu> to) {
+             require(to.size() == self.saved_bytes(), "an array does not fit its matrix");
+             const std::string description = self.save(reinterpret_cast<char*>(to.data()));
+             return nb::bytes(description.data(), description.size());
+           })
+      .def_prop_ro("saved_bytes", &Matrix::saved_bytes)
       .def("read_rows",
            [](Matrix& self, nb::ndarray<float, nb::ndim<2>, nb::c_contig, nb::device::cpu> to) {
              require(

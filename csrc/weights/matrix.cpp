@@ -118,6 +118,10 @@ void Matrix::pack(const std::vector<PanelSource>& sources, Arithmetic arithmetic
     });
     std::erase(pending, -1);
   }
+  count_panels();
+}
+
+void Matrix::count_panels() {
   for (size_t i = 0; i < panels_.size(); i++) {
     const int* columns = &columns_[i / (1 + gated_)];
     bytes_ += panels_[i].bytes;

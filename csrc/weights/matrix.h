@@ -4,6 +4,8 @@
 #include <functional>
 #include <memory>
 #include <span>
+#include <string>
+#include <string_view>
 #include <vector>
 
 #include "isa/matmul_set.h"
@@ -59,6 +61,13 @@ class Matrix {
   // `parts` are stacked along their rows, or with `gated` are the gate and the up projection.
   Matrix(std::shared_ptr<Kernels> kernels, const std::vector<WeightView>& parts,
          const std::vector<float>& bias, bool gated, Arithmetic arithmetic);
+  // From what save() wrote, with this very build and kernel set. It reads `data` in place.
+  Matrix(std::shared_ptr<Kernels> kernels, std::string_view description, std::shared_ptr<char> data,
+         size_t data_bytes, const std::vector<float>& bias);
+
+  // Copies the panels to `data`, which has saved_bytes() of zeros, and returns their description.
+  std::string save(char* data) const;
+  size_t saved_bytes() const;
 
   int inputs() const { return inputs_; }
   int outputs() const { return outputs_; }
@@ -80,6 +89,7 @@ class Matrix {
   friend void multiply_grouped(std::span<const Product>, const Operand&, Buffer&, const Epilogue&);
 
   void pack(const std::vector<PanelSource>& sources, Arithmetic arithmetic);
+  void count_panels();
 
   std::shared_ptr<Kernels> kernels_;
   int inputs_, outputs_;

@@ -21,6 +21,14 @@ class LoadedAdapter(NamedTuple):
     weights: object = None  # the backend's; this reference keeps them in memory
 
 
+class PullProgress(NamedTuple):
+    """How far a model's download and preparation have come."""
+
+    stage: str
+    done: int = 0  # bytes
+    total: int = 0
+
+
 class ChatInput(NamedTuple):
     """How an embedding model that reads each text as a user's message calls its chat template."""
 
@@ -54,6 +62,19 @@ class PoolingCard:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ModelFiles:
+    """What a list of models says of a model's files."""
+
+    family: str = ""  # transformers' model_type
+    format: str = ""  # gguf or safetensors
+    quantization: str = ""  # such as Q4_K_M or BF16
+    num_parameters: int = 0
+    num_bytes: int = 0
+    modified: float = 0.0  # in seconds since 1970
+    digest: str = ""  # changes whenever the files do
+
+
+@dataclass(frozen=True, kw_only=True)
 class ModelCard:
     """What the front ends know of the loaded model."""
 
@@ -70,3 +91,6 @@ class ModelCard:
     generates: bool = True  # the model predicts the next token
     mask_id: int | None = None  # set for a masked language model, which answers `Request.masked`
     pooling: PoolingCard | None = None
+    files: ModelFiles = ModelFiles()
+    weight_bytes: int = 0  # in memory
+    is_on_gpu: bool = False

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import date
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from truetoken.errors import LoadError
-from truetoken.settings import SIZE, Topic, flag, parse_json_setting, read_text
+from truetoken.settings import SIZE, Topic, flag, parse_duration, parse_json_setting, read_text
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
 COMPARE_WINDOW, MAX_DIFFERENCES = 2048, 1000  # the default window of `compare`, and its limit
@@ -127,6 +127,37 @@ class ClusterConfig:
 
 
 @dataclass(frozen=True, kw_only=True)
+class OnDemandConfig:
+    """Whether a server loads models as requests name them, and how many may stay."""
+
+    on_demand: bool = flag(
+        False, Topic.ON_DEMAND, "List every local model, and load each when a request names it."
+    )
+    models_dir: Path | None = flag(
+        None, Topic.ON_DEMAND, "A folder of GGUF files and checkpoints to list too.", metavar="DIR"
+    )
+    max_loaded_models: int | None = flag(
+        None, Topic.ON_DEMAND, "By default, as many as fit the budget.", low=1
+    )
+    memory_budget: int | None = flag(
+        None,
+        Topic.ON_DEMAND,
+        "For all the weights and caches; by default 80% of what is free at the start.",
+        **SIZE,
+    )
+    keep_alive: float = flag(
+        300.0,
+        Topic.ON_DEMAND,
+        "How long an idle model stays, such as 90s or 1h; -1 is until room is needed.",
+        parse=parse_duration,
+        metavar="TIME",
+    )
+    allow_downloads: bool = flag(
+        False, Topic.ON_DEMAND, "Let any client download models from the Hub, by /api/pull."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
 class Limits:
     """The most that one call may bring or ask for."""
 
@@ -226,3 +257,13 @@ class ServiceConfig:
         None, Topic.REQUESTS, "Draws the seeds of requests that bring none, so that runs repeat."
     )
     limits: Limits = Limits()
+
+    def settings_over(self, checkpoints: Mapping[str, Any]) -> dict[str, Any]:
+        """The generation settings that hold, given the checkpoint's."""
+        shipped = checkpoints if self.generation_config is None else self.generation_config
+        return {**shipped, **self.override_generation_config}
+
+
+class ModelConfigs(NamedTuple):
+    engine: EngineConfig
+    service: ServiceConfig

@@ -4,8 +4,10 @@ A message refers to a request's option with `option()`, and to an operator's set
 `setting()`. Each front end then spells those as its callers know them, with `field_names`.
 """
 
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from difflib import SequenceMatcher
 
 # Unicode's noncharacters for internal use. A reference is MARK name SEPARATOR detail MARK.
 _MARK, _SEPARATOR = "\ufdd0", "\ufdd1"
@@ -21,6 +23,22 @@ def setting(name: str, value: object = None) -> str:
     flag = ("--no-" if value is False else "--") + name.replace("_", "-")
     flag += "" if isinstance(value, bool | None) else f" {value}"
     return option(flag, name if value is None else f"{name}={value!r}")
+
+
+def did_you_mean(name: str, names: Iterable[str]) -> str:
+    """The end of a message that suggests the models whose names are nearest. It may be empty."""
+
+    def core(text: str) -> str:
+        return re.sub(r"[\W_]|latest$", "", text[-200:].rpartition("/")[2].lower())
+
+    def likeness(other: str) -> float:
+        ratio = SequenceMatcher(None, core(name), core(other)).ratio()
+        return max(ratio, 0.8) if len(core(name)) > 3 and core(name) in core(other) else ratio
+
+    scores = {other: likeness(other) for other in names if other != name}
+    best = max((0.8, *scores.values()))
+    nearest = [other for other, score in scores.items() if score == best][:3]
+    return f"; did you mean {' or '.join(nearest)}?" if nearest else ""
 
 
 def _references(marked: str) -> Iterator[tuple[str, str, str]]:
@@ -88,6 +106,10 @@ class UsageError(TruetokenError):
 
 class LoadError(TruetokenError):
     """The model or the server cannot start."""
+
+
+class ModelUnavailableError(LoadError):
+    """A name is no path, and the Hub does not give its files."""
 
 
 class UnsupportedModelError(LoadError):

@@ -2,18 +2,26 @@
 
 import functools
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
 from truetoken import __version__
 from truetoken.backends.adapters import Adapters
 from truetoken.backends.native import NativeBackend
-from truetoken.backends.selection import connect_gpu, open_backend, open_draft, open_tokenizer
+from truetoken.backends.selection import (
+    LoadedBackend,
+    connect_gpu,
+    open_backend,
+    open_draft,
+    open_tokenizer,
+)
 from truetoken.batch import Backend, ModelShape
 from truetoken.cards import ModelCard
 from truetoken.checkpoints.checkpoint import Checkpoint, eos_ids
 from truetoken.checkpoints.files import short_digest
+from truetoken.checkpoints.model_files import describe_files
 from truetoken.checkpoints.opening import open_checkpoint
 from truetoken.config import EngineConfig
 from truetoken.engine.cache.disk.disk_cache import DiskCache
@@ -25,7 +33,7 @@ from truetoken.engine.engine import Engine
 from truetoken.engine.speculation.draft_model import DraftModel
 from truetoken.engine.speculation.speculator import Speculator
 from truetoken.engine.thread import EngineThread
-from truetoken.errors import DeviceError, LoadError, setting
+from truetoken.errors import DeviceError, LoadError, plain, setting
 from truetoken.kernels._native import Kernels
 from truetoken.kernels.selection import open_kernels
 from truetoken.machine import (
@@ -56,13 +64,13 @@ class LoadedModel:
 
 
 @dataclass(frozen=True)
-class _Opened:
+class OpenedModel:
     """A model whose weights are in memory, and which has no cache yet."""
 
     config: EngineConfig
     checkpoint: Checkpoint
     tokenizer: Tokenizer
-    backend: Backend
+    backend: LoadedBackend
     draft: Backend | None
     max_rows: int
     adapters: Adapters
@@ -102,12 +110,19 @@ def load_engines(configs: Sequence[EngineConfig]) -> list[Engine]:
 def _load(configs: Sequence[EngineConfig], memory_share: float) -> list[tuple[Engine, Adapters]]:
     save_address_space()
     check_disk_settings(configs[0])
-    try:
+    with explaining_shortage(configs):
         shared = functools.cache(open_kernels), functools.cache(connect_gpu)
-        models = [_open(config, *shared) for config in configs]
+        models = [open_model(find_checkpoint(config), config, *shared) for config in configs]
         _check_saving(models)
         sizes = _size_caches(models, memory_share)
-        return [(_assemble(model, *sizes[at]), model.adapters) for at, model in enumerate(models)]
+        return [(assemble(model, *sizes[at]), model.adapters) for at, model in enumerate(models)]
+
+
+@contextmanager
+def explaining_shortage(configs: Sequence[EngineConfig]) -> Iterator[None]:
+    """Turns a lack of memory or a GPU's failure, while these models load, into a LoadError."""
+    try:
+        yield
     except MemoryError as error:
         names = ", ".join(config.model for config in configs)
         lack, other = available_text(available_memory()), "quantization"
@@ -121,14 +136,24 @@ def _load(configs: Sequence[EngineConfig], memory_share: float) -> list[tuple[En
         raise LoadError(f"{setting('device', configs[0].device)}: {error}") from None
 
 
-def _open(
-    config: EngineConfig, kernels_for: Callable[..., Kernels], gpu_for: Callable[[int], "Gpu"]
-) -> _Opened:
+def find_checkpoint(config: EngineConfig) -> Checkpoint:
     checkpoint = open_checkpoint(config.model, config.revision, config.download_dir)
     check_job(checkpoint)
-    kernels = kernels_for(
-        config.threads or usable_cores(), config.arithmetic, packs_weights=config.weight_packing
-    )
+    return checkpoint
+
+
+def kernels_of(config: EngineConfig, kernels_for: Callable[..., Kernels] = open_kernels) -> Kernels:
+    threads = config.threads or usable_cores()
+    return kernels_for(threads, config.arithmetic, packs_weights=config.weight_packing)
+
+
+def open_model(
+    checkpoint: Checkpoint,
+    config: EngineConfig,
+    kernels_for: Callable[..., Kernels],
+    gpu_for: Callable[[int], "Gpu"],
+) -> OpenedModel:
+    kernels = kernels_of(config, kernels_for)
     tokenizer = open_tokenizer(checkpoint, config)
     backend = open_backend(checkpoint, kernels, config, gpu_for)
     logger.info(
@@ -145,20 +170,16 @@ def _open(
         if isinstance(opened, NativeBackend):
             opened.reserve_step(max_rows)
     adapters = Adapters(checkpoint, backend, tokenizer, config)
-    return _Opened(config, checkpoint, tokenizer, backend, draft, max_rows, adapters)
+    return OpenedModel(config, checkpoint, tokenizer, backend, draft, max_rows, adapters)
 
 
-def _size_caches(models: list[_Opened], share: float) -> dict[int, tuple[MemoryBudget, int]]:
+def _size_caches(models: list[OpenedModel], share: float) -> dict[int, tuple[MemoryBudget, int]]:
     """Each model's cache budget and context length.
 
     Models on a device share one budget. A backend that cannot give memory back gets a fixed part.
     """
-    config, longest = models[0].config, max(model.backend.shape.max_context for model in models)
-    if (config.max_model_len or 0) > longest:
-        raise LoadError(
-            f"{setting('max_model_len')} is {config.max_model_len}, "
-            f"but the model's limit is {longest}"
-        )
+    config = models[0].config
+    check_contexts(models)
     groups: dict[int | str, list[int]] = {}
     for index, model in enumerate(models):
         groups.setdefault(
@@ -168,7 +189,7 @@ def _size_caches(models: list[_Opened], share: float) -> dict[int, tuple[MemoryB
     for group in groups.values():
         memory = config.kv_cache_memory and config.kv_cache_memory * len(group) // len(models)
         budget, contexts = size_cache(
-            [_demand(models[index]) for index in group],
+            [cache_demand(models[index]) for index in group],
             replace(config, kv_cache_memory=memory),
             models[group[0]].backend.free_memory(),
             share * len(group) / len(models),
@@ -183,7 +204,16 @@ def _size_caches(models: list[_Opened], share: float) -> dict[int, tuple[MemoryB
     return sizes
 
 
-def _demand(model: _Opened) -> Demand:
+def check_contexts(models: Sequence[OpenedModel]) -> None:
+    """Refuses a context that is longer than any of the models that it is set for allows."""
+    for asked in filter(None, (model.config.max_model_len for model in models)):
+        sharing = [model for model in models if model.config.max_model_len == asked]
+        if asked > (longest := max(model.backend.shape.max_context for model in sharing)):
+            limit = f"the model's limit is {longest}"
+            raise LoadError(f"{setting('max_model_len')} is {asked}, but {limit}")
+
+
+def cache_demand(model: OpenedModel) -> Demand:
     shape, asked = model.backend.shape, model.config.max_model_len
     return Demand(
         model.checkpoint.name,
@@ -194,7 +224,7 @@ def _demand(model: _Opened) -> Demand:
     )
 
 
-def _assemble(model: _Opened, budget: MemoryBudget, context_len: int) -> Engine:
+def assemble(model: OpenedModel, budget: MemoryBudget, context_len: int) -> Engine:
     config, checkpoint, shape = model.config, model.checkpoint, model.backend.shape
     is_encoder_decoder = shape.decoder_start_id is not None
 
@@ -233,6 +263,9 @@ def _assemble(model: _Opened, budget: MemoryBudget, context_len: int) -> Engine:
         mask_id=_mask_id(model.tokenizer, shape),
         pooling=shape.pooler.card if shape.pooler else None,
         adapters=tuple(adapter.card for adapter in model.adapters.configured),
+        files=describe_files(checkpoint),
+        weight_bytes=model.backend.weight_bytes,
+        is_on_gpu=config.device != "cpu",
     )
     return Engine(
         open_pool(model.backend),
@@ -253,20 +286,26 @@ def _why_unsaved(backend: Backend) -> str | None:
     return None if backend.shape.paged else "an encoder has no prefix cache"
 
 
-def _check_saving(models: list[_Opened]) -> None:
+def _check_saving(models: list[OpenedModel]) -> None:
     """Names the models that a cache folder cannot serve. Raises LoadError if that is all."""
-    notes = [
-        f"{setting('kv_cache_dir')} does nothing for {model.checkpoint.name}: {reason}"
-        for model in models
-        if model.config.kv_cache_dir and (reason := _why_unsaved(model.backend))
-    ]
-    if len(notes) == len(models):
+    if all(notes := list(map(_unsaved_note, models))):
         raise LoadError("; ".join(notes))
-    for note in notes:
-        logger.warning("%s", note)
+    for model in models:
+        warn_if_unsaved(model)
 
 
-def _disk_cache(model: _Opened) -> DiskCache | None:
+def warn_if_unsaved(model: OpenedModel) -> None:
+    if note := _unsaved_note(model):
+        logger.warning("%s", plain(note))
+
+
+def _unsaved_note(model: OpenedModel) -> str:
+    if model.config.kv_cache_dir and (reason := _why_unsaved(model.backend)):
+        return f"{setting('kv_cache_dir')} does nothing for {model.checkpoint.name}: {reason}"
+    return ""
+
+
+def _disk_cache(model: OpenedModel) -> DiskCache | None:
     backend = model.backend
     if not model.config.kv_cache_dir or _why_unsaved(backend):
         return None

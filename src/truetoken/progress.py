@@ -67,6 +67,7 @@ class Progress:
             initial=first[0],
             total=first[1],
             unit=unit,
+            unit_scale=unit == "B",
             leave=False,
             miniters=0,  # the clock runs on while nothing finishes
             smoothing=0,  # results come in bursts, so only the mean rate is steady
@@ -77,6 +78,18 @@ class Progress:
                 bar.total = now[1]
                 bar.set_postfix_str(note(), refresh=False)
                 bar.update(now[0] - bar.n)
+
+
+class ByteProgress(Progress):
+    """Draws the bytes that `count` reports."""
+
+    def __init__(self, title: str, count: Count) -> None:
+        self._title, self._count = title, count
+        super().__init__(0, "B")
+
+    def _draw(self) -> None:
+        while not self._closed.wait(_DELAY_S):
+            self._draw_bar(self._count, self._unit, self._title, lambda: "")
 
 
 def _is_watched() -> bool:

@@ -1,6 +1,7 @@
 """Declares a setting as a dataclass field, from which every command makes the same flag."""
 
 import json
+import math
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import MISSING, Field, dataclass, field
@@ -14,6 +15,7 @@ from truetoken.errors import LoadError
 REQUIRED: Any = MISSING  # the default of a setting that has none
 
 _SIZE_TEXT = r"(\d{1,18}(?:\.\d+)?) ?(?:([kmgt])(i?b|i)?|b)?"
+_SECONDS_IN = {"ns": 1e-9, "us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1.0, "m": 60.0, "h": 3600.0}
 
 
 class Topic(Enum):
@@ -22,6 +24,7 @@ class Topic(Enum):
     COMMAND = "This command"
     FILES = "Reading and writing files"
     MODEL = "Choosing the model"
+    ON_DEMAND = "Models on demand"
     NETWORK = "Listening"
     ACCESS = "Who may call"
     CHAT = "Chat templates and tools"
@@ -90,6 +93,18 @@ def parse_size(text: str) -> int:
 
 
 SIZE: dict[str, Any] = {"parse": parse_size, "metavar": "SIZE"}
+
+
+def parse_duration(text: str) -> float:
+    """Reads seconds, or a time as Go writes it, such as `1h30m`. A negative one is infinite."""
+    number = r"(\d{1,18}(?:\.\d*)?|\.\d+)"
+    part = rf"{number}({'|'.join(_SECONDS_IN)})"
+    match = re.fullmatch(rf"([+-]?)(?:{number}|(?:{part}){{1,8}})", text.strip().lower(), re.ASCII)
+    if match is None:
+        raise ValueError(f"{text!r:.40} is not a time such as 90s, 5m or 1h30m")
+    parts = re.findall(part, match[0]) or [(match[2], "s")]
+    seconds = sum(float(count) * _SECONDS_IN[unit] for count, unit in parts)
+    return math.inf if match[1] == "-" and seconds else seconds
 
 
 def parse_json_setting(text: str) -> dict[str, Any]:

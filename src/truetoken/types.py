@@ -55,6 +55,7 @@ class Sampling:
     repetition_penalty_scope: Literal["all", "output"] = "all"
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
+    repeat_last_n: int = -1  # the three penalties count only so many of the last tokens, or all
     length_penalty: LengthPenalty | None = None
     logit_bias: tuple[tuple[int, float], ...] = ()
     allowed_token_ids: tuple[int, ...] | None = None

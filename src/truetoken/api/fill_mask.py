@@ -28,7 +28,7 @@ def router(models: ServedModels, reader: BodyReader) -> APIRouter:
     async def fill_mask(request: Request) -> Response:
         """For each mask, the likeliest tokens, or the candidates in their order."""
         body = await reader.read(request, FillMaskRequest)
-        service = models.resolve(body.model, can_fill_masks)
+        service = await models.resolve(body.model, can_fill_masks)
         job = await fill_mask_job(service, body.text, body.top_k, body.candidates, new_call_id())
         masks, texts = await job.run(), service.chat_token_texts
 

@@ -134,7 +134,7 @@ def router(models: ServedModels, reader: BodyReader) -> APIRouter:
         """Scores each continuation of one context, which is read once."""
         body = await reader.read(request, LoglikelihoodRequest)
         task = can_chat if body.messages else can_fill_masks if body.within_word else can_generate
-        service = models.resolve(body.model, task)
+        service = await models.resolve(body.model, task)
         with field_names({"logprobs": "top_logprobs"}):
             scorer = Scorer(service, body.rules())
         words = WordScorer(scorer, body.correct_spaces)

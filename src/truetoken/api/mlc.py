@@ -41,7 +41,7 @@ def router(models: ServedModels, reader: BodyReader) -> APIRouter:
     baseline = EngineStats()
 
     async def work() -> dict[str, _PhaseTotals]:
-        return _work_between(baseline, await models.resolve(None).stats())
+        return _work_between(baseline, await (await models.resolve(None)).stats())
 
     @routes.get("/stats")
     async def stats() -> Response:
@@ -67,7 +67,7 @@ def router(models: ServedModels, reader: BodyReader) -> APIRouter:
     async def reset() -> Response:
         """Starts the statistics afresh. No conversation is kept, so no request is touched."""
         nonlocal baseline
-        baseline = await models.resolve(None).stats()
+        baseline = await (await models.resolve(None)).stats()
         return json_response(None)
 
     return routes

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from fastapi import APIRouter, HTTPException, Response
-from fastapi.responses import FileResponse
+from fastapi import APIRouter, HTTPException, Request, Response
+from fastapi.responses import FileResponse, PlainTextResponse
 
 from truetoken.api.common.body import BodyReader
 from truetoken.api.common.replies import json_response
@@ -28,14 +28,18 @@ _HEADERS = {
     "Content-Security-Policy": "; ".join(_POLICY),
     "X-Content-Type-Options": "nosniff",
     "Cache-Control": "no-cache",  # an upgrade must not mix old modules with new ones
+    "Vary": "Accept",
 }
+_GREETING = "Ollama is running"  # what Ollama's clients look for at `/`
 
 
 def router(models: ServedModels, reader: BodyReader) -> APIRouter:
     routes = APIRouter(include_in_schema=False)
 
     @routes.api_route("/", methods=["GET", "HEAD"])
-    async def page() -> Response:
+    async def page(request: Request) -> Response:
+        if "html" not in request.headers.get("accept", ""):
+            return PlainTextResponse(_GREETING, headers=_HEADERS)
         return FileResponse(_FOLDER / "index.html", media_type="text/html", headers=_HEADERS)
 
     @routes.api_route("/playground/{name}", methods=["GET", "HEAD"])
@@ -49,15 +53,17 @@ def router(models: ServedModels, reader: BodyReader) -> APIRouter:
     # Outside /playground/, so that the API key guards it.
     @routes.get("/v1/playground")
     async def describe_models() -> Response:
+        loaded = {resident.listing.names[0] for resident in models.residents()}
         data = [
             {
-                "name": service.model_names[0],
-                "context_len": service.card.context_len,
-                "has_chat_template": service.chat_template is not None,
-                "is_encoder_decoder": service.card.is_encoder_decoder,
-                "max_logprobs": service.limits.max_logprobs,
+                "name": model.names[0],
+                "context_len": model.context_len,
+                "has_chat_template": model.chat_template is not None,
+                "is_encoder_decoder": model.is_encoder_decoder,
+                "max_logprobs": models.limits.max_logprobs,
+                "is_loaded": model.names[0] in loaded,
             }
-            for service in filter(can_generate, models)
+            for model in filter(can_generate, await models.listings())
         ]
         return json_response({"data": data})
 

@@ -147,8 +147,8 @@ def router(models: ServedModels, reader: BodyReader) -> APIRouter:
         """Answers yes-or-no, choice and score questions about one state."""
         try:
             body = await reader.read(request, SystemOneRequest)
-            is_served = any(body.model in service.model_names for service in models)
-            service = models.resolve(body.model if is_served or body.model != _DEFAULT_NAME else "")
+            is_default = body.model == _DEFAULT_NAME and not await models.has(_DEFAULT_NAME)
+            service = await models.resolve(None if is_default else body.model)
             questions = [item.question() for item in body.questions.values()]
             answers, usage = await decide(service, body.state, questions, body.cache_salt)
         except InvalidRequestError as error:

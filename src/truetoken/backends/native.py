@@ -2,15 +2,17 @@
 
 from collections.abc import Sequence
 
-from truetoken.backends.weight_memory import check_weights_fit
+from truetoken.backends.prepared.finding import PreparedWeights
+from truetoken.backends.weight_memory import check_mapped_fit, check_weights_fit
 from truetoken.batch import Batch, CacheStore, LogitsResult, ModelShape, PageAccess, Span, StepCost
 from truetoken.checkpoints.adapter import PeftAdapter
 from truetoken.checkpoints.adapter_checkpoint import AdapterCheckpoint
 from truetoken.checkpoints.checkpoint import Checkpoint
-from truetoken.config import LoraDtype
+from truetoken.config import EngineConfig, LoraDtype
 from truetoken.errors import DeviceMemoryError
 from truetoken.kernels.analysis import row_work, stage_needs
-from truetoken.kernels.program import Arithmetic, Device
+from truetoken.kernels.cpu import CpuDevice
+from truetoken.kernels.program import Device
 from truetoken.models.adapters import lora_updates
 from truetoken.models.native import check_supported, record
 
@@ -18,10 +20,15 @@ from truetoken.models.native import check_supported, record
 class NativeBackend:
     name = "native"
 
-    def __init__(self, checkpoint: Checkpoint, device: Device, arithmetic: Arithmetic) -> None:
+    def __init__(self, checkpoint: Checkpoint, device: Device, config: EngineConfig) -> None:
         check_supported(checkpoint)  # before any weights are fetched
-        check_weights_fit(checkpoint, device, arithmetic)
-        model = record(checkpoint, device, arithmetic)
+        arithmetic, mapped = config.arithmetic, None
+        if isinstance(device, CpuDevice):
+            mapped = PreparedWeights(checkpoint, device.kernels, arithmetic).open()
+        if not mapped:
+            check_weights_fit(checkpoint, device, arithmetic)
+        model = record(checkpoint, device, arithmetic, mapped)
+        self.is_mapped = mapped is not None
         self.program, self._executor = model.program, model.executor
         self.pages: PageAccess = model.executor
         self.weight_bytes = self.program.weight_bytes
@@ -32,6 +39,10 @@ class NativeBackend:
         # Each further row brings experts of its own to read.
         work, page_bytes = row_work(self.program), self._executor.page_bytes
         experts = work.expert_bytes / work.weight_bytes
+        # Every token reads these, whereas mapped experts may stay on the disk until one is chosen.
+        self.essential_bytes = self.weight_bytes - work.all_expert_bytes * self.is_mapped
+        if self.is_mapped:
+            check_mapped_fit(checkpoint, self.essential_bytes)
         self.shape = ModelShape(
             vocab_size=model.vocab_size,
             max_context=model.max_context,
@@ -70,7 +81,11 @@ class NativeBackend:
         self._executor.reserve_step(max_rows)
 
     def free_memory(self) -> int:
-        return self.program.device.free_memory()
+        free = self.program.device.free_memory()
+        if not self.is_mapped:
+            return free
+        # The system counts mapped weights as free. Experts that overflow leave a part to the cache.
+        return max(free - self.weight_bytes, (free - self.essential_bytes) // 4)
 
     def allocate(self, num_pages: Sequence[int], *, max_rows: int) -> None:
         self._executor.allocate(num_pages, max_rows=max_rows)

@@ -40,6 +40,18 @@ def connect_gpu(number: int) -> "Gpu":
     return device.open_gpu(number)
 
 
+def native_gpu(config: EngineConfig, gpu_for: Callable[[int], "Gpu"]) -> "Gpu | None":
+    """The GPU on which our own kernels are to run, if they are."""
+    found = re.fullmatch(r"cuda(?::([0-9]{1,3}))?", config.device)
+    if not found or config.backend != "native":
+        return None
+    try:
+        return gpu_for(int(found[1] or 0))
+    except ImportError:
+        where = f"{setting('backend', 'native')} on {setting('device', config.device)}"
+        raise MissingExtraError.naming("cuda", f"{where} needs NVIDIA's libraries") from None
+
+
 def open_backend(
     checkpoint: Checkpoint,
     kernels: Kernels,
@@ -57,12 +69,7 @@ def open_backend(
     if config.backend == "torch":
         return _open_torch(checkpoint, kernels, config, f"{setting('backend', 'torch')} was given")
     (kind, _, number), device = config.device.partition(":"), setting("device", config.device)
-    if kind == "cuda" and config.backend == "native":
-        try:
-            gpu = gpu_for(int(number or 0))
-        except ImportError:
-            reason = f"{setting('backend', 'native')} on {device} needs NVIDIA's libraries"
-            raise MissingExtraError.naming("cuda", reason) from None
+    if gpu := native_gpu(config, gpu_for):
         from truetoken.kernels.cuda.device import CheckedCudaDevice
 
         checked = CheckedCudaDevice(gpu, kernels, uses_graphs=not config.enforce_eager)
@@ -118,7 +125,7 @@ def open_draft(config: EngineConfig, served: Backend, tokenizer: Tokenizer) -> B
     checkpoint = open_checkpoint(config.draft_model, None, config.download_dir)
     check_job(checkpoint)
     own = checkpoint.read_tokenizer()
-    draft = NativeBackend(checkpoint, served.program.device, config.arithmetic)
+    draft = NativeBackend(checkpoint, served.program.device, config)
     if draft.shape.decoder_start_id is not None or not draft.shape.generates:
         raise LoadError(f"the draft model {checkpoint.name} is not decoder-only")
     if own.backend.get_vocab() != tokenizer.backend.get_vocab():
@@ -127,7 +134,7 @@ def open_draft(config: EngineConfig, served: Backend, tokenizer: Tokenizer) -> B
 
 
 def _open_native(checkpoint: Checkpoint, device: Device, config: EngineConfig) -> LoadedBackend:
-    backend = NativeBackend(checkpoint, device, config.arithmetic)
+    backend = NativeBackend(checkpoint, device, config)
     if config.quantization and config.dtype == "bfloat16":
         logger.warning("--dtype sets the matmuls' arithmetic, and --quantization replaces it")
     if config.arithmetic == "int8":

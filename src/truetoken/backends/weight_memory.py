@@ -11,11 +11,12 @@ from truetoken.config import Arithmetic
 from truetoken.errors import LoadError, setting
 from truetoken.kernels.program import Device
 from truetoken.kernels.weights import SCALAR_ENCODINGS, flat_floats
-from truetoken.machine import available_text, size_text
+from truetoken.machine import available_memory, available_text, size_text
 from truetoken.models.jobs import NOT_TEXT
 
 _SAMPLE_ROWS = 64  # whole panels, on every instruction set
 _NUM_SAMPLES = 3
+_SMALLER = "choose a smaller model, or a GGUF file with fewer bits"
 _OUTPUT = re.compile(r"(.*\.)?lm_head\.weight")
 
 
@@ -24,12 +25,24 @@ def check_weights_fit(checkpoint: Checkpoint, device: Device, arithmetic: Arithm
     needed, available = loading_bytes(checkpoint, device, arithmetic), device.free_memory()
     if needed <= available:
         return
-    advice = "choose a smaller model, or a GGUF file with fewer bits"
+    advice = _SMALLER
     if (rounded := loading_bytes(checkpoint, device, "w8a16")) <= available:
         advice = f"with {setting('quantization', 'int8')} they would need {size_text(rounded)}"
-    raise LoadError(
+    if not device.is_gpu and any(".experts." in name for name in checkpoint.tensors):
+        advice += "; after `truetoken pull`, experts that do not fit stay on the disk"
+    raise _lack(checkpoint, needed, available_text(available, on_gpu=device.is_gpu), advice)
+
+
+def check_mapped_fit(checkpoint: Checkpoint, essential_bytes: int) -> None:
+    """Raises LoadError if every token would read the same weights from the disk again."""
+    if essential_bytes > (available := available_memory()):
+        raise _lack(checkpoint, essential_bytes, available_text(available), _SMALLER)
+
+
+def _lack(checkpoint: Checkpoint, needed: int, available: str, advice: str) -> LoadError:
+    return LoadError(
         f"too little memory for {checkpoint.name}: its weights need about {size_text(needed)}, "
-        f"and {available_text(available, on_gpu=device.is_gpu)}; {advice}"
+        f"and {available}; {advice}"
     )
 
 

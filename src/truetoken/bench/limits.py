@@ -115,7 +115,7 @@ def open_probe(checkpoint: Checkpoint, config: EngineConfig) -> Probe | None:
     threads = config.threads or usable_cores()
     kernels = open_kernels(threads, config.arithmetic, packs_weights=config.weight_packing)
     try:
-        backend = NativeBackend(checkpoint, CpuDevice(kernels), config.arithmetic)
+        backend = NativeBackend(checkpoint, CpuDevice(kernels), config)
     except UnsupportedModelError:
         return None
     if backend.shape.decoder_start_id is not None:

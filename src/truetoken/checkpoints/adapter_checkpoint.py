@@ -21,7 +21,7 @@ class AdapterCheckpoint:
 
     def __init__(self, adapter: PeftAdapter, base: Checkpoint) -> None:
         self.adapter, self._base = adapter, base
-        self.name, self.folder = adapter.name, base.folder
+        self.name, self.folder, self.source = adapter.name, base.folder, adapter.folder
         self.holds_base = base.name == adapter.name  # in the adapter's own folder
         self.config = merged_config(adapter, base.config)
         self.config_source = base.config_source

@@ -1,6 +1,7 @@
-"""Lists the downloaded models, and describes a model before its weights are downloaded."""
+"""Describes a model before its weights are downloaded."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from functools import partial
@@ -10,10 +11,10 @@ from truetoken.checkpoints import hub, layouts
 from truetoken.checkpoints.adapter_checkpoint import AdapterCheckpoint
 from truetoken.checkpoints.checkpoint import Checkpoint
 from truetoken.checkpoints.files import Stamp, is_file
-from truetoken.checkpoints.gguf import choice
 from truetoken.checkpoints.gguf.checkpoint import GgufCheckpoint
 from truetoken.checkpoints.gguf.header import Header, header_from
 from truetoken.checkpoints.opening import locate, open_checkpoint
+from truetoken.errors import UnsupportedModelError
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,37 +23,6 @@ class CatalogEntry:
     weight_bytes: int
     missing_bytes: int  # still to download
     is_pickled: bool = False
-
-
-@dataclass(frozen=True)
-class Download:
-    name: str  # as `serve` takes it
-    path: Path  # opens the same model with no network
-    num_bytes: int
-
-
-def downloads(download_dir: str | None) -> Iterator[Download]:
-    """Each model in the cache that has weights there. A repository's GGUF models count apart."""
-    from huggingface_hub import scan_cache_dir
-
-    cache = hub.cache_folder(download_dir)
-    repositories = scan_cache_dir(cache).repos if cache.is_dir() else frozenset()
-    for repository in sorted(repositories, key=lambda repository: repository.repo_id.lower()):
-        if repository.repo_type != "model" or not repository.revisions:
-            continue
-        name, seen = repository.repo_id, set()
-        revisions = sorted(repository.revisions, key=lambda r: ("main" in r.refs, r.last_modified))
-        # A repository's GGUF files may have been downloaded at different commits.
-        for folder in (revision.snapshot_path for revision in reversed(revisions)):
-            sizes = layouts.weight_files(folder)
-            for tag, parts in choice.models_among(sizes).items():
-                if tag not in seen:
-                    seen.add(tag)
-                    num_bytes = sum(sizes.get(part, 0) for part in parts)
-                    yield Download(f"{name}:{tag}", folder / parts[0], num_bytes)
-        sizes = layouts.weight_files(folder := revisions[-1].snapshot_path)
-        if saved := [size for file, size in sizes.items() if not file.endswith(".gguf")]:
-            yield Download(name, folder, sum(saved))
 
 
 def look_up(model: str, revision: str | None, download_dir: str | None) -> CatalogEntry:
@@ -80,13 +50,18 @@ def look_up(model: str, revision: str | None, download_dir: str | None) -> Catal
         sizes = source.listed_or(sizes)
     weights = _first_of(sizes, "model.safetensors", "*.safetensors", "pytorch_model*.bin")
     missing = sum(size for file, size in weights.items() if not is_file(checkpoint.folder / file))
-    if not missing:  # the checkpoint knows its own shards, and says what it lacks
+    is_pickled = not any(file.endswith(".safetensors") for file in sizes)
+    if is_pickled and not missing:
+        with suppress(UnsupportedModelError):
+            checkpoint.fetch_weights()
+            is_pickled = False  # they have been converted
+    if is_pickled and not missing:  # the checkpoint knows its own shards, and says what it lacks
         checkpoint.fetch_for_transformers(trust_remote_code=False)
     return CatalogEntry(
         checkpoint=checkpoint,
         weight_bytes=sum(weights.values()) if missing else checkpoint.weight_bytes,
         missing_bytes=missing,
-        is_pickled=not any(file.endswith(".safetensors") for file in sizes),
+        is_pickled=is_pickled,
     )
 
 

@@ -14,6 +14,7 @@ class Checkpoint(Protocol):
 
     name: str
     folder: Path
+    source: Path  # the file or folder that stands for it, and for no other model
     config: dict[str, Any]
     config_source: str  # where `config` comes from, for a message
     generation_config: dict[str, Any]

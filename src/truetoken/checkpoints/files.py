@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO, NamedTuple
@@ -96,16 +96,20 @@ def stays_inside(name: object) -> bool:
     return not path.is_absolute() and ".." not in path.parts and "\\" not in name
 
 
-def content_digest(path: Path) -> str:
-    """A hash of every byte. That of a large file is remembered until the file is touched."""
+def content_digest(path: Path, checksum: Callable[[Path], str] | None = None) -> str:
+    """A hash of every byte. That of a large file is remembered until the file is touched.
+
+    `checksum` is another way to the same hash.
+    """
+    checksum = checksum or _checksum
     with reading(path):
         stat = path.stat()
         if stat.st_size < _REMEMBER_FROM_BYTES:
-            return xxhash.xxh3_128_hexdigest(path.read_bytes())
+            return checksum(path)
         state = stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns
         digest: str | None = recall(key := ("xxh3-128", str(path.resolve()), state))
         if digest is None:
-            remember(key, digest := _checksum(path))
+            remember(key, digest := checksum(path))
         return digest
 
 
@@ -128,11 +132,14 @@ def remember(key: object, value: object) -> None:
         path.write_text(json.dumps({"value": value}))
 
 
-def _asset_path(key: object) -> Path:
+def assets_folder() -> Path:
     from huggingface_hub import constants
 
-    name = xxhash.xxh3_128_hexdigest(ascii(key).encode())
-    return Path(constants.HF_ASSETS_CACHE) / "truetoken" / "v1" / name
+    return Path(constants.HF_ASSETS_CACHE) / "truetoken"
+
+
+def _asset_path(key: object) -> Path:
+    return assets_folder() / "v1" / xxhash.xxh3_128_hexdigest(ascii(key).encode())
 
 
 def _checksum(path: Path) -> str:

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from truetoken.checkpoints import hub, layouts, quantized
+from truetoken.checkpoints.derived import derived_folder
 from truetoken.checkpoints.files import (
     content_digest,
     is_file,
@@ -36,7 +37,7 @@ class FolderCheckpoint:
     ) -> None:
         """`default_config` is for a folder that is opened for its tokenizer alone."""
         self.name = name
-        self.folder = folder
+        self.folder = self.source = folder
         self._snapshot = snapshot
         self._takes_pickles = False
         if self._on_disk("config.json"):
@@ -100,9 +101,30 @@ class FolderCheckpoint:
             if path.suffix == ".safetensors":
                 list_tensors(path)
 
+    def pickles(self) -> list[Path]:
+        """Fetches the pickled weights, if the model has no others."""
+        entry = self._find_weights()
+        return self._files_of(entry) if entry in _PICKLES else []
+
+    def converted(self, pickle: Path) -> Path:
+        """Where `truetoken pull` puts a pickle's weights as safetensors."""
+        return derived_folder(self.source) / f"{content_digest(pickle)}.safetensors"
+
     @cached_property
     def _weight_files(self) -> list[Path]:
         entry = self._find_weights()
+        if entry in _SAFETENSORS or self._takes_pickles:
+            return self._files_of(entry)
+        if layouts.has_whole_weights(self.folder):
+            converted = list(map(self.converted, self._files_of(entry)))
+            if all(map(is_file, converted)):
+                return converted
+        raise UnsupportedModelError(
+            f"{self.name} has only pickled weights, and the native backend reads safetensors, "
+            f"to which `truetoken pull {self.name}` converts them"
+        )
+
+    def _files_of(self, entry: str) -> list[Path]:
         files = [entry]
         if entry.endswith(".index.json"):
             self._fetch(files)
@@ -112,21 +134,19 @@ class FolderCheckpoint:
 
     def _find_weights(self) -> str:
         """The name of the weights' file or index. One on disk is preferred, to need no network."""
-        usable = _SAFETENSORS + _PICKLES if self._takes_pickles else _SAFETENSORS
+        usable = _SAFETENSORS + _PICKLES
         found = [file for file in usable if self._on_disk(file)]
-        if not found and self._snapshot:
+        # The Hub may have safetensors beside the pickles that some other tool downloaded.
+        is_settled = found and (found[0] in _SAFETENSORS or self._takes_pickles)
+        if self._snapshot and not is_settled:
             try:
-                found = list(self._snapshot.matching(_SAFETENSORS + _PICKLES))
+                found = list(self._snapshot.matching(usable))
             except LoadError:
-                if not any(map(self._on_disk, _PICKLES)):
+                if not found:
                     raise
         for file in usable:
             if file in found:
                 return file
-        if found or any(map(self._on_disk, _PICKLES)):
-            raise UnsupportedModelError(
-                f"{self.name} has only pickled weights, and the native backend reads safetensors"
-            )
         raise LoadError(
             f"{self.name} has no weights: model.safetensors is missing"
             + layouts.advice(self.folder, "model.safetensors")

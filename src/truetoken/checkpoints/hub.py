@@ -3,7 +3,8 @@
 import glob
 import logging
 import re
-from collections.abc import Iterable, Sequence
+import shutil
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -168,6 +169,34 @@ class Snapshot:
             ) from None
         self.fetch_small_files()
 
+    def delete(self, files: Collection[Path] | None = None) -> int:
+        """Deletes these files from the cache, or else the repository. Returns the bytes freed."""
+        from huggingface_hub import scan_cache_dir
+
+        cache, folder = scan_cache_dir(self._cache), self.repository_folder.resolve()
+        revisions = [r for repo in cache.repos if repo.repo_path == folder for r in repo.revisions]
+        # Through the client, since repositories may share a blob.
+        names = {path.parent.resolve() / path.name for path in files or ()}
+        chosen = [f for r in revisions for f in r.files if files is None or f.file_path in names]
+        plan = cache.delete_files(*chosen)
+        try:
+            plan.execute()
+            if files is None:
+                shutil.rmtree(folder)
+            elif any(path.exists() for path in files):
+                raise PermissionError("it is read-only")
+        except OSError as error:
+            raise LoadError(f"cannot remove {self.name} from {self._cache}: {error}") from None
+        return plan.expected_freed_size
+
+    @property
+    def repository_folder(self) -> Path:
+        return _repository_folder(self._cache, self.name)
+
+    @property
+    def is_cached(self) -> bool:
+        return self._folder is not None
+
     def has(self, file: str) -> bool:
         return self._folder is not None and is_file(self._folder / file)
 
@@ -252,8 +281,12 @@ def cache_folder(download_dir: str | None) -> Path:
     return expand_user(download_dir or constants.HF_HUB_CACHE)
 
 
+def _repository_folder(cache: Path, name: str) -> Path:
+    return cache / f"models--{name.replace('/', '--')}"
+
+
 def _cached_folder(cache: Path, name: str, revision: str) -> Path | None:
-    repository = cache / f"models--{name.replace('/', '--')}"
+    repository = _repository_folder(cache, name)
     try:
         if not _COMMIT.fullmatch(revision):
             revision = (repository / "refs" / revision).read_text().strip()

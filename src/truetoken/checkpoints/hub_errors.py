@@ -2,16 +2,32 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 
-from truetoken.errors import LoadError
+from truetoken.errors import LoadError, ModelUnavailableError
+
+_is_offline = ContextVar("is_offline", default=False)
+
+
+@contextmanager
+def offline() -> Iterator[None]:
+    """Inside the block, this thread asks nothing of the Hub."""
+    token = _is_offline.set(True)
+    try:
+        yield
+    finally:
+        _is_offline.reset(token)
 
 
 @contextmanager
 def explaining_failure(name: str, revision: str | None) -> Iterator[None]:
+    """Surrounds every request to the Hub."""
+    if _is_offline.get():
+        raise LoadError(f"{name} is not fully downloaded; run `truetoken pull {name}`")
     try:
         yield
     except Exception as error:  # the client's transports share no root class
-        raise LoadError(_explain(error, name, revision)) from error
+        raise ModelUnavailableError(_explain(error, name, revision)) from error
 
 
 def _explain(error: Exception, name: str, revision: str | None) -> str:

@@ -11,7 +11,9 @@ from truetoken.checkpoints.files import expand_user, is_file, reading
 from truetoken.checkpoints.folder import FolderCheckpoint
 from truetoken.checkpoints.gguf import choice
 from truetoken.checkpoints.hub_names import parse_hub_name
-from truetoken.errors import LoadError, setting
+from truetoken.checkpoints.local_models import local_models
+from truetoken.checkpoints.ollama_store import OllamaModel, find_in_ollama
+from truetoken.errors import LoadError, ModelUnavailableError, did_you_mean, setting
 
 
 def open_checkpoint(
@@ -25,7 +27,11 @@ def open_checkpoint(
 
     With `default_config`, only the tokenizer is wanted, and config.json may be missing.
     """
-    found = _open(model, revision, download_dir, default_config)
+    try:
+        found = _open(model, revision, download_dir, default_config)
+    except ModelUnavailableError as error:
+        names = [local.name for local in local_models(download_dir)]
+        raise LoadError(error.marked + did_you_mean(model, names)) from error.__cause__
     if isinstance(found, PeftAdapter):
         return AdapterCheckpoint(found, _open_base(found, download_dir))
     return found
@@ -34,7 +40,8 @@ def open_checkpoint(
 def open_adapter(name: str, download_dir: str | None = None) -> PeftAdapter:
     """Opens a PEFT adapter, from a folder or a name on the Hub."""
     source, tag = locate(name, None, download_dir)
-    if tag is not None or (isinstance(source, Path) and is_file(source)):
+    is_one_file = isinstance(source, Path) and is_file(source)
+    if tag is not None or is_one_file or isinstance(source, OllamaModel):
         raise LoadError(f"{name} is no PEFT adapter: give the folder that holds {adapter.CONFIG}")
     if isinstance(source, hub.Snapshot):
         source.update_unless_downloaded()
@@ -64,6 +71,10 @@ def _open(
     default_config: dict[str, Any] | None,
 ) -> Checkpoint | PeftAdapter:
     source, tag = locate(model, revision, download_dir)
+    if isinstance(source, OllamaModel):
+        from truetoken.checkpoints.ollama_checkpoint import OllamaCheckpoint
+
+        return OllamaCheckpoint(source, default_config)
     takes_adapter = default_config is None and tag is None
     if isinstance(source, hub.Snapshot):
         is_tokenizer_here = default_config is not None and source.has("tokenizer.json")
@@ -96,8 +107,8 @@ def _open(
 
 def locate(
     model: str, revision: str | None, download_dir: str | None
-) -> tuple[Path | hub.Snapshot, str | None]:
-    """What `model` names, and its tag. A path that exists wins over the Hub."""
+) -> tuple[Path | hub.Snapshot | OllamaModel, str | None]:
+    """What `model` names, and its tag: a path, the Hub's cache, Ollama's store, or else the Hub."""
     untagged, _, tag = model.rpartition(":")
     for name in (model, untagged):
         with reading(path := expand_user(name)):
@@ -110,9 +121,13 @@ def locate(
     # A repository's own name seldom ends so.
     if model.endswith(".gguf") and not (found and (found.tag or "://" in model)):
         raise LoadError(f"{model} does not exist; name a file on the Hub as REPO:FILE.gguf")
-    if found is None:
-        raise LoadError(f"{model!r} is neither a folder nor a Hugging Face model name")
-    return hub.Snapshot(found.repository, found.revision, download_dir), found.tag
+    snapshot = found and hub.Snapshot(found.repository, found.revision, download_dir)
+    is_cached = snapshot and snapshot.is_cached and not (found and found.tag)
+    if revision is None and not is_cached and (stored := find_in_ollama(model)):
+        return stored, None
+    if not (found and snapshot):
+        raise ModelUnavailableError(f"{model!r} is neither a folder nor a Hugging Face model name")
+    return snapshot, found.tag
 
 
 def _open_gguf(name: str, parts: list[Path], default_config: dict[str, Any] | None) -> Checkpoint:

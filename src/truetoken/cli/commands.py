@@ -21,6 +21,8 @@ COMMANDS = (
     "compare",
     "audit",
     "models",
+    "pull",
+    "rm",
     "bench",
 )
 

@@ -143,3 +143,11 @@ def filled(config: Any, values: Mapping[Field[Any], Any]) -> Any:
     own = {f.name: values[f] for f in fields(config) if f in values}
     inner = {f.name: filled(f.type, values) for f in fields(config) if is_dataclass(f.type)}
     return config(**own, **inner)
+
+
+def changed_flag(config: Any, usual: Any) -> str | None:
+    """The first flag whose value differs between two instances of a dataclass."""
+    own = (s for s in settings_in(type(config), Only()) if s.field in fields(config))
+    return next(
+        (s.name for s in own if vars(config)[s.field.name] != vars(usual)[s.field.name]), None
+    )

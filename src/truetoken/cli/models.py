@@ -24,7 +24,7 @@ def models(
     flags: ModelsFlags,
     config: Annotated[EngineConfig, Only("revision", "download_dir", "trust_remote_code")],
 ) -> None:
-    """List the downloaded models, or say how one would run without downloading its weights."""
+    """List the local models, or say how one would run without downloading its weights."""
     for line in _listing(config) if flags.model is None else _report(flags.model, config):
         print("".join(char if char.isprintable() else "?" for char in line))
 
@@ -32,17 +32,18 @@ def models(
 def _listing(config: EngineConfig) -> Iterator[str]:
     from truetoken.backends.forecast import forecast
     from truetoken.checkpoints import catalog, hub
+    from truetoken.checkpoints.local_models import local_models
 
     rows = []
-    for download in catalog.downloads(config.download_dir):
-        kind = "?"
+    for download in local_models(config.download_dir):
+        kind, source = "?", str(download.path or download.name)
         try:
-            entry = catalog.look_up(str(download.path), None, None)
+            entry = catalog.look_up(source, None, None)
             kind = str(entry.checkpoint.config.get("model_type"))
             found = forecast(entry, config, asks_transformers=False)
             backend = "torch" if found.why_torch else "native"
         except LoadError as error:
-            backend = "none: " + str(error).replace(str(download.path), "it")
+            backend = "none: " + str(error).replace(source, "it")
         rows.append((download.name, size_text(download.num_bytes), kind, backend))
     if not rows:
         yield f"No models are downloaded in {hub.cache_folder(config.download_dir)}."

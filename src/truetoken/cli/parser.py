@@ -6,6 +6,7 @@ import inspect
 import os
 import re
 from collections.abc import Callable, Sequence
+from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Any, NoReturn, get_args, get_origin
 
@@ -49,6 +50,7 @@ class CommandParser(argparse.ArgumentParser):
                 self.error(f"--{pasted[1]} is written with a typographic dash")
         parsed, unknown = self.parse_known_intermixed_args(arguments)
         self._refuse_unknown(unknown)
+        self._shift_places(parsed)
         texts: Texts = {}
         for setting in self.settings:
             if text := setting.flag.variable and os.environ.get(setting.flag.variable):
@@ -83,6 +85,15 @@ class CommandParser(argparse.ArgumentParser):
             if switched_to is not None:
                 details = {"action": "append_const", "const": [str(switched_to)]}
             self.add_argument(*spellings, dest=setting.name, **{"action": "append", **details})
+
+    def _shift_places(self, parsed: argparse.Namespace) -> None:
+        """In `chat --model MODEL PROMPT`, the flag leaves the first place to the next argument."""
+        placed = [s for s in self.settings if s.flag.is_positional and s.names and not s.is_list]
+        for first, second in pairwise(placed):
+            word, flagged = getattr(parsed, _place_of(first)), getattr(parsed, first.name)
+            if flagged and [word] not in flagged and getattr(parsed, _place_of(second)) is None:
+                setattr(parsed, _place_of(first), None)
+                setattr(parsed, _place_of(second), word)
 
     def _given(self, setting: Setting, parsed: argparse.Namespace) -> list[str]:
         # Before Python 3.13, argparse leaves nothing of the value in `--separator=--`.

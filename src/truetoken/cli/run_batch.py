@@ -43,7 +43,7 @@ def run_batch(
     """Answer a file of requests in OpenAI's batch format, with no server."""
     destination = Destination(flags.output_file, flags)
     engine = replace(engine, max_cache_tokens=JOB_CACHE_TOKENS)
-    engines, configs = chosen.configs(engine, destination.dated(config))
+    engines, configs = zip(*chosen.configs(engine, destination.dated(config)), strict=True)
     with ExitStack() as stack:
         source = stack.enter_context(
             open_input(flags.input_file, destination.name, encoding=flags.encoding)

@@ -1,6 +1,7 @@
 """From loaded models to the services that `serve` and `run-batch` route to."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from truetoken.config import ServiceConfig
@@ -18,10 +19,20 @@ def served_models(
     configs: Sequence[ServiceConfig],
     metrics: Metrics,
 ) -> ServedModels:
-    services = []
-    for position, config in enumerate(configs):
-        model = loaded[position]
-        name = (*config.served_model_names, model.card.name)[0]
-        client = MeteredClient(model.engine, metrics, name)
-        services.append(Service(model.card, model.tokenizer, client, config))
-    return ServedModels(services)
+    return ServedModels(_metered(*pair, metrics) for pair in zip(loaded, configs, strict=True))
+
+
+@contextmanager
+def serving(model: "LoadedModel", config: ServiceConfig, metrics: Metrics) -> Iterator[Service]:
+    """The Service of a model that will be unloaded."""
+    try:
+        yield _metered(model, config, metrics)
+    finally:
+        metrics.engines.pop(config.served_model_names[0], None)
+
+
+def _metered(
+    model: "LoadedModel | LoadedReplicas", config: ServiceConfig, metrics: Metrics
+) -> Service:
+    name = (*config.served_model_names, model.card.name)[0]
+    return Service(model.card, model.tokenizer, MeteredClient(model.engine, metrics, name), config)

@@ -51,7 +51,7 @@ class Engine:
         self.is_stalled = False  # the latest step had nothing to run, as when the disk is read
         self._disk = disk
         self._cache = Cache(pool, max_num_batched_tokens, disk)
-        self._stats = EngineStats(num_blocks=pool.budget.capacity // self.backend.shape.block_bytes)
+        self._stats = EngineStats(num_blocks=pool.budget.size // self.backend.shape.block_bytes)
         self._scheduler = Scheduler(
             self._cache,
             self._stats,

@@ -46,6 +46,8 @@ class SamplingState:
         history = output if self._counts_output else []
         if self._counts_prompt:
             history = [*request.prompt_ids, *output]
+        if (last_n := request.sampling.repeat_last_n) >= 0:
+            history = history[max(0, len(history) - last_n) :]
 
         boost, penalty = 0.0, request.sampling.length_penalty
         if penalty and position > penalty.start_index:

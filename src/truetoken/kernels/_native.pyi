@@ -1,6 +1,6 @@
 from collections.abc import Sequence
 from enum import Enum
-from typing import Any
+from typing import Any, overload
 
 import numpy as np
 from numpy.typing import NDArray
@@ -50,6 +50,7 @@ PackedPanel = tuple[int, int, int, InputKind, PanelEncoding, tuple[int, ...], ND
 def lay_out_head(kind: InputKind, size: int, /) -> tuple[int, ...]: ...  # HeadLayout's fields
 
 class Matrix:
+    @overload
     def __init__(
         self,
         kernels: Kernels,
@@ -59,6 +60,12 @@ class Matrix:
         arithmetic: Arithmetic,
         /,
     ) -> None: ...
+    @overload  # from what `save` gave
+    def __init__(
+        self, kernels: Kernels, description: bytes, data: NDArray[np.uint8], bias: _Floats, /
+    ) -> None: ...
+    def save(self, data: NDArray[np.uint8], /) -> bytes: ...  # fills `data`, and describes it
+    saved_bytes: int
     inputs: int
     outputs: int
     gated: bool

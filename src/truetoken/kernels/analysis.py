@@ -9,6 +9,8 @@ from truetoken.kernels import operations as ops
 from truetoken.kernels._native import BatchLimits, InputKind, KeysKind, SpanLimits
 from truetoken.kernels.program import Program, Stage
 
+_LOGITS_ROWS = 128  # that exist at a time
+
 
 class StageNeeds(NamedTuple):
     """What a stage's operations ask of a span. The fields are those of a `SpanLimits`."""
@@ -88,3 +90,15 @@ def row_work(program: Program) -> RowWork:
         work.weight_bytes += output.matrix.num_bytes
         work.products_per_output = output.matrix.inputs * output.matrix.outputs
     return work
+
+
+def step_bytes(program: Program, num_rows: int) -> int:
+    """About the working memory of a step: its buffers, the copies that matmuls make, and logits."""
+    operations = (*program.encoder.operations, *program.decoder.operations)
+    values = (value for op in operations for value in vars(op).values())
+    buffers = {value.buffer for value in values if isinstance(value, ops.Buffer | ops.BufferPart)}
+    experts = (op for op in operations if isinstance(op, ops.MixExperts))
+    width = sum(buffer.width for buffer in buffers)
+    width += max((op.top_k * (op.x.width + op.ups[0].outputs) for op in experts), default=0)
+    vocab_size = program.output_layer.matrix.outputs if program.output_layer else 0
+    return 4 * (2 * num_rows * width + min(num_rows, _LOGITS_ROWS) * vocab_size)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, Protocol
 
@@ -14,7 +14,7 @@ from truetoken.config import Arithmetic
 from truetoken.kernels import operations as ops
 from truetoken.kernels._native import ActivationKind, GateKind, KeysKind
 from truetoken.kernels.operations import Buffer, Columns, KvLayer, Matrix, split_columns
-from truetoken.kernels.weights import Floats, Weight, as_weight, flat_floats
+from truetoken.kernels.weights import AnyWeight, Floats, LazyWeight, Weight, as_weight, flat_floats
 
 __all__ = [
     "Activation",
@@ -81,6 +81,13 @@ class Device(Protocol):
         """Copies [outputs, inputs] parts to the device. Raises MemoryError or ValueError."""
 
     def build(self, program: Program) -> ProgramExecutor: ...
+
+
+class MatrixStore(Protocol):
+    """Keeps one checkpoint's packed matrices from one load to the next."""
+
+    def matrix(self, key: str, bias: Floats, pack: Callable[[], Matrix]) -> Matrix:
+        """The matrix that `pack` would give. `key` names its weights and how they are packed."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -266,8 +273,10 @@ class Program:
     runs on the spans. Wherever an operation takes `accumulate`, that adds its result to `out`.
     """
 
-    def __init__(self, device: Device, arithmetic: Arithmetic) -> None:
-        self.device = device
+    def __init__(
+        self, device: Device, arithmetic: Arithmetic, store: MatrixStore | None = None
+    ) -> None:
+        self.device, self._store = device, store
         self.arithmetic: Arithmetic = arithmetic
         self.encoder, self.decoder = Stage(), Stage()
         self.output_layer: ops.OutputLayer | None = None
@@ -286,7 +295,7 @@ class Program:
         return Buffer(width)
 
     def matrix(
-        self, *parts: Weight | Floats, bias: Weight | Floats | None = None, exact: bool = False
+        self, *parts: AnyWeight, bias: AnyWeight | None = None, exact: bool = False
     ) -> Matrix:
         """Packs a copy of [outputs, inputs] parts, stacked along their outputs.
 
@@ -295,19 +304,28 @@ class Program:
         return self._pack(parts, "float32" if exact else self.arithmetic, bias, gated=False)
 
     def gated_matrix(
-        self, gate: Weight | Floats, up: Weight | Floats, *, bias: Weight | Floats | None = None
+        self, gate: AnyWeight, up: AnyWeight, *, bias: AnyWeight | None = None
     ) -> Matrix:
         """Packs both halves of a gated MLP's first layer. `bias` is the gate's, then the up's."""
         return self._pack((gate, up), self.arithmetic, bias, gated=True)
 
     def _pack(
         self,
-        parts: Sequence[Weight | Floats],
+        parts: Sequence[AnyWeight],
         arithmetic: Arithmetic,
-        bias: Weight | Floats | None,
+        bias: AnyWeight | None,
         gated: bool,
     ) -> Matrix:
-        matrix = self.device.pack(list(map(as_weight, parts)), arithmetic, flat_floats(bias), gated)
+        biases = flat_floats(bias)
+
+        def pack() -> Matrix:
+            return self.device.pack(list(map(as_weight, parts)), arithmetic, biases, gated)
+
+        origins = [part.origin for part in parts if isinstance(part, LazyWeight)]
+        if self._store and len(origins) == len(parts):
+            matrix = self._store.matrix(f"{arithmetic} {gated} {origins}", biases, pack)
+        else:
+            matrix = pack()
         self.weight_bytes += matrix.num_bytes
         return matrix
 

@@ -1,10 +1,11 @@
 """A tensor in the encoding in which its checkpoint stores it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
 from truetoken.config import Arithmetic
@@ -65,11 +66,39 @@ class Weight:
         return read_matrix(pack_matrix(kernels, [rows], "float32")).reshape(self.shape)
 
 
-def as_weight(values: Weight | Floats) -> Weight:
+class LazyWeight:
+    """A weight that is not read until its values are needed, which a prepared matrix's never are.
+
+    Among one checkpoint's weights, those of equal `origin` are equal.
+    """
+
+    def __init__(self, origin: str, read: Callable[[], Weight]) -> None:
+        self.origin, self._read = origin, read
+        self._weight: Weight | None = None
+
+    def read(self) -> Weight:
+        self._weight = self._weight or self._read()
+        return self._weight
+
+    def __getitem__(self, index: int | slice | NDArray[np.intp]) -> "LazyWeight":
+        """Indexes the first axis."""
+        text = xxhash.xxh3_64_hexdigest(index.tobytes()) if isinstance(index, np.ndarray) else index
+        return LazyWeight(f"{self.origin}[{text}]", lambda: self.read()[index])
+
+    def to_float32(self) -> Floats:
+        return self.read().to_float32()
+
+
+AnyWeight = Weight | LazyWeight | Floats
+
+
+def as_weight(values: AnyWeight) -> Weight:
+    if isinstance(values, LazyWeight):
+        return values.read()
     return values if isinstance(values, Weight) else Weight("F32", np.asarray(values, np.float32))
 
 
-def flat_floats(values: Weight | Floats | None) -> Floats:
+def flat_floats(values: AnyWeight | None) -> Floats:
     """A norm's weight or a bias as the kernels take it, which is empty for none."""
     return np.empty(0, np.float32) if values is None else as_weight(values).to_float32().ravel()
 

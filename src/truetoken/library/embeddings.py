@@ -13,7 +13,8 @@ from truetoken.library.calls import Inputs, LibraryCall
 from truetoken.measure.ordered import Job, run_in_order
 from truetoken.progress import Progress
 from truetoken.service import Service, checks
-from truetoken.service.pooling import PooledRows, PoolingCall, best_first, can_embed
+from truetoken.service.listing import can_embed
+from truetoken.service.pooling import PooledRows, PoolingCall, best_first
 from truetoken.service.pooling_inputs import Input, PoolingOptions
 
 _INPUTS_PER_CALL = 64
@@ -38,7 +39,7 @@ def embed_texts(call: LibraryCall, service: Service, texts: Inputs, options: Poo
 
         return call.results(texts, prepare, "text")
     items = list(texts.items)
-    if not items and (card := service.card.pooling) and can_embed(service):
+    if not items and (card := service.card.pooling) and can_embed(service.listing):
         return np.empty((0, options.dimensions or card.default_size or card.size), np.float32)
     with closing(call.progress(len(items), "text")) as bar, call.terms():
         rows = call.session.run(_paced(call, service, options, bar).embed(items)).rows

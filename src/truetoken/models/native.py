@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from truetoken.checkpoints.checkpoint import Checkpoint
 from truetoken.errors import LoadError, UnsupportedModelError
-from truetoken.kernels.program import Arithmetic, Device, Program, ProgramExecutor
+from truetoken.kernels.program import Arithmetic, Device, MatrixStore, Program, ProgramExecutor
 from truetoken.models.decoder import Decoder
 from truetoken.models.families import FAMILIES
 from truetoken.models.families.bert import ENCODERS, Encoder
@@ -36,7 +36,9 @@ def check_supported(checkpoint: Checkpoint) -> None:
     read_pooling(checkpoint, describe(checkpoint))
 
 
-def record(checkpoint: Checkpoint, device: Device, arithmetic: Arithmetic) -> NativeModel:
+def record(
+    checkpoint: Checkpoint, device: Device, arithmetic: Arithmetic, store: MatrixStore | None = None
+) -> NativeModel:
     """Packs the weights, records the forward pass and has the device build it."""
     model = describe(checkpoint)
     start_id = None
@@ -44,7 +46,7 @@ def record(checkpoint: Checkpoint, device: Device, arithmetic: Arithmetic) -> Na
         start_id = decoder_start_id(
             checkpoint.generation_config, checkpoint.config, model.vocab_size
         )
-    program = Program(device, arithmetic)
+    program = Program(device, arithmetic, store)
     weights, pooling = Weights(checkpoint.tensors, program), read_pooling(checkpoint, model)
     generates, pooler = not isinstance(model, Encoder), None
     if pooling and isinstance(model, Decoder) and not model.tied:

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from truetoken.kernels.program import Buffer, Columns, Floats, Matrix, Program, Stage
-from truetoken.kernels.weights import Weight
+from truetoken.kernels.weights import LazyWeight
 from truetoken.models.rotary import Rotary
 from truetoken.models.weights import Weights
 
@@ -49,7 +49,7 @@ class Recorder:
         """The first of `names` that the checkpoint has as a tensor or module, or else the first."""
         return next((n for n in names if self.has(n) or self.has(f"{n}.weight")), names[0])
 
-    def read(self, name: str, *shape: int, transposed: bool = False) -> Weight:
+    def read(self, name: str, *shape: int, transposed: bool = False) -> LazyWeight:
         return self.weights.read(self.scope + name, *shape, transposed=transposed)
 
     def floats(self, name: str, *shape: int) -> Floats:
@@ -81,7 +81,9 @@ class Recorder:
             start += size
         joined = np.concatenate(biases) if bias else None
         if gated:
-            gate, up = parts if len(parts) == 2 else parts[0].split(2)
+            gate, up = (
+                parts if len(parts) == 2 else (parts[0][: start // 2], parts[0][start // 2 :])
+            )
             matrix = self.program.gated_matrix(gate, up, bias=joined)
         else:
             matrix = self.program.matrix(*parts, bias=joined, exact=exact)

@@ -7,7 +7,7 @@ import numpy as np
 from truetoken.checkpoints.tensors import Tensor
 from truetoken.errors import LoadError
 from truetoken.kernels.program import Matrix, Program
-from truetoken.kernels.weights import Floats, Weight
+from truetoken.kernels.weights import Floats, LazyWeight
 
 _ITEMS_COMPARED_AT_ONCE = 1 << 18
 # Which of these a name carries depends on the class that saved the model.
@@ -28,14 +28,12 @@ class Weights:
     def has(self, name: str) -> bool:
         return any(prefix + name in self._tensors for prefix in _PREFIXES)
 
-    def read(self, name: str, *shape: int, transposed: bool = False) -> Weight:
-        """Reads a tensor of this shape.
-
-        With `transposed`, the file has the last two axes swapped.
-        """
+    def read(self, name: str, *shape: int, transposed: bool = False) -> LazyWeight:
+        """The tensor of this shape. With `transposed`, the file has the last two axes swapped."""
         if transposed:
-            return self._find([name], (*shape[:-2], shape[-1], shape[-2])).transposed().view()
-        return self._find([name], shape).view()
+            tensor = self._find([name], (*shape[:-2], shape[-1], shape[-2])).transposed()
+            return LazyWeight(f"{name}.T", tensor.view)
+        return LazyWeight(name, self._find([name], shape).view)
 
     def table(self, modules: Sequence[str], *shape: int, bias: Floats | None = None) -> Matrix:
         """Packs the weight of the first of `modules` that exists. Equal tables share one matrix.
@@ -47,7 +45,7 @@ class Weights:
         for other, matrix in self._tables:
             if tensor is other or _equal(tensor, other):
                 return matrix
-        matrix = self._program.matrix(tensor.view(), bias=bias)
+        matrix = self._program.matrix(LazyWeight(f"table {list(modules)}", tensor.view), bias=bias)
         self._tables.append((tensor, matrix))
         return matrix
 
@@ -68,6 +66,10 @@ class Weights:
 
 def _equal(first: Tensor, second: Tensor) -> bool:
     if first.shape != second.shape:
+        return False
+    # Tables that differ nearly always do in their first rows, and then need not be read.
+    left, right = first.rows(0, 1).view(), second.rows(0, 1).view()
+    if not np.array_equal(left.to_float32(), right.to_float32()):
         return False
     left, right = first.view(), second.view()
     step = max(1, _ITEMS_COMPARED_AT_ONCE // first.shape[-1])

@@ -6,6 +6,7 @@ from starlette.requests import ClientDisconnect
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from truetoken.api.common.errors import ErrorReplies
+from truetoken.service.leases import request_scope
 
 
 class CancelOnDisconnect:
@@ -45,7 +46,8 @@ class CancelOnDisconnect:
 
         try:
             async with cutoff:
-                await self._app(scope, receive_then_watch, note_and_send)
+                with request_scope():
+                    await self._app(scope, receive_then_watch, note_and_send)
         except TimeoutError:
             if not cutoff.expired():
                 raise

@@ -162,7 +162,8 @@ class _Serving:
             logger.info("gRPC at %s", authority(host, self._grpc.port))
         gate.open(self._app)
         url = f"{'https' if config.tls else 'http'}://{authority(host, port)}"
-        logger.info("Serving %s at %s", ", ".join(s.model_names[0] for s in self._models), url)
+        names = ", ".join(service.model_names[0] for service in self._models)
+        logger.info("Serving %s at %s", names or "models on demand", url)
         last_healthy = monotonic()
         while not self._drain_deadlines:
             await self._http.tick()

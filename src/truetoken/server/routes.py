@@ -4,6 +4,7 @@ from truetoken.api import fill_mask, loglikelihood, mlc, playground, systemone
 from truetoken.api.anthropic import routes as anthropic
 from truetoken.api.caikit import http as caikit
 from truetoken.api.megatron import routes as megatron
+from truetoken.api.ollama import routes as ollama
 from truetoken.api.openai import decisions, embeddings, models
 from truetoken.api.openai import routes as openai
 from truetoken.api.openai.responses import routes as responses
@@ -27,5 +28,6 @@ ROUTERS = (
     caikit.router,
     megatron.router,
     mlc.router,
+    ollama.router,
     playground.router,
 )

@@ -5,13 +5,14 @@ from truetoken.config import Limits, ServiceConfig
 from truetoken.errors import field_names
 from truetoken.grammar.structured import Structured
 from truetoken.service.call import Call, Choice, Usage
-from truetoken.service.models import (
-    ServedModels,
+from truetoken.service.listing import (
+    Listing,
     can_chat,
     can_fill_masks,
     can_generate,
     can_tokenize,
 )
+from truetoken.service.models import ServedModels
 from truetoken.service.options import Options
 from truetoken.service.preparation import PreparedCall
 from truetoken.service.prompts import Prompt, PromptInput
@@ -22,6 +23,7 @@ __all__ = [
     "Chat",
     "Choice",
     "Limits",
+    "Listing",
     "Message",
     "MessageToolCall",
     "Options",

@@ -16,7 +16,7 @@ from truetoken.service.checkpoint_settings import (
 )
 from truetoken.service.checks import Check
 from truetoken.service.options import DECLARED, Options
-from truetoken.service.prompts import Prompt
+from truetoken.service.prompts import SYSTEM_PROMPT, Prompt
 
 logger = logging.getLogger(__name__)
 
@@ -120,7 +120,7 @@ def _read(
     """The values that can be applied, and those that cannot."""
     values, unapplied = dict[str, Any](), {}
     for key, value in settings.items():
-        if value is None or key == "do_sample":
+        if value is None or key in ("do_sample", SYSTEM_PROMPT):
             continue
         try:
             if key in TokenRules.NAMES:

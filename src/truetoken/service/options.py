@@ -93,6 +93,9 @@ class Options:
     frequency_penalty: float | None = _defaultable(
         Check.penalty, "Subtracted from a token's logit for each time that it is in the output."
     )
+    repeat_last_n: int | None = _defaultable(
+        Check.count_or_off, "The three penalties count only so many of the last tokens. -1 is all."
+    )
     length_penalty: LengthPenalty | None = _option(Check.length_penalty, None)
     logit_bias: Mapping[int, float] | None = _option(Check.biases, "From -100 to 100, by id.")
     allowed_token_ids: Sequence[int] | None = _option(Check.ids, "No other token is sampled.")

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from truetoken.cards import PoolingCard
 from truetoken.errors import GenerationError, InvalidRequestError
 from truetoken.service import checks
+from truetoken.service.listing import can_classify, can_embed, is_cross_encoder
 from truetoken.service.pooling_inputs import Input, InputReader, Place, PoolingOptions
 from truetoken.service.prompt_only import read_prompts, request_for
 from truetoken.service.prompts import input_size
@@ -39,18 +40,6 @@ class PoolingResult(NamedTuple):
     cut_unasked: Sequence[Place] = ()  # the inputs that were too long, under `auto_truncate`
 
 
-def can_embed(service: Service) -> bool:
-    return service.card.pooling is not None and not service.card.pooling.labels
-
-
-def can_classify(service: Service) -> bool:
-    return service.card.pooling is not None and bool(service.card.pooling.labels)
-
-
-def is_cross_encoder(service: Service) -> bool:
-    return service.card.pooling is not None and len(service.card.pooling.labels) == 1
-
-
 async def _in_one_call(call: "PoolingCall", inputs: Sequence[Input]) -> list[PooledRows]:
     return await call.run(inputs)
 
@@ -66,13 +55,15 @@ class PoolingCall:
 
     async def embed(self, sources: Sequence[Any]) -> PoolingResult:
         """Of texts or of lists of token ids."""
-        call, _ = self._checked(can_embed(self.service), "make embeddings")
+        call, _ = self._checked(can_embed(self.service.listing), "make embeddings")
         result = await call._of_singles(sources)
         return await call._finished(result, call._embeddings)
 
     async def classify(self, sources: Sequence[Any]) -> PoolingResult:
         """Each label's probability, or its logit."""
-        call, _ = self._checked(can_classify(self.service), "classify with labels of its own")
+        call, _ = self._checked(
+            can_classify(self.service.listing), "classify with labels of its own"
+        )
         return await call._finished(await call._of_singles(sources), call._activated)
 
     async def score(self, queries: Sequence[Any], documents: Sequence[Any]) -> PoolingResult:
@@ -80,8 +71,10 @@ class PoolingCall:
 
         A cross-encoder reads each pair. An embedding model gives the similarity of the two.
         """
-        reads_pairs = is_cross_encoder(self.service)
-        call, card = self._checked(reads_pairs or can_embed(self.service), "score pairs of texts")
+        reads_pairs = is_cross_encoder(self.service.listing)
+        call, card = self._checked(
+            reads_pairs or can_embed(self.service.listing), "score pairs of texts"
+        )
         for name, texts in (("query", queries), ("documents", documents)):
             self._check_count(name, texts)
             for text in texts:

@@ -74,8 +74,8 @@ class CallPreparer:
         if grammar := next(filter(None, grammars), None):
             settled, options = options, _fit_for_grammar(options, given, grammar.param)
             warnings += self._defaults.against_grammar(settled, options)
-        if options.suffix and self._infill and not options.ignore_eos:
-            ends = (i for i in self._infill.end_ids if i < self._card.vocab_size)
+        if options.suffix and self.infill and not options.ignore_eos:
+            ends = (i for i in self.infill.end_ids if i < self._card.vocab_size)
             options = replace(options, stop_token_ids=(*(options.stop_token_ids or ()), *ends))
         sampling, stopping = self._sampling(options), _stopping(options)
         self._check_something_is_allowed(sampling, stopping)
@@ -142,13 +142,13 @@ class CallPreparer:
         return Options(**values)
 
     @cached_property
-    def _infill(self) -> Infill | None:
+    def infill(self) -> Infill | None:
         return Infill.of(self._tokenizer)
 
     def _with_suffix(self, source: PromptInput, options: Options) -> PromptInput:
         if not options.suffix:
             return source
-        if self._infill is None:
+        if self.infill is None:
             message = "suffix needs a model with fill-in-the-middle tokens, and this one has none"
             raise InvalidRequestError(message, "suffix", "unsupported_parameter")
         if not isinstance(source, str):
@@ -157,7 +157,7 @@ class CallPreparer:
             if getattr(options, name):
                 message = f"suffix cannot be combined with {option(name)}"
                 raise InvalidRequestError(message, "suffix")
-        return self._infill.prompt(source, options.suffix)
+        return self.infill.prompt(source, options.suffix)
 
     def _starts_text(self, prompt: Prompt) -> bool:
         return prompt.awaits_reply or self._card.is_encoder_decoder

@@ -9,7 +9,7 @@ from functools import cached_property, partial
 from typing import Literal, NamedTuple
 
 from truetoken.cards import ModelCard
-from truetoken.chat.messages import Chat, Message, MessageToolCall, read_messages
+from truetoken.chat.messages import SYSTEM_ROLES, Chat, Message, MessageToolCall, read_messages
 from truetoken.chat.parsers import Parsers
 from truetoken.chat.reply_format import ReplyFormat
 from truetoken.chat.template import ChatTemplate, RenderedChat, tool_template
@@ -28,6 +28,7 @@ from truetoken.service.workers import stop_if_abandoned
 from truetoken.text.tokenizer import Tokenizer
 from truetoken.text.truncation import NO_ADDED_TOKENS, AddedSpecialTokens
 
+SYSTEM_PROMPT = "system_prompt"  # the generation setting for chats that bring none
 _SHORTENED = "The longest messages lost their middles, to fit the context."
 _CHARS_PER_VALUE = 8  # what an item of a chat's lists and objects counts, besides its text
 
@@ -100,6 +101,9 @@ class PromptReader:
     def __init__(self, card: ModelCard, tokenizer: Tokenizer, config: ServiceConfig) -> None:
         self._card, self._tokenizer, self._config = card, tokenizer, config
         self.template_source = config.chat_template or tokenizer.chat_template
+        self._system_prompt = config.settings_over(card.generation_config).get(SYSTEM_PROMPT)
+        if not isinstance(self._system_prompt, str | None):
+            raise LoadError(f"the generation setting {SYSTEM_PROMPT} must be text")
         parsers = Parsers(config.tool_call_parser, config.reasoning_parser)
         if config.chat_template or (config.default_chat_template_kwargs and self.template_source):
             self._template  # noqa: B018  (the operator's own mistakes must fail at start-up)
@@ -280,6 +284,11 @@ class PromptReader:
         except LoadError as error:
             message = f"{error.marked}; give one with {setting('chat_template')}"
             raise InvalidRequestError(message, "messages") from None
+        if self._system_prompt:
+            messages = read_messages(chat.messages)
+            if messages[0].role not in SYSTEM_ROLES:
+                messages.insert(0, Message(role="system", content=self._system_prompt))
+            chat = replace(chat, messages=messages)
         return template.encode(
             chat,
             add_special_tokens=bool(options.add_special_tokens),

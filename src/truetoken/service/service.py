@@ -19,6 +19,7 @@ from truetoken.service import checks
 from truetoken.service.adapters import AdapterClient
 from truetoken.service.call import Call
 from truetoken.service.callers import CALLER, Caller
+from truetoken.service.listing import Listing
 from truetoken.service.options import Options
 from truetoken.service.preparation import CallPreparer, PreparedCall
 from truetoken.service.prompts import Overflow, Prompt, PromptInput, input_size
@@ -74,6 +75,23 @@ class Service:
     @property
     def chat_template(self) -> str | None:
         return self.prompt_reader.template_source
+
+    @property
+    def listing(self) -> Listing:
+        card = self.card
+        return Listing(
+            names=self.model_names,
+            root=card.name,
+            parent=self.parent,
+            context_len=card.context_len,
+            is_encoder_decoder=card.is_encoder_decoder,
+            pooling=card.pooling,
+            fills_masks=card.mask_id is not None,
+            fills_middles=self._preparer.infill is not None,
+            chat_template=self.chat_template,
+            generation_config=self._config.settings_over(card.generation_config),
+            files=card.files,
+        )
 
     def with_adapter(self, adapter: LoadedAdapter) -> "Service":
         """A service for the adapter, which shares this one's engine, vocabulary and settings."""

@@ -8,6 +8,8 @@ const heading = document.getElementById("model");
 const picker = heading.querySelector("select");
 const secondPicker = document.getElementById("settings").elements.compare;
 const listeners = [];
+const loading = new Set();
+const failures = new Map(); // why a model did not load, by its name
 let models = [];
 let names = keep("models", () => names) ?? { first: "", second: "" };
 
@@ -45,13 +47,37 @@ function show() {
   secondPicker.value = second?.name ?? "";
   const [name, context] = heading.querySelectorAll("strong, span");
   name.textContent = picker.hidden ? model.name : "";
-  context.textContent = `${model.context_len.toLocaleString("en")}-token context`;
+  context.textContent = stateOf(model);
   for (const listener of listeners) listener(model);
+}
+
+function stateOf({ name, context_len }) {
+  if (loading.has(name)) return "Loading…";
+  if (failures.has(name)) return failures.get(name);
+  return context_len ? `${context_len.toLocaleString("en")}-token context` : "";
+}
+
+/** Has a server that loads on demand do so now, so that the first reply need not wait. */
+async function load(model) {
+  if (!model || model.is_loaded || loading.has(model.name)) return;
+  loading.add(model.name);
+  failures.delete(model.name);
+  show();
+  try {
+    await fetchJson("tokenize", { model: model.name, prompt: "" });
+    await refreshModels();
+  } catch (failure) {
+    failures.set(model.name, failure.message);
+  } finally {
+    loading.delete(model.name);
+    show();
+  }
 }
 
 for (const select of [picker, secondPicker]) {
   select.addEventListener("change", () => {
     names = { first: picker.value, second: secondPicker.value };
     show();
+    load(modelNamed(select.value));
   });
 }

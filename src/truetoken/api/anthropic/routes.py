@@ -13,11 +13,16 @@ from truetoken.api.common.openapi import takes
 from truetoken.api.common.replies import json_response, warnings_of
 from truetoken.api.common.store import Turn, TurnStore
 from truetoken.api.common.tool_set import Json
-from truetoken.api.common.turns import respond_with_turn, size_of
+from truetoken.api.common.turns import named_events, respond_with_turn, size_of
+from truetoken.api.common.waiting import StreamFormat, answer_once_loaded
 from truetoken.chat.json_fields import fault
 from truetoken.service import Call, Chat, ServedModels, Service, can_chat, field_names
 from truetoken.service.callers import CALLER
 from truetoken.service.workers import INLINE_SIZE
+
+_STREAM = StreamFormat(
+    lambda: named_events([{"type": "ping"}]), lambda error: named_events([error_body(error)])
+)
 
 
 def router(models: ServedModels, reader: BodyReader) -> APIRouter:
@@ -28,25 +33,29 @@ def router(models: ServedModels, reader: BodyReader) -> APIRouter:
     async def create_message(request: Request) -> Response:
         """Replies to a history of messages, in Anthropic's shapes."""
         body = await reader.read(request, MessagesRequest)
-        service = models.resolve(body.model, can_chat)
-        turn = _NewTurn(body, service, store)
-        shows = not (body.thinking and body.thinking.display == "omitted")
-        writer = AnthropicWriter(service, turn.keep, shows_thinking=shows)
 
-        async def start() -> Call:
-            chat = await turn.chat()
-            prepared = await service.prepare([chat], body.options(), call_id=writer.call_id)
-            call = await service.submit(prepared)
-            writer.set_call(call, warnings_of(body, prepared))
-            return call
+        async def answer(service: Service) -> Response:
+            turn = _NewTurn(body, service, store)
+            shows = not (body.thinking and body.thinking.display == "omitted")
+            writer = AnthropicWriter(service, turn.keep, shows_thinking=shows)
 
-        return await respond_with_turn(request, body, start(), writer)
+            async def start() -> Call:
+                chat = await turn.chat()
+                prepared = await service.prepare([chat], body.options(), call_id=writer.call_id)
+                call = await service.submit(prepared)
+                writer.set_call(call, warnings_of(body, prepared))
+                return call
+
+            return await respond_with_turn(request, body, start(), writer)
+
+        model = models.resolve(body.model, can_chat)
+        return await answer_once_loaded(model, answer, _STREAM if body.stream else None)
 
     @routes.post("/count_tokens", openapi_extra=takes(CountTokensRequest))
     async def count_tokens(request: Request) -> Response:
         """The tokens that these messages would have as a prompt."""
         body = await reader.read(request, CountTokensRequest)
-        service = models.resolve(body.model, can_chat)
+        service = await models.resolve(body.model, can_chat)
         with field_names(body.field_names):
             prompt = await service.tokenize(await _NewTurn(body, service, store).chat())
         return json_response({"input_tokens": len(prompt.ids), **warnings_of(body, prompt)})

@@ -53,7 +53,7 @@ def router(models: ServedModels, reader: BodyReader) -> APIRouter:
             if is_complete and status_of(error) in (400, 404):
                 return Response(event(error_body(error)), media_type="text/event-stream")
             return _refusal_of_stream(error)
-        return EventStream(stream.call, stream.events(), stream.sign_of_life)
+        return EventStream(stream.call.cancel, stream.events(), stream.sign_of_life)
 
     @routes.post("/tokenization", openapi_extra=takes_task(TokenizationBody))
     async def tokenization(request: Request) -> Response:

@@ -104,7 +104,7 @@ class Tasks:
     async def generate(
         self, model_id: str | None, text: str, parameters: Parameters, cache_salt: str | None
     ) -> TextGeneration:
-        service = self._resolve(model_id)
+        service = await self._resolve(model_id)
         options = parameters.options(predicts_input=not service.card.is_encoder_decoder)
         with field_names(self._names):
             call = await service.start([text], replace(options, cache_salt=cache_salt), DEFAULTS)
@@ -112,13 +112,13 @@ class Tasks:
 
     async def tokenize(self, model_id: str | None, text: str) -> TaskResult:
         """A TokenizationResults."""
-        service = self._resolve(model_id)
+        service = await self._resolve(model_id)
         with field_names(self._names):
             return {"results": None, "token_count": len((await service.tokenize(text)).ids)}
 
-    def _resolve(self, model_id: str | None) -> Service:
+    async def _resolve(self, model_id: str | None) -> Service:
         if not model_id:
-            served = self._models.resolve(None).model_names[0]
+            served = (await self._models.listing(None)).names[0]
             message = f"{self._model_field} is required; the model here is {served!r}"
             raise InvalidRequestError(message, self._model_field)
-        return self._models.resolve(model_id)
+        return await self._models.resolve(model_id)

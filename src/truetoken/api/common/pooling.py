@@ -2,9 +2,9 @@
 
 import secrets
 import time
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import fields
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, TypeVar
 
 import orjson
 from fastapi import Response
@@ -15,6 +15,8 @@ from truetoken.api.common.replies import json_response, render_reply, warnings_o
 from truetoken.service import Service
 from truetoken.service.pooling import PoolingResult
 from truetoken.service.pooling_inputs import PoolingOptions
+
+T = TypeVar("T")
 
 POOLING_TAG = "Embeddings, reranking and classification"
 _NUMBERS_PER_ENTRY = 16  # take as long to write as one token with its logprob
@@ -78,6 +80,10 @@ async def list_response(
         listing = {"object": "list", "created": int(time.time()), "data": data}
         return json_response(listing | pooling_envelope(kind, service, body, result))
 
+    return await render_vectors(result, render)
+
+
+async def render_vectors(result: PoolingResult, render: Callable[[], T]) -> T:
     return await render_reply(result.rows.size // _NUMBERS_PER_ENTRY, render)
 
 

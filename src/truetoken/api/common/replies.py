@@ -59,7 +59,7 @@ async def whole_choices(request: Request, call: Call) -> list[Choice]:
 
 @contextmanager
 def cancel_on_disconnect(
-    receive: Receive, cancel: Callable[[], None]
+    receive: Receive, cancel: Callable[[], object]
 ) -> Iterator[asyncio.Task[None]]:
     async def watch() -> None:
         while (await receive())["type"] != "http.disconnect":

@@ -1,7 +1,7 @@
 """Sends a reply as server-sent events, from before its call is accepted if that takes long."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Coroutine
+from collections.abc import AsyncGenerator, Callable, Coroutine
 from contextlib import aclosing
 from typing import Any
 
@@ -16,6 +16,8 @@ from truetoken.service import Call
 
 # A stream is held back this long for its call to be accepted, so that a refusal can be a status.
 PATIENCE_S = 5.0
+EVENTS, COMMENT = "text/event-stream", b": waiting\n\n"
+STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
 
 Starting = Coroutine[Any, Any, Call]
 
@@ -57,17 +59,21 @@ class EventStream(StreamingResponse):
     """Streams a call's events. A slow reader holds up only this task, never the engine."""
 
     def __init__(
-        self, call: PendingCall, events: AsyncGenerator[bytes, None], sign_of_life: SignOfLife
+        self,
+        cancel: Callable[[], object],
+        events: AsyncGenerator[bytes, None],
+        sign_of_life: SignOfLife,
+        media_type: str = EVENTS,
     ) -> None:
-        headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-        super().__init__(events, headers=headers, media_type="text/event-stream")
-        self._call, self._events, self._sign_of_life = call, events, sign_of_life
+        """`cancel` stops the call, when the stream ends or its client leaves."""
+        super().__init__(events, headers=STREAM_HEADERS, media_type=media_type)
+        self._cancel, self._events, self._sign_of_life = cancel, events, sign_of_life
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_data(data: bytes) -> None:
             await send({"type": "http.response.body", "body": data, "more_body": True})
 
-        with cancel_on_disconnect(receive, self._call.cancel) as watcher:
+        with cancel_on_disconnect(receive, self._cancel) as watcher:
             await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
             async with (
                 kept_alive(send_data, self._sign_of_life) as send_events,

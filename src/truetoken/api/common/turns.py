@@ -91,24 +91,24 @@ async def respond_with_turn(
         return result
 
     async def stream(pending: PendingCall) -> AsyncGenerator[bytes, None]:
-        yield _serialized(writer.opening())
+        yield named_events(writer.opening())
         try:
             with field_names(body.field_names):
                 async for (part,) in (call := await pending.accepted()):
-                    if data := await render(call, part, _serialized):
+                    if data := await render(call, part, named_events):
                         yield data
         except Exception as error:
-            yield _serialized(writer.failure(log_unexpected(error)))
+            yield named_events(writer.failure(log_unexpected(error)))
 
     def sign_of_life() -> bytes | None:
-        return None if is_rendering else _serialized([writer.sign_of_life()])
+        return None if is_rendering else named_events([writer.sign_of_life()])
 
     with field_names(body.field_names):
         if body.stream:
             pending = PendingCall(starting)
             with suppress(*refused_in_stream):
                 await pending.refuse_if_quick()
-            return EventStream(pending, stream(pending), sign_of_life)
+            return EventStream(pending.cancel, stream(pending), sign_of_life)
         (choice,) = await whole_choices(request, call := await starting)
         await render(call, choice, list)
         return Response(writer.whole(), media_type="application/json")
@@ -119,5 +119,5 @@ def size_of(*data: Any) -> int:
     return input_size(Chat(messages=data), LARGE_SIZE)
 
 
-def _serialized(events: Iterable[Json]) -> bytes:
+def named_events(events: Iterable[Json]) -> bytes:
     return b"".join(f"event: {each['type']}\n".encode() + event(each) for each in events)

@@ -30,8 +30,8 @@ def router(models: ServedModels, reader: BodyReader) -> APIRouter:
     async def megatron_completion(request: Request) -> Response:
         """/v1/completions with Megatron's defaults: logprobs are always sent."""
         body = await reader.read(request, MegatronCompletionRequest)
-        service = models.resolve(None)
-        return await completions.answer_completion(request, service, body, MegatronCompletionWriter)
+        model = models.resolve(None)
+        return await completions.answer_completion(request, model, body, MegatronCompletionWriter)
 
     @routes.post("/chat/completions", openapi_extra=takes(MegatronChatRequest))
     async def megatron_chat(request: Request) -> Response:
@@ -43,7 +43,7 @@ def router(models: ServedModels, reader: BodyReader) -> APIRouter:
     async def megatron_api(request: Request) -> Response:
         """Continues or scores each of `prompts`."""
         body = await reader.read(request, prompts_api.MegatronApiRequest)
-        service = models.resolve(None)
+        service = await models.resolve(None)
         call = await prompts_api.start(service, body)
         choices, texts = await whole_choices(request, call), service.completion_token_texts
         warnings = warnings_of(body, call.prepared)

@@ -10,7 +10,8 @@ from pydantic import ConfigDict, Field
 from truetoken.api.common.body import Integer, Objects
 from truetoken.api.common.fields import NO_CACHE_KEY, ChatFields, GenerationFields
 from truetoken.api.common.logprobs import chat_logprobs, prompt_logprobs
-from truetoken.api.openai.envelope import finish_fields, respond_with_choices
+from truetoken.api.common.waiting import Resolving, answer_once_loaded
+from truetoken.api.openai.envelope import CHUNK_STREAM, finish_fields, respond_with_choices
 from truetoken.api.openai.message import ChatMessageWriter
 from truetoken.chat.messages import read_message
 from truetoken.errors import InvalidRequestError
@@ -153,9 +154,13 @@ class ChatWriter:
         return details
 
 
-async def answer_chat(request: Request, service: Service, body: ChatCompletionRequest) -> Response:
-    def make_writer(options: Options) -> ChatWriter:
-        return ChatWriter(body, options, service.chat_token_texts, service.tokenizer.token_bytes)
+async def answer_chat(request: Request, model: Resolving, body: ChatCompletionRequest) -> Response:
+    async def answer(service: Service) -> Response:
+        def make_writer(options: Options) -> ChatWriter:
+            texts, token_bytes = service.chat_token_texts, service.tokenizer.token_bytes
+            return ChatWriter(body, options, texts, token_bytes)
 
-    starting = service.start([body.chat(body.messages)], body.options())
-    return await respond_with_choices(request, service, body, starting, make_writer)
+        starting = service.start([body.chat(body.messages)], body.options())
+        return await respond_with_choices(request, service, body, starting, make_writer)
+
+    return await answer_once_loaded(model, answer, CHUNK_STREAM if body.stream else None)

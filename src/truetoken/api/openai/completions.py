@@ -8,7 +8,8 @@ from pydantic import ConfigDict, Field, SkipValidation
 
 from truetoken.api.common.fields import GenerationFields
 from truetoken.api.common.logprobs import completion_logprobs, prompt_logprobs
-from truetoken.api.openai.envelope import finish_fields, respond_with_choices
+from truetoken.api.common.waiting import Resolving, answer_once_loaded
+from truetoken.api.openai.envelope import CHUNK_STREAM, finish_fields, respond_with_choices
 from truetoken.errors import InvalidRequestError
 from truetoken.service import Choice, Options, PromptInput, Service
 from truetoken.text.token_texts import TokenTexts, spell_id
@@ -77,12 +78,15 @@ class CompletionWriter:
 
 async def answer_completion(
     request: Request,
-    service: Service,
+    model: Resolving,
     body: CompletionRequest,
     writer_type: type[CompletionWriter] = CompletionWriter,
 ) -> Response:
-    def make_writer(options: Options) -> CompletionWriter:
-        return writer_type(body, options, service.completion_token_texts)
+    async def answer(service: Service) -> Response:
+        def make_writer(options: Options) -> CompletionWriter:
+            return writer_type(body, options, service.completion_token_texts)
 
-    starting = service.start(body.inputs(), body.options(), _DEFAULTS)
-    return await respond_with_choices(request, service, body, starting, make_writer)
+        starting = service.start(body.inputs(), body.options(), _DEFAULTS)
+        return await respond_with_choices(request, service, body, starting, make_writer)
+
+    return await answer_once_loaded(model, answer, CHUNK_STREAM if body.stream else None)

@@ -203,7 +203,7 @@ def router(models: ServedModels, reader: BodyReader) -> APIRouter:
     async def create_decision(request: Request) -> Response:
         """Answers predicate, choice and score questions about one input."""
         body = await reader.read(request, DecisionRequest)
-        service = models.resolve(body.model)
+        service = await models.resolve(body.model)
         questions = [item.question() for item in body.questions]
         salt_field = "prompt_cache_key" if body.cache_salt is None else "cache_salt"
         with field_names({"state": "input", "cache_salt": salt_field}):

@@ -15,10 +15,8 @@ from truetoken.api.common.pooling import (
     list_response,
 )
 from truetoken.service import ServedModels
-from truetoken.service.pooling import (
-    PoolingCall,
-    can_embed,
-)
+from truetoken.service.listing import can_embed
+from truetoken.service.pooling import PoolingCall
 
 
 class EmbeddingRequest(InputBody):
@@ -37,7 +35,7 @@ def router(models: ServedModels, reader: BodyReader) -> APIRouter:
     async def embeddings(request: Request) -> Response:
         """A vector for each text."""
         body = await reader.read(request, EmbeddingRequest)
-        service = models.resolve(body.model, can_embed)
+        service = await models.resolve(body.model, can_embed)
         result = await PoolingCall(service, body.options()).embed(body.sources())
         items = (
             {

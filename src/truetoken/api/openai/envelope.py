@@ -19,10 +19,12 @@ from truetoken.api.common.replies import (
     warnings_of,
     whole_choices,
 )
-from truetoken.api.common.streams import EventStream, PendingCall, Starting, event
+from truetoken.api.common.streams import COMMENT, EventStream, PendingCall, Starting, event
+from truetoken.api.common.waiting import StreamFormat
 from truetoken.service import Call, Choice, Options, Service, Usage, field_names
 
-_COMMENT = b": waiting\n\n"
+_DONE = b"data: [DONE]\n\n"
+CHUNK_STREAM = StreamFormat(lambda: COMMENT, lambda error: event(error_body(error)) + _DONE)
 
 
 class ChoiceWriter(Protocol):
@@ -73,7 +75,7 @@ async def respond_with_choices(
         pending, chunks = PendingCall(starting), _Chunks(service, body, make_writer)
         with field_names(body.field_names()):
             await pending.refuse_if_quick()
-        return EventStream(pending, chunks.events(pending), chunks.sign_of_life)
+        return EventStream(pending.cancel, chunks.events(pending), chunks.sign_of_life)
     with field_names(body.field_names()):  # a grammar may fail in the middle of a reply
         call = await starting
         choices = await whole_choices(request, call)
@@ -142,13 +144,13 @@ class _Chunks:
                 yield event({**self._head, "choices": [], "usage": _usage(call.usage, writer)})
         except Exception as error:
             yield event(error_body(log_unexpected(error)))
-        yield b"data: [DONE]\n\n"
+        yield _DONE
 
     def sign_of_life(self) -> bytes | None:
         if self._is_rendering:
             return None
         idle = next(iter(self._unfinished.values()), None)
-        return self._chunk(idle) if idle else _COMMENT
+        return self._chunk(idle) if idle else COMMENT
 
     async def _chunk_in_thread(self, part: Choice) -> bytes:
         self._is_rendering = True

@@ -6,8 +6,9 @@ from pydantic import Field
 from truetoken.api.common.body import BodyReader
 from truetoken.api.common.openapi import takes
 from truetoken.api.common.pooling import POOLING_TAG, InputBody, example_body, list_response
-from truetoken.service import ServedModels, Service
-from truetoken.service.pooling import PoolingCall, can_classify, is_cross_encoder
+from truetoken.service import Listing, ServedModels
+from truetoken.service.listing import can_classify, is_cross_encoder
+from truetoken.service.pooling import PoolingCall
 
 
 class ClassifyRequest(InputBody):
@@ -23,8 +24,7 @@ def router(models: ServedModels, reader: BodyReader) -> APIRouter:
     async def classify(request: Request) -> Response:
         """Each text's probabilities over a classifier's own labels."""
         body = await reader.read(request, ClassifyRequest)
-        task = _has_classes if any(map(_has_classes, models)) else can_classify
-        service = models.resolve(body.model, task)
+        service = await models.resolve(body.model, _has_classes, can_classify)
         result = await PoolingCall(service, body.options()).classify(body.sources())
         labels = service.card.pooling.labels if service.card.pooling else ()
         items = (
@@ -41,5 +41,5 @@ def router(models: ServedModels, reader: BodyReader) -> APIRouter:
     return routes
 
 
-def _has_classes(service: Service) -> bool:
-    return can_classify(service) and not is_cross_encoder(service)
+def _has_classes(model: Listing) -> bool:
+    return can_classify(model) and not is_cross_encoder(model)

@@ -9,7 +9,7 @@ from pydantic import Field
 from truetoken.api.common.body import Body, BodyReader
 from truetoken.api.common.openapi import takes
 from truetoken.errors import InvalidRequestError, LoadError, ModelNotFoundError
-from truetoken.service import ServedModels, Service
+from truetoken.service import ServedModels, Service, can_tokenize
 
 _MAX_CHARS = 1024  # of a name or a path
 
@@ -47,7 +47,7 @@ def router(models: ServedModels, reader: BodyReader) -> APIRouter:
         """Serves an adapter's folder or Hub name under `lora_name`."""
         body = await reader.read(request, LoadBody)
         name, path = _text("lora_name", body.lora_name), _text("lora_path", body.lora_path)
-        base = models.resolve(body.base_model_name) if body.base_model_name else models.default
+        base = await models.resolve(body.base_model_name, can_tokenize)
         if base not in models.adapter_loaders:
             raise InvalidRequestError("base_model_name is an adapter", "base_model_name")
         async with one_at_a_time:

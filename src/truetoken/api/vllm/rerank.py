@@ -19,8 +19,9 @@ from truetoken.api.common.pooling import (
 )
 from truetoken.api.common.replies import json_response, warnings_of
 from truetoken.errors import InvalidRequestError
-from truetoken.service import ServedModels, Service, checks, field_names
-from truetoken.service.pooling import PoolingCall, best_first, can_embed, is_cross_encoder
+from truetoken.service import ServedModels, checks, field_names
+from truetoken.service.listing import can_embed, is_cross_encoder
+from truetoken.service.pooling import PoolingCall, best_first
 from truetoken.service.pooling_inputs import PoolingOptions
 
 _COHERE_PATH = "/v2/rerank"
@@ -132,15 +133,11 @@ def _text_of(document: dict[str, Any], names: Collection[str]) -> str:
 def router(models: ServedModels, reader: BodyReader) -> APIRouter:
     routes = APIRouter(tags=[POOLING_TAG])
 
-    def scorer(name: str | None) -> Service:
-        return models.resolve(
-            name, is_cross_encoder if any(map(is_cross_encoder, models)) else can_embed
-        )
-
     async def score(request: Request) -> Response:
         """The relevance of each pair of texts."""
         body = await reader.read(request, ScoreRequest)
-        service, (first, second) = scorer(body.model), body.pair_names()
+        service = await models.resolve(body.model, is_cross_encoder, can_embed)
+        first, second = body.pair_names()
         with field_names(names := {"query": first, "documents": second}):
             call = PoolingCall(service, body.options())
             result = await call.score(body.texts(first), body.texts(second))
@@ -151,7 +148,8 @@ def router(models: ServedModels, reader: BodyReader) -> APIRouter:
     async def rerank(request: Request) -> Response:
         """Documents by their relevance to a query, best first."""
         body = await reader.read(request, RerankRequest)
-        service, texts = scorer(body.model), body.candidates(models.limits.max_prompts)
+        service = await models.resolve(body.model, is_cross_encoder, can_embed)
+        texts = body.candidates(models.limits.max_prompts)
         top_n = checks.integer("top_n", body.top_n or 0, 0)
         is_tei, options = body.documents is None, body.options()
         if options.auto_truncate is None and request.url.path.endswith(_COHERE_PATH):

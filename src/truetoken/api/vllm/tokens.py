@@ -46,7 +46,7 @@ def router(models: ServedModels, reader: BodyReader) -> APIRouter:
     async def tokenize(request: Request) -> Response:
         """The ids that a prompt or a chat would have."""
         body = await reader.read(request, TokenizeRequest)
-        service = models.resolve(body.model, can_chat if body.messages else can_tokenize)
+        service = await models.resolve(body.model, can_chat if body.messages else can_tokenize)
         token_texts = service.completion_token_texts
         prompt = await service.tokenize(body.source(), add_special_tokens=body.add_special_tokens)
         ids = prompt.ids
@@ -68,13 +68,13 @@ def router(models: ServedModels, reader: BodyReader) -> APIRouter:
     async def detokenize(request: Request) -> Response:
         """The text of token ids, special tokens included."""
         body = await reader.read(request, DetokenizeRequest)
-        service = models.resolve(body.model, can_tokenize)
+        service = await models.resolve(body.model, can_tokenize)
         return json_response({"prompt": await service.detokenize(body.tokens), **warnings_of(body)})
 
     @routes.get("/tokenizer_info")
     async def tokenizer_info(model: str | None = None) -> Response:
         """The tokenizer's config, with special tokens as plain strings."""
-        service = models.resolve(model)
+        service = await models.resolve(model)
         tokenizer = service.tokenizer
         # Configs say "no limit" with an integer that 64 bits cannot hold.
         config = {

@@ -57,7 +57,7 @@ class GgufCheckpoint:
     ) -> None:
         """With `default_config`, only the tokenizer is wanted. `read` gives a part's header."""
         self.name = name
-        self.folder = parts[0].parent
+        self.folder, self.source = parts[0].parent, parts[0]
         self.config_source = f"{parts[0]}, whose metadata is given here by transformers' names"
         self._parts = parts
         if read is None and (missing := [part for part in parts if not is_file(part)]):

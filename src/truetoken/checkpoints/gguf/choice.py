@@ -30,6 +30,17 @@ def parts_of(file: str) -> list[str]:
     return [f"{before}{number:05}{after}" for number in range(1, max(1, int(part[2])) + 1)]
 
 
+def stem_of(file: str) -> str:
+    """A file's name without its extension, and without its number if it is a part."""
+    return PurePosixPath(_PART.sub("", file)).stem
+
+
+def quantization_in(file: str) -> str:
+    """The type that a file's name gives, such as `Q4_K_M`. It may be empty."""
+    found = _QUANTIZATION.findall(_PART.sub("", file))
+    return found[-1].upper() if found else ""
+
+
 def models_among(files: Iterable[str]) -> dict[str, list[str]]:
     """The parts of each model, by its shortest unambiguous tag: `Q4_K_M`, or else its name."""
     firsts = {
@@ -40,8 +51,7 @@ def models_among(files: Iterable[str]) -> dict[str, list[str]]:
     firsts = {file for file in firsts if not _MAY_BE_DRAFT.search(file)} or firsts
     by_type = defaultdict(list)
     for first in sorted(firsts):
-        found = _QUANTIZATION.findall(_PART.sub("", first))
-        by_type[found[-1].upper() if found else ""].append(first)
+        by_type[quantization_in(first)].append(first)
     return {
         tag if tag and len(group) == 1 else _PART.sub("", first): parts_of(first)
         for tag, group in by_type.items()

@@ -10,6 +10,8 @@ from collections.abc import Callable, Hashable
 
 from truetoken.batch import Backend, CacheStore
 
+MAX_PAGES = 1 << 24  # of one store
+
 
 class MemoryBudget:
     """Bytes that the pools of several models may share. They must all run on one thread."""
@@ -18,7 +20,7 @@ class MemoryBudget:
         self, capacity: int, idle_limit: int | None = None, *, is_soft: bool = False
     ) -> None:
         """An idle limit that `is_soft` rises until the longest sequence so far fits it."""
-        self.capacity = capacity
+        self.size = self.capacity = capacity  # the capacity is the size less what is set aside
         self.idle_limit = capacity if idle_limit is None else idle_limit
         self._is_soft = is_soft
         self.pools: list[PagePool] = []
@@ -31,6 +33,32 @@ class MemoryBudget:
         """Lets a sequence of this size stay cached whole, with short requests after it."""
         if self._is_soft:
             self.idle_limit = min(self.capacity, max(self.idle_limit, num_bytes * 5 // 4))
+
+    def set_aside(self, num_bytes: int) -> None:
+        """Takes bytes from the cache for another use or, if negative, gives them back.
+
+        Sequences may hold them for a few more steps, until `make_way` says that they are free.
+        """
+        self.capacity -= num_bytes
+
+    def make_way(self) -> bool:
+        """Frees pages that nobody holds until the rest fit. Returns whether they do."""
+        while self.in_use > self.capacity and self.has_unheld:
+            self.free_a_page()
+        return self.in_use <= self.capacity
+
+    @property
+    def has_unheld(self) -> bool:
+        return self.in_use > sum(pool.held for pool in self.pools)
+
+    def remove(self, pool: "PagePool") -> None:
+        """Forgets a pool whose engine has stopped."""
+        for page in [p for p in (*self.low_priority, *self.high_priority) if p.pool is pool]:
+            page.evict()
+        while pool.discard_a_page():
+            pass
+        self.in_use -= pool.held
+        self.pools.remove(pool)
 
     def trim(self) -> None:
         """Discards pages until those that no sequence holds fit the idle limit."""
@@ -71,18 +99,18 @@ class PagePool:
     @property
     def num_pages(self) -> list[int]:
         """The most that each store may come to use."""
-        return [self.budget.capacity // size if size else 0 for size in self.page_bytes]
+        return [min(self.budget.size // size, MAX_PAGES) if size else 0 for size in self.page_bytes]
 
     @property
     def room(self) -> int:
         """The bytes of pages that this pool may still hold."""
         taken = sum(max(p.held, p.reserved) for p in self.budget.pools if p is not self)
-        return self.budget.capacity - taken - self.held
+        return max(self.budget.capacity - taken, self.reserved) - self.held
 
     def take(self, store: CacheStore) -> int:
         """Returns a free page's number, evicting idle pages as needed. Check `room` first."""
         size, empty, budget = self.page_bytes[store], self.empty[store], self.budget
-        while not empty and budget.in_use + size > budget.capacity:
+        while not empty and not self._may_grow(store) and budget.has_unheld:
             budget.free_a_page()
         self.held += size
         if empty:
@@ -95,6 +123,11 @@ class PagePool:
         if (store, page) in self._copied:
             self._copied[store, page] = False
         return page
+
+    def _may_grow(self, store: CacheStore) -> bool:
+        has_number = self._discarded[store] or self._num_touched[store] < MAX_PAGES
+        fits = self.budget.in_use + self.page_bytes[store] <= self.budget.capacity
+        return bool(has_number and fits)
 
     def discard_a_page(self) -> bool:
         """Gives one empty page's memory back. Returns False if no page is empty."""

@@ -3,11 +3,12 @@
 import logging
 from bisect import bisect_right
 from collections.abc import Sequence
+from functools import partial
 from typing import NamedTuple
 
 from truetoken.batch import BLOCK_SIZE, ModelShape, blocks_for
 from truetoken.config import EngineConfig
-from truetoken.engine.cache.pages import MemoryBudget
+from truetoken.engine.cache.pages import MAX_PAGES, MemoryBudget
 from truetoken.errors import LoadError, setting
 from truetoken.machine import address_room, available_text, size_text
 
@@ -15,7 +16,6 @@ logger = logging.getLogger(__name__)
 
 _CACHE_SHARE = 0.25  # of the free memory
 _MAX_CACHE_SHARE = 0.8  # where full contexts need more
-_MAX_PAGES = 1 << 24
 _MIN_STATES = 16  # in a cache that `max_cache_tokens` bounds, so that there is room for snapshots
 
 
@@ -49,14 +49,6 @@ def size_cache(
 
     `share` is the part of the free memory on which the default size is based.
     """
-
-    def needed(cap: int) -> int:
-        return sum(
-            sequence_bytes(shape, demand.context_within(cap), demand.max_rows)
-            for demand in demands
-            for shape in demand.shapes
-        )
-
     shapes = [shape for demand in demands for shape in demand.shapes]
     if (room := address_room()) is not None:
         # Each store of each model maps the whole budget, though together they touch it only once.
@@ -72,27 +64,40 @@ def size_cache(
                 for shape in shapes
             )
             wanted = idle_limit = min(wanted, sum(bounded))
-        memory = min(max(wanted, needed(longest)), int(free * share * _MAX_CACHE_SHARE))
+        memory = min(max(wanted, _needed(demands, longest)), int(free * share * _MAX_CACHE_SHARE))
     elif memory > free:
         raise LoadError(
             f"too little memory: {setting('kv_cache_memory')} asks for {size_text(memory)}, "
             f"and {available_text(free, on_gpu=config.device != 'cpu')}"
         )
-    memory = min(memory, _MAX_PAGES * min(size for s in shapes for size in s.page_bytes if size))
+    memory = min(memory, MAX_PAGES * min(size for s in shapes for size in s.page_bytes if size))
+    budget = MemoryBudget(
+        memory, min(memory, idle_limit or 0), is_soft=config.max_cache_tokens is None
+    )
+    return budget, fit_contexts(demands, memory, setting("kv_cache_memory"))
 
+
+def fit_contexts(demands: Sequence[Demand], memory: int, its_setting: str) -> list[int]:
+    """The contexts with which a sequence of each model fits. The longest are cut first."""
+    longest = max(demand.context_len for demand in demands)
     caps = range(BLOCK_SIZE, longest + BLOCK_SIZE, BLOCK_SIZE)
-    cap = bisect_right(caps, memory, key=needed) * BLOCK_SIZE
+    cap = bisect_right(caps, memory, key=partial(_needed, demands)) * BLOCK_SIZE
     if not cap:
         raise LoadError(
             f"too little memory for the cache: a context of {longest} tokens needs "
-            f"{size_text(needed(longest))}, and it has {size_text(memory)}; "
-            f"see {setting('max_model_len')} and {setting('kv_cache_memory')}"
+            f"{size_text(_needed(demands, longest))}, and it has {size_text(memory)}; "
+            f"see {setting('max_model_len')} and {its_setting}"
         )
     for demand in demands:
         if (fitting := demand.context_within(cap)) < demand.context_len:
             message = "%s: the context is cut from %d tokens to the %d that fit"
             logger.warning(message, demand.name, demand.context_len, fitting)
-    budget = MemoryBudget(
-        memory, min(memory, idle_limit or 0), is_soft=config.max_cache_tokens is None
+    return [demand.context_within(cap) for demand in demands]
+
+
+def _needed(demands: Sequence[Demand], cap: int) -> int:
+    return sum(
+        sequence_bytes(shape, demand.context_within(cap), demand.max_rows)
+        for demand in demands
+        for shape in demand.shapes
     )
-    return budget, [demand.context_within(cap) for demand in demands]

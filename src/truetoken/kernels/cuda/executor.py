@@ -26,6 +26,7 @@ from truetoken.kernels.program import LoraUpdate, Program, Stage
 logger = logging.getLogger(__name__)
 
 _MOST_GRAPHS = 256
+_MOST_RESERVED = 0.9  # of the free memory
 
 
 class CudaExecutor:
@@ -70,7 +71,9 @@ class CudaExecutor:
         self._stores = [GpuPages(self._gpu, size, count) for size, count in sizes]
         self._limits = batch_limits(self._program, [count for _, count in sizes])
         # The stores share one budget, which each alone could fill.
-        self._gpu.reserve(max(size * count for size, count in sizes))
+        wanted = max(size * count for size, count in sizes)
+        # On demand, the budget also counts weights, which have their memory already.
+        self._gpu.reserve(min(wanted, int(self._gpu.free_memory() * _MOST_RESERVED)))
 
     def run(self, batch: Batch) -> list[LogitsResult]:
         self._limits.check(batch)

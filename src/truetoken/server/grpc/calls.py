@@ -20,6 +20,7 @@ from truetoken.server.access import ApiKeys
 from truetoken.server.config import ServerConfig
 from truetoken.server.monitoring.request_log import REQUEST_ID_HEADER, logged_request
 from truetoken.server.uploads import BodyBudget
+from truetoken.service.leases import request_scope
 
 logger = logging.getLogger(__name__)
 
@@ -63,7 +64,7 @@ class Calls(grpc.GenericRpcHandler):
             # A call counts until its status has left, which waits for a client that does not read.
             self._num_calls += 1
             try:
-                with self._budget.reservation() as reserve:
+                with self._budget.reservation() as reserve, request_scope():
                     await self._answer(path, metadata, context, reserve)
                 entry.status = "OK"
             except asyncio.CancelledError:

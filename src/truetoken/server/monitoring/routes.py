@@ -20,7 +20,7 @@ def router(metrics: Metrics) -> APIRouter:
     async def scrape() -> Response:
         """Prometheus metrics, under vLLM's names."""
         stats = {}
-        for name, engine in metrics.engines.items():
+        for name, engine in list(metrics.engines.items()):  # models may come and go meanwhile
             with suppress(TruetokenError, TimeoutError):  # the other series matter most then
                 stats[name] = await asyncio.wait_for(engine.stats(), _STATS_TIMEOUT_S)
         metrics.engine_stats = stats

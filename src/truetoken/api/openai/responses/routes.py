@@ -11,16 +11,20 @@ from truetoken.api.common.errors import NotStoredError
 from truetoken.api.common.openapi import takes
 from truetoken.api.common.replies import json_response, warnings_of
 from truetoken.api.common.store import Turn, TurnStore
+from truetoken.api.common.streams import COMMENT
 from truetoken.api.common.tool_set import Json
-from truetoken.api.common.turns import respond_with_turn, size_of
+from truetoken.api.common.turns import named_events, respond_with_turn, size_of
+from truetoken.api.common.waiting import StreamFormat, answer_once_loaded
 from truetoken.api.openai.responses.items import ItemReader
 from truetoken.api.openai.responses.request import ResponsesRequest
-from truetoken.api.openai.responses.writer import ResponseWriter, response_of
+from truetoken.api.openai.responses.writer import ResponseWriter, error_event, response_of
 from truetoken.chat.json_fields import fault, objects, text_field
 from truetoken.errors import ContextLengthError
 from truetoken.service import Call, Chat, Options, ServedModels, Service, can_chat
 from truetoken.service.callers import CALLER
 from truetoken.service.workers import INLINE_SIZE, stop_if_abandoned
+
+_STREAM = StreamFormat(lambda: COMMENT, lambda error: named_events([error_event(error, 0)]))
 
 
 def router(models: ServedModels, reader: BodyReader) -> APIRouter:
@@ -31,13 +35,18 @@ def router(models: ServedModels, reader: BodyReader) -> APIRouter:
     async def create_response(request: Request) -> Response:
         """Replies to a text or to items, which may continue a stored response."""
         body = await reader.read(request, ResponsesRequest)
-        turn = _NewTurn(body, models.resolve(body.model, can_chat), store)
         # Codex compacts its history after this failure in a stream, and never after a 400.
         is_codex = request.headers.get("originator", "").lower().startswith("codex")
         in_stream = (ContextLengthError,) if is_codex else ()
-        return await respond_with_turn(
-            request, body, turn.start(), turn.writer, refused_in_stream=in_stream
-        )
+
+        async def answer(service: Service) -> Response:
+            turn = _NewTurn(body, service, store)
+            return await respond_with_turn(
+                request, body, turn.start(), turn.writer, refused_in_stream=in_stream
+            )
+
+        model = models.resolve(body.model, can_chat)
+        return await answer_once_loaded(model, answer, _STREAM if body.stream else None)
 
     @routes.post("/v1/responses/compact", include_in_schema=False)
     async def compact() -> Response:

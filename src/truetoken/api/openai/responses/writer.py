@@ -121,8 +121,7 @@ class ResponseWriter:
 
     def failure(self, error: Exception) -> Iterator[Json]:
         fault = error_body(error)["error"]
-        # OpenAI's clients read the fields at the top, and Open Responses' under `error`.
-        yield fault | {"type": "error", "error": fault, "sequence_number": next(self._sequence)}
+        yield error_event(error, next(self._sequence))
         code = "invalid_prompt" if fault["type"] == "invalid_request_error" else "server_error"
         code = fault["code"] if isinstance(error, ContextLengthError) else code
         self._response |= {"status": "failed", "error": {"code": code, "message": fault["message"]}}
@@ -260,3 +259,9 @@ def _output_text(text: str, logprobs: list[Json]) -> Json:
 
 def _summary(text: str) -> Json:
     return {"type": "summary_text", "text": text}
+
+
+def error_event(error: Exception, sequence_number: int) -> Json:
+    # OpenAI's clients read the fields at the top, and Open Responses' under `error`.
+    fault: Json = error_body(error)["error"]
+    return fault | {"type": "error", "error": fault, "sequence_number": sequence_number}
