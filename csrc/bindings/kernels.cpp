@@ -21,11 +21,11 @@ WeightView view_of(const Part& part) {
                      int64_t(array.shape(1)),
                      array.stride(0) * size,
                      array.stride(1) * size};
-  for (const BlockType& type : block_types()) {
-    if (encoding != type.name) continue;
-    require(size == 1 && view.column_stride == 1 && view.columns % type.bytes == 0,
+  if (const BlockType* type = find_block_type(encoding)) {
+    require(size == 1 && view.column_stride == 1 && view.columns % type->bytes == 0,
             "quantised weights must be rows of whole blocks");
-    view.blocks = &type, view.columns = view.columns / type.bytes * type.size;
+    require(!lacks_grid(encoding), "the weights' type has not been given its grid");
+    view.blocks = type, view.columns = view.columns / type->bytes * type->size;
     return view;
   }
   require(encoding == "F32" ? size == 4 : (encoding == "F16" || encoding == "BF16") && size == 2,
@@ -42,8 +42,9 @@ nb::list describe_panels(const Matrix& matrix) {
   for (size_t i = 0; const Panel& panel : matrix.panels()) {
     const int* columns = &matrix.columns()[i / (1 + matrix.gated())];
     const int first = columns[0] + (i++ % 2 && matrix.gated() ? matrix.outputs() : 0);
-    const auto& [codes, scales, has_offsets, zero_point] = panel.layout;
-    const nb::tuple layout = nb::make_tuple(int(codes), int(scales), has_offsets, zero_point);
+    const auto& [codes, scales, has_offsets, zero_point, scale_shift] = panel.layout;
+    const nb::tuple layout =
+        nb::make_tuple(int(codes), int(scales), has_offsets, int(8 * zero_point), scale_shift);
     items.append(nb::make_tuple(first, columns[1] - columns[0], panel.inputs, panel.input,
                                 panel.encoding, layout, Data(panel.data, {panel.bytes}, owner)));
   }
@@ -59,6 +60,10 @@ void bind_kernels(nb::module_& m) {
     for (const BlockType& type : block_types())
       sizes[type.name] = nb::make_tuple(type.size, type.bytes);
     return sizes;
+  });
+  m.def("lacks_grid", [](const std::string& name) { return lacks_grid(name); });
+  m.def("set_grid", [](const std::string& name, const Dense<uint8_t, 1>& ranks) {
+    set_grid(name, {ranks.data(), ranks.size()});
   });
   nb::class_<Kernels>(m, "Kernels")
       .def(nb::init<const std::string&, int, bool>())

@@ -33,6 +33,11 @@ constexpr CodeBits bits_of(Codes codes) {
       return {4, 1, 5, 32};
     case Codes::k6:
       return {4, 2, 6, 16};
+    case Codes::kIq1Table:
+      return {2, 1, 5, 16};
+    case Codes::kIq2Table:
+      return {2, 1, 7, 16};
+    case Codes::kIq3Table:
     case Codes::kIq4Table:
       return {4, 0, 8, 32};
     case Codes::kFp4Table:
@@ -42,29 +47,51 @@ constexpr CodeBits bits_of(Codes codes) {
   }
 }
 
+// IQ1's values in eighths plus 16, IQ2's plus 64, and twice IQ3_XXS's plus 128.
+constexpr uint8_t kIq1Codes[16] = {9, 17, 25, 0, 7, 15, 23};
+constexpr uint8_t kIq2Codes[16] = {0, 21, 39, 56, 72, 89, 107};
+constexpr uint8_t kIq3Codes[16] = {4,   24,  40,  56,  72,  88,  104, 120,
+                                   136, 152, 168, 184, 200, 216, 232, 252};
 // IQ4's values plus 128, and twice the E2M1 numbers plus 16.
 constexpr uint8_t kIq4Codes[16] = {1,   24,  45,  63,  79,  93,  106, 118,
                                    129, 141, 153, 166, 181, 197, 217, 241};
 constexpr uint8_t kFp4Codes[16] = {16, 17, 18, 19, 20, 22, 24, 28, 16, 15, 14, 13, 12, 10, 8, 4};
 
+constexpr bool has_table(Codes codes) {
+  return Codes::kIq1Table <= codes && codes <= Codes::kFp4Table;
+}
+
+constexpr const uint8_t* table_of(Codes codes) {
+  return codes == Codes::kIq1Table   ? kIq1Codes
+         : codes == Codes::kIq2Table ? kIq2Codes
+         : codes == Codes::kIq3Table ? kIq3Codes
+         : codes == Codes::kIq4Table ? kIq4Codes
+                                     : kFp4Codes;
+}
+
 // A superblock's scales are [output] super scales and super offsets, where the layout has them, and
-// then for each group [output] scales and [output] offsets.
+// then for each group [output] scales and [output] offsets. A type whose groups share those numbers
+// has only whole superblocks.
 struct PanelSizes {
   int width;                     // outputs
   int supers, bytes, per_group;  // `per_group` numbers of `bytes` each
+  int shift;                     // 2^shift groups share those numbers
   CodeBits bits;
 
   constexpr PanelSizes(const QuantLayout& layout, int width)
       : width(width), bits(bits_of(layout.codes)) {
     const Scales kind = layout.scales;
-    supers = kind == Scales::kByte || kind == Scales::kNibble ? 1 + layout.has_offsets : 0;
+    shift = layout.scale_shift + (kind == Scales::kOddEighths);
+    supers = kind >= Scales::kByte ? 1 + layout.has_offsets : 0;
     bytes = kind == Scales::kF32 ? 4 : kind == Scales::kF16 || kind == Scales::kBf16 ? 2 : 1;
     per_group = 1 + (layout.has_offsets && kind != Scales::kNibble);
   }
 
   constexpr int start_of(int group) const {
-    return (2 * supers + group * per_group * bytes) * width;
+    return (2 * supers + (group >> shift) * per_group * bytes) * width;
   }
+  // The lowest bit of a group's scale of Scales::kOddEighths.
+  constexpr int nibble_of(int group) const { return 4 * (2 * group >> shift & 1); }
   constexpr int superblock_bytes(int inputs) const {
     return start_of(inputs / bits.group) + inputs / kQuantGroup * bits.group_bytes(width);
   }
@@ -72,6 +99,11 @@ struct PanelSizes {
 
 // A scale of Scales::kExponent. The first two are subnormal.
 TT_INLINE Floats from_exponent(Words e) { return from_bits(e < 2 ? (e + 1) << 21 : (e - 1) << 23); }
+
+// A scale of Scales::kOddEighths.
+TT_INLINE Floats from_odd_eighths(Floats nibble) {
+  return fused(nibble, splat(0.25f), splat(0.125f));
+}
 
 // The E4M3 number in a word's top byte.
 TT_INLINE Floats from_e4m3(Words top) {

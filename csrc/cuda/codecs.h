@@ -147,13 +147,13 @@ struct Int8Codec {
 constexpr uint32_t table_word(Codes codes, int index) {
   uint32_t word = 0;
   for (int i = 0; i < 4; i++) {
-    word |= uint32_t((codes == Codes::kIq4Table ? kIq4Codes : kFp4Codes)[4 * index + i]) << 8 * i;
+    word |= uint32_t(table_of(codes)[4 * index + i]) << 8 * i;
   }
   return word;
 }
 
-// The template arguments are the fields of a QuantLayout.
-template <int CodesKind, int ScalesKind, bool HasOffsets, int ZeroPoint>
+// The template arguments are the fields of a QuantLayout, with the zero point in eighths.
+template <int CodesKind, int ScalesKind, bool HasOffsets, int ZeroEighths, int ScaleShift>
 struct QuantizedCodec {
   static constexpr Codes kCodes = Codes(CodesKind);
   static constexpr Scales kScales = Scales(ScalesKind);
@@ -173,7 +173,7 @@ struct QuantizedCodec {
   };
 
   static constexpr PanelSizes sizes() {
-    return PanelSizes({kCodes, kScales, HasOffsets, ZeroPoint}, kPanelWidth);
+    return PanelSizes({kCodes, kScales, HasOffsets, ZeroEighths / 8.0f, ScaleShift}, kPanelWidth);
   }
   static constexpr int chunk_bytes(int inputs) { return sizes().superblock_bytes(inputs); }
 
@@ -198,12 +198,13 @@ struct QuantizedCodec {
     TT_UNROLL for (int i = 0; i < kSizes.supers; i++) {
       stored.supers[i] = chunk.item<uint16_t>(i, output);
     }
+    if (kScales == Scales::kOddEighths) stored.numbers[0] >>= kSizes.nibble_of(step / kScaleSteps);
     return stored;
   }
 
   TT_INLINE static Scale scale_of(const StoredScale& stored) {
     const float scale = number(stored, 0);
-    return {scale, HasOffsets ? number(stored, 1) : scale * float(-ZeroPoint)};
+    return {scale, HasOffsets ? number(stored, 1) : scale * (-ZeroEighths / 8.0f)};
   }
 
   // A code in each byte.
@@ -212,7 +213,7 @@ struct QuantizedCodec {
       return word >> (step % 2 * 4 + quad) * count % 8 & 0x01010101u * ((1 << count) - 1);
     };
     const uint32_t joined = bits(stored.low, kLow) | (kHigh ? bits(stored.high, kHigh) << kLow : 0);
-    return kCodes == Codes::kIq4Table || kCodes == Codes::kFp4Table ? look_up(joined) : joined;
+    return has_table(kCodes) ? look_up(joined) : joined;
   }
 
   TT_INLINE static FourFloats floats(const Quad& stored, unsigned step, unsigned quad, Scale by) {
@@ -242,6 +243,8 @@ struct QuantizedCodec {
         return from_exponent(bits);
       case Scales::kByte:
         return from_half(stored.supers[which]) * float(int8_t(bits));
+      case Scales::kOddEighths:
+        return from_half(stored.supers[0]) * from_odd_eighths(float(bits & 15));
       default:
         return from_half(stored.supers[which]) * float(bits >> 4 * which & 15);
     }
@@ -253,6 +256,7 @@ struct QuantizedCodec {
     constexpr uint32_t kThird = table_word(kCodes, 2), kFourth = table_word(kCodes, 3);
     const uint32_t within = indices & 0x07070707,
                    selector = pick_bytes(within | within >> 4, 0, 0x4420);
+    if (kLow + kHigh == 3) return pick_bytes(kFirst, kSecond, selector);
     const uint32_t is_upper = (indices >> 3 & 0x01010101) * 255;
     return (pick_bytes(kFirst, kSecond, selector) & ~is_upper) |
            (pick_bytes(kThird, kFourth, selector) & is_upper);

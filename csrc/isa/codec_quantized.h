@@ -19,7 +19,7 @@ struct GroupScales {
 [[gnu::noinline]] const char* read_scales(const QuantLayout& layout, const char* w, int num_groups,
                                           GroupScales* to) {
   const PanelSizes sizes(layout, kPanelWidth);
-  const Floats zero_point = splat(-layout.zero_point);
+  const Floats zero_point = splat(0 - layout.zero_point);
   Floats supers[2][kPanelVectors];
   TT_UNROLL for (int i = 0; i < 2 * kPanelVectors; i++) {
     const int which = i / kPanelVectors;
@@ -27,10 +27,10 @@ struct GroupScales {
         which < sizes.supers ? load_halves(w + 2 * i * kLanes) : Floats{};
   }
   // number(at, super, which) is a vector of scales or, with `which`, of offsets.
+  int g = 0;  // the group that is being read
   auto read = [&, has_offsets = layout.has_offsets](auto number) TT_LAMBDA {
-    const int stride = sizes.per_group * sizes.bytes * kPanelWidth;
-    const char* at = w + sizes.start_of(0);
-    for (GroupScales* group = to; group < to + num_groups; group++, at += stride) {
+    for (GroupScales* group = to; g < num_groups; g++, group++) {
+      const char* at = w + sizes.start_of(g);
       TT_UNROLL for (int v = 0; v < kPanelVectors; v++) {
         const char* own = at + v * kLanes * sizes.bytes;
         const Floats scales = group->scales[v] = number(own, supers[0][v], 0);
@@ -65,6 +65,11 @@ struct GroupScales {
     case Scales::kNibble:
       read([](const char* at, Floats super, int which) {
         return super * to_floats(load_bytes(at) >> 4 * which & 15);
+      });
+      break;
+    case Scales::kOddEighths:
+      read([&](const char* at, Floats super, int) {
+        return super * from_odd_eighths(to_floats(load_bytes(at) >> sizes.nibble_of(g) & 15));
       });
   }
   return w + sizes.start_of(num_groups);
@@ -103,7 +108,7 @@ struct QuantizedWeights {
       if (sizes.supers > 0) store(to + 2 * output, block.super_scale);
       if (sizes.supers > 1) store(to + 2 * (kPanelWidth + output), block.super_offset);
       to += sizes.start_of(0);
-      for (int g = 0; g * bits.group < count; g++) {
+      for (int g = 0; (g << sizes.shift) * bits.group < count; g++) {
         for (int i = 0; i < sizes.per_group; i++, to += sizes.bytes * kPanelWidth) {
           const uint32_t number = i ? block.offsets[g] : block.scales[g];
           if (sizes.bytes == 1) store(to + output, uint8_t(number));
@@ -158,8 +163,8 @@ struct QuantizedCodec : QuantizedWeights {
   static constexpr int kDirectRows = kLanes == 16 ? 3 : 1;
   static constexpr bool kHasOneRow = kLanes == 8 && C != Codes::kFp8;  // see multiply_one_row
   static constexpr int kScalesPerGroup = kQuantGroup / kBits.group;
-  static constexpr bool kHasTable = C == Codes::kIq4Table || C == Codes::kFp4Table;
-  static constexpr const uint8_t* kTable = C == Codes::kIq4Table ? kIq4Codes : kFp4Codes;
+  static constexpr bool kHasTable = has_table(C);
+  static constexpr const uint8_t* kTable = table_of(C);
 
   const char* w;  // the current group's codes
 

@@ -83,10 +83,10 @@ def test_a_model_has_the_bits_of_its_own_expansion(kind, tmp_path):
 
 
 def test_a_rare_type_is_widened_and_the_log_gives_the_cost(tmp_path, caplog):
-    blocks = random_blocks(Type.IQ3_S, (277, 256), np.random.default_rng(0))
-    tensors = {"output.weight": (blocks, Type.IQ3_S), "token_embd.weight": (blocks, Type.IQ3_S)}
+    blocks = random_blocks(Type.NVFP4, (277, 256), np.random.default_rng(0))
+    tensors = {"output.weight": (blocks, Type.NVFP4), "token_embd.weight": (blocks, Type.NVFP4)}
     logprobs(write_llama(tmp_path / "a.gguf", None, tensors, width=256))
-    assert "2 tensors of type IQ3_S" in caplog.text
+    assert "2 tensors of type NVFP4" in caplog.text
     assert "0.5 MiB in place of 0.1 MiB" in caplog.text
 
 

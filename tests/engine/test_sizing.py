@@ -98,14 +98,14 @@ def wide_llama(tmp_path, kind):
     """A GGUF file of three layers whose matrices all have one type, with usual values."""
     rng, (keys, tensors) = np.random.default_rng(0), llama_parts(256, num_layers=3)
     for name, values in tensors.items():
-        if values.ndim == 2 and kind == Type.IQ3_S:
+        if values.ndim == 2 and kind in (Type.IQ2_XXS, Type.NVFP4):
             tensors[name] = random_blocks(kind, values.shape, rng), kind
         elif values.ndim == 2:
             tensors[name] = gguf.quants.quantize(values, kind), kind
     return write(tmp_path / "m.gguf", "llama", keys, tensors)
 
 
-@pytest.mark.parametrize("kind", ["F32", "F16", "BF16", "Q8_0", "Q4_0", "IQ3_S"])
+@pytest.mark.parametrize("kind", ["F32", "F16", "BF16", "Q8_0", "Q4_0", "IQ2_XXS", "NVFP4"])
 @pytest.mark.parametrize("config", [{}, {"dtype": "int8"}, {"quantization": "int8"}], ids=str)
 def test_weights_are_refused_if_they_would_not_fit_and_only_then(
     tmp_path, monkeypatch, kind, config
@@ -120,7 +120,7 @@ def test_weights_are_refused_if_they_would_not_fit_and_only_then(
     figures = r"too little memory .* weights need about [\d.]+ .iB, and [\d.]+ .iB are available"
     with pytest.raises(LoadError, match=figures) as caught, open_engine(path, threads=1, **config):
         pass
-    would_help = kind not in ("Q8_0", "Q4_0") and "quantization" not in config
+    would_help = kind not in ("Q8_0", "Q4_0", "IQ2_XXS") and "quantization" not in config
     assert ("--quantization int8" in str(caught.value)) == would_help
 
 

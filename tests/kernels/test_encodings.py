@@ -1,5 +1,8 @@
 """An encoding only stores numbers: every one gives the bits of its own float32 expansion."""
 
+import subprocess
+import sys
+
 import gguf
 import numpy as np
 import pytest
@@ -7,7 +10,13 @@ from support.driving import INSTRUCTION_SETS
 from support.one_operation import assert_close, evaluate, normal
 
 from truetoken.kernels._native import Kernels
-from truetoken.kernels.weights import BLOCK_ENCODINGS, Weight, pack_matrix, read_matrix
+from truetoken.kernels.weights import (
+    BLOCK_ENCODINGS,
+    Weight,
+    pack_matrix,
+    packed_bytes_per_weight,
+    read_matrix,
+)
 
 CHUNKS = [1, 2, 53, 7, 3]  # rows in a step: decoded in registers, in chunks, and in two blocks
 
@@ -66,11 +75,41 @@ def test_blocks_expand_to_the_packages_values(encoding):
         np.testing.assert_array_equal(read_matrix(matrix), expected)
 
 
+# A block's bytes in memory, for the types whose files take fewer bits than a code for each weight.
+UNPACKED_BYTES = {
+    "IQ1_S": 74,
+    "IQ1_M": 106,
+    "IQ2_XXS": 102,
+    "IQ2_XS": 106,
+    "IQ2_S": 106,
+    "IQ3_XXS": 134,
+    "IQ3_S": 138,
+    "TQ1_0": 66,
+}
+
+
 @pytest.mark.parametrize("encoding", BLOCK_ENCODINGS)
-def test_blocks_stay_compact(encoding):
-    weight, _ = random_blocks(encoding, 64, 512)
-    matrix = pack_matrix(Kernels(INSTRUCTION_SETS[0], 1, True), [weight], "float32")
-    assert matrix.num_bytes <= 1.04 * weight.data.nbytes
+@pytest.mark.parametrize("arithmetic", ["float32", "int8"])
+def test_blocks_stay_compact(encoding, arithmetic):
+    weight, expanded = random_blocks(encoding, 64, 512)
+    matrix = pack_matrix(Kernels(INSTRUCTION_SETS[0], 1, True), [weight], arithmetic)
+    size, num_bytes = BLOCK_ENCODINGS[encoding]
+    assert matrix.num_bytes * size / expanded.size <= UNPACKED_BYTES.get(encoding, 1.04 * num_bytes)
+    assert matrix.num_bytes == packed_bytes_per_weight(encoding) * expanded.size
+
+
+def test_the_gguf_package_is_imported_only_for_a_grid_and_a_wrong_grid_is_refused():
+    script = """
+import sys, numpy as np
+from truetoken.kernels.weights import Weight
+Weight("TQ2_0", np.zeros(66, np.uint8)).to_float32()
+assert "gguf" not in sys.modules
+import gguf
+gguf.quants.IQ2_XXS.grid = np.zeros((255, 8))
+Weight("IQ2_XXS", np.zeros(66, np.uint8)).to_float32()
+"""
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert result.stderr.endswith("ValueError: a grid does not fit its type\n")
 
 
 def test_an_fp8_nan_is_not_read_as_a_number():

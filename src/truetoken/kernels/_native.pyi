@@ -14,6 +14,8 @@ RawLogitsResult = tuple[int, float, int, list[_Ranked], list[_Ranked], float, st
 
 def supported_sets() -> list[str]: ...
 def block_types() -> dict[str, tuple[int, int]]: ...
+def lacks_grid(encoding: str, /) -> bool: ...
+def set_grid(encoding: str, ranks: NDArray[np.uint8], /) -> None: ...
 
 # `launcher` is the address of cuLaunchKernel, whose first failure is returned. A row is a function,
 # a grid's three sizes, a block's threads and the address of the arguments.
@@ -44,7 +46,7 @@ GateKind = Enum("GateKind", "none sigmoid silu")
 InputKind = Enum("InputKind", "float int16 int8")
 PanelEncoding = Enum("PanelEncoding", "F32 F16 Bf16 Int16 Int8 Quantized")
 # The first output (the up's follow the gate's), the number of outputs, the inputs with their
-# padding, what it is multiplied with, its encoding, the fields of a QuantLayout, and its bytes.
+# padding, what it is multiplied with, its encoding, its CUDA codec's arguments, and its bytes.
 PackedPanel = tuple[int, int, int, InputKind, PanelEncoding, tuple[int, ...], NDArray[np.uint8]]
 
 def lay_out_head(kind: InputKind, size: int, /) -> tuple[int, ...]: ...  # HeadLayout's fields

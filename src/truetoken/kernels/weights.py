@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -62,8 +63,7 @@ class Weight:
         if self.encoding not in BLOCK_ENCODINGS:
             return self.data.astype(np.float32)
         rows = Weight(self.encoding, self.data.reshape(-1, self.data.shape[-1]))
-        kernels = _native.Kernels(_native.supported_sets()[0], 1, False)
-        return read_matrix(pack_matrix(kernels, [rows], "float32")).reshape(self.shape)
+        return read_matrix(_pack_alone(rows)).reshape(self.shape)
 
 
 class LazyWeight:
@@ -114,7 +114,33 @@ def pack_matrix(
     """Copies [outputs, inputs] parts, of any encodings, into the kernels' own layout."""
     weights = map(as_weight, parts)
     views = [(weight.encoding, np.require(weight.data, requirements="A")) for weight in weights]
+    for encoding, _ in views:
+        _provide_grid(encoding)
     return _native.Matrix(kernels, views, flat_floats(bias), gated, _native.Arithmetic[arithmetic])
+
+
+def _provide_grid(encoding: str) -> None:
+    """Gives an IQ1 to IQ3 type its grid from the `gguf` package, which is slow to import."""
+    if _native.lacks_grid(encoding):
+        import gguf
+
+        kind = getattr(gguf.quants, encoding)
+        kind.init_grid()
+        _, ranks = np.unique(kind.grid.ravel(), return_inverse=True)
+        _native.set_grid(encoding, ranks.astype(np.uint8))
+
+
+def _pack_alone(weight: Weight) -> _native.Matrix:
+    return pack_matrix(_native.Kernels(_native.supported_sets()[0], 1, False), [weight], "float32")
+
+
+@cache
+def packed_bytes_per_weight(encoding: str) -> float:
+    """The memory that one of BLOCK_ENCODINGS takes, which does not depend on the values."""
+    size, num_bytes = BLOCK_ENCODINGS[encoding]
+    # Whole panels on every instruction set, and one superblock.
+    matrix = _pack_alone(Weight(encoding, np.zeros((64, 256 // size * num_bytes), np.uint8)))
+    return matrix.num_bytes / (matrix.outputs * matrix.inputs)
 
 
 def read_matrix(matrix: _native.Matrix) -> Floats:

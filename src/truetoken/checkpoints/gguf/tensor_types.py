@@ -1,5 +1,6 @@
-"""GGUF's tensor types. The kernels keep the common ones compact; the others are widened."""
+"""GGUF's tensor types. The kernels keep nearly all of them compact; the others are widened."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -7,7 +8,12 @@ import numpy as np
 
 from truetoken.checkpoints.tensors import StoredTensor
 from truetoken.errors import UnsupportedModelError
-from truetoken.kernels.weights import BLOCK_ENCODINGS, SCALAR_ENCODINGS, Weight
+from truetoken.kernels.weights import (
+    BLOCK_ENCODINGS,
+    SCALAR_ENCODINGS,
+    Weight,
+    packed_bytes_per_weight,
+)
 
 # By number: the name, and the weights and the bytes in a block. The `gguf` package has the same
 # table, but importing it would slow every start.
@@ -55,6 +61,14 @@ class GgufTensor(StoredTensor):
     @property
     def is_widened(self) -> bool:
         return self.encoding not in SCALAR_ENCODINGS | BLOCK_ENCODINGS
+
+    @property
+    def loaded_bytes(self) -> int:
+        """The memory that the tensor takes in float32 arithmetic, or for scalars the most."""
+        if self.encoding in SCALAR_ENCODINGS:
+            return self.num_bytes
+        each = 4 if self.is_widened else packed_bytes_per_weight(self.encoding)
+        return int(each * math.prod(self.shape))
 
     def view(self) -> Weight:
         if self.encoding in SCALAR_ENCODINGS:
