@@ -43,8 +43,8 @@ struct QuantLayout {
   Codes codes;
   Scales scales;
   bool has_offsets;
-  float
-      zero_point;  // in whole eighths; without offsets of its own, a group's is -zero_point * scale
+  // A multiple of 1/8. Without offsets of its own, a group's is -zero_point * scale.
+  float zero_point;
   int scale_shift = 0;  // 2^scale_shift groups share a scale
 };
 

@@ -19,15 +19,15 @@ struct GroupScales {
 [[gnu::noinline]] const char* read_scales(const QuantLayout& layout, const char* w, int num_groups,
                                           GroupScales* to) {
   const PanelSizes sizes(layout, kPanelWidth);
-  const Floats zero_point = splat(0 - layout.zero_point);
+  const Floats zero_point = splat(0 - layout.zero_point);  // never -0
   Floats supers[2][kPanelVectors];
   TT_UNROLL for (int i = 0; i < 2 * kPanelVectors; i++) {
     const int which = i / kPanelVectors;
     supers[which][i % kPanelVectors] =
         which < sizes.supers ? load_halves(w + 2 * i * kLanes) : Floats{};
   }
-  // number(at, super, which) is a vector of scales or, with `which`, of offsets.
   int g = 0;  // the group that is being read
+  // number(at, super, which) is a vector of scales or, with `which`, of offsets.
   auto read = [&, has_offsets = layout.has_offsets](auto number) TT_LAMBDA {
     for (GroupScales* group = to; g < num_groups; g++, group++) {
       const char* at = w + sizes.start_of(g);

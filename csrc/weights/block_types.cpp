@@ -7,6 +7,10 @@
 namespace tt {
 namespace {
 
+constexpr QuantLayout with_odd_eighths(Codes codes, float zero_point, int scale_shift = 0) {
+  return {codes, Scales::kOddEighths, false, zero_point, scale_shift};
+}
+
 constexpr BlockType kBlockTypes[] = {
     {"Q4_0", 32, 18, {Codes::k4, Scales::kF16, false, 8}, parse_nibbles<false, false>},
     {"Q4_1", 32, 20, {Codes::k4, Scales::kF16, true, 0}, parse_nibbles<true, false>},
@@ -21,31 +25,11 @@ constexpr BlockType kBlockTypes[] = {
     {"TQ1_0", 256, 54, {Codes::k2, Scales::kF16, false, 1, 4}, parse_tq1_0},
     {"TQ2_0", 256, 66, {Codes::k2, Scales::kF16, false, 1, 4}, parse_tq2_0},
     {"IQ1_S", 256, 50, {Codes::k2, Scales::kByte, false, 0.875, 1}, parse_iq1_s, &iq1_grid},
-    {"IQ1_M", 256, 56, {Codes::kIq1Table, Scales::kOddEighths, false, 16}, parse_iq1_m, &iq1_grid},
-    {"IQ2_XXS",
-     256,
-     66,
-     {Codes::kIq2Table, Scales::kOddEighths, false, 64, 1},
-     parse_iq2_xxs,
-     &iq2_xxs_grid},
-    {"IQ2_XS",
-     256,
-     74,
-     {Codes::kIq2Table, Scales::kOddEighths, false, 64},
-     parse_iq2_xs,
-     &iq2_xs_grid},
-    {"IQ2_S",
-     256,
-     82,
-     {Codes::kIq2Table, Scales::kOddEighths, false, 64},
-     parse_iq2_s,
-     &iq2_s_grid},
-    {"IQ3_XXS",
-     256,
-     98,
-     {Codes::kIq3Table, Scales::kOddEighths, false, 128},
-     parse_iq3_xxs,
-     &iq3_xxs_grid},
+    {"IQ1_M", 256, 56, with_odd_eighths(Codes::kIq1Table, 16), parse_iq1_m, &iq1_grid},
+    {"IQ2_XXS", 256, 66, with_odd_eighths(Codes::kIq2Table, 64, 1), parse_iq2_xxs, &iq2_xxs_grid},
+    {"IQ2_XS", 256, 74, with_odd_eighths(Codes::kIq2Table, 64), parse_iq2_xs, &iq2_xs_grid},
+    {"IQ2_S", 256, 82, with_odd_eighths(Codes::kIq2Table, 64), parse_iq2_s, &iq2_s_grid},
+    {"IQ3_XXS", 256, 98, with_odd_eighths(Codes::kIq3Table, 128), parse_iq3_xxs, &iq3_xxs_grid},
     {"IQ3_S", 256, 110, {Codes::k4, Scales::kByte, false, 7.5}, parse_iq3_s, &iq3_s_grid},
     {"IQ4_NL", 32, 18, {Codes::kIq4Table, Scales::kF16, false, 128}, parse_nibbles<false, false>},
     {"IQ4_XS", 256, 136, {Codes::kIq4Table, Scales::kByte, false, 128}, parse_iq4_xs},

@@ -23,8 +23,8 @@ constexpr uint64_t kEachByte = 0x0101010101010101;
 uint64_t point(const Grid& grid, int index) { return read<uint64_t>(&grid.ranks[8 * index]); }
 
 uint64_t two_points(const Grid& grid, int first, int second) {
-  return read<uint32_t>(&grid.ranks[4 * first]) | uint64_t(read<uint32_t>(&grid.ranks[4 * second]))
-                                                      << 32;
+  const uint64_t high = read<uint32_t>(&grid.ranks[4 * second]);
+  return read<uint32_t>(&grid.ranks[4 * first]) | high << 32;
 }
 
 void write_eight(uint64_t codes, int index, Superblock& to) {

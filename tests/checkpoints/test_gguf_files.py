@@ -16,6 +16,8 @@ from truetoken.checkpoints.gguf.header import parse_header, read_header
 from truetoken.checkpoints.gguf.tensor_types import TENSOR_TYPES
 from truetoken.checkpoints.opening import open_checkpoint
 from truetoken.errors import LoadError
+from truetoken.kernels._native import Kernels
+from truetoken.kernels.weights import pack_matrix
 
 EXPANDABLE = sorted(gguf.quants._type_traits)
 
@@ -88,6 +90,15 @@ def test_a_rare_type_is_widened_and_the_log_gives_the_cost(tmp_path, caplog):
     logprobs(write_llama(tmp_path / "a.gguf", None, tensors, width=256))
     assert "2 tensors of type NVFP4" in caplog.text
     assert "0.5 MiB in place of 0.1 MiB" in caplog.text
+
+
+@pytest.mark.parametrize("kind", ["IQ2_XXS", "IQ3_S", "Q4_K", "NVFP4"])
+def test_a_tensors_memory_is_known_before_it_is_read(kind, tmp_path):
+    blocks = random_blocks(Type[kind], (256, 256), np.random.default_rng(0))
+    path = write(tmp_path / "a.gguf", "llama", {}, {"matrix": (blocks, Type[kind])})
+    tensor, kernels = read_header(path).tensors["matrix"], Kernels("portable", 1, False)
+    kernels.packs_weights = False
+    assert tensor.loaded_bytes == pack_matrix(kernels, [tensor.view()], "float32").num_bytes
 
 
 def test_every_way_to_name_the_model(whole, parts, tmp_path):

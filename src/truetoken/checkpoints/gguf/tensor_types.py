@@ -64,7 +64,7 @@ class GgufTensor(StoredTensor):
 
     @property
     def loaded_bytes(self) -> int:
-        """The memory that the tensor takes in float32 arithmetic, or for scalars the most."""
+        """The memory that the tensor takes once loaded. Scalars may be packed into less."""
         if self.encoding in SCALAR_ENCODINGS:
             return self.num_bytes
         each = 4 if self.is_widened else packed_bytes_per_weight(self.encoding)
