@@ -1,3 +1,4 @@
+import os
 import re
 
 import pytest
@@ -7,6 +8,7 @@ WHOLLY_SLOW = re.compile(rb"^pytestmark = .*pytest\.mark\.slow", re.MULTILINE)
 
 
 def pytest_configure(config):
+    os.environ["OLLAMA_MODELS"] = os.devnull  # a developer's own models must not be found
     # The openai SDK marks its completions call with this one word.
     config.addinivalue_line("filterwarnings", "ignore:deprecated$:DeprecationWarning")
 

@@ -108,8 +108,8 @@ class LoadError(TruetokenError):
     """The model or the server cannot start."""
 
 
-class ModelUnavailableError(LoadError):
-    """A name is no path, and the Hub does not give its files."""
+class UnknownModelError(LoadError):
+    """A name is no path, and the Hub does not answer to it."""
 
 
 class UnsupportedModelError(LoadError):

@@ -205,6 +205,14 @@ def test_the_repetition_penalty_can_spare_the_prompt(complete):
     assert complete(**ask, repetition_penalty_scope="output")["text"] == repeated
 
 
+def test_the_repetition_penalty_can_look_only_so_far_back(complete):
+    ask = {"prompt": "one two three four one two three four one two", "max_tokens": 1}
+    assert complete(**ask)["text"] == " three"  # the fourth token from the end
+    for last_n, is_spared in ((0, True), (3, True), (4, False), (99, False), (-1, False)):
+        penalised = complete(**ask, repetition_penalty=50, repeat_last_n=last_n)
+        assert (penalised["text"] == " three") == is_spared
+
+
 def test_seeds_repeat_and_choices_are_ordered_by_prompt(reply):
     def texts(**options):
         return [c["text"] for c in reply(temperature=1.5, max_tokens=4, **options)["choices"]]

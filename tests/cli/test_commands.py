@@ -5,8 +5,10 @@ import io
 import json
 import os
 import pty
+import re
 import select
 import signal
+import subprocess
 import time
 from contextlib import contextmanager
 from math import fsum
@@ -14,6 +16,7 @@ from math import fsum
 import pytest
 from support.commands import run, run_here, started
 from support.guides import ROOT
+from support.serving import COMMAND, start_server
 
 from truetoken import TruetokenError
 from truetoken.cli.chat import Conversation
@@ -118,6 +121,40 @@ def test_chat_keeps_undoes_and_clears_the_history(model, llm):
     replies = [first, reply("a", first, "b"), reply("a", first, "c\nd"), reply("/b")]
     assert "Unknown command: /set x 1" in done.stderr
     assert done.stdout == "".join(printed(text) + "\n" for text in replies)
+
+
+def test_chat_takes_one_prompt_with_any_piped_text(model, llm):
+    def reply(text):
+        return printed(llm.chat(text, temperature=0, max_tokens=12).text) + "\n"
+
+    done = run(model, "chat", "/exit", *GREEDY)
+    assert done.stdout == reply("/exit")
+    assert re.search(r"\(12 tokens, ([\d.]+ tokens/s, )?the first after [\d.]+ s\)", done.stderr)
+    assert run(model, "chat", "Sum up:", *GREEDY, stdin="a\nb\n").stdout == reply("Sum up:\n\na\nb")
+    done = run(model, "chat", "-", "--no-speed", *GREEDY, stdin="\ufeffa\r\nb")
+    assert (done.stdout, "tokens/s" in done.stderr) == (reply("a\nb"), False)
+    assert "the prompt is empty" in run(model, "chat", "-", status=2).stderr
+
+
+def test_chat_with_a_running_server(model):
+    def ask(*arguments, stdin="", status=0):
+        command = [*COMMAND, "chat", *GREEDY, *arguments]
+        done = subprocess.run(command, input=stdin, capture_output=True, encoding="utf-8")
+        assert done.returncode == status, done.stderr
+        return done
+
+    typed, small = "one\ntwo\nthree\n", ("--max-model-len", "64")
+    with start_server(model, *small, "--served-model-name", "mine", "--api-key", "k") as server:
+        there = "--url", server.url.removeprefix("http://"), "--api-key", "k"
+        done = ask(*there, stdin=typed)
+        assert done.stdout == run(model, "chat", *small, *GREEDY, stdin=typed).stdout
+        assert "The oldest turns were left out" in done.stderr
+        assert done.stderr.count("(12 tokens") == 3
+        assert done.stdout.startswith(ask("mine", "one", *there).stdout)
+        assert "Ask for 'mine'" in ask("mien", *there, status=1).stderr
+        assert "--api-key" in ask(*there[:2], "-p", "one", status=1).stderr
+        assert "--dtype is for a model" in ask(*there, "--dtype", "int8", status=2).stderr
+    assert "cannot talk to" in ask(*there, status=1).stderr
 
 
 def printed(text):

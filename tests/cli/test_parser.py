@@ -82,6 +82,10 @@ def test_the_engines_flags_are_the_same_on_each_command(name):
     given = parsed(*name.split(), *flags)
     engine = given["engine"]
     assert (engine.dtype, engine.max_model_len, engine.kv_cache_memory) == ("float32", None, 2**30)
+    if name == "chat":  # whose second argument is the prompt
+        asked = parsed(name, "other", *flags)["flags"]
+        assert (asked.model, asked.prompt) == ("M", "other")
+        return
     assert given["chosen"].model == ("M",) if "chosen" in given else engine.model == "M"
     with pytest.raises(UsageError, match="not both"):
         parsed(*name.split(), "--threads", "1", "other", *flags)
@@ -96,7 +100,7 @@ def test_a_flag_that_commands_share_is_declared_once():
         for setting in settings:
             declarations[setting.name].add(setting.field)
     # Each of these is one or several, a client's or a server's, or the command's own file.
-    apart = {"--model", "--api-key", "--json", "--output", "--column", "FILE"}
+    apart = {"--model", "--api-key", "--json", "--output", "--column", "--prompt", "FILE"}
     apart.add("--temperature")  # sampling's may be 0, and scoring's may not
     assert {name for name, fields in declarations.items() if len(fields) > 1} == apart
 

@@ -19,6 +19,10 @@ def test_clients(server):
     assert "Paris" in names["message"].content[0].text
 
 
+def test_ollama(server):
+    assert "Paris" in run_examples("docs/api/ollama.md", server)["reply"].message.content
+
+
 def test_completions(server):
     names = run_examples("docs/api/completions.md", server)
     first, *later = names["scored"].choices[0].logprobs.token_logprobs

@@ -61,7 +61,7 @@ def read(caplog):
 
     def configs(*arguments):
         given = parsed("serve", *arguments)
-        return given["chosen"].configs(given["engine"], given["service"])
+        return [*zip(*given["chosen"].configs(given["engine"], given["service"]), strict=True)]
 
     caplog.set_level(logging.INFO, "truetoken")
     return configs

@@ -13,7 +13,7 @@ import tokenizers
 from safetensors.numpy import save_file
 from support.serving import start_server
 
-_PACED = (sys.executable, str(Path(__file__).parents[1] / "server" / "faulty_server.py"))
+PACED = (sys.executable, str(Path(__file__).parents[1] / "server" / "faulty_server.py"))
 _WIDTH, _VOCAB = 32, 272
 _TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}assistant:"
 
@@ -60,4 +60,4 @@ def tiny_model(name="tiny", *, chats=True):
 
 def start_tiny_server(*flags, env=None):
     """Each step takes 10 ms, so a long reply lasts a minute and costs almost no CPU."""
-    return start_server(tiny_model(), "--no-speculation", *flags, env=env, command=_PACED)
+    return start_server(tiny_model(), "--no-speculation", *flags, env=env, command=PACED)

@@ -159,6 +159,21 @@ def test_an_encoder_decoder_model_gets_pages_that_suit_it(open_playground, guard
     expect(ui.panel.get_by_role("textbox")).to_have_count(0)
 
 
+def test_choosing_a_model_loads_it_on_demand(open_playground, tmp_path):
+    for name in "ab":
+        (tmp_path / name).symlink_to(tiny_model(name))
+    flags = "--models-dir", tmp_path, "--download-dir", tmp_path / "none"
+    with start_server("--on-demand", *flags) as server:
+        ui = open_playground(server.url)
+        ui.page.get_by_label("Model", exact=True).select_option("b")
+        server.wait_for_log("b is ready")
+        expect(ui.page.locator("#model span")).to_have_text("8,192-token context")
+        assert [model["name"] for model in server.http.get("/api/ps").json()["models"]] == ["b"]
+        ui.mode("Measure")
+        ui.run(text="A text")
+        assert ui.tokens.count() > 3
+
+
 def open_pair(open_playground, server, first, second):
     ui = open_playground(server.url)
     enter_key(ui, KEY)

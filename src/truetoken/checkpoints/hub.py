@@ -15,7 +15,7 @@ from truetoken.checkpoints.files import expand_user, is_file, read_json, recall,
 from truetoken.checkpoints.gguf import choice
 from truetoken.checkpoints.hub_errors import explaining_failure
 from truetoken.checkpoints.layouts import GENERATOR_CLASS, has_whole_weights, weight_files
-from truetoken.errors import LoadError
+from truetoken.errors import LoadError, UnknownModelError
 from truetoken.text.files import OLDER_FILES, TEKKEN_FILE, TOKENIZER_FILES
 
 logger = logging.getLogger(__name__)
@@ -239,7 +239,7 @@ class Snapshot:
     def _latest_commit(self) -> str:
         if _COMMIT.fullmatch(self._revision) and self._sizes is not None:
             return self._revision
-        with explaining_failure(self.name, self._revision):
+        with explaining_failure(self.name, self._revision, UnknownModelError):
             from huggingface_hub import model_info
 
             info = model_info(self.name, revision=self._revision, timeout=_TIMEOUT_SECONDS)

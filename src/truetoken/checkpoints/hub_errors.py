@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
-from truetoken.errors import LoadError, ModelUnavailableError
+from truetoken.errors import LoadError
 
 _is_offline = ContextVar("is_offline", default=False)
 
@@ -20,14 +20,16 @@ def offline() -> Iterator[None]:
 
 
 @contextmanager
-def explaining_failure(name: str, revision: str | None) -> Iterator[None]:
+def explaining_failure(
+    name: str, revision: str | None, kind: type[LoadError] = LoadError
+) -> Iterator[None]:
     """Surrounds every request to the Hub."""
     if _is_offline.get():
         raise LoadError(f"{name} is not fully downloaded; run `truetoken pull {name}`")
     try:
         yield
     except Exception as error:  # the client's transports share no root class
-        raise ModelUnavailableError(_explain(error, name, revision)) from error
+        raise kind(_explain(error, name, revision)) from error
 
 
 def _explain(error: Exception, name: str, revision: str | None) -> str:

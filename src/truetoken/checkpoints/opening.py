@@ -13,7 +13,7 @@ from truetoken.checkpoints.gguf import choice
 from truetoken.checkpoints.hub_names import parse_hub_name
 from truetoken.checkpoints.local_models import local_models
 from truetoken.checkpoints.ollama_store import OllamaModel, find_in_ollama
-from truetoken.errors import LoadError, ModelUnavailableError, did_you_mean, setting
+from truetoken.errors import LoadError, UnknownModelError, did_you_mean, setting
 
 
 def open_checkpoint(
@@ -29,7 +29,7 @@ def open_checkpoint(
     """
     try:
         found = _open(model, revision, download_dir, default_config)
-    except ModelUnavailableError as error:
+    except UnknownModelError as error:
         names = [local.name for local in local_models(download_dir)]
         raise LoadError(error.marked + did_you_mean(model, names)) from error.__cause__
     if isinstance(found, PeftAdapter):
@@ -126,7 +126,7 @@ def locate(
     if revision is None and not is_cached and (stored := find_in_ollama(model)):
         return stored, None
     if not (found and snapshot):
-        raise ModelUnavailableError(f"{model!r} is neither a folder nor a Hugging Face model name")
+        raise UnknownModelError(f"{model!r} is neither a folder nor a Hugging Face model name")
     return snapshot, found.tag
 
 

@@ -56,6 +56,7 @@ class GenerationOptions(_PromptOptions, total=False):
     repetition_penalty: float | None
     presence_penalty: float | None
     frequency_penalty: float | None
+    repeat_last_n: int | None
     logit_bias: Mapping[int, float] | None
     allowed_token_ids: Sequence[int] | None
     bad_words: Sequence[str] | None

@@ -14,6 +14,7 @@ from truetoken.config import ModelConfigs
 from truetoken.errors import LoadError
 from truetoken.on_demand.preview import Stamps, preview, stamps_of
 from truetoken.service import Listing
+from truetoken.service.models import find_name
 
 logger = logging.getLogger(__name__)
 
@@ -57,6 +58,13 @@ class Directory:
         self._describing = threading.Lock()
         self.offers: dict[str, Offer] = {}  # by each of their names, as of the last scan
         self._scan()
+
+    def find(self, name: str, *, afresh: bool = False) -> Offer | None:
+        """Without `afresh`, it goes by the last scan, and does not read the disk."""
+        if afresh:
+            self.scan()
+        offers = self.offers
+        return offers.get(find_name(name, offers) or "")
 
     def scan(self) -> None:
         try:

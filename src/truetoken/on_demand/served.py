@@ -34,7 +34,6 @@ from truetoken.service.listing import Task
 from truetoken.service.models import (
     NO_DOWNLOADS,
     Resident,
-    find_name,
     first_able,
     no_progress,
     not_served,
@@ -58,7 +57,6 @@ class OnDemandModels(ServedModels):
         serving: Serving,
     ) -> None:
         """`shared` holds for the models that the operator has not named. Raises LoadError."""
-        super().__init__(())
         self._limits, self._serving = shared.service.limits, serving
         self._downloads = Downloads(shared.engine) if config.allow_downloads else None
         loader = self._loader = BudgetedLoader(shared.engine, config.memory_budget)
@@ -70,6 +68,7 @@ class OnDemandModels(ServedModels):
         self._holders: dict[str, list[BudgetedModel]] = {}
         self._downloaded_as: dict[str, str] = {}  # the listed name, by the one that was asked for
         self._is_closed = False
+        super().__init__(())
         for offer in self._directory.offers.values():
             if offer.is_named:  # the operator's own mistakes must fail at start-up
                 _download_if_missing(offer)
@@ -177,11 +176,10 @@ class OnDemandModels(ServedModels):
 
     async def _find(self, name: str) -> Offer | None:
         name = self._downloaded_as.get(hub_name(name) or "", name)
-        if find_name(name, self._directory.offers) is None:
-            await asyncio.to_thread(self._directory.scan)
-        offers = self._directory.offers
-        found = find_name(name, offers)
-        return None if found is None else offers[found]
+        offer = self._directory.find(name)
+        if offer and any(service.model_names[0] == offer.name for service in self):
+            return offer
+        return await asyncio.to_thread(self._directory.find, name, afresh=True)
 
     async def _load(self, offer: Offer, make_room: MakeRoom) -> Loaded:
         loop, started, holder = asyncio.get_running_loop(), time.monotonic(), []

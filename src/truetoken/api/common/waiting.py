@@ -14,7 +14,7 @@ from truetoken.api.common.replies import cancel_on_disconnect
 from truetoken.service import Service
 
 Resolving = Coroutine[Any, Any, Service]
-Answer = Callable[[Service], Awaitable[Response]]
+_Answering = Callable[[Service], Awaitable[Response]]
 
 
 class StreamFormat(NamedTuple):
@@ -26,7 +26,7 @@ class StreamFormat(NamedTuple):
 
 
 async def answer_once_loaded(
-    resolving: Resolving, answer: Answer, stream: StreamFormat | None
+    resolving: Resolving, answer: _Answering, stream: StreamFormat | None
 ) -> Response:
     """Answers with the model. A stream begins without it if that takes long."""
     if stream is None:
@@ -45,7 +45,9 @@ async def answer_once_loaded(
 class _EarlyStream(StreamingResponse):
     """Sends signs of life, and then the body of the answer's own stream."""
 
-    def __init__(self, loading: asyncio.Task[Service], answer: Answer, form: StreamFormat) -> None:
+    def __init__(
+        self, loading: asyncio.Task[Service], answer: _Answering, form: StreamFormat
+    ) -> None:
         super().__init__((), headers=streams.STREAM_HEADERS, media_type=form.media_type)
         self._loading, self._answer, self._form = loading, answer, form
 

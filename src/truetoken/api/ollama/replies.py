@@ -11,8 +11,8 @@ from truetoken.api.common.replies import json_response, render_reply, warnings_o
 from truetoken.api.common.streams import EventStream, PendingCall
 from truetoken.api.common.waiting import StreamFormat, answer_once_loaded
 from truetoken.api.ollama.request import (
-    DEFAULTS,
-    FIELD_NAMES,
+    OLLAMA_DEFAULTS,
+    OLLAMA_FIELDS,
     OllamaChatRequest,
     OllamaGenerateRequest,
     ReplyBody,
@@ -27,7 +27,7 @@ _DROPPED = "The {} oldest messages were left out, to fit the context."
 @contextmanager
 def in_ollamas_terms() -> Iterator[None]:
     try:
-        with field_names(FIELD_NAMES):
+        with field_names(OLLAMA_FIELDS):
             yield
     except OverloadedError as error:
         raise HTTPException(503, str(error), {"Retry-After": "1"}) from None
@@ -72,7 +72,7 @@ class _Reply:
     async def start(self) -> Call:
         service, body = self._service, self._body
         call = await service.start(
-            [await body.source(service)], body.call_options(service), DEFAULTS
+            [await body.source(service)], body.call_options(service), OLLAMA_DEFAULTS
         )
         (prompt,) = call.prepared.prompts
         if body.truncate and prompt.dropped_messages:

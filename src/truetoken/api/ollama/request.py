@@ -15,12 +15,12 @@ from truetoken.ollama_options import ENGINE_OPTIONS, OWN_NAMES, own_settings
 from truetoken.service import Chat, Options, PromptInput, Service, Structured
 from truetoken.settings import parse_duration
 
-DEFAULTS = Options(temperature=0.8, top_k=40, top_p=0.9)
+OLLAMA_DEFAULTS = Options(temperature=0.8, top_k=40, top_p=0.9)
 _OPTIONS = (
     *("temperature", "top_k", "top_p", "min_p", "typical_p", "seed", "stop", "max_tokens"),
     *("repetition_penalty", "repeat_last_n", "presence_penalty", "frequency_penalty"),
 )
-FIELD_NAMES = {own: f"options.{own}" for own in _OPTIONS} | {
+OLLAMA_FIELDS = {own: f"options.{own}" for own in _OPTIONS} | {
     **{own: f"options.{theirs}" for theirs, own in OWN_NAMES.items()},
     "structured": "format",
     "logprobs": "top_logprobs",

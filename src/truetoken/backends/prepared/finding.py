@@ -11,7 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from truetoken import __version__
-from truetoken.backends.prepared.weight_file import FORMAT_VERSION, MappedWeights, WeightWriter
+from truetoken.backends.prepared.weight_file import WEIGHT_FILE_VERSION, MappedWeights, WeightWriter
 from truetoken.checkpoints.checkpoint import Checkpoint
 from truetoken.checkpoints.derived import derived_folder, deriving
 from truetoken.checkpoints.files import content_digest, reading, short_digest
@@ -79,7 +79,7 @@ class PreparedWeights:
             return list(self._folder.glob(f"{self._settings}.*.*"))
 
     def _sources(self) -> str:
-        return short_digest(FORMAT_VERSION, __version__, _build(), self._checkpoint.identity)
+        return short_digest(WEIGHT_FILE_VERSION, __version__, _build(), self._checkpoint.identity)
 
 
 @functools.cache

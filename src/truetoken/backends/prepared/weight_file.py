@@ -19,7 +19,7 @@ from truetoken.errors import LoadError
 from truetoken.kernels import _native
 from truetoken.kernels.program import Floats, Matrix
 
-FORMAT_VERSION = 1
+WEIGHT_FILE_VERSION = 1
 _LENGTH_BYTES = 8
 
 

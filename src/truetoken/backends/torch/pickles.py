@@ -16,6 +16,8 @@ def convert_pickles(checkpoint: FolderCheckpoint) -> None:
         for stale in {*draft.parent.glob("*.safetensors")} - {*targets.values()}:
             stale.unlink()
         for pickle, target in targets.items():
+            if target.exists():
+                continue
             with guarded_load(f"cannot convert {pickle}, of which only tensors are read"):
                 state = torch.load(pickle, map_location="cpu", weights_only=True)
                 if not (isinstance(state, dict) and all(map(torch.is_tensor, state.values()))):

@@ -1,7 +1,6 @@
 """A model in a GGUF file, or in several parts of one."""
 
 import logging
-import math
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
@@ -86,7 +85,7 @@ class GgufCheckpoint:
                 "they take %s MiB in place of %s MiB, and a token takes that much longer to read",
                 len(widened),
                 ", ".join(sorted({tensor.encoding for tensor in widened})),
-                f"{sum(map(_loaded_bytes, widened)) / 2**20:,.1f}",
+                f"{sum(tensor.loaded_bytes for tensor in widened) / 2**20:,.1f}",
                 f"{sum(tensor.num_bytes for tensor in widened) / 2**20:,.1f}",
             )
         return self._tensors
@@ -97,7 +96,7 @@ class GgufCheckpoint:
 
     @cached_property
     def weight_bytes(self) -> int:
-        return sum(map(_loaded_bytes, self._stored.values()))
+        return sum(tensor.loaded_bytes for tensor in self._stored.values())
 
     @cached_property
     def identity(self) -> str:
@@ -121,10 +120,6 @@ class GgufCheckpoint:
             f"{self.name} is a GGUF file, which only the native backend runs; "
             "for torch, use the checkpoint that it was made from"
         )
-
-
-def _loaded_bytes(tensor: GgufTensor) -> int:
-    return 4 * math.prod(tensor.shape) if tensor.is_widened else tensor.num_bytes
 
 
 def _join(headers: Sequence[Header]) -> dict[str, GgufTensor]:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
 from truetoken.cli.chat.conversation import Conversation, Partner, in_command_terms
-from truetoken.cli.chat.terminal import converse, read_message
+from truetoken.cli.chat.terminal import ask_for_message, converse
 from truetoken.cli.flags import Only, changed_flag
 from truetoken.config import DEFAULT_MODEL, MODEL_FLAGS, MODEL_HELP, EngineConfig, ServiceConfig
 from truetoken.errors import UsageError
@@ -66,7 +66,7 @@ def chat(
         if sys.stdin.isatty():
             return converse(conversation, partner.name)
         with suppress(EOFError), in_command_terms():
-            while conversation.take(read_message("", "")):
+            while conversation.take(ask_for_message("", "")):
                 pass
     return None
 

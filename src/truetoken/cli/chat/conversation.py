@@ -16,7 +16,7 @@ Put a message of several lines between two lines of three double quotes."""
 COMMAND = re.compile(r"/[\w?-]+(?: .*)?")  # one line; a path such as /usr/bin is none
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a model's text must not steer a terminal
 
-Messages = list[dict[str, str]]
+History = list[dict[str, str]]
 
 
 class Piece(NamedTuple):
@@ -33,10 +33,10 @@ class Partner(Protocol):
 
     name: str
 
-    def check(self, messages: Messages) -> None:
+    def check(self, messages: History) -> None:
         """Raises the error that these messages would meet, if that can be known without a reply."""
 
-    def reply(self, messages: Messages) -> Generator[Piece, None, None]:
+    def reply(self, messages: History) -> Generator[Piece, None, None]:
         """Leaves the oldest turns out if they do not fit."""
 
     def close(self) -> None: ...
@@ -57,7 +57,7 @@ class Conversation:
     def __init__(self, partner: Partner, system: str | None, *, shows_speed: bool) -> None:
         self._partner, self._shows_speed = partner, shows_speed
         self._system = [] if system is None else [{"role": "system", "content": system}]
-        self._turns: Messages = []  # a user's, then the reply to it
+        self._turns: History = []  # a user's, then the reply to it
 
     def check(self) -> None:
         """A model with no template, or a bad option, fails before anybody has typed."""

@@ -5,7 +5,7 @@ from collections.abc import Generator
 from contextlib import closing
 from typing import Any
 
-from truetoken.cli.chat.conversation import LEFT_OUT, Messages, Piece, cut_short, room_for_reply
+from truetoken.cli.chat.conversation import LEFT_OUT, History, Piece, cut_short, room_for_reply
 from truetoken.cli.local import open_llm
 from truetoken.config import EngineConfig, ServiceConfig
 from truetoken.errors import TruetokenWarning
@@ -18,11 +18,11 @@ class LocalPartner:
         self.name, self._llm, self._options = engine.model, open_llm(engine, config), options
         self._num_left_out = 0  # of the turns' tokens, in the last prompt
 
-    def check(self, messages: Messages) -> None:
+    def check(self, messages: History) -> None:
         with warnings.catch_warnings(action="ignore"):
             self._llm.stream(messages, **self._options).close()
 
-    def reply(self, messages: Messages) -> Generator[Piece, None, None]:
+    def reply(self, messages: History) -> Generator[Piece, None, None]:
         llm = self._llm
         # The reply gets its room, but never at the cost of the last message.
         room = room_for_reply(self._options["max_tokens"], llm.max_model_len)

@@ -9,7 +9,7 @@ from urllib.parse import quote
 import httpx
 
 from truetoken import sse
-from truetoken.cli.chat.conversation import LEFT_OUT, Messages, Piece, cut_short, room_for_reply
+from truetoken.cli.chat.conversation import LEFT_OUT, History, Piece, cut_short, room_for_reply
 from truetoken.errors import InvalidRequestError, TruetokenError
 
 _TIMEOUT = httpx.Timeout(600, connect=10)
@@ -24,7 +24,8 @@ class ServerPartner:
         url = url if "://" in url else f"http://{url}"
         self._url = url.rstrip("/").removesuffix("/v1") + "/v1"
         self.name = model or f"the model at {url}"
-        self._body = {k: v for k, v in (options | {"model": model}).items() if v is not None}
+        given = options | {"model": model}
+        self._body: dict[str, Any] = {k: v for k, v in given.items() if v is not None}
         self._context_len: int | None = None
         self._num_dropped = 0
         with self._explaining():
@@ -33,11 +34,11 @@ class ServerPartner:
                 base_url=self._url, headers=headers, timeout=_TIMEOUT, trust_env=False
             )
 
-    def check(self, messages: Messages) -> None:
+    def check(self, messages: History) -> None:
         with self._explaining():
             self._describe(self._body.get("model"))
 
-    def reply(self, messages: Messages) -> Generator[Piece, None, None]:
+    def reply(self, messages: History) -> Generator[Piece, None, None]:
         usage = {"include_usage": True, "continuous_usage_stats": True}
         body = self._body | {"messages": messages, "stream": True, "stream_options": usage}
         # A first turn has no older one to give way, and must not lose its own start.

@@ -20,7 +20,7 @@ def converse(conversation: Conversation, model: str) -> None:
     tell(f"Chatting with {model}.\n{HELP}")
     while True:
         try:
-            message = read_message("\n>>> ", "... ")
+            message = ask_for_message("\n>>> ", "... ")
         except EOFError:
             print()
             return
@@ -37,7 +37,7 @@ def converse(conversation: Conversation, model: str) -> None:
             tell(f"error: {error}")
 
 
-def read_message(prompt: str, further_prompt: str) -> str:
+def ask_for_message(prompt: str, further_prompt: str) -> str:
     line = input(prompt).removesuffix("\r")
     if line.strip() != _BLOCK:
         # Where a terminal does not mark a paste, its other lines are already waiting.
