@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from truetoken.models.families import FAMILIES
+from truetoken.models.families import ENCODERS, FAMILIES
 
 PACKAGE = Path(__file__).parents[1] / "src" / "truetoken"
 
@@ -65,7 +65,10 @@ def defined_names(statements):
 
 
 def is_family(name, homes):
-    return name in FAMILIES and [home.rpartition(".")[0] for home in homes] == FAMILY_PACKAGES
+    return (
+        name in FAMILIES | ENCODERS
+        and [home.rpartition(".")[0] for home in homes] == FAMILY_PACKAGES
+    )
 
 
 def test_no_two_modules_import_each_other(modules):

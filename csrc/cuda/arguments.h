@@ -179,7 +179,8 @@ struct AttendArgs {
   const TokenTile* tiles;
   CachedHeads cache;
   Keys keys;
-  int group;  // query heads for each key head
+  int radius;  // of a window on both sides, or 0 for none
+  int group;   // query heads for each key head
   float scale;
   const float* relative_bias;  // [heads][2 * reach + 1], or null
   int reach;

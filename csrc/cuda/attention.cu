@@ -62,6 +62,7 @@ TT_INLINE Range keys_seen(const AttendArgs& a, const SpanInfo& span, int positio
   const int end = a.keys == Keys::kCausal ? position + 1
                   : a.keys == Keys::kAll  ? span.start + span.num_tokens
                                           : span.source_len;
+  if (a.radius) return {most(0, position - a.radius), least(end, position + a.radius + 1)};
   return {a.cache.window ? most(0, end - a.cache.window) : 0, end};
 }
 

@@ -244,8 +244,10 @@ void attend_tile(const AttentionJob& job, const AttentionTask& task, SegmentBloc
                  float* states) {
   SeenKeys seen = {};
   for (int r = 0, token = query / job.group, in_group = query % job.group; r < rows; r++) {
-    const int end = job.causal ? task.position + token + 1 : task.num_keys;
-    seen.first[r] = job.window ? most(0, end - job.window - origin) : 0;
+    const int position = task.position + token;
+    int end = job.causal ? position + 1 : task.num_keys, first = job.window ? end - job.window : 0;
+    if (job.radius) first = position - job.radius, end = least(end, position + job.radius + 1);
+    seen.first[r] = most(0, first - origin);
     seen.end[r] = least(kSegment, end - origin);
     if (++in_group == job.group) token++, in_group = 0;
   }

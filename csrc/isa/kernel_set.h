@@ -18,6 +18,7 @@ struct AttentionJob {
   float scale;
   bool causal;
   int window;                  // 0 is off
+  int radius;                  // of a window on both sides; 0 is off
   const float* relative_bias;  // [heads][2 * reach + 1], or null
   int reach;
   const float* sinks;  // [heads], or null

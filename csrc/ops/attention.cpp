@@ -47,10 +47,14 @@ void Attention::run(Kernels& kernels, const AttentionJob& job, Keys keys, const 
       const int length = span.token_ids.size();
       for (int first = 0; first < length; first += tokens_per_task) {
         const int count = std::min(tokens_per_task, length - first), position = span.start + first;
-        const int num_keys = keys == Keys::kCausal ? position + count
-                             : keys == Keys::kAll  ? span.start + length
-                                                   : span.source_len;
-        const int first_key = job.window ? std::max(0, position + 1 - job.window) : 0;
+        int num_keys = keys == Keys::kCausal ? position + count
+                       : keys == Keys::kAll  ? span.start + length
+                                             : span.source_len;
+        int first_key = job.window ? std::max(0, position + 1 - job.window) : 0;
+        if (job.radius) {
+          first_key = std::max(0, position - job.radius);
+          num_keys = std::min(num_keys, position + count + job.radius);
+        }
         const Ids& blocks = keys == Keys::kSource    ? span.source_blocks
                             : layer.store == kBlocks ? span.blocks
                                                      : span.window_blocks;
@@ -114,7 +118,7 @@ void store_kv(Stage& stage, const KvLayer& layer, Columns keys, Columns values) 
 }
 
 void attend(Stage& stage, BufferPtr out, Columns queries, const KvLayer& layer, float scale,
-            Keys keys, Values relative_bias, Values sinks) {
+            Keys keys, int radius, Values relative_bias, Values sinks) {
   const int num_heads = queries.width / layer.layout.size;
   const size_t per_head = relative_bias.size() / num_heads;
   stage.add({out, queries}, [=, &stage, &attention = stage.shared<Attention>()](const Rows& rows) {
@@ -129,6 +133,7 @@ void attend(Stage& stage, BufferPtr out, Columns queries, const KvLayer& layer, 
                               .scale = scale,
                               .causal = keys == Keys::kCausal,
                               .window = layer.window,
+                              .radius = radius,
                               .relative_bias = relative_bias.or_null(),
                               .reach = int(per_head / 2),
                               .sinks = sinks.or_null()};

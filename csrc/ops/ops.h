@@ -20,7 +20,7 @@ void hidden_states(Stage& stage, BufferPtr x, int layer);
 // attention.cpp
 void store_kv(Stage& stage, const KvLayer& layer, Columns keys, Columns values);
 void attend(Stage& stage, BufferPtr out, Columns queries, const KvLayer& layer, float scale,
-            Keys keys, Values relative_bias, Values sinks);
+            Keys keys, int radius, Values relative_bias, Values sinks);
 
 // recurrent.cpp
 void convolve(Stage& stage, Columns out, Columns x, Values weight, Values bias,

@@ -62,6 +62,14 @@ class PoolingCard:
 
 
 @dataclass(frozen=True, kw_only=True)
+class ScoreHeadCard(PoolingCard):
+    """What the front ends know of a decoder that classifies by its last token's state."""
+
+    padding_id: int | None = None  # the head reads the last token that is not this one
+    joins_pairs: bool = False  # a pair is tokenised as one text
+
+
+@dataclass(frozen=True, kw_only=True)
 class ModelFiles:
     """What a list of models says of a model's files."""
 

@@ -12,6 +12,8 @@ from truetoken.checkpoints.opening import open_checkpoint
 
 pytestmark = pytest.mark.slow
 
+ENCODERS = {"bert", "gemma-embedding", "modern-bert", "nomic-bert"}  # in tests/pooling/
+
 ORIGINAL = {"rope_theta": 100.0, "original_max_position_embeddings": 64}
 YARN = {"rope_type": "yarn", "factor": 4.0, "beta_fast": 8.0, "truncate": False, **ORIGINAL}
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -126,7 +128,7 @@ def test_the_numbers_of_the_original(converted, case):
 
 def test_every_architecture_has_a_case(converted):
     names = {read_header(path).metadata["general.architecture"] for path in converted.values()}
-    assert set(map(bytes.decode, names)) == ARCHITECTURES.keys()
+    assert set(map(bytes.decode, names)) == ARCHITECTURES.keys() - ENCODERS
 
 
 def test_the_tokenizer_and_the_template_of_the_original(converted):

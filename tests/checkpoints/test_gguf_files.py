@@ -238,7 +238,6 @@ def test_a_header_that_lies(whole, tmp_path, after, skip, code, value, words):
         ({"llama.novel": [0, 1]}, "does not support llama.novel = a list of 2"),
         ({"llama.expert_weights_norm": False}, "does not support llama.expert_weights_norm"),
         ({"llama.novel": 3, "llama.vision.block_count": 1}, "novel = 3; .* one of Ollama's"),
-        ({"llama.pooling_type": 3}, r"is an embedding model \(llama.pooling_type = 3\)"),
         ({"llama.pooling_type": 4}, "is a reranker or classifier"),
         ({"tokenizer.ggml.normalizer.lowercase": True}, "not apply .*lowercase .* --tokenizer"),
         ({"general.type": "adapter"}, "is a LoRA adapter"),
@@ -272,10 +271,6 @@ def test_tensors_that_cannot_be_served(tmp_path, tensors, words):
 def test_an_unknown_architecture(tmp_path):
     path = write(tmp_path / "a.gguf", "novel", *llama_parts())
     assert_fails(path, "the architecture 'novel', and truetoken reads GGUF files of .*llama")
-
-
-def test_an_encoder_is_named_by_its_job(tmp_path):
-    assert_fails(write(tmp_path / "a.gguf", "bert", {"bert.pooling_type": 1}, {}), "an embedding")
 
 
 def test_a_key_that_changes_nothing_is_accepted(whole, tmp_path):

@@ -17,7 +17,7 @@ READ = (
     *("command-r", "deepseek-coder", "gemma-4", "gpt-2", "llama-bpe", "llama-spm", "mpt"),
     *("phi-3", "qwen2", "qwen35", "refact", "starcoder"),
 )
-REFUSED = ("bert-bge", "deepseek-llm", "falcon")
+REFUSED = ("deepseek-llm", "falcon")
 
 
 def path_of(name, ending=""):
@@ -46,7 +46,7 @@ def cases(name):
 
 def test_every_vocabulary_with_test_texts_is_listed():
     found = path_of("").parent.glob("ggml-vocab-*.inp")
-    assert set(found) == {path_of(name, ".inp") for name in READ + REFUSED}
+    assert set(found) == {path_of(name, ".inp") for name in (*READ, *REFUSED, "bert-bge")}
 
 
 @pytest.mark.parametrize("name", READ)
@@ -57,6 +57,18 @@ def test_the_ids_of_its_test_texts(name):
     for text, ids in cases(name):
         assert tokenizer.encode(text, add_special_tokens=False) == ids, text
         assert tokenizer.decode(ids) == text
+
+
+def test_wordpiece_which_cannot_give_its_texts_back():
+    tokenizer = opened("bert-bge").read_tokenizer()
+    for text, ids in cases("bert-bge"):
+        assert tokenizer.encode(text) == [101, *ids, 102], text
+
+
+def test_sentencepiece_stored_as_wordpiece_is_refused():
+    tokens = [*header_of("bert-bge").metadata["tokenizer.ggml.tokens"][:-1], "▁▁the".encode()]
+    with pytest.raises(LoadError, match=r"SentencePiece vocabulary .* --tokenizer"):
+        opened("bert-bge", tokens=tokens).read_tokenizer()
 
 
 @pytest.mark.parametrize("name", REFUSED)

@@ -124,7 +124,7 @@ def test_options_take_effect_or_draw_warnings(parrot):
         ("chat", {"options": {"num_predict": "many"}}, 400, "options.num_predict"),
         ("chat", {"keep_alive": "5 minutes"}, 400, "keep_alive"),
         ("chat", {"format": "yaml"}, 400, "format"),
-        ("chat", {"format": {"$ref": "#/nowhere"}, "stream": False}, 400, "format"),
+        ("chat", {"format": {"enum": []}, "stream": False}, 400, "format"),
         ("chat", {"top_logprobs": 2}, 400, "needs logprobs"),
         ("chat", {"shift": True}, 400, "shift is not supported"),
         ("chat", {"messages": [{"role": "user", "images": ["AA=="]}]}, 400, "only text"),

@@ -238,6 +238,15 @@ def test_attention_both_ways_with_many_heads(arithmetic):
 
 
 @pytest.mark.parametrize("arithmetic", ["float32", "int8"])
+@pytest.mark.parametrize("radius", [3, 270])
+def test_attention_within_a_radius(radius, arithmetic):
+    record, x = attention(6, 2, 1, keys="all", radius=radius), normal(530, 4 * 6)
+    cpu, other = (Model(d, record, [x], 12, arithmetic) for d in (CpuDevice(HOST), gpu()))
+    for start in (0, 250, 505):  # the last, of few rows, is split by segment
+        assert_same_bits(other.run(other.span(start, 530)), cpu.run(cpu.span(start, 530)))
+
+
+@pytest.mark.parametrize("arithmetic", ["float32", "int8"])
 def test_a_block_that_held_nans_is_as_good_as_new(arithmetic):
     x = normal(19, 3 * 5)
     x[3:] = math.nan

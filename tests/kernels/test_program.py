@@ -139,6 +139,26 @@ def test_rotated_attention_over_several_segments(size, window, reach, arithmetic
     assert_close(got, expected, tolerance)
 
 
+@pytest.mark.parametrize(("arithmetic", "tolerance"), [("float32", 2e-5), ("bfloat16", 0.01)])
+@pytest.mark.parametrize("radius", [1, 64, 300])
+def test_attention_within_a_radius(radius, arithmetic, tolerance):
+    length, heads, size = 530, 3, 8
+    x = STORED_AS["bf16"](normal(length, (heads + 2) * size)).to_float32()
+
+    def record(program, rows, out):
+        queries, keys, values = split_columns(rows, heads * size, size, size)
+        program.decoder.store_kv(layer := program.kv_layer(1, size), keys, values)
+        program.decoder.attend(out, queries, layer, scale=0.3, keys="all", radius=radius)
+
+    got = evaluate(x, heads * size, record, [length], arithmetic=arithmetic)
+
+    parts = x.astype(np.float64).reshape(length, -1, size).transpose(1, 0, 2)
+    scores = parts[:heads] @ parts[-2].T * 0.3
+    scores[:, np.abs(np.arange(length) - np.arange(length)[:, None]) > radius] = -np.inf
+    expected = (np.exp(log_softmax(scores)) @ parts[-1]).transpose(1, 0, 2).reshape(length, -1)
+    assert_close(got, expected, tolerance)
+
+
 def attention_of_one_head(program, rows, out):
     queries, keys, values = split_columns(rows, *[out.width] * 3)
     program.decoder.store_kv(layer := program.kv_layer(1, out.width), keys, values)

@@ -53,7 +53,6 @@ def test_missing_keys_take_transformers_defaults(model_type):
         ("llama", {"rope_parameters": {"rope_type": "axial"}}, "rope_parameters.rope_type"),
         ("qwen2", {"rope_parameters": {"full_attention": {}}}, "rope_parameters"),
         ("qwen3", {"num_hidden_layers": 1, "layer_types": ["linear_attention"]}, "layer_types"),
-        ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ("gemma3_text", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
         ("gemma3_text", {"rope_scaling": {"type": "linear", "factor": 2}}, "rope_scaling.type"),
         ("gemma3", {"text_config": {"hidden_activation": "tanh"}}, "text_config.hidden_activation"),

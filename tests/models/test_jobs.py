@@ -43,7 +43,6 @@ def assert_refused(folder, words):
 @pytest.mark.parametrize(
     ("source", "name", "words"),
     [
-        (tiny_model, "LlamaForSequenceClassification", "scores or classifies whole texts"),
         (tiny_model, "Qwen2ForProcessRewardModel", "gives rewards"),
         (tiny_model, "LlamaForTokenClassification", "labels each token"),
         (tiny_encoder, "BertForTokenClassification", "labels each token"),
@@ -58,8 +57,8 @@ def test_a_class_with_another_head(tmp_path, source, name, words):
 @pytest.mark.parametrize(
     "config",
     [
-        {"model_type": "modernbert", "architectures": ["ModernBertForMaskedLM"]},
-        {"model_type": "nomic_bert", "architectures": ["NomicBertModel"]},
+        {"model_type": "deberta-v2", "architectures": ["DebertaV2ForMaskedLM"]},
+        {"model_type": "jina_bert", "architectures": ["JinaBertModel"]},
         {"model_type": "electra", "architectures": None},
     ],
 )
@@ -75,10 +74,17 @@ def test_an_embedder_never_falls_back_to_generating(tmp_path):
         LLM(folder, backend="torch")
 
 
-def test_a_reranker_that_reads_a_decoders_logits(tmp_path):
+@pytest.mark.parametrize("model_type", ["gemma2", "t5"])
+def test_a_score_head_on_another_family(tmp_path, model_type):
+    names = ["OtherForSequenceClassification"]
+    folder = changed(tiny_model(), tmp_path, model_type=model_type, architectures=names)
+    assert_refused(folder, f"scores or classifies whole texts; .* model_type '{model_type}'")
+
+
+def test_a_reranker_with_more_after_its_logits(tmp_path):
     folder = changed(tiny_model(), tmp_path)
-    write_modules(folder, ("LogitScore", {}))
-    assert_refused(folder, "is a reranker .* Transformer, LogitScore")
+    write_modules(folder, ("LogitScore", {}), ("Dense", {}))
+    assert_refused(folder, "is a reranker .* Transformer, LogitScore, Dense")
 
 
 def test_a_first_module_of_another_kind(tmp_path):

@@ -2,7 +2,8 @@
 
 The converter needs the `gguf` package of its own tree, which is why it gets a process of its own.
 It knows a tokenizer by its files and by a hash of its output, and a random model's is unknown to
-it. So it is told that each has GPT-2's kind. All that it does to settings and tensors is its own.
+it. So it is told that each has GPT-2's kind, unless the folder has a published tokenizer. All that
+it does to settings and tensors is its own.
 """
 
 import json
@@ -15,11 +16,12 @@ from support import published
 FILE = "model.gguf"
 
 
-def convert(folders):
-    """Writes FILE in float32 into each folder, whose tokenizer it fills out first."""
+def convert(folders, with_published_tokenizers=()):
+    """Writes FILE in float32 into each folder. Those of the first kind get a fuller tokenizer."""
     for folder in folders:
         _fill_vocabulary(folder)
-    command = [sys.executable, "-m", __name__, *map(str, folders)]
+    lists = [list(map(str, group)) for group in (folders, with_published_tokenizers)]
+    command = [sys.executable, "-m", __name__, json.dumps(lists)]
     done = subprocess.run(command, capture_output=True, cwd=Path(__file__).parents[1])
     assert done.returncode == 0, done.stderr.decode()[-1500:]
 
@@ -49,22 +51,33 @@ def _published_config(folder, *options, **more):
     return config
 
 
-def _convert_here(folders):
+def _convert_here(folders, with_published_tokenizers):
     tree = published.llama_cpp()
     sys.path[:0] = [str(tree), str(tree / "gguf-py")]
     import conversion
     import convert_hf_to_gguf
 
-    conversion.TextModel.get_vocab_base_pre = lambda model, tokenizer: "gpt-2"
+    def run(folder, *options):
+        sys.argv[1:] = [folder, "--outtype", "f32", "--outfile", f"{folder}/{FILE}", *options]
+        sys.argv.append("--sentence-transformers-dense-modules")
+        convert_hf_to_gguf.main()
+
+    def name_or_gpt2(model, tokenizer, name=conversion.TextModel.get_vocab_base_pre):
+        try:
+            return name(model, tokenizer)
+        except NotImplementedError:
+            return "gpt-2"
+
+    conversion.TextModel.get_vocab_base_pre = name_or_gpt2
+    for folder in with_published_tokenizers:
+        run(folder)
     conversion.ModelBase.load_hparams = staticmethod(_published_config)
-    for folder in map(Path, folders):
-        settings = _published_config(folder)
+    for folder in folders:
+        settings = _published_config(Path(folder))
         family = conversion.get_model_class(settings["architectures"][0])
         family.set_vocab = conversion.TextModel._set_vocab_gpt2
-        sys.argv[1:] = [str(folder), "--outtype", "f32", "--outfile", str(folder / FILE)]
-        sys.argv += ["--no-mtp"] * family.supports_mtp_export  # transformers builds no draft head
-        convert_hf_to_gguf.main()
+        run(folder, *["--no-mtp"] * family.supports_mtp_export)  # transformers builds no draft head
 
 
 if __name__ == "__main__":
-    _convert_here(sys.argv[1:])
+    _convert_here(*json.loads(sys.argv[1]))

@@ -35,7 +35,7 @@ def forecast(entry: CatalogEntry, config: EngineConfig, *, asks_transformers: bo
     checkpoint = entry.checkpoint
     check_job(checkpoint)
     try:
-        model = describe(checkpoint)
+        model = describe(checkpoint, config.max_model_len)
         pooling = read_pooling(checkpoint, model)
         if entry.is_pickled:
             raise UnsupportedModelError("it has only pickled weights")

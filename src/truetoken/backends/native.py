@@ -27,7 +27,7 @@ class NativeBackend:
             mapped = PreparedWeights(checkpoint, device.kernels, arithmetic).open()
         if not mapped:
             check_weights_fit(checkpoint, device, arithmetic)
-        model = record(checkpoint, device, arithmetic, mapped)
+        model = record(checkpoint, device, arithmetic, mapped, config.max_model_len)
         self.is_mapped = mapped is not None
         self.program, self._executor = model.program, model.executor
         self.pages: PageAccess = model.executor
@@ -57,13 +57,15 @@ class NativeBackend:
             paged=model.encoder is None,
             is_encoder=model.encoder is not None,
             generates=model.generates,
-            fills_masks=model.encoder is not None and model.encoder.fills_masks,
+            fills_masks=model.encoder is not None and model.encoder.masked_head is not None,
             pooler=model.pooler,
             batch_invariant=True,
             step_cost=StepCost(work.weight_bytes, 4, max(0.06, experts), row=max(0.19, experts)),
         )
         own_rounding = arithmetic == "bfloat16" and device.bf16_dot
         self.fingerprint = f"native-{arithmetic}" + ("-dot" if own_rounding else "")
+        if model.has_long_rotary:
+            self.fingerprint += "-long"
         if model.pooler:
             self.fingerprint += f"-{model.pooler.identity}"
         self._second_text_offset = model.encoder.second_text_offset if model.encoder else 0

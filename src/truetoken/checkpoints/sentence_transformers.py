@@ -20,9 +20,14 @@ PIPELINE_FILES = (
 class Module(NamedTuple):
     kind: str  # its class, such as Pooling
     folder: Path
+    # A GGUF file has no such folder. It gives the config, and has a Dense module among its tensors.
+    given_config: dict[str, Any] | None = None
+    name_in_model: str | None = None
 
     @property
     def config(self) -> dict[str, Any]:
+        if self.given_config is not None:
+            return self.given_config
         return read_json(self.folder / "config.json")
 
 

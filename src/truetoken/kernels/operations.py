@@ -216,6 +216,7 @@ class Attend:
     layer: KvLayer
     scale: float
     keys: KeysKind
+    radius: int  # 0 is off
     relative_bias: Floats
     sinks: Floats
 
@@ -225,6 +226,8 @@ class Attend:
         fits = self.out is not self.queries.buffer and self.out.width == width
         _require(fits, "heads do not fit their buffers")
         _require(not layer.window or self.keys is KeysKind.causal, "a window must look back")
+        _require(0 <= self.radius <= MAX_SIZE, "a radius is out of range")
+        _require(not self.radius or self.keys is KeysKind.all, "a radius must look both ways")
         per_head, rest = divmod(self.relative_bias.size, self.num_heads)
         fits = not rest and (per_head == 0 or per_head % 2 == 1) and per_head < MAX_SIZE
         _require(fits, "a relative bias does not fit the heads")

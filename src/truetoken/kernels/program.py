@@ -191,17 +191,19 @@ class Stage:
         *,
         scale: float = 1.0,
         keys: Keys = "causal",
+        radius: int | None = None,
         relative_bias: Floats | None = None,
         sinks: Floats | None = None,
     ) -> None:
         """Attention over the layer's cached keys and values.
 
-        A query sees its span's keys up to its own (within the layer's window), all of its span's,
-        or those of its span's source. `relative_bias` is [num_heads, 2 * reach + 1], and a score
-        gains the item at reach + clip(key position - query position, -reach, reach). `sinks` has a
-        score for each head that joins its softmax and has no value.
+        A query sees its span's keys up to its own (within the layer's window), all of its span's
+        (at most `radius` positions away), or those of its span's source. `relative_bias` is
+        [num_heads, 2 * reach + 1], and a score gains the item at
+        reach + clip(key position - query position, -reach, reach). `sinks` has a score for each
+        head that joins its softmax and has no value.
         """
-        extras = flat_floats(relative_bias), flat_floats(sinks)
+        extras = min(radius or 0, ops.MAX_SIZE), flat_floats(relative_bias), flat_floats(sinks)
         self._record(ops.Attend(out, queries, layer, scale, KeysKind[keys], *extras))
 
     def convolve(

@@ -3,11 +3,12 @@
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from truetoken.kernels.program import Buffer, Program
+from truetoken.kernels.program import Buffer, Matrix, Program
 from truetoken.models.layers.attention import Attention
 from truetoken.models.layers.per_layer_inputs import PerLayerInputs
 from truetoken.models.limits import context_limits
 from truetoken.models.recorder import NormKind, Recorder, Sublayer
+from truetoken.models.rotary import Rotary
 from truetoken.models.weights import Weights
 
 
@@ -21,6 +22,7 @@ class DecoderLayout:
     """Where a family keeps its weights: module names, less `.weight`. The defaults are Llama's."""
 
     embedding: str = "embed_tokens"
+    embedding_norm: str | None = None  # which also stands in for the first layer's first norm
     positions: str | None = None  # a learned table
     final_norm: str = "norm"
     output: tuple[str, ...] = ("lm_head",)  # the names that it may have
@@ -48,21 +50,57 @@ class Decoder:
     per_layer_inputs: PerLayerInputs | None = None
     logit_scale: float = 1.0
     logit_softcap: float | None = None
+    has_long_rotary: bool = False  # `longrope`'s long factors hold, at every position
 
     def context_limits(self) -> tuple[int, int]:
-        rotaries = [mixer.rotary for mixer, _ in self.layers if isinstance(mixer, Attention)]
-        return context_limits(self.context, [rotary.settings for rotary in rotaries if rotary])
+        return context_limits(self.context, [rotary.settings for rotary in self._rotaries()])
+
+    @property
+    def long_rotary_from(self) -> int | None:
+        """The shortest context that needs `longrope`'s long factors, if the model has any."""
+        starts = [rotary.long.first_context for rotary in self._rotaries() if rotary.long]
+        return min((start for start in starts if start <= self.context), default=None)
+
+    def for_context(self, max_model_len: int | None) -> "Decoder":
+        """The model itself, or with `longrope`'s long factors if such a context needs them."""
+        if self.long_rotary_from is None or (max_model_len or 0) < self.long_rotary_from:
+            return self
+
+        def lengthened(mixer: Sublayer) -> Sublayer:
+            if isinstance(mixer, Attention) and mixer.rotary and mixer.rotary.long:
+                return replace(mixer, rotary=mixer.rotary.long.rotary)
+            return mixer
+
+        layers = tuple(Layer(lengthened(mixer), rest) for mixer, rest in self.layers)
+        return replace(self, layers=layers, has_long_rotary=True)
+
+    def _rotaries(self) -> list[Rotary]:
+        return [m.rotary for m, _ in self.layers if isinstance(m, Attention) and m.rotary]
 
     def record(self, program: Program, weights: Weights) -> None:
-        layout, stage, size = self.layout, program.decoder, self.hidden_size
-        recorder = Recorder(program, stage, weights, self.norm_eps, self.norm)
-        residual, normed = recorder.buffer("residual", size), recorder.buffer("normed", size)
-        inputs, outputs = [layout.embedding], list(layout.output)
-        if self.tied:
-            inputs, outputs = inputs + outputs, outputs + inputs
+        inputs = [self.layout.embedding, *self.layout.output * self.tied]
         # The largest tensors go first, while little else is in memory beside their unpacked copies.
-        embedding, output = (weights.table(n, self.vocab_size, size) for n in (inputs, outputs))
+        embedding, output = (
+            weights.table(names, self.vocab_size, self.hidden_size)
+            for names in (inputs, self.output_modules)
+        )
+        recorder = Recorder(program, program.decoder, weights, self.norm_eps, self.norm)
+        states = self.record_layers(recorder, embedding)
+        program.output(states, output, scale=self.logit_scale, softcap=self.logit_softcap)
+
+    @property
+    def output_modules(self) -> list[str]:
+        """The modules that may hold the output layer's weight, the likeliest first."""
+        return [*self.layout.output, *[self.layout.embedding] * self.tied]
+
+    def record_layers(self, recorder: Recorder, embedding: Matrix) -> Buffer:
+        """Records everything up to the final hidden states, and returns those."""
+        layout, size = self.layout, self.hidden_size
+        stage, weights = recorder.stage, recorder.weights
+        residual, normed = recorder.buffer("residual", size), recorder.buffer("normed", size)
         stage.embed(residual, embedding, scale=self.embedding_scale)
+        if layout.embedding_norm:
+            recorder.norm(residual, residual, layout.embedding_norm)
         if layout.positions:
             stage.add_positions(residual, weights.table([layout.positions], self.context, size))
         layers = replace(recorder, transposed=layout.transposed).within(layout.layers)
@@ -70,16 +108,20 @@ class Decoder:
         extra_inputs = extra.embed(recorder, residual, len(self.layers)) if extra else []
         for index, layer in enumerate(self.layers):
             stage.hidden_states(residual)
-            self._record_layer(within := layers.within(str(index)), layer, residual)
+            within = layers.within(str(index))
+            is_normed = index == 0 and bool(layout.embedding_norm)
+            self._record_layer(within, layer, residual, is_normed)
             if extra:
                 extra.add(within, residual, extra_inputs[index])
             if self.layer_scalars:
                 stage.scale(residual, within.floats("layer_scalar", 1)[0])
         recorder.norm(normed, residual, layout.final_norm)
         stage.hidden_states(normed)
-        program.output(normed, output, scale=self.logit_scale, softcap=self.logit_softcap)
+        return normed
 
-    def _record_layer(self, recorder: Recorder, layer: Layer, residual: Buffer) -> None:
+    def _record_layer(
+        self, recorder: Recorder, layer: Layer, residual: Buffer, is_normed: bool
+    ) -> None:
         def normed(name: str | None, role: str) -> Buffer:
             if not name:
                 return residual
@@ -100,5 +142,5 @@ class Decoder:
         mixer_in, mixer_out = self.layout.mixer_norms
         feed_forward_in, feed_forward_out = self.layout.feed_forward_norms
         early = normed(feed_forward_in, "parallel") if self.parallel else None
-        add(layer.mixer, normed(mixer_in, "normed"), mixer_out)
+        add(layer.mixer, residual if is_normed else normed(mixer_in, "normed"), mixer_out)
         add(layer.feed_forward, early or normed(feed_forward_in, "normed"), feed_forward_out)

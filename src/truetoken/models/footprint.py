@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from truetoken.models.decoder import Decoder
-from truetoken.models.families.bert import Encoder
+from truetoken.models.encoder import Encoder
 from truetoken.models.families.t5 import T5
 from truetoken.models.layers.attention import Attention
 from truetoken.models.layers.delta_net import DeltaNet

@@ -7,7 +7,7 @@ from collections.abc import Collection
 from truetoken.checkpoints.checkpoint import Checkpoint
 from truetoken.checkpoints.layouts import GENERATOR_CLASS
 from truetoken.errors import LoadError
-from truetoken.models.families.bert import ENCODERS
+from truetoken.models.families import FAMILIES, encoder_family
 
 logger = logging.getLogger(__name__)
 
@@ -40,27 +40,29 @@ def check_job(checkpoint: Checkpoint) -> None:
     kinds = [pipeline.first, *(module.kind for module in pipeline.modules)]
     maker = pipeline.settings.get("model_type")
     pools = kinds[:2] == ["Transformer", "Pooling"] and maker in (None, "SentenceTransformer")
-    if pools:
+    if pools or (kinds == ["Transformer", "LogitScore"] and maker in (None, "CrossEncoder")):
         return
     if kinds != ["Transformer"] or maker not in (None, "SentenceTransformer", "CrossEncoder"):
         reranks = maker == "CrossEncoder" or "LogitScore" in kinds
         raise LoadError(
             f"{checkpoint.name} is {'a reranker' if reranks else 'an embedding model'} of a kind "
             f"that truetoken does not run: its modules.json lists {', '.join(kinds):.200}, and "
-            "truetoken runs Transformer, Pooling, then any Dense modules, then Normalize"
+            "truetoken runs Transformer and LogitScore, or Transformer, Pooling, then any Dense "
+            "modules, then Normalize"
         )
     for ending, job in _OTHER_JOBS.items():
         if name.endswith(ending):
-            if ending == "SequenceClassification" and _is_native_encoder(checkpoint):
-                return
             head = "does not run that head"
             if ending == "SequenceClassification":
-                head = f"runs that head only on {', '.join(ENCODERS)}"
+                model_type = str(checkpoint.config.get("model_type"))
+                if _is_native_encoder(checkpoint) or model_type in FAMILIES.keys() - {"t5"}:
+                    return
+                head = f"does not run that head on model_type {model_type!r:.80}"
             raise LoadError(f"{checkpoint.name} is a {name:.80}, which {job}; truetoken {head}")
 
 
 def native_only_job(checkpoint: Checkpoint) -> str | None:
-    """ "an encoder" or "an embedding model", if so: the torch backend can only generate."""
+    """What the model is, such as "an encoder", if the torch backend cannot do its job."""
     config, name = checkpoint.config, _class_name(checkpoint)
     is_decoder = config.get("is_decoder") or config.get("is_encoder_decoder")
     has_type = _ENCODER_TYPE.fullmatch(str(config.get("model_type"))) and not is_decoder
@@ -70,7 +72,9 @@ def native_only_job(checkpoint: Checkpoint) -> str | None:
         or (has_type and not GENERATOR_CLASS.search(name))
     ):
         return "an encoder"
-    return "an embedding model" if checkpoint.pipeline.modules else None
+    if modules := checkpoint.pipeline.modules:
+        return "a reranker" if modules[0].kind == "LogitScore" else "an embedding model"
+    return "a classifier" if name.endswith("SequenceClassification") else None
 
 
 def is_bare(checkpoint: Checkpoint) -> bool:
@@ -96,7 +100,7 @@ def check_unused(checkpoint: Checkpoint, unused: Collection[str]) -> None:
 
 def _is_native_encoder(checkpoint: Checkpoint) -> bool:
     config = checkpoint.config
-    return str(config.get("model_type")) in ENCODERS and not config.get("is_decoder")
+    return encoder_family(config) is not None and not config.get("is_decoder")
 
 
 def _class_name(checkpoint: Checkpoint) -> str:

@@ -1,13 +1,15 @@
 """From a checkpoint to a program for our own kernels."""
 
+import logging
 from dataclasses import dataclass, replace
 
 from truetoken.checkpoints.checkpoint import Checkpoint
-from truetoken.errors import LoadError, UnsupportedModelError
+from truetoken.errors import LoadError, UnsupportedModelError, plain, setting
 from truetoken.kernels.program import Arithmetic, Device, MatrixStore, Program, ProgramExecutor
 from truetoken.models.decoder import Decoder
-from truetoken.models.families import FAMILIES
-from truetoken.models.families.bert import ENCODERS, Encoder
+from truetoken.models.encoder import Encoder
+from truetoken.models.families import ENCODERS, FAMILIES, encoder_family
+from truetoken.models.families.common import classifies
 from truetoken.models.families.t5 import T5
 from truetoken.models.jobs import check_unused
 from truetoken.models.limits import decoder_start_id
@@ -15,6 +17,8 @@ from truetoken.models.pooling import read_pooling
 from truetoken.models.settings import Settings
 from truetoken.models.text_vectors import StatePooler
 from truetoken.models.weights import Weights
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +32,7 @@ class NativeModel:
     decoder_start_id: int | None
     encoder: Encoder | None  # set for a model that is only an encoder
     generates: bool
+    has_long_rotary: bool  # `longrope`'s long factors were chosen
     pooler: StatePooler | None
 
 
@@ -37,10 +42,16 @@ def check_supported(checkpoint: Checkpoint) -> None:
 
 
 def record(
-    checkpoint: Checkpoint, device: Device, arithmetic: Arithmetic, store: MatrixStore | None = None
+    checkpoint: Checkpoint,
+    device: Device,
+    arithmetic: Arithmetic,
+    store: MatrixStore | None = None,
+    max_model_len: int | None = None,
 ) -> NativeModel:
     """Packs the weights, records the forward pass and has the device build it."""
-    model = describe(checkpoint)
+    model = describe(checkpoint, max_model_len)
+    if isinstance(model, Decoder):
+        _explain_long_rotary(model)
     start_id = None
     if isinstance(model, T5):
         start_id = decoder_start_id(
@@ -52,8 +63,12 @@ def record(
     if pooling and isinstance(model, Decoder) and not model.tied:
         generates = any(weights.has(f"{name}.weight") for name in model.layout.output)
         model = replace(model, tied=not generates)  # the embedding stands in, and is never asked
-    if isinstance(model, Encoder) and not (model.classifies or checkpoint.pipeline.modules):
-        model = replace(model, fills_masks=model.has_masked_head(weights))
+    if classifies(Settings(checkpoint.config)):
+        generates = False
+    if isinstance(model, Encoder) and (
+        checkpoint.pipeline.modules or not model.has_masked_head(weights)
+    ):
+        model = replace(model, masked_head=None)
     try:
         model.record(program, weights)
         executor = program.build()
@@ -61,7 +76,7 @@ def record(
         raise LoadError(f"{checkpoint.name} has sizes that do not fit together: {error}") from error
     default_context, max_context = model.context_limits()
     if pooling and not isinstance(model, T5):
-        pooler = pooling.load(model, weights, program)
+        pooler = pooling.load(checkpoint, model, weights, program)
         default_context = min(default_context, pooling.max_length or default_context)
     check_unused(checkpoint, weights.unused)
     return NativeModel(
@@ -74,14 +89,27 @@ def record(
         decoder_start_id=start_id,
         encoder=model if isinstance(model, Encoder) else None,
         generates=generates,
+        has_long_rotary=isinstance(model, Decoder) and model.has_long_rotary,
         pooler=pooler,
     )
 
 
-def describe(checkpoint: Checkpoint) -> Decoder | T5 | Encoder:
+def _explain_long_rotary(model: Decoder) -> None:
+    """Says which of `longrope`'s two sets of factors serves all requests."""
+    if model.has_long_rotary:
+        logger.warning(
+            "Every request uses longrope's long factors. Within the model's original context "
+            "transformers takes the short ones, and so gives other logprobs"
+        )
+    elif first := model.long_rotary_from:
+        message = "For a context of up to %d tokens, set %s above %d; that changes every logprob"
+        logger.warning(message, model.context, plain(setting("max_model_len")), first - 1)
+
+
+def describe(checkpoint: Checkpoint, max_model_len: int | None = None) -> Decoder | T5 | Encoder:
     config = Settings(checkpoint.config, source=checkpoint.config_source)
     model_type = config.text("model_type")
-    read = FAMILIES.get(model_type) or ENCODERS.get(model_type)
+    read = encoder_family(config.values) or FAMILIES.get(model_type)
     if read is None:
         raise UnsupportedModelError(
             f"the native backend does not support model_type {model_type!r:.80} "
@@ -94,6 +122,7 @@ def describe(checkpoint: Checkpoint) -> Decoder | T5 | Encoder:
             "pruned_heads",
             "transformers_weights",
         )
-        if not section.flag("is_causal", True):
+        if not section.flag("is_causal", True) and not encoder_family(config.values):
             section.unsupported("is_causal")
-    return read(config)
+    model = read(config)
+    return model.for_context(max_model_len) if isinstance(model, Decoder) else model

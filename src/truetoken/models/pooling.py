@@ -10,18 +10,31 @@ from truetoken.checkpoints.safetensors import list_tensors
 from truetoken.checkpoints.sentence_transformers import Module
 from truetoken.errors import LoadError, UnsupportedModelError
 from truetoken.kernels.program import Program
+from truetoken.models.classifier import (
+    SCORE_HEAD,
+    ClassifierHead,
+    TokenHead,
+    classifier_card,
+    score_head_card,
+)
 from truetoken.models.decoder import Decoder
-from truetoken.models.families.bert import Encoder
+from truetoken.models.encoder import Encoder
+from truetoken.models.families.common import classifies
 from truetoken.models.jobs import is_bare, native_only_job
 from truetoken.models.pooling_settings import max_length, with_settings
 from truetoken.models.settings import Settings
-from truetoken.models.text_vectors import DENSE_ACTIVATIONS, POOLING_MODES, Dense, StatePooler
+from truetoken.models.text_vectors import (
+    DENSE_ACTIVATIONS,
+    POOLING_MODES,
+    Dense,
+    StatePooler,
+    VectorLayer,
+)
 from truetoken.models.weights import Weights
 from truetoken.text.files import read_config
 
 logger = logging.getLogger(__name__)
 
-_MAX_LABELS = 2**20
 # Older files have a flag for each mode, in the order of MODES.
 _MODE_FLAGS = (
     *("cls_token", "max_tokens", "mean_tokens", "mean_sqrt_len_tokens"),
@@ -35,33 +48,42 @@ class Pooling:
 
     card: PoolingCard
     modes: tuple[str, ...]
+    head: ClassifierHead | TokenHead | None = None
     dense: tuple[Module, ...] = ()
     max_length: int | None = None
     is_assumed: bool = False  # no file says how to pool
 
-    def load(self, model: Decoder | Encoder, weights: Weights, program: Program) -> StatePooler:
+    def load(
+        self, checkpoint: Checkpoint, model: Decoder | Encoder, weights: Weights, program: Program
+    ) -> StatePooler:
         if self.is_assumed:
-            message = "The model has no modules.json, so for embeddings %s pooling is assumed"
+            message = "The model does not say how it pools, so for embeddings %s pooling is assumed"
             # A masked model is seldom loaded to embed.
-            is_masked = isinstance(model, Encoder) and model.fills_masks
+            is_masked = isinstance(model, Encoder) and model.masked_head
             logger.log(logging.INFO if is_masked else logging.WARNING, message, *self.modes)
-        size, layers = model.hidden_size * len(self.modes), []
-        if isinstance(model, Encoder) and self.card.labels:
-            first, activation, last = model.layout.head
-            layers = [
-                _dense(weights, first, size, size, activation),
-                _dense(weights, last, len(self.card.labels), size),
-            ]
-        files = [module.folder / "model.safetensors" for module in self.dense]
-        for module, file in zip(self.dense, files, strict=True):
-            if not is_file(file):
-                raise LoadError(f"{file} is missing; pickled weights are not read")
-            config, own = _settings(module), Weights(list_tensors(file), program)
-            outputs, has_bias = config.count("out_features"), config.flag("bias", True)
-            layers.append(_dense(own, "linear", outputs, size, _activation(config), has_bias))
-            size = outputs
-        dense = [(m.config, content_digest(f)) for m, f in zip(self.dense, files, strict=True)]
-        identity = short_digest(_identity_fields(self.card), self.modes, dense)
+        size, head = model.hidden_size * len(self.modes), self.head
+        layers: list[VectorLayer] = []
+        if isinstance(head, TokenHead) and weights.has(f"{SCORE_HEAD.output}.weight"):
+            head = SCORE_HEAD  # the tokens' rows have been made into one already
+        if isinstance(head, TokenHead):
+            assert isinstance(model, Decoder)
+            layers = [head.load(checkpoint, model, weights)]
+        elif head:
+            layers = head.load(weights, size, self.card.size)
+        sources: list[object] = [head.tokens] if isinstance(head, TokenHead) else []
+        for module in self.dense:
+            config, own, digest = _settings(module), weights, None
+            if not module.name_in_model:
+                if not is_file(file := module.folder / "model.safetensors"):
+                    raise LoadError(f"{file} is missing; pickled weights are not read")
+                own, digest = Weights(list_tensors(file), program), content_digest(file)
+            name, shape = module.name_in_model or "linear", (config.count("out_features"), size)
+            layers.append(
+                Dense.read(own, name, shape, _activation(config), config.flag("bias", True))
+            )
+            sources.append((module.config, digest))
+            size = shape[0]
+        identity = short_digest(_identity_fields(self.card), self.modes, sources)
         return StatePooler(self.card, identity, self.modes, tuple(layers))
 
 
@@ -69,13 +91,20 @@ def read_pooling(checkpoint: Checkpoint, model: object) -> Pooling | None:
     """Reads how the model embeds or classifies. None for a model that only generates."""
     if not isinstance(model, Decoder | Encoder):
         if native_only_job(checkpoint):
-            raise UnsupportedModelError("truetoken does not embed with T5's encoder")
+            raise UnsupportedModelError("truetoken does not embed or rerank with T5")
         return None
     pipeline, size = checkpoint.pipeline, model.hidden_size
-    if isinstance(model, Encoder) and model.classifies and not pipeline.modules:
-        found = Pooling(card=_classifier(Settings(checkpoint.config)), modes=("cls",))
+    config = Settings(checkpoint.config, source=checkpoint.config_source)
+    if tokens := _token_head(config, pipeline.modules):
+        if not isinstance(model, Decoder):
+            raise UnsupportedModelError("a head that reads tokens' logits needs a decoder")
+        found = Pooling(card=score_head_card(config, tokens), modes=("lasttoken",), head=tokens)
     elif pipeline.modules:
         found = _from_modules(pipeline.modules, size)
+    elif isinstance(model, Encoder) and (head := model.classifier):
+        found = Pooling(card=classifier_card(config), modes=(head.pooling_mode,), head=head)
+    elif classifies(config):
+        found = Pooling(card=score_head_card(config), modes=("lasttoken",), head=SCORE_HEAD)
     elif isinstance(model, Encoder):
         found = Pooling(card=PoolingCard(size=size), modes=("mean",), is_assumed=True)
     elif is_bare(checkpoint):
@@ -90,15 +119,24 @@ def read_pooling(checkpoint: Checkpoint, model: object) -> Pooling | None:
     return replace(found, card=card, max_length=length)
 
 
-def _classifier(config: Settings) -> PoolingCard:
-    names = config.section("id2label").values
-    count = len(names) or config.count("num_labels", 2, most=_MAX_LABELS)
-    labels = tuple(str(names.get(str(index), f"LABEL_{index}")) for index in range(count))
-    problem = config.text("problem_type", "")
-    if count == 1 or problem == "multi_label_classification":
-        return PoolingCard(size=count, labels=labels, activation="sigmoid")
-    activation = "none" if problem == "regression" else "softmax"
-    return PoolingCard(size=count, labels=labels, activation=activation)
+def _token_head(config: Settings, modules: tuple[Module, ...]) -> TokenHead | None:
+    """Reads sentence-transformers' LogitScore module, or vLLM's `classifier_from_token`."""
+    if modules and modules[0].kind == "LogitScore":
+        own = _settings(modules[0])
+        if own.text("module_input_name", "causal_logits") != "causal_logits":
+            own.unsupported("module_input_name")
+        keys = ("false_token_id",) * own.has("false_token_id") + ("true_token_id",)
+        return TokenHead(tuple(own.count(key, least=0) for key in keys), subtracts=len(keys) == 2)
+    if modules or not config.has(key := "classifier_from_token"):
+        return None
+    method, tokens = config.text("method", "from_2_way_softmax"), config.values[key]
+    if method not in ("from_2_way_softmax", "no_post_processing"):
+        config.unsupported("method")
+    if not (isinstance(tokens, list) and tokens and all(isinstance(t, str) for t in tokens)):
+        config.invalid(key, "a list of tokens")
+    if (subtracts := method == "from_2_way_softmax") and len(tokens) != 2:
+        config.invalid(key, "two tokens, the one for false and the one for true")
+    return TokenHead(tuple(tokens), subtracts)
 
 
 def _from_modules(modules: tuple[Module, ...], hidden_size: int) -> Pooling:
@@ -120,7 +158,8 @@ def _from_modules(modules: tuple[Module, ...], hidden_size: int) -> Pooling:
     size = hidden_size * len(modes)
     for module in modules[1:]:
         # Older versions save no file for Normalize.
-        layer = _settings(module) if is_file(module.folder / "config.json") else Settings({})
+        is_saved = module.given_config is None and is_file(module.folder / "config.json")
+        layer = _settings(module) if is_saved else Settings({})
         for key in ("module_input_name", "module_output_name"):
             if layer.text(key, "sentence_embedding") != "sentence_embedding":
                 layer.unsupported(key)
@@ -147,16 +186,3 @@ def _activation(config: Settings) -> str:
     if name not in DENSE_ACTIVATIONS:
         config.unsupported("activation_function")
     return name
-
-
-def _dense(
-    weights: Weights,
-    name: str,
-    num_outputs: int,
-    num_inputs: int,
-    activation: str = "Identity",
-    has_bias: bool = True,
-) -> Dense:
-    weight = weights.read(f"{name}.weight", num_outputs, num_inputs).to_float32()
-    bias = weights.read(f"{name}.bias", num_outputs).to_float32() if has_bias else 0.0
-    return Dense(weight, bias, activation)

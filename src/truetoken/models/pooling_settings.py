@@ -31,7 +31,8 @@ _BATCHING = ("padding", "padding_side", "pad_to_multiple_of", "truncation", "ret
 def with_settings(card: PoolingCard, pipeline: Pipeline) -> PoolingCard:
     whole = Settings(pipeline.settings, source="config_sentence_transformers.json")
     own = _transformer_settings(pipeline)
-    _check_transformer(own, classifies=bool(card.labels))
+    reads_logits = any(module.kind == "LogitScore" for module in pipeline.modules)
+    _check_transformer(own, classifies=bool(card.labels), reads_logits=reads_logits)
     section = whole.section("prompts")
     prompts = {name: section.text(name, "") for name in section.values}
     default = whole.text("default_prompt_name", "")
@@ -80,7 +81,7 @@ def _text_arguments(own: Settings) -> Settings:
     return processing.section("text").with_values(**processing.section("common").values)
 
 
-def _check_transformer(own: Settings, *, classifies: bool) -> None:
+def _check_transformer(own: Settings, *, classifies: bool, reads_logits: bool) -> None:
     _refuse_others(own, _TRANSFORMER_KEYS)
     for key in _MODEL_ARGUMENTS:
         _refuse_others(own.section(key), _HARMLESS_ARGUMENTS)
@@ -88,11 +89,11 @@ def _check_transformer(own: Settings, *, classifies: bool) -> None:
         _refuse_others(own.section(key), (*_HARMLESS_ARGUMENTS, "model_max_length"))
     _refuse_others(_text_arguments(own), (*_BATCHING, "max_length", "add_special_tokens"))
     task, output, name = "feature-extraction", "last_hidden_state", "token_embeddings"
-    if classifies:
+    if reads_logits:
+        task, output, name = "text-generation", "logits", "causal_logits"
+    elif classifies:
         task, output, name = "sequence-classification", "logits", "scores"
     modalities = own.section("modality_config")
-    if classifies and modalities.has("message"):
-        modalities.unsupported("message")
     call = modalities.section("message" if modalities.has("message") else "text")
     for settings, key, value in (
         (own, "transformer_task", task),

@@ -7,12 +7,12 @@ from typing import Literal, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from truetoken.kernels.program import Buffer, Columns, Floats, Matrix, Program, Stage
+from truetoken.kernels.program import Buffer, Columns, Floats, KvLayer, Matrix, Program, Stage
 from truetoken.kernels.weights import LazyWeight
 from truetoken.models.rotary import Rotary
 from truetoken.models.weights import Weights
 
-NormKind = Literal["rms", "rms_plus_one", "layer"]
+NormKind = Literal["rms", "rms_plus_one", "layer", "layer_without_bias"]
 
 
 class Sublayer(Protocol):
@@ -34,6 +34,7 @@ class Recorder:
     transposed: bool = False  # the checkpoint's matrices are [inputs, outputs]
     scope: str = ""
     _buffers: dict[object, Buffer] = field(default_factory=dict)
+    _kv_layers: dict[tuple[int, int], KvLayer] = field(default_factory=dict)
 
     def within(self, module: str) -> "Recorder":
         return replace(self, scope=f"{self.scope}{module}.") if module else self
@@ -41,6 +42,12 @@ class Recorder:
     def buffer(self, role: str, width: int) -> Buffer:
         """The buffer of this role and width, which all layers share."""
         return self._buffers.setdefault((role, width), self.program.buffer(width))
+
+    def shared_kv_layer(self, num_heads: int, head_size: int) -> KvLayer:
+        """Room for keys and values that no later step reads, which each layer overwrites."""
+        if (num_heads, head_size) not in self._kv_layers:
+            self._kv_layers[num_heads, head_size] = self.program.kv_layer(num_heads, head_size)
+        return self._kv_layers[num_heads, head_size]
 
     def has(self, name: str) -> bool:
         return self.weights.has(self.scope + name)
@@ -101,15 +108,18 @@ class Recorder:
         self, out: Columns, x: Columns, name: str, size: int = 0, *, accumulate: bool = False
     ) -> None:
         """Norms each group of `size` columns, or by default the whole row."""
-        size, center = size or x.width, self.norm_kind == "layer"
-        weight = self.floats(f"{name}.weight", size)
+        size, module = size or x.width, self.within(name)
+        # The oldest checkpoints name these tensors as TensorFlow does.
+        weight, bias = module.floats(module.either("weight", "gamma"), size), None
+        if self.norm_kind == "layer":
+            bias = module.floats(module.either("bias", "beta"), size)
         self.stage.norm(
             out,
             x,
             weight + 1 if self.norm_kind == "rms_plus_one" else weight,
             eps=self.norm_eps,
-            bias=self.floats(f"{name}.bias", size) if center else None,
-            center=center,
+            bias=bias,
+            center=self.norm_kind.startswith("layer"),
             accumulate=accumulate,
         )
 

@@ -5,9 +5,9 @@ Each step is rounded to float32 where transformers rounds it. NumPy does only + 
 """
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -23,6 +23,14 @@ class Rotary:
     inv_freq: tuple[float, ...]
     scale: float = 1.0
     settings: Mapping[str, Any] = field(default_factory=dict, compare=False)  # its source
+    long: "LongRotary | None" = field(default=None, compare=False)
+
+
+class LongRotary(NamedTuple):
+    """`longrope`'s second set of frequencies, for a context of `first_context` tokens or more."""
+
+    first_context: int
+    rotary: Rotary
 
 
 def rope_settings(config: Settings) -> Settings:
@@ -37,12 +45,14 @@ def rope_settings(config: Settings) -> Settings:
     return rope
 
 
-def rope_of_layer_type(config: Settings, kind: str, theta: float) -> Settings:
-    """The rotary settings of one type of layer. Only full layers take `rope_scaling`."""
+def rope_of_layer_type(
+    config: Settings, kind: str, theta: float, scaled: Collection[str] = ("full_attention",)
+) -> Settings:
+    """The rotary settings of one type of layer. Only the `scaled` types take `rope_scaling`."""
     by_kind = config.section("rope_parameters")
     if by_kind.values.keys() - {"sliding_attention", "full_attention"}:
         config.unsupported("rope_parameters")
-    scaling = config.section("rope_scaling") if kind == "full_attention" else Settings({})
+    scaling = config.section("rope_scaling") if kind in scaled else Settings({})
     rope = by_kind.section(kind) if by_kind.has(kind) else Settings({"rope_type": "default"})
     rope = Settings({"rope_theta": theta, **rope.values, **scaling.values}, source=config.source)
     # transformers reads neither of these here, though it does where one set serves all layers.
@@ -153,9 +163,13 @@ def _longrope(rope: Settings, powers: Floats, width: int, context: int) -> Rotar
     original = rope.count("original_max_position_embeddings", context)
     factor = rope.number("factor", context / original)
     scale = math.sqrt(1 + math.log(factor) / math.log(original)) if factor > 1 else 1.0
-    short = np.array(rope.numbers("short_factor", len(powers)), np.float32)
-    inv_freq = _floats(1 / (short * powers))
-    return Rotary(inv_freq, rope.number("attention_factor", scale))
+
+    def scaled(key: str) -> Rotary:
+        factors = np.array(rope.numbers(key, len(powers)), np.float32)
+        return Rotary(_floats(1 / (factors * powers)), rope.number("attention_factor", scale))
+
+    long = LongRotary(original + 1, scaled("long_factor")) if rope.has("long_factor") else None
+    return replace(scaled("short_factor"), long=long)
 
 
 # Each gets theta ** (2 * i / width) for every rotated pair i, and max_position_embeddings.

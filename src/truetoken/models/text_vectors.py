@@ -13,8 +13,10 @@ from numpy.typing import NDArray
 
 from truetoken.cards import PoolingCard
 from truetoken.kernels.program import Floats
+from truetoken.models.weights import Weights
 
 Vector = NDArray[np.float64]
+VectorLayer = Callable[[Vector], Vector]
 
 
 def _weighted_mean(states: Floats, first: int) -> Vector:
@@ -39,18 +41,52 @@ DENSE_ACTIVATIONS: dict[str, Callable[[float], float]] = {
     "ReLU": lambda x: max(x, 0.0),
     "Sigmoid": lambda x: (1 + math.tanh(x / 2)) / 2,
     "GELU": lambda x: x * (1 + math.erf(x / math.sqrt(2))) / 2,
+    "GELUTanh": lambda x: x * (1 + math.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))) / 2,
+    "SiLU": lambda x: x * (1 + math.tanh(x / 2)) / 2,
 }
 
 
 @dataclass(frozen=True, eq=False)
 class Dense:
-    weight: Floats  # [outputs, inputs]
+    weight: Floats | Vector  # [outputs, inputs]
     bias: Floats | float
     activation: str = "Identity"
+
+    @classmethod
+    def read(
+        cls,
+        weights: Weights,
+        name: str,
+        shape: tuple[int, int],
+        activation: str = "Identity",
+        has_bias: bool = True,
+    ) -> "Dense":
+        weight = weights.read(f"{name}.weight", *shape).to_float32()
+        bias = weights.read(f"{name}.bias", shape[0]).to_float32() if has_bias else 0.0
+        return cls(weight, bias, activation)
 
     def __call__(self, x: Vector) -> Vector:
         sums = (self.weight * x).sum(1) + self.bias
         return np.fromiter(map(DENSE_ACTIVATIONS[self.activation], sums.tolist()), np.float64)
+
+
+@dataclass(frozen=True, eq=False)
+class LayerNorm:
+    weight: Floats
+    bias: Floats | float
+    eps: float
+
+    @classmethod
+    def read(
+        cls, weights: Weights, name: str, size: int, eps: float, has_bias: bool
+    ) -> "LayerNorm":
+        bias = weights.read(f"{name}.bias", size).to_float32() if has_bias else 0.0
+        return cls(weights.read(f"{name}.weight", size).to_float32(), bias, eps)
+
+    def __call__(self, x: Vector) -> Vector:
+        centered = x - x.mean()
+        deviation = math.sqrt((centered * centered).mean() + self.eps)
+        return np.asarray(centered / deviation * self.weight + self.bias)
 
 
 @dataclass(frozen=True)
@@ -58,7 +94,7 @@ class StatePooler:
     card: PoolingCard
     identity: str  # a hash of what the checkpoint's own identity leaves out
     modes: tuple[str, ...]  # their results are joined
-    layers: tuple[Dense, ...] = ()
+    layers: tuple[VectorLayer, ...] = ()
 
     def first_position(self, length: int, num_skipped: int) -> int:
         last = length - 1

@@ -13,7 +13,7 @@ _ITEMS_COMPARED_AT_ONCE = 1 << 18
 # Which of these a name carries depends on the class that saved the model.
 _PREFIXES = (
     *("model.", "", "transformer.", "gpt_neox."),
-    *("bert.", "roberta.", "distilbert.", "mpnet."),
+    *("bert.", "roberta.", "distilbert.", "mpnet.", "nomic_bert."),
     *("model.language_model.", "language_model.model.", "language_model."),
 )
 

@@ -2,10 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple
 
-from truetoken.cards import PoolingCard
+from truetoken.cards import PoolingCard, ScoreHeadCard
 from truetoken.errors import InvalidRequestError, option
 from truetoken.service import checks
 from truetoken.service.long_texts import ALWAYS_COUNTED_CHARS
@@ -44,15 +43,6 @@ class Input(NamedTuple):
     pooled: Pooled
 
 
-class _PairFrame(NamedTuple):
-    """The special tokens round two texts."""
-
-    before: list[int]
-    between: list[int]
-    after: list[int]
-    num_of_first_type: int | None  # ids of `between` with token type 0; None without types
-
-
 class Place(NamedTuple):
     """Where an input stands in its call."""
 
@@ -87,7 +77,10 @@ class InputReader:
     def text(self, place: Place, text: str, prompt: str, task: str | None = None) -> Input:
         """Reads one text. `task` is "query" or "document" where the text is one of a pair."""
         readable = self._checked_text(place, text, task)
-        framed = self._within_own_limit(self._texts.framed(readable, prompt, task), task)
+        framed = self._texts.framed(readable, prompt, task)
+        framed = framed._replace(
+            inner=self._within_own_limit(framed.inner, framed.num_of_prompt, task)
+        )
         num_skipped = 0
         if framed.num_of_prompt and not self._pooling.pools_prompt:
             num_skipped = len(framed.before) + framed.num_of_prompt
@@ -96,9 +89,14 @@ class InputReader:
 
     def pair(self, place: Place, query: str, document: str, prompt: str) -> Input:
         """Reads a cross-encoder's pair. As in transformers, the longer text is cut first."""
-        before, between, after, num_of_first_type = self._pair_frame
-        first, num_of_prompt = self._side_of_pair(place, query, prompt, "query")
-        second, _ = self._side_of_pair(place, document, "", "document")
+        texts = (
+            self._checked_text(place, query, "query"),
+            self._checked_text(place, document, "document"),
+        )
+        pair = self._texts.pair(*texts, prompt)
+        before, first, between, second, after, num_of_prompt, num_of_first_type = pair
+        first = self._within_own_limit(first, num_of_prompt, "query")
+        second = self._within_own_limit(second, 0, "document")
         room = self._most - len(before) - len(between) - len(after)
         if self._cuts and len(first) + len(second) > room:
             shorter = min(len(first), len(second), room // 2)
@@ -115,21 +113,15 @@ class InputReader:
 
     def check_repeats(self, place: Place, query: str, prompt: str, num_documents: int) -> None:
         """Refuses a query that is too long to be read again with each of the documents."""
-        length = min(len(self._side_of_pair(place, query, prompt, "query")[0]), self._most)
+        length = len(self._texts.encode(self._checked_text(place, query, "query"), prompt))
+        if not self._texts.tokenizes_pairs_whole:
+            length = min(length, self._most, self._options.max_tokens_per_query or length)
         if length * num_documents > (limit := self._limits.max_prompt_chars):
             raise InvalidRequestError(
                 f"{place} has {length} tokens, which are read with each of {num_documents} "
                 f"documents, and the limit is {limit} in all; send fewer documents at a time",
                 place.param,
             )
-
-    def _side_of_pair(
-        self, place: Place, text: str, prompt: str, task: str
-    ) -> tuple[Sequence[int], int]:
-        """The ids of a pair's query or document, and how many of them are the prompt's."""
-        ids = self._texts.encode(self._checked_text(place, text, task), prompt)
-        framed = self._within_own_limit(Framed((), ids, (), len(self._texts.encode(prompt))), task)
-        return framed.inner, framed.num_of_prompt
 
     def _from_ids(self, place: Place, source: object) -> Input:
         """Reads an input of token ids, which are taken as they are and get no prompt."""
@@ -189,11 +181,11 @@ class InputReader:
             return "max_tokens_per_query", self._options.max_tokens_per_query
         return "max_tokens_per_doc", self._options.max_tokens_per_doc if task else None
 
-    def _within_own_limit(self, framed: Framed, task: str | None) -> Framed:
+    def _within_own_limit(
+        self, ids: Sequence[int], num_of_prompt: int, task: str | None
+    ) -> Sequence[int]:
         name, most = self._own_limit(task)
-        if most is None:
-            return framed
-        return framed._replace(inner=self._cut(framed.inner, most, framed.num_of_prompt, name))
+        return ids if most is None else self._cut(ids, most, num_of_prompt, name)
 
     def _cut(self, ids: Sequence[int], most: int, num_of_prompt: int, name: str) -> Sequence[int]:
         """Cuts to `most` ids.
@@ -224,7 +216,10 @@ class InputReader:
             self._note_cut(place)
         ids = (*before, *inner, *after)
         checks.require_in_vocabulary(place.param, ids, self._card, self._tokenizer)
-        return ids
+        # A decoder's earlier states do not depend on the padding, so it need not be read.
+        padding = self._pooling.padding_id if isinstance(self._pooling, ScoreHeadCard) else None
+        last = next((at for at in reversed(range(len(ids))) if ids[at] != padding), 0)
+        return ids[: last + 1]
 
     def _note_cut(self, place: Place) -> None:
         if self._options.truncate_prompt_tokens is None:
@@ -236,21 +231,4 @@ class InputReader:
             f"{num_tokens} tokens. Shorten it, or set {option(_TRUNCATE)} to have it cut.",
             place.param,
             "context_length_exceeded",
-        )
-
-    @cached_property
-    def _pair_frame(self) -> _PairFrame:
-        probe = self._tokenizer.backend.encode("a", "a")
-        added = list(probe.special_tokens_mask)
-        start = added.index(0)
-        length = added.count(0) // 2
-        second = added.index(0, start + length)
-        ids, types = probe.ids, probe.type_ids
-        names = self._tokenizer.config.get("model_input_names") or ["token_type_ids"]
-        has_types = types[second] and "token_type_ids" in names
-        return _PairFrame(
-            ids[:start],
-            ids[start + length : second],
-            ids[second + length :],
-            types[start + length : second].count(0) if has_types else None,
         )

@@ -19,6 +19,7 @@ from truetoken.service.pooling_inputs import PoolingOptions
 T = TypeVar("T")
 
 POOLING_TAG = "Embeddings, reranking and classification"
+InputSource = str | list[str] | list[int] | list[list[int]]
 _NUMBERS_PER_ENTRY = 16  # take as long to write as one token with its logprob
 
 
@@ -55,7 +56,7 @@ class PoolingBody(Body):
 
 
 class InputBody(PoolingBody):
-    input: SkipValidation[str | list[str] | list[int] | list[list[int]]]
+    input: SkipValidation[InputSource]
     add_special_tokens: bool | None = Field(None, description="By default, to texts alone.")
 
     def sources(self) -> list[Any]:

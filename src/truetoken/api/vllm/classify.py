@@ -1,19 +1,36 @@
 """POST /classify: the probabilities that a classifier gives its own labels."""
 
-from fastapi import APIRouter, Request, Response
-from pydantic import Field
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import ClassVar
 
-from truetoken.api.common.body import BodyReader
+from fastapi import APIRouter, Request, Response
+from pydantic import Field, SkipValidation
+
+from truetoken.api.common.body import BodyReader, Objects
 from truetoken.api.common.openapi import takes
-from truetoken.api.common.pooling import POOLING_TAG, InputBody, example_body, list_response
-from truetoken.service import Listing, ServedModels
+from truetoken.api.common.pooling import (
+    POOLING_TAG,
+    InputBody,
+    InputSource,
+    example_body,
+    list_response,
+)
+from truetoken.errors import InvalidRequestError, field_names
+from truetoken.service import Chat, Listing, ServedModels, Service
 from truetoken.service.listing import can_classify, is_cross_encoder
-from truetoken.service.pooling import PoolingCall
+from truetoken.service.pooling import PoolingCall, PoolingResult
 
 
 class ClassifyRequest(InputBody):
     model_config = example_body(input=["I loved it."])
 
+    not_offered: ClassVar[Mapping[str, tuple[object, ...]]] = {
+        name: values for name, values in InputBody.not_offered.items() if name != "messages"
+    }
+
+    input: SkipValidation[InputSource | None] = None  # type: ignore[assignment]
+    messages: Objects | None = Field(None, description="One chat, in place of input.")
     use_activation: bool | None = Field(None, description="False gives logits.")
 
 
@@ -25,7 +42,7 @@ def router(models: ServedModels, reader: BodyReader) -> APIRouter:
         """Each text's probabilities over a classifier's own labels."""
         body = await reader.read(request, ClassifyRequest)
         service = await models.resolve(body.model, _has_classes, can_classify)
-        result = await PoolingCall(service, body.options()).classify(body.sources())
+        result = await _classified(service, body)
         labels = service.card.pooling.labels if service.card.pooling else ()
         items = (
             {
@@ -39,6 +56,19 @@ def router(models: ServedModels, reader: BodyReader) -> APIRouter:
         return await list_response("classify", service, body, result, items)
 
     return routes
+
+
+async def _classified(service: Service, body: ClassifyRequest) -> PoolingResult:
+    if (body.input is None) == (body.messages is None):
+        raise InvalidRequestError("give either input or messages", "input")
+    if body.messages is None or not can_classify(service.listing):
+        return await PoolingCall(service, body.options()).classify(body.sources())
+    chat = Chat(messages=body.messages, add_generation_prompt=False)
+    prompt = await service.tokenize(chat, add_special_tokens=body.add_special_tokens)
+    body.warnings.extend(prompt.warnings)
+    options = replace(body.options(), add_special_tokens=False)
+    with field_names({"input": "messages"}):
+        return await PoolingCall(service, options).classify([prompt.ids])
 
 
 def _has_classes(model: Listing) -> bool:

@@ -12,6 +12,7 @@ from truetoken.checkpoints.gguf.architectures import ARCHITECTURES
 from truetoken.checkpoints.gguf.header import Header, read_header
 from truetoken.checkpoints.gguf.metadata import Metadata
 from truetoken.checkpoints.gguf.ollama import in_standard_layout
+from truetoken.checkpoints.gguf.pipeline import translate_pipeline
 from truetoken.checkpoints.gguf.tensor_types import GgufTensor, check_readable
 from truetoken.checkpoints.gguf.translation import Translation
 from truetoken.checkpoints.gguf.vocabulary import Vocabulary
@@ -41,12 +42,9 @@ _NEUTRAL = {
     "ssm.v_head_reordered": (True,),
 }
 _HARMLESS = {"vocab_size", "rope.scaling.finetuned", "tensor_data_layout"}
-_RANK_POOLING = 4  # of pooling_type; 0 is none, and the others make one vector of a text
 
 
 class GgufCheckpoint:
-    pipeline = Pipeline()
-
     def __init__(
         self,
         name: str,
@@ -67,10 +65,11 @@ class GgufCheckpoint:
         self._stored = header.tensors
         self._vocabulary = Vocabulary(header)
         self._tensors: Mapping[str, Tensor] = {}
-        self.config = default_config or {}
+        self.config, self.pipeline = default_config or {}, Pipeline()
         if default_config is None:
-            self.config, self._tensors = _translate(header, self._repairs)
-        token_ids = self._vocabulary.special.generation_config(self._repairs)
+            self.config, self.pipeline, self._tensors = _translate(header, self._repairs)
+        of_replies = [] if self._vocabulary.is_encoder else self._repairs
+        token_ids = self._vocabulary.special.generation_config(of_replies)
         self.generation_config = token_ids | _sampling(header)
         if "decoder_start_token_id" in self.config:
             self.generation_config["decoder_start_token_id"] = self.config["decoder_start_token_id"]
@@ -143,7 +142,9 @@ def _join(headers: Sequence[Header]) -> dict[str, GgufTensor]:
     return tensors
 
 
-def _translate(header: Header, repairs: list[str]) -> tuple[dict[str, Any], dict[str, Tensor]]:
+def _translate(
+    header: Header, repairs: list[str]
+) -> tuple[dict[str, Any], Pipeline, dict[str, Tensor]]:
     path, everything = header.path, Metadata(header.path, header.metadata, "")
     architecture, kind = (
         everything.text("general.architecture"),
@@ -152,7 +153,6 @@ def _translate(header: Header, repairs: list[str]) -> tuple[dict[str, Any], dict
     if kind in ("adapter", "mmproj", "imatrix") or architecture == "clip":
         what = {"adapter": "a LoRA adapter", "imatrix": "an importance matrix"}
         raise UnsupportedModelError(f"{path} is {what.get(kind, 'a vision tower')}, not a model")
-    _check_generates(Metadata(path, header.metadata, f"{architecture}."))
     if architecture not in ARCHITECTURES:
         raise UnsupportedModelError(
             f"{path} has the architecture {everything.show('general.architecture')}, "
@@ -164,6 +164,7 @@ def _translate(header: Header, repairs: list[str]) -> tuple[dict[str, Any], dict
     try:
         translation = Translation(header, architecture, repairs)
         config = ARCHITECTURES[architecture](translation)
+        pipeline = translate_pipeline(translation, config)
         _check_all_is_read(translation, architecture)
     except LoadError as error:
         if not header.is_ollamas:
@@ -172,16 +173,7 @@ def _translate(header: Header, repairs: list[str]) -> tuple[dict[str, Any], dict
             f"{error.marked}; the file looks like one of Ollama's, whose layouts differ from "
             "llama.cpp's, so take this model's GGUF file from the Hugging Face Hub"
         ) from None
-    return config, translation.tensors
-
-
-def _check_generates(keys: Metadata) -> None:
-    if pooling := keys.count("pooling_type", 0):
-        job = "a reranker or classifier" if pooling == _RANK_POOLING else "an embedding model"
-        raise UnsupportedModelError(
-            f"{keys.path} is {job} ({keys.prefix}pooling_type = {pooling}), and from GGUF files "
-            "truetoken only generates text; use the model's safetensors"
-        )
+    return config, pipeline, translation.tensors
 
 
 def _check_all_is_read(translation: Translation, architecture: str) -> None:

@@ -50,7 +50,8 @@ _BY_NAMES = {
     "gpt-2 phi-2 gigachat a.x-4.0 mellum exaone4 trillion granite-docling jais": Splitting(
         (_GPT2,)
     ),
-    "mpt olmo": Splitting((_GPT2,), nfc=True),
+    "roberta-bpe": Splitting((_GPT2,), adds_bos=True),
+    "mpt olmo modern-bert": Splitting((_GPT2,), nfc=True),
     "smollm starcoder refact codeshell exaone minerva-7b mellum2": Splitting((_DIGIT, _GPT2)),
     "command-r": Splitting((_DIGIT, _GPT2), nfc=True),
     "llama-bpe llama3 llama-v3 falcon3 falcon-h1 midm-2.0 lfm2": replace(_LLAMA3, adds_bos=True),

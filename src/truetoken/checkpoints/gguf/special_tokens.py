@@ -63,6 +63,8 @@ class SpecialTokens:
             if keys.count(key) >= count:
                 keys.invalid(key, f"below the number of tokens, {count}")
             return keys.count(key)
+        if (role, keys.text("model", "")) == ("unk", "t5") and Kind.UNKNOWN in self._stored_kinds:
+            return self._stored_kinds.index(Kind.UNKNOWN)  # XLM-RoBERTa moves it
         # SentencePiece's own numbering.
         defaults = {"llama": ("unk", "bos", "eos"), "t5": ("pad", "eos", "unk")}
         first = defaults.get(keys.text("model", ""), ())[:count]
@@ -74,7 +76,15 @@ class SpecialTokens:
         kinds = self._stored_kinds.copy()
         for token_id, kind in self.retyped.items():
             kinds[token_id] = kind
+        if self.lost_mask_id is not None:
+            kinds[self.lost_mask_id] = Kind.CONTROL
         return kinds
+
+    @cached_property
+    def lost_mask_id(self) -> int | None:
+        """XLM-RoBERTa's mask, for which the converter writes a filler: SentencePiece lacks it."""
+        mask = self.id_of("mask") if self._tokens and self._keys.text("model", "") == "t5" else None
+        return mask if mask is not None and self._stored_kinds[mask] == Kind.UNUSED else None
 
     @cached_property
     def retyped(self) -> dict[int, Kind]:

@@ -141,17 +141,30 @@ class Translation:
         """The rotary settings of layers with a window: a base of their own, and no scaling."""
         return {"rope_type": "default", "rope_theta": self.keys.number("rope.freq_base_swa", theta)}
 
-    def windows(self, period: int) -> Config:
-        """The window and the layer types. By default, each `period`th layer has full attention."""
+    def windows(self, period: int, *, first_full: int = -1) -> Config:
+        """The window and the layer types. By default, each `period`th layer has full attention.
+
+        `first_full` is that layer's index within its period.
+        """
         keys, key = self.keys, "attention.sliding_window_pattern"
         window = keys.count("attention.sliding_window", 0)
         if isinstance(keys.values.get(key), np.ndarray):
             slides = keys.per_layer(key, self.num_layers)
         else:
             period = keys.count(key, period)
-            slides = [(i + 1) % period if period else 1 for i in range(self.num_layers)]
+            slides = [(i - first_full) % period if period else 1 for i in range(self.num_layers)]
         kinds = [SLIDING if window and slide else FULL for slide in slides]
         return {"sliding_window": window or None, "layer_types": kinds}
+
+    def labels(self, family: str, count: int) -> Config:
+        """The class and the labels of a classifier with `count` outputs."""
+        key, names = "classifier.output_labels", [f"LABEL_{index}" for index in range(count)]
+        if key in self.keys and len(names := self.keys.texts(key)) != count:
+            self.keys.invalid(key, f"a list of {count} names")
+        return {
+            "architectures": [f"{family}ForSequenceClassification"],
+            "id2label": {str(index): name for index, name in enumerate(names)},
+        }
 
     def rename(
         self,

@@ -1,10 +1,8 @@
 """A GGUF file's tokenizer, rebuilt so that it gives the ids of the one that it was made from."""
 
+import base64
 import re
-from collections.abc import Mapping
 from functools import cached_property
-from itertools import groupby
-from operator import itemgetter
 from typing import Any, NoReturn
 
 import tokenizers
@@ -12,10 +10,14 @@ from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers
 
 from truetoken.checkpoints.files import short_digest
 from truetoken.checkpoints.gguf.duplicates import rename_duplicates
+from truetoken.checkpoints.gguf.framing import PairStyle, frame
 from truetoken.checkpoints.gguf.header import Header
+from truetoken.checkpoints.gguf.merges import merges_by_score
 from truetoken.checkpoints.gguf.metadata import Metadata
 from truetoken.checkpoints.gguf.pre_tokenizers import SPLITTINGS
 from truetoken.checkpoints.gguf.special_tokens import GGUF_TOKEN_ROLES, Kind, SpecialTokens
+from truetoken.checkpoints.gguf.templates import stored_chat_templates
+from truetoken.checkpoints.gguf.wordpiece import build_wordpiece, wordpiece_spellings
 from truetoken.errors import LoadError, setting
 from truetoken.text.files import set_to_encode_whole
 from truetoken.text.tokenizer import Tokenizer
@@ -29,16 +31,19 @@ _KNOWN_KEY = re.compile(
     r"|add_space_prefix|remove_extra_whitespaces|precompiled_charsmap|clean_spaces|suppress_tokens"
     r"|normalizer\.nfc|metaspace\.prepend_scheme"
 )
+_WORDPIECE_KEYS = ("normalizer.lowercase", "normalizer.strip_accents")
+_QWEN3_EMBEDDING = re.compile("qwen3.embedding", re.IGNORECASE)
+_ENCODERS = ("bert", "nomic-bert", "modern-bert")
 
 
 class Vocabulary:
     def __init__(self, header: Header) -> None:
         self._keys = Metadata(header.path, header.metadata, "tokenizer.ggml.")
         self._outer = Metadata(header.path, header.metadata, "tokenizer.")
-        self._architecture = Metadata(header.path, header.metadata, "general.").text(
-            "architecture", ""
-        )
-        self._templates = self._chat_templates()
+        general = Metadata(header.path, header.metadata, "general.")
+        self._architecture, self._name = general.text("architecture", ""), general.text("name", "")
+        self.is_encoder = self._architecture in _ENCODERS
+        self._templates = stored_chat_templates(self._outer)
         self.special = SpecialTokens(self._keys, "".join(self._templates.values()))
         self._repairs: set[str] = set()  # which change a text's ids, and so the identity
         self._aliases: dict[int, int] = {}
@@ -76,10 +81,12 @@ class Vocabulary:
             backend = tokenizers.Tokenizer.from_str(self._outer.text("huggingface.json"))
             return set_to_encode_whole(backend)
         keys = self._keys
-        for key in sorted(keys.values):
+        model, pre = keys.text("model"), keys.text("pre", "") or "default"
+        for key in sorted(keys.values.keys() - (_WORDPIECE_KEYS if model == "bert" else ())):
             if not _KNOWN_KEY.fullmatch(key) and not keys.equals(key, 0):
                 self._refuse(f"truetoken does not apply {keys.prefix}{key} = {keys.show(key)}")
-        model, pre = keys.text("model"), keys.text("pre", "") or "default"
+        if model == "bert":
+            return self._wordpiece()
         is_gemma4 = model == "gemma4" or (model, pre) == ("gpt2", "gemma4")
         adds_bos = True
         if model == "llama" or is_gemma4:
@@ -97,16 +104,51 @@ class Vocabulary:
         backend.add_tokens(self._added_tokens())
         if self.special.retyped:
             self._repairs.add("markers match whole")
-        adds_bos = keys.flag("add_bos_token", adds_bos)
+        adds_bos = keys.flag("add_bos_token", adds_bos or self.is_encoder)
         if not adds_bos and (is_gemma4 or self._architecture == "gemma4"):
             adds_bos = True  # the first files said false, and the model needs it
             self._repairs.add("BOS opens a text")
-        self._frame(
-            backend,
-            bos=self.special.id_of("bos") if adds_bos else None,
-            eos=self.special.id_of("eos") if keys.flag("add_eos_token", model == "t5") else None,
-        )
+        style: PairStyle | None = None
+        if self.is_encoder:
+            style = "modernbert" if self._architecture == "modern-bert" else "roberta"
+        bos = self._end_id("bos", "<s>", "cls") if adds_bos else None
+        if processor := frame(self._pieces, bos, self._closing_id(backend), style):
+            backend.post_processor = processor
         return backend
+
+    def _end_id(self, role: str, *fallbacks: str) -> int | None:
+        return self._needed_id(role, *fallbacks) if self.is_encoder else self.special.id_of(role)
+
+    def _closing_id(self, backend: tokenizers.Tokenizer) -> int | None:
+        """The token that ends each text, if one does."""
+        if self._keys.flag("add_eos_token", self.is_encoder or self._keys.text("model") == "t5"):
+            return self._end_id("eos", "</s>", "sep")
+        if _QWEN3_EMBEDDING.search(self._name):  # the first files left out the token that is pooled
+            self._repairs.add("<|endoftext|> ends a text")
+            return backend.token_to_id("<|endoftext|>")
+        return None
+
+    def _wordpiece(self) -> tokenizers.Tokenizer:
+        ids = self._ids()
+        if any(piece.startswith(_SPACE) and piece.strip(_SPACE) for piece in ids):
+            self._refuse("it holds a SentencePiece vocabulary as if that were WordPiece")
+        unknown = self._pieces[self._needed_id("unk", "[UNK]", "unk")]
+        backend = build_wordpiece(ids, unknown, self._keys)
+        backend.add_tokens(self._added_tokens())
+        # BOS and EOS come last, since some converters take them from config.json's unused defaults.
+        ends = self._needed_id("cls", "[CLS]", "bos"), self._needed_id("sep", "[SEP]", "eos")
+        backend.post_processor = frame(self._pieces, *ends, "bert")
+        return backend
+
+    def _needed_id(self, role: str, usual_piece: str, other_role: str) -> int:
+        """A token without which an encoder cannot run. Converters differ in the roles they name."""
+        if (named := self.special.id_of(role)) is not None:
+            return named
+        if usual_piece in self._pieces:
+            return self._pieces.index(usual_piece)
+        if (named := self.special.id_of(other_role)) is None:
+            self._refuse(f"its tokenizer has no {usual_piece}")
+        return named
 
     def _byte_level(self, pre: str) -> tokenizers.Tokenizer:
         splitting = SPLITTINGS[pre]
@@ -127,7 +169,7 @@ class Vocabulary:
         ids, unknown = self._ids(), self.special.id_of("unk")
         model = models.BPE(
             ids,
-            self._merges() if ranked else self._merges_by_score(ids),
+            self._merges() if ranked else merges_by_score(ids, self._scores(), self.special.kinds),
             unk_token=None if unknown is None else self._pieces[unknown],
             fuse_unk=True,
             byte_fallback=True,
@@ -171,13 +213,17 @@ class Vocabulary:
         scored = list(zip(self._ids(), self._scores(), strict=False))
         backend = tokenizers.Tokenizer(models.Unigram(scored, self.special.id_of("unk"), False))
         if "precompiled_charsmap" in keys:
-            table = keys.array("precompiled_charsmap").tobytes()
+            if isinstance(letters := keys.values["precompiled_charsmap"], list):  # Ollama's form
+                table = base64.b64decode(b"".join(letters))
+            else:
+                table = keys.array("precompiled_charsmap").tobytes()
             if not 1024 <= int.from_bytes(table[:4], "little") < len(table) - 4:
                 keys.invalid("precompiled_charsmap", "SentencePiece's table of replacements")
             backend.normalizer = normalizers.Precompiled(table)
         scheme = "always" if keys.flag("add_space_prefix", True) else "never"
         steps: list[Any] = [pre_tokenizers.Metaspace(_SPACE, scheme)]
-        if keys.flag("remove_extra_whitespaces", True):
+        # For an encoder, the converter may take this flag from a setting that is about decoding.
+        if keys.flag("remove_extra_whitespaces", True) or self.is_encoder:
             steps.insert(0, pre_tokenizers.WhitespaceSplit())
         backend.pre_tokenizer = pre_tokenizers.Sequence(steps)
         backend.decoder = decoders.Metaspace(_SPACE, scheme)
@@ -186,7 +232,11 @@ class Vocabulary:
     @cached_property
     def _pieces(self) -> list[str]:
         """Each id's piece. No two are the same."""
-        pieces = self._keys.texts("tokens")
+        pieces, model = self._keys.texts("tokens"), self._keys.text("model")
+        if model == "bert":
+            pieces = wordpiece_spellings(pieces, self.special.kinds)
+        elif (mask := self.special.lost_mask_id) is not None:
+            pieces[mask] = "<mask>"
         if len(set(pieces)) < len(pieces):
             self._aliases = rename_duplicates(pieces, self.special.kinds, self._keys)
         return pieces
@@ -219,31 +269,6 @@ class Vocabulary:
                 marked = pieces[i].replace(" ", _SPACE)
                 pieces[i] = pieces[i] if marked in present else marked
 
-    def _merges_by_score(self, ids: Mapping[str, int]) -> list[tuple[str, str]]:
-        """Every way to join two pieces into a third, best first, as transformers ranks them."""
-        scores, normal = self._scores(), [k == Kind.NORMAL for k in self.special.kinds]
-        if len({score for score, is_normal in zip(scores, normal, strict=True) if is_normal}) < 2:
-            # Made from tokenizer.json, which has no scores. SentencePiece numbers pieces best
-            # first, but for runs of spaces, which come last.
-            scores = [-i if piece.strip(_SPACE) else -1e9 for i, piece in enumerate(self._pieces)]
-        joinable = []
-        for piece, i in ids.items():
-            if normal[i]:
-                joinable.append((piece, scores[i]))
-            elif self.special.kinds[i] == Kind.USER_DEFINED and not piece.strip(_SPACE):
-                joinable.append((piece, 0))  # the score that the converter overwrote
-        merges: list[tuple[str, str]] = []
-        joinable.sort(key=itemgetter(1), reverse=True)
-        for _, equals in groupby(joinable, itemgetter(1)):
-            cuts = [
-                (left, right)
-                for piece, _ in equals
-                for cut in range(len(piece) - 1, 0, -1)
-                if (right := piece[cut:]) in ids and (left := piece[:cut]) in ids
-            ]
-            merges += sorted(cuts, key=_longest_first) if len(cuts) > 1 else cuts
-        return merges
-
     def _added_tokens(self) -> list[AddedToken]:
         """The tokens that are matched whole, before any splitting."""
         named = {self.special.id_of(role) for role in ("bos", "eos")}
@@ -252,7 +277,9 @@ class Vocabulary:
             AddedToken(
                 piece := self._pieces[i],
                 special=kind != Kind.USER_DEFINED or i in named,
-                normalized=False,
+                normalized=self.is_encoder and kind == Kind.USER_DEFINED,
+                # RoBERTa's and ModernBERT's mask takes in the space before it.
+                lstrip=self.is_encoder and piece in ("<mask>", "[MASK]"),
                 # Phi-3's turn markers take in the line end after them.
                 rstrip=swallows and piece not in ("<unk>", "<s>", "<|endoftext|>"),
             )
@@ -260,33 +287,8 @@ class Vocabulary:
             if Kind.NORMAL < kind < Kind.UNUSED or (i in named and kind == Kind.NORMAL)
         ]
 
-    def _frame(self, backend: tokenizers.Tokenizer, *, bos: int | None, eos: int | None) -> None:
-        """Makes the tokenizer put `bos` before each text, and `eos` after it."""
-        ends = {name: i for name, i in (("bos", bos), ("eos", eos)) if i is not None}
-        if ends:
-            backend.post_processor = tokenizers.processors.TemplateProcessing(
-                single=[name for name in ("bos", "$A", "eos") if name in (*ends, "$A")],
-                special_tokens=[
-                    {"id": name, "ids": [i], "tokens": [self._pieces[i]]}
-                    for name, i in ends.items()
-                ],
-            )
-
-    def _chat_templates(self) -> dict[str, str]:
-        outer, named = self._outer, "chat_template."
-        templates = {
-            k.removeprefix(named): outer.text(k) for k in outer.values if k.startswith(named)
-        }
-        if default := outer.text("chat_template", ""):
-            templates["default"] = default
-        return templates
-
     def _refuse(self, reason: str) -> NoReturn:
         raise LoadError(
             f"{self._keys.path}: {reason}; "
             f"name the model that it was made from with {setting('tokenizer')}"
         ) from None
-
-
-def _longest_first(merge: tuple[str, str]) -> tuple[int, int]:
-    return -len(merge[0]), -len(merge[1])

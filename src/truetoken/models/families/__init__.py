@@ -1,10 +1,13 @@
 """Each family turns its config.json into a description. Defaults are those of transformers."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from typing import Any
 
 from truetoken.models.decoder import Decoder
+from truetoken.models.encoder import Encoder
 from truetoken.models.families import (
+    bert,
     gemma3,
     gemma4,
     gpt2,
@@ -15,6 +18,8 @@ from truetoken.models.families import (
     llama,
     ministral3,
     mistral,
+    modernbert,
+    nomic_bert,
     olmo,
     phi3,
     qwen,
@@ -80,3 +85,21 @@ FAMILIES: dict[str, Callable[[Settings], Decoder | t5.T5]] = {
     "qwen3_5_moe": _text_part("qwen3_5_moe_text", tied=False),
     "t5": t5.t5,
 }
+ENCODERS: dict[str, Callable[[Settings], Encoder]] = {
+    "bert": bert.bert,
+    "camembert": bert.roberta,
+    "distilbert": bert.distilbert,
+    "modernbert": modernbert.modernbert,
+    "mpnet": bert.mpnet,
+    "nomic_bert": nomic_bert.nomic_bert,
+    "roberta": bert.roberta,
+    "xlm-roberta": bert.roberta,
+}
+
+
+def encoder_family(config: Mapping[str, Any]) -> Callable[[Settings], Encoder] | None:
+    """The function that reads this config, if it is that of a native encoder."""
+    model_type = str(config.get("model_type"))
+    if model_type == "gemma3_text" and config.get("use_bidirectional_attention"):
+        return gemma3.bidirectional_gemma3
+    return ENCODERS.get(model_type)

@@ -17,6 +17,11 @@ QK_NORMS = ("q_norm", "k_norm")
 _MAX_EXPERTS = 1 << 16
 
 
+def classifies(config: Settings) -> bool:
+    """Whether the checkpoint's class has a head that scores whole texts."""
+    return "ForSequenceClassification" in str(config.values.get("architectures"))
+
+
 def layer_range(config: Settings) -> range:
     return range(config.count("num_hidden_layers", 32, most=MAX_LAYERS))
 
@@ -95,6 +100,12 @@ def layer_types(
 def every(period: int, config: Settings, other: str = SLIDING) -> list[str]:
     """Layer types in which each `period`th layer has full attention."""
     return [other if (index + 1) % period else FULL for index in layer_range(config)]
+
+
+def both_ways(config: Settings, attention: Attention, kind: str, window_key: str) -> Attention:
+    """An encoder's attention. In a sliding layer, half of the window lies on each side."""
+    radius = config.count(window_key, least=2) // 2 if kind == SLIDING else None
+    return replace(attention, bidirectional=True, radius=radius)
 
 
 def windowed(config: Settings, attention: Attention, kind: str = SLIDING) -> Attention:

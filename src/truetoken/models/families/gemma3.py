@@ -1,18 +1,25 @@
 """Gemma 3: local and global layers, with a norm on each side of each part."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 from truetoken.checkpoints.config_terms import FULL, SLIDING
+from truetoken.models.classifier import SCORE_HEAD
 from truetoken.models.decoder import Decoder, DecoderLayout
+from truetoken.models.encoder import Encoder
 from truetoken.models.families.common import (
     QK_NORMS,
+    both_ways,
+    classifies,
     every,
     layer_types,
     read_attention,
     read_decoder,
     windowed,
 )
+from truetoken.models.layers.attention import Attention
 from truetoken.models.layers.mlp import Mlp
 from truetoken.models.rotary import rope_of_layer_type
 from truetoken.models.settings import Settings
@@ -24,8 +31,21 @@ LAYOUT = DecoderLayout(
 
 
 def gemma3_text(config: Settings) -> Decoder:
+    config.unsupported_if_set("use_bidirectional_attention")
+    return _stack(config, windowed)
+
+
+def bidirectional_gemma3(config: Settings) -> Encoder:
+    """EmbeddingGemma: a `gemma3_text` model with `use_bidirectional_attention`."""
+    stack = _stack(config, partial(both_ways, window_key="sliding_window"))
+    return Encoder(stack=stack, classifier=SCORE_HEAD if classifies(config) else None)
+
+
+def _stack(
+    config: Settings, with_reach: Callable[[Settings, Attention, str], Attention]
+) -> Decoder:
     # transformers accepts a cap on Gemma 3's attention scores but does not apply it.
-    config.unsupported_if_set("use_bidirectional_attention", "attn_logit_softcapping")
+    config.unsupported_if_set("attn_logit_softcapping")
     config = config.with_defaults(
         vocab_size=262208,
         hidden_size=2304,
@@ -44,7 +64,7 @@ def gemma3_text(config: Settings) -> Decoder:
     for kind, theta in zip((SLIDING, FULL), thetas, strict=True):
         rope = rope_of_layer_type(config, kind, theta)
         attention = read_attention(config, rope, bias=config.flag("attention_bias", False))
-        mixers[kind] = windowed(config, replace(attention, scale=scale, qk_norms=QK_NORMS), kind)
+        mixers[kind] = with_reach(config, replace(attention, scale=scale, qk_norms=QK_NORMS), kind)
     kinds = layer_types(config, every(config.count("sliding_window_pattern", 6), config))
     activation = config.activation("hidden_activation", "gelu_pytorch_tanh")
     mlp = Mlp(size=config.count("intermediate_size"), activation=activation)

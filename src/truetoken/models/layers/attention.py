@@ -1,11 +1,11 @@
 """Self-attention, which keeps keys and values in blocks."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 import numpy as np
 
-from truetoken.kernels.program import Buffer, Columns, KvLayer, split_columns
+from truetoken.kernels.program import Buffer, Columns, Floats, KvLayer, split_columns
 from truetoken.models.recorder import Recorder
 from truetoken.models.rotary import Rotary
 
@@ -18,6 +18,9 @@ class Attention:
     scale: float
     rotary: Rotary | None = None
     window: int | None = None
+    bidirectional: bool = False  # an encoder's: a query sees its whole input
+    radius: int | None = None  # or only the keys so many positions away, on either side
+    relative_bias: Floats | None = field(default=None, compare=False)  # see Stage.attend
     qkv_bias: bool = False
     out_bias: bool = False
     module: str = "self_attn"
@@ -47,7 +50,16 @@ class Attention:
             cached = recorder.program.kv_layers[self.kv_of]
         attended = recorder.buffer("mixed", queries.width)
         sinks = recorder.floats("sinks", self.num_heads) if self.sinks else None
-        stage.attend(attended, queries, cached, scale=self.scale, sinks=sinks)
+        stage.attend(
+            attended,
+            queries,
+            cached,
+            scale=self.scale,
+            keys="all" if self.bidirectional else "causal",
+            radius=self.radius,
+            relative_bias=self.relative_bias,
+            sinks=sinks,
+        )
         if self.gate == "per_head":
             gate = per_head = recorder.buffer("gates", self.num_heads)
             recorder.linear(per_head, x, recorder.either("g_proj", "gate_proj"))
@@ -76,7 +88,11 @@ class Attention:
             ones = np.ones(self.head_size, np.float32)
             recorder.stage.norm(values, projected, ones, eps=recorder.norm_eps)
         self._norm_and_rotate(recorder, keys, 1)
-        cached = recorder.program.kv_layer(self.num_kv_heads, self.head_size, window=self.window)
+        heads = self.num_kv_heads, self.head_size
+        if self.bidirectional:
+            cached = recorder.shared_kv_layer(*heads)
+        else:
+            cached = recorder.program.kv_layer(*heads, window=self.window)
         recorder.stage.store_kv(cached, keys, values)
         return cached
 

@@ -7,11 +7,13 @@ and SmolLM3, and full attention in every sixth layer of Gemma 3.
 
 from collections.abc import Callable
 
-from truetoken.checkpoints.gguf.architectures import gemma, gpt, lfm, llama, qwen, t5
+from truetoken.checkpoints.gguf.architectures import bert, gemma, gpt, lfm, llama, qwen, t5
 from truetoken.checkpoints.gguf.translation import Config, Translation
 
 # By general.architecture.
 ARCHITECTURES: dict[str, Callable[[Translation], Config]] = {
+    "bert": bert.bert,
+    "gemma-embedding": gemma.embedding_gemma,
     "gemma3": gemma.gemma3,
     "gemma4": gemma.gemma4,
     "gpt-oss": llama.gpt_oss,
@@ -24,6 +26,8 @@ ARCHITECTURES: dict[str, Callable[[Translation], Config]] = {
     "lfm3": lfm.lfm3,
     "llama": llama.llama,
     "mistral3": llama.mistral3,
+    "modern-bert": bert.modernbert,
+    "nomic-bert": bert.nomic_bert,
     "olmo2": llama.olmo2,
     "phi3": llama.phi3,
     "qwen2": qwen.qwen2,

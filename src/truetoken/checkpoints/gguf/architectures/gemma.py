@@ -36,6 +36,8 @@ _GEMMA4_LAYER = {
 
 
 def gemma3(file: Translation) -> Config:
+    if file.has("dense.0.weight"):  # Ollama files EmbeddingGemma under this name
+        return embedding_gemma(file)
     sizes = file.sizes()
     ropes = {FULL: file.rope(sizes["head_dim"], 1e6), SLIDING: file.sliding_rope(1e4)}
     windows, cap = file.windows(6), file.keys.number("final_logit_softcapping", 0)
@@ -64,6 +66,28 @@ def gemma3(file: Translation) -> Config:
         rope_parameters=ropes,
         query_pre_attn_scalar=scalar,
         final_logit_softcapping=cap or None,
+        **windows,
+    )
+
+
+def embedding_gemma(file: Translation) -> Config:
+    head_size, windows = file.sizes()["head_dim"], file.windows(6)
+    ropes = {FULL: file.rope(head_size, 1e6), SLIDING: file.sliding_rope(1e4)}
+    if not windows["sliding_window"]:
+        file.keys.invalid("attention.sliding_window", "a whole number from 2 up")
+    if windows["sliding_window"] == 257:  # half of it and one more, as transformers once held it
+        windows["sliding_window"] = 512
+        file.repairs.append("EmbeddingGemma has a window of 512")
+    file.keys.ignore("attention.causal", "final_logit_softcapping")
+    file.rename()
+    file.rename({"norm": "model.norm"})  # Ollama's name
+    file.rename_layers(_LAYER)
+    file.subtract_one_from_norms()
+    return file.decoder(
+        "gemma3_text",
+        use_bidirectional_attention=True,
+        rope_parameters=ropes,
+        query_pre_attn_scalar=head_size,
         **windows,
     )
 

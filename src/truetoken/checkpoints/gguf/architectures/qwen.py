@@ -13,7 +13,7 @@ from truetoken.checkpoints.gguf.translation import (
     Config,
     Translation,
 )
-from truetoken.kernels.weights import Floats
+from truetoken.kernels.weights import Floats, Weight
 
 _HYBRID_LAYER = {
     "post_attention_norm": "post_attention_layernorm",
@@ -44,7 +44,25 @@ def qwen3(file: Translation, model_type: str = "qwen3") -> Config:
     bias = file.has_attention_bias()
     file.rename()
     file.rename_layers(LLAMA_LAYER | QK_NORM_NAMES, biased=(*QKV, "attn_output") * bias)
-    return file.decoder(model_type, attention_bias=bias)
+    return file.decoder(model_type, attention_bias=bias) | _score_head(file)
+
+
+def _score_head(file: Translation) -> Config:
+    """Moves a classifier's head. A reranker's rows for yes and no become their difference."""
+    if not (head := file.unused.pop("cls.output.weight", None)):
+        return {}
+    config = file.labels("Qwen3", head.shape[0])
+    file.tensors["score.weight"] = head
+    if list(config["id2label"].values()) != ["yes", "no"]:
+        return config
+
+    def difference() -> Weight:
+        rows = head.view().to_float32()
+        return Weight("F32", rows[:1] - rows[1:])
+
+    shape = 1, *head.shape[1:]
+    file.tensors["score.weight"] = tensors.ComputedTensor(head.name, shape, difference)
+    return config | {"id2label": {"0": "yes"}}
 
 
 def qwen3_moe(file: Translation) -> Config:
