@@ -12,6 +12,7 @@ import subprocess
 import time
 from contextlib import contextmanager
 from math import fsum
+from types import SimpleNamespace
 
 import pytest
 from support.commands import run, run_here, started
@@ -19,7 +20,7 @@ from support.guides import ROOT
 from support.serving import COMMAND, start_server
 
 from truetoken import TruetokenError
-from truetoken.cli.chat import Conversation
+from truetoken.cli.chat.conversation import Conversation, Piece
 
 pytestmark = pytest.mark.slow
 
@@ -180,16 +181,16 @@ def test_a_paste_is_one_message(model, llm, paste):
     assert printed(llm.chat("a\nb", temperature=0, max_tokens=12).text) in seen
 
 
-def test_a_turn_that_is_stopped_before_its_reply_leaves_the_history(llm, monkeypatch):
-    conversation, asked, stream = Conversation(llm, {"max_tokens": 2}, None), [], llm.stream
+def test_a_turn_that_is_stopped_before_its_reply_leaves_the_history():
+    asked = []
 
-    def stopped_once(messages, **options):
-        asked.append(messages)
+    def stopped_once(messages):
+        asked.append(list(messages))
         if len(asked) == 1:
             raise KeyboardInterrupt
-        yield from stream(messages, **options)
+        yield Piece("Hello.")
 
-    monkeypatch.setattr(llm, "stream", stopped_once)
+    conversation = Conversation(SimpleNamespace(reply=stopped_once), None, shows_speed=False)
     with pytest.raises(KeyboardInterrupt):
         conversation.take("hello")
     conversation.take("hello")

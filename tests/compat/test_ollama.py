@@ -183,7 +183,8 @@ def test_generate_uses_the_template_unless_raw_and_goes_on_from_a_context(parrot
 
 
 def test_what_clients_look_for_before_they_chat(parrot):
-    assert parrot.http.get("/").text == "Ollama is running"
+    for headers in ({"Accept": "application/json"}, {"Host": "localhost:11434"}):
+        assert parrot.http.get("/", headers=headers).text == "Ollama is running"
     assert "<html" in parrot.http.get("/", headers={"Accept": "text/html"}).text
     assert tuple(map(int, parrot.http.get("/api/version").json()["version"].split("."))) >= (
         0,

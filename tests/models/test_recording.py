@@ -15,6 +15,7 @@ from truetoken.errors import LoadError
 from truetoken.kernels import _native
 from truetoken.kernels.cpu import CpuDevice
 from truetoken.kernels.program import Program
+from truetoken.kernels.weights import as_weight
 from truetoken.models.native import record
 from truetoken.types import Logprobs, Stopping
 
@@ -49,7 +50,8 @@ def tables_packed(monkeypatch):
     shapes, pack = [], Program.matrix
 
     def spy(self, *parts, **options):
-        shapes.extend(part.shape for part in parts if part.shape[0] == random_models.VOCAB_SIZE)
+        packed = (as_weight(part).shape for part in parts)
+        shapes.extend(shape for shape in packed if shape[0] == random_models.VOCAB_SIZE)
         return pack(self, *parts, **options)
 
     monkeypatch.setattr(Program, "matrix", spy)

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from support.serving import start_server, wait_until
 from support.tiny_encoders import WIDTH, tiny_encoder
-from support.tiny_model import _PACED, tiny_model
+from support.tiny_model import PACED, tiny_model
 
 from truetoken import LLM
 
@@ -27,7 +27,7 @@ def server():
     """Each step takes 10 ms. The embedder is the default model."""
     others = map(str, (tiny_model(), tiny_encoder(1), tiny_encoder(3)))
     names = ("--served-model-name", "embedder", "chat", "reranker", "classifier")
-    with start_server(tiny_encoder(), *others, *names, command=_PACED) as running:
+    with start_server(tiny_encoder(), *others, *names, command=PACED) as running:
         yield running
         assert "Traceback" not in running.log(), running.log()
 

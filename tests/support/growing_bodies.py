@@ -119,6 +119,15 @@ BODIES = {
     ],
     "POST /api/v1/task/server-streaming-text-generation": [{"inputs": "a", "parameters": {"a": 1}}],
     "POST /api/v1/task/tokenization": [{"inputs": "a", "parameters": {"a": 1}}],
+    "POST /api/chat": [
+        {"model": "chat", "messages": [USER], "options": {"stop": ["a"], "a": 1}},
+        {"model": "chat", "messages": [USER | {"images": ["a"]}], "format": SCHEMA},
+    ],
+    "POST /api/generate": [{"model": "chat", "prompt": "a", "system": "a", "context": [1]}],
+    "POST /api/embed": [{"model": "embedder", "input": ["a"], "options": {"a": 1}}],
+    "POST /api/embeddings": [{"model": "embedder", "prompt": "a"}],
+    "POST /api/show": [{"model": "none", "options": {"a": 1}}],
+    "POST /api/pull": [{"name": "none", "a": ["a"]}],
     "POST /tokenize": [{"messages": [{"role": "none", "content": "a"}]}],
     "POST /detokenize": [{"tokens": [-1]}],
     "POST /v1/embeddings": [

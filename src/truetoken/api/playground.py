@@ -31,6 +31,7 @@ _HEADERS = {
     "Vary": "Accept",
 }
 _GREETING = "Ollama is running"  # what Ollama's clients look for at `/`
+_OLLAMA_PORT = ":11434"
 
 
 def router(models: ServedModels, reader: BodyReader) -> APIRouter:
@@ -38,7 +39,7 @@ def router(models: ServedModels, reader: BodyReader) -> APIRouter:
 
     @routes.api_route("/", methods=["GET", "HEAD"])
     async def page(request: Request) -> Response:
-        if "html" not in request.headers.get("accept", ""):
+        if _expects_ollama(request, models):
             return PlainTextResponse(_GREETING, headers=_HEADERS)
         return FileResponse(_FOLDER / "index.html", media_type="text/html", headers=_HEADERS)
 
@@ -68,3 +69,12 @@ def router(models: ServedModels, reader: BodyReader) -> APIRouter:
         return json_response({"data": data})
 
     return routes
+
+
+def _expects_ollama(request: Request, models: ServedModels) -> bool:
+    """A client that accepts anything gets the page, unless the server is in Ollama's place."""
+    accepted = request.headers.get("accept", "*/*")
+    is_in_its_place = models.loads_on_demand or request.headers.get("host", "").endswith(
+        _OLLAMA_PORT
+    )
+    return "html" not in accepted and (is_in_its_place or "*/*" not in accepted)

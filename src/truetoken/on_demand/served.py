@@ -49,6 +49,8 @@ Serving = Callable[[LoadedModel, ServiceConfig], AbstractContextManager[Service]
 
 
 class OnDemandModels(ServedModels):
+    loads_on_demand = True
+
     def __init__(
         self,
         named: Sequence[ModelConfigs],

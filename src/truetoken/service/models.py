@@ -43,6 +43,8 @@ class ServedModels:
     These are all loaded for good. `OnDemandModels` loads and unloads its own.
     """
 
+    loads_on_demand = False
+
     def __init__(self, services: Iterable[Service]) -> None:
         self._by_name: dict[str, Service] = {}
         for service in services:
