@@ -319,7 +319,7 @@ def test_the_import_is_light_and_the_exit_quiet(tiny_folder):
 import sys, truetoken
 assert not {{"numpy", "asyncio", "tokenizers"}} & set(sys.modules)
 llm = truetoken.LLM({str(tiny_folder)!r}, threads=1)
-assert not {{"torch", "fastapi", "truetoken.kernels.cuda"}} & set(sys.modules)
+assert not {{"torch", "starlette", "truetoken.kernels.cuda"}} & set(sys.modules)
 stream = llm.stream("a" * 5000, max_tokens=10**6, ignore_eos=True)
 next(stream)
 """

@@ -1,4 +1,4 @@
-"""GET /docs: the OpenAPI description as a page that holds no script and loads nothing."""
+"""GET /openapi.json, and /docs: the same as a page that holds no script and loads nothing."""
 
 import base64
 import hashlib
@@ -7,9 +7,11 @@ from collections.abc import Callable, Iterator
 from functools import cache
 from html import escape
 
-from fastapi import APIRouter, Response
-from fastapi.responses import HTMLResponse
+from starlette.requests import Request
+from starlette.responses import HTMLResponse, Response
 
+from truetoken.api.common.replies import json_response
+from truetoken.api.common.router import Router
 from truetoken.api.common.tool_set import Json
 
 _STYLE = """
@@ -30,12 +32,17 @@ _HEAD = f"""<!doctype html>
 """
 
 
-def router(describe: Callable[[], Json]) -> APIRouter:
-    routes = APIRouter(include_in_schema=False)
-    page = cache(lambda: "".join(_page(describe())))
+def router(describe: Callable[[], Json]) -> Router:
+    routes = Router()
+    described = cache(describe)  # when it is first asked for, to keep start-up short
+    page = cache(lambda: "".join(_page(described())))
+
+    @routes.get("/openapi.json")
+    def openapi(_: Request) -> Response:
+        return json_response(described())
 
     @routes.get("/docs")
-    def docs() -> Response:
+    def docs(_: Request) -> Response:
         return HTMLResponse(page(), headers={"Content-Security-Policy": _POLICY})
 
     return routes

@@ -1,12 +1,13 @@
 """POST /v1/fill-mask: a masked model's likeliest tokens for each mask in a text."""
 
-from fastapi import APIRouter, Request, Response
 from pydantic import ConfigDict, Field
+from starlette.requests import Request
+from starlette.responses import Response
 
 from truetoken.api.common.body import Body, BodyReader, Integer, Strings
 from truetoken.api.common.logprobs import FLOOR
-from truetoken.api.common.openapi import takes
 from truetoken.api.common.replies import json_response, render_reply, warnings_of
+from truetoken.api.common.router import Router
 from truetoken.measure.masked import fill_mask_job
 from truetoken.service import ServedModels, can_fill_masks
 from truetoken.service.service import new_call_id
@@ -21,10 +22,10 @@ class FillMaskRequest(Body):
     candidates: Strings | None = Field(None, description="Words of one token, in place of top_k.")
 
 
-def router(models: ServedModels, reader: BodyReader) -> APIRouter:
-    routes = APIRouter(tags=["Scoring"])
+def router(models: ServedModels, reader: BodyReader) -> Router:
+    routes = Router("Scoring")
 
-    @routes.post("/v1/fill-mask", openapi_extra=takes(FillMaskRequest))
+    @routes.post("/v1/fill-mask", FillMaskRequest)
     async def fill_mask(request: Request) -> Response:
         """For each mask, the likeliest tokens, or the candidates in their order."""
         body = await reader.read(request, FillMaskRequest)

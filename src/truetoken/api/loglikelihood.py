@@ -4,14 +4,15 @@ from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Literal
 
 import orjson
-from fastapi import APIRouter, Request, Response
 from pydantic import ConfigDict, Field, SkipValidation, StrictBool, StrictInt, StrictStr
+from starlette.requests import Request
+from starlette.responses import Response
 
 from truetoken.api.common.body import BodyReader, Integer, Number, Objects, Salt
 from truetoken.api.common.fields import ChatFields, TokenIds
 from truetoken.api.common.logprobs import FLOOR, chat_logprobs
-from truetoken.api.common.openapi import takes
 from truetoken.api.common.replies import json_response, render_reply
+from truetoken.api.common.router import Router
 from truetoken.errors import InvalidRequestError
 from truetoken.measure import units
 from truetoken.measure.continuations import Likelihood, Scorer, ScoringRules
@@ -126,10 +127,10 @@ class LoglikelihoodRequest(ChatFields):
         return await words.read_spans(texts, spans)
 
 
-def router(models: ServedModels, reader: BodyReader) -> APIRouter:
-    routes = APIRouter(tags=["Scoring"])
+def router(models: ServedModels, reader: BodyReader) -> Router:
+    routes = Router("Scoring")
 
-    @routes.post("/v1/loglikelihood", openapi_extra=takes(LoglikelihoodRequest))
+    @routes.post("/v1/loglikelihood", LoglikelihoodRequest)
     async def loglikelihood(request: Request) -> Response:
         """Scores each continuation of one context, which is read once."""
         body = await reader.read(request, LoglikelihoodRequest)

@@ -2,10 +2,12 @@
 
 from typing import NamedTuple
 
-from fastapi import APIRouter, Response
+from starlette.requests import Request
+from starlette.responses import Response
 
 from truetoken.api.common.body import BodyReader
 from truetoken.api.common.replies import json_response
+from truetoken.api.common.router import Router
 from truetoken.service import ServedModels
 from truetoken.types import EngineStats
 
@@ -36,15 +38,15 @@ def _work_between(old: EngineStats, new: EngineStats) -> dict[str, _PhaseTotals]
     }
 
 
-def router(models: ServedModels, reader: BodyReader) -> APIRouter:
-    routes = APIRouter(tags=["MLC-LLM"])
+def router(models: ServedModels, reader: BodyReader) -> Router:
+    routes = Router("MLC-LLM")
     baseline = EngineStats()
 
     async def work() -> dict[str, _PhaseTotals]:
         return _work_between(baseline, await (await models.resolve(None)).stats())
 
     @routes.get("/stats")
-    async def stats() -> Response:
+    async def stats(_: Request) -> Response:
         """Prefill and decode speeds over all requests since the last reset, as one string."""
         speeds = (
             f"{phase}: {done.tokens_per_s:.1f} tok/s" for phase, done in (await work()).items()
@@ -52,7 +54,7 @@ def router(models: ServedModels, reader: BodyReader) -> APIRouter:
         return json_response(", ".join(speeds))
 
     @routes.get("/verbose_stats")
-    async def verbose_stats() -> Response:
+    async def verbose_stats(_: Request) -> Response:
         """The same, with the tokens and the time behind each speed."""
         sections = (
             f"{f' {phase} ':-^31}\n"
@@ -64,7 +66,7 @@ def router(models: ServedModels, reader: BodyReader) -> APIRouter:
         return json_response("".join(sections))
 
     @routes.post("/chat/reset")
-    async def reset() -> Response:
+    async def reset(_: Request) -> Response:
         """Starts the statistics afresh. No conversation is kept, so no request is touched."""
         nonlocal baseline
         baseline = await (await models.resolve(None)).stats()

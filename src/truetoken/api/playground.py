@@ -2,11 +2,13 @@
 
 from pathlib import Path
 
-from fastapi import APIRouter, HTTPException, Request, Response
-from fastapi.responses import FileResponse, PlainTextResponse
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import FileResponse, PlainTextResponse, Response
 
 from truetoken.api.common.body import BodyReader
 from truetoken.api.common.replies import json_response
+from truetoken.api.common.router import Router
 from truetoken.service import ServedModels, can_generate
 
 _FOLDER = Path(__file__).parents[1] / "web"
@@ -34,26 +36,26 @@ _GREETING = "Ollama is running"  # what Ollama's clients look for at `/`
 _OLLAMA_PORT = ":11434"
 
 
-def router(models: ServedModels, reader: BodyReader) -> APIRouter:
-    routes = APIRouter(include_in_schema=False)
+def router(models: ServedModels, reader: BodyReader) -> Router:
+    routes = Router()
 
-    @routes.api_route("/", methods=["GET", "HEAD"])
+    @routes.get("/")
     async def page(request: Request) -> Response:
         if _expects_ollama(request, models):
             return PlainTextResponse(_GREETING, headers=_HEADERS)
         return FileResponse(_FOLDER / "index.html", media_type="text/html", headers=_HEADERS)
 
-    @routes.api_route("/playground/{name}", methods=["GET", "HEAD"])
-    def file(name: str) -> Response:
+    @routes.get("/playground/{name}")
+    def file(request: Request) -> Response:
         # The name is compared with the folder's entries, and never becomes part of a path.
         for path in _FOLDER.iterdir():
-            if path.name == name and path.suffix in _MEDIA_TYPES:
+            if path.name == request.path_params["name"] and path.suffix in _MEDIA_TYPES:
                 return FileResponse(path, media_type=_MEDIA_TYPES[path.suffix], headers=_HEADERS)
         raise HTTPException(404)
 
     # Outside /playground/, so that the API key guards it.
     @routes.get("/v1/playground")
-    async def describe_models() -> Response:
+    async def describe_models(_: Request) -> Response:
         loaded = {resident.listing.names[0] for resident in models.residents()}
         data = [
             {

@@ -3,14 +3,15 @@
 from typing import Annotated, Any, Literal
 
 import orjson
-from fastapi import APIRouter, Request, Response
 from pydantic import BeforeValidator, ConfigDict, Field
 from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
 
 from truetoken.api.common.body import Body, BodyReader, Salt, at_most
-from truetoken.api.common.errors import RouterWithErrors, message_of, status_of
-from truetoken.api.common.openapi import takes
+from truetoken.api.common.errors import message_of, status_of
 from truetoken.api.common.replies import json_response
+from truetoken.api.common.router import Router
 from truetoken.errors import InvalidRequestError
 from truetoken.measure.decisions import (
     MAX_CHOICES,
@@ -137,12 +138,10 @@ def error_body(error: Exception) -> dict[str, Any]:
     return {"detail": {"error_type": kind, "message": message_of(error)}}
 
 
-def router(models: ServedModels, reader: BodyReader) -> APIRouter:
-    routes = RouterWithErrors(error_body, tags=["Decisions"])
-    described = takes(SystemOneRequest)
-    described["responses"] = {"422": described["responses"]["400"]}
+def router(models: ServedModels, reader: BodyReader) -> Router:
+    routes = Router("Decisions", error_body=error_body, bad_input_status=422)
 
-    @routes.post("/v1/systemone", openapi_extra=described)
+    @routes.post("/v1/systemone", SystemOneRequest)
     async def system_one(request: Request) -> Response:
         """Answers yes-or-no, choice and score questions about one state."""
         try:

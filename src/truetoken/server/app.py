@@ -1,16 +1,19 @@
 """Assembles the HTTP application: the routes, and the layers that a request passes first."""
 
 from difflib import get_close_matches
+from functools import partial
 
-from fastapi import FastAPI, Request, Response
+from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import Request
+from starlette.responses import Response
 from starlette.types import ASGIApp
 
-from truetoken import __version__
 from truetoken.api import docs_page
-from truetoken.api.common import errors, openapi
+from truetoken.api.common import errors
 from truetoken.api.common.body import BodyReader
+from truetoken.api.common.openapi import describe_routes
 from truetoken.api.common.paths import UnderRootPath, route_path
 from truetoken.server.access import ApiKeys, RequireKey
 from truetoken.server.config import ServerConfig
@@ -39,26 +42,21 @@ def build_app(
         monitoring.router(metrics),
     ]
     replies = errors.ErrorReplies(routers)
-    paths = [getattr(route, "path", "") for router in routers for route in router.routes]
+    paths = [route.path for router in routers for route in router.routes]
 
-    async def no_such_route(request: Request, error: HTTPException) -> Response:
+    async def no_such_route(request: Request, error: Exception) -> Response:
+        assert isinstance(error, HTTPException)
         return replies.to(request.scope, _naming_the_route(request, error, paths))
 
-    api = FastAPI(
-        title="truetoken",
-        version=__version__,
-        docs_url=None,
-        redoc_url=None,
+    keys = ApiKeys(config) if config.keys else None
+    describe = partial(describe_routes, routers, keys.is_open if keys else None)
+    api = Starlette(
+        routes=[route for one in (*routers, docs_page.router(describe)) for route in one.routes],
         exception_handlers={
             **dict.fromkeys(errors.HANDLED, replies.handle),
             **dict.fromkeys((404, 405), no_such_route),
         },
     )
-    for router in routers:
-        api.include_router(router)
-    api.include_router(docs_page.router(lambda: api.openapi()))
-    keys = ApiKeys(config) if config.keys else None
-    openapi.describe_bodies(api, routers, keys.is_open if keys else None)
 
     # From the inside out. CORS lies outside the key, since a browser's preflight has none.
     app: ASGIApp = LimitUploads(

@@ -2,15 +2,16 @@
 
 import orjson
 import pydantic_core
-from fastapi import APIRouter, Request, Response
+from starlette.requests import Request
+from starlette.responses import Response
 
 from truetoken.api.anthropic.blocks import BlockReader
 from truetoken.api.anthropic.request import CountTokensRequest, MessagesRequest
 from truetoken.api.anthropic.writer import AnthropicWriter, error_body
 from truetoken.api.common.body import BodyReader
-from truetoken.api.common.errors import NotStoredError, RouterWithErrors
-from truetoken.api.common.openapi import takes
+from truetoken.api.common.errors import NotStoredError
 from truetoken.api.common.replies import json_response, warnings_of
+from truetoken.api.common.router import Router
 from truetoken.api.common.store import Turn, TurnStore
 from truetoken.api.common.tool_set import Json
 from truetoken.api.common.turns import named_events, respond_with_turn, size_of
@@ -25,11 +26,11 @@ _STREAM = StreamFormat(
 )
 
 
-def router(models: ServedModels, reader: BodyReader) -> APIRouter:
-    routes = RouterWithErrors(error_body, prefix="/v1/messages", tags=["Anthropic"])
+def router(models: ServedModels, reader: BodyReader) -> Router:
+    routes = Router("Anthropic", prefix="/v1/messages", error_body=error_body)
     store = TurnStore()
 
-    @routes.post("", openapi_extra=takes(MessagesRequest))
+    @routes.post("", MessagesRequest)
     async def create_message(request: Request) -> Response:
         """Replies to a history of messages, in Anthropic's shapes."""
         body = await reader.read(request, MessagesRequest)
@@ -51,7 +52,7 @@ def router(models: ServedModels, reader: BodyReader) -> APIRouter:
         model = models.resolve(body.model, can_chat)
         return await answer_once_loaded(model, answer, _STREAM if body.stream else None)
 
-    @routes.post("/count_tokens", openapi_extra=takes(CountTokensRequest))
+    @routes.post("/count_tokens", CountTokensRequest)
     async def count_tokens(request: Request) -> Response:
         """The tokens that these messages would have as a prompt."""
         body = await reader.read(request, CountTokensRequest)

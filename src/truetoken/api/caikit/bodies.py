@@ -68,10 +68,9 @@ def error_body(error: Exception) -> dict[str, Any]:
     return body
 
 
-def takes_task(model: type[TaskBody]) -> dict[str, Any]:
-    """A route's `openapi_extra`, inline and in the only form that caikit-nlp-client can read."""
-    schema = _object_schema(model) | {"required": ["model_id", "inputs"]}
-    return {"requestBody": {"required": True, "content": {"application/json": {"schema": schema}}}}
+def task_schema(model: type[TaskBody]) -> dict[str, Any]:
+    """A body's JSON schema, inline and in the only form that caikit-nlp-client can read."""
+    return _object_schema(model) | {"required": ["model_id", "inputs"]}
 
 
 def _object_schema(model: type[ClosedBody]) -> dict[str, Any]:

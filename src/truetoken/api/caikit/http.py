@@ -4,28 +4,30 @@ from collections.abc import AsyncGenerator, Awaitable
 from contextlib import aclosing
 
 import orjson
-from fastapi import APIRouter, Request, Response
 from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
 
 from truetoken.api.caikit.bodies import (
     GenerationBody,
     TaskReader,
     TokenizationBody,
     error_body,
-    takes_task,
+    task_schema,
 )
 from truetoken.api.caikit.parameters import Parameters
 from truetoken.api.caikit.tasks import NO_RESULT, Tasks, TextGeneration
 from truetoken.api.common.body import BodyReader
-from truetoken.api.common.errors import RouterWithErrors, headers_of, log_unexpected, status_of
+from truetoken.api.common.errors import headers_of, log_unexpected, status_of
 from truetoken.api.common.replies import json_response, whole_choices
+from truetoken.api.common.router import Router
 from truetoken.api.common.streams import EventStream, PendingCall, event
 from truetoken.errors import TruetokenError
 from truetoken.service import Call, ServedModels
 
 
-def router(models: ServedModels, reader: BodyReader) -> APIRouter:
-    routes = RouterWithErrors(error_body, prefix="/api/v1/task", tags=["caikit"])
+def router(models: ServedModels, reader: BodyReader) -> Router:
+    routes = Router("caikit", prefix="/api/v1/task", error_body=error_body)
     tasks = Tasks(models, model_field="model_id", text_field="inputs")
     read = TaskReader(models.limits).read
 
@@ -33,14 +35,14 @@ def router(models: ServedModels, reader: BodyReader) -> APIRouter:
         parameters = body.parameters or Parameters()
         return await tasks.generate(body.model_id, body.text(), parameters, body.cache_salt)
 
-    @routes.post("/text-generation", openapi_extra=takes_task(GenerationBody))
+    @routes.post("/text-generation", task_schema(GenerationBody))
     async def text_generation(request: Request) -> Response:
         """Continues `inputs`, with no chat template."""
         generation = await start(await read(request, GenerationBody))
         (choice,) = await whole_choices(request, generation.call)
         return json_response(generation.result(choice))
 
-    @routes.post("/server-streaming-text-generation", openapi_extra=takes_task(GenerationBody))
+    @routes.post("/server-streaming-text-generation", task_schema(GenerationBody))
     async def server_streaming_text_generation(request: Request) -> Response:
         """The same as events. As in caikit, a wrong model or value is an event with status 200."""
         body = None
@@ -55,7 +57,7 @@ def router(models: ServedModels, reader: BodyReader) -> APIRouter:
             return _refusal_of_stream(error)
         return EventStream(stream.call.cancel, stream.events(), stream.sign_of_life)
 
-    @routes.post("/tokenization", openapi_extra=takes_task(TokenizationBody))
+    @routes.post("/tokenization", task_schema(TokenizationBody))
     async def tokenization(request: Request) -> Response:
         """Counts the tokens that `inputs` has as a prompt."""
         body = await read(request, TokenizationBody)

@@ -2,19 +2,19 @@
 
 import logging
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from http import HTTPStatus
 from typing import Any
 
-from fastapi import APIRouter
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 from starlette.types import Scope
 
 from truetoken.api.common.body import FIELD_NAME
-from truetoken.api.common.paths import has_route, route_path
+from truetoken.api.common.paths import route_path
 from truetoken.api.common.replies import json_response
+from truetoken.api.common.router import ErrorBody, Router
 from truetoken.errors import (
     EngineDeadError,
     InvalidRequestError,
@@ -125,26 +125,11 @@ def error_body(error: Exception) -> dict[str, Any]:
     }
 
 
-ErrorBody = Callable[[Exception], object]
-
-
-class RouterWithErrors(APIRouter):
-    """A router whose protocol has an error body of its own, in place of OpenAI's.
-
-    The body serves every error on the router's paths and under its `prefix`, also those that
-    come before a route runs (401, 404, 405). The status and the headers stay the usual ones.
-    """
-
-    def __init__(self, error_body: ErrorBody, **options: Any) -> None:
-        super().__init__(**options)
-        self.error_body = error_body
-
-
 class ErrorReplies:
     """Answers an error in the protocol of the path that was asked for."""
 
-    def __init__(self, routers: Iterable[APIRouter]) -> None:
-        self._routers = [router for router in routers if isinstance(router, RouterWithErrors)]
+    def __init__(self, routers: Iterable[Router]) -> None:
+        self._routers = list(routers)
 
     def to(self, scope: Scope, error: Exception) -> Response:
         scope[REFUSAL] = reason_for_log(error)
@@ -156,9 +141,9 @@ class ErrorReplies:
 
     def _body_at(self, path: str) -> ErrorBody:
         for router in self._routers:
-            if has_route(router, path):
+            if router.error_body and router.has(path):
                 return router.error_body
         for router in self._routers:
-            if router.prefix and path.startswith(router.prefix + "/"):
+            if router.error_body and router.prefix and path.startswith(router.prefix + "/"):
                 return router.error_body
         return error_body

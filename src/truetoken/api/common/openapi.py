@@ -1,53 +1,59 @@
-"""Describes request bodies in /openapi.json, although routes read them without FastAPI's help."""
+"""The routes' description in OpenAPI's format."""
 
+import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from fastapi import APIRouter, FastAPI
 from pydantic.json_schema import models_json_schema
 
-from truetoken.api.common.body import Body
+from truetoken import __version__
+from truetoken.api.common.router import Operation, Router
 
 _REF = "#/components/schemas/{model}"
+_TEXT = {"type": "string"}
 
 IsOpen = Callable[[str, str], bool]
 """Says of a method and a path whether they need no key."""
 
 
-class takes(dict[str, Any]):
-    """The `openapi_extra` of a route that reads this body. It also registers the body's schema."""
-
-    def __init__(self, model: type[Body]) -> None:
-        schema = {"$ref": _REF.format(model=model.__name__)}
-        super().__init__(
-            requestBody={"required": True, "content": {"application/json": {"schema": schema}}},
-            responses={"400": {"description": "Bad input. The error names the field."}},
-        )
-        self.model = model
-
-
-def describe_bodies(app: FastAPI, routers: Sequence[APIRouter], is_open: IsOpen | None) -> None:
-    """Adds the schemas when the description is first asked for, to keep start-up short."""
-    describe_routes = app.openapi
-
-    def describe() -> dict[str, Any]:
-        description = describe_routes()
-        extras = (getattr(route, "openapi_extra", None) for r in routers for route in r.routes)
-        models = dict.fromkeys(extra.model for extra in extras if isinstance(extra, takes))
-        _, schemas = models_json_schema([(m, "validation") for m in models], ref_template=_REF)
-        description.setdefault("components", {}).setdefault("schemas", {}).update(schemas["$defs"])
-        if is_open:
-            _describe_key(description, is_open)
-        app.openapi = lambda: description  # type: ignore[method-assign]
-        return description
-
-    app.openapi = describe  # type: ignore[method-assign]
+def describe_routes(routers: Sequence[Router], is_open: IsOpen | None) -> dict[str, Any]:
+    """`is_open` is None on a server without keys."""
+    paths: dict[str, dict[str, Any]] = {}
+    for router in routers:
+        for operation in router.operations:
+            method, path = operation.method, operation.route.path_format
+            described = _describe(operation, router)
+            if is_open and not is_open(method, path):
+                described["security"] = [{"key": []}]
+            paths.setdefault(path, {})[method.lower()] = described
+    given = (operation.body for router in routers for operation in router.operations)
+    bodies = dict.fromkeys(body for body in given if isinstance(body, type))
+    _, schemas = models_json_schema([(body, "validation") for body in bodies], ref_template=_REF)
+    components = {"schemas": schemas["$defs"]}
+    if is_open:
+        components["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
+    info = {"title": "truetoken", "version": __version__}
+    return {"openapi": "3.1.0", "info": info, "paths": paths, "components": components}
 
 
-def _describe_key(description: dict[str, Any], is_open: IsOpen) -> None:
-    """Marks the routes that need a key."""
-    description["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
-    for path, operations in description["paths"].items():
-        for method, operation in operations.items():
-            if not is_open(method.upper(), path):
-                operation["security"] = [{"key": []}]
+def _describe(operation: Operation, router: Router) -> dict[str, Any]:
+    route = operation.route
+    places = dict.fromkeys(route.param_convertors, "path") | dict.fromkeys(operation.query, "query")
+    described: dict[str, Any] = {
+        "tags": [router.tag],
+        "summary": route.name.replace("_", " ").capitalize(),
+        "description": inspect.getdoc(route.endpoint) or "",
+        "parameters": [
+            {"name": name, "in": place, "required": place == "path", "schema": _TEXT}
+            for name, place in places.items()
+        ],
+        "responses": {"200": {"description": "Success"}},
+    }
+    if schema := operation.body:
+        if isinstance(schema, type):
+            schema = {"$ref": _REF.format(model=schema.__name__)}
+            bad_input = {"description": "Bad input. The error names the field."}
+            described["responses"][str(router.bad_input_status)] = bad_input
+        content = {"application/json": {"schema": schema}}
+        described["requestBody"] = {"required": True, "content": content}
+    return described

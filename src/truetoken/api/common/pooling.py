@@ -7,8 +7,8 @@ from dataclasses import fields
 from typing import Any, ClassVar, Literal, TypeVar
 
 import orjson
-from fastapi import Response
 from pydantic import ConfigDict, Field, SkipValidation
+from starlette.responses import Response
 
 from truetoken.api.common.body import Body, Integer
 from truetoken.api.common.replies import json_response, render_reply, warnings_of

@@ -2,12 +2,13 @@
 
 from typing import Any
 
-from fastapi import APIRouter, Request, Response
+from starlette.requests import Request
+from starlette.responses import Response
 
 from truetoken.api.common import errors
 from truetoken.api.common.body import BodyReader
-from truetoken.api.common.openapi import takes
 from truetoken.api.common.replies import json_response, render_reply, warnings_of, whole_choices
+from truetoken.api.common.router import Router
 from truetoken.api.megatron import prompts_api
 from truetoken.api.megatron.openai_style import (
     MegatronChatRequest,
@@ -23,23 +24,23 @@ def error_body(error: Exception) -> dict[str, Any]:
     return errors.error_body(error) | {"message": errors.message_of(error)}
 
 
-def router(models: ServedModels, reader: BodyReader) -> APIRouter:
-    routes = errors.RouterWithErrors(error_body, tags=["Megatron-LM"])
+def router(models: ServedModels, reader: BodyReader) -> Router:
+    routes = Router("Megatron-LM", error_body=error_body)
 
-    @routes.post("/completions", openapi_extra=takes(MegatronCompletionRequest))
+    @routes.post("/completions", MegatronCompletionRequest)
     async def megatron_completion(request: Request) -> Response:
         """/v1/completions with Megatron's defaults: logprobs are always sent."""
         body = await reader.read(request, MegatronCompletionRequest)
         model = models.resolve(None)
         return await completions.answer_completion(request, model, body, MegatronCompletionWriter)
 
-    @routes.post("/chat/completions", openapi_extra=takes(MegatronChatRequest))
+    @routes.post("/chat/completions", MegatronChatRequest)
     async def megatron_chat(request: Request) -> Response:
         """/v1/chat/completions, read by Megatron's rules."""
         body = await reader.read(request, MegatronChatRequest)
         return await chat.answer_chat(request, models.resolve(None, can_chat), body)
 
-    @routes.put("/api", openapi_extra=takes(prompts_api.MegatronApiRequest))
+    @routes.route("PUT", "/api", prompts_api.MegatronApiRequest)
     async def megatron_api(request: Request) -> Response:
         """Continues or scores each of `prompts`."""
         body = await reader.read(request, prompts_api.MegatronApiRequest)

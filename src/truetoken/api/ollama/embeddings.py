@@ -3,8 +3,8 @@
 import time
 
 import orjson
-from fastapi import Response
 from pydantic import ConfigDict, Field, SkipValidation
+from starlette.responses import Response
 
 from truetoken.api.common.body import Integer
 from truetoken.api.common.pooling import render_vectors, warn_of_cuts

@@ -4,7 +4,8 @@ import time
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import contextmanager
 
-from fastapi import HTTPException, Response
+from starlette.exceptions import HTTPException
+from starlette.responses import Response
 
 from truetoken.api.common.errors import log_unexpected
 from truetoken.api.common.replies import json_response, render_reply, warnings_of

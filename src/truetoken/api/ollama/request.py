@@ -163,5 +163,5 @@ class OllamaGenerateRequest(ReplyBody):
             return source
         if self.suffix or not isinstance(self.context, list):
             raise InvalidRequestError("context must be token ids, with no suffix", "context")
-        ids = (await service.tokenize(source, add_special_tokens=False)).ids
+        ids = (await service.tokenize(source, add_special_tokens=False, overflow="refuse")).ids
         return [*self.context, *ids[ids[:1] == (service.tokenizer.bos_id,) :]]

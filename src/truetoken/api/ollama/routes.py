@@ -1,16 +1,17 @@
 """Ollama's routes, under /api."""
 
 import hashlib
-from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Mapping
 from typing import ClassVar
 
-from fastapi import APIRouter, Request, Response
 from pydantic import Field
+from starlette.requests import Request
+from starlette.responses import Response
 
 from truetoken.api.common.body import Body, BodyReader
-from truetoken.api.common.errors import RouterWithErrors, log_unexpected
-from truetoken.api.common.openapi import takes
+from truetoken.api.common.errors import log_unexpected
 from truetoken.api.common.replies import json_response, warnings_of
+from truetoken.api.common.router import Endpoint, Router
 from truetoken.api.common.streams import EventStream
 from truetoken.api.ollama import listing
 from truetoken.api.ollama.embeddings import (
@@ -52,42 +53,41 @@ class PullRequest(NamedBody):
     stream: bool = True
 
 
-def router(models: ServedModels, reader: BodyReader) -> APIRouter:
-    routes = RouterWithErrors(error_body, prefix="/api", tags=["Ollama"])
+def router(models: ServedModels, reader: BodyReader) -> Router:
+    routes = Router("Ollama", prefix="/api", error_body=error_body)
 
-    @routes.post("/chat", openapi_extra=takes(OllamaChatRequest))
+    @routes.post("/chat", OllamaChatRequest)
     async def ollama_chat(request: Request) -> Response:
         """Replies to a history of messages. With none, it loads the model."""
         return await answer_reply(models, await reader.read(request, OllamaChatRequest))
 
-    @routes.post("/generate", openapi_extra=takes(OllamaGenerateRequest))
+    @routes.post("/generate", OllamaGenerateRequest)
     async def ollama_generate(request: Request) -> Response:
         """Replies to one prompt. With none, it loads the model."""
         return await answer_reply(models, await reader.read(request, OllamaGenerateRequest))
 
-    @routes.post("/embed", openapi_extra=takes(OllamaEmbedRequest))
+    @routes.post("/embed", OllamaEmbedRequest)
     async def ollama_embed(request: Request) -> Response:
         """A unit vector for each text."""
         return await answer_embed(models, await reader.read(request, OllamaEmbedRequest))
 
-    @routes.post("/embeddings", openapi_extra=takes(OllamaEmbeddingsRequest))
+    @routes.post("/embeddings", OllamaEmbeddingsRequest)
     async def ollama_embeddings(request: Request) -> Response:
         """One text's vector, which is not normalised."""
         return await answer_embeddings(models, await reader.read(request, OllamaEmbeddingsRequest))
 
     @routes.get("/tags")
-    @routes.head("/tags", include_in_schema=False)
-    async def ollama_tags() -> Response:
+    async def ollama_tags(_: Request) -> Response:
         """Every model that a request may name."""
         tags = [listing.tag_of(name, one) for one in await models.listings() for name in one.names]
         return json_response({"models": tags})
 
     @routes.get("/ps")
-    async def ollama_ps() -> Response:
+    async def ollama_ps(_: Request) -> Response:
         """The models that are in memory."""
         return json_response({"models": list(map(listing.running, models.residents()))})
 
-    @routes.post("/show", openapi_extra=takes(ShowRequest))
+    @routes.post("/show", ShowRequest)
     async def ollama_show(request: Request) -> Response:
         """A model's template, defaults and capabilities. It is not loaded for this."""
         body = await reader.read(request, ShowRequest)
@@ -97,12 +97,11 @@ def router(models: ServedModels, reader: BodyReader) -> APIRouter:
         return json_response(listing.shown(model) | warnings_of(body))
 
     @routes.get("/version")
-    @routes.head("/version", include_in_schema=False)
-    async def ollama_version() -> Response:
+    async def ollama_version(_: Request) -> Response:
         """The release of Ollama whose protocol this is. /version has truetoken's own."""
         return json_response({"version": PROTOCOL_VERSION})
 
-    @routes.post("/pull", openapi_extra=takes(PullRequest))
+    @routes.post("/pull", PullRequest)
     async def ollama_pull(request: Request) -> Response:
         """Downloads a model from the Hugging Face Hub, if the operator allows that."""
         body = await reader.read(request, PullRequest)
@@ -118,10 +117,7 @@ def router(models: ServedModels, reader: BodyReader) -> APIRouter:
         return json_response(success)
 
     for path, instead in _NOT_OFFERED.items():
-        methods = ["POST", "DELETE", "HEAD"]
-        routes.add_api_route(
-            f"/{path}", _refusal(path, instead), methods=methods, include_in_schema=False
-        )
+        routes.add_unlisted(["POST", "DELETE", "HEAD"], f"/{path}", _refusal(path, instead))
     return routes
 
 
@@ -139,8 +135,8 @@ async def _pull_lines(
         yield line(error_body(log_unexpected(error)))
 
 
-def _refusal(path: str, instead: str) -> Callable[[], Awaitable[None]]:
-    async def refuse() -> None:
+def _refusal(path: str, instead: str) -> Endpoint:
+    async def refuse(_: Request) -> Response:
         route = path.partition("/")[0]
         raise InvalidRequestError(f"/api/{route} is not supported; {instead}", code="not_supported")
 

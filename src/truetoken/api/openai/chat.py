@@ -4,8 +4,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any, ClassVar
 
-from fastapi import Request, Response
 from pydantic import ConfigDict, Field
+from starlette.requests import Request
+from starlette.responses import Response
 
 from truetoken.api.common.body import Integer, Objects
 from truetoken.api.common.fields import NO_CACHE_KEY, ChatFields, GenerationFields

@@ -3,8 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar
 
-from fastapi import Request, Response
 from pydantic import ConfigDict, Field, SkipValidation
+from starlette.requests import Request
+from starlette.responses import Response
 
 from truetoken.api.common.fields import GenerationFields
 from truetoken.api.common.logprobs import completion_logprobs, prompt_logprobs

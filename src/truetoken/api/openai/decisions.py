@@ -4,7 +4,6 @@ from collections.abc import Iterator, Mapping
 from typing import Annotated, Any, ClassVar, Literal, Self
 
 import orjson
-from fastapi import APIRouter, Request, Response
 from pydantic import (
     BeforeValidator,
     ConfigDict,
@@ -15,10 +14,12 @@ from pydantic import (
     field_validator,
     model_validator,
 )
+from starlette.requests import Request
+from starlette.responses import Response
 
 from truetoken.api.common.body import Body, BodyReader
-from truetoken.api.common.openapi import takes
 from truetoken.api.common.replies import json_response, warnings_of
+from truetoken.api.common.router import Router
 from truetoken.chat.content import ContentPart, read_content
 from truetoken.errors import InvalidRequestError, field_names
 from truetoken.measure.decisions import (
@@ -196,10 +197,10 @@ class DecisionRequest(Body):
         return self.cache_salt
 
 
-def router(models: ServedModels, reader: BodyReader) -> APIRouter:
-    routes = APIRouter(tags=["Decisions"])
+def router(models: ServedModels, reader: BodyReader) -> Router:
+    routes = Router("Decisions")
 
-    @routes.post("/v1/decisions", openapi_extra=takes(DecisionRequest))
+    @routes.post("/v1/decisions", DecisionRequest)
     async def create_decision(request: Request) -> Response:
         """Answers predicate, choice and score questions about one input."""
         body = await reader.read(request, DecisionRequest)

@@ -3,17 +3,18 @@
 import base64
 from typing import Literal
 
-from fastapi import APIRouter, Request, Response
 from pydantic import Field
+from starlette.requests import Request
+from starlette.responses import Response
 
 from truetoken.api.common.body import BodyReader, Integer
-from truetoken.api.common.openapi import takes
 from truetoken.api.common.pooling import (
     POOLING_TAG,
     InputBody,
     example_body,
     list_response,
 )
+from truetoken.api.common.router import Router
 from truetoken.service import ServedModels
 from truetoken.service.listing import can_embed
 from truetoken.service.pooling import PoolingCall
@@ -28,10 +29,10 @@ class EmbeddingRequest(InputBody):
     prompt_name: str | None = Field(None, description="One of the model's prompts, such as query.")
 
 
-def router(models: ServedModels, reader: BodyReader) -> APIRouter:
-    routes = APIRouter(tags=[POOLING_TAG])
+def router(models: ServedModels, reader: BodyReader) -> Router:
+    routes = Router(POOLING_TAG)
 
-    @routes.post("/v1/embeddings", openapi_extra=takes(EmbeddingRequest))
+    @routes.post("/v1/embeddings", EmbeddingRequest)
     async def embeddings(request: Request) -> Response:
         """A vector for each text."""
         body = await reader.read(request, EmbeddingRequest)

@@ -3,15 +3,17 @@
 import time
 from typing import Any
 
-from fastapi import APIRouter, Response
+from starlette.requests import Request
+from starlette.responses import Response
 
 from truetoken.api.common.body import BodyReader
 from truetoken.api.common.replies import json_response
+from truetoken.api.common.router import Router
 from truetoken.service import Listing, ServedModels
 
 
-def router(models: ServedModels, reader: BodyReader) -> APIRouter:
-    routes = APIRouter(tags=["OpenAI"])
+def router(models: ServedModels, reader: BodyReader) -> Router:
+    routes = Router("OpenAI")
     created = int(time.time())
 
     def describe(name: str, model: Listing) -> dict[str, Any]:
@@ -26,7 +28,7 @@ def router(models: ServedModels, reader: BodyReader) -> APIRouter:
         }
 
     @routes.get("/v1/models")
-    async def list_models() -> Response:
+    async def list_models(_: Request) -> Response:
         """Each served model, once under each of its names."""
         data = [describe(name, model) for model in await models.listings() for name in model.names]
         day = time.strftime("%Y-%m-%d", time.gmtime(created))
@@ -35,8 +37,8 @@ def router(models: ServedModels, reader: BodyReader) -> APIRouter:
         return json_response({"object": "list", "data": data, "models": named})
 
     @routes.get("/v1/models/{model:path}")
-    async def retrieve_model(model: str) -> Response:
-        found = await models.listing(model)
+    async def retrieve_model(request: Request) -> Response:
+        found = await models.listing(model := request.path_params["model"])
         return json_response(describe(model or found.names[0], found))
 
     return routes

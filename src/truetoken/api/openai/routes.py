@@ -1,23 +1,24 @@
 """OpenAI's completions and chat."""
 
-from fastapi import APIRouter, Request, Response
+from starlette.requests import Request
+from starlette.responses import Response
 
 from truetoken.api.common.body import BodyReader
-from truetoken.api.common.openapi import takes
+from truetoken.api.common.router import Router
 from truetoken.api.openai import chat, completions
 from truetoken.service import ServedModels, can_chat
 
 
-def router(models: ServedModels, reader: BodyReader) -> APIRouter:
-    routes = APIRouter(tags=["OpenAI"])
+def router(models: ServedModels, reader: BodyReader) -> Router:
+    routes = Router("OpenAI")
 
-    @routes.post("/v1/completions", openapi_extra=takes(completions.CompletionRequest))
+    @routes.post("/v1/completions", completions.CompletionRequest)
     async def create_completion(request: Request) -> Response:
         """Continues or scores one prompt or many, given as text or as token ids."""
         body = await reader.read(request, completions.CompletionRequest)
         return await completions.answer_completion(request, models.resolve(body.model), body)
 
-    @routes.post("/v1/chat/completions", openapi_extra=takes(chat.ChatCompletionRequest))
+    @routes.post("/v1/chat/completions", chat.ChatCompletionRequest)
     async def create_chat_completion(request: Request) -> Response:
         """Replies to a history of messages."""
         body = await reader.read(request, chat.ChatCompletionRequest)

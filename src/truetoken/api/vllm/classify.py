@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import ClassVar
 
-from fastapi import APIRouter, Request, Response
 from pydantic import Field, SkipValidation
+from starlette.requests import Request
+from starlette.responses import Response
 
 from truetoken.api.common.body import BodyReader, Objects
-from truetoken.api.common.openapi import takes
 from truetoken.api.common.pooling import (
     POOLING_TAG,
     InputBody,
@@ -16,6 +16,7 @@ from truetoken.api.common.pooling import (
     example_body,
     list_response,
 )
+from truetoken.api.common.router import Router
 from truetoken.errors import InvalidRequestError, field_names
 from truetoken.service import Chat, Listing, ServedModels, Service
 from truetoken.service.listing import can_classify, is_cross_encoder
@@ -34,10 +35,10 @@ class ClassifyRequest(InputBody):
     use_activation: bool | None = Field(None, description="False gives logits.")
 
 
-def router(models: ServedModels, reader: BodyReader) -> APIRouter:
-    routes = APIRouter(tags=[POOLING_TAG])
+def router(models: ServedModels, reader: BodyReader) -> Router:
+    routes = Router(POOLING_TAG)
 
-    @routes.post("/classify", openapi_extra=takes(ClassifyRequest))
+    @routes.post("/classify", ClassifyRequest)
     async def classify(request: Request) -> Response:
         """Each text's probabilities over a classifier's own labels."""
         body = await reader.read(request, ClassifyRequest)

@@ -2,12 +2,12 @@
 
 import asyncio
 
-from fastapi import APIRouter, Request, Response
-from fastapi.responses import PlainTextResponse
 from pydantic import Field
+from starlette.requests import Request
+from starlette.responses import PlainTextResponse, Response
 
 from truetoken.api.common.body import Body, BodyReader
-from truetoken.api.common.openapi import takes
+from truetoken.api.common.router import Router
 from truetoken.errors import InvalidRequestError, LoadError, ModelNotFoundError
 from truetoken.service import ServedModels, Service, can_tokenize
 
@@ -30,8 +30,8 @@ class UnloadBody(Body):
     lora_name: str
 
 
-def router(models: ServedModels, reader: BodyReader) -> APIRouter:
-    routes = APIRouter(tags=["Adapters"])
+def router(models: ServedModels, reader: BodyReader) -> Router:
+    routes = Router("Adapters")
     if not models.adapter_loaders:
         return routes
     one_at_a_time = asyncio.Lock()
@@ -42,7 +42,7 @@ def router(models: ServedModels, reader: BodyReader) -> APIRouter:
             raise InvalidRequestError(f"lora_name {name!r} is a base model", "lora_name")
         return service
 
-    @routes.post("/v1/load_lora_adapter", openapi_extra=takes(LoadBody))
+    @routes.post("/v1/load_lora_adapter", LoadBody)
     async def load_adapter(request: Request) -> Response:
         """Serves an adapter's folder or Hub name under `lora_name`."""
         body = await reader.read(request, LoadBody)
@@ -64,7 +64,7 @@ def router(models: ServedModels, reader: BodyReader) -> APIRouter:
             models.add(base.with_adapter(adapter))
         return _success(name, "added", body)
 
-    @routes.post("/v1/unload_lora_adapter", openapi_extra=takes(UnloadBody))
+    @routes.post("/v1/unload_lora_adapter", UnloadBody)
     async def unload_adapter(request: Request) -> Response:
         """Running requests finish with the adapter. One from --lora-modules stays in memory."""
         body = await reader.read(request, UnloadBody)

@@ -4,11 +4,11 @@ from collections.abc import Collection
 from dataclasses import replace
 from typing import Any, Literal
 
-from fastapi import APIRouter, Request, Response
 from pydantic import Field, SkipValidation
+from starlette.requests import Request
+from starlette.responses import Response
 
 from truetoken.api.common.body import BodyReader, Integer, Strings
-from truetoken.api.common.openapi import takes
 from truetoken.api.common.pooling import (
     POOLING_TAG,
     PoolingBody,
@@ -18,6 +18,7 @@ from truetoken.api.common.pooling import (
     warn_of_cuts,
 )
 from truetoken.api.common.replies import json_response, warnings_of
+from truetoken.api.common.router import Router
 from truetoken.errors import InvalidRequestError
 from truetoken.service import ServedModels, checks, field_names
 from truetoken.service.listing import can_embed, is_cross_encoder
@@ -130,8 +131,8 @@ def _text_of(document: dict[str, Any], names: Collection[str]) -> str:
     return "\n".join(f"{name}: {document[name]}" if labelled else document[name] for name in names)
 
 
-def router(models: ServedModels, reader: BodyReader) -> APIRouter:
-    routes = APIRouter(tags=[POOLING_TAG])
+def router(models: ServedModels, reader: BodyReader) -> Router:
+    routes = Router(POOLING_TAG)
 
     async def score(request: Request) -> Response:
         """The relevance of each pair of texts."""
@@ -174,7 +175,7 @@ def router(models: ServedModels, reader: BodyReader) -> APIRouter:
         )
 
     for path in ("/score", "/v1/score"):
-        routes.post(path, openapi_extra=takes(ScoreRequest))(score)
+        routes.post(path, ScoreRequest)(score)
     for path in ("/rerank", "/v1/rerank", _COHERE_PATH):
-        routes.post(path, openapi_extra=takes(RerankRequest))(rerank)
+        routes.post(path, RerankRequest)(rerank)
     return routes

@@ -1,12 +1,13 @@
 """vLLM's tokenizer routes, which lm-evaluation-harness also uses."""
 
-from fastapi import APIRouter, Request, Response
 from pydantic import Field
+from starlette.requests import Request
+from starlette.responses import Response
 
 from truetoken.api.common.body import Body, BodyReader, Objects
 from truetoken.api.common.fields import ChatFields, TokenIds
-from truetoken.api.common.openapi import takes
 from truetoken.api.common.replies import json_response, render_reply, warnings_of
+from truetoken.api.common.router import Router
 from truetoken.errors import InvalidRequestError
 from truetoken.service import Chat, ServedModels, can_chat, can_tokenize
 
@@ -39,10 +40,10 @@ class DetokenizeRequest(Body):
     tokens: TokenIds
 
 
-def router(models: ServedModels, reader: BodyReader) -> APIRouter:
-    routes = APIRouter(tags=["Tokenizer"])
+def router(models: ServedModels, reader: BodyReader) -> Router:
+    routes = Router("Tokenizer")
 
-    @routes.post("/tokenize", openapi_extra=takes(TokenizeRequest))
+    @routes.post("/tokenize", TokenizeRequest)
     async def tokenize(request: Request) -> Response:
         """The ids that a prompt or a chat would have."""
         body = await reader.read(request, TokenizeRequest)
@@ -64,17 +65,17 @@ def router(models: ServedModels, reader: BodyReader) -> APIRouter:
 
         return await render_reply(len(ids), render)
 
-    @routes.post("/detokenize", openapi_extra=takes(DetokenizeRequest))
+    @routes.post("/detokenize", DetokenizeRequest)
     async def detokenize(request: Request) -> Response:
         """The text of token ids, special tokens included."""
         body = await reader.read(request, DetokenizeRequest)
         service = await models.resolve(body.model, can_tokenize)
         return json_response({"prompt": await service.detokenize(body.tokens), **warnings_of(body)})
 
-    @routes.get("/tokenizer_info")
-    async def tokenizer_info(model: str | None = None) -> Response:
+    @routes.get("/tokenizer_info", query=["model"])
+    async def tokenizer_info(request: Request) -> Response:
         """The tokenizer's config, with special tokens as plain strings."""
-        service = await models.resolve(model)
+        service = await models.resolve(request.query_params.get("model"))
         tokenizer = service.tokenizer
         # Configs say "no limit" with an integer that 64 bits cannot hold.
         config = {

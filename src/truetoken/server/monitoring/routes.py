@@ -3,9 +3,11 @@
 import asyncio
 from contextlib import suppress
 
-from fastapi import APIRouter, Response
 from prometheus_client import generate_latest
+from starlette.requests import Request
+from starlette.responses import Response
 
+from truetoken.api.common.router import Router
 from truetoken.errors import TruetokenError
 from truetoken.server.monitoring.metrics import Metrics
 
@@ -13,11 +15,11 @@ _MEDIA_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 _STATS_TIMEOUT_S = 5.0
 
 
-def router(metrics: Metrics) -> APIRouter:
-    routes = APIRouter(tags=["Server"])
+def router(metrics: Metrics) -> Router:
+    routes = Router("Server")
 
-    @routes.get("/metrics", response_class=Response)
-    async def scrape() -> Response:
+    @routes.get("/metrics")
+    async def scrape(_: Request) -> Response:
         """Prometheus metrics, under vLLM's names."""
         stats = {}
         for name, engine in list(metrics.engines.items()):  # models may come and go meanwhile

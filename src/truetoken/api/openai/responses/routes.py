@@ -4,12 +4,13 @@ from collections.abc import Iterator
 from functools import cache
 
 import orjson
-from fastapi import APIRouter, Request, Response
+from starlette.requests import Request
+from starlette.responses import Response
 
 from truetoken.api.common.body import BodyReader
 from truetoken.api.common.errors import NotStoredError
-from truetoken.api.common.openapi import takes
 from truetoken.api.common.replies import json_response, warnings_of
+from truetoken.api.common.router import Router
 from truetoken.api.common.store import Turn, TurnStore
 from truetoken.api.common.streams import COMMENT
 from truetoken.api.common.tool_set import Json
@@ -27,11 +28,11 @@ from truetoken.service.workers import INLINE_SIZE, stop_if_abandoned
 _STREAM = StreamFormat(lambda: COMMENT, lambda error: named_events([error_event(error, 0)]))
 
 
-def router(models: ServedModels, reader: BodyReader) -> APIRouter:
-    routes = APIRouter(tags=["OpenAI"])
+def router(models: ServedModels, reader: BodyReader) -> Router:
+    routes = Router("OpenAI")
     store = TurnStore()
 
-    @routes.post("/v1/responses", openapi_extra=takes(ResponsesRequest))
+    @routes.post("/v1/responses", ResponsesRequest)
     async def create_response(request: Request) -> Response:
         """Replies to a text or to items, which may continue a stored response."""
         body = await reader.read(request, ResponsesRequest)
@@ -48,23 +49,26 @@ def router(models: ServedModels, reader: BodyReader) -> APIRouter:
         model = models.resolve(body.model, can_chat)
         return await answer_once_loaded(model, answer, _STREAM if body.stream else None)
 
-    @routes.post("/v1/responses/compact", include_in_schema=False)
-    async def compact() -> Response:
+    async def compact(_: Request) -> Response:
         """Refuses compaction. Without this route, the path would match a response's id: a 405."""
         raise NotStoredError("This server does not compact conversations; see truncation.")
 
+    routes.add_unlisted(["POST"], "/v1/responses/compact", compact)
+
     @routes.get("/v1/responses/{response_id}")
-    async def get_response(response_id: str, stream: bool = False) -> Response:
+    async def get_response(request: Request) -> Response:
         """A stored response, if the same key made it."""
-        if stream:
+        response_id = request.path_params["response_id"]
+        if request.query_params.get("stream", "false").lower() not in ("false", "0"):
             raise fault("stream", "is not supported for a stored response")
         if (stored := store.get(CALLER.get(), response_id)) is None:
             raise _not_stored("response", response_id, "response_id")
         return Response(stored.reply, media_type="application/json")
 
-    @routes.delete("/v1/responses/{response_id}")
-    async def delete_response(response_id: str) -> Response:
+    @routes.route("DELETE", "/v1/responses/{response_id}")
+    async def delete_response(request: Request) -> Response:
         """Forgets a stored response. Those that continued it keep their own history."""
+        response_id = request.path_params["response_id"]
         if not store.delete(CALLER.get(), response_id):
             raise _not_stored("response", response_id, "response_id")
         return json_response({"id": response_id, "object": "response", "deleted": True})
