@@ -72,6 +72,12 @@ def test_a_load_reads_no_matrix_of_the_original(model, monkeypatch):
     assert 0 < max(sizes) <= 4 * 256
 
 
+def test_a_link_to_a_file_shares_its_prepared_weights(model, tmp_path):
+    prepare(model)
+    (link := tmp_path / "other.gguf").symlink_to(model)
+    assert result(link)[0]
+
+
 def flip(path, at):
     stat, data = path.stat(), bytearray(path.read_bytes())
     data[at] ^= 1

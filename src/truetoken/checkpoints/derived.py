@@ -17,7 +17,7 @@ _LINK = "source"
 
 
 def derived_folder(source: Path) -> Path:
-    return _root() / short_digest(str(_place(source)))
+    return _root() / short_digest(str(source.resolve()))
 
 
 @contextmanager
@@ -29,7 +29,7 @@ def deriving(source: Path) -> Iterator[Path]:
         with (folder / "lock").open("w") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             with suppress(FileExistsError):
-                (folder / _LINK).symlink_to(_place(source))
+                (folder / _LINK).symlink_to(source.resolve())
             (draft := folder / "draft").unlink(missing_ok=True)  # of a process that was killed
             try:
                 yield draft
@@ -51,11 +51,6 @@ def remove_derived(source: Path | None = None) -> int:
     except OSError as error:
         raise LoadError(f"cannot remove {error.filename}: {error.strerror}") from None
     return freed
-
-
-def _place(source: Path) -> Path:
-    """One name for a path however it is reached. A file may be a link, as in the Hub's cache."""
-    return source.resolve() if source.is_dir() else source.parent.resolve() / source.name
 
 
 def _root() -> Path:
