@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from truetoken.errors import LoadError
+from truetoken.ollama_options import OWN_NAMES
 from truetoken.settings import SIZE, Topic, flag, parse_duration, parse_json_setting, read_text
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -145,15 +146,15 @@ class OnDemandConfig:
         "For all the weights and caches; by default 80% of what is free at the start.",
         **SIZE,
     )
-    keep_alive: float = flag(
-        300.0,
+    keep_alive: float | None = flag(
+        None,
         Topic.ON_DEMAND,
-        "How long an idle model stays, such as 90s or 1h; -1 is until room is needed.",
+        "How long an idle model stays, such as 90s; by default 5m. -1 is until room is needed.",
         parse=parse_duration,
         metavar="TIME",
     )
     allow_downloads: bool = flag(
-        False, Topic.ON_DEMAND, "Let any client download models from the Hub, by /api/pull."
+        False, Topic.ON_DEMAND, "Let any client download a model from the Hub by naming it."
     )
 
 
@@ -204,6 +205,14 @@ def _read_generation_config(source: str) -> dict[str, Any]:
         raise LoadError(f"{path}: {error}") from None
 
 
+def _parse_defaults(text: str) -> dict[str, Any]:
+    """A Modelfile's names are taken too."""
+    if "num_ctx" in (given := parse_json_setting(text)):
+        raise ValueError("num_ctx is no default for requests; set max-model-len")
+    names = OWN_NAMES | {"system": "system_prompt"}
+    return {names.get(name, name): value for name, value in given.items()}
+
+
 _JSON: dict[str, Any] = {"parse": parse_json_setting, "metavar": "JSON"}
 
 
@@ -240,7 +249,11 @@ class ServiceConfig:
     )
     trust_special_tokens: bool = flag(False, Topic.CHAT, "Read control tokens in messages as such.")
     override_generation_config: Mapping[str, Any] = flag(
-        dict, Topic.REQUESTS, 'Sampling defaults: {"temperature": 0.2}', **_JSON
+        dict,
+        Topic.REQUESTS,
+        'Sampling defaults: {"temperature": 0.2}',
+        parse=_parse_defaults,
+        metavar="JSON",
     )
     generation_config: Mapping[str, Any] | None = flag(
         None,

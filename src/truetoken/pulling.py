@@ -17,7 +17,7 @@ from truetoken.checkpoints.gguf import choice
 from truetoken.checkpoints.hub_errors import offline
 from truetoken.checkpoints.local_models import LocalModel, cached_models, local_models
 from truetoken.checkpoints.ollama_store import OllamaModel
-from truetoken.checkpoints.opening import locate, open_checkpoint
+from truetoken.checkpoints.opening import locate, open_checkpoint, suggesting_names
 from truetoken.config import EngineConfig
 from truetoken.errors import LoadError, UnsupportedModelError, did_you_mean
 from truetoken.loading import kernels_of
@@ -43,8 +43,8 @@ class Pull:
         """Puts all of the model on the disk, unless no backend could run it. Raises LoadError."""
         config = self.config
         where = config.model, config.revision, config.download_dir
-        source = locate(*where)[0]
-        entry = look_up(*where)
+        with suggesting_names(config.model, config.download_dir):
+            source, entry = locate(*where)[0], look_up(*where)
         check_job(entry.checkpoint)
         if entry.missing_bytes and isinstance(source, hub.Snapshot):
             blobs = source.repository_folder / "blobs"

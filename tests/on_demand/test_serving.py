@@ -173,7 +173,7 @@ models:
     dtype: int8
     max-model-len: 128
     chat-template: "{{% for m in messages %}}{{{{ m.content }}}}{{% endfor %}}"
-    override-generation-config: {{max_tokens: 2, ignore_eos: true, system_prompt: Shh}}
+    override-generation-config: {{num_predict: 2, ignore_eos: true, system: Shh}}
   far: {tiny_model("far")}
 """)
     with on_demand(hub, folder, "--config", config) as server:
@@ -195,6 +195,9 @@ models:
         ("--on-demand --kv-cache-memory 1G", "--memory-budget"),
         ("--on-demand --chat-template {{1}}", "--chat-template is for the first model"),
         ("--on-demand --keep-alive soon", "not a time"),
+        ("--keep-alive 5m", "--keep-alive needs --on-demand"),
+        ("--on-demand --memory-budget 8", "give a size such as 8GiB"),
+        ('--override-generation-config {"num_ctx":9}', "set max-model-len"),
         ('--models {"a":{"threads":1}}', "a: it has 'threads', which is no setting that one model"),
         ('--models {"a":{"dtype":"int4"}}', "a: --dtype: 'int4' is not one of"),
         ('a --models {"a":null}', "two models have the name 'a'"),

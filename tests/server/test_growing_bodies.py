@@ -33,7 +33,9 @@ def test_a_body_under_2_mb_is_refused_cheaply():
     with ThreadPoolExecutor(2) as threads:
         cases = [*chain(*threads.map(cases_of, (routes[::2], routes[1::2])))]
     assert max(case["size"] for case in cases) < 2_000_000
-    assert not [case for case in cases if case["status"] >= 500]
+    failed = {(case["route"], case["status"]) for case in cases if case["status"] >= 500}
+    # Ollama's protocol has 503 for a full queue.
+    assert all(status == 503 and route.startswith("POST /api/") for route, status in failed)
     refused = [case for case in cases if case["status"] != 200 and not case["is_servable"]]
     assert {case["route"] for case in refused} >= set(routes) - {"POST /v1/messages/count_tokens"}
     assert not [case for case in refused if case["bytes"] >= 100e6 or case["held_s"] >= 0.2]

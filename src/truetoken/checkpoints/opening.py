@@ -1,5 +1,8 @@
 """Opens the checkpoint or adapter that a path or a name on the Hub refers to."""
 
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -12,8 +15,10 @@ from truetoken.checkpoints.folder import FolderCheckpoint
 from truetoken.checkpoints.gguf import choice
 from truetoken.checkpoints.hub_names import parse_hub_name
 from truetoken.checkpoints.local_models import local_models
-from truetoken.checkpoints.ollama_store import OllamaModel, find_in_ollama
+from truetoken.checkpoints.ollama_store import OllamaModel, find_in_ollama, hub_advice
 from truetoken.errors import LoadError, UnknownModelError, did_you_mean, setting
+
+_OLLAMA_NAME = re.compile(r"[a-z][a-z\d.-]{1,63}(:[\w.-]{1,64})?")  # such as llama3.2:1b
 
 
 def open_checkpoint(
@@ -27,14 +32,23 @@ def open_checkpoint(
 
     With `default_config`, only the tokenizer is wanted, and config.json may be missing.
     """
-    try:
+    with suggesting_names(model, download_dir):
         found = _open(model, revision, download_dir, default_config)
-    except UnknownModelError as error:
-        names = [local.name for local in local_models(download_dir)]
-        raise LoadError(error.marked + did_you_mean(model, names)) from error.__cause__
     if isinstance(found, PeftAdapter):
         return AdapterCheckpoint(found, _open_base(found, download_dir))
     return found
+
+
+@contextmanager
+def suggesting_names(model: str, download_dir: str | None) -> Iterator[None]:
+    """Adds what may have been meant to the refusal of an unknown name."""
+    try:
+        yield
+    except UnknownModelError as error:
+        names, message = [local.name for local in local_models(download_dir)], error.marked
+        if _OLLAMA_NAME.fullmatch(model):
+            message += f". For a model of Ollama's library, {hub_advice(model)}"
+        raise LoadError(message + did_you_mean(model, names)) from error.__cause__
 
 
 def open_adapter(name: str, download_dir: str | None = None) -> PeftAdapter:

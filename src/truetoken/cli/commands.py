@@ -25,6 +25,7 @@ COMMANDS = (
     "rm",
     "bench",
 )
+_FROM_OLLAMA = {"run": "chat", "list": "models", "ls": "models", "show": "models"}
 
 
 def run(arguments: Sequence[str]) -> None:
@@ -41,7 +42,11 @@ def run(arguments: Sequence[str]) -> None:
         with field_names({}):  # the library's errors name its arguments, and here those are flags
             command(**CommandParser(name, command).read(rest))
     else:
-        close = difflib.get_close_matches(name, COMMANDS, 1)
+        close = (
+            [_FROM_OLLAMA[name]]
+            if name in _FROM_OLLAMA
+            else difflib.get_close_matches(name, COMMANDS, 1)
+        )
         hint = f" (did you mean {close[0]}?)" if close else ""
         raise UsageError(
             f"there is no command {name.partition('=')[0]}{hint}; see truetoken --help"

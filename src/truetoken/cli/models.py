@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated
 
 from truetoken.cli.flags import Only
-from truetoken.config import MODEL_FLAGS, EngineConfig
+from truetoken.config import MODEL_FLAGS, EngineConfig, OnDemandConfig
 from truetoken.errors import LoadError, plain
 from truetoken.machine import available_memory, size_text
 from truetoken.settings import Topic, flag
@@ -23,19 +24,21 @@ class ModelsFlags:
 def models(
     flags: ModelsFlags,
     config: Annotated[EngineConfig, Only("revision", "download_dir", "trust_remote_code")],
+    demand: Annotated[OnDemandConfig, Only("models_dir")],
 ) -> None:
     """List the local models, or say how one would run without downloading its weights."""
-    for line in _listing(config) if flags.model is None else _report(flags.model, config):
+    folder = demand.models_dir and demand.models_dir.expanduser()
+    for line in _listing(config, folder) if flags.model is None else _report(flags.model, config):
         print("".join(char if char.isprintable() else "?" for char in line))
 
 
-def _listing(config: EngineConfig) -> Iterator[str]:
+def _listing(config: EngineConfig, models_dir: Path | None) -> Iterator[str]:
     from truetoken.backends.forecast import forecast
     from truetoken.checkpoints import catalog, hub
     from truetoken.checkpoints.local_models import local_models
 
     rows = []
-    for download in local_models(config.download_dir):
+    for download in local_models(config.download_dir, models_dir):
         kind, source = "?", str(download.path or download.name)
         try:
             entry = catalog.look_up(source, None, None)

@@ -17,6 +17,7 @@ _OWN = Only(
     *("max_num_batched_tokens", "speculation", "draft_model"),
     without=["download_dir"],
 )
+_NOT_OWN = "no setting that one model can have (sampling goes under override-generation-config)"
 
 
 class OwnSettings(NamedTuple):
@@ -54,7 +55,7 @@ def _values(name: str, given: object) -> dict[str, Any]:
         entries.append((key, texts, isinstance(value, list)))
     settings = [s for config in (EngineConfig, ServiceConfig) for s in settings_in(config, _OWN)]
     try:
-        found = texts_by_setting(entries, settings, "no setting that one model can have")
+        found = texts_by_setting(entries, settings, _NOT_OWN)
         return {setting.field.name: setting.value(texts) for setting, texts in found.items()}
     except (TruetokenError, ValueError) as error:
         raise ValueError(f"{name}: {error}") from None

@@ -114,7 +114,7 @@ class CommandParser(argparse.ArgumentParser):
             others = "".join(f", nor {flag}" for flag in flags[1:] if flag.startswith("--"))
             self.error(f"there is no flag {flags[0]}{hint}{others}")
         if unknown:
-            self.error(f"there is one argument too many: {unknown[0]}")
+            self.error(f"there is one argument too many: {unknown[0]}; a text needs quotes")
 
     def _refuse_swallowed_model(self, parsed: argparse.Namespace, has_model: bool) -> None:
         """Refuses a model or a flag that a list would swallow, as in `--api-key KEY MODEL`."""

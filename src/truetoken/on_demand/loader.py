@@ -29,6 +29,7 @@ from truetoken.kernels.selection import open_kernels
 from truetoken.machine import available_memory, available_text, save_address_space, size_text
 
 _BUDGET_SHARE = 0.8  # of the free memory
+_LEAST_BUDGET = 1 << 16  # a smaller one is a number without its unit
 _CACHE_SHARE = 0.25  # of the budget: for a default context, and for prompts that nobody holds
 _TOKEN_BYTES = 1000  # that a tokenizer and its tables take, for each token of the vocabulary
 _POLL_S = 0.01
@@ -52,6 +53,9 @@ class BudgetedLoader:
         self._gpu_for = functools.cache(connect_gpu)
         free = self._free_memory(config)
         self.budget_bytes = budget_bytes or int(free * _BUDGET_SHARE)
+        if self.budget_bytes < _LEAST_BUDGET:
+            size = size_text(self.budget_bytes)
+            raise LoadError(f"{setting('memory_budget')} is {size}; give a size such as 8GiB")
         if self.budget_bytes > free:
             raise LoadError(
                 f"too little memory: {setting('memory_budget')} is {size_text(self.budget_bytes)}, "

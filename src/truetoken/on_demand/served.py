@@ -41,6 +41,7 @@ from truetoken.service.models import (
 
 logger = logging.getLogger(__name__)
 
+_KEEP_ALIVE_S = 300.0
 _NO_MODELS = "There is no model on this machine yet; its operator can run `truetoken pull`."
 _PATH = re.compile(r"(?<![^\s'\"(])/[^\s'\",:;)]+")
 
@@ -64,9 +65,8 @@ class OnDemandModels(ServedModels):
         loader = self._loader = BudgetedLoader(shared.engine, config.memory_budget)
         models_dir = config.models_dir and config.models_dir.expanduser()
         self._directory = Directory(named, shared, models_dir, loader.context_bytes)
-        self._residency = Residency(
-            loader.budget_bytes, config.max_loaded_models, config.keep_alive
-        )
+        keep_alive_s = _KEEP_ALIVE_S if config.keep_alive is None else config.keep_alive
+        self._residency = Residency(loader.budget_bytes, config.max_loaded_models, keep_alive_s)
         self._holders: dict[str, list[BudgetedModel]] = {}
         self._downloaded_as: dict[str, str] = {}  # the listed name, by the one that was asked for
         self._is_closed = False
@@ -173,6 +173,8 @@ class OnDemandModels(ServedModels):
             offer = await self._find(name)
         if offer is None:
             names = [*dict.fromkeys(offer.name for offer in self._directory.offers.values())]
+            if not names:
+                raise ModelNotFoundError(_NO_MODELS, "model", "model_not_found")
             raise not_served(name, names, "or have the operator run `truetoken pull`")
         return offer
 

@@ -49,7 +49,7 @@ def build_app(
         return replies.to(request.scope, _naming_the_route(request, error, paths))
 
     keys = ApiKeys(config) if config.keys else None
-    describe = partial(describe_routes, routers, keys.is_open if keys else None)
+    describe = partial(describe_routes, routers, keys.is_open if keys else None, config.root_path)
     api = Starlette(
         routes=[route for one in (*routers, docs_page.router(describe)) for route in one.routes],
         exception_handlers={

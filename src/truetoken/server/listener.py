@@ -14,7 +14,8 @@ def listen(host: str, port: int) -> socket.socket:
         )[0]
         return socket.create_server(address, family=family, backlog=2048)
     except (socket.gaierror, UnicodeError):
-        raise LoadError(f"cannot listen on {host}: no such host; choose another --host") from None
+        advice = "the port goes in --port" if host.count(":") == 1 else "choose another --host"
+        raise LoadError(f"cannot listen on {host}: no such host; {advice}") from None
     except OSError as error:
         reason = os.strerror(error.errno or 0).lower()
         message = f"cannot listen on {host}:{port}: {reason}; choose another --port or --host"

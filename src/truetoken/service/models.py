@@ -25,7 +25,7 @@ NO_DOWNLOADS = (
     "This server does not download models. Its operator can run `truetoken pull`, or start it "
     "with --on-demand --allow-downloads."
 )
-_MOST_NAMES_OFFERED = 20
+_MOST_NAMES_OFFERED = 6
 
 
 class Resident(NamedTuple):
@@ -142,7 +142,7 @@ def find_name(name: str, names: Collection[str]) -> str | None:
 
 
 def not_served(name: str, names: Sequence[str], advice: str) -> ModelNotFoundError:
-    offered = " or ".join(map(repr, names)) or "nothing yet"
+    offered = " or ".join(map(repr, names))
     if len(names) > _MOST_NAMES_OFFERED:
         offered = "one that /v1/models lists"
     hint = did_you_mean(name, names) if len(names) > 1 else ""

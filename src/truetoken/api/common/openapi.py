@@ -16,7 +16,9 @@ IsOpen = Callable[[str, str], bool]
 """Says of a method and a path whether they need no key."""
 
 
-def describe_routes(routers: Sequence[Router], is_open: IsOpen | None) -> dict[str, Any]:
+def describe_routes(
+    routers: Sequence[Router], is_open: IsOpen | None, root_path: str
+) -> dict[str, Any]:
     """`is_open` is None on a server without keys."""
     paths: dict[str, dict[str, Any]] = {}
     for router in routers:
@@ -33,7 +35,8 @@ def describe_routes(routers: Sequence[Router], is_open: IsOpen | None) -> dict[s
     if is_open:
         components["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
     info = {"title": "truetoken", "version": __version__}
-    return {"openapi": "3.1.0", "info": info, "paths": paths, "components": components}
+    servers = {"servers": [{"url": root_path}]} if root_path else {}
+    return {"openapi": "3.1.0", "info": info, **servers, "paths": paths, "components": components}
 
 
 def _describe(operation: Operation, router: Router) -> dict[str, Any]:

@@ -1,8 +1,11 @@
 """The bodies of Ollama's /api/chat and /api/generate, as chats and options."""
 
+import logging
 import math
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
+from functools import cache
 from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, ConfigDict, Field
@@ -29,14 +32,24 @@ OLLAMA_FIELDS = {own: f"options.{own}" for own in _OPTIONS} | {
     "truncate_prompt_tokens": "truncate",
 }
 _ROOM_FOR_REPLY = 4  # with `truncate`, a reply gets the context divided by this
+_UNOFFERED_SAMPLERS = ("mirostat", "mirostat_tau", "mirostat_eta", "tfs_z", "penalize_newline")
+
+logger = logging.getLogger(__name__)
+
+
+@cache
+def _log_ignored(option: str) -> None:
+    """Ollama's clients hide a reply's warnings, so the operator is told once."""
+    logger.warning("Ignoring options.%s in requests to Ollama's routes", option)
 
 
 def _seconds(value: object) -> float:
-    if isinstance(value, bool) or not isinstance(value, int | float | str):
-        raise ValueError("Input should be seconds, or a time such as 5m")
     if isinstance(value, str):
-        return parse_duration(value)
-    return float(value) if 0 <= value < 1e18 else math.inf
+        with suppress(ValueError):
+            return parse_duration(value)
+    elif isinstance(value, int | float) and not isinstance(value, bool):
+        return float(value) if 0 <= value < 1e18 else math.inf
+    raise ValueError("Input should be seconds, or a time such as 5m")
 
 
 class ModelBody(Body):
@@ -56,6 +69,8 @@ class ModelBody(Body):
             self.warn(f"options.num_ctx has no effect: the context is {service.card.context_len}.")
         engines = {name: given[name] for name in given if name in ENGINE_OPTIONS}
         self.name_others(engines, ["num_ctx"], "options", because="the operator sets up the engine")
+        for name in given.keys() & {*ENGINE_OPTIONS, *_UNOFFERED_SAMPLERS}:
+            _log_ignored(name)
         others = {name: value for name, value in given.items() if name not in ENGINE_OPTIONS}
         self.name_others(others, {*known, *(OWN_NAMES if known else ())}, "options")
         return {name: value for name, value in own_settings(given).items() if name in known}

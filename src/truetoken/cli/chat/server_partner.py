@@ -73,6 +73,9 @@ class ServerPartner:
             raise InvalidRequestError(_message_of(chunk))
         (choice,) = chunk["choices"] or [{"delta": {}}]
         delta, notes = choice["delta"], [f"warning: {text}" for text in chunk.get("warnings", ())]
+        if "model" not in self._body and (model := chunk.get("model")):
+            self._body["model"] = model  # so that later turns go to the same one
+            notes.append(f"The server chose {model}.")
         text = delta.get("content") or ""
         reasoning = delta.get("reasoning") or delta.get("reasoning_content") or ""
         if (dropped := chunk.get("dropped_messages")) is not None:
