@@ -20,6 +20,15 @@ struct Copy {
 
 class Adapter;
 
+struct GivenRows {
+  int start, count, width;
+  const float* vectors;  // Python's batch keeps them alive
+
+  int end() const { return start + count; }
+};
+
+constexpr int kRotaryAxes = 3;
+
 struct Span {
   Ids token_ids;
   int start;
@@ -27,10 +36,19 @@ struct Span {
   int source_len;
   std::optional<int> state;
   std::vector<std::pair<int, int>> saves;
+  std::vector<GivenRows> given;
+  Ids rotary_positions;  // [token][kRotaryAxes], or empty
   Ids hidden_layers;
   // Python's batch keeps these two alive.
   std::span<float> hidden_out;
   const Adapter* adapter = nullptr;
+
+  const GivenRows* given_at(int position) const {
+    for (const GivenRows& rows : given) {
+      if (rows.start <= position && position < rows.end()) return &rows;
+    }
+    return nullptr;
+  }
 };
 
 // These may name the whole vocabulary, so a call's sequences share one copy.

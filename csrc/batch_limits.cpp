@@ -58,6 +58,15 @@ void BatchLimits::check(const Span& span, const SpanLimits& limits) const {
       require(has(kStates, page), "no such state");
     }
   }
+  for (int previous = 0; const GivenRows& rows : span.given) {
+    require(previous <= rows.start && rows.start < end, "given rows are out of order");
+    require(rows.width == limits.given_width, "given rows have the wrong width");
+    require((previous = rows.end()) <= end || !limits.joins_given, "a span ends within given rows");
+  }
+  const size_t num_rotary = span.rotary_positions.size();
+  require(!num_rotary || num_rotary == size_t(length) * kRotaryAxes,
+          "rotary positions are missing");
+  for (int at : span.rotary_positions) require(at >= 0 && at < kMaxSize, "no such position");
   for (int layer : span.hidden_layers) {
     require(layer >= 0 && layer < limits.num_hidden_states, "no such layer");
   }

@@ -12,6 +12,8 @@ struct SpanLimits {
   int num_token_ids, num_positions, window;
   int num_hidden_states, hidden_size;
   bool reads_source, recurrent;
+  int given_width;
+  bool joins_given;
 };
 
 struct BatchLimits {

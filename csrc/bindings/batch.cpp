@@ -69,6 +69,18 @@ std::vector<LogitsQuery> parse_queries(nb::handle items) {
   return queries;
 }
 
+GivenRows parse_given_rows(nb::handle from) {
+  GivenRows rows;
+  TT_READ(from, rows, start);
+  // Without conversion, whose copy would not outlive this call.
+  Dense<float, 2> vectors;
+  require(nb::try_cast(from.attr("vectors"), vectors, false), "vectors has the wrong type");
+  rows.count = checked_size(vectors.shape(0), "the number of given rows is out of range");
+  rows.width = checked_size(vectors.shape(1), "the width of given rows is out of range");
+  rows.vectors = vectors.data();
+  return rows;
+}
+
 std::vector<Span> parse_spans(nb::handle items, bool with_adapters) {
   std::vector<Span> spans;
   for (nb::handle from : items) {
@@ -78,6 +90,10 @@ std::vector<Span> parse_spans(nb::handle items, bool with_adapters) {
     TT_READ(from, span, state), TT_READ(from, span, saves);
     TT_READ(from, span, window_blocks), TT_READ(from, span, hidden_layers);
     if (with_adapters && !from.attr("adapter").is_none()) TT_READ(from, span, adapter);
+    for (nb::handle rows : from.attr("given")) span.given.push_back(parse_given_rows(rows));
+    std::optional<Dense<int32_t, 2>> rotary;
+    read(from, "rotary_positions", rotary);
+    if (rotary) span.rotary_positions.assign(rotary->data(), rotary->data() + rotary->size());
     if (span.hidden_layers.empty()) continue;
     nb::ndarray<float, nb::c_contig, nb::device::cpu> out;
     require(nb::try_cast(from.attr("hidden_out"), out, false), "hidden_out has the wrong type");

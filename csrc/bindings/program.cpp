@@ -36,7 +36,8 @@ void bind_stage(nb::module_& m) {
   nb::enum_<Gate>(m, "GateKind")
       .value("none", Gate::kNone)
       .value("sigmoid", Gate::kSigmoid)
-      .value("silu", Gate::kSilu);
+      .value("silu", Gate::kSilu)
+      .value("gelu_tanh", Gate::kGeluTanh);
   nb::class_<Columns>(m, "Columns")
       .def(nb::init_implicit<BufferPtr>())
       .def(nb::init<BufferPtr, int, int>());
@@ -45,6 +46,9 @@ void bind_stage(nb::module_& m) {
   nb::class_<Stage>(m, "Stage")
       .def("Matmul", &Stage::matmul)
       .def("Embed", ops::embed)
+      .def("PlaceGiven", ops::place_given)
+      .def("Clamp", ops::clamp)
+      .def("Pause", &Stage::pause)
       .def("RotaryAngles", ops::rotary_angles)
       .def("Rotate", ops::rotate)
       .def("Norm", ops::norm)
@@ -60,7 +64,8 @@ void bind_stage(nb::module_& m) {
 }
 
 void bind_program(nb::module_& m) {
-  nb::class_<SpanLimits>(m, "SpanLimits").def(nb::init<int, int, int, int, int, bool, bool>());
+  nb::class_<SpanLimits>(m, "SpanLimits")
+      .def(nb::init<int, int, int, int, int, bool, bool, int, bool>());
   nb::class_<BatchLimits>(m, "BatchLimits")
       .def(nb::init<SpanLimits, SpanLimits, int, std::array<int, kNumStores>>())
       .def("check", [](const BatchLimits& self, nb::handle batch) {
@@ -93,6 +98,12 @@ void bind_program(nb::module_& m) {
       .def("discard",
            [](Program& self, size_t store, const Ids& pages) {
              exclusively(*self.kernels, [&] { self.cache.at(store).discard(pages); });
+           })
+      .def("run_part",
+           [](Program& self, nb::handle from, const BatchLimits& limits, size_t part) {
+             const Batch batch = parse_batch(from, true);
+             limits.check(batch);
+             exclusively(*self.kernels, [&] { self.decoder.run_part(batch.spans, part); });
            })
       .def("run", [](Program& self, nb::handle from, const BatchLimits& limits) {
         const Batch batch = parse_batch(from, true);

@@ -78,6 +78,7 @@ TT_INLINE Floats clamped_up(Floats up, Floats limit) {
 
 // For a gate other than kNone.
 TT_INLINE Floats opened(Gate gate, Floats x) {
+  if (gate == Gate::kGeluTanh) return activate(Activation::kGeluTanh, x);
   return gated_by(gate == Gate::kSilu ? x : splat(1), x);
 }
 

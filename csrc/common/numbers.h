@@ -46,6 +46,6 @@ constexpr int kNumInputs = int(Input::kInt8Fused) + 1;
 // sides, it is g * sigmoid(1.702 g) * (up + 1).
 enum class Activation { kNone, kRelu, kSilu, kGelu, kGeluTanh, kClampedSwiglu };
 // What a gate passes through before it multiplies.
-enum class Gate { kNone, kSigmoid, kSilu };
+enum class Gate { kNone, kSigmoid, kSilu, kGeluTanh };
 
 }  // namespace tt

@@ -32,7 +32,10 @@ struct SpanInfo {
 
 struct RowInfo {
   const SpanInfo* span;
+  const float* given;          // its vector, or null
+  int given_start, given_end;  // the positions of the given rows that it is one of
   int token, position;
+  int rotary_0, rotary_1, rotary_2;  // its position on each axis
   // Its attention has one running softmax, or if it is split, one for each segment from 0.
   int first_state;
   bool is_split;
@@ -46,10 +49,24 @@ struct TokenTile {
 
 // rows.cu
 
+struct PlaceGivenArgs {
+  View out;
+  const RowInfo* rows;
+  int width, first_column;
+  bool accumulate;
+};
+
+struct ClampArgs {
+  View out, x;
+  int width;
+  float low, high;
+};
+
 struct RotaryAnglesArgs {
   View out;
   const RowInfo* rows;
   const float* inv_freq;
+  const float* axes;  // or null
   int half;
   float scale;
 };
@@ -180,7 +197,9 @@ struct AttendArgs {
   CachedHeads cache;
   Keys keys;
   int radius;  // of a window on both sides, or 0 for none
-  int group;   // query heads for each key head
+  bool joins_given;
+  int given_reach;
+  int group;  // query heads for each key head
   float scale;
   const float* relative_bias;  // [heads][2 * reach + 1], or null
   int reach;

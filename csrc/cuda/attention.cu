@@ -58,12 +58,16 @@ struct Range {
   TT_INLINE int end_segment() const { return divide_up(end, kSegment); }
 };
 
-TT_INLINE Range keys_seen(const AttendArgs& a, const SpanInfo& span, int position) {
+TT_INLINE Range keys_seen(const AttendArgs& a, const RowInfo& row) {
+  const SpanInfo& span = *row.span;
+  const int position = row.position;
   const int end = a.keys == Keys::kCausal ? position + 1
                   : a.keys == Keys::kAll  ? span.start + span.num_tokens
                                           : span.source_len;
   if (a.radius) return {most(0, position - a.radius), least(end, position + a.radius + 1)};
-  return {a.cache.window ? most(0, end - a.cache.window) : 0, end};
+  const int first = a.cache.window ? most(0, end - a.cache.window) : 0;
+  if (!a.joins_given || !row.given) return {first, end};
+  return {least(first, most(row.given_start, end - a.given_reach)), row.given_end};
 }
 
 TT_INLINE float* state_of(const AttendArgs& a, int index, int head) {
@@ -254,7 +258,7 @@ TT_INLINE void attend(const AttendArgs& a) {
   // Queries past the last one repeat it, and their results are dropped.
   const auto index_of = [&](int q) { return first_query + least(q, num_queries - 1); };
   const auto keys_of = [&](int q) {
-    return keys_seen(a, span, first_row.position + index_of(q) / a.group);
+    return keys_seen(a, a.rows[tile.first_row + index_of(q) / a.group]);
   };
   Block block = {a, shared, {keys_of(0).first, keys_of(Queries).end}, first_row.is_split};
   Range segments = {block.keys.first_segment(), block.keys.end_segment()};
@@ -301,7 +305,7 @@ TT_INLINE void finish_attention(const AttendArgs& a) {
   const int size = a.cache.layout.size, head = own_column() / size, column = own_column() % size;
   if (head >= a.cache.num_heads * a.group) return;
   const RowInfo row = a.rows[block_index().x];
-  const Range keys = keys_seen(a, *row.span, row.position);
+  const Range keys = keys_seen(a, row);
   const Range segments =
       row.is_split ? Range{keys.first_segment(), keys.end_segment()} : Range{0, 1};
   const float* state = state_of(a, row.first_state + segments.first, head);

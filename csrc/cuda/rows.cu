@@ -5,10 +5,28 @@
 namespace tt {
 namespace {
 
+TT_INLINE void place_given(const PlaceGivenArgs& a) {
+  const int i = own_column();
+  const float* given = a.rows[block_index().x].given;
+  if (given && i < a.width) write(own_row(a.out)[i], given[a.first_column + i], a.accumulate);
+}
+
+TT_INLINE void clamp_row(const ClampArgs& a) {
+  const int i = own_column();
+  if (i >= a.width) return;
+  const float value = own_row(a.x)[i];
+  own_row(a.out)[i] = value < a.low ? a.low : value > a.high ? a.high : value;
+}
+
 TT_INLINE void rotary_angles(const RotaryAnglesArgs& a) {
   const int i = own_column();
   if (i >= a.half) return;
-  const CosSin turn = cos_sin(float(a.rows[block_index().x].position) * a.inv_freq[i]);
+  const RowInfo& row = a.rows[block_index().x];
+  const int position = !a.axes          ? row.position
+                       : a.axes[i] == 0 ? row.rotary_0
+                       : a.axes[i] == 1 ? row.rotary_1
+                                        : row.rotary_2;
+  const CosSin turn = cos_sin(float(position) * a.inv_freq[i]);
   float* out = own_row(a.out);
   out[i] = float(turn.cos) * a.scale, out[a.half + i] = float(turn.sin) * a.scale;
 }

@@ -247,6 +247,10 @@ void attend_tile(const AttentionJob& job, const AttentionTask& task, SegmentBloc
     const int position = task.position + token;
     int end = job.causal ? position + 1 : task.num_keys, first = job.window ? end - job.window : 0;
     if (job.radius) first = position - job.radius, end = least(end, position + job.radius + 1);
+    if (task.joined_end) {
+      first = least(first, most(task.joined_start, position + 1 - job.given_reach));
+      end = task.joined_end;
+    }
     seen.first[r] = most(0, first - origin);
     seen.end[r] = least(kSegment, end - origin);
     if (++in_group == job.group) token++, in_group = 0;

@@ -17,8 +17,10 @@ struct AttentionJob {
   int group;  // query heads for each key head
   float scale;
   bool causal;
-  int window;                  // 0 is off
-  int radius;                  // of a window on both sides; 0 is off
+  int window;  // 0 is off
+  int radius;  // of a window on both sides; 0 is off
+  bool joins_given;
+  int given_reach;
   const float* relative_bias;  // [heads][2 * reach + 1], or null
   int reach;
   const float* sinks;  // [heads], or null
@@ -30,6 +32,7 @@ struct AttentionTask {
   const int32_t* blocks;
   int num_keys;
   int first_segment, end_segment;
+  int joined_start, joined_end;  // of the given rows among which they all lie and see; 0 for none
 };
 
 // A query's running softmax is padded_size weighted values, then kStateTail floats that begin with

@@ -13,6 +13,14 @@ constexpr int kQueriesPerTask = 96;
 // With fewer tasks than this for each thread, some threads would sit idle.
 constexpr size_t kTasksPerThread = 8;
 
+// The first position after this one at which given rows begin or end, or else the span's end.
+int next_edge(const Span& span, int position) {
+  for (const GivenRows& rows : span.given) {
+    if (position < rows.end()) return position < rows.start ? rows.start : rows.end();
+  }
+  return span.start + span.token_ids.size();
+}
+
 class Attention {
  public:
   void run(Kernels& kernels, const AttentionJob& job, Keys keys, const KvLayer& layer,
@@ -45,8 +53,11 @@ void Attention::run(Kernels& kernels, const AttentionJob& job, Keys keys, const 
     int row = 0;
     for (const Span& span : spans) {
       const int length = span.token_ids.size();
-      for (int first = 0; first < length; first += tokens_per_task) {
-        const int count = std::min(tokens_per_task, length - first), position = span.start + first;
+      for (int first = 0, count; first < length; first += count) {
+        const int position = span.start + first;
+        count = std::min(tokens_per_task, length - first);
+        const GivenRows* joined = job.joins_given ? span.given_at(position) : nullptr;
+        if (job.joins_given) count = std::min(count, next_edge(span, position) - position);
         int num_keys = keys == Keys::kCausal ? position + count
                        : keys == Keys::kAll  ? span.start + length
                                              : span.source_len;
@@ -55,11 +66,16 @@ void Attention::run(Kernels& kernels, const AttentionJob& job, Keys keys, const 
           first_key = std::max(0, position - job.radius);
           num_keys = std::min(num_keys, position + count + job.radius);
         }
+        if (joined) {
+          first_key = std::min(first_key, std::max(joined->start, position + 1 - job.given_reach));
+          num_keys = joined->end();
+        }
         const Ids& blocks = keys == Keys::kSource    ? span.source_blocks
                             : layer.store == kBlocks ? span.blocks
                                                      : span.window_blocks;
         tasks_.push_back({row + first, count, position, head, blocks.data(), num_keys,
-                          first_key / kSegment, divide_up(num_keys, kSegment)});
+                          first_key / kSegment, divide_up(num_keys, kSegment),
+                          joined ? joined->start : 0, joined ? joined->end() : 0});
       }
       row += length;
     }
@@ -118,7 +134,8 @@ void store_kv(Stage& stage, const KvLayer& layer, Columns keys, Columns values) 
 }
 
 void attend(Stage& stage, BufferPtr out, Columns queries, const KvLayer& layer, float scale,
-            Keys keys, int radius, Values relative_bias, Values sinks) {
+            Keys keys, int radius, bool joins_given, int given_reach, Values relative_bias,
+            Values sinks) {
   const int num_heads = queries.width / layer.layout.size;
   const size_t per_head = relative_bias.size() / num_heads;
   stage.add({out, queries}, [=, &stage, &attention = stage.shared<Attention>()](const Rows& rows) {
@@ -134,6 +151,8 @@ void attend(Stage& stage, BufferPtr out, Columns queries, const KvLayer& layer, 
                               .causal = keys == Keys::kCausal,
                               .window = layer.window,
                               .radius = radius,
+                              .joins_given = joins_given,
+                              .given_reach = given_reach,
                               .relative_bias = relative_bias.or_null(),
                               .reach = int(per_head / 2),
                               .sinks = sinks.or_null()};

@@ -8,7 +8,9 @@ namespace tt::ops {
 
 // rows.cpp
 void embed(Stage& stage, BufferPtr out, MatrixPtr table, float scale, bool by_position);
-void rotary_angles(Stage& stage, BufferPtr out, Values inv_freq, float scale);
+void place_given(Stage& stage, BufferPtr out, int first_column, bool accumulate);
+void clamp(Stage& stage, Columns out, Columns x, float low, float high);
+void rotary_angles(Stage& stage, BufferPtr out, Values inv_freq, Values axes, float scale);
 void rotate(Stage& stage, Columns heads, BufferPtr angles, int head_size);
 void norm(Stage& stage, Columns out, Columns x, Values weight, Values bias, float eps, bool center,
           bool accumulate);
@@ -20,7 +22,8 @@ void hidden_states(Stage& stage, BufferPtr x, int layer);
 // attention.cpp
 void store_kv(Stage& stage, const KvLayer& layer, Columns keys, Columns values);
 void attend(Stage& stage, BufferPtr out, Columns queries, const KvLayer& layer, float scale,
-            Keys keys, int radius, Values relative_bias, Values sinks);
+            Keys keys, int radius, bool joins_given, int given_reach, Values relative_bias,
+            Values sinks);
 
 // recurrent.cpp
 void convolve(Stage& stage, Columns out, Columns x, Values weight, Values bias,

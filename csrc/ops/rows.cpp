@@ -13,12 +13,33 @@ void embed(Stage& stage, BufferPtr out, MatrixPtr table, float scale, bool by_po
   });
 }
 
-void rotary_angles(Stage& stage, BufferPtr out, Values inv_freq, float scale) {
+void place_given(Stage& stage, BufferPtr out, int first_column, bool accumulate) {
+  stage.add_row_op({out}, [=, &set = stage.kernels.set](const Rows& rows, int r) {
+    if (const GivenRows* given = rows.span_of[r]->given_at(rows.positions[r])) {
+      const float* from = given->vectors + size_t(rows.positions[r] - given->start) * given->width;
+      set.add(out->row(r), from + first_column, out->width, 1, accumulate);
+    }
+  });
+}
+
+void clamp(Stage& stage, Columns out, Columns x, float low, float high) {
+  stage.add_row_op({out, x}, [=](const Rows&, int r) {
+    std::transform(x.row(r), x.row(r) + x.width, out.row(r), [=](float value) {
+      return value < low ? low : value > high ? high : value;
+    });
+  });
+}
+
+void rotary_angles(Stage& stage, BufferPtr out, Values inv_freq, Values axes, float scale) {
   const size_t half = inv_freq.size();
   stage.add_row_op({out}, [=](const Rows& rows, int r) {
+    const Span& span = *rows.span_of[r];
+    const bool has_axes = !axes.empty() && !span.rotary_positions.empty();
+    const size_t own = size_t(rows.positions[r] - span.start) * kRotaryAxes;
     for (size_t i = 0; i < half; i++) {
+      const int position = has_axes ? span.rotary_positions[own + int(axes[i])] : rows.positions[r];
       // The angle is rounded to float32, as transformers rounds it.
-      const CosSin turn = cos_sin(float(rows.positions[r]) * inv_freq[i]);
+      const CosSin turn = cos_sin(float(position) * inv_freq[i]);
       out->row(r)[i] = float(turn.cos) * scale, out->row(r)[half + i] = float(turn.sin) * scale;
     }
   });

@@ -61,11 +61,17 @@ void Stage::matmul(BufferPtr out, BufferPtr x, MatrixPtr matrix, Activation acti
   });
 }
 
-void Stage::run(const std::vector<Span>& spans) {
+void Stage::run_part(const std::vector<Span>& spans, size_t part) {
+  require(part <= part_ends_.size(), "no such part");
+  run(spans, part ? part_ends_[part - 1] : 0,
+      part < part_ends_.size() ? part_ends_[part] : ops_.size());
+}
+
+void Stage::run(const std::vector<Span>& spans, size_t first_op, size_t end_op) {
   if (spans.empty()) return;
   const Rows rows = lay_out(spans);
   for (const BufferPtr& buffer : buffers_) buffer->reserve(rows.size());
-  for (const Op& op : ops_) op(rows);
+  for (size_t i = first_op; i < end_op; i++) ops_[i](rows);
 }
 
 }  // namespace tt

@@ -73,13 +73,21 @@ class Stage {
     return *static_cast<T*>(held.get());
   }
 
-  void run(const std::vector<Span>& spans);
+  // Ends a part of the stage.
+  void pause() { part_ends_.push_back(ops_.size()), open_loop_ = nullptr; }
+
+  void run(const std::vector<Span>& spans) { run(spans, 0, ops_.size()); }
+  // The buffers carry over, so the same spans must be given for each part in turn.
+  void run_part(const std::vector<Span>& spans, size_t part);
 
   Kernels& kernels;
   Cache& cache;
 
  private:
+  void run(const std::vector<Span>& spans, size_t first_op, size_t end_op);
+
   std::vector<Op> ops_;
+  std::vector<size_t> part_ends_;
   std::shared_ptr<std::vector<RowOp>> open_loop_;  // null unless the last operation is a row's
   std::vector<MatrixPtr> matrices_;                // of the matmuls, in order
   std::vector<BufferPtr> buffers_;

@@ -1,6 +1,6 @@
 """The interface between the engine and a backend: one step's work, and its results."""
 
-from collections.abc import Sequence
+from collections.abc import Generator, Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
 from typing import NamedTuple, Protocol
@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from truetoken.cards import PoolingCard
-from truetoken.types import Sampling, TokenScore
+from truetoken.types import PlacedView, Sampling, TokenScore
 
 # Positions in a block of the cache. Position p of a sequence lives in the slot
 # blocks[p // BLOCK_SIZE] * BLOCK_SIZE + p % BLOCK_SIZE.
@@ -40,6 +40,13 @@ class Copy(NamedTuple):
     num_rows: int
 
 
+class GivenRows(NamedTuple):
+    """Consecutive rows of a sequence that are given as vectors, such as an image's."""
+
+    start: int  # the position of the first
+    vectors: NDArray[np.float32]  # [rows, width]
+
+
 class Span(NamedTuple):
     """Consecutive tokens of one sequence. Its positions before `start` are already in `blocks`."""
 
@@ -63,6 +70,10 @@ class Span(NamedTuple):
     hidden_out: NDArray[np.float32] | None = None
     adapter: object = None  # LoRA weights that this backend has packed
     second_text_at: int | None = None  # as in Pooled
+    # In order. They may begin before the span and, unless they see each other, end after it.
+    given: Sequence[GivenRows] = ()
+    # [tokens, 3]: each token's rotary position on three axes. By default all are its own position.
+    rotary_positions: NDArray[np.int32] | None = None
 
 
 class SampleSpec(NamedTuple):
@@ -140,6 +151,27 @@ class Pooler(Protocol):
         """Pools `states`, which is [positions from `first` on, hidden size], into one vector."""
 
 
+class Vision(Protocol):
+    """Turns views of images into the vectors that are given for their rows."""
+
+    @property
+    def identity(self) -> str:
+        """Names the tower and the processor's settings."""
+
+    @property
+    def has_grid_positions(self) -> bool:
+        """Whether a view's rows take their rotary positions from their places in its grid."""
+
+    def encode(self, view: PlacedView) -> Generator[bool, None, NDArray[np.float32]]:
+        """Yields True after a part of the work, and False while it waits for another thread.
+
+        A new call abandons the one before. Raises TruetokenError or MemoryError.
+        """
+
+    def rest(self) -> None:
+        """Frees the working memory."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class ModelShape:
     """What the engine must know of a model in order to schedule it."""
@@ -165,6 +197,9 @@ class ModelShape:
     generates: bool = True  # the logits predict the next token
     fills_masks: bool = False  # the logits predict the token at the queried slot itself
     pooler: Pooler | None = None
+    vision: Vision | None = None
+    # The most rows of a view, if they see each other. No span may end among such rows.
+    joined_rows: int = 0
     # A row's bits do not depend on the other rows of its batch. Speculation needs both of these.
     batch_invariant: bool = False
     step_cost: StepCost | None = None

@@ -4,6 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from truetoken.images.processors import Processor
+
+TOWER_NOT_ADAPTED = "its adapter changes the vision tower; merge it with PEFT's merge_and_unload"
+
 
 class AdapterCard(NamedTuple):
     """A LoRA adapter that shares a model with the base and with other adapters."""
@@ -14,6 +18,7 @@ class AdapterCard(NamedTuple):
     # The adapter's own, where they differ from the base's.
     chat_templates: Mapping[str, str] | None = None
     generation_config: Mapping[str, Any] | None = None
+    changes_tower: bool = False  # that part of it is not applied
 
 
 class LoadedAdapter(NamedTuple):
@@ -99,6 +104,8 @@ class ModelCard:
     generates: bool = True  # the model predicts the next token
     mask_id: int | None = None  # set for a masked language model, which answers `Request.masked`
     pooling: PoolingCard | None = None
+    image_processor: Processor | None = None  # set for a model that takes images
+    why_no_images: str = ""  # for one that was made to take them
     files: ModelFiles = ModelFiles()
     weight_bytes: int = 0  # in memory
     is_on_gpu: bool = False

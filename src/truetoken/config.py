@@ -41,6 +41,13 @@ class EngineConfig:
         None, Topic.MODEL, "Keep downloads here, not in Hugging Face's cache.", metavar="DIR"
     )
     trust_remote_code: bool = flag(False, Topic.MODEL, "Let a checkpoint run its own Python code.")
+    mm_processor_kwargs: Mapping[str, Any] = flag(
+        dict,
+        Topic.MODEL,
+        'Settings for the image processor: {"max_pixels": 1000000}',
+        parse=parse_json_setting,
+        metavar="JSON",
+    )
     dtype: Literal["float32", "bfloat16", "int8"] = flag(
         "float32",
         Topic.ENGINE,
@@ -171,6 +178,9 @@ class Limits:
     max_prompt_chars: int = flag(
         2_000_000, Topic.LIMITS, "The most in a prompt or a chat, before any truncation.", **SIZE
     )
+    max_images: int = flag(64, Topic.LIMITS, "The most images in a chat.", low=0)
+    max_image_bytes: int = flag(32 * 2**20, Topic.LIMITS, "The largest image file.", **SIZE)
+    max_image_pixels: int = flag(64 * 2**20, Topic.LIMITS, "The most in an image.", **SIZE)
     max_choices: int = flag(128, Topic.LIMITS, "The largest n or best_of.", low=1)
     max_sequences: int = flag(
         8192, Topic.LIMITS, "The most prompts times choices.", "--max-request-seqs", low=1

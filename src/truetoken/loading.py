@@ -164,6 +164,12 @@ def open_model(
         config.arithmetic,
         size_text(backend.weight_bytes),
     )
+    if reason := _why_no_images(checkpoint, backend):
+        logger.warning("%s reads no images, since %s", checkpoint.name, reason)
+    if config.mm_processor_kwargs and not backend.shape.vision:
+        logger.warning(
+            "%s does nothing for %s", plain(setting("mm_processor_kwargs")), checkpoint.name
+        )
     draft = open_draft(config, backend, tokenizer)
     max_rows = config.max_num_batched_tokens or _default_budget(config, kernels)
     for opened in (backend, draft):
@@ -171,6 +177,12 @@ def open_model(
             opened.reserve_step(max_rows)
     adapters = Adapters(checkpoint, backend, tokenizer, config)
     return OpenedModel(config, checkpoint, tokenizer, backend, draft, max_rows, adapters)
+
+
+def _why_no_images(checkpoint: Checkpoint, backend: LoadedBackend) -> str:
+    if isinstance(backend, NativeBackend):
+        return backend.why_no_images
+    return "that needs the native backend" * bool(checkpoint.config.get("vision_config"))
 
 
 def _size_caches(models: list[OpenedModel], share: float) -> dict[int, tuple[MemoryBudget, int]]:
@@ -247,6 +259,7 @@ def assemble(model: OpenedModel, budget: MemoryBudget, context_len: int) -> Engi
             )
         speculator = Speculator(shape.step_cost, draft_model)
 
+    sight = model.backend.sight if isinstance(model.backend, NativeBackend) else None
     card = ModelCard(
         name=checkpoint.name,
         vocab_size=shape.vocab_size,
@@ -257,11 +270,14 @@ def assemble(model: OpenedModel, budget: MemoryBudget, context_len: int) -> Engi
         is_encoder_decoder=is_encoder_decoder,
         num_layers=shape.num_layers,
         fingerprint=f"truetoken-{__version__}-{model.backend.fingerprint}-"
-        + short_digest(checkpoint.identity, model.tokenizer.identity),
+        + short_digest(checkpoint.identity, model.tokenizer.identity)
+        + (f"-images-{shape.vision.identity}" if shape.vision else ""),
         generation_config=checkpoint.generation_config,
         generates=shape.generates,
         mask_id=_mask_id(model.tokenizer, shape),
         pooling=shape.pooler.card if shape.pooler else None,
+        image_processor=sight.tower.processor if sight else None,
+        why_no_images=_why_no_images(model.checkpoint, model.backend),
         adapters=tuple(adapter.card for adapter in model.adapters.configured),
         files=describe_files(checkpoint),
         weight_bytes=model.backend.weight_bytes,

@@ -195,12 +195,38 @@ class Pooled(NamedTuple):
     second_text_at: int | None = None  # from here on, tokens are of an encoder's second type
 
 
+@dataclass(frozen=True)
+class PromptImage:
+    """An image that has been checked. It travels as its file, which is smaller than its views."""
+
+    digest: bytes  # the SHA-256 of its size and its upright RGB pixels
+    file: bytes = field(compare=False, repr=False)
+
+
+class PlacedView(NamedTuple):
+    """The rows of a prompt that hold one view of an image: the whole of it, or a tile."""
+
+    start: int
+    grid: tuple[int, int]  # its columns and its rows
+    image: PromptImage
+    number: int  # among the image's views
+
+    @property
+    def num_rows(self) -> int:
+        return self.grid[0] * self.grid[1]
+
+    @property
+    def end(self) -> int:
+        return self.start + self.num_rows
+
+
 @dataclass(frozen=True, kw_only=True)
 class Request:
     """One sequence, validated and complete. Its deltas are a function of these fields."""
 
     call_id: str  # shared by the sequences of one API call; calls take turns
     prompt_ids: tuple[int, ...]
+    views: tuple[PlacedView, ...] = ()  # in order; the ids of their rows only hold their places
     seed: int  # 0 <= seed < 2**64
     choice: int = 0  # its number among the choices of its prompt
     sampling: Sampling = Sampling()

@@ -62,6 +62,7 @@ def router(models: ServedModels, reader: BodyReader) -> Router:
                 "name": model.names[0],
                 "context_len": model.context_len,
                 "has_chat_template": model.chat_template is not None,
+                "takes_images": model.takes_images,
                 "is_encoder_decoder": model.is_encoder_decoder,
                 "max_logprobs": models.limits.max_logprobs,
                 "is_loaded": model.names[0] in loaded,

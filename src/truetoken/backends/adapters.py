@@ -70,7 +70,7 @@ class Adapters(Mapping[str, object]):
             id_ = short_digest(id_, templates, settings)
         weights = self._by_id.get(id_) or self._backend.pack_adapter(adapter, config.lora_dtype)
         logger.info("Adapter %s: %d modules, of rank up to %d", name, len(adapter.modules), rank)
-        card = AdapterCard(name, path, id_, templates, settings)
+        card = AdapterCard(name, path, id_, templates, settings, adapter.changes_tower)
         return LoadedAdapter(card, self._by_id.setdefault(id_, weights))
 
     def _check_tokens(self, adapter: PeftAdapter) -> None:

@@ -18,6 +18,7 @@ from truetoken.models.footprint import Footprint, footprint
 from truetoken.models.jobs import check_job, native_only_job
 from truetoken.models.native import check_supported, describe
 from truetoken.models.pooling import read_pooling
+from truetoken.models.sight import Sight, find_sight
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +29,7 @@ class Forecast:
     pooling: PoolingCard | None = None
     default_context: int | None = None  # these two are known for the native backend too
     max_context: int | None = None
+    takes_images: bool = False
 
 
 def forecast(entry: CatalogEntry, config: EngineConfig, *, asks_transformers: bool) -> Forecast:
@@ -54,6 +56,7 @@ def forecast(entry: CatalogEntry, config: EngineConfig, *, asks_transformers: bo
             pooling=card,
             default_context=min(context, (pooling and pooling.max_length) or context),
             max_context=max_context,
+            takes_images=not pooling and isinstance(find_sight(checkpoint, 0, {}), Sight),
         )
     if asks_transformers:
         with needing_torch(f"{reason}, so the torch backend is needed"):

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 from truetoken.backends.prepared.finding import PreparedWeights
+from truetoken.backends.vision import NativeVision
 from truetoken.backends.weight_memory import check_mapped_fit, check_weights_fit
 from truetoken.batch import Batch, CacheStore, LogitsResult, ModelShape, PageAccess, Span, StepCost
 from truetoken.checkpoints.adapter import PeftAdapter
@@ -27,7 +28,9 @@ class NativeBackend:
             mapped = PreparedWeights(checkpoint, device.kernels, arithmetic).open()
         if not mapped:
             check_weights_fit(checkpoint, device, arithmetic)
-        model = record(checkpoint, device, arithmetic, mapped, config.max_model_len)
+        model = record(
+            checkpoint, device, arithmetic, mapped, config.max_model_len, config.mm_processor_kwargs
+        )
         self.is_mapped = mapped is not None
         self.program, self._executor = model.program, model.executor
         self.pages: PageAccess = model.executor
@@ -43,6 +46,9 @@ class NativeBackend:
         self.essential_bytes = self.weight_bytes - work.all_expert_bytes * self.is_mapped
         if self.is_mapped:
             check_mapped_fit(checkpoint, self.essential_bytes)
+        self.sight, self.why_no_images, self.vision = model.sight, model.why_no_images, None
+        if self.sight:
+            self.vision = NativeVision(self.sight, CpuDevice(device.host), arithmetic)
         self.shape = ModelShape(
             vocab_size=model.vocab_size,
             max_context=model.max_context,
@@ -59,6 +65,8 @@ class NativeBackend:
             generates=model.generates,
             fills_masks=model.encoder is not None and model.encoder.masked_head is not None,
             pooler=model.pooler,
+            vision=self.vision,
+            joined_rows=model.joined_rows,
             batch_invariant=True,
             step_cost=StepCost(work.weight_bytes, 4, max(0.06, experts), row=max(0.19, experts)),
         )
@@ -84,6 +92,8 @@ class NativeBackend:
 
     def free_memory(self) -> int:
         free = self.program.device.free_memory()
+        if self.vision and not self.program.device.is_gpu:  # the tower is not loaded yet
+            free = max(free - self.vision.weight_bytes, free // 2)
         if not self.is_mapped:
             return free
         # The system counts mapped weights as free. Experts that overflow leave a part to the cache.
@@ -98,6 +108,8 @@ class NativeBackend:
                 spans[:] = [span._replace(adapter=self._own_adapter) for span in spans]
         if self._second_text_offset:
             batch.spans[:] = map(self._with_token_types, batch.spans)
+        if self.sight:
+            batch.spans[:] = (_with_row_token(s, self.sight.tower.row_token) for s in batch.spans)
         return self._executor.run(batch)
 
     def discard(self, store: CacheStore, pages: Sequence[int]) -> None:
@@ -111,3 +123,13 @@ class NativeBackend:
             return span
         second = (token_id + self._second_text_offset for token_id in span.token_ids[at:])
         return span._replace(token_ids=[*span.token_ids[:at], *second])
+
+
+def _with_row_token(span: Span, token_id: int) -> Span:
+    if not span.given:
+        return span
+    ids = list(span.token_ids)
+    for start, vectors in span.given:
+        first, end = max(start - span.start, 0), min(start + len(vectors) - span.start, len(ids))
+        ids[first:end] = [token_id] * (end - first)
+    return span._replace(token_ids=ids)

@@ -5,6 +5,7 @@ import logging
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import TYPE_CHECKING, Protocol
 
 from truetoken.backends.native import NativeBackend
@@ -125,7 +126,9 @@ def open_draft(config: EngineConfig, served: Backend, tokenizer: Tokenizer) -> B
     checkpoint = open_checkpoint(config.draft_model, None, config.download_dir)
     check_job(checkpoint)
     own = checkpoint.read_tokenizer()
-    draft = NativeBackend(checkpoint, served.program.device, config)
+    draft = NativeBackend(
+        checkpoint, served.program.device, replace(config, mm_processor_kwargs={})
+    )
     if draft.shape.decoder_start_id is not None or not draft.shape.generates:
         raise LoadError(f"the draft model {checkpoint.name} is not decoder-only")
     if own.backend.get_vocab() != tokenizer.backend.get_vocab():

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+from truetoken.chat.images import IMAGE_KINDS, ImagePart
 from truetoken.chat.json_fields import fault, text_field
 
 MAX_KIND_CHARS = 32  # of a part's type, where a prompt or a warning quotes it
@@ -23,6 +24,9 @@ class ContentPart(NamedTuple):
     def text_keys(self) -> tuple[str, str]:
         """The keys of a text part that were read."""
         return "type", _TEXT_KEYS[self.kind]
+
+    def image(self) -> ImagePart | None:
+        return ImagePart.of(self.fields, self.where) if self.kind in IMAGE_KINDS else None
 
 
 def read_content(content: object, where: str) -> Iterator[ContentPart]:

@@ -14,6 +14,7 @@ from truetoken.chat.calls import CallStyle
 from truetoken.chat.control_tokens import secret_word
 from truetoken.chat.formats.hermes import HERMES
 from truetoken.chat.habits import Fields, Habits
+from truetoken.chat.images import ImagePart, ImageTokens, by_mark, images_in
 from truetoken.chat.jinja import RefusedError, Template
 from truetoken.chat.messages import SYSTEM_ROLES, Message, MessageToolCall
 from truetoken.chat.parsers import Parsers
@@ -26,18 +27,21 @@ _ROLES = (*SYSTEM_ROLES, "user", "assistant", "tool")
 class Rendering(NamedTuple):
     text: str
     warnings: tuple[str, ...]  # name the messages' keys that the template did not read
+    images: tuple[ImagePart, ...] = ()  # in the order of their placeholders
 
 
 class Dialect:
     """Renders chats with one template. Tools, calls and results that it would drop become text."""
 
-    def __init__(self, template: Template, parsers: Parsers) -> None:
+    def __init__(
+        self, template: Template, parsers: Parsers, image_tokens: ImageTokens | None = None
+    ) -> None:
         self.template = template
         found = parsers.calls_if_used(template.source)
         self.calls, self.reasoning = found or HERMES, parsers.reasoning(template.source)
-        self.habits = Habits(template, is_foreign=False)
+        self.habits = Habits(template, is_foreign=False, image_tokens=image_tokens)
         if found is None and self.habits.teaches_own_calls():
-            self.habits = Habits(template, is_foreign=True)
+            self.habits = Habits(template, is_foreign=True, image_tokens=image_tokens)
         self._anchor = secret_word()  # with a number, it shows where a call's name was rendered
 
     def render(
@@ -45,7 +49,7 @@ class Dialect:
     ) -> Rendering:
         """Tries the ways to write the conversation, the usual one first. Raises RefusedError."""
         variables = {**variables, "tools": tools if self.habits.shows_tools else None}
-        refusals = []
+        refusals, images = [], by_mark([image for m in messages for image in m.images])
         for chat in self._variants(self._fitted(messages, tools)):
             chat, anchored = self._with_anchors(chat)
             # Most templates want a call's arguments as an object, and some as text. Some cannot
@@ -56,7 +60,9 @@ class Dialect:
                 asked = defaultdict[int, set[Any]](set)  # by the identity of a message's `extra`
                 shaped = []
                 for message in chat:
-                    each = self.habits.fields(message, parses_arguments=parses, fills_content=fills)
+                    each = self.habits.fields(
+                        message, parses_arguments=parses, fills_content=fills, images=images
+                    )
                     shaped.append(
                         Watched(each, asked[id(message.extra)]) if message.extra else each
                     )
@@ -65,7 +71,10 @@ class Dialect:
                 except RefusedError as error:
                     refusals.append(error.with_traceback(None))
                 else:
-                    return Rendering(self._restored(text, anchored), _unread(messages, asked))
+                    shown = tuple(image for m in chat for image in images_in(m.content, images))
+                    return Rendering(
+                        self._restored(text, anchored), _unread(messages, asked), shown
+                    )
         raise refusals[0]
 
     def _fitted(self, messages: list[Message], tools: list[Fields] | None) -> list[Message]:

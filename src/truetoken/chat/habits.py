@@ -1,10 +1,11 @@
 """Finds out what a template does with each kind of message, by rendering made-up chats."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
+from truetoken.chat.images import ImagePart, ImageTokens, images_in, pieces_of
 from truetoken.chat.jinja import Template
 from truetoken.chat.messages import Message, MessageToolCall
 
@@ -34,6 +35,7 @@ _ASK, _AGAIN = _said("user", "(ask)"), _said("user", "(again)")
 _ANSWER = _said("assistant", "(answer)")
 _CALL = Message(role="assistant", tool_calls=(_call(_FIRST),))
 _RESULT = Message(role="tool", content="(result)", tool_call_id=_FIRST)
+_IMAGE = {"type": "image"}
 # Signs of call formats that we cannot read.
 _FOREIGN = ("<function=", "<arg_key>", "<|channel|>", "tool▁call", "<|tool_call")
 _NAMED = re.compile(rf"(?<!\(){_FIRST}")
@@ -47,9 +49,11 @@ class Habits:
     chat is noticed and worked round, whereas text that is dropped in silence is not.
     """
 
-    def __init__(self, template: Template, *, is_foreign: bool) -> None:
+    def __init__(
+        self, template: Template, *, is_foreign: bool, image_tokens: ImageTokens | None = None
+    ) -> None:
         """With `is_foreign`, the template teaches the model calls that no parser of ours reads."""
-        self._template = template
+        self._template, self._image_tokens = template, image_tokens
         self.shows_tools = "tools" in template.variables and not is_foreign
         self._knows_calls = "tool_calls" in template.source and not is_foreign
 
@@ -133,11 +137,18 @@ class Habits:
         return self._template.probe([self.fields(_ASK)], tools=[tool])
 
     def fields(
-        self, message: Message, *, parses_arguments: bool = True, fills_content: bool = False
+        self,
+        message: Message,
+        *,
+        parses_arguments: bool = True,
+        fills_content: bool = False,
+        images: Mapping[str, ImagePart] | None = None,
     ) -> Fields:
         """The message as the template reads it. Some templates ask only whether a key is there."""
         content: Any = (message.content or "") if fills_content else message.content
-        if content is not None and self.needs_parts:
+        if images and images_in(content, images):
+            content = self._with_images(message.role, pieces_of(content, images))
+        if isinstance(content, str) and self.needs_parts:
             content = [{"type": "text", "text": content}]
         fields = {
             "role": message.role,
@@ -148,6 +159,31 @@ class Habits:
             **message.extra,
         }
         return {key: value for key, value in fields.items() if value is not None}
+
+    def _with_images(self, role: str, pieces: Iterable[str | ImagePart]) -> str | list[Fields]:
+        """The content as parts or, if the template shows no image in this role, as a text."""
+        assert self._image_tokens
+        if role in self._roles_with_images:
+            return [{"type": "text", "text": p} if isinstance(p, str) else _IMAGE for p in pieces]
+        return "".join(p if isinstance(p, str) else self._image_tokens.in_template for p in pieces)
+
+    @cached_property
+    def _roles_with_images(self) -> frozenset[str]:
+        chats = {
+            "system": (_SYSTEM, _ASK),
+            "user": (_ASK,),
+            "assistant": (_ASK, _ANSWER, _AGAIN),
+            "tool": (_ASK, _CALL, _RESULT),
+        }
+
+        def shows(role: str, chat: Sequence[Message]) -> bool:
+            assert self._image_tokens
+            content = {"content": [_IMAGE, {"type": "text", "text": "(beside)"}]}
+            shaped = [self.fields(m) | (content if m.role == role else {}) for m in chat]
+            text = self._template.probe(shaped, tools=[_TOOL] if self.shows_tools else None) or ""
+            return text.count(self._image_tokens.placeholder) == 1 and "(beside)" in text
+
+        return frozenset(role for role, chat in chats.items() if shows(role, chat))
 
     @cached_property
     def _roles_kept_in_place(self) -> frozenset[str]:

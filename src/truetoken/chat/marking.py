@@ -24,7 +24,10 @@ class Marker:
     hold those that the model writes. In everything else they stay text.
     """
 
-    def __init__(self, tokenizer: Tokenizer, template: str, *, is_trusting: bool) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, template: str, *, is_trusting: bool, placeholder: str = ""
+    ) -> None:
+        """`placeholder` is what the template writes for an image."""
         added = {token.content: token_id for token_id, token in tokenizer.added_tokens.items()}
         calls = call_formats()
         written = {tag for form in calls for tag in (*form.tags, form.closer, *form.markers)}
@@ -39,6 +42,7 @@ class Marker:
             and (text in known or _BARRED_TAG.fullmatch(text) or text in template)
         }
         special = {tokenizer.added_tokens[token_id].content for token_id in tokenizer.special_ids}
+        special |= {placeholder} & added.keys()
         self.controls = ControlTokens(tokenizer, {added[text] for text in special | markers})
 
         def marking(texts: Collection[str]) -> Callable[[str], str]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from truetoken.chat.content import MAX_KIND_CHARS, is_question, left_out, read_content
+from truetoken.chat.images import IMAGE_KEYS, ImagePart
 from truetoken.chat.json_fields import fault
 from truetoken.chat.unknown_fields import bounded, ignored
 from truetoken.errors import InvalidRequestError
@@ -79,6 +80,7 @@ class MessageToolCall:
 class Message:
     role: str
     content: str | None = None
+    images: tuple[ImagePart, ...] = ()  # `content` has the mark of each
     reasoning: str | None = None
     tool_calls: tuple[MessageToolCall, ...] = ()
     tool_call_id: str | None = None  # of the call that a tool's message answers
@@ -123,7 +125,7 @@ def read_messages(given: Sequence[object]) -> list[Message]:
 def read_message(given: object, where: str, *, is_asked_about: bool = False) -> Message:
     """Reads one of OpenAI's message objects.
 
-    With `is_asked_about`, a part that is not text is refused instead of being left out.
+    With `is_asked_about`, a part that the model cannot take is refused instead of being left out.
     """
     if isinstance(given, Message):
         return given
@@ -135,11 +137,13 @@ def read_message(given: object, where: str, *, is_asked_about: bool = False) -> 
     if "content" not in fields and fields["role"] != "assistant":
         raise InvalidRequestError(f"{where} has no content.", "messages")
     content, warnings = fields.get("content"), dict[str, None]()
+    images: list[ImagePart] = []
     if not isinstance(content, str | None):
-        content = _read_parts(content, f"{where}.content", is_asked_about, warnings)
+        content = _read_parts(content, f"{where}.content", is_asked_about, images, warnings)
     return Message(
         role=fields["role"],
         content=content,
+        images=tuple(images),
         reasoning=next((fields[key] for key in _REASONING_KEYS if key in fields), None),
         tool_calls=_read_calls(fields.get("tool_calls", ()), where, warnings),
         tool_call_id=fields.get("tool_call_id"),
@@ -148,17 +152,28 @@ def read_message(given: object, where: str, *, is_asked_about: bool = False) -> 
     )
 
 
-def _read_parts(parts: object, where: str, is_asked_about: bool, warnings: dict[str, None]) -> str:
+def _read_parts(
+    parts: object,
+    where: str,
+    is_asked_about: bool,
+    images: list[ImagePart],
+    warnings: dict[str, None],
+) -> str:
     texts = []
     for part in read_content(parts, where):
         if part.text is not None:
             texts.append(part.text)
             warnings |= dict.fromkeys(ignored(part.fields, part.text_keys, "a content part"))
+        elif image := part.image():
+            image.is_asked_about = is_asked_about
+            images.append(image)
+            texts.append(image.mark)
+            warnings |= dict.fromkeys(ignored(part.fields, IMAGE_KEYS, "an image part"))
         elif is_asked_about:
-            raise fault(part.where, "is no text part; only text is supported.")
+            raise fault(part.where, "is no text part; only text and images are supported.")
         else:
             texts.append(left_out(kind := part.kind[:MAX_KIND_CHARS]))
-            warnings[f"A part of the type {kind!r} was left out: only text is supported."] = None
+            warnings[f"A part of the type {kind!r} was left out: it is not text."] = None
     return "\n".join(texts)
 
 

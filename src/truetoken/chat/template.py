@@ -1,14 +1,17 @@
 """Chat messages to a prompt, as transformers renders them."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import date
 from itertools import chain
 from typing import Any
 
+from truetoken.cards import ModelCard
 from truetoken.chat.control_tokens import secret_word
 from truetoken.chat.dialect import Dialect, Rendering
 from truetoken.chat.effort import SWITCHES, checked_budget, effort_variables
+from truetoken.chat.image_rows import ExpandedChat, LaidOutImage
+from truetoken.chat.images import ImagePart, ImageTokens, without_marks
 from truetoken.chat.jinja import RefusedError, Template, limited_rendering
 from truetoken.chat.marking import Marker
 from truetoken.chat.messages import Chat, Message, read_messages
@@ -21,6 +24,7 @@ from truetoken.config import ServiceConfig
 from truetoken.errors import InvalidRequestError, LoadError, setting
 from truetoken.text.tokenizer import Tokenizer
 from truetoken.text.truncation import framing_ids
+from truetoken.types import PlacedView
 
 _KWARGS = "chat_template_kwargs"
 _MAX_COMPLAINT_CHARS = 1000
@@ -37,6 +41,7 @@ class RenderedChat:
     ids: list[int]
     reply_format: ReplyFormat
     warnings: tuple[str, ...] = ()
+    views: tuple[PlacedView, ...] = ()
 
 
 def tool_template(tokenizer: Tokenizer, source: str) -> str:
@@ -49,19 +54,34 @@ class ChatTemplate:
     """A template with its tokenizer. Any thread may use it."""
 
     def __init__(
-        self, tokenizer: Tokenizer, source: str, config: ServiceConfig | None = None
+        self,
+        tokenizer: Tokenizer,
+        source: str,
+        config: ServiceConfig | None = None,
+        card: ModelCard | None = None,
     ) -> None:
         """Raises LoadError if the template is broken, or a setting does not fit it."""
         config = config or ServiceConfig()
         self._tokenizer, self._default_kwargs = tokenizer, config.default_chat_template_kwargs
         parsers = Parsers(config.tool_call_parser, config.reasoning_parser)
-        self._dialect = self._tool_dialect = Dialect(Template(source), parsers)
+        self._image_tokens = images = None
+        if card and card.image_processor:
+            self._image_tokens = images = ImageTokens.of(
+                card.image_processor, tokenizer.special_tokens
+            )
+            # A GGUF file's vocabulary may lack this token, whose rows are never looked up.
+            found = tokenizer.backend.token_to_id(images.names["image_token"]) or 0
+            self._row_id = found if found < card.vocab_size else 0
+        self._dialect = self._tool_dialect = Dialect(Template(source), parsers, images)
         if (for_tools := tool_template(tokenizer, source)) != source:
-            self._tool_dialect = Dialect(Template(for_tools), parsers)
+            self._tool_dialect = Dialect(Template(for_tools), parsers, images)
         self._date = config.chat_template_date
         self._trust_special_tokens = config.trust_special_tokens
         self._marker = Marker(
-            tokenizer, source + for_tools, is_trusting=config.trust_special_tokens
+            tokenizer,
+            source + for_tools,
+            is_trusting=config.trust_special_tokens,
+            placeholder=images.placeholder if images else "",
         )
         self._max_chars = 2 * config.limits.max_prompt_chars  # with the template's own text
         self._end_word = secret_word()
@@ -75,11 +95,12 @@ class ChatTemplate:
         add_special_tokens: bool = False,
         has_answer_form: bool = False,
         needed_span: Callable[[str], tuple[int, int]] = lambda text: (0, len(text)),
+        lay_out: Callable[[Sequence[ImagePart]], Sequence[LaidOutImage]] = lambda parts: (),
     ) -> RenderedChat:
         """Renders and tokenises a chat. Raises InvalidRequestError if it is bad or refused.
 
         Tokenising costs far more memory than rendering. So `needed_span` first sees the text, and
-        may refuse it or pick the part that a truncation will leave.
+        may refuse it or pick the part that a truncation will leave. A chat with images stays whole.
         """
         continues = chat.continue_final_message
         if chat.add_generation_prompt and continues:
@@ -90,11 +111,14 @@ class ChatTemplate:
         messages = read_messages(chat.messages)
         try:
             with limited_rendering(self._max_chars):
-                text, warnings = self._render(dialect, chat, messages, has_tools=use is not None)
+                text, warnings, parts = self._render(
+                    dialect, chat, messages, has_tools=use is not None
+                )
         except RecursionError:
             raise InvalidRequestError("The request is nested too deeply.", "messages") from None
         except RefusedError as error:  # a template's complaint may quote the caller's text
-            complaint = self._marker.controls.unmark(str(error))[0][:_MAX_COMPLAINT_CHARS]
+            complaint = self._marker.controls.unmark(str(error))[0]
+            complaint = without_marks(complaint)[:_MAX_COMPLAINT_CHARS]
             raise InvalidRequestError(complaint, "messages") from None
         reasoning = dialect.reasoning
         if chat.reasoning_effort == "none" and reasoning and not continues:
@@ -102,22 +126,31 @@ class ChatTemplate:
             is_open = text.rstrip().endswith(reasoning.opener)
             text += f"\n{reasoning.closer}{reasoning.gap}" if is_open else ""
         plain, marked_at = self._marker.controls.unmark(text)
-        start, end = needed_span(plain)
-        if self._trust_special_tokens:
-            ids = self._tokenizer.encode(plain[start:end], add_special_tokens=False)
+        (start, end), views = needed_span(plain), list[PlacedView]()
+        if parts and (tokens := self._image_tokens):
+            expanded = ExpandedChat.of(text, images := lay_out(parts), tokens)
+            ids, views = expanded.encoded(
+                lambda piece: self._encode(*self._marker.controls.unmark(piece)), self._row_id
+            )
+            plain = self._marker.controls.unmark(expanded.joined(tokens.names["image_token"]))[0]
+            warnings = bounded(chain(warnings, *(image.warnings for image in images)))
         else:
-            ids = self._marker.controls.encode(plain[start:end], {at - start for at in marked_at})
-        bos = self._tokenizer.bos_id
-        if self._tokenizer.adds_bos_to_chats and bos is not None and ids[:1] != [bos]:
-            ids = [bos, *ids]
-        ids = self._add_special_tokens(ids) if add_special_tokens else ids
+            ids = self._encode(plain[start:end], {at - start for at in marked_at})
+        before, after = self._frame(ids, add_special_tokens)
+        ids, views = before + ids + after, [v._replace(start=v.start + len(before)) for v in views]
         calls = CallRules(dialect.calls, use, has_answer_form) if use else None
         # A marker that stayed text, at the end of a user's message, must not open the reasoning.
         form = self._reply_format(
             dialect, calls, plain if continues else text, messages[-1] if continues else None
         )
         budget = checked_budget(chat.thinking_token_budget)
-        return RenderedChat(plain, ids, replace(form, max_reasoning_tokens=budget), warnings)
+        form = replace(form, max_reasoning_tokens=budget)
+        return RenderedChat(plain, ids, form, warnings, tuple(views))
+
+    def _encode(self, text: str, marked_at: Collection[int]) -> list[int]:
+        if self._trust_special_tokens:
+            return self._tokenizer.encode(text, add_special_tokens=False)
+        return self._marker.controls.encode(text, marked_at)
 
     def _render(
         self, dialect: Dialect, chat: Chat, messages: list[Message], *, has_tools: bool
@@ -159,7 +192,7 @@ class ChatTemplate:
                 message = "continue_final_message needs a last message that has content."
                 raise InvalidRequestError(message, "continue_final_message")
             marked[-1] = replace(marked[-1], content=f"{content}{self._end_word} ")
-        text, of_keys = dialect.render(marked, tools or None, variables)
+        text, of_keys, images = dialect.render(marked, tools or None, variables)
         # A model that has no switch for its reasoning, and does not reason, is as good as off.
         is_met = {name for name in SWITCHES if kwargs.get(name) is False and not dialect.reasoning}
         warnings = chain(
@@ -170,7 +203,9 @@ class ChatTemplate:
             choice_warnings(chat.tool_choice),
             ignored(kwargs, template.variables | is_met, _KWARGS),
         )
-        return Rendering(self._cut_at_end_word(text) if continues else text, bounded(warnings))
+        return Rendering(
+            self._cut_at_end_word(text) if continues else text, bounded(warnings), images
+        )
 
     def _day_of(self, chat: Chat) -> date:
         """The date that the template prints.
@@ -243,9 +278,13 @@ class ChatTemplate:
             raise InvalidRequestError("documents must be a list of objects.", "documents")
         return self._marker.data(documents, "documents")
 
-    def _add_special_tokens(self, ids: list[int]) -> list[int]:
-        """Adds what the tokenizer puts around a text, unless the template wrote it already."""
-        before, after = framing_ids(self._tokenizer)
-        if ids[: len(before)] != before:
-            ids = before + ids
-        return ids if ids[len(ids) - len(after) :] == after else ids + after
+    def _frame(self, ids: list[int], add_special_tokens: bool) -> tuple[list[int], list[int]]:
+        """What the tokenizer puts before and after a chat, unless the template wrote it already."""
+        bos, first, last = self._tokenizer.bos_id, [], []
+        if self._tokenizer.adds_bos_to_chats and bos is not None and ids[:1] != [bos]:
+            first = [bos]
+        if add_special_tokens:
+            before, after = framing_ids(self._tokenizer)
+            first = first if (first + ids)[: len(before)] == before else before + first
+            last = [] if ids[len(ids) - len(after) :] == after else after
+        return first, last

@@ -48,7 +48,7 @@ _NAMED = re.compile(
 # Which of these a name carries depends on the class that held the model.
 _PREFIX = re.compile(r"^(?:(?:model|language_model|transformer|gpt_neox|bert|roberta)\.)+")
 _NOT_TEXT = re.compile(
-    r"(?:visual|(?:vision|audio)_tower|embed_(?:vision|audio)|multi_modal_\w+)\."
+    r"(?:visual|vision_(?:model|embedder)|connector|(?:vision|audio)_tower|embed_(?:vision|audio)|multi_modal_\w+)\."
 )
 
 
@@ -87,11 +87,14 @@ class PeftAdapter:
         self.generation_config = read_json(own) if is_file(own) else None
         path = _fetch(name, source, WEIGHTS) / WEIGHTS
         self.saved: dict[str, Tensor] = {}  # whole tensors, which replace the base's
+        self.changes_tower = False
         parts: dict[str, dict[str, Tensor]] = {}
         for stored, tensor in self._without_its_name(list_tensors(path)).items():
             plain = _WRAPPER.sub("", _WRAPPER.sub("", stored))
             # PEFT may also save the module that a copy in modules_to_save stands in for.
-            if _NOT_TEXT.match(core_name(plain)) or ".original_module." in plain:
+            is_not_text = bool(_NOT_TEXT.match(core_name(plain)))
+            self.changes_tower |= is_not_text and "audio" not in plain
+            if is_not_text or ".original_module." in plain:
                 continue
             if match := _LORA_TENSOR.fullmatch(plain):
                 parts.setdefault(match[1], {})[match[2]] = tensor

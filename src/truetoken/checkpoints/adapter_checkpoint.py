@@ -3,12 +3,15 @@
 from collections.abc import Collection, Mapping
 from functools import cached_property
 
+from truetoken.cards import TOWER_NOT_ADAPTED
 from truetoken.checkpoints.adapter import PeftAdapter
 from truetoken.checkpoints.adapter_merging import merged_config, merged_tensors
 from truetoken.checkpoints.checkpoint import Checkpoint
 from truetoken.checkpoints.files import is_file, short_digest
 from truetoken.checkpoints.sentence_transformers import Pipeline, read_pipeline
 from truetoken.checkpoints.tensors import StoredTensor, Tensor
+from truetoken.checkpoints.vision_files import VisionFiles
+from truetoken.errors import LoadError
 from truetoken.text.tokenizer import Tokenizer
 
 
@@ -49,6 +52,11 @@ class AdapterCheckpoint:
     @property
     def identity(self) -> str:
         return short_digest(self._base.identity, self.adapter.identity, self.generation_config)
+
+    def vision_files(self) -> VisionFiles | None:
+        if (files := self._base.vision_files()) and self.adapter.changes_tower:
+            raise LoadError(TOWER_NOT_ADAPTED)
+        return files
 
     def read_tokenizer(self) -> Tokenizer:
         """The adapter's tokenizer, to which training may have added, or else the base's."""

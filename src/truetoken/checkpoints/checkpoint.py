@@ -6,6 +6,7 @@ from typing import Any, Protocol
 
 from truetoken.checkpoints.sentence_transformers import Pipeline
 from truetoken.checkpoints.tensors import StoredTensor, Tensor
+from truetoken.checkpoints.vision_files import VisionFiles
 from truetoken.text.tokenizer import Tokenizer
 
 
@@ -35,6 +36,9 @@ class Checkpoint(Protocol):
     @property
     def identity(self) -> str:
         """A short hash of the settings and the weights, wherever they are kept."""
+
+    def vision_files(self) -> VisionFiles | None:
+        """None for a model of text alone. Raises LoadError, which says why it reads no images."""
 
     def read_tokenizer(self) -> Tokenizer: ...
 

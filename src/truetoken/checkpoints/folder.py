@@ -16,6 +16,7 @@ from truetoken.checkpoints.files import (
 from truetoken.checkpoints.safetensors import list_tensors
 from truetoken.checkpoints.sentence_transformers import Pipeline, read_pipeline
 from truetoken.checkpoints.tensors import StoredTensor, Tensor
+from truetoken.checkpoints.vision_files import PROCESSOR_FILES, VisionFiles, read_processor
 from truetoken.errors import LoadError, UnsupportedModelError
 from truetoken.text.files import read_config
 from truetoken.text.tokenizer import Tokenizer
@@ -80,6 +81,14 @@ class FolderCheckpoint:
         parts = self.config, repr(self._scheme), self.generation_config, weights
         # Applying this key changed the numbers that the same files give.
         return short_digest(*parts, *["attn_factor"] * _has_attn_factor(self.config))
+
+    def vision_files(self) -> VisionFiles | None:
+        if not self.config.get("vision_config"):
+            return None
+        if self._snapshot:
+            self._snapshot.fetch_if_listed(PROCESSOR_FILES)
+        processor = read_processor(self.folder)
+        return VisionFiles(config=self.config, processor=processor, tensors=lambda: self.tensors)
 
     def read_tokenizer(self) -> Tokenizer:
         if self._snapshot and "added_tokens_decoder" not in read_config(self.folder):

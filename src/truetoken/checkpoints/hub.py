@@ -15,6 +15,7 @@ from truetoken.checkpoints.files import expand_user, is_file, read_json, recall,
 from truetoken.checkpoints.gguf import choice
 from truetoken.checkpoints.hub_errors import explaining_failure
 from truetoken.checkpoints.layouts import GENERATOR_CLASS, has_whole_weights, weight_files
+from truetoken.checkpoints.vision_files import PROCESSOR_FILES
 from truetoken.errors import LoadError, UnknownModelError
 from truetoken.text.files import OLDER_FILES, TEKKEN_FILE, TOKENIZER_FILES
 
@@ -25,6 +26,7 @@ _TIMEOUT_SECONDS = 10  # for the first request, where the files on disk may be e
 _SMALL_FILES = (
     *("config.json", "generation_config.json", "adapter_config.json"),
     *TOKENIZER_FILES,
+    *PROCESSOR_FILES,
     *sentence_transformers.PIPELINE_FILES,
 )
 

@@ -71,6 +71,8 @@ def _report(model: str, config: EngineConfig) -> Iterator[str]:
     yield f"Backend:  {f'torch, because {plain(found.why_torch)}' if found.why_torch else 'native'}"
     if found.pooling:
         yield f"Job:      it {found.pooling.job}"
+    if found.takes_images:
+        yield "Images:   it reads them"
     yield f"Download: {size_text(entry.missing_bytes) if entry.missing_bytes else 'nothing more'}"
     yield f"Weights:  about {size_text(found.weight_bytes)} of memory"
     if cache := found.cache:

@@ -53,7 +53,8 @@ class ReplicaRouter:
         while start < len(ids):
             stride = BLOCK_SIZE * max(1, start // (BLOCK_SIZE * _PREFIXES_PER_DOUBLING))
             end = len(ids) if whole_prompt else min(start + stride, len(ids))
-            key, start = hash((key, ids[start:end])), end
+            images = tuple(view.image.digest for view in request.views if start <= view.start < end)
+            key, start = hash((key, ids[start:end], images)), end
             yield end, key
 
     def _num_cached(self, replica: int, prefixes: list[tuple[int, int]]) -> int:

@@ -11,6 +11,7 @@ from truetoken.cards import ModelCard
 from truetoken.engine.cache.cache import Cache
 from truetoken.engine.cache.disk.disk_cache import DiskCache
 from truetoken.engine.cache.pages import PagePool
+from truetoken.engine.images import ImageEncoder
 from truetoken.engine.intake import Intake
 from truetoken.engine.prompt_outputs import PromptOutputs
 from truetoken.engine.scheduler import Scheduler
@@ -52,10 +53,13 @@ class Engine:
         self._disk = disk
         self._cache = Cache(pool, max_num_batched_tokens, disk)
         self._stats = EngineStats(num_blocks=pool.budget.size // self.backend.shape.block_bytes)
+        vision = self.backend.shape.vision
+        self._images = ImageEncoder(vision) if vision else None
         self._scheduler = Scheduler(
             self._cache,
             self._stats,
             speculator,
+            self._images,
             max_num_seqs=max_num_seqs,
             max_num_batched_tokens=max_num_batched_tokens,
         )
@@ -139,10 +143,13 @@ class Engine:
             first = end
         self._expire(deltas)
         self.pool.end_step()
-        if self.is_stalled:
+        stats, seconds = self._stats, time.perf_counter() - started
+        if self._images and self._images.advance(seconds):  # a tower gets about half of the time
+            self.is_stalled = False
+            stats.prefill_seconds += time.perf_counter() - started - seconds
+        if plan.is_empty:
             return deltas
 
-        stats, seconds = self._stats, time.perf_counter() - started
         decode_share = plan.num_decode_rows / max(1, plan.num_decode_rows + plan.num_prefill_rows)
         stats.steps += 1
         stats.prefill_tokens += plan.num_prefill_rows
@@ -195,7 +202,7 @@ class Engine:
         for result, draft in itertools.zip_longest(results, work.drafts):
             if result.fault is not None:
                 return [*deltas, _failure(sequence, result)]
-            sequence.tokens.append(result.token_id)
+            sequence.append(result.token_id)
             deltas.append(sequence.transcript.push(result.token_id, result.score))
             if deltas[-1].finish is not None or result.token_id != draft:
                 break
@@ -216,6 +223,9 @@ class Engine:
         del self._sequences[sequence.number]
         self._deadlines.pop(sequence.number, None)
         self._scheduler.remove(sequence)
+        if self._images and sequence.images:
+            is_last = not any(other.images for other in self._sequences.values())
+            self._images.forget(sequence.images, is_last=is_last)
         if not sequence.prefill_done:
             return last
         times = Times(

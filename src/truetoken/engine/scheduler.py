@@ -7,6 +7,7 @@ from itertools import islice
 from operator import attrgetter
 
 from truetoken.engine.cache.cache import Admission, Cache
+from truetoken.engine.images import ImageEncoder
 from truetoken.engine.sequence import SequenceState
 from truetoken.engine.speculation.speculator import Speculator
 from truetoken.engine.step_plan import StepPlan
@@ -31,13 +32,14 @@ class Scheduler:
         cache: Cache,
         stats: EngineStats,
         speculator: Speculator | None,
+        images: ImageEncoder | None,
         *,
         max_num_seqs: int,
         max_num_batched_tokens: int,
     ) -> None:
         self._cache = cache
         self._stats = stats
-        self._speculator = speculator
+        self._speculator, self._images = speculator, images
         self._max_num_seqs = min(max_num_seqs, max_num_batched_tokens)
         self._budget = max_num_batched_tokens
         self.running: dict[SequenceState, None] = {}  # oldest first
@@ -65,7 +67,7 @@ class Scheduler:
         if self._shut_out in self._calls:
             self._displace()
         decoding = self._reserve()
-        plan = StepPlan(self._cache, self._budget)
+        plan = StepPlan(self._cache, self._images, self._budget)
         drafts = {}
         if self._speculator and not self._calls:
             drafts = self._speculator.propose(decoding, self._budget - len(decoding))
@@ -143,6 +145,8 @@ class Scheduler:
         # Looking a prompt up takes time, and thousands may be waiting for one prefix.
         for sequence in list(islice(call.waiting, 2 * self._max_num_seqs)):
             if not plan.can_start(sequence) or plan.num_deferred_rows > _STEPS_AHEAD * self._budget:
+                break
+            if sequence.request.call_id in plan.awaiting_images:  # its next would only wait too
                 break
             if len(self.running) == self._max_num_seqs:
                 return False

@@ -4,6 +4,7 @@ from functools import cached_property
 
 from truetoken.batch import ModelShape
 from truetoken.engine.cache.block_table import BlockTable
+from truetoken.engine.images import SequenceImages
 from truetoken.engine.prompt_outputs import PromptOutputs
 from truetoken.engine.sampling import SamplingState
 from truetoken.text.transcript import Transcript
@@ -41,6 +42,7 @@ class SequenceState:
         self.num_encoded = self.prompt_len if shape.is_encoder else len(self._source)
         self.is_one_span = shape.is_encoder
         self.cache_key = (request.cache_salt, request.adapter, self._source)
+        self.images = SequenceImages(request, shape) if request.views else None
         # None once the prompt has been prefilled and reported.
         self.outputs: PromptOutputs | None = PromptOutputs(request, shape, self.prompt_len)
 
@@ -53,16 +55,26 @@ class SequenceState:
         # While it waits: who is computing a prefix that it shares, and that prefix's length.
         self.leader: tuple[SequenceState, int] | None = None
 
-    # These two are copied late, since thousands of waiting sequences may share one prompt.
+    # These three are copied late, since thousands of waiting sequences may share one prompt.
     @cached_property
     def tokens(self) -> list[int]:
         """The decoder's prompt, then the output so far."""
         return list(self._prompt)
 
     @cached_property
+    def cache_tokens(self) -> list[int]:
+        """As `tokens`, but the rows of an image are known by its pixels."""
+        return self.images.cache_tokens() if self.images else self.tokens
+
+    @cached_property
     def source(self) -> list[int]:
         """The encoder's input."""
         return list(self._source)
+
+    def append(self, token_id: int) -> None:
+        if self.images:
+            self.cache_tokens.append(token_id)
+        self.tokens.append(token_id)
 
     @property
     def table(self) -> BlockTable:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from truetoken.batch import Batch, LogitsQuery, Span
 from truetoken.engine.cache.cache import Cache
+from truetoken.engine.images import ImageEncoder
 from truetoken.engine.prompt_outputs import PromptOutputs
 from truetoken.engine.sequence import SequenceState
 
@@ -27,14 +28,15 @@ class SequenceWork:
 
 
 class StepPlan:
-    def __init__(self, cache: Cache, budget: int) -> None:
+    def __init__(self, cache: Cache, images: ImageEncoder | None, budget: int) -> None:
         self.batch = Batch()
         self.work: list[SequenceWork] = []
         self.budget = budget  # rows left
         self.num_decode_rows = 0
         self.num_prefill_rows = 0
         self.num_deferred_rows = 0  # of sequences that it admitted, and that wait for the disk
-        self._cache = cache
+        self.awaiting_images: set[str] = set()  # the calls with a sequence that does
+        self._cache, self._images = cache, images
         self._asked: set[LogitsQuery] = set()
 
     @property
@@ -74,6 +76,19 @@ class StepPlan:
         """Adds as much of the prompt and its outputs as fits, and at the end the first sample."""
         start, needed, outputs = sequence.table.num_computed, sequence.num_needed, sequence.outputs
         end = needed if sequence.is_one_span else max(start, min(needed, start + self.budget))
+        if sequence.images and self._images and end > start:
+            if fault := self._images.fault(sequence.images, start):
+                self.batch.failed[sequence.number] = fault
+                self.work.append(SequenceWork(sequence, start))
+                return
+            meant, end = (
+                end,
+                self._images.span_end(sequence.images, start, end, not self.num_prefill_rows),
+            )
+            if end < meant:
+                self.awaiting_images.add(sequence.request.call_id)
+            if end == start:
+                return
         work = SequenceWork(sequence, end)
         if end > start:
             span = self._cache.span(sequence, sequence.tokens[start:end])
@@ -89,6 +104,8 @@ class StepPlan:
         self.num_prefill_rows += end - start
 
     def _add_span(self, work: SequenceWork, span: Span) -> None:
+        if self._images and (images := work.sequence.images):
+            span = self._images.with_images(span, images)
         work.span = span
         self.batch.spans.append(span)
         self.budget -= len(span.token_ids)

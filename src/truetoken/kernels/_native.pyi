@@ -40,7 +40,7 @@ class Kernels:
 Arithmetic = Enum("Arithmetic", "float32 bfloat16 int8 w8a16 w8a8")
 ActivationKind = Enum("ActivationKind", "none relu silu gelu gelu_tanh clamped_swiglu")
 KeysKind = Enum("KeysKind", "causal all source")
-GateKind = Enum("GateKind", "none sigmoid silu")
+GateKind = Enum("GateKind", "none sigmoid silu gelu_tanh")
 
 # These two name only what kernels without extensions, and without packing, choose.
 InputKind = Enum("InputKind", "float int16 int8")
@@ -106,4 +106,5 @@ class Program:
     def page(self, store: int, page: int, /) -> NDArray[np.uint8]: ...  # a view of those bytes
     def allocate(self, store: int, num_pages: int, /) -> None: ...
     def discard(self, store: int, pages: Sequence[int], /) -> None: ...
+    def run_part(self, batch: Batch, limits: BatchLimits, part: int, /) -> None: ...
     def run(self, batch: Batch, limits: BatchLimits, /) -> list[RawLogitsResult]: ...

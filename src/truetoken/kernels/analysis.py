@@ -22,6 +22,8 @@ class StageNeeds(NamedTuple):
     hidden_size: int
     reads_source: bool
     recurrent: bool
+    given_width: int  # of the vectors that rows may be given as, or 0
+    joins_given: bool
 
 
 def batch_limits(program: Program, num_pages: Sequence[int]) -> BatchLimits:
@@ -38,16 +40,19 @@ def stage_needs(stage: Stage) -> StageNeeds:
         return min(sizes, default=ops.MAX_SIZE)
 
     layers = (op.layer for op in stage.operations if isinstance(op, ops.StoreKv | ops.Attend))
+    attends = [op for op in stage.operations if isinstance(op, ops.Attend)]
+    reaches = (op.given_reach for op in attends if op.layer.window)
+    places = (op for op in stage.operations if isinstance(op, ops.PlaceGiven))
     return StageNeeds(
         num_token_ids=table_rows(by_position=False),
         num_positions=table_rows(by_position=True),
-        window=max((layer.window for layer in layers), default=0),
+        window=max((*(layer.window for layer in layers), *reaches), default=0),
         num_hidden_states=stage.num_hidden_states,
         hidden_size=stage.hidden_size,
-        reads_source=any(
-            isinstance(op, ops.Attend) and op.keys is KeysKind.source for op in stage.operations
-        ),
+        reads_source=any(op.keys is KeysKind.source for op in attends),
         recurrent=any(isinstance(op, ops.Convolve | ops.DeltaRule) for op in stage.operations),
+        given_width=max((op.first_column + op.out.width for op in places), default=0),
+        joins_given=any(op.joins_given for op in attends),
     )
 
 

@@ -1,11 +1,11 @@
 """The CPU as a device. C++ runs a whole step in one call, without the GIL."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from truetoken.batch import Batch, CacheStore, LogitsResult, PageBytes
+from truetoken.batch import Batch, CacheStore, LogitsResult, PageBytes, Span
 from truetoken.config import Arithmetic
 from truetoken.kernels import _native
 from truetoken.kernels import operations as ops
@@ -22,7 +22,7 @@ class CpuDevice:
     is_gpu = False
 
     def __init__(self, kernels: _native.Kernels) -> None:
-        self.kernels = kernels
+        self.kernels = self.host = kernels
         self.bf16_dot = kernels.bf16_dot
         self.description = f"{kernels.name} kernels with {kernels.num_threads} threads"
 
@@ -77,6 +77,14 @@ class CpuExecutor:
 
     def run(self, batch: Batch) -> list[LogitsResult]:
         return typed_results(batch.queries, self._native.run(batch, self._limits))
+
+    def run_in_parts(self, spans: list[Span]) -> Iterator[None]:
+        """Runs the decoder, and yields at each pause. Nothing else may run on it meanwhile."""
+        operations, batch = self._program.decoder.operations, Batch(spans=spans)
+        for part in range(1 + sum(isinstance(op, ops.Pause) for op in operations)):
+            if part:
+                yield
+            self._native.run_part(batch, self._limits, part)
 
     def discard(self, store: CacheStore, pages: Sequence[int]) -> None:
         self._native.discard(store, pages)

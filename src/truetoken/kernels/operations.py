@@ -109,15 +109,45 @@ class Embed:
 
 
 @dataclass(frozen=True, eq=False)
+class PlaceGiven:
+    out: Buffer
+    first_column: int
+    accumulate: bool
+
+    def __post_init__(self) -> None:
+        _require(0 <= self.first_column < MAX_SIZE, "no such columns")
+
+
+@dataclass(frozen=True, eq=False)
+class Clamp:
+    out: Columns
+    x: Columns
+    low: float
+    high: float
+
+    def __post_init__(self) -> None:
+        _require(self.out.width == self.x.width, "a clamp does not fit its buffers")
+        _require(self.low <= self.high, "a clamp's limits are out of order")
+
+
+@dataclass(frozen=True, eq=False)
+class Pause:
+    pass
+
+
+@dataclass(frozen=True, eq=False)
 class RotaryAngles:
     out: Buffer
     inv_freq: Floats
+    axes: Floats
     scale: float
 
     def __post_init__(self) -> None:
         fits = self.out.width == 2 * self.inv_freq.size
         _require(fits, "rotary frequencies do not fit their buffer")
         _require((np.abs(self.inv_freq) < 1e6).all(), "a rotary frequency is too large")
+        fits = self.axes.size in (0, self.inv_freq.size) and set(self.axes.tolist()) <= {0, 1, 2}
+        _require(fits, "rotary axes do not fit their frequencies")
 
 
 @dataclass(frozen=True, eq=False)
@@ -217,6 +247,8 @@ class Attend:
     scale: float
     keys: KeysKind
     radius: int  # 0 is off
+    joins_given: bool
+    given_reach: int
     relative_bias: Floats
     sinks: Floats
 
@@ -228,6 +260,8 @@ class Attend:
         _require(not layer.window or self.keys is KeysKind.causal, "a window must look back")
         _require(0 <= self.radius <= MAX_SIZE, "a radius is out of range")
         _require(not self.radius or self.keys is KeysKind.all, "a radius must look both ways")
+        _require(not self.joins_given or self.keys is KeysKind.causal, "all rows see each other")
+        _require(0 <= self.given_reach <= MAX_SIZE, "a reach is out of range")
         per_head, rest = divmod(self.relative_bias.size, self.num_heads)
         fits = not rest and (per_head == 0 or per_head % 2 == 1) and per_head < MAX_SIZE
         _require(fits, "a relative bias does not fit the heads")
@@ -311,6 +345,9 @@ class MixExperts:
 
 Operation = (
     Embed
+    | PlaceGiven
+    | Clamp
+    | Pause
     | RotaryAngles
     | Rotate
     | HiddenStates

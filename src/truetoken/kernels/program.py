@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from truetoken.batch import Batch, CacheStore, LogitsResult, PageAccess
 from truetoken.config import Arithmetic
 from truetoken.kernels import operations as ops
-from truetoken.kernels._native import ActivationKind, GateKind, KeysKind
+from truetoken.kernels._native import ActivationKind, GateKind, Kernels, KeysKind
 from truetoken.kernels.operations import Buffer, Columns, KvLayer, Matrix, split_columns
 from truetoken.kernels.weights import AnyWeight, Floats, LazyWeight, Weight, as_weight, flat_floats
 
@@ -30,6 +30,7 @@ __all__ = [
 ]
 
 Activation = Literal["none", "relu", "silu", "gelu", "gelu_tanh", "clamped_swiglu"]
+Gate = Literal["none", "sigmoid", "silu", "gelu_tanh"]
 Keys = Literal["causal", "all", "source"]
 
 
@@ -68,6 +69,10 @@ class Device(Protocol):
 
     @property
     def is_gpu(self) -> bool: ...
+
+    @property
+    def host(self) -> Kernels:
+        """The CPU's kernels."""
 
     @property
     def bf16_dot(self) -> bool:
@@ -120,9 +125,32 @@ class Stage:
         """out += table[position]"""
         self._record(ops.Embed(out, table, 1.0, True))
 
-    def rotary_angles(self, out: Buffer, inv_freq: Weight | Floats, *, scale: float = 1.0) -> None:
-        """out = [cos | sin](position * inv_freq) * scale, twice as wide as `inv_freq`."""
-        self._record(ops.RotaryAngles(out, flat_floats(inv_freq), scale))
+    def place_given(self, out: Buffer, first_column: int = 0, *, accumulate: bool = False) -> None:
+        """out = these columns of a row's vector, in the rows that are given as vectors."""
+        self._record(ops.PlaceGiven(out, first_column, accumulate))
+
+    def clamp(self, out: Columns, x: Columns, low: float, high: float) -> None:
+        self._record(ops.Clamp(out, x, low, high))
+
+    def pause(self) -> None:
+        """Ends a part of the stage. The CPU can run one part at a time."""
+        self._record(ops.Pause())
+
+    def rotary_angles(
+        self,
+        out: Buffer,
+        inv_freq: Weight | Floats,
+        *,
+        axes: Sequence[int] = (),
+        scale: float = 1.0,
+    ) -> None:
+        """out = [cos | sin](position * inv_freq) * scale, twice as wide as `inv_freq`.
+
+        `axes` says which of a span's `rotary_positions` each frequency takes.
+        """
+        self._record(
+            ops.RotaryAngles(out, flat_floats(inv_freq), np.array(axes, np.float32), scale)
+        )
 
     def rotate(self, heads: Columns, angles: Buffer, *, head_size: int) -> None:
         """Rotates as much of each head as `angles` is wide, pairing the two halves of that."""
@@ -173,9 +201,7 @@ class Stage:
         """x *= 1 + beta * log(1 + position // period)"""
         self._record(ops.ScaleByPosition(x, beta, period))
 
-    def multiply(
-        self, x: Columns, by: Columns, *, activation: Literal["none", "sigmoid", "silu"] = "none"
-    ) -> None:
+    def multiply(self, x: Columns, by: Columns, *, activation: Gate = "none") -> None:
         """by = activation(by), then x *= by. A narrower `by` has one number for each head."""
         self._record(ops.Multiply(x, by, GateKind[activation]))
 
@@ -192,6 +218,8 @@ class Stage:
         scale: float = 1.0,
         keys: Keys = "causal",
         radius: int | None = None,
+        joins_given: bool = False,
+        given_reach: int = 0,
         relative_bias: Floats | None = None,
         sinks: Floats | None = None,
     ) -> None:
@@ -202,9 +230,13 @@ class Stage:
         [num_heads, 2 * reach + 1], and a score gains the item at
         reach + clip(key position - query position, -reach, reach). `sinks` has a score for each
         head that joins its softmax and has no value.
+
+        With `joins_given`, a given row also sees the later rows that were given with it, and of the
+        earlier ones at least `given_reach`, its own included, whatever the window.
         """
-        extras = min(radius or 0, ops.MAX_SIZE), flat_floats(relative_bias), flat_floats(sinks)
-        self._record(ops.Attend(out, queries, layer, scale, KeysKind[keys], *extras))
+        seen = KeysKind[keys], min(radius or 0, ops.MAX_SIZE), joins_given, given_reach
+        extras = flat_floats(relative_bias), flat_floats(sinks)
+        self._record(ops.Attend(out, queries, layer, scale, *seen, *extras))
 
     def convolve(
         self,

@@ -33,20 +33,22 @@ class TokenizedCall:
             checks.optional_boolean(name, value)
 
     def ids(self) -> Any:
-        async def listed(ids: Ids) -> list[int]:
+        async def listed(_: object, ids: Ids) -> list[int]:
             return list(ids)
 
         return self._results(None, listed, lambda _: 0)
 
     def distributions(self, temperature: float | None) -> Any:
         reader, width = self._logits_reader("distributions", temperature), self._vocab_size
-        return self._results(reader, reader.distributions, lambda length: length * width)
+        return self._results(reader, ArrayReader.distributions, lambda length: length * width)
 
     def top_k(self, k: int, temperature: float | None) -> Any:
         reader = self._logits_reader("top_k", temperature)
         k, rows = checks.integer("k", k, 1, self._vocab_size), rows_per_block(self._service.card)
         return self._results(
-            reader, partial(reader.top_k, k=k), lambda length: min(length, rows) * self._vocab_size
+            reader,
+            partial(ArrayReader.top_k, k=k),
+            lambda length: min(length, rows) * self._vocab_size,
         )
 
     def hidden_states(self, layers: int | Iterable[int] | None) -> Any:
@@ -55,8 +57,8 @@ class TokenizedCall:
         asked = None if layers is None else as_list("layers", [layers] if is_one else layers)
         chosen = reader.checked_layers(asked)
 
-        async def states(ids: Ids) -> NDArray[np.float32]:
-            found = await reader.hidden_states(ids, chosen)
+        async def states(own: ArrayReader, ids: Ids) -> NDArray[np.float32]:
+            found = await own.hidden_states(ids, chosen)
             return np.squeeze(found, 0) if is_one else found
 
         return self._results(reader, states, lambda n: n * len(chosen) * _FLOATS_PER_STATE)
@@ -72,21 +74,23 @@ class TokenizedCall:
     def _results(
         self,
         reader: ArrayReader | None,
-        compute: Callable[[Ids], Coroutine[Any, Any, T]],
+        compute: Callable[[Any, Ids], Coroutine[Any, Any, T]],
         count_floats: Callable[[int], int],
     ) -> Any:
         async def prepare(item: object) -> Job[T]:
             source, warnings = as_prompt("prompt", item, self._given), tuple[str, ...]()
+            own = reader
             if isinstance(source, str | Chat):
                 adds = self._given["add_special_tokens"]
                 source = as_written(source) if isinstance(source, Chat) else source
                 prompt = await self._service.tokenize(source, add_special_tokens=adds)
                 source, warnings = prompt.ids, prompt.warnings
+                own = reader and reader.with_views(prompt.views)
             ids = checks.token_ids("prompt", source, self._vocab_size)
             if reader:
                 reader.check(ids)
             weight = weight_of_floats(count_floats(len(ids)))
-            return Job(partial(compute, ids), weight, tuple(map(TruetokenWarning, warnings)))
+            return Job(partial(compute, own, ids), weight, tuple(map(TruetokenWarning, warnings)))
 
         return self._call.results(self._inputs, prepare, "prompt")
 

@@ -1,8 +1,12 @@
 """Reads what people have at hand as a call's inputs: one, a list, an array or an iterator."""
 
+import os
+import re
+import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from itertools import repeat
 from numbers import Integral
+from pathlib import Path
 from typing import Any
 
 from truetoken.errors import InvalidRequestError
@@ -14,6 +18,7 @@ Messages = Sequence[Mapping[str, Any]]
 TextOrIds = str | Sequence[int]
 
 _END = object()
+_URL = re.compile(r"data:|\w+://")
 
 
 def as_list(name: str, value: Any) -> list[Any]:
@@ -86,7 +91,8 @@ def as_prompt(name: str, value: Any, options: Mapping[str, Any]) -> PromptInput:
     value = _plain(value)
     if isinstance(value, list | tuple) and value and isinstance(value[0], Mapping):
         given = (name for name in CHAT_OPTIONS if options.get(name) is not None)
-        return Chat(messages=list(value), **{CHAT_OPTIONS[name]: options[name] for name in given})
+        messages = list(map(_with_local_images, value))
+        return Chat(messages=messages, **{CHAT_OPTIONS[name]: options[name] for name in given})
     if not isinstance(value, str | list | tuple):
         message = f"{name} must be a text, token ids or messages, not {type(value).__name__}"
         raise InvalidRequestError(message, name)
@@ -94,6 +100,32 @@ def as_prompt(name: str, value: Any, options: Mapping[str, Any]) -> PromptInput:
         if options.get(option):
             raise InvalidRequestError(f"{option} needs messages", option)
     return value
+
+
+def is_image(value: object) -> bool:
+    """Whether it is a path, a file's bytes or a Pillow image. Pillow is not imported for this."""
+    pillow = sys.modules.get("PIL.Image")
+    return isinstance(value, os.PathLike | bytes) or bool(
+        pillow and isinstance(value, pillow.Image)
+    )
+
+
+def _with_local_images(message: Any) -> Any:
+    """A content may list bare texts and images, and an `image` part may name its file."""
+
+    def part_of(item: Any) -> Any:
+        match item:
+            case str():
+                return {"type": "text", "text": item}
+            case {"type": "image"}:
+                names = (key for key in ("image", "path", "url") if isinstance(item.get(key), str))
+                return {**item, **{k: Path(item[k]) for k in names if not _URL.match(item[k])}}
+        return {"type": "image", "image": item} if is_image(item) else item
+
+    content = message.get("content") if isinstance(message, Mapping) else None
+    content = [content] if is_image(content) else content
+    is_list = isinstance(content, list | tuple)
+    return {**message, "content": list(map(part_of, content or ()))} if is_list else message
 
 
 def as_chat(value: Any, options: Mapping[str, Any]) -> Chat:

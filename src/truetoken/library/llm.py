@@ -93,6 +93,7 @@ class LLM:
         reasoning_parser: str | None = None,
         trust_special_tokens: bool = False,
         override_generation_config: Mapping[str, Any] | None = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
         progress: bool | None = None,
     ) -> None:
         arguments = {name: value for name, value in locals().items() if name != "self"}

@@ -14,6 +14,7 @@ from truetoken.settings import flag_of, parse_size, setting_type
 # The arguments that a flag would have parsed, with their types and those types' names.
 _PARSED = {
     "override_generation_config": (Mapping, "a dict"),
+    "mm_processor_kwargs": (Mapping, "a dict"),
     "default_chat_template_kwargs": (Mapping, "a dict"),
     "chat_template_date": (datetime.date, "a date"),
 }

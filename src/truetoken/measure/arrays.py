@@ -1,5 +1,6 @@
 """Measures whose result is an array over a prompt's positions."""
 
+import copy
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -14,7 +15,7 @@ from truetoken.measure.windows import Ids
 from truetoken.service import Service, checks
 from truetoken.service.prompt_only import read_prompts, request_for
 from truetoken.service.service import new_call_id
-from truetoken.types import Delta, Logprobs
+from truetoken.types import Delta, Logprobs, PlacedView
 
 _LOGPROBS_PER_BLOCK = 2**23  # 32 MiB
 _FLOATS_PER_WEIGHT = 2**17  # so that the arrays of the running jobs take about 256 MiB
@@ -54,6 +55,12 @@ class ArrayReader:
         self._service = service
         self._request = request_for((), new_call_id(), logprobs, cache_salt)
 
+    def with_views(self, views: tuple[PlacedView, ...]) -> "ArrayReader":
+        """A reader for the ids of one prompt that has these views of images."""
+        reader = copy.copy(self)
+        reader._request = replace(self._request, views=views)
+        return reader
+
     def check(self, ids: Ids) -> None:
         if not ids:
             raise InvalidRequestError("prompt is empty: it must hold at least one token", "prompt")
@@ -88,8 +95,12 @@ class ArrayReader:
     ) -> AsyncIterator[NDArray[np.float32]]:
         """The rows of `distributions`, a few at a time. The prefix cache joins the blocks up."""
         num_rows = num_rows or rows_per_block(self._service.card)
-        for first in range(start, len(ids), num_rows):
-            yield await self.distributions(ids[: first + num_rows], first)
+        while start < len(ids):
+            end = start + num_rows
+            for view in self._request.views:  # a token must follow each
+                end = view.end + 1 if view.start < end <= view.end else end
+            yield await self.distributions(ids[:end], start)
+            start = end
 
     async def top_k(self, ids: Ids, k: int) -> TopK:
         """The k best of each row of `distributions`. Ties go to the lower id."""
@@ -106,5 +117,8 @@ class ArrayReader:
 
     async def _read(self, ids: Ids, start: int | None, layers: tuple[int, ...]) -> Delta:
         logprobs = replace(self._request.logprobs, distributions_from=start)
-        request = replace(self._request, prompt_ids=ids, logprobs=logprobs, hidden_layers=layers)
+        views = tuple(view for view in self._request.views if view.end < len(ids))
+        request = replace(
+            self._request, prompt_ids=ids, views=views, logprobs=logprobs, hidden_layers=layers
+        )
         return (await read_prompts(self._service, [request]))[0]

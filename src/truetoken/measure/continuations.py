@@ -22,8 +22,8 @@ from truetoken.measure.tokenizing import (
 )
 from truetoken.measure.windows import Ids, RollingWindows, Window
 from truetoken.service import Options, PromptInput, Service, Usage, checks
+from truetoken.service.input_size import input_size
 from truetoken.service.prompt_only import read_prompts, request_for
-from truetoken.service.prompts import input_size
 from truetoken.service.service import new_call_id, size_of_inputs
 from truetoken.service.workers import stop_if_abandoned
 from truetoken.types import Logprobs, TokenScore
@@ -235,7 +235,7 @@ class Scorer:
 
     def _plan(self, context: PromptInput, continuations: Sequence[Continuation]) -> ScoringPlan:
         reads_end_only = self.rolling or self.options.truncate_prompt_tokens is not None
-        tokenized = ContinuationTokenizer(self.service).tokenize(
+        tokenized = ContinuationTokenizer(self.service, self.options.cache_salt).tokenize(
             context,
             continuations,
             self._start,
@@ -269,6 +269,8 @@ class Scorer:
         ids, unscored = tokenized.continuations[index], tokenized.unscored[index]
         card, tokenizer = self.service.card, self.service.tokenizer
         self._check_not_empty(index, ids)
+        if tokenized.views:
+            self._check_stays_whole(len(tokenized.context), len(context), len(ids))
         if not self.rolling and (total := len(context) + len(ids)) > card.context_len:
             is_long = len(ids) >= card.context_len
             remedy = option("truncate_prompt_tokens", ", or set ")
@@ -281,11 +283,20 @@ class Scorer:
         if ids and not context:  # nothing predicts the first token
             unscored = text[: token_ranges(tokenizer, text, ids)[0][1]]
             context, ids = ids[:1], ids[1:]
-        if self.rolling:
+        if self.rolling and not tokenized.views:
             count = self.rolling.count(len(context), len(ids))
             return PlannedText(text, ids, unscored, count, partial(self.rolling.over, context, ids))
-        windows = [Window(context, ids)] if ids else []
+        windows = [Window(context, ids, tokenized.views)] if ids else []
         return PlannedText(text, ids, unscored, len(windows), lambda: windows)
+
+    def _check_stays_whole(self, num_context: int, num_kept: int, num_ids: int) -> None:
+        """Refuses what would cut a context that has images."""
+        card, total = self.service.card, num_context + num_ids
+        if total > card.context_len:
+            raise checks.too_long("the images and the text have", total, card, "context")
+        if num_kept < num_context or (self.rolling and total > self.rolling.size):
+            name = "truncate_prompt_tokens" if num_kept < num_context else "window"
+            raise InvalidRequestError(f"{name} cannot cut a chat that has images", name)
 
     def _plan_masked(
         self, context: PromptInput, continuations: Sequence[Continuation]

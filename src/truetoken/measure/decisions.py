@@ -8,12 +8,13 @@ words and the head of a list. Gains alone would cancel whatever the question its
 import asyncio
 import json
 from collections import defaultdict
-from collections.abc import Awaitable, Iterator, Sequence
+from collections.abc import Awaitable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from math import fsum
 from typing import Literal, NamedTuple
 
+from truetoken.chat.images import ImagePart, by_mark, images_in
 from truetoken.errors import InvalidRequestError, field_names
 from truetoken.measure.continuations import Likelihood, Scorer, ScoringPlan, ScoringRules
 from truetoken.measure.labels import CONTENT_FREE, LabelChooser, likeliest, plan_labels
@@ -144,15 +145,23 @@ class Answer(NamedTuple):
 
 
 async def decide(
-    service: Service, state: str, questions: Sequence[Question], cache_salt: str | None = None
+    service: Service,
+    state: str,
+    questions: Sequence[Question],
+    cache_salt: str | None = None,
+    images: Sequence[ImagePart] = (),
 ) -> tuple[list[Answer], Usage]:
-    """Each question has its own prompts. They begin with the state, and so share its prefill."""
+    """Each question has its own prompts. They begin with the state, and so share its prefill.
+
+    The state has the mark of each of its `images`.
+    """
+    prompt_of = partial(_prompt, service, by_mark(images))
     limit = service.limits.max_sequences
     if (count := sum(len(question.names) for question in questions)) > limit:
         message = f"questions have {count} answers in all; the limit is {limit}"
         raise InvalidRequestError(message, "questions")
     choosers = [
-        LabelChooser(labels=x.labels, context_of=partial(_prompt, service, x.phrasings[0].question))
+        LabelChooser(labels=x.labels, context_of=partial(prompt_of, x.phrasings[0].question))
         for x in questions
     ]
     with field_names(_NAMES):
@@ -164,7 +173,7 @@ async def decide(
         for number, (question, chooser) in enumerate(zip(questions, choosers, strict=True)):
             await rounds[0, False].add(number, chooser.plan(scorer, state))
             for key, text, phrasing in _further_phrasings(question, state):
-                prompt = _prompt(service, phrasing.question, text)
+                prompt = prompt_of(phrasing.question, text)
                 await rounds[key].add(number, plan_labels(scorer, prompt, phrasing.answers))
         usages = [await each.run() for each in rounds.values()]
     answers = []
@@ -217,12 +226,17 @@ class _Round:
         return usage
 
 
-def _prompt(service: Service, question: str, state: str) -> PromptInput:
-    text = f"{state}\n\n{question}"
-    if service.chat_template is None or service.card.is_encoder_decoder:
+def _prompt(
+    service: Service, known: Mapping[str, ImagePart], question: str, state: str
+) -> PromptInput:
+    text, images = f"{state}\n\n{question}", images_in(state, known)
+    if not images and (service.chat_template is None or service.card.is_encoder_decoder):
         return f"{text}\n{_LEAD}"
     return Chat(
-        messages=[Message(role="user", content=text), Message(role="assistant", content=_LEAD)],
+        messages=[
+            Message(role="user", content=text, images=images),
+            Message(role="assistant", content=_LEAD),
+        ],
         continue_final_message=True,
         template_kwargs={"enable_thinking": False},
     )

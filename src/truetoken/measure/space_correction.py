@@ -60,7 +60,8 @@ class SpaceCorrection:
             assert isinstance(window, Window)
             ids = window.context + window.ids
             ids = ids if number == text.num_sequences else ids[:-1]
-            async for rows in self._reader.distribution_blocks(ids, len(window.context) - 1):
+            reader = self._reader.with_views(window.views)
+            async for rows in reader.distribution_blocks(ids, len(window.context) - 1):
                 masses += await self._service.workers.run(LARGE_SIZE, partial(self._sums, rows))
         return np.log(np.maximum(masses, np.finfo(np.float64).tiny))
 

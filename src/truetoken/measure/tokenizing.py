@@ -8,9 +8,10 @@ from truetoken.errors import InvalidRequestError, TruetokenWarning, field_names
 from truetoken.measure.start_token import TextStart
 from truetoken.measure.windows import Ids
 from truetoken.service import Chat, Limits, PromptInput, Service, checks
-from truetoken.service.prompts import Overflow
+from truetoken.service.prompts import Overflow, Prompt
 from truetoken.service.workers import stop_if_abandoned
 from truetoken.text.truncation import NO_ADDED_TOKENS, AddedSpecialTokens
+from truetoken.types import PlacedView
 
 Continuation = str | Sequence[int]
 
@@ -31,12 +32,14 @@ class TokenizedContinuations:
     unscored: tuple[str, ...]  # of each continuation's text, the start that its ids lack
     added: AddedSpecialTokens = NO_ADDED_TOKENS  # to the context's own text
     warnings: tuple[TruetokenWarning, ...] = ()
+    views: tuple[PlacedView, ...] = ()  # of the context
 
 
 class ContinuationTokenizer:
     """Tokenises contexts with their continuations, on any thread."""
 
-    def __init__(self, service: Service) -> None:
+    def __init__(self, service: Service, cache_salt: str | None = None) -> None:
+        self._cache_salt = cache_salt
         self._card, self._tokenizer = service.card, service.tokenizer
         self._reader, self._limits = service.prompt_reader, service.limits
 
@@ -69,7 +72,8 @@ class ContinuationTokenizer:
             message = "start_token cannot go before messages, which the chat template opens"
             raise InvalidRequestError(message, "start_token")
         adds_special = False if start.is_chosen else add_special_tokens
-        own, warnings = self._context_ids(context, adds_special, overflow)
+        prompt = self._read_context(context, adds_special, overflow)
+        own = prompt.ids
         ids, added = self._with_start(context, own, start, adds_special)
         shifts: dict[str, int] = {}
         if not own:
@@ -97,7 +101,8 @@ class ContinuationTokenizer:
             ),
             unscored,
             added,
-            (*map(TruetokenWarning, warnings), *found),
+            (*map(TruetokenWarning, prompt.warnings), *found),
+            prompt.views,
         )
 
     def _with_start(
@@ -126,15 +131,14 @@ class ContinuationTokenizer:
                 "context",
             )
 
-    def _context_ids(
+    def _read_context(
         self, context: PromptInput, add_special: bool | None, overflow: Overflow
-    ) -> tuple[Ids, tuple[str, ...]]:
-        """The ids, and a chat's warnings."""
+    ) -> Prompt:
         is_empty = isinstance(context, str) and not context
         if is_empty and not self._card.is_encoder_decoder:
-            return (), ()
+            return Prompt(ids=())
         with field_names({} if isinstance(context, Chat) else {"prompt": "context"}):
-            prompt = self._reader.tokenize(context, add_special, overflow)
+            prompt = self._reader.tokenize(context, add_special, overflow, self._cache_salt)
         ids, param = prompt.ids, "messages" if isinstance(context, Chat) else "context"
         checks.require_in_vocabulary(param, ids, self._card, self._tokenizer)
         eos = self._tokenizer.special_tokens.get("eos_token", "")
@@ -143,7 +147,7 @@ class ContinuationTokenizer:
             self._card.is_encoder_decoder or context.endswith(eos)
         ):
             ids = ids[:-1] if ids[-1:] == (self._tokenizer.eos_id,) else ids
-        return ids, prompt.warnings
+        return replace(prompt, ids=ids)
 
     def _lacks_bos(self, context: PromptInput, ids: Ids, add_special: bool | None) -> bool:
         """Whether the model needs a BOS that its tokenizer did not put before this text."""

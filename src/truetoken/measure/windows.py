@@ -7,7 +7,7 @@ from typing import NamedTuple
 from truetoken.cards import ModelCard
 from truetoken.errors import InvalidRequestError
 from truetoken.service import checks
-from truetoken.types import Request
+from truetoken.types import PlacedView, Request
 
 Ids = tuple[int, ...]
 
@@ -17,6 +17,7 @@ class Window(NamedTuple):
 
     context: Ids
     ids: Ids
+    views: tuple[PlacedView, ...] = ()  # of the context
 
     @property
     def num_tokens(self) -> int:
@@ -32,7 +33,9 @@ class Window(NamedTuple):
         if card.is_encoder_decoder:
             return replace(options, prompt_ids=self.context, target_ids=self.ids)
         logprobs = replace(options.logprobs, prompt_start=len(self.context))
-        return replace(options, prompt_ids=self.context + self.ids, logprobs=logprobs)
+        return replace(
+            options, prompt_ids=self.context + self.ids, views=self.views, logprobs=logprobs
+        )
 
 
 @dataclass(frozen=True)

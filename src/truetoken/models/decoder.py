@@ -1,5 +1,6 @@
 """The one decoder that every family shares. A family only describes itself, as a `Decoder`."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -51,6 +52,9 @@ class Decoder:
     logit_scale: float = 1.0
     logit_softcap: float | None = None
     has_long_rotary: bool = False  # `longrope`'s long factors hold, at every position
+    # A row that is given has so many vectors: its embedding, and then what each first layer gains.
+    num_given: int = 0
+    joined_rows: int = 0  # the most that are given together, if they see each other
 
     def context_limits(self) -> tuple[int, int]:
         return context_limits(self.context, [rotary.settings for rotary in self._rotaries()])
@@ -66,13 +70,21 @@ class Decoder:
         if self.long_rotary_from is None or (max_model_len or 0) < self.long_rotary_from:
             return self
 
-        def lengthened(mixer: Sublayer) -> Sublayer:
-            if isinstance(mixer, Attention) and mixer.rotary and mixer.rotary.long:
-                return replace(mixer, rotary=mixer.rotary.long.rotary)
-            return mixer
+        def lengthened(own: Attention) -> Attention:
+            return (
+                replace(own, rotary=own.rotary.long.rotary)
+                if own.rotary and own.rotary.long
+                else own
+            )
 
-        layers = tuple(Layer(lengthened(mixer), rest) for mixer, rest in self.layers)
-        return replace(self, layers=layers, has_long_rotary=True)
+        return replace(self.with_attention(lengthened), has_long_rotary=True)
+
+    def with_attention(self, change: Callable[[Attention], Attention]) -> "Decoder":
+        layers = (
+            Layer(change(mixer) if isinstance(mixer, Attention) else mixer, rest)
+            for mixer, rest in self.layers
+        )
+        return replace(self, layers=tuple(layers))
 
     def _rotaries(self) -> list[Rotary]:
         return [m.rotary for m, _ in self.layers if isinstance(m, Attention) and m.rotary]
@@ -99,6 +111,8 @@ class Decoder:
         stage, weights = recorder.stage, recorder.weights
         residual, normed = recorder.buffer("residual", size), recorder.buffer("normed", size)
         stage.embed(residual, embedding, scale=self.embedding_scale)
+        if self.num_given:
+            stage.place_given(residual)
         if layout.embedding_norm:
             recorder.norm(residual, residual, layout.embedding_norm)
         if layout.positions:
@@ -111,6 +125,8 @@ class Decoder:
             within = layers.within(str(index))
             is_normed = index == 0 and bool(layout.embedding_norm)
             self._record_layer(within, layer, residual, is_normed)
+            if index + 1 < self.num_given:
+                stage.place_given(residual, (index + 1) * size, accumulate=True)
             if extra:
                 extra.add(within, residual, extra_inputs[index])
             if self.layer_scalars:

@@ -25,7 +25,8 @@ _OTHER_JOBS = {
 _ENCODER_CLASS = re.compile("ForMaskedLM|EncoderModel")
 _ENCODER_TYPE = re.compile(r".*bert.*|electra|new|gte|longformer|funnel|(xlm-)?roformer|xmod")
 _HEAD = re.compile(r"(score|classifier|classification_head|qa_outputs|v_head|linear)\.")
-NOT_TEXT = re.compile(r"vis(ion|ual)|audio|multi_?modal|(^|\.)mtp\.")  # towers and draft heads
+IN_TOWER = re.compile(r"vis(ion|ual)|multi_?modal|(^|\.)connector\.")
+NOT_TEXT = re.compile(rf"{IN_TOWER.pattern}|audio|(^|\.)mtp\.")  # towers and draft heads
 # NOT_TEXT, computed buffers, quantised tensors' parts, tied tables and the next-sentence head.
 _NEVER_NEEDED = re.compile(
     rf"{NOT_TEXT.pattern}|(^|\.)pooler\.|inv_freq|position_ids|_scales?(_inv)?$"

@@ -1,7 +1,9 @@
 """From a checkpoint to a program for our own kernels."""
 
 import logging
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 from truetoken.checkpoints.checkpoint import Checkpoint
 from truetoken.errors import LoadError, UnsupportedModelError, plain, setting
@@ -15,6 +17,7 @@ from truetoken.models.jobs import check_unused
 from truetoken.models.limits import decoder_start_id
 from truetoken.models.pooling import read_pooling
 from truetoken.models.settings import Settings
+from truetoken.models.sight import Sight, find_sight
 from truetoken.models.text_vectors import StatePooler
 from truetoken.models.weights import Weights
 
@@ -34,6 +37,9 @@ class NativeModel:
     generates: bool
     has_long_rotary: bool  # `longrope`'s long factors were chosen
     pooler: StatePooler | None
+    sight: Sight | None
+    why_no_images: str
+    joined_rows: int
 
 
 def check_supported(checkpoint: Checkpoint) -> None:
@@ -47,6 +53,7 @@ def record(
     arithmetic: Arithmetic,
     store: MatrixStore | None = None,
     max_model_len: int | None = None,
+    processor_overrides: Mapping[str, Any] | None = None,
 ) -> NativeModel:
     """Packs the weights, records the forward pass and has the device build it."""
     model = describe(checkpoint, max_model_len)
@@ -69,6 +76,12 @@ def record(
         checkpoint.pipeline.modules or not model.has_masked_head(weights)
     ):
         model = replace(model, masked_head=None)
+    sight: Sight | str = ""
+    if isinstance(model, Decoder) and not pooling:
+        sight = find_sight(checkpoint, model.hidden_size, processor_overrides or {})
+        if isinstance(sight, Sight) and sight.scope is None:
+            sight = "its files lack the tower's weights"
+        model = sight.tower.adapted(model) if isinstance(sight, Sight) else model
     try:
         model.record(program, weights)
         executor = program.build()
@@ -91,6 +104,9 @@ def record(
         generates=generates,
         has_long_rotary=isinstance(model, Decoder) and model.has_long_rotary,
         pooler=pooler,
+        sight=sight if isinstance(sight, Sight) else None,
+        why_no_images=sight if isinstance(sight, str) else "",
+        joined_rows=model.joined_rows if isinstance(model, Decoder) else 0,
     )
 
 

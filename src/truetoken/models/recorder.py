@@ -127,5 +127,6 @@ class Recorder:
         """The buffer of rotary angles, computed once in a step for all layers that rotate alike."""
         if rotary not in self._buffers:
             out = self._buffers[rotary] = self.program.buffer(2 * len(rotary.inv_freq))
-            self.stage.rotary_angles(out, np.array(rotary.inv_freq, np.float32), scale=rotary.scale)
+            inv_freq = np.array(rotary.inv_freq, np.float32)
+            self.stage.rotary_angles(out, inv_freq, axes=rotary.axes, scale=rotary.scale)
         return self._buffers[rotary]

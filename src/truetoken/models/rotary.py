@@ -22,6 +22,7 @@ from truetoken.models.settings import Settings
 class Rotary:
     inv_freq: tuple[float, ...]
     scale: float = 1.0
+    axes: tuple[int, ...] = ()  # see Stage.rotary_angles
     settings: Mapping[str, Any] = field(default_factory=dict, compare=False)  # its source
     long: "LongRotary | None" = field(default=None, compare=False)
 

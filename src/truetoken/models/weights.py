@@ -15,6 +15,7 @@ _PREFIXES = (
     *("model.", "", "transformer.", "gpt_neox."),
     *("bert.", "roberta.", "distilbert.", "mpnet.", "nomic_bert."),
     *("model.language_model.", "language_model.model.", "language_model."),
+    *("model.text_model.", "text_model."),
 )
 
 
@@ -26,7 +27,11 @@ class Weights:
         self.unused = set(tensors)
 
     def has(self, name: str) -> bool:
-        return any(prefix + name in self._tensors for prefix in _PREFIXES)
+        return has_tensor(self._tensors, name)
+
+    def has_shape(self, name: str, *shape: int) -> bool:
+        found = (self._tensors.get(prefix + name) for prefix in _PREFIXES)
+        return any(tensor and tensor.shape == shape for tensor in found)
 
     def read(self, name: str, *shape: int, transposed: bool = False) -> LazyWeight:
         """The tensor of this shape. With `transposed`, the file has the last two axes swapped."""
@@ -62,6 +67,10 @@ class Weights:
                 f"but the model's config calls for {list(shape)}"
             )
         return tensor
+
+
+def has_tensor(tensors: Mapping[str, Tensor], name: str) -> bool:
+    return any(prefix + name in tensors for prefix in _PREFIXES)
 
 
 def _equal(first: Tensor, second: Tensor) -> bool:

@@ -22,6 +22,7 @@ from truetoken.engine.cache.disk.opening import check_disk_settings
 from truetoken.engine.cache.pages import MemoryBudget, PagePool
 from truetoken.engine.cache.sizing import fit_contexts, sequence_bytes
 from truetoken.engine.client import LocalEngineClient
+from truetoken.engine.images import KEPT_VECTOR_BYTES
 from truetoken.engine.thread import EngineThread
 from truetoken.errors import LoadError, setting
 from truetoken.kernels.analysis import step_bytes
@@ -153,6 +154,8 @@ class BudgetedLoader:
         for backend in filter(None, (model.backend, model.draft)):
             if isinstance(backend, NativeBackend):
                 essential += backend.essential_bytes + step_bytes(backend.program, model.max_rows)
+                if backend.vision and not backend.program.device.is_gpu:
+                    essential += backend.vision.weight_bytes + KEPT_VECTOR_BYTES
                 experts += backend.weight_bytes - backend.essential_bytes
             else:
                 essential += model.backend.weight_bytes

@@ -49,6 +49,7 @@ def preview(
         pooling=found.pooling,
         fills_masks="ForMaskedLM" in classes and not checkpoint.pipeline.modules,
         fills_middles=traits["fills_middles"],
+        takes_images=found.takes_images,
         chat_template=service.chat_template or traits["chat_template"],
         generation_config=service.settings_over(checkpoint.generation_config),
         files=describe_files(checkpoint),

@@ -17,6 +17,7 @@ class Listing:
     pooling: PoolingCard | None = None
     fills_masks: bool = False
     fills_middles: bool = False
+    takes_images: bool = False
     chat_template: str | None = None
     generation_config: Mapping[str, Any] = field(default_factory=dict)  # with the operator's
     files: ModelFiles

@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 from truetoken.cards import PoolingCard
 from truetoken.errors import GenerationError, InvalidRequestError
 from truetoken.service import checks
+from truetoken.service.input_size import input_size
 from truetoken.service.listing import can_classify, can_embed, is_cross_encoder
 from truetoken.service.pooling_inputs import Input, InputReader, Place, PoolingOptions
 from truetoken.service.prompt_only import read_prompts, request_for
-from truetoken.service.prompts import input_size
 from truetoken.service.service import Service
 from truetoken.service.softmax import softmax
 from truetoken.types import Logprobs

@@ -87,6 +87,7 @@ class CallPreparer:
             Request(
                 call_id=call_id,
                 prompt_ids=prompt.ids,
+                views=prompt.views,
                 seed=seed,
                 choice=candidate,
                 sampling=sampling,

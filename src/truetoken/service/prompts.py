@@ -1,21 +1,23 @@
 """Turns a text, token ids or a chat into the ids that the model reads."""
 
 import hashlib
-import math
 from array import array
-from collections.abc import Mapping, Sequence, Sized
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Literal, NamedTuple
 
 from truetoken.cards import ModelCard
-from truetoken.chat.messages import SYSTEM_ROLES, Chat, Message, MessageToolCall, read_messages
+from truetoken.chat.images import MARK_START
+from truetoken.chat.messages import SYSTEM_ROLES, Chat, Message, read_messages
 from truetoken.chat.parsers import Parsers
 from truetoken.chat.reply_format import ReplyFormat
 from truetoken.chat.template import ChatTemplate, RenderedChat, tool_template
 from truetoken.config import ServiceConfig
 from truetoken.errors import ContextLengthError, InvalidRequestError, LoadError, option, setting
 from truetoken.service import checks
+from truetoken.service.images import ImageReader, without_images
+from truetoken.service.input_size import CHARS_PER_VALUE, input_size
 from truetoken.service.long_texts import (
     ALWAYS_COUNTED_CHARS,
     fewest_tokens,
@@ -27,10 +29,10 @@ from truetoken.service.turns import recent_turns, without_middles
 from truetoken.service.workers import stop_if_abandoned
 from truetoken.text.tokenizer import Tokenizer
 from truetoken.text.truncation import NO_ADDED_TOKENS, AddedSpecialTokens
+from truetoken.types import PlacedView
 
 SYSTEM_PROMPT = "system_prompt"  # the generation setting for chats that bring none
 _SHORTENED = "The longest messages lost their middles, to fit the context."
-_CHARS_PER_VALUE = 8  # what an item of a chat's lists and objects counts, besides its text
 
 
 PromptInput = str | Sequence[int] | Chat
@@ -44,6 +46,7 @@ class Prompt:
     """What the model reads. The last three fields are filled only for echo and prompt logprobs."""
 
     ids: tuple[int, ...]
+    views: tuple[PlacedView, ...] = ()  # without these, the ids of an image's rows mean nothing
     awaits_reply: bool = False  # the output opens a new text and does not continue this one
     warnings: tuple[str, ...] = ()
     dropped_messages: int = 0  # to make room for `mean_gen_len`
@@ -55,7 +58,14 @@ class Prompt:
 
     @cached_property
     def digest(self) -> str:
-        return hashlib.sha256(array("q", self.ids)).hexdigest()
+        images = b"".join(view.image.digest for view in self.views)
+        return hashlib.sha256(array("q", self.ids).tobytes() + images).hexdigest()
+
+    def text_ids(self, what: str) -> tuple[int, ...]:
+        """The ids, for a use that has no place for images."""
+        if self.views:
+            raise InvalidRequestError(f"{what} cannot be combined with images", "messages")
+        return self.ids
 
 
 class _Encoded(NamedTuple):
@@ -71,30 +81,6 @@ class _Cut(NamedTuple):
     side: str | None  # the side that is cut off
 
 
-def input_size(source: object, most: float = math.inf) -> int:
-    """Characters or token ids, counted without tokenising, and only until they pass `most`."""
-    if not isinstance(source, Chat):
-        return len(source) if isinstance(source, Sized) else 0
-    size = 0
-    pending: list[object] = [
-        source.messages,
-        source.tools,
-        source.documents,
-        source.template_kwargs,
-    ]
-    while pending and size <= most:
-        value = pending.pop()
-        if isinstance(value, Message | MessageToolCall):
-            value = [item for item in vars(value).values() if item]
-        if isinstance(value, str):
-            size += len(value)
-        elif isinstance(value, Mapping | list | tuple):
-            size += _CHARS_PER_VALUE * len(value)
-            if size <= most:
-                pending += [*value, *value.values()] if isinstance(value, Mapping) else value
-    return size
-
-
 class PromptReader:
     """Tokenises and truncates one model's prompts. Any thread may use it."""
 
@@ -104,6 +90,7 @@ class PromptReader:
         self._system_prompt = config.settings_over(card.generation_config).get(SYSTEM_PROMPT)
         if not isinstance(self._system_prompt, str | None):
             raise LoadError(f"the generation setting {SYSTEM_PROMPT} must be text")
+        self._images = ImageReader(card, config.limits) if card.image_processor else None
         parsers = Parsers(config.tool_call_parser, config.reasoning_parser)
         if config.chat_template or (config.default_chat_template_kwargs and self.template_source):
             self._template  # noqa: B018  (the operator's own mistakes must fail at start-up)
@@ -129,8 +116,11 @@ class PromptReader:
         text, ids, offsets, chat = self._encode(
             source, options, with_offsets=is_echoed, cuts=None if needs_all else cuts
         )
+        views = chat.views if chat else ()
         for name, most, side in cuts:
-            if len(ids) > most:
+            if len(ids) > most and views and name != "mean_gen_len":
+                raise InvalidRequestError(f"{name} cannot cut a chat that has images", name)
+            if len(ids) > most and not views:
                 added = self.added_tokens(source, ids, options.add_special_tokens)
                 if most <= sum(added):
                     message = f"{name} leaves only the tokenizer's own tokens, and none of the text"
@@ -140,10 +130,11 @@ class PromptReader:
         if not ids:
             raise InvalidRequestError(f"{param} is empty: it must hold at least one token", param)
         if len(ids) > self._card.context_len:
-            raise self._too_long(len(ids), param)
+            raise self._too_long(len(ids), param, has_images=bool(views))
         checks.require_in_vocabulary(param, ids, self._card, self._tokenizer)
         return Prompt(
             ids=tuple(ids),
+            views=views,
             awaits_reply=isinstance(source, Chat) and not source.continue_final_message,
             dropped_messages=num_dropped,
             lost_first_tokens=lost_first_tokens,
@@ -155,15 +146,21 @@ class PromptReader:
         )
 
     def tokenize(
-        self, source: PromptInput, add_special_tokens: bool | None, overflow: Overflow
+        self,
+        source: PromptInput,
+        add_special_tokens: bool | None,
+        overflow: Overflow,
+        cache_salt: str | None = None,
     ) -> Prompt:
         """The ids, of which there may be none, and a chat's warnings."""
-        options, most = Options(add_special_tokens=add_special_tokens), self._card.context_len
+        options = Options(add_special_tokens=add_special_tokens, cache_salt=cache_salt)
+        most = self._card.context_len
         cuts = {"keep": None, "refuse": (), "shorten": (_Cut("", most, "left"),)}[overflow]
         _, ids, _, chat = self._encode(source, options, with_offsets=False, cuts=cuts)
+        views = chat.views if chat else ()
         if overflow == "refuse" and len(ids) > most:
-            raise self._too_long(len(ids), _param_of(source))
-        return Prompt(ids=tuple(ids), warnings=chat.warnings if chat else ())
+            raise self._too_long(len(ids), _param_of(source), has_images=bool(views))
+        return Prompt(ids=tuple(ids), views=views, warnings=chat.warnings if chat else ())
 
     def render(self, chat: Chat) -> str:
         """The chat as the text that its template writes."""
@@ -204,7 +201,11 @@ class PromptReader:
         messages, length = read_messages(chat.messages), partial(self._length, chat, options)
         if input_size(chat) <= ALWAYS_COUNTED_CHARS and length(messages) <= room:
             return chat
-        count = partial(fewest_tokens, self._tokenizer)
+        per_image = self._images.usual_rows if self._images else 0
+
+        def count(text: str) -> int:
+            return fewest_tokens(self._tokenizer, text) + per_image * text.count(MARK_START)
+
         return replace(chat, messages=recent_turns(messages, room, length, count))
 
     def _without_middles(self, chat: Chat, options: Options, room: int) -> Chat:
@@ -230,7 +231,7 @@ class PromptReader:
         if input_size(chat, limit := self._config.limits.max_prompt_chars) > limit:
             raise InvalidRequestError(
                 f"messages has more than the limit of {limit} characters. That counts roles, keys, "
-                f"tools and the template's variables too, and {_CHARS_PER_VALUE} for each value.",
+                f"tools and the template's variables too, and {CHARS_PER_VALUE} for each value.",
                 "messages",
             )
 
@@ -284,13 +285,12 @@ class PromptReader:
         except LoadError as error:
             message = f"{error.marked}; give one with {setting('chat_template')}"
             raise InvalidRequestError(message, "messages") from None
-        if self._system_prompt:
-            messages = read_messages(chat.messages)
-            if messages[0].role not in SYSTEM_ROLES:
-                messages.insert(0, Message(role="system", content=self._system_prompt))
-            chat = replace(chat, messages=messages)
+        messages, images = read_messages(chat.messages), self._images
+        if self._system_prompt and messages[0].role not in SYSTEM_ROLES:
+            messages.insert(0, Message(role="system", content=self._system_prompt))
         return template.encode(
-            chat,
+            replace(chat, messages=messages if images else without_images(messages, self._card)),
+            lay_out=lambda parts: images.lay_out(parts, options.cache_salt) if images else (),
             add_special_tokens=bool(options.add_special_tokens),
             has_answer_form=options.structured is not None,
             needed_span=lambda text: self._needed_span(text, "messages", cuts),
@@ -301,7 +301,7 @@ class PromptReader:
         """The chat template, compiled on first use so that a broken one spares completions."""
         if self.template_source is None:
             raise LoadError("this model has no chat template")
-        return ChatTemplate(self._tokenizer, self.template_source, self._config)
+        return ChatTemplate(self._tokenizer, self.template_source, self._config, self._card)
 
     def _refuse_hopeless(self, source: PromptInput) -> None:
         if isinstance(source, Chat):  # the template may never write its variables
@@ -326,10 +326,10 @@ class PromptReader:
         return 0, len(text)
 
     def _too_long(
-        self, num_tokens: int, param: str, *, is_bound: bool = False
+        self, num_tokens: int, param: str, *, is_bound: bool = False, has_images: bool = False
     ) -> ContextLengthError:
         subject = "the input has" + " at least" * is_bound
-        remedy = option("truncate_prompt_tokens", ", or set ")
+        remedy = "" if has_images else option("truncate_prompt_tokens", ", or set ")
         return checks.too_long(subject, num_tokens, self._card, param, remedy)
 
 

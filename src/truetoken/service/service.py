@@ -9,7 +9,7 @@ from dataclasses import replace
 from functools import cache
 from itertools import chain
 
-from truetoken.cards import LoadedAdapter, ModelCard
+from truetoken.cards import TOWER_NOT_ADAPTED, LoadedAdapter, ModelCard
 from truetoken.chat.messages import Chat
 from truetoken.config import ServiceConfig
 from truetoken.errors import InvalidRequestError
@@ -19,10 +19,11 @@ from truetoken.service import checks
 from truetoken.service.adapters import AdapterClient
 from truetoken.service.call import Call
 from truetoken.service.callers import CALLER, Caller
+from truetoken.service.input_size import input_size
 from truetoken.service.listing import Listing
 from truetoken.service.options import Options
 from truetoken.service.preparation import CallPreparer, PreparedCall
-from truetoken.service.prompts import Overflow, Prompt, PromptInput, input_size
+from truetoken.service.prompts import Overflow, Prompt, PromptInput
 from truetoken.service.reply_size import BoundedGeneration
 from truetoken.service.workers import INLINE_SIZE, LARGE_SIZE, Workers
 from truetoken.text.token_texts import TokenTexts
@@ -88,6 +89,7 @@ class Service:
             pooling=card.pooling,
             fills_masks=card.mask_id is not None,
             fills_middles=self._preparer.infill is not None,
+            takes_images=card.image_processor is not None,
             chat_template=self.chat_template,
             generation_config=self._config.settings_over(card.generation_config),
             files=card.files,
@@ -95,7 +97,7 @@ class Service:
 
     def with_adapter(self, adapter: LoadedAdapter) -> "Service":
         """A service for the adapter, which shares this one's engine, vocabulary and settings."""
-        name, path, id_, templates, generation_config = adapter.card
+        name, path, id_, templates, generation_config, changes_tower = adapter.card
         adapted, fingerprint = copy.copy(self), f"{self.card.fingerprint}-lora-{id_}"
         adapted.card = replace(self.card, name=path, fingerprint=fingerprint, adapters=())
         adapted.model_names, adapted.parent = (name,), self.model_names[0]
@@ -104,7 +106,11 @@ class Service:
             adapted.tokenizer = self.tokenizer.with_chat_templates(templates)
         if generation_config is not None:
             adapted.card = replace(adapted.card, generation_config=generation_config)
-        if templates is not None or generation_config is not None:
+        if changes_tower := changes_tower and self.card.image_processor is not None:
+            adapted.card = replace(
+                adapted.card, image_processor=None, why_no_images=TOWER_NOT_ADAPTED
+            )
+        if templates is not None or generation_config is not None or changes_tower:
             adapted._build_readers()
         return adapted
 
@@ -231,7 +237,7 @@ def size_of_inputs(parts: Iterable[object], size: int = 0) -> int:
     for part in parts:
         if size > LARGE_SIZE:
             break
-        size += input_size(part, LARGE_SIZE - size)
+        size += input_size(part, LARGE_SIZE - size, of_image=LARGE_SIZE)
         if isinstance(part, Chat):  # a first use compiles the template, and each tool probes it
             size += INLINE_SIZE
     return size

@@ -64,7 +64,7 @@ def without_middles(
     def cut(length: int) -> list[Message]:
         return [
             replace(m, content=m.content[: length // 2] + _GAP + m.content[-length // 2 :])
-            if m.content and len(m.content) > length + len(_GAP)
+            if m.content and not m.images and len(m.content) > length + len(_GAP)
             else m
             for m in messages
         ]

@@ -181,7 +181,7 @@ class BlockReader(ConversationReader):
                 summary = text_field(block, "content", where) if block.get("content") else ""
                 return "\n".join([summary, *changes]) or None
         if (kind := part.kind) in _NOT_TEXT:
-            return self.stand_in(kind, where, is_asked_about=is_asked_about)
+            return self.line_for(part, is_asked_about=is_asked_about)
         if kind in _HOSTED_BLOCKS or kind.endswith("_tool_result"):
             self.warn(f"Blocks of the type {reprlib.repr(kind)} were left out: none is made here.")
             return None

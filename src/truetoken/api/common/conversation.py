@@ -2,14 +2,18 @@
 
 import reprlib
 from collections.abc import Container, Mapping
+from dataclasses import replace
 from typing import Any
 
 from truetoken.api.common.body import Body
 from truetoken.api.common.tool_set import Json, ToolSet
-from truetoken.chat.content import left_out
+from truetoken.chat.content import ContentPart, left_out
+from truetoken.chat.images import IMAGE_KEYS, ImagePart, images_in
 from truetoken.chat.json_fields import fault, object_field, text_field
 from truetoken.errors import InvalidRequestError
 from truetoken.service import Message
+
+_IMAGE_KEYS = IMAGE_KEYS | {"cache_control", "prompt_cache_breakpoint"}
 
 
 class ConversationReader:
@@ -21,6 +25,8 @@ class ConversationReader:
         self.effort: str | None = None  # as the conversation itself last set it
         self.is_stored = False  # reading stored history, which draws no warnings
         self._body = body
+        self._images: dict[str, ImagePart] = {}  # by their marks
+        self._asked_about: list[ImagePart] = []
         self._unanswerable: InvalidRequestError | None = None
 
     def warn(self, text: str) -> None:
@@ -33,7 +39,16 @@ class ConversationReader:
 
     def begin_message(self, role: str) -> None:
         if role in ("user", "assistant"):
-            self._unanswerable = None
+            self._unanswerable, self._asked_about = None, []
+
+    def line_for(self, part: ContentPart, *, is_asked_about: bool) -> str:
+        """The mark of an image, or what `stand_in` gives for any other part that is not text."""
+        if (image := part.image()) is None:
+            return self.stand_in(part.kind, part.where, is_asked_about=is_asked_about)
+        self.name_others(part.fields, _IMAGE_KEYS, part.where)
+        self._images[image.mark] = image
+        self._asked_about += [image] * is_asked_about
+        return image.mark
 
     def stand_in(self, kind: str, where: str, *, is_asked_about: bool) -> str:
         """Returns the line that replaces a part which is not text, and warns of it.
@@ -41,7 +56,7 @@ class ConversationReader:
         With `is_asked_about`, `finish` refuses the request unless a later turn follows.
         """
         if is_asked_about:
-            reason = f"has the type {reprlib.repr(kind)}; only text is supported"
+            reason = f"has the type {reprlib.repr(kind)}; only text and images are supported"
             self._unanswerable = self._unanswerable or fault(where, reason)
         self.warn(f"{where}, of the type {reprlib.repr(kind)}, was left out: it is not text.")
         return left_out(kind)
@@ -60,6 +75,12 @@ class ConversationReader:
             self.messages.append(Message(role="system", content="\n".join(filter(None, lines))))
 
     def finish(self) -> None:
-        """Ends the reading. Raises InvalidRequestError if the question has a non-text part."""
+        """Ends the reading. Raises InvalidRequestError if no model could read the question."""
         if self._unanswerable:
             raise self._unanswerable
+        for image in self._asked_about:
+            image.is_asked_about = True
+        if self._images:
+            self.messages = [
+                replace(m, images=images_in(m.content, self._images)) for m in self.messages
+            ]

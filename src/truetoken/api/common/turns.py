@@ -16,7 +16,7 @@ from truetoken.api.common.replies import render_reply, whole_choices
 from truetoken.api.common.streams import EventStream, PendingCall, Starting, event
 from truetoken.api.common.tool_set import Json
 from truetoken.service import Call, Chat, Choice, field_names
-from truetoken.service.prompts import input_size
+from truetoken.service.input_size import input_size
 from truetoken.service.workers import LARGE_SIZE
 from truetoken.types import Sampling
 
@@ -116,7 +116,7 @@ async def respond_with_turn(
 
 def size_of(*data: Any) -> int:
     """Estimates the work of reading this JSON, for `Workers.run`. Stops counting at LARGE_SIZE."""
-    return input_size(Chat(messages=data), LARGE_SIZE)
+    return input_size(Chat(messages=data), LARGE_SIZE, of_image=LARGE_SIZE)
 
 
 def named_events(events: Iterable[Json]) -> bytes:

@@ -88,6 +88,7 @@ def _capabilities(model: Listing) -> list[str]:
     """Any chat model can be given tools, in its own format or else in Hermes'."""
     able = {
         "completion": can_generate(model),
+        "vision": model.takes_images,
         "tools": can_chat(model),
         "insert": can_generate(model) and model.fills_middles,
         "embedding": can_embed(model),

@@ -4,8 +4,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from truetoken.api.common.tool_set import Json
+from truetoken.chat.images import ImagePart
+from truetoken.chat.json_fields import fault
 
 _OWN_KEYS = ("images", "tool_name")
+_MOST_IMAGES = 4096  # in one message; the server's own limit is on the whole chat
 
 
 def chat_messages(messages: Sequence[Json]) -> list[Json]:
@@ -16,8 +19,10 @@ def chat_messages(messages: Sequence[Json]) -> list[Json]:
         images, tool_name = (message.pop(key, None) for key in _OWN_KEYS)
         if isinstance(role := message.get("role"), str):
             message["role"] = role.lower()
-        if images and isinstance(message["content"], str):
-            message["content"] = [{"type": "image"}, {"type": "text", "text": message["content"]}]
+        if images:
+            message["content"] = with_images(
+                message["content"], images, f"messages[{number}].images"
+            )
         if isinstance(calls := message.get("tool_calls"), list) and calls:
             calls = [_call(call, f"call_{number}_{at}") for at, call in enumerate(calls)]
             message["tool_calls"], unanswered = calls, [c for c in calls if isinstance(c, dict)]
@@ -29,6 +34,16 @@ def chat_messages(messages: Sequence[Json]) -> list[Json]:
                 message["name"] = tool_name
         translated.append(message)
     return translated
+
+
+def with_images(text: object, images: object, where: str) -> list[Json]:
+    """A content's parts. As in Ollama, the images come first."""
+    if not isinstance(images, list):
+        raise fault(where, "must be a list of images in base64")
+    if len(images) > _MOST_IMAGES:
+        raise fault(where, f"has more than {_MOST_IMAGES} items")
+    parts = [ImagePart(image, f"{where}[{at}]") for at, image in enumerate(images)]
+    return [*({"type": "image", "image": part} for part in parts), {"type": "text", "text": text}]
 
 
 def _call(call: Any, spare_id: str) -> Any:

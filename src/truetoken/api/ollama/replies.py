@@ -68,7 +68,10 @@ async def answer_reply(models: ServedModels, body: ReplyBody) -> Response:
 class _Reply:
     def __init__(self, service: Service, body: ReplyBody, writer: ReplyWriter) -> None:
         self._service, self._body, self._writer = service, body, writer
-        self._with_context = isinstance(body, OllamaGenerateRequest) and not body.raw
+        # Token ids cannot carry an image to the next request.
+        self._with_context = isinstance(body, OllamaGenerateRequest) and not (
+            body.raw or body.images
+        )
 
     async def start(self) -> Call:
         service, body = self._service, self._body

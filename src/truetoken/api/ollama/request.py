@@ -12,7 +12,7 @@ from pydantic import BeforeValidator, ConfigDict, Field
 
 from truetoken.api.common.body import Body, Integer, Objects, Salt, Strings
 from truetoken.api.common.fields import TokenIds
-from truetoken.api.ollama.messages import chat_messages
+from truetoken.api.ollama.messages import chat_messages, with_images
 from truetoken.errors import InvalidRequestError
 from truetoken.ollama_options import ENGINE_OPTIONS, OWN_NAMES, own_settings
 from truetoken.service import Chat, Options, PromptInput, Service, Structured
@@ -168,15 +168,20 @@ class OllamaGenerateRequest(ReplyBody):
         source: str | Chat = self.prompt
         if not (self.raw or self.suffix or service.chat_template is None):
             system = [{"role": "system", "content": self.system}] if self.system else []
-            user = {"role": "user", "content": self.prompt, "images": self.images}
-            source = self.chat(chat_messages([*system, user]))
+            content = (
+                with_images(self.prompt, self.images, "images") if self.images else self.prompt
+            )
+            source = self.chat([*system, {"role": "user", "content": content}])
         elif self.images:
-            raise InvalidRequestError("images are not supported; only text is", "images")
+            raise InvalidRequestError(
+                "images need a chat template, and so neither raw nor suffix", "images"
+            )
         elif unused := [name for name in ("system", "think") if getattr(self, name)]:
             self.warn(f"{' and '.join(unused)} had no effect, since no chat template was applied.")
         if not self.context:
             return source
         if self.suffix or not isinstance(self.context, list):
             raise InvalidRequestError("context must be token ids, with no suffix", "context")
-        ids = (await service.tokenize(source, add_special_tokens=False, overflow="refuse")).ids
+        prompt = await service.tokenize(source, add_special_tokens=False, overflow="refuse")
+        ids = prompt.text_ids("context")
         return [*self.context, *ids[ids[:1] == (service.tokenizer.bos_id,) :]]

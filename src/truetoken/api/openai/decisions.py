@@ -9,6 +9,7 @@ from pydantic import (
     ConfigDict,
     Field,
     ModelWrapValidatorHandler,
+    PrivateAttr,
     StrictBool,
     StrictStr,
     field_validator,
@@ -21,6 +22,7 @@ from truetoken.api.common.body import Body, BodyReader
 from truetoken.api.common.replies import json_response, warnings_of
 from truetoken.api.common.router import Router
 from truetoken.chat.content import ContentPart, read_content
+from truetoken.chat.images import IMAGE_KEYS, IMAGE_KINDS, ImagePart
 from truetoken.errors import InvalidRequestError, field_names
 from truetoken.measure.decisions import (
     MAX_CHOICES,
@@ -43,7 +45,7 @@ def _part_text(part: ContentPart) -> str:
     if part.kind == "input_json" and "data" in part.fields:
         return orjson.dumps(part.fields["data"]).decode()
     if part.text is None:
-        raise ValueError("each part must be text or JSON")
+        raise ValueError("each part must be text or JSON, or in the input an image")
     return part.text
 
 
@@ -67,6 +69,25 @@ def _item_text(item: Any) -> str:
         }:
             return f"result of {item.get('call_id')}: {_joined(output)}"
     raise ValueError("each item must be a message, a call or a call's output")
+
+
+def _with_marks(value: object, where: str, images: list[ImagePart]) -> object:
+    """A copy of items or parts in which each image is the text of its mark, and joins `images`."""
+
+    def marked(item: Any, place: str) -> Any:
+        if not isinstance(item, dict):
+            return item
+        if item.get("type") in IMAGE_KINDS:
+            images.append(image := ImagePart.of(item, place))
+            image.is_asked_about = True
+            others = {key: item[key] for key in item.keys() - IMAGE_KEYS}
+            return others | {"type": "text", "text": image.mark}
+        inner = item.keys() & {"content", "output"}
+        return item | {key: _with_marks(item[key], f"{place}.{key}", images) for key in inner}
+
+    if not isinstance(value, list):
+        return value
+    return [marked(item, f"{where}[{number}]") for number, item in enumerate(value)]
 
 
 def _transcript(items: object) -> object:
@@ -177,10 +198,20 @@ class DecisionRequest(Body):
     cache_salt: str | None = Field(None, description="Another name of prompt_cache_key.")
     safety_identifier: str | None = Field(None, description="A label; it changes nothing.")
 
+    _images: list[ImagePart] = PrivateAttr()  # `input` has their marks
+
+    @property
+    def images(self) -> list[ImagePart]:
+        return self._images
+
     @model_validator(mode="wrap")
     @classmethod
-    def _name_ignored_keys(cls, fields: Any, read: ModelWrapValidatorHandler[Self]) -> Self:
+    def _read_items(cls, fields: Any, read: ModelWrapValidatorHandler[Self]) -> Self:
+        images = list[ImagePart]()
+        if "input" in fields:
+            fields = fields | {"input": _with_marks(fields["input"], "input", images)}
         body = read(fields)
+        body._images = images
         places = [(fields["input"], "input")]
         places += [(item["instructions"], "questions.instructions") for item in fields["questions"]]
         for value, where in places:
@@ -208,7 +239,7 @@ def router(models: ServedModels, reader: BodyReader) -> Router:
         questions = [item.question() for item in body.questions]
         salt_field = "prompt_cache_key" if body.cache_salt is None else "cache_salt"
         with field_names({"state": "input", "cache_salt": salt_field}):
-            answers, usage = await decide(service, body.input, questions, body.salt())
+            answers, usage = await decide(service, body.input, questions, body.salt(), body.images)
         cached = {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0}
         reply = {
             "model": service.model_names[0],

@@ -69,7 +69,7 @@ async def _classified(service: Service, body: ClassifyRequest) -> PoolingResult:
     body.warnings.extend(prompt.warnings)
     options = replace(body.options(), add_special_tokens=False)
     with field_names({"input": "messages"}):
-        return await PoolingCall(service, options).classify([prompt.ids])
+        return await PoolingCall(service, options).classify([prompt.text_ids("classifying")])
 
 
 def _has_classes(model: Listing) -> bool:

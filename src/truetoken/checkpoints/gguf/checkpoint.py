@@ -18,6 +18,7 @@ from truetoken.checkpoints.gguf.translation import Translation
 from truetoken.checkpoints.gguf.vocabulary import Vocabulary
 from truetoken.checkpoints.sentence_transformers import Pipeline
 from truetoken.checkpoints.tensors import StoredTensor, Tensor
+from truetoken.checkpoints.vision_files import VisionFiles
 from truetoken.errors import LoadError, UnsupportedModelError
 from truetoken.text.tokenizer import Tokenizer
 
@@ -107,6 +108,9 @@ class GgufCheckpoint:
     @cached_property
     def _file_identity(self) -> str:
         return short_digest([content_digest(part) for part in self._parts])
+
+    def vision_files(self) -> VisionFiles | None:
+        return None
 
     def read_tokenizer(self) -> Tokenizer:
         return self._vocabulary.tokenizer(self._file_identity)

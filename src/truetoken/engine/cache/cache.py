@@ -30,7 +30,7 @@ class Cache:
     def __init__(self, pool: PagePool, max_rows: int, disk: DiskCache | None = None) -> None:
         self.tree = PrefixTree(pool)
         self._backend = pool.backend
-        self._max_rows = max_rows
+        self._max_rows = max(max_rows, pool.backend.shape.joined_rows)
         self._admitted: dict[SequenceState, BlockTable] = {}
         self._waiting = WaitingPrompts()
         self._disk = disk
@@ -42,7 +42,8 @@ class Cache:
     def expect(self, sequence: SequenceState) -> None:
         """Registers a waiting sequence, so that earlier ones keep the states that it can reuse."""
         if self._backend.shape.window or self._backend.shape.state_bytes:
-            self._waiting.add(sequence.number, sequence.cache_key, sequence.request.prompt_ids)
+            prompt = sequence.cache_tokens if sequence.images else sequence.request.prompt_ids
+            self._waiting.add(sequence.number, sequence.cache_key, prompt)
 
     def admit(self, sequence: SequenceState, batch: Batch, row_s: float) -> Admission:
         """Gives the sequence its tables if there is room for it now.
@@ -55,11 +56,12 @@ class Cache:
             if leader in self._admitted and leader.table.num_computed < length:
                 return Admission.WAIT
         key = sequence.cache_key if self._backend.shape.paged else None
-        reusable = sequence.tokens[: sequence.num_reusable]
+        reusable = sequence.cache_tokens[: sequence.num_reusable]
         reply_start = sequence.prompt_len if sequence.transcript.limit else None
         table = sequence.block_table = BlockTable(
             self.tree, key, reusable, reply_start, sequence.num_needed
         )
+        table.resume_points.update(sequence.images.ends if sequence.images else ())
         sequence.leader = self._find_leader(sequence) if key else None
         if sequence.source:
             sequence.source_table = BlockTable(self.tree, key and (key, "source"), sequence.source)
@@ -106,7 +108,7 @@ class Cache:
         table, start = sequence.table, sequence.table.num_computed
         if not sequence.prefill_done:
             end = start + len(token_ids)
-            forks = self._waiting.forks(sequence.cache_key, sequence.tokens, start, end)
+            forks = self._waiting.forks(sequence.cache_key, sequence.cache_tokens, start, end)
             table.resume_points.update(forks)
         span = table.span(sequence.number, token_ids, start, num_drafts)
         if sequence.adapter is not None:
@@ -121,7 +123,7 @@ class Cache:
         """Lets other sequences reuse the first `num_computed` positions. Call after each span."""
         if self._disk and sequence.table.key and sequence not in self._savers:
             self._savers[sequence] = self._disk.savers(sequence)
-        sequence.table.commit(sequence.tokens, num_computed)
+        sequence.table.commit(sequence.cache_tokens, num_computed)
         for saver in self._savers.get(sequence, ()):
             saver.save_committed()
 
@@ -174,15 +176,15 @@ class Cache:
 
     def _find_leader(self, sequence: SequenceState) -> tuple[SequenceState, int] | None:
         """A running sequence that is about to compute a shared prefix, and the prefix's length."""
-        tokens = sequence.tokens
+        tokens = sequence.cache_tokens
         for other, table in self._admitted.items():
             at = max(sequence.table.num_computed, table.num_computed)
             if (
                 at < min(other.num_needed, sequence.num_reusable)
-                and other.tokens[at] == tokens[at]
+                and other.cache_tokens[at] == tokens[at]
                 and not other.decoding
                 and other.cache_key == sequence.cache_key
-                and other.tokens[:at] == tokens[:at]
+                and other.cache_tokens[:at] == tokens[:at]
             ):
-                return other, at + common_length(other.tokens[at:], tokens[at:])
+                return other, at + common_length(other.cache_tokens[at:], tokens[at:])
         return None

@@ -11,6 +11,9 @@ _MAX_FORKS = 16  # in one span; each may take a snapshot
 
 
 def _pack(tokens: Sequence[int]) -> bytes:
+    """The hash of an image's row is cut short. At worst, a snapshot is then misplaced."""
+    if min(tokens, default=0) < 0:
+        tokens = [token if token >= 0 else -2 - token % 2**30 for token in tokens]
     return np.array(tokens, np.int32).tobytes()
 
 

@@ -35,7 +35,9 @@ class Demand(NamedTuple):
 def sequence_bytes(shape: ModelShape, context_len: int, max_rows: int) -> int:
     """The most bytes of cache that one sequence can need."""
     num_blocks = blocks_for(context_len)
-    num_window_blocks = min(num_blocks, blocks_for(shape.window + max_rows) + 1)
+    num_window_blocks = min(
+        num_blocks, blocks_for(shape.window + max(max_rows, shape.joined_rows)) + 1
+    )
     if shape.decoder_start_id is not None:
         num_blocks += 2  # the encoder's input and the decoder's tokens each end in their own block
     windows = num_window_blocks * shape.window_block_bytes

@@ -3,6 +3,7 @@
 import json
 import logging
 import math
+import re
 from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
@@ -79,6 +80,8 @@ class Destination:
     def check_same_job(self, earlier: JobRecord, record: JobRecord) -> None:
         """A setting that the earlier release did not record cannot differ."""
         settings = json.loads(record.as_json())["settings"]
+        if earlier.conventions.follows_0_2_0:  # which read no images
+            settings[MODEL] = [re.sub(r"-images-\w+", "", name) for name in settings[MODEL]]
         if changed := [name for name, was in earlier.settings.items() if settings.get(name) != was]:
             reason = f"this run differs from the earlier one in {', '.join(changed)}"
             if changed == [MODEL] and earlier.conventions.follows_0_2_0:

@@ -17,6 +17,8 @@ from truetoken.kernels.cuda.structs import struct_type
 from truetoken.kernels.cuda.tables import SPARE_STATES, StepShape, TableAddresses, table_addresses
 from truetoken.kernels.cuda.workspace import NO_ROWS, GpuRows
 
+_PLACE_GIVEN = Kernel("rows.cu", "place_given", "PlaceGivenArgs")
+_CLAMP = Kernel("rows.cu", "clamp_row", "ClampArgs")
 _ROTARY_ANGLES = Kernel("rows.cu", "rotary_angles", "RotaryAnglesArgs")
 _ROTATE = Kernel("rows.cu", "rotate", "RotateArgs")
 _NORM = Kernel("rows.cu", "norm", "NormArgs")
@@ -127,6 +129,10 @@ class Planner:
                     yield self._along(
                         kernel, op, -(-width // 4), width=width, shape=run.shape, **where
                     )
+            case ops.PlaceGiven():
+                yield self._along(_PLACE_GIVEN, op, op.out.width, width=op.out.width)
+            case ops.Clamp():
+                yield self._along(_CLAMP, op, op.x.width, width=op.x.width)
             case ops.RotaryAngles():
                 yield self._along(_ROTARY_ANGLES, op, op.inv_freq.size, half=op.inv_freq.size)
             case ops.Rotate():

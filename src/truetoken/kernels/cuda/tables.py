@@ -99,11 +99,36 @@ def upload_tables(
     rows["token"] = [token for span in spans for token in span.token_ids]
     shifts = span_table["start"] - span_table["first_row"]
     rows["position"] = np.arange(shape.num_rows) + np.repeat(shifts, lengths)
+    _describe_given(workspace, rows, spans, first_rows)
     row_parts = np.repeat(parts, lengths)
     rows["first_state"], rows["is_split"] = row_parts.cumsum() - row_parts, row_parts > 1
     tables = rows, span_table, np.array(tiles, record_type("TokenTile")), words
     workspace.gpu.upload(at.rows, np.concatenate([table.view(np.uint8) for table in tables]))
     return shape
+
+
+def _describe_given(
+    workspace: Workspace, rows: NDArray[Any], spans: Sequence[Span], first_rows: list[int]
+) -> None:
+    """Uploads the rows that are given as vectors, and fills in those and the rotary positions."""
+    rotary = np.repeat(rows["position"][:, None], 3, axis=1)
+    found = []  # a run's part of `rows`, with the vectors of that part
+    for span, first, end in zip(spans, first_rows, first_rows[1:], strict=False):
+        if span.rotary_positions is not None:
+            rotary[first:end] = span.rotary_positions
+        for start, vectors in span.given:
+            own = rows[first:end][max(0, start - span.start) :]
+            own = own[: max(0, start + len(vectors) - max(start, span.start))]
+            own["given_start"], own["given_end"] = start, start + len(vectors)
+            found.append((own, vectors[own["position"] - start]))
+    rows["rotary_0"], rows["rotary_1"], rows["rotary_2"] = rotary.T
+    if found:
+        joined = np.concatenate([vectors for _, vectors in found])
+        address = workspace.reserve("given", _power_of_two(joined.nbytes))
+        workspace.gpu.upload(address, joined)
+        for own, vectors in found:
+            own["given"] = address + vectors.strides[0] * np.arange(len(own))
+            address += vectors.nbytes
 
 
 def _power_of_two(least: int) -> int:

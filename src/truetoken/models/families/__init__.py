@@ -54,6 +54,8 @@ _DECODERS: dict[str, Callable[[Settings], Decoder]] = {
     "qwen3_5_moe_text": qwen3_5.qwen3_5_moe_text,
     "qwen3_5_text": qwen3_5.qwen3_5_text,
     "qwen3_moe": qwen3_moe.qwen3_moe,
+    "qwen3_vl_moe_text": qwen3_moe.qwen3_vl_moe_text,
+    "qwen3_vl_text": qwen.qwen3_vl_text,
     "smollm3": smollm3.smollm3,
 }
 
@@ -78,11 +80,15 @@ FAMILIES: dict[str, Callable[[Settings], Decoder | t5.T5]] = {
     "gemma3": gemma3.gemma3,
     "gemma4": _text_part("gemma4_text"),
     "gemma4_unified": _text_part("gemma4_unified_text"),
+    "idefics3": _text_part("llama", tied=False),
     "lfm2_vl": _text_part("lfm2"),
     "lfm3_vl": _text_part("lfm3"),
     "mistral3": _text_part("mistral"),
     "qwen3_5": _text_part("qwen3_5_text", tied=False),
     "qwen3_5_moe": _text_part("qwen3_5_moe_text", tied=False),
+    "qwen3_vl": _text_part("qwen3_vl_text", tied=False),
+    "qwen3_vl_moe": _text_part("qwen3_vl_moe_text", tied=False),
+    "smolvlm": _text_part("llama", tied=False),
     "t5": t5.t5,
 }
 ENCODERS: dict[str, Callable[[Settings], Encoder]] = {

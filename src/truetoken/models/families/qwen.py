@@ -42,3 +42,7 @@ def _qwen(config: Settings, attention: Attention) -> Decoder:
     first = config.count("max_window_layers", 28, least=0)
     kinds = layer_types(config, [SLIDING if i >= first else FULL for i in layer_range(config)])
     return read_decoder(config, [windowed(config, attention, k) for k in kinds], read_mlp(config))
+
+
+def qwen3_vl_text(config: Settings) -> Decoder:
+    return qwen3(config.with_defaults(max_position_embeddings=128000, rope_theta=5e5))

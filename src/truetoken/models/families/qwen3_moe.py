@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from truetoken.models.decoder import Decoder
+from truetoken.models.decoder import Decoder, Layer
 from truetoken.models.families.common import (
     QK_NORMS,
     layer_range,
@@ -12,6 +12,7 @@ from truetoken.models.families.common import (
     read_mlp,
     windowed,
 )
+from truetoken.models.layers.experts import Experts
 from truetoken.models.recorder import Sublayer
 from truetoken.models.settings import Settings
 
@@ -41,3 +42,22 @@ def qwen3_moe(config: Settings) -> Decoder:
         for index in layer_range(config)
     ]
     return read_decoder(config, [attention] * len(parts), parts)
+
+
+def qwen3_vl_moe_text(config: Settings) -> Decoder:
+    config = config.with_defaults(
+        intermediate_size=5632,
+        num_attention_heads=16,
+        num_key_value_heads=16,
+        max_position_embeddings=128000,
+        rope_theta=5e5,
+        moe_intermediate_size=1408,
+        num_experts=60,
+        num_experts_per_tok=4,
+    )
+    model = qwen3_moe(config.with_values(norm_topk_prob=True, use_sliding_window=False))
+    layers = (
+        Layer(mixer, replace(part, may_be_transposed=True) if isinstance(part, Experts) else part)
+        for mixer, part in model.layers
+    )
+    return replace(model, layers=tuple(layers))

@@ -20,6 +20,8 @@ class Attention:
     window: int | None = None
     bidirectional: bool = False  # an encoder's: a query sees its whole input
     radius: int | None = None  # or only the keys so many positions away, on either side
+    joins_given: bool = False  # these two are Stage.attend's
+    given_reach: int = 0
     relative_bias: Floats | None = field(default=None, compare=False)  # see Stage.attend
     qkv_bias: bool = False
     out_bias: bool = False
@@ -57,6 +59,8 @@ class Attention:
             scale=self.scale,
             keys="all" if self.bidirectional else "causal",
             radius=self.radius,
+            joins_given=self.joins_given,
+            given_reach=self.given_reach,
             relative_bias=self.relative_bias,
             sinks=sinks,
         )

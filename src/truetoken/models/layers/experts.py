@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from truetoken.kernels.program import Activation, Buffer, ExpertRouter, Floats, Matrix
+from truetoken.kernels.weights import LazyWeight
 from truetoken.models.layers.mlp import Mlp
 from truetoken.models.recorder import Recorder
 
@@ -31,6 +32,7 @@ class Experts:
     stacked_up: tuple[str, ...] = ("experts.gate_up_proj",)
     stacked_down: tuple[str, ...] = ("experts.down_proj",)
     interleaved: bool = False  # stacked as [inputs, outputs], with gate and up rows alternating
+    may_be_transposed: bool = False  # a stack's shape tells, as in transformers
 
     def record(
         self,
@@ -76,8 +78,13 @@ class Experts:
     def _stacked(self, recorder: Recorder, width: int) -> Iterator[tuple[Matrix, Matrix]]:
         count, size, program = self.num_experts, self.size, recorder.program
         up_name, down_name = recorder.either(*self.stacked_up), recorder.either(*self.stacked_down)
-        ups = recorder.read(up_name, count, 2 * size, width, transposed=self.interleaved)
-        downs = recorder.read(down_name, count, width, size, transposed=self.interleaved)
+
+        def stack(name: str, *shape: int) -> LazyWeight:
+            is_usual = recorder.weights.has_shape(recorder.scope + name, count, *shape)
+            transposed = self.interleaved or (self.may_be_transposed and not is_usual)
+            return recorder.read(name, count, *shape, transposed=transposed)
+
+        ups, downs = stack(up_name, 2 * size, width), stack(down_name, width, size)
         gate, up = np.s_[0::2, 1::2] if self.interleaved else np.s_[:size, size:]
         up_biases: Sequence[Floats | None] = [None] * count
         down_biases = up_biases

@@ -195,7 +195,7 @@ class ItemReader(ConversationReader):
             elif part.kind == "input_file" and (text := _text_of_file(part.fields)) is not None:
                 self.name_others(part.fields, _ABOUT_A_PART | {"filename", "file_data"}, part.where)
             else:
-                text = self.stand_in(part.kind, part.where, is_asked_about=is_asked_about)
+                text = self.line_for(part, is_asked_about=is_asked_about)
             texts.append(text)
         return "\n".join(texts)
 

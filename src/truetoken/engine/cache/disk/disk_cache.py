@@ -39,19 +39,21 @@ class DiskCache:
         if source:
             yield from self._restore(source, sequence.source, len(sequence.source), True, row_s)
         is_final = not sequence.transcript.limit and end == sequence.num_needed
-        yield from self._restore(table, sequence.tokens, end, is_final, row_s)
+        yield from self._restore(table, sequence.cache_tokens, end, is_final, row_s)
         if sequence.cached_tokens is None:
             sequence.disk_tokens += counted.num_computed - start
 
     def savers(self, sequence: SequenceState) -> list[TableSaver]:
         """One for each of the sequence's tables. Call it before the first commit after a step."""
 
+        image_ends = sequence.images.ends if sequence.images else []
+
         def saver(table: BlockTable, tokens: list[int], start: int, end: int) -> TableSaver:
             names = self._names(table, tokens)
-            return TableSaver(self.writer, table, names, self._shape, range(start, end))
+            return TableSaver(self.writer, table, names, self._shape, range(start, end), image_ends)
 
         table, source = sequence.table, sequence.source
-        found = [saver(table, sequence.tokens, table.num_computed, sequence.prompt_len)]
+        found = [saver(table, sequence.cache_tokens, table.num_computed, sequence.prompt_len)]
         if encoded := sequence.source_table:
             found.append(saver(encoded, source, sequence.cached_tokens or 0, len(source)))
         return found

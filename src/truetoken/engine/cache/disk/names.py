@@ -11,7 +11,7 @@ from truetoken.batch import BLOCK_SIZE, CacheStore
 
 FORMAT_VERSION = 1  # of the names, of a file's header, and of the layout of a saved page
 _SUFFIXES = ("block", "window", "state")  # by CacheStore
-_DIGITS = 40
+_DIGITS, _HASH_BYTES = 40, 32
 FILE_NAME = re.compile(rf"[0-9a-f]{{{_DIGITS}}}\.(?:{'|'.join(_SUFFIXES)})")
 
 
@@ -39,5 +39,8 @@ class PageNames:
             self._chain.append(self._hash(index, (index + 1) * BLOCK_SIZE))
 
     def _hash(self, index: int, end: int) -> bytes:
-        rows = np.array(self.tokens[index * BLOCK_SIZE : end], "<i4")
-        return hashlib.sha256(self._chain[index] + rows.tobytes()).digest()
+        """The row of an image counts as -1, and its own hash follows the ids."""
+        tokens = self.tokens[index * BLOCK_SIZE : end]
+        ids = np.array([max(token, -1) for token in tokens], "<i4").tobytes()
+        images = b"".join((-1 - token).to_bytes(_HASH_BYTES) for token in tokens if token < 0)
+        return hashlib.sha256(self._chain[index] + ids + images).digest()

@@ -1,6 +1,7 @@
 """Decides which of a sequence's pages go to the disk, and when."""
 
 import time
+from collections.abc import Sequence
 
 from truetoken.batch import BLOCK_SIZE, CacheStore, ModelShape, blocks_for
 from truetoken.engine.cache.block_table import BlockTable
@@ -24,8 +25,13 @@ class TableSaver:
         names: PageNames,
         shape: ModelShape,
         prompt: range,
+        image_ends: Sequence[int] = (),
     ) -> None:
-        """`prompt` runs from the first position that was not cached to the prompt's end."""
+        """`prompt` runs from the first position that was not cached to the prompt's end.
+
+        The end of an image is always saved, since going on from before it would need the tower.
+        """
+        self._image_ends = image_ends
         self._writer, self._table, self._names = writer, table, names
         self._start = self._end = prompt.start
         self._prompt_len = prompt.stop
@@ -43,8 +49,9 @@ class TableSaver:
             self._save_whole_block(index, self._started_ns, is_new=True)
         for position in table.snapshot_positions(first, end):
             self._save_state(position, self._started_ns)
-        if first < self._prompt_len <= end:
-            self._save_last_block(self._prompt_len, self._started_ns)
+        for position in (*self._image_ends, self._prompt_len):
+            if first < position <= end:
+                self._save_last_block(position, self._started_ns)
 
     def save_end(self, *, may_go_on: bool) -> None:
         """Saves where the table ends, and records the use of all its pages. Call it last."""
@@ -77,7 +84,8 @@ class TableSaver:
 
     def _save_state(self, position: int, now: int) -> None:
         page = self._table.snapshot(position)
-        if page and position >= self._first_state and not self._writer.is_saved(page):
+        is_due = position >= self._first_state or position in self._image_ends
+        if page and is_due and not self._writer.is_saved(page):
             self._save_last_block(position, now)
             name = self._names.of(CacheStore.STATES, position)
             self._writer.save(page, name, _used_ns(now, blocks_for(position)), is_new=True)

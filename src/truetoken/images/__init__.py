@@ -1,0 +1,1 @@
+"""Image files, and how a checkpoint's processor turns one into views and tokens."""

@@ -1,0 +1,103 @@
+"""Reads an image file as upright RGB pixels. Importing this module imports Pillow."""
+
+import hashlib
+import io
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import numpy as np
+from PIL import (
+    AvifImagePlugin,
+    BmpImagePlugin,
+    GifImagePlugin,
+    Image,
+    ImageOps,
+    JpegImagePlugin,
+    PngImagePlugin,
+    PpmImagePlugin,
+    TiffImagePlugin,
+    WebPImagePlugin,
+)
+
+# By their first bytes. Image.open would also try formats that start other programs, and would warn
+# of a size that only our own limit should judge.
+_READERS: dict[tuple[bytes, ...], Callable[[io.BytesIO], Image.Image]] = {
+    (b"\x89PNG",): PngImagePlugin.PngImageFile,
+    (b"\xff\xd8\xff",): JpegImagePlugin.JpegImageFile,
+    (b"RIFF",): WebPImagePlugin.WebPImageFile,
+    (b"GIF8",): GifImagePlugin.GifImageFile,
+    (b"BM",): BmpImagePlugin.BmpImageFile,
+    (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+"): TiffImagePlugin.TiffImageFile,
+    (b"P1", b"P2", b"P3", b"P4", b"P5", b"P6"): PpmImagePlugin.PpmImageFile,
+}
+_FORMATS = "PNG, JPEG, WebP, GIF, BMP, TIFF, PNM or AVIF"
+_WHITE = (255, 255, 255, 255)
+
+
+class BadImageError(ValueError):
+    """Its text completes a sentence that begins with the image's name."""
+
+
+def open_image(data: bytes) -> Image.Image:
+    """Reads only the header. Raises BadImageError."""
+    reader = next((reader for starts, reader in _READERS.items() if data.startswith(starts)), None)
+    if data[4:12] in (b"ftypavif", b"ftypavis"):
+        reader = AvifImagePlugin.AvifImageFile
+    if reader is None:
+        kind = "a PDF" if data[:4] == b"%PDF" else "HEIC" if data[4:8] == b"ftyp" else "no image"
+        raise BadImageError(f"is {kind if data else 'empty'}; give {_FORMATS}")
+    with _explaining_damage():
+        return reader(io.BytesIO(data))
+
+
+def has_more_frames(image: Image.Image) -> bool:
+    """Whether it is an animation, or has several pages. Raises BadImageError."""
+    with _explaining_damage():
+        return bool(getattr(image, "is_animated", False))
+
+
+def upright_rgb(image: Image.Image) -> Image.Image:
+    """Decodes it, turned as its EXIF says and laid on white. Raises BadImageError."""
+    with _explaining_damage():
+        image = ImageOps.exif_transpose(image)
+        if image.mode.startswith("I"):
+            image = _from_16_bits(image)
+        elif image.mode == "F":
+            raise BadImageError("has float pixels, whose range is unknown; give 8 or 16 bits")
+        if image.has_transparency_data:
+            white = Image.new("RGBA", image.size, _WHITE)
+            image = Image.alpha_composite(white, image.convert("RGBA"))
+        return image if image.mode == "RGB" else image.convert("RGB")
+
+
+def pixel_digest(image: Image.Image) -> bytes:
+    digest = hashlib.sha256(f"{image.width} {image.height} ".encode())
+    digest.update(image.tobytes())
+    return digest.digest()
+
+
+def as_file(image: Image.Image) -> bytes:
+    """An RGB image in the format that takes the least time to write and to read."""
+    image.save(file := io.BytesIO(), "PPM")
+    return file.getvalue()
+
+
+def _from_16_bits(image: Image.Image) -> Image.Image:
+    """Takes the high byte, as Pillow does for colour. For grey it would clip each value to 255."""
+    values = np.asarray(image)
+    if values.min() < 0 or values.max() >= 2**16:
+        raise BadImageError("has pixels of more than 16 bits, whose range is unknown")
+    grey = Image.fromarray((values >> 8).astype(np.uint8))
+    if (clear := image.info.get("transparency")) is not None:
+        grey.putalpha(Image.fromarray(values != clear).convert("L"))
+    return grey
+
+
+@contextmanager
+def _explaining_damage() -> Iterator[None]:
+    try:
+        yield
+    except (BadImageError, MemoryError):
+        raise
+    except Exception as error:  # Pillow's readers raise errors of many classes
+        raise BadImageError(f"is damaged: {str(error)[:200] or type(error).__name__}") from None
