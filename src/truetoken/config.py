@@ -37,6 +37,9 @@ class EngineConfig:
     model: str = flag(DEFAULT_MODEL, Topic.MODEL, MODEL_HELP, *MODEL_FLAGS, is_positional=True)
     revision: str | None = flag(None, Topic.MODEL, "A branch, tag or commit of the model.")
     tokenizer: str | None = flag(None, Topic.MODEL, "A model or folder whose tokenizer to use.")
+    mmproj: str | None = flag(
+        None, Topic.MODEL, "A GGUF model's vision tower, if it is not found.", metavar="FILE"
+    )
     download_dir: str | None = flag(
         None, Topic.MODEL, "Keep downloads here, not in Hugging Face's cache.", metavar="DIR"
     )

@@ -137,7 +137,9 @@ def explaining_shortage(configs: Sequence[EngineConfig]) -> Iterator[None]:
 
 
 def find_checkpoint(config: EngineConfig) -> Checkpoint:
-    checkpoint = open_checkpoint(config.model, config.revision, config.download_dir)
+    checkpoint = open_checkpoint(
+        config.model, config.revision, config.download_dir, mmproj=config.mmproj
+    )
     check_job(checkpoint)
     return checkpoint
 
@@ -164,7 +166,10 @@ def open_model(
         config.arithmetic,
         size_text(backend.weight_bytes),
     )
-    if reason := _why_no_images(checkpoint, backend):
+    reason = _why_no_images(checkpoint, backend)
+    if config.mmproj and not backend.shape.vision:
+        raise LoadError(f"{setting('mmproj')} cannot be used: {reason or 'the model only embeds'}")
+    if reason:
         logger.warning("%s reads no images, since %s", checkpoint.name, reason)
     if config.mm_processor_kwargs and not backend.shape.vision:
         logger.warning(

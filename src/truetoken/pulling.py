@@ -44,14 +44,18 @@ class Pull:
         config = self.config
         where = config.model, config.revision, config.download_dir
         with suggesting_names(config.model, config.download_dir):
-            source, entry = locate(*where)[0], look_up(*where)
+            source, entry = locate(*where)[0], look_up(*where, config.mmproj)
         check_job(entry.checkpoint)
-        if entry.missing_bytes and isinstance(source, hub.Snapshot):
+        if entry.download_bytes and isinstance(source, hub.Snapshot):
             blobs = source.repository_folder / "blobs"
-            self._progress = PullProgress("downloading", -_bytes_in(blobs), entry.missing_bytes)
+            self._progress = PullProgress("downloading", -_bytes_in(blobs), entry.download_bytes)
             self._blobs = blobs
         try:
-            checkpoint = open_checkpoint(*where)
+            if entry.mmproj:
+                # A model that is here can still be prepared with no network.
+                fetch = entry.mmproj.fetch if entry.missing_bytes else entry.mmproj.fetch_or_warn
+                fetch(entry.checkpoint.config["model_type"])
+            checkpoint = open_checkpoint(*where, mmproj=config.mmproj)
             if _why_not_native(checkpoint):
                 checkpoint.fetch_for_transformers(trust_remote_code=config.trust_remote_code)
             elif entry.is_pickled and isinstance(checkpoint, FolderCheckpoint):
@@ -99,7 +103,10 @@ def remove(model: str, download_dir: str | None) -> Removal:
         raise LoadError(f"{model} is not downloaded{did_you_mean(model, names)}")
     if len(own) == len(chosen):
         return Removal(source.delete(), remove_derived())
-    return Removal(source.delete(chosen[0].files), remove_derived(chosen[0].path))
+    (going,) = chosen
+    is_shared = any(other.mmproj == going.mmproj for other in own if other is not going)
+    files = (*going.files, going.mmproj) if going.mmproj and not is_shared else going.files
+    return Removal(source.delete(files), remove_derived(going.path))
 
 
 def _meant(models: list[LocalModel], repository: str, tag: str | None) -> list[LocalModel]:

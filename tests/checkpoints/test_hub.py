@@ -149,7 +149,7 @@ def test_a_tag_downloads_one_gguf_model(hub, tmp_path):
 
     report = "print(checkpoint.name, len(checkpoint.tensors))"
     assert hub.open(report, "org/model:q4_k_m") == "org/model:q4_k_m 12"
-    assert hub.downloads == ["m-Q4_K_M.gguf"]
+    assert hub.downloads == ["m-Q4_K_M.gguf", "mmproj-F16.gguf"]
     assert "100%" in hub.stderr
     assert hub.open(report, "org/model:Q8_0") == "org/model:Q8_0 12"
     assert sorted(hub.downloads) == sorted(parts)

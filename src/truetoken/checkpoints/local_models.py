@@ -9,6 +9,7 @@ from typing import Literal
 from truetoken.checkpoints import hub, layouts
 from truetoken.checkpoints.files import reading
 from truetoken.checkpoints.gguf import choice
+from truetoken.checkpoints.gguf.mmproj.names import in_repository
 from truetoken.checkpoints.ollama_store import ollama_models
 from truetoken.errors import LoadError
 
@@ -19,6 +20,7 @@ class LocalModel:
     place: Literal["folder", "cache", "ollama"]
     files: tuple[Path, ...]  # its weights, and any manifest
     path: Path | None = None  # opens the same model with no network, unless its name does
+    mmproj: Path | None = None  # a downloaded one, which other models may share
 
     @property
     def model(self) -> str:
@@ -27,7 +29,8 @@ class LocalModel:
 
     @property
     def num_bytes(self) -> int:
-        return sum(file.stat().st_size for file in self.files if file.is_file())
+        files = filter(None, (*self.files, self.mmproj))
+        return sum(file.stat().st_size for file in files if file.is_file())
 
 
 def local_models(download_dir: str | None, models_dir: Path | None = None) -> list[LocalModel]:
@@ -54,11 +57,14 @@ def _in_repository(repository: Path) -> Iterator[LocalModel]:
     snapshots.sort(key=lambda path: (path.name == commit, path.stat().st_mtime), reverse=True)
     # A repository's GGUF files may have been downloaded at different commits.
     for folder in snapshots:
-        for tag, parts in choice.models_among(layouts.weight_files(folder)).items():
+        on_disk = layouts.weight_files(folder)
+        for tag, parts in choice.models_among(on_disk).items():
             if tag not in seen:
                 seen.add(tag)
-                files = tuple(folder / part for part in parts)
-                yield LocalModel(f"{name}:{tag}", "cache", files, files[0])
+                files, mmproj = tuple(folder / part for part in parts), None
+                with suppress(LoadError):
+                    mmproj = next((folder / f for f in in_repository(parts[0], on_disk)), None)
+                yield LocalModel(f"{name}:{tag}", "cache", files, files[0], mmproj)
     if snapshots and (files := _saved_weights(snapshots[0])):
         yield LocalModel(name, "cache", files, snapshots[0])
 
@@ -100,10 +106,11 @@ def _saved_weights(folder: Path) -> tuple[Path, ...]:
 
 def _in_ollama() -> Iterator[LocalModel]:
     for model in ollama_models():
-        files = [model.manifest]
+        files, mmproj = [model.manifest], None
         with suppress(LoadError):
             files.append(model.weights())
-        yield LocalModel(model.name, "ollama", tuple(files))
+            mmproj = model.projector()
+        yield LocalModel(model.name, "ollama", tuple(files), mmproj=mmproj)
 
 
 def _by_name(path: Path) -> str:

@@ -5,15 +5,27 @@ from typing import Any
 
 from truetoken.checkpoints.files import short_digest
 from truetoken.checkpoints.gguf.checkpoint import GgufCheckpoint
+from truetoken.checkpoints.gguf.header import Header
+from truetoken.checkpoints.gguf.mmproj.beside import read_mmproj
+from truetoken.checkpoints.gguf.mmproj.translation import FindMmproj, TextModel
 from truetoken.checkpoints.ollama_store import OllamaModel, hub_advice
 from truetoken.errors import LoadError
 
 
 class OllamaCheckpoint(GgufCheckpoint):
-    def __init__(self, model: OllamaModel, default_config: dict[str, Any] | None) -> None:
+    def __init__(
+        self,
+        model: OllamaModel,
+        default_config: dict[str, Any] | None,
+        find_mmproj: FindMmproj | None = None,
+    ) -> None:
         blob = model.weights()
+
+        def projector(text: TextModel) -> Header | None:
+            return read_mmproj(path) if (path := model.projector()) else None
+
         try:
-            super().__init__(model.name, [blob], default_config)
+            super().__init__(model.name, [blob], default_config, None, find_mmproj or projector)
         except LoadError as error:
             reason = error.marked.replace(str(blob), "its file").partition("; the file looks")[0]
             raise type(error)(

@@ -15,7 +15,7 @@ _ROOTS = ("~/.ollama/models", "/usr/share/ollama/.ollama/models")  # a user's, a
 _DEFAULT_PLACE = ("registry.ollama.ai", "library")
 _DIGEST = re.compile(r"sha256[:-]([0-9a-f]{64})")
 _MEDIA_TYPE = "application/vnd.ollama.image."
-# A Go template gives way to the file's own, and text never passes through a projector or a draft.
+# A Go template gives way to the file's own, and no token depends on a draft.
 _READ_LAYERS = {"model", "params", "system", "template", "projector", "draft", "license"}
 
 
@@ -34,6 +34,10 @@ class OllamaModel:
         if not is_file(layers["model"]):
             raise LoadError(f"{self.name} is incomplete in Ollama's store")
         return layers["model"]
+
+    def projector(self) -> Path | None:
+        """Its mmproj file, if its tower is not inside the model's."""
+        return self._layers().get("projector")
 
     def generation_config(self) -> dict[str, Any]:
         """The parameters and the system prompt of its Modelfile, as generation settings."""

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from truetoken.checkpoints import adapter, hub, layouts
 from truetoken.checkpoints.adapter import PeftAdapter
@@ -18,6 +18,9 @@ from truetoken.checkpoints.local_models import local_models
 from truetoken.checkpoints.ollama_store import OllamaModel, find_in_ollama, hub_advice
 from truetoken.errors import LoadError, UnknownModelError, did_you_mean, setting
 
+if TYPE_CHECKING:
+    from truetoken.checkpoints.gguf.mmproj.translation import FindMmproj
+
 _OLLAMA_NAME = re.compile(r"[a-z][a-z\d.-]{1,63}(:[\w.-]{1,64})?")  # such as llama3.2:1b
 
 
@@ -27,16 +30,19 @@ def open_checkpoint(
     download_dir: str | None = None,
     *,
     default_config: dict[str, Any] | None = None,
+    mmproj: str | None = None,
 ) -> Checkpoint:
     """Opens a path or a name on the Hub. A tag such as `:Q4_K_M` chooses a GGUF file.
 
-    With `default_config`, only the tokenizer is wanted, and config.json may be missing.
+    With `default_config`, only the tokenizer is wanted, and config.json may be missing. `mmproj` is
+    a GGUF model's tower, in place of the one that would be found.
     """
     with suggesting_names(model, download_dir):
-        found = _open(model, revision, download_dir, default_config)
-    if isinstance(found, PeftAdapter):
-        return AdapterCheckpoint(found, _open_base(found, download_dir))
-    return found
+        found = _open(model, revision, download_dir, default_config, mmproj)
+    base = _open_base(found, download_dir, mmproj) if isinstance(found, PeftAdapter) else found
+    if mmproj is not None:
+        _check_mmproj(base)
+    return AdapterCheckpoint(found, base) if isinstance(found, PeftAdapter) else base
 
 
 @contextmanager
@@ -63,14 +69,24 @@ def open_adapter(name: str, download_dir: str | None = None) -> PeftAdapter:
     return PeftAdapter(name, source)
 
 
-def _open_base(lora: PeftAdapter, download_dir: str | None) -> Checkpoint:
+def _check_mmproj(base: Checkpoint) -> None:
+    """Refuses an mmproj file that was asked for and would not be used."""
+    try:
+        if isinstance(base, FolderCheckpoint):
+            raise LoadError(f"it is for GGUF models, and {base.name} is not one")
+        base.vision_files()
+    except LoadError as error:
+        raise type(error)(f"{setting('mmproj')}: {error.marked}") from None
+
+
+def _open_base(lora: PeftAdapter, download_dir: str | None, mmproj: str | None) -> Checkpoint:
     """Opens the adapter's base. As in transformers, a model in its own folder comes first."""
     weights = (*lora.folder.glob("model*.safetensors*"), *lora.folder.glob("pytorch_model*.bin*"))
     if lora.is_local and weights and is_file(lora.folder / "config.json"):
         return FolderCheckpoint(lora.name, lora.folder)
     name, revision = lora.base_name()
     try:
-        base = _open(name, revision, download_dir, None)
+        base = _open(name, revision, download_dir, None, mmproj)
     except LoadError as error:
         lora.fail(f"its base cannot be opened ({error.marked}); {adapter.NAME_THE_BASE}")
     if isinstance(base, PeftAdapter):
@@ -83,18 +99,18 @@ def _open(
     revision: str | None,
     download_dir: str | None,
     default_config: dict[str, Any] | None,
+    mmproj: str | None,
 ) -> Checkpoint | PeftAdapter:
     source, tag = locate(model, revision, download_dir)
     if isinstance(source, OllamaModel):
         from truetoken.checkpoints.ollama_checkpoint import OllamaCheckpoint
 
-        return OllamaCheckpoint(source, default_config)
+        return OllamaCheckpoint(source, default_config, _named(mmproj))
     takes_adapter = default_config is None and tag is None
     if isinstance(source, hub.Snapshot):
         is_tokenizer_here = default_config is not None and source.has("tokenizer.json")
         if not (is_tokenizer_here and tag is None) and (parts := source.find_model(tag)):
-            source.fetch(parts)
-            return _open_gguf(model, [source.folder / part for part in parts], default_config)
+            return _open_hub_gguf(model, source, parts, default_config, mmproj)
         source.fetch_small_files()
         if takes_adapter and source.has(adapter.CONFIG):
             return PeftAdapter(model, source)
@@ -107,12 +123,14 @@ def _open(
         if source.suffix.lower() != ".gguf" and not _starts_with(source, b"GGUF"):
             raise LoadError(f"{model} is a file: give the folder that holds config.json")
         parts = choice.parts_of(source.name)
-        return _open_gguf(model, [source.parent / part for part in parts], default_config)
+        return _open_gguf(
+            model, [source.parent / part for part in parts], default_config, _named(mmproj)
+        )
     sizes = layouts.weight_files(source)
     has_tokenizer = default_config is not None and is_file(source / "tokenizer.json")
     if tag is not None or (choice.is_gguf_only(sizes) and not has_tokenizer):
         parts = choice.choose_gguf(str(source), sizes, tag)
-        return _open_gguf(model, [source / part for part in parts], default_config)
+        return _open_gguf(model, [source / part for part in parts], default_config, _named(mmproj))
     name, folder = layouts.find_model(model, source)
     if takes_adapter and is_file(folder / adapter.CONFIG):
         return PeftAdapter(name, folder)
@@ -144,10 +162,41 @@ def locate(
     return snapshot, found.tag
 
 
-def _open_gguf(name: str, parts: list[Path], default_config: dict[str, Any] | None) -> Checkpoint:
+def _open_gguf(
+    name: str,
+    parts: list[Path],
+    default_config: dict[str, Any] | None,
+    find_mmproj: "FindMmproj | None",
+) -> Checkpoint:
     from truetoken.checkpoints.gguf.checkpoint import GgufCheckpoint
 
-    return GgufCheckpoint(name, parts, default_config)
+    return GgufCheckpoint(name, parts, default_config, None, find_mmproj)
+
+
+def _open_hub_gguf(
+    name: str,
+    snapshot: hub.Snapshot,
+    parts: list[str],
+    default_config: dict[str, Any] | None,
+    mmproj: str | None,
+) -> Checkpoint:
+    from truetoken.checkpoints.hub_mmproj import HubMmproj
+
+    is_new, own = not all(map(snapshot.has, parts)), HubMmproj(snapshot, name, parts[0])
+    snapshot.fetch(parts)
+    paths = [snapshot.folder / part for part in parts]
+    checkpoint = _open_gguf(name, paths, default_config, _named(mmproj) or own.header)
+    if is_new and mmproj is None:
+        own.fetch_or_warn(checkpoint.config.get("model_type"))
+    return checkpoint
+
+
+def _named(mmproj: str | None) -> "FindMmproj | None":
+    if mmproj is None:
+        return None
+    from truetoken.checkpoints.gguf.mmproj.beside import read_mmproj
+
+    return lambda text: read_mmproj(expand_user(mmproj))
 
 
 def _starts_with(path: Path, magic: bytes) -> bool:

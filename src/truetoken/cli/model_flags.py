@@ -133,7 +133,7 @@ class ModelFlags:
 def shared_configs(engine: EngineConfig, service: ServiceConfig) -> ModelConfigs:
     """The settings that hold for every model, without those that describe one checkpoint."""
     return ModelConfigs(
-        replace(engine, revision=None, tokenizer=None, draft_model=None),
+        replace(engine, revision=None, tokenizer=None, mmproj=None, draft_model=None),
         ServiceConfig(
             chat_template_date=service.chat_template_date,
             trust_special_tokens=service.trust_special_tokens,

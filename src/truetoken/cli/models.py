@@ -23,7 +23,9 @@ class ModelsFlags:
 
 def models(
     flags: ModelsFlags,
-    config: Annotated[EngineConfig, Only("revision", "download_dir", "trust_remote_code")],
+    config: Annotated[
+        EngineConfig, Only("revision", "mmproj", "download_dir", "trust_remote_code")
+    ],
     demand: Annotated[OnDemandConfig, Only("models_dir")],
 ) -> None:
     """List the local models, or say how one would run without downloading its weights."""
@@ -62,7 +64,7 @@ def _report(model: str, config: EngineConfig) -> Iterator[str]:
     from truetoken.backends.forecast import forecast
     from truetoken.checkpoints import catalog
 
-    entry = catalog.look_up(model, config.revision, config.download_dir)
+    entry = catalog.look_up(model, config.revision, config.download_dir, config.mmproj)
     found = forecast(entry, config, asks_transformers=True)
     if not (entry.missing_bytes or found.why_torch):
         catalog.check_files(entry.checkpoint)
@@ -73,7 +75,7 @@ def _report(model: str, config: EngineConfig) -> Iterator[str]:
         yield f"Job:      it {found.pooling.job}"
     if found.takes_images:
         yield "Images:   it reads them"
-    yield f"Download: {size_text(entry.missing_bytes) if entry.missing_bytes else 'nothing more'}"
+    yield f"Download: {size_text(entry.download_bytes) if entry.download_bytes else 'nothing more'}"
     yield f"Weights:  about {size_text(found.weight_bytes)} of memory"
     if cache := found.cache:
         whole = cache.fixed_bytes + cache.context * cache.token_bytes

@@ -92,6 +92,7 @@ def _anchored(config: EngineConfig) -> EngineConfig:
         config,
         model=absolute(config.model),
         tokenizer=config.tokenizer and absolute(config.tokenizer),
+        mmproj=folder(config.mmproj),
         draft_model=config.draft_model and absolute(config.draft_model),
         lora_modules=tuple((name, absolute(path)) for name, path in config.lora_modules),
         download_dir=folder(config.download_dir),

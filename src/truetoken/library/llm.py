@@ -14,19 +14,22 @@ from truetoken.config import DEFAULT_MODEL, EngineConfig
 from truetoken.errors import LoadError, field_names
 from truetoken.library.arrays import TokenizedCall, as_written
 from truetoken.library.calls import Inputs, Lazy, LibraryCall
-from truetoken.library.classification import Classification, classify_texts
+from truetoken.library.classification import Classification, classify_each
 from truetoken.library.comparison import Comparison, compare_models
 from truetoken.library.embeddings import Ranked, embed_texts, rank_documents
 from truetoken.library.generation import complete, stream_parts
 from truetoken.library.inputs import (
     Messages,
     TextOrIds,
+    TextOrImage,
     as_chat,
     as_list,
     as_prompt,
+    as_template,
     read_list,
     read_sources,
     read_texts,
+    read_texts_or_images,
 )
 from truetoken.library.options import (
     GenerationOptions,
@@ -41,7 +44,7 @@ from truetoken.library.session import Session
 from truetoken.library.settings import read_settings
 from truetoken.library.words import WordScores
 from truetoken.measure.arrays import TopK
-from truetoken.measure.label_prompts import chooser_for
+from truetoken.measure.label_prompts import choosers_for
 from truetoken.service import PromptInput, Service, checks
 from truetoken.service.pooling_inputs import PoolingOptions
 
@@ -66,6 +69,7 @@ class LLM:
         *,
         revision: str | None = None,
         tokenizer: str | os.PathLike[str] | None = None,
+        mmproj: str | os.PathLike[str] | None = None,
         download_dir: str | os.PathLike[str] | None = None,
         dtype: Literal["float32", "bfloat16", "int8"] = "float32",
         quantization: Literal["int8"] | None = None,
@@ -138,6 +142,11 @@ class LLM:
         if self._card.generates:
             return "encoder-decoder" if self._card.is_encoder_decoder else "decoder"
         return "encoder" if self._card.mask_id is None else "masked"
+
+    @property
+    def takes_images(self) -> bool:
+        """Whether messages, and the inputs of `classify`, may hold images."""
+        return self._card.image_processor is not None
 
     @property
     def special_tokens(self) -> dict[str, str]:
@@ -322,7 +331,7 @@ class LLM:
     @overload
     def classify(  # type: ignore[overload-overlap]
         self,
-        texts: str,
+        texts: TextOrImage,
         labels: Iterable[str],
         *,
         prompt: str | Messages | None = None,
@@ -335,7 +344,7 @@ class LLM:
     @overload
     def classify(
         self,
-        texts: Iterable[str],
+        texts: Iterable[TextOrImage],
         labels: Iterable[str],
         *,
         prompt: str | Messages | None = None,
@@ -357,24 +366,28 @@ class LLM:
         start_token: str | int | bool | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
-        """Each text's probabilities over the labels, which are scored after a prompt.
+        """Each text's or image's probabilities over the labels, which are scored after a prompt.
 
         Your own `prompt` is a text or messages, with `{text}` and optionally `{labels}` in it.
         `normalize` divides a label's logprob by its length. `calibrate` divides out what the model
         says of "N/A" or of the text given; a number from 0 to 1 takes out that share. Left out, it
         is 0.5 for the default prompt, and 0 for your own.
+
+        An image is a path, a file's bytes or a Pillow image. If the model takes images, so is a
+        text that names an image's file, unless your prompt has `{text}`. A prompt for images has
+        `{image}` in place of that, and they are calibrated by a blank image.
         """
         names = as_list("labels", labels)
-        chooser = chooser_for(
+        choosers = choosers_for(
             names,
-            prompt if isinstance(prompt, str | None) else as_list("prompt", prompt),
+            as_template("prompt", prompt),
             normalize=normalize,
             calibrate=calibrate,
             separate_labels=separate_labels,
             template_kwargs=chat_template_kwargs,
         )
-        inputs = read_texts("texts", texts)
-        return classify_texts(self._call(), self._service, inputs, names, chooser, start_token)
+        inputs = read_texts_or_images("texts", texts)
+        return classify_each(self._call(), self._service, inputs, names, choosers, start_token)
 
     def compare(
         self,

@@ -29,7 +29,7 @@ def preview(
 
     A default context is cut to what `context_bytes` of cache hold.
     """
-    entry = look_up(engine.model, engine.revision, engine.download_dir)
+    entry = look_up(engine.model, engine.revision, engine.download_dir, engine.mmproj)
     checkpoint, name = entry.checkpoint, service.served_model_names[0]
     if entry.missing_bytes:
         raise LoadError(f"{name} is not fully downloaded; run `truetoken pull {engine.model}`")

@@ -11,7 +11,11 @@ from truetoken.checkpoints.files import content_digest, is_file, short_digest
 from truetoken.checkpoints.gguf.architectures import ARCHITECTURES
 from truetoken.checkpoints.gguf.header import Header, read_header
 from truetoken.checkpoints.gguf.metadata import Metadata
-from truetoken.checkpoints.gguf.ollama import in_standard_layout
+from truetoken.checkpoints.gguf.mmproj.beside import mmproj_beside
+from truetoken.checkpoints.gguf.mmproj.names import NAME_THE_FILE
+from truetoken.checkpoints.gguf.mmproj.projectors import translate_mmproj, was_made_with_tower
+from truetoken.checkpoints.gguf.mmproj.translation import FindMmproj, TextModel
+from truetoken.checkpoints.gguf.ollama import holds_tower, in_standard_layout
 from truetoken.checkpoints.gguf.pipeline import translate_pipeline
 from truetoken.checkpoints.gguf.tensor_types import GgufTensor, check_readable
 from truetoken.checkpoints.gguf.translation import Translation
@@ -52,6 +56,7 @@ class GgufCheckpoint:
         parts: Sequence[Path],
         default_config: dict[str, Any] | None = None,
         read: Callable[[Path], Header] | None = None,
+        find_mmproj: FindMmproj | None = None,
     ) -> None:
         """With `default_config`, only the tokenizer is wanted. `read` gives a part's header."""
         self.name = name
@@ -63,7 +68,9 @@ class GgufCheckpoint:
         headers = list(map(read or read_header, parts))
         self._repairs: list[str] = []  # fixes to metadata that is known to be wrong or missing
         header = in_standard_layout(replace(headers[0], tensors=_join(headers)), self._repairs)
-        self._stored = header.tensors
+        self._header, self._stored = header, header.tensors
+        self._find_mmproj = find_mmproj or mmproj_beside
+        self._holds_tower = any(map(holds_tower, headers))
         self._vocabulary = Vocabulary(header)
         self._tensors: Mapping[str, Tensor] = {}
         self.config, self.pipeline = default_config or {}, Pipeline()
@@ -110,6 +117,22 @@ class GgufCheckpoint:
         return short_digest([content_digest(part) for part in self._parts])
 
     def vision_files(self) -> VisionFiles | None:
+        text = TextModel(self._header, self.config)
+        try:
+            if header := self._find_mmproj(text):
+                return translate_mmproj(header, text)
+        except LoadError as error:
+            if not self.folder.is_absolute():
+                raise
+            # Clients are told the reason, and the server's folders are not their business.
+            raise type(error)(error.marked.replace(f"{self.folder}/", "")) from None
+        if self._holds_tower:
+            raise UnsupportedModelError(
+                "its tower is inside the model's file, in a layout of Ollama's that truetoken "
+                "does not read; take the model and its mmproj file from the Hugging Face Hub"
+            )
+        if was_made_with_tower(text):
+            raise LoadError(f"its tower is in an mmproj file, and none was found; {NAME_THE_FILE}")
         return None
 
     def read_tokenizer(self) -> Tokenizer:

@@ -41,6 +41,10 @@ def quantization_in(file: str) -> str:
     return found[-1].upper() if found else ""
 
 
+def without_quantization(name: str) -> str:
+    return _QUANTIZATION.sub("", name)
+
+
 def models_among(files: Iterable[str]) -> dict[str, list[str]]:
     """The parts of each model, by its shortest unambiguous tag: `Q4_K_M`, or else its name."""
     firsts = {

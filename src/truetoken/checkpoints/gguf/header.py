@@ -38,19 +38,24 @@ class Header:
     is_ollamas: bool = False  # the file was written by Ollama's converter
 
 
-def read_header(path: Path) -> Header:
+def read_header(path: Path, usual_bytes: int = _USUAL_HEADER_BYTES) -> Header:
     with reading(path), path.open("rb") as file:
 
         def read_start(num_bytes: int) -> bytes:
             file.seek(0)
             return file.read(num_bytes)
 
-        return header_from(read_start, path, Stamp.of(file))
+        return header_from(read_start, path, Stamp.of(file), usual_bytes)
 
 
-def header_from(read_start: Callable[[int], bytes], path: Path, stamp: Stamp) -> Header:
+def header_from(
+    read_start: Callable[[int], bytes],
+    path: Path,
+    stamp: Stamp,
+    usual_bytes: int = _USUAL_HEADER_BYTES,
+) -> Header:
     """Asks `read_start` for more and more of the file, until the header is whole."""
-    num_bytes = _USUAL_HEADER_BYTES
+    num_bytes = usual_bytes
     while True:
         start = read_start(min(num_bytes, stamp.size))
         check_length(path, len(start), min(num_bytes, stamp.size))

@@ -41,7 +41,8 @@ _TENSOR_ENDINGS = {
     ".ssm_dt": ".ssm_dt.bias",
 }
 # Text never passes through the towers, their projector or the draft head.
-_OTHER_TENSORS = ("v.", "a.", "mm.", "mtp.", "model.vision_tower.")
+_TOWER_TENSORS = ("v.", "model.vision_tower.")
+_OTHER_TENSORS = (*_TOWER_TENSORS, "a.", "mm.", "mtp.")
 _OTHER_KEYS = re.compile(
     r"(vision|audio|mm)\.|(image|vision)_\w*token|spatial_merge_size|.*mrope_(sections?|interleaved)"
 )
@@ -80,6 +81,10 @@ def in_standard_layout(header: Header, repairs: list[str]) -> Header:
     if given:
         metadata["general.architecture"] = architecture.encode()
     return replace(header, metadata=metadata, tensors=tensors, is_ollamas=is_ollamas)
+
+
+def holds_tower(header: Header) -> bool:
+    return any(name.startswith(_TOWER_TENSORS) for name in header.tensors)
 
 
 def _has_ollamas_marks(header: Header, own: Mapping[str, Any]) -> bool:

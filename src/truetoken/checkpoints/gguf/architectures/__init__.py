@@ -35,6 +35,8 @@ ARCHITECTURES: dict[str, Callable[[Translation], Config]] = {
     "qwen35": qwen.qwen3_5,
     "qwen35moe": qwen.qwen3_5_moe,
     "qwen3moe": qwen.qwen3_moe,
+    "qwen3vl": qwen.qwen3_vl,
+    "qwen3vlmoe": qwen.qwen3_vl_moe,
     "smollm3": llama.smollm3,
     "t5": t5.t5,
 }

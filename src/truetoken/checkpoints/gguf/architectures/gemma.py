@@ -15,7 +15,7 @@ _LAYER = {
     "ffn_norm": "pre_feedforward_layernorm",
     "post_ffw_norm": "post_feedforward_layernorm",
 }
-_SMALL_GEMMA3, _LARGE_GEMMA3 = (18, 26), (34, 48, 62)  # layers: 270M and 1B; 4B, 12B and 27B
+_SMALL_GEMMA3, LARGE_GEMMA3 = (18, 26), (34, 48, 62)  # layers: 270M and 1B; 4B, 12B and 27B
 _GEMMA4_OUTER = {
     "per_layer_token_embd": "embed_tokens_per_layer",
     "per_layer_model_proj": "per_layer_model_projection",
@@ -46,11 +46,11 @@ def gemma3(file: Translation) -> Config:
     context = sizes["max_position_embeddings"]
     has_windows = 0 < (windows["sliding_window"] or 0) < context
     is_ollamas, layers = file.header.is_ollamas, file.num_layers
-    if has_windows and cap == 30 and (is_ollamas or layers in _SMALL_GEMMA3 + _LARGE_GEMMA3):
+    if has_windows and cap == 30 and (is_ollamas or layers in _SMALL_GEMMA3 + LARGE_GEMMA3):
         cap = 0
         file.repairs.append("Gemma 3 has no logit cap")
     looks_large = is_ollamas and context >= 131072 and layers not in _SMALL_GEMMA3
-    is_large = looks_large or layers in _LARGE_GEMMA3
+    is_large = looks_large or layers in LARGE_GEMMA3
     if has_windows and is_large and ropes[FULL]["rope_type"] == "default":
         ropes[FULL] |= {"rope_type": "linear", "factor": 8.0}
         file.repairs.append("Gemma 3 scales positions by 8")

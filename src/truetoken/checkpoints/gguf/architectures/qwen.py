@@ -27,6 +27,7 @@ _HYBRID_LAYER = {
     "ssm_norm": "linear_attn.norm",
     "ssm_out": "linear_attn.out_proj",
 }
+_OF_IMAGES = ("rope.dimension_sections", "n_deepstack_layers")  # read with the mmproj file
 _ROUTER = {"ffn_gate_inp": "mlp.gate"}
 _SHARED_EXPERT = {
     "ffn_gate_inp_shexp": "mlp.shared_expert_gate",
@@ -65,12 +66,22 @@ def _score_head(file: Translation) -> Config:
     return config | {"id2label": {"0": "yes"}}
 
 
-def qwen3_moe(file: Translation) -> Config:
-    config = qwen3(file, "qwen3_moe")
+def qwen3_moe(file: Translation, model_type: str = "qwen3_moe") -> Config:
+    config = qwen3(file, model_type)
     file.rename_layers(_ROUTER)
     layers = range(file.num_layers)
     dense = [index for index in layers if file.has(f"blk.{index}.ffn_up.weight")]
     return config | file.experts("mlp.experts") | {"norm_topk_prob": True, "mlp_only_layers": dense}
+
+
+def qwen3_vl(file: Translation) -> Config:
+    file.keys.ignore(*_OF_IMAGES)
+    return qwen3(file, "qwen3_vl_text")
+
+
+def qwen3_vl_moe(file: Translation) -> Config:
+    file.keys.ignore(*_OF_IMAGES)
+    return qwen3_moe(file, "qwen3_vl_moe_text")
 
 
 def qwen3_5(file: Translation, model_type: str = "qwen3_5_text") -> Config:

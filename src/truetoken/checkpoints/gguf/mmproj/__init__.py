@@ -1,0 +1,1 @@
+"""A GGUF model's vision tower, which is in a second file: its mmproj."""
