@@ -63,6 +63,7 @@ def test_scoring(server):
 def test_classify(server):
     names = run_examples("docs/guides/classify.md", server)
     assert [result.label for result in names["results"]] == ["cooking", "politics"]
+    assert names["colour"].label == "red"
     run_commands("docs/guides/classify.md", server)
     assert [row["label"] for row in table("labelled.csv")] == ["sport", "cooking", "politics"]
 

@@ -7,15 +7,19 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from itertools import repeat
 from numbers import Integral
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from truetoken.errors import InvalidRequestError
 from truetoken.library.calls import Inputs, Lazy
 from truetoken.library.options import CHAT_OPTIONS
 from truetoken.service import Chat, PromptInput
 
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
 Messages = Sequence[Mapping[str, Any]]
 TextOrIds = str | Sequence[int]
+TextOrImage: TypeAlias = "str | os.PathLike[str] | bytes | Image"
 
 _END = object()
 _URL = re.compile(r"data:|\w+://")
@@ -50,6 +54,11 @@ def read_list(name: str, value: Any) -> Inputs:
 def read_texts(name: str, value: Any) -> Inputs:
     """One text, or many inputs."""
     return Inputs([value], is_single=True) if isinstance(value, str) else read_list(name, value)
+
+
+def read_texts_or_images(name: str, value: Any) -> Inputs:
+    """One text or image, or many inputs."""
+    return Inputs([value], is_single=True) if is_image(value) else read_texts(name, value)
 
 
 def read_sources(name: str, value: Any) -> Inputs:
@@ -126,6 +135,13 @@ def _with_local_images(message: Any) -> Any:
     content = [content] if is_image(content) else content
     is_list = isinstance(content, list | tuple)
     return {**message, "content": list(map(part_of, content or ()))} if is_list else message
+
+
+def as_template(name: str, value: Any) -> str | list[Any] | None:
+    """A prompt that is yet to be filled in: a text, or messages."""
+    if isinstance(value, str | None):
+        return value
+    return list(map(_with_local_images, each_of(name, value)))
 
 
 def as_chat(value: Any, options: Mapping[str, Any]) -> Chat:

@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
+from typing import Any
 
 from truetoken.errors import InvalidRequestError
 from truetoken.measure.continuations import Likelihood, Scorer, ScoringPlan
@@ -23,23 +24,24 @@ class LabelChooser:
     """Scores the labels after each text's prompt, and turns the scores into probabilities."""
 
     labels: Sequence[str]  # they differ, and have no spaces round them
-    context_of: Callable[[str], PromptInput]  # the prompt with a text in it
-    # What the model says of this text is its bias, of which `calibrate` removes this share.
-    calibration_text: str = CONTENT_FREE
+    context_of: Callable[[Any], PromptInput]  # the prompt with a text or an image in it
+    # What the model says of this input is its bias, of which `calibrate` removes this share.
+    calibration_input: str | bytes = CONTENT_FREE
     calibration_share: float = 0.0
     normalize: str | None = None  # divides a logprob by its label's "tokens" or "characters"
     separates_labels: bool = True  # see _without_longer
+    spaces_reply: bool = False  # a label follows a space even where it opens a reply
     _biases: Sequence[float] = field(default=(), init=False)
 
-    async def plan(self, scorer: Scorer, text: str) -> ScoringPlan:
-        plan = await plan_labels(scorer, self.context_of(text), self.labels)
+    async def plan(self, scorer: Scorer, item: object) -> ScoringPlan:
+        plan = await plan_labels(scorer, self.context_of(item), self.labels, self.spaces_reply)
         if len({each.ids for each in plan.texts}) < len(self.labels):
             message = "this model's tokenizer gives two of the labels the same tokens"
             raise InvalidRequestError(message, "continuations")
         return plan
 
     def calibrate(self, results: Sequence[Likelihood]) -> None:
-        """Takes the labels' scores after `calibration_text`."""
+        """Takes the labels' scores after `calibration_input`."""
         self._biases = [self.calibration_share * value for value in self._values(results)]
 
     def probabilities(
@@ -63,10 +65,12 @@ class LabelChooser:
         return [logprob / length for logprob, length in zip(logprobs, lengths, strict=True)]
 
 
-async def plan_labels(scorer: Scorer, context: PromptInput, labels: Sequence[str]) -> ScoringPlan:
+async def plan_labels(
+    scorer: Scorer, context: PromptInput, labels: Sequence[str], spaces_reply: bool = False
+) -> ScoringPlan:
     """A label follows a space, unless it opens a reply or the prompt has its own."""
     if isinstance(context, Chat):
-        is_spaced = context.continue_final_message
+        is_spaced = spaces_reply or context.continue_final_message
     else:
         is_spaced = not (scorer.service.card.is_encoder_decoder or str(context)[-1:].isspace())
     return await scorer.plan(context, [" " * is_spaced + label for label in labels])
