@@ -1,17 +1,19 @@
 """`truetoken classify`."""
 
 import hashlib
+import logging
 import sys
 from collections import Counter
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from truetoken.cli.flags import Only
 from truetoken.cli.local import JOB_CACHE_TOKENS, OneModelConfig, StartFlag, open_llm, unescape
 from truetoken.config import DEFAULT_CALIBRATION, ClusterConfig, ServiceConfig
 from truetoken.errors import UsageError, field_names
-from truetoken.files.jobs.columns import FileFlags, open_rows
+from truetoken.files.jobs.columns import FileFlags, RowFile, open_texts_or_images
 from truetoken.files.jobs.record import PROMPT_OF_0_2_0
 from truetoken.files.opening import open_input
 from truetoken.files.reader import Row
@@ -20,9 +22,12 @@ from truetoken.settings import Topic, flag
 if TYPE_CHECKING:
     from truetoken import Classification
 
+logger = logging.getLogger(__name__)
+
 _FLAGS = {"labels": "the labels", "prompt": "the prompt", "start_token": "--start-token"}
 _CHAT_PROMPT = "{text}\n\nWhat is the category of that text? Answer in a word or two."
 _MAX_PROMPT_CHARS = 2**20
+_VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,8 +41,16 @@ class ClassifyFlags(StartFlag):
     label: tuple[str, ...] = flag(
         (), Topic.COMMAND, "One label, which may hold a comma. Repeat the flag."
     )
+    image_column: str | None = flag(
+        None,
+        Topic.FILES,
+        "The column that holds the paths of images. FILE may also be a folder of images, or one.",
+        metavar="COLUMN",
+    )
     prompt: str | None = flag(
-        None, Topic.COMMAND, r"Comes before a label; has {text}, and may have {labels} and \n."
+        None,
+        Topic.COMMAND,
+        r"Comes before a label; has {text} or {image}, and may have {labels} and \n.",
     )
     prompt_file: str | None = flag(None, Topic.COMMAND, "A file that holds the prompt.")
     chat: bool = flag(
@@ -61,24 +74,28 @@ def classify(
     config: Annotated[ServiceConfig, Only("chat_template", "chat_template_date")],
     cluster: ClusterConfig,
 ) -> None:
-    """Add the likeliest label, and each label's probability, to a file's rows."""
+    """Add the likeliest label, and each label's probability, to a file's rows or to images."""
     if len(names := [name.strip() for name in (*flags.labels, *flags.label)]) < 2:
         raise UsageError("name two or more labels, with commas, as in --labels positive,negative")
-    if config != ServiceConfig() and not flags.chat:
-        raise UsageError("the chat template's flags need --chat")
     template = _template(flags.prompt, flags.prompt_file, files.output)
     engine = replace(engine, max_cache_tokens=JOB_CACHE_TOKENS)
     with (
-        open_rows(files) as file,
-        open_llm(engine, file.destination.dated(config), cluster) as llm,
+        open_texts_or_images(files, flags.image_column) as opened,
+        open_llm(engine, opened.destination.dated(config), cluster) as llm,
         field_names(_FLAGS),
     ):
+        file = _as_meant(opened, template, llm.takes_images)
+        if file.has_images:
+            _check_for_images(flags, template, llm.takes_images)
+        is_chat = flags.chat or file.has_images
+        if config != ServiceConfig() and not is_chat:
+            raise UsageError("the chat template's flags need --chat")
         prompt, calibrate = template, flags.calibrate
         if is_old := file.destination.conventions.follows_0_2_0:
             template, calibrate = PROMPT_OF_0_2_0 if prompt is None else prompt, bool(calibrate)
             prompt = template.replace("{labels}", ", ".join(names))  # in the order given
         options: dict[str, Any] = {"prompt": prompt, "calibrate": calibrate}
-        if flags.chat:
+        if flags.chat and not file.has_images:
             options["prompt"] = [{"role": "user", "content": prompt or _CHAT_PROMPT}]
             if prompt is None and calibrate is None:
                 options["calibrate"] = DEFAULT_CALIBRATION
@@ -86,7 +103,7 @@ def classify(
         def label(rows: Iterator[Row]) -> Generator[Any, None, None]:
             return llm.iterate(
                 llm.classify,
-                (row.text for row in rows),
+                (Path(row.text) if file.has_images else row.text for row in rows),
                 names,
                 return_errors=True,
                 normalize=flags.normalize,
@@ -105,16 +122,41 @@ def classify(
                 "the command": "classify",
                 "the labels": names,
                 "the prompt": template and hashlib.sha256(ascii(template).encode()).hexdigest(),
-                "--chat": flags.chat,
+                "--chat": is_chat,
                 "--normalize": flags.normalize,
                 "--calibrate": calibrate,
                 "--start-token": flags.start_token,
-                **(file.destination.date_setting if flags.chat else {}),
+                **(file.destination.date_setting if is_chat else {}),
             },
             names=_FLAGS,
             counted=("label", counts),
         )
     print(_count_table(names, counts), file=sys.stderr)
+
+
+def _as_meant(file: RowFile, template: str | None, takes_images: bool) -> RowFile:
+    """Reads texts as the paths of images, if the prompt says so or they plainly are."""
+    is_for_texts = "{text}" in (template or "")
+    if file.has_images or ("{image}" in (template or "") and not is_for_texts):
+        return file.as_images()
+    if not file.may_have_images():
+        return file
+    if takes_images and not is_for_texts:
+        logger.warning("the texts are the paths of images, so those images are labelled")
+        return file.as_images()
+    why = "the prompt has {text} and not {image}" if takes_images else "this model takes no images"
+    logger.warning("the texts look like paths of images, but are labelled as texts, since %s", why)
+    return file
+
+
+def _check_for_images(flags: ClassifyFlags, template: str | None, takes_images: bool) -> None:
+    """The library would tell of these only at the first image, once the output has been begun."""
+    if not takes_images:
+        raise UsageError(f"this model takes no images; name one that does, such as {_VISION_MODEL}")
+    if flags.start_token is not None:
+        raise UsageError("--start-token is for texts; the chat template opens an image's prompt")
+    if template is not None and ("{image}" not in template or "{text}" in template):
+        raise UsageError("a prompt for images must hold {image}, where each goes, and no {text}")
 
 
 def _template(prompt: str | None, file: str | None, output: str) -> str | None:

@@ -86,7 +86,7 @@ def survey(rows: Iterable[Row], records: Records) -> Survey:
     return Survey(num_rows, tuple(columns), marks)
 
 
-class _BadCell(Exception):
+class BadCell(Exception):
     """The row has no text to use."""
 
 
@@ -102,7 +102,7 @@ class TextRows:
         for line, cells, error in self.records:
             try:
                 row = Row(line, cells, error=error) if error else self._row(line, cells)
-            except _BadCell as problem:
+            except BadCell as problem:
                 row = Row(line, cells, error=str(problem))
             yield row
 
@@ -126,39 +126,39 @@ class TextRows:
         return Row(line, cells, context, text, tuple(dict.fromkeys(notes)), spans=spans)
 
     def _spans(self, cells: dict[str, Any], column: str) -> list[Any] | None:
-        spans = cells[_key_of(cells, column, "--spans-column")]
+        spans = cells[key_of(cells, column, "--spans-column")]
         if isinstance(spans, str):
             with suppress(ValueError, RecursionError):
                 spans = json.loads(spans) if spans.strip() else None
         if spans is None or (isinstance(spans, list) and all(map(_is_span, spans))):
             return spans
-        raise _BadCell(f'{column!r} must be a JSON list such as ["The old", "man"] or [[0, 7]]')
+        raise BadCell(f'{column!r} must be a JSON list such as ["The old", "man"] or [[0, 7]]')
 
     def _take(
         self, cells: dict[str, Any], column: str, flag: str, notes: list[str], keeps: str
     ) -> str:
-        key = _key_of(cells, column, flag)
+        key = key_of(cells, column, flag)
         text = cells[key]
         if text is None:
             return ""
         if isinstance(text, NotText):
-            raise _BadCell(f"{key!r} must be a text, not a date, a decimal or non-UTF-8 bytes")
+            raise BadCell(f"{key!r} must be a text, not a date, a decimal or non-UTF-8 bytes")
         if not isinstance(text, str):
-            raise _BadCell(f"{key!r} must be a text, not {text!r:.60}")
+            raise BadCell(f"{key!r} must be a text, not {text!r:.60}")
         try:
             text.encode()
         except UnicodeEncodeError:
-            raise _BadCell(f"{key!r} holds half of a surrogate pair") from None
+            raise BadCell(f"{key!r} holds half of a surrogate pair") from None
         if not self.verbatim:
             text = cells[key] = tidy(text, keeps, notes)
         return text
 
 
-def _key_of(cells: dict[str, Any], column: str, flag: str) -> str:
+def key_of(cells: dict[str, Any], column: str, flag: str) -> str:
     if not (keys := matching_keys(cells, column)):
-        raise _BadCell(missing_column(column, cells, flag))
+        raise BadCell(missing_column(column, cells, flag))
     if len(keys) > 1:
-        raise _BadCell(f"{len(keys)} columns are named {column!r}")
+        raise BadCell(f"{len(keys)} columns are named {column!r}")
     return keys[0]
 
 
@@ -170,7 +170,7 @@ def _tidy_spans(spans: list[Any], stored: str, text: str) -> list[Any]:
     """The spans of a text that has been tidied. Offsets hold only if no character has moved."""
     has_moved = not stored.translate(_PLAIN_SPACES).startswith(text)
     if has_moved and not all(isinstance(span, str) for span in spans):
-        raise _BadCell(f"the spans' offsets would not fit the text once it is tidied{_AS_IT_IS}")
+        raise BadCell(f"the spans' offsets would not fit the text once it is tidied{_AS_IT_IS}")
     return [tidy(span, "", []) if isinstance(span, str) else span for span in spans]
 
 

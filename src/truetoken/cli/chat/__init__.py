@@ -8,6 +8,7 @@ from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
+from truetoken.cli.chat.attachments import Attachment
 from truetoken.cli.chat.conversation import Conversation, Partner, in_command_terms
 from truetoken.cli.chat.terminal import ask_for_message, converse
 from truetoken.cli.flags import Only, changed_flag
@@ -31,6 +32,9 @@ class ChatFlags:
         "One message, with any piped text after it; - is the piped text alone.",
         *("--prompt", "-p"),
         is_positional=True,
+    )
+    image: tuple[str, ...] = flag(
+        (), Topic.COMMAND, "An image for the first message. Repeat the flag.", metavar="FILE"
     )
     url: str | None = flag(None, Topic.COMMAND, "Talk to this server, and load no model here.")
     api_key: str | None = flag(
@@ -57,8 +61,11 @@ def chat(
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="replace")
     prompt = None if flags.prompt is None else _with_piped_text(flags.prompt)
+    images = list(map(Attachment.read, flags.image))
     with closing(_partner(flags, engine, config, options | {"seed": config.seed})) as partner:
         conversation = Conversation(partner, flags.system, shows_speed=flags.speed)
+        if images:
+            conversation.attach(images)
         if prompt is not None:
             with in_command_terms():
                 return conversation.reply(prompt)
@@ -68,6 +75,8 @@ def chat(
         with suppress(EOFError), in_command_terms():
             while conversation.take(ask_for_message("", "")):
                 pass
+        if names := conversation.attached:
+            raise UsageError(f"no message came to go with {', '.join(names)}; give a prompt")
     return None
 
 

@@ -3,20 +3,22 @@
 import re
 import sys
 import time
-from collections.abc import Generator
+from collections.abc import Generator, Sequence
 from contextlib import AbstractContextManager, closing
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
+from truetoken.cli.chat.attachments import Attachment, naming, typed_paths, user_message
 from truetoken.errors import field_names
 
 HELP = """\
 /clear  start again      /undo  take back the last turn      /exit  leave (or Ctrl-D)
+/image FILE  attach an image to the next message
 Ctrl-C stops a reply. // sends a leading slash.
 Put a message of several lines between two lines of three double quotes."""
 COMMAND = re.compile(r"/[\w?-]+(?: .*)?")  # one line; a path such as /usr/bin is none
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a model's text must not steer a terminal
 
-History = list[dict[str, str]]
+History = list[dict[str, Any]]
 
 
 class Piece(NamedTuple):
@@ -58,11 +60,24 @@ class Conversation:
         self._partner, self._shows_speed = partner, shows_speed
         self._system = [] if system is None else [{"role": "system", "content": system}]
         self._turns: History = []  # a user's, then the reply to it
+        self._images: list[Attachment] = []  # for the next message
 
     def check(self) -> None:
         """A model with no template, or a bad option, fails before anybody has typed."""
         with in_command_terms():
-            self._partner.check([*self._system, _user("Hi")])
+            self._partner.check([*self._system, user_message("Hi")])
+
+    @property
+    def attached(self) -> list[str]:
+        """The names of the images that wait for a message."""
+        return [image.name for image in self._images]
+
+    def attach(self, images: Sequence[Attachment]) -> None:
+        """Adds them to the next message. Raises InvalidRequestError, and then adds none."""
+        joined = [*self._images, *images]
+        with in_command_terms(), naming(joined):
+            self._partner.check([*self._system, user_message("Hi", joined)])
+        self._images = joined
 
     def take(self, message: str) -> bool:
         """Acts on one message or command. False ends the conversation."""
@@ -73,12 +88,21 @@ class Conversation:
                 return False
             case "/clear":
                 self._turns.clear()
+                self._images.clear()
                 tell("Cleared.")
+            case "/undo" if self._images:
+                tell(f"Took back {self._images.pop().name}.")
             case "/undo":
                 tell("Took back the last turn." if self._turns else "There is nothing to undo.")
                 del self._turns[-2:]
             case "/help" | "/?":
                 tell(HELP)
+            case "/image":
+                tell("Name a file, as in /image photo.jpg")
+            case command if command.startswith("/image ") and COMMAND.fullmatch(command):
+                names = typed_paths(command.removeprefix("/image "))
+                self.attach(list(map(Attachment.read, names)))
+                tell(f"The next message will have {', '.join(self.attached)}.")
             case command if COMMAND.fullmatch(command):
                 tell(f"Unknown command: {command}\n{HELP}")
             case escaped if escaped.startswith("//") and COMMAND.fullmatch(escaped[1:]):
@@ -89,10 +113,13 @@ class Conversation:
 
     def reply(self, message: str) -> None:
         reply, is_thinking, notes, speed = "", False, list[str](), _Speed()
+        images, self._images = self._images, []  # one that is refused must not bar later messages
+        asked = user_message(message, images)
         try:
-            with closing(
-                self._partner.reply([*self._system, *self._turns, _user(message)])
-            ) as pieces:
+            with (
+                naming(images),
+                closing(self._partner.reply([*self._system, *self._turns, asked])) as pieces,
+            ):
                 for piece in pieces:
                     speed.count(piece)
                     shown = (
@@ -106,8 +133,10 @@ class Conversation:
                     print(_CONTROLS.sub("", shown + piece.text), end="", flush=True)
         finally:  # a reply that Ctrl-C stopped stays in the history as far as it was seen
             if speed.num_tokens:
-                self._turns += [_user(message), {"role": "assistant", "content": reply}]
+                self._turns += [asked, {"role": "assistant", "content": reply}]
                 print(flush=True)
+            elif images and sys.stdin.isatty():
+                notes.append("The message was not answered, and its images are no longer attached.")
             for note in dict.fromkeys(notes):
                 tell(note)
         if self._shows_speed and speed.num_tokens:
@@ -134,10 +163,6 @@ class _Speed:
             rate = (self.num_tokens - self._num_first) / (self._last_at - self._first_at)
             figures.append(f"{rate:.1f} tokens/s")
         return f"({', '.join(figures)}, the first after {self._first_at - self._asked_at:.2f} s)"
-
-
-def _user(text: str) -> dict[str, str]:
-    return {"role": "user", "content": text}
 
 
 def in_command_terms() -> AbstractContextManager[None]:

@@ -8,7 +8,7 @@ from typing import Any
 from truetoken.cli.chat.conversation import LEFT_OUT, History, Piece, cut_short, room_for_reply
 from truetoken.cli.local import open_llm
 from truetoken.config import EngineConfig, ServiceConfig
-from truetoken.errors import TruetokenWarning
+from truetoken.errors import ContextLengthError, TruetokenWarning
 
 
 class LocalPartner:
@@ -30,7 +30,7 @@ class LocalPartner:
             record=True, action="always", category=TruetokenWarning
         ) as said:
             alone = [*(m for m in messages if m["role"] == "system"), messages[-1]]
-            whole_length, length_alone = map(len, llm.tokenize([messages, alone]))
+            length_alone, whole_length = len(llm.tokenize(alone)), self._length_of(messages)
             fits = length_alone + room <= llm.max_model_len
             cut: dict[str, Any] = {"mean_gen_len": room if fits else None}
             parts = llm.stream(messages if fits else alone, **self._options | cut)
@@ -38,9 +38,10 @@ class LocalPartner:
         with closing(parts):
             yield Piece(notes=tuple(f"warning: {warning.message}" for warning in said))
             for part in parts:
-                before, self._num_left_out = self._num_left_out, whole_length - part.prompt_tokens
+                before = self._num_left_out
+                self._num_left_out = (whole_length or 0) - part.prompt_tokens
                 num_tokens += len(part.tokens)
-                notes = [LEFT_OUT] * (self._num_left_out > before)
+                notes = [LEFT_OUT] * (whole_length is None or self._num_left_out > max(before, 0))
                 if part.finish_reason == "length":
                     is_full = part.prompt_tokens + num_tokens >= llm.max_model_len
                     notes.append(cut_short(is_context_full=is_full))
@@ -48,3 +49,10 @@ class LocalPartner:
 
     def close(self) -> None:
         self._llm.close()
+
+    def _length_of(self, messages: History) -> int | None:
+        """None if the images alone are more than a chat may have, and so are not counted."""
+        try:
+            return len(self._llm.tokenize(messages))
+        except ContextLengthError:
+            return None

@@ -4,20 +4,27 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import tee
+from pathlib import Path
 from typing import Any, Literal
 
-from truetoken.errors import TruetokenError, TruetokenWarning, plain, renamed
+from truetoken.errors import TruetokenError, TruetokenWarning, UsageError, plain, renamed
 from truetoken.files.formats import Format, Records, format_of_name, guess_format
+from truetoken.files.image_folders import PATH_COLUMN, ImageListing, list_images
+from truetoken.files.image_rows import ImageRows, mostly_name_images
 from truetoken.files.jobs.destination import OUTPUT_FLAGS, Destination, RestartFlags
 from truetoken.files.jobs.run import FileJob, JobModel, run_job
+from truetoken.files.lines import FileError
 from truetoken.files.opening import STANDARD, open_input
 from truetoken.files.reader import Notes, Row, TextRows, survey
 from truetoken.files.records import matching_keys, unused_name
 from truetoken.files.tables import Quoting
 from truetoken.files.writer import RowWriter, TableStyle
+from truetoken.images.file_names import is_image_name
 from truetoken.settings import REQUIRED, Topic, flag
+
+_IMAGES = "the images"  # a job's setting
 
 
 @dataclass(frozen=True)
@@ -65,6 +72,8 @@ def open_rows(
     context_column: str | None = None,
     spans_column: str | None = None,
     has_separator: bool = False,
+    *,
+    are_images: bool = False,
 ) -> Iterator["RowFile"]:
     """Reads the whole file once, and so shows its faults before a model loads."""
     destination, column = Destination(flags.output, flags), flags.column or "text"
@@ -79,7 +88,37 @@ def open_rows(
         rows = TextRows(
             records, context_column, flags.verbatim, spans_column, has_separator and is_new
         )
-        yield RowFile(flags, rows, destination)
+        yield RowFile(flags, _as_images(rows, flags) if are_images else rows, destination)
+
+
+@contextmanager
+def open_texts_or_images(flags: FileFlags, image_column: str | None) -> Iterator["RowFile"]:
+    """As `open_rows`, and also for a folder of images, one image, or a column of their paths."""
+    if flags.column and image_column:
+        raise UsageError("give --column or --image-column, not both")
+    if listing := list_images(flags.file, flags.output):
+        yield _listed_images(listing, flags, image_column)
+        return
+    flags = replace(flags, column=image_column or flags.column)
+    with open_rows(flags, are_images=bool(image_column)) as file:
+        yield file
+
+
+def _listed_images(listing: ImageListing, flags: FileFlags, image_column: str | None) -> "RowFile":
+    given = {**vars(flags), "image_column": image_column}
+    for name in ("column", "image_column", "input_format", "encoding", "quoting", "verbatim"):
+        if given[name]:
+            raise UsageError(f"--{name.replace('_', '-')} is for a file of rows, not for images")
+    if is_image_name(flags.output):
+        raise FileError(f"cannot write {flags.output}: the output is JSONL, CSV or TSV")
+    records = Records(listing, Format.jsonl, PATH_COLUMN)
+    rows = ImageRows(records, verbatim=True, folders=(listing.folder,))
+    return RowFile(flags, rows, Destination(flags.output, flags))
+
+
+def _as_images(rows: TextRows, flags: FileFlags) -> ImageRows:
+    folders = Path(flags.file).parent, Path()
+    return ImageRows(rows.records, verbatim=flags.verbatim, folders=folders)
 
 
 class RowFile:
@@ -93,6 +132,21 @@ class RowFile:
         self.notes = Notes(self._source)  # logged when the run ends
         wanted = Format(flags.output_format or format_of_name(flags.output) or rows.records.format)
         self._format = wanted if wanted in (Format.csv, Format.tsv) else Format.jsonl
+
+    @property
+    def has_images(self) -> bool:
+        """Whether each row's text is the path of an image's file."""
+        return isinstance(self._rows, ImageRows)
+
+    def may_have_images(self) -> bool:
+        """Whether it has, or its texts plainly are the names of images."""
+        return self.has_images or mostly_name_images(self._rows)
+
+    def as_images(self) -> "RowFile":
+        """The same file, with its texts read as the paths of images."""
+        if self.has_images:
+            return self
+        return RowFile(self._flags, _as_images(self._rows, self._flags), self.destination)
 
     def add_columns(
         self,
@@ -157,6 +211,10 @@ class RowFile:
             if counted:
                 counted[1][writer.text_in(record, counted[0])] += 1
 
+        of_images: dict[str, object] = {}
+        if isinstance(rows, ImageRows):  # without --column, no job on texts is taken for this one
+            of_images = {"--column": None, "--image-column": rows.records.column}
+            of_images[_IMAGES] = rows.digest()
         job = FileJob(
             source=self._source,
             rows=rows,
@@ -170,6 +228,7 @@ class RowFile:
                 "--encoding": self._source.encoding,
                 "--quoting": self._flags.quoting,
                 "--verbatim": self._flags.verbatim,
+                **of_images,
                 **settings,
             },
             process=process,
@@ -180,6 +239,8 @@ class RowFile:
         )
         with closing(self.notes):
             run_job(job, self.destination)
+        if isinstance(rows, ImageRows) and rows.digest() != of_images[_IMAGES]:
+            raise FileError(f"an image of {self._source.name} was changed during the run")
 
     def _table_style(self) -> TableStyle | None:
         """The input's dialect, unless --output-format asks for the standard one."""
