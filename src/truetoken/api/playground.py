@@ -18,7 +18,7 @@ _POLICY = (
     "default-src 'none'",
     "script-src 'self'",
     "style-src 'self'",
-    "img-src 'self'",
+    "img-src 'self' data:",  # the thumbnails of a chat's images
     "connect-src 'self'",
     "base-uri 'none'",
     "form-action 'none'",

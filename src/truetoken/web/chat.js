@@ -1,7 +1,9 @@
 // The chat mode. A turn is the message that was sent, the request that carried it, and its reply.
 // Where a reply calls several tools, the turns for all their results but the last have no reply.
 // Nor has the turn of a declined call.
+// A turn's `names` are those of the files of its message's images.
 
+import { setUpAttachments, thumbnail } from "./attachments.js";
 import { element } from "./dom.js";
 import { CHAT } from "./examples.js";
 import { currentModel, followModel } from "./models.js";
@@ -13,6 +15,7 @@ import { numAlternatives, sampling, systemMessage, toolFields } from "./settings
 import { keep } from "./store.js";
 
 const DECLINED = "The user declined this call.";
+const PLACE = /messages\[\d+\]\.content\[(\d+)\]/; // of a part, in the server's errors
 
 export function setUpChat(panel) {
   const thread = panel.querySelector(".output");
@@ -20,6 +23,7 @@ export function setUpChat(panel) {
   const { message: draft, "reset-chat": reset, retry, decline } = form.elements;
   const callHint = form.querySelector(".open-call");
   const callText = callHint.querySelector("span");
+  const attachments = setUpAttachments(panel);
   let turns = (keep("chat", () => turns) ?? []).map((turn) => ({
     ...turn,
     reply: turn.reply && Reply.restore(turn.reply),
@@ -31,10 +35,14 @@ export function setUpChat(panel) {
     return turns[last]?.reply.wholeCalls.slice(turns.length - 1 - last) ?? [];
   }
 
+  const isDrafting = () => Boolean(draft.value || attachments.get().length);
+
   function typedMessage() {
     const [call] = openCalls();
     const sender = call ? { role: "tool", tool_call_id: call.id } : { role: "user" };
-    return { ...sender, content: draft.value };
+    const images = attachments.get().map(({ url }) => ({ type: "image_url", image_url: { url } }));
+    const texts = draft.value ? [{ type: "text", text: draft.value }] : [];
+    return { ...sender, content: images.length ? [...images, ...texts] : draft.value };
   }
 
   function requestFor(earlier, message) {
@@ -52,9 +60,9 @@ export function setUpChat(panel) {
   }
 
   /** Adds a turn after `earlier`. If nothing comes, the chat is put back as it was. */
-  async function answer(earlier, request, signal) {
+  async function answer(earlier, request, names, signal) {
     const [before, nodesBefore] = [turns, [...thread.children]];
-    const turn = { message: request.body.messages.at(-1), request, reply: new Reply() };
+    const turn = { message: request.body.messages.at(-1), names, request, reply: new Reply() };
     const view = new ReplyView(turn.reply);
     turns = [...earlier, turn];
     for (const node of nodesBefore.slice(earlier.length)) node.remove();
@@ -63,6 +71,9 @@ export function setUpChat(panel) {
     scrollTo(0, document.documentElement.scrollHeight);
     try {
       await view.stream(request, signal);
+    } catch (failure) {
+      const named = failure.message.replace(PLACE, (place, index) => names?.[index] ?? place);
+      throw named === failure.message ? failure : new Error(named);
     } finally {
       if (turn.reply.isEmpty) {
         turns = before;
@@ -74,18 +85,24 @@ export function setUpChat(panel) {
 
   async function run([request], signal) {
     const [message, count] = [request.body.messages.at(-1), turns.length];
+    const [text, images] = [draft.value, attachments.get()];
+    const names = images.map((image) => image.name);
     draft.value = "";
-    if (openCalls().length > 1) return addWithoutReply([message]);
+    attachments.set([]);
+    if (openCalls().length > 1) return addWithoutReply([message], names);
     try {
-      await answer(turns, request, signal);
+      await answer(turns, request, names, signal);
     } finally {
       // Nothing came, so the message goes back to be mended or sent again.
-      if (turns.length === count) draft.value = `${message.content}\n${draft.value}`.trimEnd();
+      if (turns.length === count) {
+        draft.value = `${text}\n${draft.value}`.trimEnd();
+        attachments.set([...images, ...attachments.get()]);
+      }
     }
   }
 
-  function addWithoutReply(messages) {
-    const added = messages.map((message) => ({ message }));
+  function addWithoutReply(messages, names) {
+    const added = messages.map((message) => ({ message, names }));
     turns.push(...added);
     following(thread, () => thread.append(...added.map((turn) => nodeOf(turn))));
     showControls();
@@ -103,18 +120,22 @@ export function setUpChat(panel) {
 
   const perform = setUpPanel(panel, {
     requests: () => [requestFor(turns, typedMessage())],
-    shown: () => (!draft.value && turns.at(-1)?.request ? [turns.at(-1).request] : null),
+    shown: () => (!isDrafting() && turns.at(-1)?.request ? [turns.at(-1).request] : null),
     run,
+    whenReady: attachments.whenRead,
     examples: () => CHAT,
-    ifTooLong: "Start a new chat, or shorten the message.",
+    get ifTooLong() {
+      const remedy = attachments.get().length ? "attach fewer images" : "shorten the message";
+      return `Start a new chat, or ${remedy}.`;
+    },
     // A touch keyboard has no Shift+Enter, so there Enter stays a line break.
     sendsOnEnter: !matchMedia("(pointer: coarse)").matches,
   });
   retry.addEventListener("click", ({ detail }) => {
     if (detail > 1) return;
-    const earlier = turns.slice(0, -1);
+    const [earlier, { message, names }] = [turns.slice(0, -1), turns.at(-1)];
     form.elements.run.focus();
-    perform((signal) => answer(earlier, requestFor(earlier, turns.at(-1).message), signal));
+    perform((signal) => answer(earlier, requestFor(earlier, message), names, signal));
   });
   decline.addEventListener("click", () => {
     const refusal = ({ id }) => ({ role: "tool", tool_call_id: id, content: DECLINED });
@@ -136,13 +157,20 @@ export function setUpChat(panel) {
   showControls();
 }
 
-function nodeOf({ message }, view) {
-  const isResult = message.role === "tool";
+function nodeOf({ message: { role, content }, names }, view) {
+  const isResult = role === "tool";
+  const parts = Array.isArray(content) ? content : [{ text: content }];
+  const text = parts.flatMap((part) => part.text ?? []).join("\n");
+  const images = parts
+    .filter((part) => part.image_url)
+    .map((part, index) => thumbnail({ name: names[index], url: part.image_url.url }));
+  const items = images.map((image) => element("li", {}, image));
   return element(
     "article",
     { class: isResult ? "turn result" : "turn" },
     element("h2", { class: isResult ? "label" : "unseen" }, isResult ? "Tool result" : "You"),
-    element("p", { class: "question", dir: "auto" }, message.content),
+    items.length && element("ul", { class: "images" }, ...items),
+    text && element("p", { class: "question", dir: "auto" }, text),
     view && element("h2", { class: "unseen" }, "The model"),
     view?.node,
   );

@@ -3,6 +3,7 @@
 const KEY_VARIABLE = "TRUETOKEN_API_KEY";
 const NOT_IN_OPENAI_SDK = ["top_k", "min_p", "repetition_penalty"];
 const INDENT = "    ";
+const MAX_ARGUMENT_CHARS = 30_000; // Linux allows 128 KiB, which one image passes
 // For each mode: the Python that prints what the page shows, and whether it needs `math`.
 const PROGRAMS = {
   chat: {
@@ -57,7 +58,7 @@ export function curl(requests, { rootUrl, usesKey }) {
     `curl ${shellWord(rootUrl + route)}`,
     "-H 'Content-Type: application/json'",
     ...(usesKey ? [`-H "Authorization: Bearer $${KEY_VARIABLE}"`] : []),
-    `-d ${shellWord(JSON.stringify(body, null, 2))}`,
+    curlData(JSON.stringify(body, null, 2)),
   ];
   return requests.map((request) => command(request).join(" \\\n  ")).join("\n\n");
 }
@@ -93,6 +94,9 @@ function scoring(body) {
     'reply = client.post("/loglikelihood", body=body, cast_to=object)',
   ];
 }
+
+const curlData = (json) =>
+  json.length > MAX_ARGUMENT_CHARS ? `-d @- <<'JSON'\n${json}\nJSON` : `-d ${shellWord(json)}`;
 
 const shellWord = (text) => `'${text.replaceAll("'", "'\\''")}'`;
 

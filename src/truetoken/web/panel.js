@@ -13,6 +13,7 @@ const MASTHEAD_PX = 100; // a button above this line is wholly or partly covered
  * `mode.run(requests, signal)` sends them and shows the result. `mode.shown()` gives the requests
  * behind the result on the page, unless the form has changed. `mode.examples(model)` lists each
  * example's `title` and the `values` of the form's fields. `mode.ifTooLong` is advice.
+ * `mode.whenReady()`, if there is one, waits for what the form is still reading.
  *
  * Returns the function that runs another job in place of the form's.
  */
@@ -31,6 +32,7 @@ export function setUpPanel(panel, mode) {
     announce("Working");
     try {
       await refreshModels(running.signal);
+      await mode.whenReady?.();
       await job(running.signal);
     } catch (failure) {
       if (!running.signal.aborted) error.textContent = adviceOn(failure, mode);

@@ -3,6 +3,10 @@
 const sources = new Map();
 // Scores are nearly all of the size, so they are the first to go if the storage is full.
 const withoutScores = (name, value) => (name === "pieces" ? [] : value);
+// One photograph may be larger than the storage, and the rest of the chat should outlive it.
+const LOST_IMAGE = { type: "text", text: "[image left out: too large to keep through a reload]" };
+const withoutImages = (name, value) => (value?.type === "image_url" ? LOST_IMAGE : value);
+const withoutBoth = (name, value) => withoutImages(name, withoutScores(name, value));
 
 /** Returns what `current()` gave when the page was last left, or undefined. */
 export function keep(name, current) {
@@ -26,7 +30,7 @@ export function keepFields(name, form) {
 
 function save() {
   for (const [key, current] of sources) {
-    for (const replacer of [undefined, withoutScores]) {
+    for (const replacer of [undefined, withoutScores, withoutImages, withoutBoth]) {
       try {
         sessionStorage.removeItem(key); // an older value must not outlive one that does not fit
         sessionStorage.setItem(key, JSON.stringify(current(), replacer));
