@@ -35,6 +35,7 @@ GEMMA4 |= {"layer_types": ["sliding_attention", "full_attention"] * 2}
 GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 7, "top_k_experts": 3}
 GEMMA4_EXPERTS |= {"moe_intermediate_size": 19, "hidden_size_per_layer_input": 0}
 GEMMA4_EXPERTS |= {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+WITH_TOWERS = {"qwen3vl", "qwen3vlmoe"}  # in tests/images/test_gguf_towers.py
 CASES = {
     "llama": ("llama", {"attention_bias": True, "mlp_bias": True, "head_dim": 12}),
     "llama3": ("llama", {"rope_parameters": LLAMA3 | ORIGINAL, "tie_word_embeddings": True}),
@@ -128,7 +129,7 @@ def test_the_numbers_of_the_original(converted, case):
 
 def test_every_architecture_has_a_case(converted):
     names = {read_header(path).metadata["general.architecture"] for path in converted.values()}
-    assert set(map(bytes.decode, names)) == ARCHITECTURES.keys() - ENCODERS
+    assert set(map(bytes.decode, names)) == ARCHITECTURES.keys() - ENCODERS - WITH_TOWERS
 
 
 def test_the_tokenizer_and_the_template_of_the_original(converted):

@@ -14,7 +14,7 @@ from support.tiny_model import tiny_model
 from truetoken.batch import BLOCK_SIZE
 from truetoken.checkpoints.opening import open_checkpoint
 from truetoken.cli.models import ModelsFlags, models
-from truetoken.config import EngineConfig
+from truetoken.config import EngineConfig, OnDemandConfig
 from truetoken.errors import LoadError
 from truetoken.models.footprint import footprint
 from truetoken.models.native import describe
@@ -25,7 +25,7 @@ COMMIT = "c" * 40
 @pytest.fixture
 def command(capsys):
     def command(model=None, download_dir=None):
-        models(ModelsFlags(model), EngineConfig(download_dir=download_dir))
+        models(ModelsFlags(model), EngineConfig(download_dir=download_dir), OnDemandConfig())
         return capsys.readouterr().out
 
     return command

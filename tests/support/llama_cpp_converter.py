@@ -13,11 +13,14 @@ from pathlib import Path
 
 from support import published
 
-FILE = "model.gguf"
+FILE, MMPROJ = "model.gguf", "mmproj.gguf"
 
 
 def convert(folders, with_published_tokenizers=()):
-    """Writes FILE in float32 into each folder. Those of the first kind get a fuller tokenizer."""
+    """Writes FILE in float32 into each folder. Those of the first kind get a fuller tokenizer.
+
+    Of those, one with a tower gets MMPROJ too.
+    """
     for folder in folders:
         _fill_vocabulary(folder)
     lists = [list(map(str, group)) for group in (folders, with_published_tokenizers)]
@@ -28,12 +31,11 @@ def convert(folders, with_published_tokenizers=()):
 
 def _fill_vocabulary(folder):
     """The converter wants a merge, and cuts Gemma's embedding to the size of its tokenizer."""
-    path, size = (
-        folder / "tokenizer.json",
-        json.loads((folder / "config.json").read_text())["vocab_size"],
-    )
+    path, config = folder / "tokenizer.json", json.loads((folder / "config.json").read_text())
+    size = config.get("text_config", config)["vocab_size"]
     spec = json.loads(path.read_text())
     vocab = spec["model"]["vocab"]
+    vocab |= {token["content"]: token["id"] for token in spec["added_tokens"]}
     for piece in ("he", "<|endoftext|>"):  # Qwen's tokenizer would add the second past the end
         vocab.setdefault(piece, len(vocab))
     vocab |= {f"x{token_id}": token_id for token_id in range(len(vocab), size)}
@@ -57,8 +59,8 @@ def _convert_here(folders, with_published_tokenizers):
     import conversion
     import convert_hf_to_gguf
 
-    def run(folder, *options):
-        sys.argv[1:] = [folder, "--outtype", "f32", "--outfile", f"{folder}/{FILE}", *options]
+    def run(folder, *options, file=FILE):
+        sys.argv[1:] = [folder, "--outtype", "f32", "--outfile", f"{folder}/{file}", *options]
         sys.argv.append("--sentence-transformers-dense-modules")
         convert_hf_to_gguf.main()
 
@@ -74,7 +76,10 @@ def _convert_here(folders, with_published_tokenizers):
     conversion.ModelBase.load_hparams = staticmethod(_published_config)
     for folder in folders:
         settings = _published_config(Path(folder))
-        family = conversion.get_model_class(settings["architectures"][0])
+        if "vision_config" in settings:
+            run(folder, "--mmproj", file=MMPROJ)
+        kind = conversion.get_model_architecture(settings, conversion.ModelType.TEXT)
+        family = conversion.get_model_class(kind)
         family.set_vocab = conversion.TextModel._set_vocab_gpt2
         run(folder, *["--no-mtp"] * family.supports_mtp_export)  # transformers builds no draft head
 

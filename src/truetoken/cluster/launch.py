@@ -41,7 +41,9 @@ def load_replicas(
     """
     require_ray()
     _check(configs[0], replicas, is_local=ray_address is None)
-    checkpoints = [open_checkpoint(c.model, c.revision, c.download_dir) for c in configs]
+    checkpoints = [
+        open_checkpoint(c.model, c.revision, c.download_dir, mmproj=c.mmproj) for c in configs
+    ]
     tokenizers = list(map(open_tokenizer, checkpoints, configs))
     configs = list(map(_anchored, configs))
     with ExitStack() as stack:
