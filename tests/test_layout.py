@@ -17,9 +17,12 @@ ROLES = {
     "error_body": "a protocol's shape for an error",
     "FORMATS": "a file's formats of tool calls or reasoning, which chat.formats collects",
 }
-# In both of these packages a function has the name of its model family: one reads the family's
-# config.json, and the other translates its GGUF file.
-FAMILY_PACKAGES = ["truetoken.checkpoints.gguf.architectures", "truetoken.models.families"]
+# In each of these packages a function has the name of its model family. It reads the family's
+# config.json, or translates its GGUF file, for the text model or for the tower.
+FAMILY_PACKAGES = {
+    *("truetoken.models.families", "truetoken.checkpoints.gguf.architectures"),
+    *("truetoken.models.towers", "truetoken.checkpoints.gguf.mmproj"),
+}
 
 
 @pytest.fixture(scope="module")
@@ -65,10 +68,8 @@ def defined_names(statements):
 
 
 def is_family(name, homes):
-    return (
-        name in FAMILIES | ENCODERS
-        and [home.rpartition(".")[0] for home in homes] == FAMILY_PACKAGES
-    )
+    packages = FAMILY_PACKAGES & {home.rpartition(".")[0] for home in homes}
+    return name in FAMILIES | ENCODERS and len(packages) == len(homes)
 
 
 def test_no_two_modules_import_each_other(modules):
@@ -90,4 +91,4 @@ def test_a_public_name_has_one_meaning(modules):
         for name, found in repeated.items()
         if name not in ROLES and not is_family(name, found)
     }
-    assert clashes == {}
+    assert not clashes, "\n".join(map(str, clashes.items()))

@@ -17,6 +17,7 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from support.serving import start_server
 from support.tiny_encoders import tiny_encoder
 from support.tiny_model import tiny_model
+from support.vision_models import vision_model
 
 # A made-up model's name or an empty prompt ends a request early, so most cases get sound ones.
 HOOKS = """
@@ -26,6 +27,15 @@ SOUND = {
     **dict.fromkeys(("prompt", "inputs", "input", "context", "state", "query"), "Hello"),
     **dict.fromkeys(("prompts", "continuations"), [" a", " b"]),
     "messages": [{"role": "user", "content": "Hi"}],
+}
+PIXEL = "UDYgMSAxIDI1NSByZ2I="
+SHOWN = [{"role": "user", "content": [{"type": "image", "source": {"data": PIXEL}}]}]
+WITH_IMAGE = {
+    **dict.fromkeys(("/v1/responses", "/v1/decisions"), {"input": SHOWN}),
+    **dict.fromkeys(("/v1/chat/completions", "/v1/messages", "/tokenize"), {"messages": SHOWN}),
+    "/v1/loglikelihood": {"messages": SHOWN, "context": None},
+    "/api/chat": {"messages": [{"role": "user", "images": [PIXEL]}]},
+    "/api/generate": {"images": [PIXEL]},
 }
 BY_ROUTE = {
     "/v1/messages": {"max_tokens": 4},
@@ -46,7 +56,10 @@ def map_body(context, body):
         body = {key: body[key] for key in body if key not in others}
         body |= {"query" if "rerank" in path else "queries": "a", "documents": ["a b", "c"]}
     sound = SOUND | BY_ROUTE.get(path, {})
-    return body | names | {key: sound[key] for key in sound if key in body and not keeps_input}
+    body = body | names | {key: sound[key] for key in sound if key in body and not keeps_input}
+    if path in WITH_IMAGE and len(repr(body)) % 2:
+        body |= {"model": "sees"} | ({} if keeps_input else WITH_IMAGE[path])
+    return body
 """
 
 
@@ -57,10 +70,10 @@ def main():
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "hooks.py").write_text(HOOKS)
-        encoders = [str(tiny_encoder(num_labels)) for num_labels in (0, 1, 3)]
-        names = ("--served-model-name", "tiny", "embedder", "reranker", "classifier")
+        others = [*(tiny_encoder(num_labels) for num_labels in (0, 1, 3)), vision_model("gemma3")]
+        names = ("--served-model-name", "tiny", "embedder", "reranker", "classifier", "sees")
         flags = ("--kv-cache-memory", "64MiB", "--max-model-len", "512")
-        with start_server(tiny_model(), *encoders, *names, *flags) as server:
+        with start_server(tiny_model(), *map(str, others), *names, *flags) as server:
             command = [
                 *(Path(sys.executable).with_name("schemathesis"), "run"),
                 *(f"{server.url}/openapi.json", "--checks", "not_a_server_error"),

@@ -11,16 +11,19 @@ from itertools import pairwise, product, starmap
 from pathlib import Path
 from types import SimpleNamespace
 
+from PIL import ExifTags, Image
+
 from truetoken.api.anthropic.blocks import BlockReader
 from truetoken.api.anthropic.request import MessagesRequest
 from truetoken.api.caikit.bodies import GenerationBody, TaskReader
 from truetoken.api.common.body import BodyReader
 from truetoken.api.common.json_text import parse_json_body
-from truetoken.api.common.openapi import takes
+from truetoken.api.ollama.messages import chat_messages
 from truetoken.api.openai.responses.items import ItemReader
 from truetoken.api.openai.responses.request import ResponsesRequest
 from truetoken.chat.formats import call_formats, reasoning_formats
 from truetoken.chat.json_fields import objects
+from truetoken.chat.messages import read_messages
 from truetoken.chat.parts import CallPart, join_parts
 from truetoken.chat.reply import CallRules, ReplyFormat, ReplyReader
 from truetoken.chat.tools import tool_use
@@ -34,20 +37,23 @@ from truetoken.errors import InvalidRequestError, LoadError, UsageError
 from truetoken.files.formats import Format, Records, guess_format
 from truetoken.files.lines import FileError, open_source
 from truetoken.files.reader import TextRows, survey
+from truetoken.images.processors import Gemma4Processor, IdeficsProcessor, QwenProcessor, View
+from truetoken.images.views import view_pixels
 from truetoken.models.families import FAMILIES
 from truetoken.models.native import check_supported
 from truetoken.server.routes import ROUTERS
 from truetoken.service import Limits
+from truetoken.service.images import ImageReader
 from truetoken.text.detokenizer import Detokenizer
 from truetoken.text.stops import StopMatcher
 from truetoken.types import Finish
 
-LIMITS = Limits(max_json_depth=6, max_json_containers=40)
+LIMITS = Limits(max_json_depth=6, max_json_containers=40, max_image_pixels=10**6)
 READER = BodyReader(LIMITS)
 # Every body that a route registers, so that a new route is fuzzed without a line here.
 _MODELS = SimpleNamespace(limits=LIMITS, adapter_loaders=True)
-_ROUTES = [route for router in ROUTERS for route in router(_MODELS, READER).routes]
-BODIES = [route.openapi_extra.model for route in _ROUTES if isinstance(route.openapi_extra, takes)]
+_ROUTES = [route for router in ROUTERS for route in router(_MODELS, READER).operations]
+BODIES = [route.body for route in _ROUTES if isinstance(route.body, type)]
 CUT = "~"  # where an input's text is cut into pieces
 
 
@@ -231,6 +237,36 @@ def saved_page(data):
     assert PageFile(24).read(path) == (spoilt == sound) == path.exists()
 
 
+_COLOURS = {"resample": 3, "rescale_factor": 1, "mean": (0,) * 3, "std": (1,) * 3}
+PROCESSORS = [
+    IdeficsProcessor(longest_side=24, tile_side=8, tile_grid=2, splits=True, **_COLOURS),
+    Gemma4Processor(row_side=6, max_rows=10, **_COLOURS),
+    QwenProcessor(row_side=4, min_pixels=64, max_pixels=900, **_COLOURS),
+]
+
+
+def image(data):
+    """The input is an image's file, or the JSON of a message that has images."""
+    message = {"role": "user", "content": [{"type": "image", "image": data}]}
+    with suppress(InvalidRequestError):
+        if data.startswith(b"{"):
+            message = parse_json_body(data, LIMITS)
+        for processor in PROCESSORS:
+            card = SimpleNamespace(image_processor=processor, context_len=10**6)
+            parts = read_messages(chat_messages([message]))[0].images
+            for each in ImageReader(card, LIMITS).lay_out(parts, None):
+                sizes = [view.size for view in each.layout if isinstance(view, View)]
+                assert [
+                    pixels.shape[1::-1] for pixels in view_pixels(each.image, processor)
+                ] == sizes
+
+
+def _image_file(kind, mode):
+    (exif := Image.Exif())[ExifTags.Base.Orientation] = 6
+    Image.new(mode, (5, 3), 7).save(file := io.BytesIO(), kind, exif=exif)
+    return file.getvalue()
+
+
 TARGETS = {
     target.__name__: target
     for target in (
@@ -244,6 +280,7 @@ TARGETS = {
         reply,
         rows,
         saved_page,
+        image,
     )
 }
 
@@ -260,6 +297,8 @@ SEEDS = {
         b'"namespace", "name": "n", "tools": [{"type": "custom", "name": "f"}]}]}',
         b'{"max_tokens": 1, "system": "s", "tools": [{"name": "f"}], "messages": [{"role": '
         b'"assistant", "content": [{"type": "tool_use", "id": "c", "name": "f", "input": {}}]}]}',
+        b'{"max_tokens": 1, "messages": [{"role": "user", "content": [{"type": "image", "source": '
+        b'{"data": "AA"}}]}], "input": [{"role": "user", "content": [{"type": "input_image"}]}]}',
         b'{"prompt": [[1, 2]], "logit_bias": {"5": 1.5}, "stop": ["\\"]"], "logprobs": true}',
         b'{"messages": [{"role": "user", "content": "\\u00e9"}], "tools": [{}], "seed": 4.0}',
         b'{"state": ["a"], "questions": {"q": {"type": "score", "criteria": ["a", {}], "x": 1}}}',
@@ -278,6 +317,13 @@ SEEDS = {
     "config": [
         *(json.dumps({"model_type": kind, **_SIZES}).encode() for kind in FAMILIES),
         *(json.dumps({"model_type": "llama", "rope_scaling": rope}).encode() for rope in _ROPES),
+    ],
+    "image": [
+        *(_image_file(kind, "RGB") for kind in ("JPEG", "WEBP", "GIF", "BMP", "PPM", "AVIF")),
+        *(_image_file(kind, mode) for kind in ("PNG", "TIFF") for mode in ("RGBA", "P", "I;16")),
+        b'{"role": "user", "content": "a", "images": ["UDYgMSAxIDI1NSByZ2I="]}',
+        b'{"role": "tool", "content": [{"type": "image_url", "image_url": {"url": '
+        b'"data:image/png;base64,UDYgMSAxIDI1NSByZ2I=", "detail": "low"}}]}',
     ],
     "saved_page": [bytes(66), b"\xff\xff"],
     "stops": [b"abc~bc~cab\nxa~bab~cab"],

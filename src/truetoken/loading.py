@@ -170,7 +170,7 @@ def open_model(
     if config.mmproj and not backend.shape.vision:
         raise LoadError(f"{setting('mmproj')} cannot be used: {reason or 'the model only embeds'}")
     if reason:
-        logger.warning("%s reads no images, since %s", checkpoint.name, reason)
+        logger.info("%s reads no images, since %s", checkpoint.name, reason)
     if config.mm_processor_kwargs and not backend.shape.vision:
         logger.warning(
             "%s does nothing for %s", plain(setting("mm_processor_kwargs")), checkpoint.name

@@ -142,7 +142,7 @@ def test_a_fault_in_a_stream_is_an_event(api, monkeypatch):
     [
         ({"max_tokens": None}, 400, "max_tokens is required"),
         ({"messages": []}, 400, "at least one"),
-        ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, 400, "'image'"),
+        ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, 400, "is an image"),
         ({"messages": [{"role": "user"}]}, 400, "messages[0].content"),
         ({"system": 5}, 400, "system must"),
         ({"stop_sequences": [1]}, 400, "stop_sequences"),

@@ -85,7 +85,7 @@ def test_an_image_in_the_history_becomes_a_line(role):
 
 
 def test_an_image_in_the_newest_question_is_refused():
-    with pytest.raises(InvalidRequestError, match=r"messages\[1\].content\[0\] is no text part"):
+    with pytest.raises(InvalidRequestError, match=r"messages\[1\].content\[0\] is an image"):
         encode([ASK, said("user", [IMAGE]), said("assistant", "A"), said("tool", "7")])
 
 

@@ -9,7 +9,16 @@ from support.gguf_files import Type, random_blocks
 from support.gpus import a_gpu
 from support.one_operation import normal
 
-from truetoken.batch import NO_BLOCK, Batch, CacheStore, Copy, LogitsQuery, SampleSpec, Span
+from truetoken.batch import (
+    NO_BLOCK,
+    Batch,
+    CacheStore,
+    Copy,
+    GivenRows,
+    LogitsQuery,
+    SampleSpec,
+    Span,
+)
 from truetoken.kernels._native import Kernels
 from truetoken.kernels.cpu import CpuDevice
 from truetoken.kernels.cuda import tables
@@ -254,6 +263,47 @@ def test_a_block_that_held_nans_is_as_good_as_new(arithmetic):
     clean = model.run(model.span(0, 3))
     assert np.isnan(model.run(model.span(0, 19))[3:]).all()
     assert_same_bits(model.run(model.span(0, 3)), clean)
+
+
+def test_given_rows_their_positions_and_clamps():
+    def record(program, out, x):
+        stage = program.decoder
+        stage.place_given(x, 3)
+        stage.clamp(out, x, -0.5, 0.7)
+        stage.place_given(out, 1, accumulate=True)
+        stage.multiply(out, x, activation="gelu_tanh")
+        stage.rotary_angles(angles := program.buffer(8), np.abs(normal(4)), axes=[0, 2, 1, 2])
+        stage.rotate(out, angles, head_size=10)
+
+    given = [GivenRows(1, normal(6, 303)), GivenRows(9, normal(30, 303))]
+    positions = np.arange(20 * 3, dtype=np.int32).reshape(20, 3) % 17
+    cpu, other = (Model(d, record, [normal(24, 300)], 300) for d in (CpuDevice(HOST), gpu()))
+    found, expected = (
+        model.run(model.span(4, 24, given=given, rotary_positions=positions), model.span(0, 3))
+        for model in (other, cpu)
+    )
+    assert_same_bits(found, expected)
+
+
+@pytest.mark.parametrize("arithmetic", ["float32", "int8"])
+@pytest.mark.parametrize(
+    "options", [{}, {"window": 20}, {"window": 20, "given_reach": 70}], ids=str
+)
+def test_given_rows_that_see_each_other(options, arithmetic):
+    """The second image lies across a segment's edge."""
+
+    def record(program, out, rows):
+        program.decoder.place_given(rows)
+        attention(6, 2, 1, joins_given=True, **options)(program, out, rows)
+
+    x = normal(300, 4 * 6)
+    given = [GivenRows(3, x[3:12]), GivenRows(200, x[200:270])]
+    cpu, other = (Model(d, record, [x], 12, arithmetic) for d in (CpuDevice(HOST), gpu()))
+    assert_same_bits(
+        other.run(other.span(0, 300, given=given)), joined := cpu.run(cpu.span(0, 300, given=given))
+    )
+    changed = (joined != cpu.run(cpu.span(0, 300))).any(axis=1)
+    assert changed[3:11].all() and changed[200:269].all() and not changed[11:200].any()
 
 
 def test_a_long_sequence_is_split_whatever_shares_its_step():

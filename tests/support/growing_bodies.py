@@ -6,6 +6,7 @@ Usage: growing_bodies.py SEED [ROUTE ...]
 """
 
 import asyncio
+import base64
 import ctypes
 import gc
 import json
@@ -25,6 +26,7 @@ from truetoken.cards import ModelCard, PoolingCard
 from truetoken.checkpoints.opening import open_checkpoint
 from truetoken.config import EngineConfig
 from truetoken.errors import OverloadedError
+from truetoken.images.processors import Gemma4Processor
 from truetoken.server.app import build_app
 from truetoken.service import ServedModels, Service
 
@@ -52,6 +54,8 @@ RESULT = {
     "content": [{"type": "tool_reference", "tool_name": "f"}],
 }
 ONE = {"max_tokens": 1}
+PIXEL = base64.b64encode(b"P6 1 1 255 rgb").decode()
+SHOWN = [{"role": "user", "content": [{"type": "image", "source": {"data": PIXEL}}]}]
 BODIES = {
     "POST /v1/completions": [
         {"prompt": ["a"], "stop": ["a"], "bad_words": ["a"]},
@@ -63,6 +67,7 @@ BODIES = {
     ],
     "POST /v1/chat/completions": [
         {"messages": CALLED},
+        {"model": "sees", "messages": SHOWN, "mean_gen_len": 1},
         {"messages": [USER], "tools": [{"function": {"name": "f", "parameters": SCHEMA}}]},
     ],
     "POST /chat/completions": [
@@ -91,7 +96,8 @@ BODIES = {
         }
     ],
     "POST /v1/messages/count_tokens": [
-        {"messages": [USER], "system": [{"type": "text", "text": "a"}]}
+        {"messages": [USER], "system": [{"type": "text", "text": "a"}]},
+        {"model": "sees", "messages": SHOWN},
     ],
     "POST /v1/loglikelihood": [
         {"context": "a", "continuations": ["a"], "logprob_token_ids": [1]},
@@ -109,6 +115,7 @@ BODIES = {
             ],
         },
         {"input": "a", "questions": [{"type": "score", "instructions": "a", "levels": [1]}]},
+        {"model": "sees", "input": SHOWN, "questions": [{"type": "predicate", "instructions": ""}]},
     ],
     "POST /v1/systemone": [
         {"state": ["a"], "questions": {"q": {"type": "choice", "criteria": {"a": None, "b": "a"}}}},
@@ -121,7 +128,7 @@ BODIES = {
     "POST /api/v1/task/tokenization": [{"inputs": "a", "parameters": {"a": 1}}],
     "POST /api/chat": [
         {"model": "chat", "messages": [USER], "options": {"stop": ["a"], "a": 1}},
-        {"model": "chat", "messages": [USER | {"images": ["a"]}], "format": SCHEMA},
+        {"model": "sees", "messages": [USER | {"images": [PIXEL]}], "format": SCHEMA},
     ],
     "POST /api/generate": [{"model": "chat", "prompt": "a", "system": "a", "context": [1]}],
     "POST /api/embed": [{"model": "embedder", "input": ["a"], "options": {"a": 1}}],
@@ -224,7 +231,9 @@ def application():
         for name, labels in jobs.items()
     ]
     masked = replace(pooling[0], name="masked", mask_id=tokenizer.encode("<filename>")[0])
-    cards = (chat, *pooling, masked)
+    colours = {"resample": 3, "rescale_factor": 1, "mean": (0,) * 3, "std": (1,) * 3}
+    processor = Gemma4Processor(row_side=48, max_rows=70, **colours)
+    cards = (chat, *pooling, masked, replace(chat, name="sees", image_processor=processor))
     return build_app(ServedModels(Service(card, tokenizer, FullEngine()) for card in cards))
 
 

@@ -2,6 +2,8 @@
 
 import base64
 import io
+import struct
+import zlib
 
 import numpy as np
 from PIL import Image, ImageDraw
@@ -49,3 +51,12 @@ def user(*pieces):
         for p in pieces
     ]
     return {"role": "user", "content": parts}
+
+
+def claiming(width, height, rows=b"", depth=8):
+    """A PNG with this size in its header, whatever its compressed rows hold."""
+    header = struct.pack(">IIBBBBB", width, height, depth, 2, 0, 0, 0)
+    return b"\x89PNG\r\n\x1a\n" + b"".join(
+        struct.pack(">I", len(chunk) - 4) + chunk + struct.pack(">I", zlib.crc32(chunk))
+        for chunk in (b"IHDR" + header, b"IDAT" + rows, b"IEND")
+    )

@@ -247,11 +247,13 @@ def _resizing_with_pillow():
         }
 
 
-def reference_inputs(folder, family, messages, **settings):
+def reference_inputs(folder, family, messages, template=None, **settings):
     """What transformers' processor makes of a chat. `settings` override its image processor's."""
     module, _, name = f"transformers.models.{family.image_processor}".rpartition(".")
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-    text = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+    text = tokenizer.apply_chat_template(
+        messages, chat_template=template, tokenize=False, add_generation_prompt=True
+    )
     parts = (p for m in messages if isinstance(m["content"], list) for p in m["content"])
     images = [part["image"] for part in parts if part["type"] == "image"]
     kind = getattr(transformers, family.processor)

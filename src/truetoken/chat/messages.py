@@ -152,6 +152,17 @@ def read_message(given: object, where: str, *, is_asked_about: bool = False) -> 
     )
 
 
+def without_images(message: Message, reason: str) -> Message:
+    """Puts a line in place of each image. Raises InvalidRequestError if one is asked about."""
+    text, warnings = message.content or "", [*message.warnings]
+    for part in message.images:
+        if part.is_asked_about:
+            raise fault(part.where, f"is an image, and {reason}")
+        text = text.replace(part.mark, left_out(part.kind))
+        warnings.append(f"A part of the type {part.kind!r} was left out: {reason}.")
+    return replace(message, content=text, images=(), warnings=tuple(dict.fromkeys(warnings)))
+
+
 def _read_parts(
     parts: object,
     where: str,

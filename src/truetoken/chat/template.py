@@ -14,7 +14,7 @@ from truetoken.chat.image_rows import ExpandedChat, LaidOutImage
 from truetoken.chat.images import ImagePart, ImageTokens, without_marks
 from truetoken.chat.jinja import RefusedError, Template, limited_rendering
 from truetoken.chat.marking import Marker
-from truetoken.chat.messages import Chat, Message, read_messages
+from truetoken.chat.messages import Chat, Message, read_messages, without_images
 from truetoken.chat.parsers import Parsers
 from truetoken.chat.reply_format import CallRules, ReplyFormat
 from truetoken.chat.tool_listing import listed_tools
@@ -65,6 +65,9 @@ class ChatTemplate:
         self._tokenizer, self._default_kwargs = tokenizer, config.default_chat_template_kwargs
         parsers = Parsers(config.tool_call_parser, config.reasoning_parser)
         self._image_tokens = images = None
+        self._why_no_images = "this model reads only text"
+        if card and card.why_no_images:
+            self._why_no_images = f"this model reads no images, since {card.why_no_images}"
         if card and card.image_processor:
             self._image_tokens = images = ImageTokens.of(
                 card.image_processor, tokenizer.special_tokens
@@ -109,6 +112,8 @@ class ChatTemplate:
         use = tool_use(chat.tools, chat.tool_choice, chat.parallel_tool_calls)
         dialect = self._tool_dialect if use else self._dialect
         messages = read_messages(chat.messages)
+        if not self._image_tokens:
+            messages = [without_images(m, self._why_no_images) if m.images else m for m in messages]
         try:
             with limited_rendering(self._max_chars):
                 text, warnings, parts = self._render(

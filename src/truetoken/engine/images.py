@@ -19,7 +19,7 @@ from truetoken.types import PlacedView, Request
 logger = logging.getLogger(__name__)
 
 KEPT_VECTOR_BYTES = 128 << 20
-Vectors = NDArray[np.float32]
+_Vectors = NDArray[np.float32]
 ViewKey = tuple[str | None, int]  # the cache's salt, and the view's cache token
 
 
@@ -30,7 +30,7 @@ class SequenceImages:
         assert shape.vision
         self.views, self._request = request.views, request
         self._vision, self.are_joined = shape.vision, bool(shape.joined_rows)
-        self.current: Vectors | None = None  # keeps the view that is being read in memory
+        self.current: _Vectors | None = None  # keeps the view that is being read in memory
         self._view_ends = [view.end for view in self.views]
         # Another question about an image goes on from its end.
         last_views = zip(self.views, [*(view.number for view in self.views[1:]), 0], strict=True)
@@ -85,12 +85,12 @@ class ImageEncoder:
 
     def __init__(self, vision: Vision) -> None:
         self._vision = vision
-        self._kept: OrderedDict[ViewKey, Vectors] = OrderedDict()  # least recently used first
+        self._kept: OrderedDict[ViewKey, _Vectors] = OrderedDict()  # least recently used first
         self._kept_bytes = 0
-        self._known = WeakValueDictionary[ViewKey, Vectors]()  # with those that sequences hold
+        self._known = WeakValueDictionary[ViewKey, _Vectors]()  # with those that sequences hold
         self._wanted: dict[ViewKey, tuple[PlacedView, SequenceImages]] = {}  # by this step's plan
         self._faults: dict[ViewKey, str] = {}  # for the next plan
-        self._work: tuple[ViewKey, Generator[bool, None, Vectors]] | None = None
+        self._work: tuple[ViewKey, Generator[bool, None, _Vectors]] | None = None
         self._owner: SequenceImages | None = None  # while it runs, the work is not abandoned
 
     def span_end(self, images: SequenceImages, start: int, end: int, may_exceed: bool) -> int:
@@ -155,7 +155,7 @@ class ImageEncoder:
             self._work = None
             self._vision.rest()
 
-    def _keep(self, key: ViewKey, vectors: Vectors) -> None:
+    def _keep(self, key: ViewKey, vectors: _Vectors) -> None:
         """The newest stays, however large, so that the sequence which waits for it can go on."""
         self._kept_bytes += vectors.nbytes
         while self._kept and self._kept_bytes > KEPT_VECTOR_BYTES:

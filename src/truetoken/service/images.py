@@ -1,4 +1,4 @@
-"""Checks and decodes a chat's images, or leaves them out for a model that takes none."""
+"""Holds a chat's images to the limits, decodes them and lays them out."""
 
 import binascii
 import hashlib
@@ -10,16 +10,13 @@ import weakref
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from truetoken.cards import ModelCard
-from truetoken.chat.content import left_out
 from truetoken.chat.image_rows import LaidOutImage
 from truetoken.chat.images import ImagePart
 from truetoken.chat.json_fields import fault
-from truetoken.chat.messages import Message
 from truetoken.config import Limits
 from truetoken.errors import ContextLengthError, InvalidRequestError, setting
 from truetoken.service import checks
@@ -40,23 +37,6 @@ class _Decoded(NamedTuple):
     digest: bytes
     size: tuple[int, int]
     has_more_frames: bool
-
-
-def without_images(messages: Sequence[Message], card: ModelCard) -> list[Message]:
-    """Puts a line in place of each image. Raises InvalidRequestError if one is asked about."""
-    why = f"this model reads no images, since {card.why_no_images}"
-    why = why if card.why_no_images else "this model reads only text"
-
-    def without(message: Message) -> Message:
-        text, warnings = message.content or "", [*message.warnings]
-        for part in message.images:
-            if part.is_asked_about:
-                raise fault(part.where, f"is an image, and {why}")
-            text = text.replace(part.mark, left_out(part.kind))
-            warnings.append(f"A part of the type {part.kind!r} was left out: {why}.")
-        return replace(message, content=text, images=(), warnings=tuple(dict.fromkeys(warnings)))
-
-    return [without(message) if message.images else message for message in messages]
 
 
 class ImageReader:

@@ -16,7 +16,7 @@ from truetoken.chat.template import ChatTemplate, RenderedChat, tool_template
 from truetoken.config import ServiceConfig
 from truetoken.errors import ContextLengthError, InvalidRequestError, LoadError, option, setting
 from truetoken.service import checks
-from truetoken.service.images import ImageReader, without_images
+from truetoken.service.images import ImageReader
 from truetoken.service.input_size import CHARS_PER_VALUE, input_size
 from truetoken.service.long_texts import (
     ALWAYS_COUNTED_CHARS,
@@ -289,7 +289,7 @@ class PromptReader:
         if self._system_prompt and messages[0].role not in SYSTEM_ROLES:
             messages.insert(0, Message(role="system", content=self._system_prompt))
         return template.encode(
-            replace(chat, messages=messages if images else without_images(messages, self._card)),
+            replace(chat, messages=messages),
             lay_out=lambda parts: images.lay_out(parts, options.cache_salt) if images else (),
             add_special_tokens=bool(options.add_special_tokens),
             has_answer_form=options.structured is not None,

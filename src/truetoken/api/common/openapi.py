@@ -7,7 +7,7 @@ from typing import Any
 from pydantic.json_schema import models_json_schema
 
 from truetoken import __version__
-from truetoken.api.common.router import Operation, Router
+from truetoken.api.common.router import Router, RouteSpec
 
 _REF = "#/components/schemas/{model}"
 _TEXT = {"type": "string"}
@@ -39,7 +39,7 @@ def describe_routes(
     return {"openapi": "3.1.0", "info": info, **servers, "paths": paths, "components": components}
 
 
-def _describe(operation: Operation, router: Router) -> dict[str, Any]:
+def _describe(operation: RouteSpec, router: Router) -> dict[str, Any]:
     route = operation.route
     places = dict.fromkeys(route.param_convertors, "path") | dict.fromkeys(operation.query, "query")
     described: dict[str, Any] = {

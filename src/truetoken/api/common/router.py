@@ -15,7 +15,7 @@ Described = type[Body] | dict[str, Any]  # a request's body, as its class or its
 E = TypeVar("E", bound=Endpoint)
 
 
-class Operation(NamedTuple):
+class RouteSpec(NamedTuple):
     """A route that /openapi.json lists. Its endpoint's docstring describes it."""
 
     method: str
@@ -41,7 +41,7 @@ class Router:
         self.tag, self.prefix = tag, prefix
         self.error_body, self.bad_input_status = error_body, bad_input_status
         self.routes: list[Route] = []
-        self.operations: list[Operation] = []
+        self.operations: list[RouteSpec] = []
 
     def get(self, path: str, *, query: Sequence[str] = ()) -> Callable[[E], E]:
         """Adds a route that also answers HEAD. `query` names its optional parameters."""
@@ -56,7 +56,7 @@ class Router:
         def add(endpoint: E) -> E:
             self.add_unlisted([method], path, endpoint)
             if self.tag:
-                self.operations.append(Operation(method, self.routes[-1], body, query))
+                self.operations.append(RouteSpec(method, self.routes[-1], body, query))
             return endpoint
 
         return add

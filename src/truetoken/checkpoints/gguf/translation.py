@@ -18,7 +18,7 @@ from truetoken.errors import LoadError
 
 Config = dict[str, Any]
 
-MAX_LAYERS = _MAX_EXPERTS = 4096
+MAX_BLOCK_COUNT = _MAX_EXPERTS = 4096
 _EXPERT = ("gate_proj", "up_proj", "down_proj")
 _OUTER = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
 QKV = ("attn_q", "attn_k", "attn_v")
@@ -49,8 +49,8 @@ class Translation:
         self._stored = stored
         num_blocks = keys.count("block_count")
         self.num_layers = num_blocks - keys.count("nextn_predict_layers", 0)
-        if self.num_layers < 1 or num_blocks > MAX_LAYERS:
-            keys.invalid("block_count", f"from 1 to {MAX_LAYERS}")
+        if self.num_layers < 1 or num_blocks > MAX_BLOCK_COUNT:
+            keys.invalid("block_count", f"from 1 to {MAX_BLOCK_COUNT}")
         draft_head = tuple(f"blk.{index}." for index in range(self.num_layers, num_blocks))
         self.unused = {n: t for n, t in self.unused.items() if not n.startswith(draft_head)}
         self._names = {*self.unused, *(re.sub(r"^blk\.\d+\.", "", name) for name in self.unused)}

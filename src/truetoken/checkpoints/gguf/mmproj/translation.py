@@ -7,7 +7,7 @@ from typing import NamedTuple
 from truetoken.checkpoints import tensors
 from truetoken.checkpoints.gguf.header import Header
 from truetoken.checkpoints.gguf.metadata import Metadata
-from truetoken.checkpoints.gguf.translation import MAX_LAYERS, Config
+from truetoken.checkpoints.gguf.translation import MAX_BLOCK_COUNT, Config
 from truetoken.checkpoints.tensors import Tensor
 from truetoken.errors import LoadError, UnsupportedModelError
 
@@ -62,8 +62,8 @@ class TowerTranslation:
 
     @property
     def num_layers(self) -> int:
-        if (count := self.keys.count("vision.block_count")) > MAX_LAYERS:
-            self.keys.invalid("vision.block_count", f"at most {MAX_LAYERS}")
+        if (count := self.keys.count("vision.block_count")) > MAX_BLOCK_COUNT:
+            self.keys.invalid("vision.block_count", f"at most {MAX_BLOCK_COUNT}")
         return count
 
     @property
