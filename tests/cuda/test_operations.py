@@ -279,7 +279,7 @@ def test_given_rows_their_positions_and_clamps():
     positions = np.arange(20 * 3, dtype=np.int32).reshape(20, 3) % 17
     cpu, other = (Model(d, record, [normal(24, 300)], 300) for d in (CpuDevice(HOST), gpu()))
     found, expected = (
-        model.run(model.span(4, 24, given=given, rotary_positions=positions), model.span(0, 3))
+        model.run(model.span(0, 4), model.span(4, 24, given=given, rotary_positions=positions))
         for model in (other, cpu)
     )
     assert_same_bits(found, expected)

@@ -9,7 +9,7 @@ import pytest
 from support.commands import run_here
 from support.gpus import using_gpu
 from support.guides import ROOT, blocks, run_examples
-from support.serving import MODEL
+from support.serving import MODEL, start_server
 
 pytestmark = pytest.mark.slow
 
@@ -58,6 +58,15 @@ def test_scoring(server):
     run_commands("docs/guides/scoring.md", server)
     assert len(table("scored.csv")) == 3
     assert [row["word"] for row in table("words.csv")[:2]] == ["The", "café"]
+
+
+def test_images():
+    one_tile = "--mm-processor-kwargs", '{"do_image_splitting": false}'
+    with start_server("HuggingFaceTB/SmolVLM-256M-Instruct", *one_tile) as server:
+        names = run_examples("docs/guides/images.md", server)
+    assert "red" in names["__stdout__"].lower()
+    assert "red" in names["reply"].choices[0].message.content.lower()
+    assert names["red"].logprob > names["blue"].logprob
 
 
 def test_classify(server):

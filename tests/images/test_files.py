@@ -128,7 +128,7 @@ def test_only_the_first_frame_is_read_and_a_warning_says_so(llm, kind):
         (struct.pack(">I", 24) + b"ftypheic" + bytes(20), "is HEIC"),
         *((file_of(picture(200, 200), kind)[:900], "is damaged") for kind in FORMATS),
         (file_of(GREY.convert("F"), "TIFF"), "has float pixels"),
-        (claiming(100_000, 100_000), "has 100000 by 100000 pixels; the limit is 67,108,864"),
+        (claiming(100_000, 100_000), "has 100000 by 100000 pixels; the limit is 268,435,456"),
         (file_of(picture(1, 300)), "200 times"),
         ({"type": "image_url", "image_url": "https://images.example/a.png"}, "none is ever read"),
         ({"type": "image_url", "image_url": "data:image/png;base64,a!"}, "is not in base64"),

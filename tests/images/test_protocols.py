@@ -173,8 +173,8 @@ def test_no_url_or_path_is_read(server, tmp_path):
     ("files", "reason"),
     [
         ([file_of(IMAGE)] * 6, "6 images, and the limit is 5 (--max-images)"),
-        ([file_of(picture(300, 300), "BMP")], "the limit is 102,400 (--max-image-bytes)"),
-        ([claiming(1001, 1000)], "the limit is 1,000,000 in all (--max-image-pixels)"),
+        ([file_of(picture(300, 300), "BMP")], "the limit is 102,400"),
+        ([claiming(1001, 1000)], "the limit is 1,000,000 in all"),
         ([file_of(IMAGE), file_of(IMAGE)[:500]], "messages[0].content[1] is damaged"),
     ],
     ids=["count", "bytes", "pixels", "damage"],

@@ -129,14 +129,11 @@ class ImageReader:
 
     def _check_bytes(self, count: int) -> None:
         if count > (most := self._limits.max_image_bytes):
-            raise ValueError(
-                f"has {count:,} bytes; the limit is {most:,} ({setting('max_image_bytes')})"
-            )
+            raise ValueError(f"has {count:,} bytes; the limit is {most:,}")
 
     def _check_pixels(self, width: int, height: int) -> None:
         if not 0 < width * height <= (most := self._limits.max_image_pixels):
-            limit = f"the limit is {most:,} in all ({setting('max_image_pixels')})"
-            raise ValueError(f"has {width} by {height} pixels; {limit}")
+            raise ValueError(f"has {width} by {height} pixels; the limit is {most:,} in all")
 
     def _decode(self, file: bytes, cache_salt: str | None) -> _Decoded:
         from truetoken.images import decoding
