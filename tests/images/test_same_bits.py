@@ -4,6 +4,7 @@ import json
 import pickle
 import shutil
 from dataclasses import replace
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -202,12 +203,30 @@ def test_a_reply_goes_on_between_the_towers_layers():
         talking = engine.add(asking(engine, [user("Hi")], 1000))
         looking, num_steps = engine.add(asking(engine, [user(FIRST)], 1)), 0
         advance = engine._images.advance
-        with mock.patch.object(engine._images, "advance", lambda _: advance(0)):
+        with mock.patch.object(engine._images, "advance", lambda _: advance(None)):
             while looking not in (deltas := engine.step()):
                 assert talking in deltas
                 num_steps += 1
         assert num_steps > 6  # two parts in each of three layers
         engine.cancel(talking)
+
+
+def test_a_tower_with_long_parts_gets_half_of_the_time(monkeypatch):
+    clock = SimpleNamespace(now=0)
+
+    def encode(view):
+        while True:
+            clock.now += 7
+            yield True
+
+    with opened(vision_model("qwen3_vl")) as engine:
+        waiting = images.SequenceImages(asking(engine), engine.backend.shape)
+    monkeypatch.setattr(images, "time", SimpleNamespace(perf_counter=lambda: clock.now))
+    encoder = images.ImageEncoder(SimpleNamespace(encode=encode))
+    for _ in range(350):
+        encoder.span_end(waiting, 0, 99, False)
+        encoder.advance(2)
+    assert 700 <= clock.now <= 707
 
 
 def test_a_tower_that_fails_ends_only_the_sequences_that_need_it(monkeypatch, caplog):

@@ -144,7 +144,7 @@ class Engine:
         self._expire(deltas)
         self.pool.end_step()
         stats, seconds = self._stats, time.perf_counter() - started
-        if self._images and self._images.advance(seconds):  # a tower gets about half of the time
+        if self._images and self._images.advance(None if plan.is_empty else seconds):
             self.is_stalled = False
             stats.prefill_seconds += time.perf_counter() - started - seconds
         if plan.is_empty:

@@ -92,6 +92,7 @@ class ImageEncoder:
         self._faults: dict[ViewKey, str] = {}  # for the next plan
         self._work: tuple[ViewKey, Generator[bool, None, _Vectors]] | None = None
         self._owner: SequenceImages | None = None  # while it runs, the work is not abandoned
+        self._overrun = 0.0  # seconds that the tower has had beyond its share
 
     def span_end(self, images: SequenceImages, start: int, end: int, may_exceed: bool) -> int:
         """Where a span that is meant to end at `end` can end, which may be at its start.
@@ -121,8 +122,12 @@ class ImageEncoder:
         images.current = given[-1].vectors if given else None
         return span._replace(given=given, rotary_positions=images.rotary_positions(span.start, end))
 
-    def advance(self, seconds: float) -> bool:
-        """Works for about so long, or for one part of the tower. False if it has done nothing."""
+    def advance(self, step_seconds: float | None) -> bool:
+        """Works for about as long as the step before took, or with no step for one part.
+
+        A part may take as long as several steps, which then pass without work. Returns whether it
+        has done any.
+        """
         wanted, self._wanted = self._wanted, {}
         for key in self._faults:
             wanted.pop(key, None)
@@ -132,6 +137,10 @@ class ImageEncoder:
                 return False
             key, (view, self._owner) = next(iter(wanted.items()))
             self._work = key, self._vision.encode(view)
+        if step_seconds is not None and self._overrun > step_seconds:
+            self._overrun -= step_seconds
+            return False
+        seconds = 0 if step_seconds is None else step_seconds - self._overrun
         (key, work), deadline, has_worked = self._work, time.perf_counter() + seconds, False
         try:
             while next(work):
@@ -144,6 +153,8 @@ class ImageEncoder:
         except (TruetokenError, MemoryError) as error:
             logger.error("An image could not be read: %s", str(error) or "too little memory")
             self._faults[key] = "the model could not read an image; the server's log says why"
+        finally:
+            self._overrun = max(0, time.perf_counter() - deadline)
         self._work = None
         return True
 
