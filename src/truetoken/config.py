@@ -47,7 +47,7 @@ class EngineConfig:
     mm_processor_kwargs: Mapping[str, Any] = flag(
         dict,
         Topic.MODEL,
-        'Settings for the image processor: {"max_pixels": 1000000}',
+        'Settings for the image processor, such as {"do_image_splitting": false} or max_pixels.',
         parse=parse_json_setting,
         metavar="JSON",
     )

@@ -36,11 +36,12 @@ def assert_twins(llm, first, second):
 
 def test_every_way_to_give_an_image(llm, tmp_path):
     (path := tmp_path / "no extension").write_bytes(file := file_of(UPRIGHT))
+    path.with_name("a.png").write_bytes(file)
     wrapped = "\n".join(in_base64(file)[at : at + 76] for at in range(0, 2 * len(file), 76))
     urls = [data_url(file), "DATA:image/jpeg;name=a;BASE64," + wrapped, in_base64(file).rstrip("=")]
     urls.append(in_base64(file).replace("+", "-").replace("/", "_"))
     for given in (
-        *(path, file, Image.open(io.BytesIO(file))),
+        *(path, str(path.with_name("a.png")), file, data_url(file), Image.open(io.BytesIO(file))),
         *({"type": "image", key: str(path)} for key in ("image", "path", "url")),
         {"type": "image_pil", "image_pil": UPRIGHT},
         *({"type": "image_url", "image_url": {"url": url}} for url in urls),
@@ -127,7 +128,7 @@ def test_only_the_first_frame_is_read_and_a_warning_says_so(llm, kind):
         (b"%!PS-Adobe-3.0 EPSF-3.0", "is no image"),
         (struct.pack(">I", 24) + b"ftypheic" + bytes(20), "is HEIC"),
         *((file_of(picture(200, 200), kind)[:900], "is damaged") for kind in FORMATS),
-        (file_of(GREY.convert("F"), "TIFF"), "has float pixels"),
+        *((file_of(GREY.convert(mode), "TIFF"), "has 32-bit pixels") for mode in "FI"),
         (claiming(100_000, 100_000), "has 100000 by 100000 pixels; the limit is 268,435,456"),
         (file_of(picture(1, 300)), "200 times"),
         ({"type": "image_url", "image_url": "https://images.example/a.png"}, "none is ever read"),
@@ -159,3 +160,23 @@ def test_any_damage_gives_an_answer_or_a_refusal(llm, kind):
 def test_more_image_tokens_than_the_context(llm):
     with pytest.raises(InvalidRequestError, match="the images have at least"):
         llm.chat(about(*[picture(64, 64)] * 40))
+
+
+def test_mistakes_with_python_objects_are_explained(llm):
+    with Image.open(io.BytesIO(file_of(UPRIGHT))) as closed:
+        pass
+    for chat, reason in (
+        (about(closed), "was closed before it was read"),
+        (about(np.asarray(UPRIGHT)), r"holds ndarray; .* Image\.fromarray"),
+        ([{"role": "user", "content": "a", "images": [UPRIGHT]}], "list them in its content"),
+    ):
+        with pytest.raises(InvalidRequestError, match=reason):
+            llm.chat(chat)
+
+
+def test_a_chats_ids_and_text_are_refused_without_its_images(llm):
+    for prompt in (llm.tokenize(about(UPRIGHT)), llm.render_chat(about(UPRIGHT))):
+        for use in (llm.generate, llm.distributions, lambda given: llm.score(given, ["a"])):
+            with pytest.raises(InvalidRequestError, match="tokens without the image"):
+                use(prompt)
+    assert llm.generate("<|image_pad|> is a token. " * 9, max_tokens=1).tokens

@@ -41,6 +41,19 @@ def test_tensors_may_have_the_names_of_transformers_own_modules(name, tmp_path):
         assert np.array_equal(own.distributions(CHATS[0]), published.distributions(CHATS[0]))
 
 
+def test_a_scans_plain_paper_in_patches_of_the_published_size(tmp_path):
+    family = FAMILIES["gemma4_unified"]
+    tower = family.config["vision_config"] | {"patch_size": 16}
+    family = family._replace(
+        config=family.config | {"vision_config": tower}, settings={"max_soft_tokens": 70}
+    )
+    folder = vision_models.build(tmp_path, "gemma4_unified", family)
+    chat = [user(picture(300, 200).convert("L").point(lambda x: 230 + x // 40).convert("RGB"))]
+    with LLM(folder, threads=1) as llm:
+        inputs = reference_inputs(folder, family, chat)
+        check(llm, random_models.load_reference(folder), inputs, chat, 1e-3)
+
+
 @pytest.mark.parametrize("name", ["idefics3", "lfm2_vl", "qwen3_5", "gemma4"])
 def test_pictures_of_any_shape_get_the_processors_tokens(name):
     rng, folder = random.Random(0), vision_model(name)

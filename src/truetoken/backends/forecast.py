@@ -30,6 +30,7 @@ class Forecast:
     default_context: int | None = None  # these two are known for the native backend too
     max_context: int | None = None
     takes_images: bool = False
+    why_no_images: str = ""  # for one that was made to take them
 
 
 def forecast(entry: CatalogEntry, config: EngineConfig, *, asks_transformers: bool) -> Forecast:
@@ -50,13 +51,15 @@ def forecast(entry: CatalogEntry, config: EngineConfig, *, asks_transformers: bo
     else:
         card = pooling.card if pooling else None
         context, max_context = model.context_limits()
+        sight = "" if pooling else find_sight(checkpoint, 0, {})
         return Forecast(
             weight_bytes=entry.weight_bytes,
             cache=footprint(model),
             pooling=card,
             default_context=min(context, (pooling and pooling.max_length) or context),
             max_context=max_context,
-            takes_images=not pooling and isinstance(find_sight(checkpoint, 0, {}), Sight),
+            takes_images=isinstance(sight, Sight),
+            why_no_images=sight if isinstance(sight, str) else "",
         )
     if asks_transformers:
         with needing_torch(f"{reason}, so the torch backend is needed"):

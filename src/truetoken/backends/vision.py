@@ -95,9 +95,9 @@ class NativeVision:
         down, across = rows * block, columns * block
         pixels = self._pixels_of(view.image)[view.number][: down * side, : across * side]
         patches = pixels.reshape(down, side, across, side, 3).swapaxes(1, 2)
-        parts = normalized(patches, tower.processor), self._tower.positions(down, across)
+        inputs = tower.prepared(by_row(normalized(patches, tower.processor)))
         places = np.indices((down, across, 1), np.int32).transpose(1, 2, 3, 0)
-        return np.hstack([by_row(part) for part in parts]), by_row(places)
+        return np.hstack([inputs, by_row(self._tower.positions(down, across))]), by_row(places)
 
     def _run(
         self, program: Program, vectors: Floats, places: NDArray[np.int32] | None

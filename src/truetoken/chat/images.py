@@ -13,9 +13,9 @@ from truetoken.images.processors import Processor
 
 IMAGE_KINDS = ("image", "image_url", "input_image", "image_pil")
 # Where the protocols, transformers and vLLM put the image in a part. The first two may be objects.
-_SOURCE_KEYS = ("image_url", "source", "image", "image_pil", "url", "path", "base64", "file_id")
-_INNER_KEYS = ("url", "data", "file_id")
-IMAGE_KEYS = frozenset({"type", "detail", *_SOURCE_KEYS})
+_SOURCE_KEYS = ("image_url", "source", "image", "image_pil", "url", "path", "base64")
+_INNER_KEYS = ("url", "data")
+IMAGE_KEYS = frozenset({"type", "detail", "file_id", *_SOURCE_KEYS})
 MARK_START, _MARK_END = "\ue000image", "\ue001"
 _MARK = re.compile(rf"\n?({MARK_START}\d{{31}}{_MARK_END})\n?")
 

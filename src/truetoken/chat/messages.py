@@ -181,7 +181,7 @@ def _read_parts(
             texts.append(image.mark)
             warnings |= dict.fromkeys(ignored(part.fields, IMAGE_KEYS, "an image part"))
         elif is_asked_about:
-            raise fault(part.where, "is no text part; only text and images are supported.")
+            raise fault(part.where, "is no text part; only text and image_url parts are supported.")
         else:
             texts.append(left_out(kind := part.kind[:MAX_KIND_CHARS]))
             warnings[f"A part of the type {kind!r} was left out: it is not text."] = None

@@ -75,6 +75,8 @@ def _report(model: str, config: EngineConfig) -> Iterator[str]:
         yield f"Job:      it {found.pooling.job}"
     if found.takes_images:
         yield "Images:   it reads them"
+    elif found.why_no_images:
+        yield f"Images:   it reads none, since {found.why_no_images}"
     yield f"Download: {size_text(entry.download_bytes) if entry.download_bytes else 'nothing more'}"
     yield f"Weights:  about {size_text(found.weight_bytes)} of memory"
     if cache := found.cache:

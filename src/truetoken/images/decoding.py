@@ -59,11 +59,14 @@ def has_more_frames(image: Image.Image) -> bool:
 def upright_rgb(image: Image.Image) -> Image.Image:
     """Decodes it, turned as its EXIF says and laid on white. Raises BadImageError."""
     with _explaining_damage():
+        # Pillow gives a PNM file's 16 bits the mode of 32.
+        if image.mode == "F" or (image.mode == "I" and image.format != "PPM"):
+            raise BadImageError("has 32-bit pixels, whose range is unknown; give 8 or 16 bits")
+        if getattr(image, "tile", None) and getattr(image, "fp", True) is None:
+            raise BadImageError("was closed before it was read; call its load() first")
         image = ImageOps.exif_transpose(image)
         if image.mode.startswith("I"):
             image = _from_16_bits(image)
-        elif image.mode == "F":
-            raise BadImageError("has float pixels, whose range is unknown; give 8 or 16 bits")
         if image.has_transparency_data:
             white = Image.new("RGBA", image.size, _WHITE)
             image = Image.alpha_composite(white, image.convert("RGBA"))
@@ -85,8 +88,6 @@ def as_file(image: Image.Image) -> bytes:
 def _from_16_bits(image: Image.Image) -> Image.Image:
     """Takes the high byte, as Pillow does for colour. For grey it would clip each value to 255."""
     values = np.asarray(image)
-    if values.min() < 0 or values.max() >= 2**16:
-        raise BadImageError("has pixels of more than 16 bits, whose range is unknown")
     grey = Image.fromarray((values >> 8).astype(np.uint8))
     if (clear := image.info.get("transparency")) is not None:
         grey.putalpha(Image.fromarray(values != clear).convert("L"))

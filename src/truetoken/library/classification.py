@@ -14,7 +14,7 @@ from truetoken.errors import (
     field_names,
     option,
 )
-from truetoken.images.file_names import is_image_name
+from truetoken.images.file_names import is_image_name, names_image_file
 from truetoken.library import notebook
 from truetoken.library.calls import Inputs, LibraryCall
 from truetoken.library.inputs import as_text, is_image
@@ -115,7 +115,7 @@ class _Classifier:
             return await self._prepare_image(text if text.startswith("data:") else Path(text))
         warnings = []
         if self._of_images and self._card.image_processor and is_image_name(text):
-            if os.path.isfile(os.path.expanduser(text)):  # noqa: PTH111, PTH113  (of any text)
+            if names_image_file(text):
                 return await self._prepare_image(Path(text), name=text)
             message = "a text ends like an image's name, but no such file exists, so it is a text"
             warnings.append(TruetokenWarning(message, "no_such_image"))

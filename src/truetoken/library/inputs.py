@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from truetoken.errors import InvalidRequestError
+from truetoken.images.file_names import names_image_file
 from truetoken.library.calls import Inputs, Lazy
 from truetoken.library.options import CHAT_OPTIONS
 from truetoken.service import Chat, PromptInput
@@ -34,6 +35,9 @@ def each_of(name: str, value: Any) -> Iterator[Any]:
     """As `as_list`, one item at a time."""
     if hasattr(value, "columns"):  # iterating would give the columns or their names
         message = f'{name} must be one column of a table, such as table["text"], not the table'
+        raise InvalidRequestError(message, name)
+    if is_image(value) and not isinstance(value, bytes):
+        message = f"{name} must be a list, not {type(value).__name__}; an image goes in a message"
         raise InvalidRequestError(message, name)
     if isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable):
         raise InvalidRequestError(f"{name} must be a list, not {type(value).__name__}", name)
@@ -121,20 +125,33 @@ def is_image(value: object) -> bool:
 
 def _with_local_images(message: Any) -> Any:
     """A content may list bare texts and images, and an `image` part may name its file."""
-
-    def part_of(item: Any) -> Any:
-        match item:
-            case str():
-                return {"type": "text", "text": item}
-            case {"type": "image"}:
-                names = (key for key in ("image", "path", "url") if isinstance(item.get(key), str))
-                return {**item, **{k: Path(item[k]) for k in names if not _URL.match(item[k])}}
-        return {"type": "image", "image": item} if is_image(item) else item
-
-    content = message.get("content") if isinstance(message, Mapping) else None
-    content = [content] if is_image(content) else content
+    if not isinstance(message, Mapping):
+        return message
+    if isinstance(images := message.get("images"), list) and any(map(is_image, images)):
+        raise InvalidRequestError('a message has "images"; list them in its content', "messages")
+    content = [content] if is_image(content := message.get("content")) else content
     is_list = isinstance(content, list | tuple)
-    return {**message, "content": list(map(part_of, content or ()))} if is_list else message
+    return {**message, "content": list(map(_as_part, content or ()))} if is_list else message
+
+
+def _as_part(item: Any) -> Any:
+    match item:
+        case str() if names_image_file(item) or item.startswith("data:image/"):
+            return _as_part({"type": "image", "image": item})
+        case str():
+            return {"type": "text", "text": item}
+        case {"type": "image"}:
+            names = (key for key in ("image", "path", "url") if isinstance(item.get(key), str))
+            return {**item, **{k: Path(item[k]) for k in names if not _URL.match(item[k])}}
+        case Mapping():
+            return item
+    if not is_image(item):
+        raise InvalidRequestError(
+            f"a message's content holds {type(item).__name__}; it takes texts, parts, and images "
+            "as paths, bytes or Pillow's, such as Image.fromarray(array)",
+            "messages",
+        )
+    return {"type": "image", "image": item}
 
 
 def as_template(name: str, value: Any) -> str | list[Any] | None:

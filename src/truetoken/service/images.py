@@ -8,21 +8,23 @@ import reprlib
 import threading
 import weakref
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
 
 from truetoken.cards import ModelCard
 from truetoken.chat.image_rows import LaidOutImage
-from truetoken.chat.images import ImagePart
+from truetoken.chat.images import ImagePart, ImageTokens
 from truetoken.chat.json_fields import fault
 from truetoken.config import Limits
 from truetoken.errors import ContextLengthError, InvalidRequestError, setting
 from truetoken.service import checks
 from truetoken.service.callers import CALLER
 from truetoken.service.workers import stop_if_abandoned
-from truetoken.types import PromptImage
+from truetoken.text.tokenizer import Tokenizer
+from truetoken.types import PromptImage, Request
 
 _DATA_URL = re.compile(r"data:[^,]{0,200};base64,", re.IGNORECASE)
 _NOT_BASE64 = re.compile(r"[^\w\s+/=-]", re.ASCII)
@@ -30,6 +32,7 @@ _URL_SAFE = str.maketrans("-_", "+/")
 _INLINE = "give the file's bytes in base64, as in data:image/png;base64,iVBOR..."
 _WHOLE_DETAIL = (None, "auto", "high", "original")
 _MOST_REMEMBERED = 4096
+_FEWEST_ROWS = 4
 _USUAL_SIZE = (1024, 768)
 
 
@@ -117,10 +120,14 @@ class ImageReader:
             except OSError as error:
                 raise ValueError(f"cannot be read: {error.strerror}") from None
         if not isinstance(source, str):
-            raise ValueError(f"holds no image; {_INLINE}")
+            raise ValueError(f"holds no image, and no file is known by an id; {_INLINE}")
         head = _DATA_URL.match(source)
         if _NOT_BASE64.search(text := source[head.end() :] if head else source):
-            kind = "is not in base64" if head else "is a URL or a path, and none is ever read"
+            kind = (
+                "is not in base64"
+                if head
+                else "is a URL or a path, and none is ever read from such a part"
+            )
             raise ValueError(f"{kind}; {_INLINE}")
         try:
             return binascii.a2b_base64(text.translate(_URL_SAFE) + "==")
@@ -150,6 +157,22 @@ class ImageReader:
             if len(self._decoded) > _MOST_REMEMBERED:
                 self._decoded.popitem(last=False)
         return found
+
+
+def refuse_bare_rows(requests: Iterable[Request], card: ModelCard, tokenizer: Tokenizer) -> None:
+    """Refuses a chat's ids or text that have lost their images, which would give nonsense."""
+    assert card.image_processor
+    token = ImageTokens.of(card.image_processor, tokenizer.special_tokens).names["image_token"]
+    row_id = tokenizer.backend.token_to_id(token)
+    for ids in {id(r.prompt_ids): r.prompt_ids for r in requests if not r.views}.values():
+        # A text may well mention the token, but not many times in a row.
+        runs = (list(run) for each, run in groupby(ids) if each == row_id)
+        if ids.count(row_id or -1) >= _FEWEST_ROWS and max(map(len, runs)) >= _FEWEST_ROWS:
+            raise InvalidRequestError(
+                f"The prompt has an image's {token} tokens without the image, which neither text "
+                "nor token ids can carry. Give the messages that hold it.",
+                "prompt",
+            )
 
 
 @contextmanager

@@ -19,6 +19,7 @@ from truetoken.service import checks
 from truetoken.service.adapters import AdapterClient
 from truetoken.service.call import Call
 from truetoken.service.callers import CALLER, Caller
+from truetoken.service.images import refuse_bare_rows
 from truetoken.service.input_size import input_size
 from truetoken.service.listing import Listing
 from truetoken.service.options import Options
@@ -164,6 +165,8 @@ class Service:
     async def submit(self, prepared: PreparedCall) -> Call:
         """Raises OverloadedError if the queue has no room for the whole call."""
         requests = prepared.requests
+        if self.card.image_processor:
+            refuse_bare_rows(requests, self.card, self.tokenizer)
         caller = CALLER.get()
         if caller.cache_owner or any(request.cache_salt is not None for request in requests):
             size = _SIZE_OF_A_SEQUENCE * len(requests)

@@ -132,7 +132,10 @@ class GgufCheckpoint:
                 "does not read; take the model and its mmproj file from the Hugging Face Hub"
             )
         if was_made_with_tower(text):
-            raise LoadError(f"its tower is in an mmproj file, and none was found; {NAME_THE_FILE}")
+            raise LoadError(
+                "its tower is in an mmproj file, and none was found when it was loaded; "
+                f"put that beside it, or {NAME_THE_FILE}"
+            )
         return None
 
     def read_tokenizer(self) -> Tokenizer:

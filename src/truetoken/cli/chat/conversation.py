@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 
 from truetoken.cli.chat.attachments import Attachment, naming, typed_paths, user_message
 from truetoken.errors import field_names
+from truetoken.images.file_names import names_image_file
 
 HELP = """\
 /clear  start again      /undo  take back the last turn      /exit  leave (or Ctrl-D)
@@ -115,6 +116,8 @@ class Conversation:
         reply, is_thinking, notes, speed = "", False, list[str](), _Speed()
         images, self._images = self._images, []  # one that is refused must not bar later messages
         asked = user_message(message, images)
+        if name := next(filter(names_image_file, message.split()), None):
+            notes.append(f"Only the name {name} was sent. /image or --image attaches the file.")
         try:
             with (
                 naming(images),

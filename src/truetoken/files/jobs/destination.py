@@ -89,6 +89,7 @@ class Destination:
             elif changed == [MODEL]:  # which may be the same weights on other hardware
                 was, now = (" ".join(own[MODEL]) for own in (earlier.settings, settings))
                 reason += f"; the fingerprint was {was}, and is {now}"
+                reason += "; give the same model and flags as before"
             raise self.refusal(reason)
 
     def refusal(self, reason: str) -> FileError:

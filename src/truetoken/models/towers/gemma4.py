@@ -165,6 +165,12 @@ class _Unified(_Gemma4Tower):
             text.with_attention(lambda own: replace(own, joins_given=joins, given_reach=reach))
         )
 
+    def prepared(self, patches: Floats) -> Floats:
+        """The first norm ignores a shift. Without one, it would magnify the rounding of the mean
+        of a nearly plain patch, such as a scan's paper.
+        """
+        return patches - patches[:, :1]
+
     def record_encoder(self, recorder: Recorder) -> PositionTable:
         recorder, stage = replace(recorder, norm_eps=1e-5), recorder.stage
         pixels, x = recorder.buffer("pixels", self.patch_width), recorder.buffer("x", self.width)

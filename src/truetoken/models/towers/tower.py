@@ -52,6 +52,10 @@ class Tower(ABC):
         """The text model, ready for the rows of an image. A text's rows keep their bits."""
         return replace(text, num_given=1)
 
+    def prepared(self, patches: Floats) -> Floats:
+        """The encoder's pixels, from the processor's. Each patch is a row."""
+        return patches
+
     def find_scope(self, has: Callable[[str], bool]) -> str | None:
         names = ((scope, name) for scope in self.scopes for name in self.first_tensor)
         return next((scope for scope, name in names if has(f"{scope}.{name}")), None)
