@@ -1,3 +1,4 @@
+import logging
 import os
 import re
 
@@ -17,6 +18,12 @@ def pytest_ignore_collect(collection_path, config):
     """The quick tests do not import modules that are wholly slow, since those import torch."""
     is_module = collection_path.match("test_*.py") and config.option.markexpr == "not slow"
     return (is_module and bool(WHOLLY_SLOW.search(collection_path.read_bytes()))) or None
+
+
+@pytest.fixture(autouse=True)
+def unset_log_level():
+    """A command that ran in this process has set one."""
+    logging.getLogger("truetoken").setLevel(logging.NOTSET)
 
 
 @pytest.fixture(scope="session")

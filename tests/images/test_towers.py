@@ -51,7 +51,8 @@ def test_a_scans_plain_paper_in_patches_of_the_published_size(tmp_path):
     chat = [user(picture(300, 200).convert("L").point(lambda x: 230 + x // 40).convert("RGB"))]
     with LLM(folder, threads=1) as llm:
         inputs = reference_inputs(folder, family, chat)
-        check(llm, random_models.load_reference(folder), inputs, chat, 1e-3)
+        inputs["pixel_values"] = inputs["pixel_values"].double()  # transformers rounds here too
+        check(llm, random_models.load_reference(folder).double(), inputs, chat, 1e-3)
 
 
 @pytest.mark.parametrize("name", ["idefics3", "lfm2_vl", "qwen3_5", "gemma4"])

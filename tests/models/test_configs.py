@@ -24,7 +24,8 @@ def check(folder, model_type, config):
 
 def least_config(model_type):
     """The keys that have no default."""
-    if model_type == "mistral3":  # without any text_config, transformers assumes a certain model
+    # Without any text_config, transformers assumes a certain model.
+    if model_type in ("mistral3", "idefics3", "smolvlm"):
         return {"text_config": {}}
     return {}
 

@@ -8,6 +8,7 @@ import torch
 from support import random_models
 from support.driving import INSTRUCTION_SETS, open_engine, request, run
 from support.family_cases import CASES
+from support.vision_models import FAMILIES as WITH_TOWERS
 
 from truetoken.batch import Batch, Span
 from truetoken.models.families import FAMILIES
@@ -103,7 +104,9 @@ def test_hidden_states(name, tmp_path):
 
 
 def test_every_family_has_a_case():
-    parts = [part for case in CASES.values() for part in (case, case.get("text_config", {}))]
+    with_towers = [family.config | {"model_type": name} for name, family in WITH_TOWERS.items()]
+    cases = [*CASES.values(), *with_towers]
+    parts = [part for case in cases for part in (case, case.get("text_config", {}))]
     assert {part.get("model_type") for part in parts} >= set(FAMILIES)
 
 

@@ -74,7 +74,11 @@ def test_the_library_offers_each_option_with_its_declared_type():
 def test_the_librarys_arguments_are_settings_with_their_defaults():
     kinds = (EngineConfig, ServiceConfig, ClusterConfig)
     declared = {f.name: f.default for kind in kinds for f in fields(kind)}
-    for name in ("override_generation_config", "default_chat_template_kwargs"):
+    for name in (
+        "override_generation_config",
+        "default_chat_template_kwargs",
+        "mm_processor_kwargs",
+    ):
         declared[name] = None  # the setting's own is a new dict
     for name, parameter in inspect.signature(LLM).parameters.items():
         assert name == "progress" or parameter.default == declared[name], name

@@ -47,7 +47,7 @@ def test_every_other_cut_of_a_text_keeps_its_bos_and_ids_stay_as_given(make_serv
     assert prepare(service, ids, truncate_prompt_tokens=3).prompts[0].ids == tuple(ids[-3:])
     scorer = Scorer(service, ScoringRules(options=Options(truncate_prompt_tokens=3)))
     [planned] = asyncio.run(scorer.plan(TEXT, [[9]])).texts
-    assert list(planned.sequences()) == [((1, *ids[-2:]), (9,))]
+    assert list(planned.sequences()) == [((1, *ids[-2:]), (9,), ())]
 
 
 def test_a_cut_that_leaves_none_of_the_text_is_refused(make_service, prepare):

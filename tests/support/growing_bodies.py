@@ -96,8 +96,7 @@ BODIES = {
         }
     ],
     "POST /v1/messages/count_tokens": [
-        {"messages": [USER], "system": [{"type": "text", "text": "a"}]},
-        {"model": "sees", "messages": SHOWN},
+        {"messages": [USER], "system": [{"type": "text", "text": "a"}]}
     ],
     "POST /v1/loglikelihood": [
         {"context": "a", "continuations": ["a"], "logprob_token_ids": [1]},

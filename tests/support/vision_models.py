@@ -1,6 +1,7 @@
 """Small checkpoints with a tower and random weights, and transformers' numbers for their chats."""
 
 import contextlib
+import copy
 import functools
 import importlib
 import json
@@ -267,7 +268,7 @@ def reference_inputs(folder, family, messages, template=None, **settings):
         finally:
             for key in stand_ins:
                 del sys.modules[key]
-        given = {"image_processor": image_processor(**family.settings | settings)}
+        given = {"image_processor": image_processor(**copy.deepcopy(family.settings) | settings)}
         given = dict.fromkeys(kind.get_attributes()) | given | {"tokenizer": tokenizer}
         processor = kind(**given, **family.own_settings)
         return processor(

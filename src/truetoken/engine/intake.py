@@ -73,11 +73,8 @@ class Intake:
         ids += (*request.sampling.id_range, *request.stopping.id_range)
         if min(ids) < 0 or max(ids) >= self._card.vocab_size:
             raise ValueError("a token id is outside the vocabulary")
-        edges = [
-            0,
-            *(at for view in request.views for at in (view.start, view.end)),
-            num_prompt - 1,
-        ]
+        of_views = (at for view in request.views for at in (view.start, view.end))
+        edges = [0, *of_views, num_prompt - 1]
         if request.views and (self._shape.vision is None or edges != sorted(edges)):
             raise ValueError("the model takes no images, or a token must follow each of them")
         length = 1 + num_target if self._card.is_encoder_decoder else num_prompt

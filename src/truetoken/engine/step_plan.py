@@ -81,10 +81,8 @@ class StepPlan:
                 self.batch.failed[sequence.number] = fault
                 self.work.append(SequenceWork(sequence, start))
                 return
-            meant, end = (
-                end,
-                self._images.span_end(sequence.images, start, end, not self.num_prefill_rows),
-            )
+            meant, is_first = end, not self.num_prefill_rows
+            end = self._images.span_end(sequence.images, start, meant, may_exceed=is_first)
             if end < meant:
                 self.awaiting_images.add(sequence.request.call_id)
             if end == start:

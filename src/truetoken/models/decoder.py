@@ -71,11 +71,8 @@ class Decoder:
             return self
 
         def lengthened(own: Attention) -> Attention:
-            return (
-                replace(own, rotary=own.rotary.long.rotary)
-                if own.rotary and own.rotary.long
-                else own
-            )
+            long = own.rotary and own.rotary.long
+            return replace(own, rotary=long.rotary) if long else own
 
         return replace(self.with_attention(lengthened), has_long_rotary=True)
 

@@ -87,7 +87,7 @@ FAMILIES: dict[str, Callable[[Settings], Decoder | t5.T5]] = {
     "qwen3_5": _text_part("qwen3_5_text", tied=False),
     "qwen3_5_moe": _text_part("qwen3_5_moe_text", tied=False),
     "qwen3_vl": _text_part("qwen3_vl_text", tied=False),
-    "qwen3_vl_moe": _text_part("qwen3_vl_moe_text", tied=False),
+    "qwen3_vl_moe": _text_part("qwen3_vl_moe_text"),
     "smolvlm": _text_part("llama", tied=False),
     "t5": t5.t5,
 }

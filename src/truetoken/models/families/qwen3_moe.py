@@ -54,6 +54,7 @@ def qwen3_vl_moe_text(config: Settings) -> Decoder:
         moe_intermediate_size=1408,
         num_experts=60,
         num_experts_per_tok=4,
+        tie_word_embeddings=True,
     )
     model = qwen3_moe(config.with_values(norm_topk_prob=True, use_sliding_window=False))
     layers = (

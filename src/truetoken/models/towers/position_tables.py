@@ -40,9 +40,8 @@ def bilinear(table: Floats, sources: Sources) -> PositionTable:
         return resized
 
     def resize(rows: int, columns: int) -> Floats:
-        return along_first_axis(along_first_axis(table, rows).swapaxes(0, 1), columns).swapaxes(
-            0, 1
-        )
+        by_column = along_first_axis(table, rows).swapaxes(0, 1)
+        return along_first_axis(by_column, columns).swapaxes(0, 1)
 
     return resize
 

@@ -136,10 +136,8 @@ def idefics3(config: Settings, given: ProcessorSettings) -> Tower:
 def gemma3(config: Settings, given: ProcessorSettings) -> Tower:
     vision, own = config.section("vision_config"), given.allowing()
     fields, side = _encoder(vision), vision.count("image_size", 224, most=MAX_SIDE)
-    table_side, grid = (
-        side // fields["patch_side"],
-        side_of_square(config, "mm_tokens_per_image", 256),
-    )
+    table_side = side // fields["patch_side"]
+    grid = side_of_square(config, "mm_tokens_per_image", 256)
     if table_side % grid or not table_side:
         config.unsupported("mm_tokens_per_image")
     own.unsupported_if_set("do_pan_and_scan")

@@ -70,10 +70,8 @@ class Tower(ABC):
 
     def embed_patches(self, recorder: Recorder, kernel: Matrix) -> Buffer:
         """Records the patches' projection plus their positions, and returns that."""
-        pixels, x = (
-            recorder.buffer("pixels", kernel.inputs),
-            recorder.buffer("residual", self.width),
-        )
+        pixels = recorder.buffer("pixels", kernel.inputs)
+        x = recorder.buffer("residual", self.width)
         recorder.stage.place_given(pixels)
         recorder.stage.matmul(x, pixels, kernel)
         recorder.stage.place_given(x, pixels.width, accumulate=True)
