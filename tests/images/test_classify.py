@@ -35,10 +35,10 @@ def logprobs(llm, chat, labels):
 
 def test_every_form_of_an_image_has_the_same_bits(llm, path):
     with Image.open(path) as opened:
-        forms = [path, str(path), opened, path.read_bytes(), IMAGE]
+        forms = [path, str(path), opened, path.read_bytes(), IMAGE, data_url(IMAGE)]
         results = llm.classify(forms, LABELS)
         assert [llm.classify(form, LABELS) for form in forms] == results
-    assert [result.text for result in results] == [str(path)] * 3 + [""] * 2
+    assert [result.text for result in results] == [str(path)] * 3 + [""] * 3
     assert all(result.probabilities == results[0].probabilities for result in results)
     assert llm.classify(OTHER, LABELS).probabilities != results[0].probabilities
     assert llm.classify(IMAGE, LABELS[::-1]).probabilities == results[0].probabilities
@@ -108,9 +108,23 @@ def test_texts_and_images_mix_and_a_bad_one_harms_no_other(llm, path, tmp_path):
         llm.classify(items, LABELS)
 
 
-def test_a_name_is_a_text_if_it_names_no_file_or_the_prompt_is_for_texts(llm, path):
-    with pytest.warns(TruetokenWarning, match="no such file"):
-        assert llm.classify("none.png", LABELS).text == "none.png"
+@pytest.mark.parametrize("wrong", ["none.png", "my holiday.JPG", "https://example.com/a.png"])
+def test_a_mistyped_path_gets_no_label(llm, path, wrong):
+    with pytest.raises(InvalidRequestError, match=r"item 0: .*(names no file|is a URL)"):
+        llm.classify([wrong, str(path)], LABELS)
+    _, second = llm.iterate(llm.classify, iter([path, wrong]), LABELS, return_errors=True)
+    assert wrong in str(second)
+    assert isinstance(second, InvalidRequestError)
+    with pytest.raises(InvalidRequestError, match="If it is a text"):
+        llm.chat([{"role": "user", "content": [wrong, "What is it?"]}])
+
+
+def test_a_name_is_a_text_among_texts_or_if_the_prompt_is_for_texts(llm, path):
+    with pytest.raises(InvalidRequestError, match="names no file"):
+        llm.classify("none.png", LABELS)
+    for texts in (["I cannot open none.png"], ["none.png", "Hello", "Goodbye"]):
+        with pytest.warns(TruetokenWarning, match="among texts"):
+            assert [result.text for result in llm.classify(texts, LABELS)] == texts
     result = llm.classify(str(path), ["x", "y"], prompt="{text} is")
     assert list(result.logprobs.values()) == logprobs(llm, f"{path} is", [" x", " y"])
 

@@ -17,7 +17,7 @@ from truetoken.errors import (
 from truetoken.images.file_names import is_image_name, names_image_file
 from truetoken.library import notebook
 from truetoken.library.calls import Inputs, LibraryCall
-from truetoken.library.inputs import as_text, is_image
+from truetoken.library.inputs import DATA_URL_START, as_text, is_image, no_such_image
 from truetoken.library.results import shortened
 from truetoken.measure.continuations import Scorer, ScoringPlan, ScoringRules
 from truetoken.measure.image_prompts import BLANK_IMAGE, WHERE, replies_after_space
@@ -99,25 +99,35 @@ class _Classifier:
         self._scorer, self._labels, self._is_lazy = scorer, labels, is_lazy
         self._of_texts, self._of_images = choosers
         self._card, self._is_ready_for_images = scorer.service.card, False
+        self._images_less_texts = 0  # among a list's inputs, or an iterator's so far
 
     async def begin(self, inputs: Inputs) -> None:
         """Shows the faults that every input would meet. An image's can wait until one comes."""
+        if not inputs.lazy:
+            self._images_less_texts = sum(1 if _seems_an_image(x) else -1 for x in inputs.items)
         if not self._of_texts:
             await self._ready_for_images("prompt")
         elif inputs.lazy or not inputs.items or not all(map(is_image, inputs.items)):
             await self._calibrate(self._of_texts, "a text", "a")
 
     async def prepare(self, item: object) -> Job[Classification]:
+        if self._is_lazy:
+            self._images_less_texts += 1 if _seems_an_image(item) else -1
         if is_image(item):
             return await self._prepare_image(item)
         text = as_text("texts", item)
         if not self._of_texts:
             return await self._prepare_image(text if text.startswith("data:") else Path(text))
         warnings = []
-        if self._of_images and self._card.image_processor and is_image_name(text):
+        takes_both = self._of_images and self._card.image_processor
+        if takes_both and text.startswith(DATA_URL_START):
+            return await self._prepare_image(text)
+        if takes_both and is_image_name(text):
             if names_image_file(text):
                 return await self._prepare_image(Path(text), name=text)
-            message = "a text ends like an image's name, but no such file exists, so it is a text"
+            if self._images_less_texts >= 0:
+                raise no_such_image(text, "texts", "give a prompt with {text}")
+            message = "a text ends like an image's name; among texts, it was taken for one of them"
             warnings.append(TruetokenWarning(message, "no_such_image"))
         with field_names(_AS_TEXTS | _NOT_OFFERED):
             plan = await self._of_texts.plan(self._scorer, text)
@@ -186,6 +196,13 @@ class _Classifier:
             dict(zip(labels, shares, strict=True)),
             {label: result.logprob for label, result in zip(labels, results, strict=True)},
         )
+
+
+def _seems_an_image(item: object) -> bool:
+    """A name that has spaces and names no file may well be a sentence."""
+    if isinstance(item, str) and is_image_name(item):
+        return " " not in item or names_image_file(item)
+    return is_image(item)
 
 
 def _path_of(image: object) -> str:

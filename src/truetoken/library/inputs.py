@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from truetoken.errors import InvalidRequestError
-from truetoken.images.file_names import names_image_file
+from truetoken.images.file_names import is_image_name, names_image_file
 from truetoken.library.calls import Inputs, Lazy
 from truetoken.library.options import CHAT_OPTIONS
 from truetoken.service import Chat, PromptInput
@@ -22,6 +22,7 @@ Messages = Sequence[Mapping[str, Any]]
 TextOrIds = str | Sequence[int]
 TextOrImage: TypeAlias = "str | os.PathLike[str] | bytes | Image"
 
+DATA_URL_START = "data:image/"
 _END = object()
 _URL = re.compile(r"data:|\w+://")
 
@@ -123,6 +124,12 @@ def is_image(value: object) -> bool:
     )
 
 
+def no_such_image(name: str, param: str, remedy: str) -> InvalidRequestError:
+    """For a text that ends like an image's name. `remedy` says how to pass it as a text."""
+    problem = "is a URL; download the image" if _URL.match(name) else "names no file"
+    return InvalidRequestError(f"{name[-200:]!r} {problem}. If it is a text, {remedy}", param)
+
+
 def _with_local_images(message: Any) -> Any:
     """A content may list bare texts and images, and an `image` part may name its file."""
     if not isinstance(message, Mapping):
@@ -136,8 +143,10 @@ def _with_local_images(message: Any) -> Any:
 
 def _as_part(item: Any) -> Any:
     match item:
-        case str() if names_image_file(item) or item.startswith("data:image/"):
+        case str() if names_image_file(item) or item.startswith(DATA_URL_START):
             return _as_part({"type": "image", "image": item})
+        case str() if is_image_name(item):
+            raise no_such_image(item, "messages", 'give {"type": "text", "text": ...}')
         case str():
             return {"type": "text", "text": item}
         case {"type": "image"}:
