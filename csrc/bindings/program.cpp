@@ -44,11 +44,11 @@ void bind_stage(nb::module_& m) {
   nb::class_<KvLayer>(m, "KvLayer");
   // The names and the arguments are those of truetoken/kernels/operations.py.
   nb::class_<Stage>(m, "Stage")
+      .def_rw("sums_in_segments", &Stage::sums_in_segments)
       .def("Matmul", &Stage::matmul)
       .def("Embed", ops::embed)
       .def("PlaceGiven", ops::place_given)
       .def("Clamp", ops::clamp)
-      .def("Pause", &Stage::pause)
       .def("RotaryAngles", ops::rotary_angles)
       .def("Rotate", ops::rotate)
       .def("Norm", ops::norm)
@@ -100,10 +100,13 @@ void bind_program(nb::module_& m) {
              exclusively(*self.kernels, [&] { self.cache.at(store).discard(pages); });
            })
       .def("run_part",
-           [](Program& self, nb::handle from, const BatchLimits& limits, size_t part) {
+           [](Program& self, nb::handle from, const BatchLimits& limits, size_t part, int first_row,
+              int end_row) {
              const Batch batch = parse_batch(from, true);
              limits.check(batch);
-             exclusively(*self.kernels, [&] { self.decoder.run_part(batch.spans, part); });
+             require(!limits.decoder.recurrent, "recurrent layers cannot run in parts");
+             exclusively(*self.kernels,
+                         [&] { self.decoder.run_part(batch.spans, part, first_row, end_row); });
            })
       .def("run", [](Program& self, nb::handle from, const BatchLimits& limits) {
         const Batch batch = parse_batch(from, true);

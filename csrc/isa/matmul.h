@@ -8,8 +8,7 @@
 namespace tt {
 namespace {
 
-constexpr size_t kSumsFloats = kMostRows * kPanelWidth;
-constexpr size_t kScratchFloats = kChunkWords * kPanelWidth + 2 * kSumsFloats;
+constexpr size_t kScratchFloats = kChunkWords * kPanelWidth + 3 * kSumsFloats;
 
 // Replaces each vector of sums by function(sum, row, column). Each step of the epilogue is a loop
 // of its own, so that its vectors overlap in the pipeline.
@@ -41,7 +40,8 @@ void sum_panel(const MatmulJob& job, const MatmulTask& task, const Panel& panel,
   const float* x = (narrow ? job.narrow_x : job.x) + first * stride;
   with_codec(panel, [&]<class Codec>() {
     with_input(panel.input, [&]<Input I>() {
-      if constexpr (Codec::takes(I)) multiply_words<Codec, I>(panel, x, rows, chunk, sums, out);
+      if constexpr (Codec::takes(I))
+        multiply_words<Codec, I>(panel, x, rows, job.in_segments, chunk, sums, out);
     });
   });
   if (is_integer(panel.input)) {
@@ -67,7 +67,7 @@ void add_biases(const MatmulJob& job, const MatmulTask& task, int column, float*
 }
 
 void multiply(const MatmulJob& job, const MatmulTask& task, float* scratch) {
-  float *sums = scratch + kChunkWords * kPanelWidth, *ups = sums + kSumsFloats;
+  float *sums = scratch + kChunkWords * kPanelWidth + kSumsFloats, *ups = sums + kSumsFloats;
   const int rows = task.num_rows;
   float* const out = job.out + task.first_row * job.out_stride + task.column;
   Destination destination = {out, job.out_stride, rows};

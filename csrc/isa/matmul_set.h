@@ -8,6 +8,7 @@ namespace tt {
 
 constexpr int kMostOutputs = 64;  // of a panel, in any instruction set
 constexpr int kMostRows = 288;    // of a task
+constexpr int kSegmentInputs = 256;
 
 enum class Scalar { kF32, kF16, kBf16 };
 
@@ -54,6 +55,8 @@ struct MatmulJob {
   const float* row_scales;   // of int16 rows
   const InputGroup* groups;  // [source row][group]
   size_t groups_per_row;
+  // Each kSegmentInputs floats then have a sum of their own, and those are added in order.
+  bool in_segments;
 
   int outputs;
   bool gated;

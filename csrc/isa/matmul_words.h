@@ -11,8 +11,10 @@ namespace tt {
 namespace {
 
 constexpr int kChunkWords = (16 << 10) / kLineBytes;  // half of the nearest cache
-constexpr int kTileStep = 4;                          // words
+static_assert(kSegmentInputs % kChunkWords == 0);
+constexpr int kTileStep = 4;  // words
 constexpr int kFetchesPerStep = 2;
+constexpr size_t kSumsFloats = kMostRows * kPanelWidth;
 // AVX2 has registers for the sums of only two rows across a whole panel.
 constexpr int kMostDirectRows = kVectors == kPanelVectors ? kTileRows : 2;
 
@@ -116,13 +118,15 @@ template <Input I>
   run(tiling.num_tiles - tiling.num_tall, tiling.rows);
 }
 
+// `chunk` has room for a chunk of weights, and then for a segment's sums.
 template <class Codec, Input I>
-void multiply_words(const Panel& panel, const float* x, int num_rows, float* chunk, float* sums,
-                    Destination& out) {
+void multiply_words(const Panel& panel, const float* x, int num_rows, bool in_segments,
+                    float* chunk, float* sums, Destination& out) {
   constexpr int kDirectRows =
       Codec::kDirectRows < kMostDirectRows ? Codec::kDirectRows : kMostDirectRows;
   const int words = I == Input::kFloat ? panel.inputs : panel.inputs / 2;
-  if (num_rows <= kDirectRows) {
+  const int segment = in_segments && I == Input::kFloat ? kSegmentInputs : words;
+  if (num_rows <= kDirectRows && segment >= words) {
     return with_rows<kDirectRows>(
         num_rows, [&]<int Rows>() { direct_tile<Codec, I, Rows>(panel, x, words, sums); });
   }
@@ -140,15 +144,20 @@ void multiply_words(const Panel& panel, const float* x, int num_rows, float* chu
     } else {
       expand<I>(cursor.codec, count, chunk);
     }
+    float* const own = first < segment ? sums : chunk + kChunkWords * kPanelWidth;
     const ChunkPass pass = {
         .weights = in_place ? reinterpret_cast<const float*>(start) : chunk,
         .words = count,
-        .is_first = first == 0,
+        .is_first = first % segment == 0,
         .x = x + size_t(first) * num_rows,
-        .sums = sums,
+        .sums = own,
         .next_stored = in_place ? stored : stored + kStreamAhead,
         .fetch_step = size_t(least(64, int(stored - start) / tiling.fetches(count) + 1))};
     multiply_chunk<I>(pass, tiling, out);
+    if (own != sums && ((first + count) % segment == 0 || first + count == words)) {
+      for (int i = 0; i < num_rows * kPanelWidth; i += kLanes)
+        store(sums + i, load(sums + i) + load(own + i));
+    }
   }
 }
 

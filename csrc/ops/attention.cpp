@@ -24,7 +24,7 @@ int next_edge(const Span& span, int position) {
 class Attention {
  public:
   void run(Kernels& kernels, const AttentionJob& job, Keys keys, const KvLayer& layer,
-           const std::vector<Span>& spans);
+           const Rows& rows);
 
  private:
   // A task with few queries and many keys is split by segment. Whoever ends last merges the parts.
@@ -46,38 +46,34 @@ class Attention {
 };
 
 void Attention::run(Kernels& kernels, const AttentionJob& job, Keys keys, const KvLayer& layer,
-                    const std::vector<Span>& spans) {
+                    const Rows& rows) {
   const int tokens_per_task = std::max(1, kQueriesPerTask / job.group);
   tasks_.clear();
   for (int head = 0; head < layer.num_heads; head++) {
-    int row = 0;
-    for (const Span& span : spans) {
-      const int length = span.token_ids.size();
-      for (int first = 0, count; first < length; first += count) {
-        const int position = span.start + first;
-        count = std::min(tokens_per_task, length - first);
-        const GivenRows* joined = job.joins_given ? span.given_at(position) : nullptr;
-        if (job.joins_given) count = std::min(count, next_edge(span, position) - position);
-        int num_keys = keys == Keys::kCausal ? position + count
-                       : keys == Keys::kAll  ? span.start + length
-                                             : span.source_len;
-        int first_key = job.window ? std::max(0, position + 1 - job.window) : 0;
-        if (job.radius) {
-          first_key = std::max(0, position - job.radius);
-          num_keys = std::min(num_keys, position + count + job.radius);
-        }
-        if (joined) {
-          first_key = std::min(first_key, std::max(joined->start, position + 1 - job.given_reach));
-          num_keys = joined->end();
-        }
-        const Ids& blocks = keys == Keys::kSource    ? span.source_blocks
-                            : layer.store == kBlocks ? span.blocks
-                                                     : span.window_blocks;
-        tasks_.push_back({row + first, count, position, head, blocks.data(), num_keys,
-                          first_key / kSegment, divide_up(num_keys, kSegment),
-                          joined ? joined->start : 0, joined ? joined->end() : 0});
+    for (int row = 0, count; row < rows.size(); row += count) {
+      const Span& span = *rows.span_of[row];
+      const int position = rows.positions[row], end = span.start + span.token_ids.size();
+      count = std::min({tokens_per_task, end - position, rows.size() - row});
+      const GivenRows* joined = job.joins_given ? span.given_at(position) : nullptr;
+      if (job.joins_given) count = std::min(count, next_edge(span, position) - position);
+      int num_keys = keys == Keys::kCausal ? position + count
+                     : keys == Keys::kAll  ? end
+                                           : span.source_len;
+      int first_key = job.window ? std::max(0, position + 1 - job.window) : 0;
+      if (job.radius) {
+        first_key = std::max(0, position - job.radius);
+        num_keys = std::min(num_keys, position + count + job.radius);
       }
-      row += length;
+      if (joined) {
+        first_key = std::min(first_key, std::max(joined->start, position + 1 - job.given_reach));
+        num_keys = joined->end();
+      }
+      const Ids& blocks = keys == Keys::kSource    ? span.source_blocks
+                          : layer.store == kBlocks ? span.blocks
+                                                   : span.window_blocks;
+      tasks_.push_back({row, count, position, head, blocks.data(), num_keys, first_key / kSegment,
+                        divide_up(num_keys, kSegment), joined ? joined->start : 0,
+                        joined ? joined->end() : 0});
     }
   }
 
@@ -138,6 +134,8 @@ void attend(Stage& stage, BufferPtr out, Columns queries, const KvLayer& layer, 
             Values sinks) {
   const int num_heads = queries.width / layer.layout.size;
   const size_t per_head = relative_bias.size() / num_heads;
+  // It reads every row's keys, which the next layer may overwrite.
+  stage.end_part();
   stage.add({out, queries}, [=, &stage, &attention = stage.shared<Attention>()](const Rows& rows) {
     const AttentionJob job = {.queries = queries.row(0),
                               .query_stride = queries.buffer->stride,
@@ -156,8 +154,9 @@ void attend(Stage& stage, BufferPtr out, Columns queries, const KvLayer& layer, 
                               .relative_bias = relative_bias.or_null(),
                               .reach = int(per_head / 2),
                               .sinks = sinks.or_null()};
-    attention.run(stage.kernels, job, keys, layer, rows.spans);
+    attention.run(stage.kernels, job, keys, layer, rows);
   });
+  stage.end_part();
 }
 
 }  // namespace tt::ops

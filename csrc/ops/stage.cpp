@@ -7,14 +7,16 @@
 namespace tt {
 namespace {
 
-Rows lay_out(const std::vector<Span>& spans) {
+Rows lay_out(const std::vector<Span>& spans, int first_row, int end_row) {
   Rows rows = {spans};
-  for (const Span& span : spans) {
-    for (int position = span.start; int token : span.token_ids) {
+  for (int before = 0; const Span& span : spans) {
+    const int length = span.token_ids.size();
+    for (int i = std::max(0, first_row - before); i < std::min(length, end_row - before); i++) {
       if (span.adapter) rows.by_adapter[span.adapter].push_back(rows.size());
-      rows.span_of.push_back(&span), rows.token_ids.push_back(token);
-      rows.positions.push_back(position++);
+      rows.span_of.push_back(&span), rows.token_ids.push_back(span.token_ids[i]);
+      rows.positions.push_back(span.start + i);
     }
+    before += length;
   }
   return rows;
 }
@@ -56,21 +58,27 @@ void Stage::matmul(BufferPtr out, BufferPtr x, MatrixPtr matrix, Activation acti
     const Matrix& next = *matrices_[following % matrices_.size()];
     const float* const* addends = adapter_terms(*this, rows, *matrix, *x);
     kernels.pool.expect(next.data(), next.bytes());
-    matrix->multiply({.x = *x, .write_row = fuses ? &write_row : nullptr}, rows.size(), *out,
+    const Operand operand = {
+        .x = *x, .write_row = fuses ? &write_row : nullptr, .in_segments = sums_in_segments};
+    matrix->multiply(operand, rows.size(), *out,
                      {.addends = addends, .activation = activation, .accumulate = accumulate});
   });
 }
 
-void Stage::run_part(const std::vector<Span>& spans, size_t part) {
+void Stage::run_part(const std::vector<Span>& spans, size_t part, int first_row, int end_row) {
   require(part <= part_ends_.size(), "no such part");
+  require(0 <= first_row && first_row < end_row, "no such rows");
   run(spans, part ? part_ends_[part - 1] : 0,
-      part < part_ends_.size() ? part_ends_[part] : ops_.size());
+      part < part_ends_.size() ? part_ends_[part] : ops_.size(), first_row, end_row);
 }
 
-void Stage::run(const std::vector<Span>& spans, size_t first_op, size_t end_op) {
-  if (spans.empty()) return;
-  const Rows rows = lay_out(spans);
-  for (const BufferPtr& buffer : buffers_) buffer->reserve(rows.size());
+void Stage::run(const std::vector<Span>& spans, size_t first_op, size_t end_op, int first_row,
+                int end_row) {
+  const Rows rows = lay_out(spans, first_row, end_row);
+  if (rows.size() == 0) return;
+  int all_rows = 0;
+  for (const Span& span : spans) all_rows += span.token_ids.size();
+  for (const BufferPtr& buffer : buffers_) buffer->reserve(all_rows), buffer->origin = first_row;
   for (size_t i = first_op; i < end_op; i++) ops_[i](rows);
 }
 

@@ -29,7 +29,7 @@ struct Columns {
   int start, width;
 };
 
-// Spans laid end to end, one row for each token.
+// Spans laid end to end, one row for each token. In Stage::run_part, only some of those rows.
 struct Rows {
   const std::vector<Span>& spans;
   std::vector<const Span*> span_of = {};
@@ -73,18 +73,21 @@ class Stage {
     return *static_cast<T*>(held.get());
   }
 
-  // Ends a part of the stage.
-  void pause() { part_ends_.push_back(ops_.size()), open_loop_ = nullptr; }
+  // Within a part, no row may read what another writes.
+  void end_part() { part_ends_.push_back(ops_.size()), open_loop_ = nullptr; }
 
-  void run(const std::vector<Span>& spans) { run(spans, 0, ops_.size()); }
-  // The buffers carry over, so the same spans must be given for each part in turn.
-  void run_part(const std::vector<Span>& spans, size_t part);
+  void run(const std::vector<Span>& spans) { run(spans, 0, ops_.size(), 0, kMaxSize); }
+  // The buffers carry over, so each part in turn must be given all the rows of the same spans, in
+  // any number of calls. The stage must have no recurrent state.
+  void run_part(const std::vector<Span>& spans, size_t part, int first_row, int end_row);
 
   Kernels& kernels;
   Cache& cache;
+  bool sums_in_segments = false;  // of its matmuls; see MatmulJob
 
  private:
-  void run(const std::vector<Span>& spans, size_t first_op, size_t end_op);
+  void run(const std::vector<Span>& spans, size_t first_op, size_t end_op, int first_row,
+           int end_row);
 
   std::vector<Op> ops_;
   std::vector<size_t> part_ends_;

@@ -13,10 +13,11 @@ struct Buffer {
   explicit Buffer(int columns) : width(columns), stride(round_up(width, kGroup) + 16) {}
 
   void reserve(int rows) { storage.reserve(rows * stride); }
-  float* row(size_t index) const { return storage.data() + index * stride; }
+  float* row(size_t index) const { return storage.data() + (origin + index) * stride; }
 
   const int width;
   const size_t stride;
+  size_t origin = 0;  // the rows before row(0), while a stage runs on only some of a batch's
   Scratch storage;
 };
 

@@ -39,6 +39,7 @@ struct Operand {
   const int* sources = nullptr;
   // Null, or what writes a row of `x`. It runs just before that row is read, on the same thread.
   const std::function<void(int)>* write_row = nullptr;
+  bool in_segments = false;  // see MatmulJob
 
   int source_of(int row) const { return sources ? sources[row] : row; }
 };

@@ -25,6 +25,7 @@ void multiply_grouped(std::span<const Product> products, const Operand& operand,
   Kernels& kernels = *shape.kernels_;
   MatmulJob job = {};
   job.outputs = shape.outputs_, job.gated = shape.gated_, job.addends = epilogue.addends;
+  job.in_segments = operand.in_segments;
   job.activation = epilogue.activation, job.limit = epilogue.limit;
   job.accumulate = epilogue.accumulate, job.out = out.row(0), job.out_stride = out.stride;
   ProductCounts counts = {};

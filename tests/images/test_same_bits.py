@@ -17,6 +17,7 @@ from truetoken.backends import vision
 from truetoken.config import ServiceConfig
 from truetoken.engine import images
 from truetoken.engine.cache.sizing import sequence_bytes
+from truetoken.kernels import cpu
 from truetoken.service import Chat
 from truetoken.service.options import Options
 from truetoken.service.prompts import PromptReader
@@ -91,6 +92,17 @@ def test_in_any_chunks(folder, cold, chunk, threads):
     """The smaller ones have less room than a view whose rows see each other."""
     with opened(folder, max_num_batched_tokens=chunk, max_num_seqs=1, threads=threads) as engine:
         assert numbers(run(engine, [asked := asking(engine)])) == cold(asked)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int8"])
+def test_with_the_towers_rows_in_chunks(folder, dtype, monkeypatch):
+    monkeypatch.setattr(cpu, "_PRODUCTS_PER_THREAD", 1)
+    found = []
+    for rows in (1024, 5):
+        monkeypatch.setattr(cpu, "_ROWS_TOGETHER", rows)
+        with opened(folder, dtype=dtype) as engine:
+            found.append(numbers(run(engine, [asking(engine, length=1)])))
+    assert found[0] == found[1]
 
 
 @pytest.mark.parametrize("dtype", ["float32", "int8"])

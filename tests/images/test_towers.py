@@ -48,11 +48,14 @@ def test_a_scans_plain_paper_in_patches_of_the_published_size(tmp_path):
         config=family.config | {"vision_config": tower}, settings={"max_soft_tokens": 70}
     )
     folder = vision_models.build(tmp_path, "gemma4_unified", family)
-    chat = [user(picture(300, 200).convert("L").point(lambda x: 230 + x // 40).convert("RGB"))]
+    paper = picture(480, 336).convert("L").point(lambda x: 230 + x // 40).convert("RGB")
+    for left in range(0, 480, 96):
+        paper.putpixel((left, 48), (0, 0, 0))  # a speck, in a patch's first pixel
+    chat = [user(paper)]
     with LLM(folder, threads=1) as llm:
         inputs = reference_inputs(folder, family, chat)
         inputs["pixel_values"] = inputs["pixel_values"].double()  # transformers rounds here too
-        check(llm, random_models.load_reference(folder).double(), inputs, chat, 1e-3)
+        check(llm, random_models.load_reference(folder).double(), inputs, chat, 2e-4)
 
 
 @pytest.mark.parametrize("name", ["idefics3", "lfm2_vl", "qwen3_5", "gemma4"])

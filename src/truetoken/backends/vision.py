@@ -1,4 +1,4 @@
-"""Runs a model's vision tower on the CPU, a part at a time. It is loaded with its first image."""
+"""Runs a model's vision tower on the CPU, a little at a time. It is loaded with its first image."""
 
 import logging
 from collections.abc import Callable, Generator
@@ -13,7 +13,7 @@ from truetoken.batch import GivenRows, Span, blocks_for
 from truetoken.config import Arithmetic
 from truetoken.errors import LoadError
 from truetoken.kernels.analysis import step_bytes
-from truetoken.kernels.cpu import CpuDevice, CpuExecutor
+from truetoken.kernels.cpu import CpuDevice, TowerExecutor
 from truetoken.kernels.program import Floats, Program
 from truetoken.machine import available_memory, available_text, size_text
 from truetoken.models.sight import RecordedTower, Sight
@@ -31,7 +31,7 @@ class NativeVision:
         self.has_grid_positions = sight.tower.has_grid_positions
         self.weight_bytes = sight.weight_bytes
         self._helper = ThreadPoolExecutor(1, "truetoken-images")  # started on first use
-        self._executors: dict[Program, CpuExecutor] = {}
+        self._executors: dict[Program, TowerExecutor] = {}
         processor = sight.tower.processor
 
         @lru_cache(_IMAGES_KEPT_CUT)
@@ -51,9 +51,10 @@ class NativeVision:
         tower = yield from self._aside(lambda: self._tower)
         inputs, places = yield from self._aside(lambda: self._patches(view))
         results = yield from self._run(tower.encoder, inputs, places)
-        yield True
-        merged = [tower.merge(each.reshape(view.num_rows, -1, each.shape[-1])) for each in results]
-        return np.hstack([*(yield from self._run(tower.projector, np.hstack(merged), None))])
+        by_row = results.reshape(len(results), view.num_rows, -1, results.shape[-1])
+        merged = yield from self._aside(lambda: np.hstack([*map(tower.merge, by_row)]))
+        rows = yield from self._run(tower.projector, merged, None)
+        return (yield from self._aside(lambda: np.hstack([*rows])))
 
     def rest(self) -> None:
         self._executors.clear()
@@ -103,7 +104,7 @@ class NativeVision:
         self, program: Program, vectors: Floats, places: NDArray[np.int32] | None
     ) -> Generator[bool, None, Floats]:
         """Returns the program's hidden states, as [results, rows, width]."""
-        executor = self._executors.get(program) or self._device.build(program)
+        executor = self._executors.get(program) or TowerExecutor(self._device.kernels, program)
         self._executors[program], stage, count = executor, program.decoder, len(vectors)
         executor.allocate([blocks_for(count), 0, 0], max_rows=count)
         out = np.empty((stage.num_hidden_states, count, stage.hidden_size), np.float32)
@@ -117,7 +118,7 @@ class NativeVision:
             given=[GivenRows(0, vectors)],
             rotary_positions=places,
         )
-        for _ in executor.run_in_parts([span]):
+        for _ in executor.run_in_chunks(span):
             yield True
         return out
 

@@ -97,6 +97,17 @@ def row_work(program: Program) -> RowWork:
     return work
 
 
+def part_products(stage: Stage, num_keys: int) -> list[int]:
+    """One row's multiply-adds in each part: an attention, or all that lies between two of them."""
+    products = [0]
+    for op in stage.operations:
+        if isinstance(op, ops.Attend):
+            products += [2 * op.out.width * num_keys, 0]
+        elif isinstance(op, ops.Matmul):
+            products[-1] += sum(op.matrix.products)
+    return products
+
+
 def step_bytes(program: Program, num_rows: int) -> int:
     """About the working memory of a step: its buffers, the copies that matmuls make, and logits."""
     operations = (*program.encoder.operations, *program.decoder.operations)

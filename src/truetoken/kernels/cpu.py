@@ -1,5 +1,6 @@
 """The CPU as a device. C++ runs a whole step in one call, without the GIL."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -9,13 +10,16 @@ from truetoken.batch import Batch, CacheStore, LogitsResult, PageBytes, Span
 from truetoken.config import Arithmetic
 from truetoken.kernels import _native
 from truetoken.kernels import operations as ops
-from truetoken.kernels.analysis import batch_limits
+from truetoken.kernels.analysis import batch_limits, part_products
 from truetoken.kernels.logits import typed_results
 from truetoken.kernels.program import LoraUpdate, Program
 from truetoken.kernels.weights import Floats, Weight, flat_floats, pack_matrix
 from truetoken.machine import available_memory
 
 _STRIP = 16  # outputs of an adapter's matrix that are stored together
+# What a tower does before it lets a step run: about 40 ms on a core with AVX-512.
+_PRODUCTS_PER_THREAD = 2_500_000_000
+_ROWS_TOGETHER = 96  # a multiple of a matmul's tile, and of the queries that share their keys
 
 
 class CpuDevice:
@@ -78,14 +82,6 @@ class CpuExecutor:
     def run(self, batch: Batch) -> list[LogitsResult]:
         return typed_results(batch.queries, self._native.run(batch, self._limits))
 
-    def run_in_parts(self, spans: list[Span]) -> Iterator[None]:
-        """Runs the decoder, and yields at each pause. Nothing else may run on it meanwhile."""
-        operations, batch = self._program.decoder.operations, Batch(spans=spans)
-        for part in range(1 + sum(isinstance(op, ops.Pause) for op in operations)):
-            if part:
-                yield
-            self._native.run_part(batch, self._limits, part)
-
     def discard(self, store: CacheStore, pages: Sequence[int]) -> None:
         self._native.discard(store, pages)
 
@@ -100,6 +96,29 @@ class CpuExecutor:
         for matrix, (a, parts) in updates.items():
             adapter.add(matrix, _strips(a, flat_floats(None), 1.0), [_strips(*p) for p in parts])
         return adapter
+
+
+class TowerExecutor(CpuExecutor):
+    """Runs a vision tower's program, whose rows all see each other, a little at a time.
+
+    Its float32 matmuls add their inputs in segments, which rounds less than one chain does. A text
+    model's may not, since its bits are those of every release and of the GPU.
+    """
+
+    def __init__(self, kernels: _native.Kernels, program: Program) -> None:
+        super().__init__(kernels, program)
+        self._native.decoder.sums_in_segments = True
+        self._most_products = _PRODUCTS_PER_THREAD * kernels.num_threads
+
+    def run_in_chunks(self, span: Span) -> Iterator[None]:
+        """Yields after each chunk of rows of each part. Nothing else may run on it meanwhile."""
+        batch, count = Batch(spans=[span]), len(span.token_ids)
+        for part, products in enumerate(part_products(self._program.decoder, count)):
+            num_chunks = max(1, math.ceil(count * products / self._most_products))
+            size = math.ceil(count / num_chunks / _ROWS_TOGETHER) * _ROWS_TOGETHER
+            for first in range(0, count, size):
+                self._native.run_part(batch, self._limits, part, first, first + size)
+                yield
 
 
 def _strips(weight: Weight, bias: Floats, scale: float) -> Any:

@@ -131,11 +131,6 @@ class Clamp:
 
 
 @dataclass(frozen=True, eq=False)
-class Pause:
-    pass
-
-
-@dataclass(frozen=True, eq=False)
 class RotaryAngles:
     out: Buffer
     inv_freq: Floats
@@ -347,7 +342,6 @@ Operation = (
     Embed
     | PlaceGiven
     | Clamp
-    | Pause
     | RotaryAngles
     | Rotate
     | HiddenStates

@@ -132,10 +132,6 @@ class Stage:
     def clamp(self, out: Columns, x: Columns, low: float, high: float) -> None:
         self._record(ops.Clamp(out, x, low, high))
 
-    def pause(self) -> None:
-        """Ends a part of the stage. The CPU can run one part at a time."""
-        self._record(ops.Pause())
-
     def rotary_angles(
         self,
         out: Buffer,

@@ -71,21 +71,19 @@ class _Encoder(_Gemma4Tower):
         )
 
     def record_encoder(self, recorder: Recorder) -> PositionTable:
-        recorder, stage = replace(recorder, norm_kind="rms"), recorder.stage
+        recorder = replace(recorder, norm_kind="rms")
         embedder = recorder.within("patch_embedder")
         kernel = embedder.matrix({"input_proj": self.width}, self.patch_width, exact=True)
         x, normed = self.embed_patches(recorder, kernel), recorder.buffer("normed", self.width)
         for index in range(self.num_layers):
             layer = recorder.within(f"encoder.layers.{index}")
-            stage.pause()
             layer.norm(normed, x, "input_layernorm")
             attended = self._attention(layer.within("self_attn"), normed)
             layer.norm(x, attended, "post_attention_layernorm", accumulate=True)
-            stage.pause()
             layer.norm(normed, x, "pre_feedforward_layernorm")
             mixed = self._mlp(layer.within("mlp"), normed)
             layer.norm(x, mixed, "post_feedforward_layernorm", accumulate=True)
-        stage.hidden_states(x)
+        recorder.stage.hidden_states(x)
         return by_axis(*embedder.floats("position_embedding_table", 2, self.table_length, x.width))
 
     def record_projector(self, recorder: Recorder, out: Buffer) -> Merge:
@@ -166,10 +164,11 @@ class _Unified(_Gemma4Tower):
         )
 
     def prepared(self, patches: Floats) -> Floats:
-        """The first norm ignores a shift. Without one, it would magnify the rounding of the mean
-        of a nearly plain patch, such as a scan's paper.
+        """Centres each patch in float64. The first norm would magnify the rounding of the mean of
+        a nearly plain one, such as a scan's paper. `cumsum` adds in order on every machine.
         """
-        return patches - patches[:, :1]
+        means = patches.cumsum(axis=1, dtype=np.float64)[:, -1:] / patches.shape[1]
+        return np.asarray(patches - means, np.float32)
 
     def record_encoder(self, recorder: Recorder) -> PositionTable:
         recorder, stage = replace(recorder, norm_eps=1e-5), recorder.stage

@@ -87,7 +87,6 @@ class PreNormLayer(NamedTuple):
         normed = recorder.buffer("normed", x.width)
         parts: tuple[Sublayer, ...] = self.attention, self.mlp
         for part, norm in zip(parts, self.norms, strict=True):
-            recorder.stage.pause()
             recorder.norm(normed, x, norm)
             part.record(recorder, x, normed, True)
 
