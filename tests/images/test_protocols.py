@@ -1,9 +1,11 @@
 """Images over HTTP, through each protocol's own client."""
 
 import socket
+import struct
 
 import anthropic
 import ollama
+import psutil
 import pytest
 from support.pictures import claiming, data_url, file_of, in_base64, openai_part, picture, user
 from support.serving import CHAT, start_server
@@ -183,6 +185,28 @@ def test_refusals(server, files, reason):
     for stream in (False, True):
         messages = [said("user", *map(openai_part, files))]
         assert reason in refusal(server, messages=messages, stream=stream)
+
+
+def test_a_small_file_that_claims_a_vast_size_is_refused_under_a_cap_on_memory():
+    def resized(kind, layout, old, new, **options):
+        file = file_of(IMAGE, kind, **options)
+        return file.replace(struct.pack(layout, *old), struct.pack(layout, new, new))
+
+    files = [
+        claiming(100_000, 100_000),
+        b"P6 100000 100000 255 ",
+        resized("BMP", "<ii", IMAGE.size, 100_000),
+        resized("JPEG", ">HH", IMAGE.size[::-1], 65_500),
+        resized("GIF", "<HH", IMAGE.size, 65_500, disposal=2),
+        resized("WEBP", "<HH", IMAGE.size, 16_383),
+    ]
+    with start_server(vision_model("qwen3_vl"), "--served-model-name", "sees") as server:
+        before = chat(server, said("user", openai_part(IMAGE)))
+        process = psutil.Process(server.process.pid)
+        process.rlimit(psutil.RLIMIT_AS, [process.memory_info().vms + (256 << 20)] * 2)
+        for file in files:
+            assert "pixels; " in refusal(server, messages=[said("user", openai_part(file))])
+        assert chat(server, said("user", openai_part(IMAGE))) == before
 
 
 def test_a_callers_text_is_no_image(server, llm):

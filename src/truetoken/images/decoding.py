@@ -100,5 +100,8 @@ def _explaining_damage() -> Iterator[None]:
         yield
     except (BadImageError, MemoryError):
         raise
+    except Image.DecompressionBombError:  # the readers of GIF, WebP and TIFF have a limit too
+        most = 2 * (Image.MAX_IMAGE_PIXELS or 0)
+        raise BadImageError(f"has too many pixels; its format's limit is {most:,} in all") from None
     except Exception as error:  # Pillow's readers raise errors of many classes
         raise BadImageError(f"is damaged: {str(error)[:200] or type(error).__name__}") from None
