@@ -104,7 +104,7 @@ def test_other_layouts_give_the_clean_texts(kind, content):
         ("csv", "text,text\na,b\n", "line 1: 2 columns"),
         ("csv", "id,text\n", "no rows"),
         ("csv", "", "is empty"),
-        ("txt", "“Hello”\n".encode("utf-16-le"), "zero bytes; .* --encoding utf-16-le"),
+        ("txt", "“Hello”\n".encode("utf-16-le"), "NUL bytes; .* --encoding utf-16-le"),
         ("csv", b"PK\x03\x04", "workbook"),
         ("jsonl", '{"text": 5}', "line 1: 'text' must be a text"),
         ("jsonl", '{"text": "\\ud800"}', "line 1: .* surrogate"),

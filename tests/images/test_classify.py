@@ -1,10 +1,11 @@
 """`LLM.classify` on images."""
 
+import io
 import math
 from unittest import mock
 
 import pytest
-from PIL import Image
+from PIL import Image, ImageSequence
 from support import random_models
 from support.pictures import data_url, file_of, picture, user
 from support.vision_models import vision_model
@@ -108,7 +109,7 @@ def test_texts_and_images_mix_and_a_bad_one_harms_no_other(llm, path, tmp_path):
         llm.classify(items, LABELS)
 
 
-@pytest.mark.parametrize("wrong", ["none.png", "my holiday.JPG", "https://example.com/a.png"])
+@pytest.mark.parametrize("wrong", ["none.png", "my holiday.JPG", "https://example.com/a.png?w=9"])
 def test_a_mistyped_path_gets_no_label(llm, path, wrong):
     with pytest.raises(InvalidRequestError, match=r"item 0: .*(names no file|is a URL)"):
         llm.classify([wrong, str(path)], LABELS)
@@ -119,11 +120,53 @@ def test_a_mistyped_path_gets_no_label(llm, path, wrong):
         llm.chat([{"role": "user", "content": [wrong, "What is it?"]}])
 
 
+def test_what_only_looks_like_a_path_is_refused_among_images(llm, path):
+    IMAGE.save(scan := path.with_suffix(".pdf"))
+    reasons = {"a.jgp": "names no file in", "": "names no file", float("nan"): "holds float"}
+    others = {str(scan): "convert it", f"{path.parent}/": "is a folder"}
+    for wrong, reason in (reasons | others).items():
+        with pytest.raises(InvalidRequestError, match=f"item 2: .*{reason}"):
+            llm.classify([path, path, wrong], LABELS)
+    for wrong, reason in others.items():
+        with pytest.raises(InvalidRequestError, match=reason):
+            llm.classify(wrong, LABELS)
+        with pytest.raises(InvalidRequestError, match=reason):
+            llm.chat([{"role": "user", "content": [wrong, "What is it?"]}])
+
+
+def test_a_line_of_a_list_and_an_open_file_are_images(llm, path):
+    expected = llm.classify(path, LABELS).probabilities
+    with path.open("rb") as file:
+        found = [
+            *llm.classify([f"{path}\n", file], LABELS),
+            llm.classify(io.BytesIO(file_of(IMAGE)), LABELS),
+        ]
+    assert [result.probabilities for result in found] == [expected] * 3
+    opened = {"role": "user", "content": [io.BytesIO(file_of(IMAGE)), "Hi"]}
+    assert logprobs(llm, [opened], ["a"]) == logprobs(llm, [user(IMAGE, "Hi")], ["a"])
+
+
+def test_each_page_of_a_scan_gets_its_own_label(llm):
+    pages = [IMAGE, OTHER, picture(30, 30, 2)]
+    scan = Image.open(io.BytesIO(file_of(IMAGE, "TIFF", save_all=True, append_images=pages[1:])))
+    assert llm.classify(ImageSequence.Iterator(scan), LABELS) == llm.classify(pages, LABELS)
+    with pytest.warns(TruetokenWarning, match="Only the present frame or page"):
+        llm.classify(scan, LABELS)
+
+
+def test_a_path_in_the_place_of_a_text_is_named(llm, path):
+    for prompt in (str(path), [str(path), "What is it?"], [{"role": "user", "content": str(path)}]):
+        with pytest.warns(TruetokenWarning, match="only the name"):
+            llm.chat(prompt, max_tokens=1)
+    with pytest.raises(InvalidRequestError, match="list them in its content"):
+        llm.chat([{"role": "user", "content": "What is it?", "images": [str(path)]}])
+
+
 def test_a_name_is_a_text_among_texts_or_if_the_prompt_is_for_texts(llm, path):
     with pytest.raises(InvalidRequestError, match="names no file"):
         llm.classify("none.png", LABELS)
     for texts in (["I cannot open none.png"], ["none.png", "Hello", "Goodbye"]):
-        with pytest.warns(TruetokenWarning, match="among texts"):
+        with pytest.warns(TruetokenWarning, match="labelled as a text"):
             assert [result.text for result in llm.classify(texts, LABELS)] == texts
     result = llm.classify(str(path), ["x", "y"], prompt="{text} is")
     assert list(result.logprobs.values()) == logprobs(llm, f"{path} is", [" x", " y"])
@@ -150,6 +193,7 @@ def test_a_model_that_takes_no_images_says_so(llm, path, tmp_path):
             with pytest.raises(InvalidRequestError, match="this model takes no images"):
                 plain.classify(item, LABELS, prompt=prompt)
         name = str(path)
-        before = plain.classify(name, LABELS)
+        with pytest.warns(TruetokenWarning, match="labelled as a text, since this model takes no"):
+            before = plain.classify(name, LABELS)
         path.unlink()
         assert plain.classify(name, LABELS) == before

@@ -123,9 +123,9 @@ def test_only_the_first_frame_is_read_and_a_warning_says_so(llm, kind):
     ("given", "reason"),
     [
         (b"", "is empty"),
-        (b"<svg></svg>", "is no image; give PNG"),
+        (b"<svg></svg>", "is of no known format; give PNG"),
         (b"%PDF-1.7", "is a PDF"),
-        (b"%!PS-Adobe-3.0 EPSF-3.0", "is no image"),
+        (b"%!PS-Adobe-3.0 EPSF-3.0", "is of no known format"),
         (struct.pack(">I", 24) + b"ftypheic" + bytes(20), "is HEIC"),
         *((file_of(picture(200, 200), kind)[:900], "is damaged") for kind in FORMATS),
         *((file_of(GREY.convert(mode), "TIFF"), "has 32-bit pixels") for mode in "FI"),

@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 from support import random_models
 from support.commands import run, run_here
-from support.pictures import file_of, picture, user
-from support.serving import COMMAND, start_server
+from support.pictures import file_of, openai_part, picture, user
+from support.serving import CHAT, COMMAND, start_server
 from support.vision_models import vision_model
 
 from truetoken import LLM, InvalidRequestError, TruetokenError
@@ -61,7 +61,7 @@ def test_a_folder_is_read_in_natural_order(llm, caplog):
     assert [row["path"] for row in rows] == [*NAMES[:2], "'=1+1.png", *NAMES[3:]]
     assert [float(row["p_x"]) for row in rows] == shares(llm, *NAMES)
     assert (bad["path"], bad["label"]) == ("z.png", "")
-    assert "z.png) is no image" in bad["error"]
+    assert "z.png) is of no known format" in bad["error"]
     assert "2 files that are not images were left out: a/index.html, notes.txt" in caplog.text
 
 
@@ -123,6 +123,14 @@ def test_a_model_that_takes_no_images(tmp_path, caplog):
     assert "are labelled as texts" in caplog.text
 
 
+def test_among_a_files_texts_a_path_stays_a_text():
+    Path("texts.txt").write_text("https://example.com/a.png\nphotos/2.png\nGood\nBad\nSo so\n")
+    before = classify("texts.txt")
+    assert all(row["label"] for row in before)
+    Path("photos/2.png").unlink()
+    assert classify("texts.txt") == before
+
+
 @pytest.mark.slow
 def test_chat_sends_images_here_and_to_a_server(llm):
     model, images = vision_model("idefics3"), ["photos/2.png", "photos/10.JPG"]
@@ -134,6 +142,30 @@ def test_chat_sends_images_here_and_to_a_server(llm):
     with start_server(model) as server:
         assert remote(server, *flags, images[1]).stdout == here
         assert "cut.png is damaged" in remote(server, *flags, "cut.png").stderr
+
+
+@pytest.mark.slow
+def test_a_piped_image_is_not_taken_for_a_text():
+    model = str(vision_model("idefics3"))
+    for words in (["chat", model, "What is it?"], ["classify", "-", model, "--labels", "a,b"]):
+        with Path("photos/10.JPG").open("rb") as file:
+            done = subprocess.run([*COMMAND, *words], stdin=file, capture_output=True, text=True)
+        assert done.returncode
+        assert "standard input is an image; give its path" in done.stderr
+
+
+def test_a_large_image_fails_only_its_own_line_of_a_batch():
+    files = [file_of(picture(30, 20)) + bytes(size) for size in (0, 13 << 20)]
+    with Path("batch.jsonl").open("w") as batch:
+        for number, file in enumerate(files):
+            body = {"messages": [{"role": "user", "content": [openai_part(file)]}], "max_tokens": 1}
+            line = {"custom_id": str(number), "method": "POST", "url": CHAT, "body": body}
+            print(json.dumps(line), file=batch)
+    command = ("run-batch", "--model", vision_model("idefics3"), "-i", "batch.jsonl", "-o")
+    for name, flags, expected in (("a", [], 413), ("b", ["--max-body-size", "64MiB"], 200)):
+        run_here(*command, name, *flags)
+        lines = map(json.loads, Path(name).read_text().splitlines())
+        assert [line["response"]["status_code"] for line in lines] == [200, expected]
 
 
 def remote(server, *flags):

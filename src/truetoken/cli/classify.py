@@ -17,10 +17,11 @@ from truetoken.files.jobs.columns import FileFlags, RowFile, open_texts_or_image
 from truetoken.files.jobs.record import PROMPT_OF_0_2_0
 from truetoken.files.opening import open_input
 from truetoken.files.reader import Row
+from truetoken.images.file_names import PlainText, is_image_name
 from truetoken.settings import Topic, flag
 
 if TYPE_CHECKING:
-    from truetoken import Classification
+    from truetoken import LLM, Classification
 
 logger = logging.getLogger(__name__)
 
@@ -44,7 +45,7 @@ class ClassifyFlags(StartFlag):
     image_column: str | None = flag(
         None,
         Topic.FILES,
-        "The column that holds the paths of images. FILE may also be a folder of images, or one.",
+        "The column that holds the paths of images.",
         metavar="COLUMN",
     )
     prompt: str | None = flag(
@@ -62,8 +63,8 @@ class ClassifyFlags(StartFlag):
     calibrate: bool | None = flag(
         None,
         Topic.COMMAND,
-        "Divide out what the model says of the text N/A. With neither flag, the default prompt "
-        "has half of that taken out.",
+        "Divide out what the model says of the text N/A, or of a grey image. With neither "
+        "flag, the default prompt has half of that taken out.",
     )
 
 
@@ -74,9 +75,14 @@ def classify(
     config: Annotated[ServiceConfig, Only("chat_template", "chat_template_date")],
     cluster: ClusterConfig,
 ) -> None:
-    """Add the likeliest label, and each label's probability, to a file's rows or to images."""
+    """Add the likeliest label, and each label's probability, to a file's rows or to images.
+
+    FILE may be a folder of images, or one image.
+    """
     if len(names := [name.strip() for name in (*flags.labels, *flags.label)]) < 2:
         raise UsageError("name two or more labels, with commas, as in --labels positive,negative")
+    if is_image_name(engine.model):
+        raise UsageError(f"{engine.model} is no model; for several images, name their folder")
     template = _template(flags.prompt, flags.prompt_file, files.output)
     engine = replace(engine, max_cache_tokens=JOB_CACHE_TOKENS)
     with (
@@ -86,7 +92,7 @@ def classify(
     ):
         file = _as_meant(opened, template, llm.takes_images)
         if file.has_images:
-            _check_for_images(flags, template, llm.takes_images)
+            _check_for_images(flags, template, llm)
         is_chat = flags.chat or file.has_images
         if config != ServiceConfig() and not is_chat:
             raise UsageError("the chat template's flags need --chat")
@@ -103,7 +109,7 @@ def classify(
         def label(rows: Iterator[Row]) -> Generator[Any, None, None]:
             return llm.iterate(
                 llm.classify,
-                (Path(row.text) if file.has_images else row.text for row in rows),
+                (Path(row.text) if file.has_images else PlainText(row.text) for row in rows),
                 names,
                 return_errors=True,
                 normalize=flags.normalize,
@@ -149,9 +155,11 @@ def _as_meant(file: RowFile, template: str | None, takes_images: bool) -> RowFil
     return file
 
 
-def _check_for_images(flags: ClassifyFlags, template: str | None, takes_images: bool) -> None:
+def _check_for_images(flags: ClassifyFlags, template: str | None, llm: "LLM") -> None:
     """The library would tell of these only at the first image, once the output has been begun."""
-    if not takes_images:
+    if llm.why_no_images:
+        raise UsageError(f"this model takes no images, since {llm.why_no_images}")
+    if not llm.takes_images:
         raise UsageError(f"this model takes no images; name one that does, such as {_VISION_MODEL}")
     if flags.start_token is not None:
         raise UsageError("--start-token is for texts; the chat template opens an image's prompt")

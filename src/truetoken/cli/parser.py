@@ -14,6 +14,7 @@ from truetoken.cli.config_file import CONFIG_FLAG, read_config_file
 from truetoken.cli.flags import Only, Setting, filled, settings_in
 from truetoken.cli.help_text import command_help
 from truetoken.errors import UsageError
+from truetoken.images.file_names import is_image_name
 
 Command = Callable[..., None]
 Texts = dict[Setting, list[str]]
@@ -114,7 +115,12 @@ class CommandParser(argparse.ArgumentParser):
             others = "".join(f", nor {flag}" for flag in flags[1:] if flag.startswith("--"))
             self.error(f"there is no flag {flags[0]}{hint}{others}")
         if unknown:
-            self.error(f"there is one argument too many: {unknown[0]}; a text needs quotes")
+            hint = (
+                "for several images, name their folder"
+                if is_image_name(unknown[0])
+                else "a text needs quotes"
+            )
+            self.error(f"there is one argument too many: {unknown[0]}; {hint}")
 
     def _refuse_swallowed_model(self, parsed: argparse.Namespace, has_model: bool) -> None:
         """Refuses a model or a flag that a list would swallow, as in `--api-key KEY MODEL`."""

@@ -48,6 +48,9 @@ def run_batch(
         source = stack.enter_context(
             open_input(flags.input_file, destination.name, encoding=flags.encoding)
         )
+        # A request that is somewhat too large gets its own error, and does not stop the others.
+        most_chars = max(source.max_line_chars, 4 * config.limits.max_body_bytes)
+        source = replace(source, max_line_chars=most_chars)
         records = Records(source, Format.parquet if source.is_parquet else Format.jsonl, "body")
         rows = RequestRows(records)
         num_rows = survey(rows, records).num_rows

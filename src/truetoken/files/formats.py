@@ -62,6 +62,7 @@ class Records:
     column: str  # a table's header has it, and a bare text goes under it
     quoting: Quoting | None = None
     undoes_guard: bool = True  # see formulas.py
+    column_flag: str = "--column"
 
     def __iter__(self) -> Iterator[Record]:
         match self.format:
@@ -90,4 +91,6 @@ class Records:
     @cached_property
     def _table(self) -> Table:
         is_tsv = self.format is Format.tsv
-        return Table(self.source, self.column, self.quoting, is_tsv, self.undoes_guard)
+        return Table(
+            self.source, self.column, self.quoting, is_tsv, self.undoes_guard, self.column_flag
+        )

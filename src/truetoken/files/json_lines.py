@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
-from truetoken.files.lines import MAX_LINE_CHARS, Source
+from truetoken.files.lines import Source
 from truetoken.files.records import Record
 
 _RECORD_LINES = 2000  # an unfinished JSON value is parsed again at each line
@@ -51,7 +51,7 @@ def json_records(source: Source, column: str) -> Iterator[Record]:
             yield from records  # only now, so that a broken line is one bad row
             if not (text := text[at:]):
                 taken = []
-            elif len(taken) > _RECORD_LINES or len(text) > MAX_LINE_CHARS:
+            elif len(taken) > _RECORD_LINES or len(text) > source.max_line_chars:
                 raise _Invalid("this record is too long; write each row as an object of its own")
         except _Invalid as error:
             if not is_by_line:

@@ -23,6 +23,10 @@ _NOT_TEXT = {
     b"\x28\xb5\x2f\xfd": "compressed with zstd; unpack it, or pipe it through zstdcat",
     b"%PDF-": "a PDF; export its text",
     b"{\\rtf": "rich text; save it as plain text",
+    **dict.fromkeys(
+        (b"\x89PNG", b"\xff\xd8\xff", b"GIF87a", b"GIF89a", b"II*\0", b"MM\0*"),
+        "an image; give its path to classify, or to chat's --image",
+    ),
 }
 _PARQUET = b"PAR1\x15"  # the magic, and the first byte of the Thrift structure after it
 _FENCE = "```"
@@ -41,6 +45,7 @@ class Source:
     is_parquet: bool = False
     is_verbatim: bool = False  # otherwise each line end becomes "\n"
     digest: str = ""  # the SHA-256 of its bytes
+    max_line_chars: int = MAX_LINE_CHARS
 
     def place(self, line: int) -> str:
         return f"{self.name}, {'row' if self.is_parquet else 'line'} {line}"
@@ -54,9 +59,9 @@ class Source:
         An outer code fence is left out.
         """
         is_fenced = False
-        for number, line in enumerate(self.pieces(MAX_LINE_CHARS + 1), 1):
-            if len(line) > MAX_LINE_CHARS:
-                raise self.error(number, f"it is longer than {MAX_LINE_CHARS:,} characters")
+        for number, line in enumerate(self.pieces(self.max_line_chars + 1), 1):
+            if len(line) > self.max_line_chars:
+                raise self.error(number, f"it is longer than {self.max_line_chars:,} characters")
             # Files that were joined keep their marks, and DOS tools end theirs with Ctrl-Z.
             line = line.lstrip("\ufeff").removesuffix("\x1a")
             if number == 1 and line.startswith(_FENCE) and len(line.split()) == 1:
@@ -97,9 +102,7 @@ def open_source(name: str, file: BinaryIO, encoding: str | None, verbatim: bool 
         if encoding is not None:
             logger.warning("--encoding has no effect on %s: Parquet's text is UTF-8", name)
         return Source(name, file, "utf-8", is_parquet=True)
-    for magic, what in _NOT_TEXT.items():
-        if head.startswith(magic):
-            raise FileError(f"{name} is {what}")
+    refuse_other_kinds(name, head)
     if encoding is not None:
         try:
             b"a".decode(encoding, "ignore")
@@ -107,6 +110,13 @@ def open_source(name: str, file: BinaryIO, encoding: str | None, verbatim: bool 
             raise FileError(f"--encoding: {encoding!r} is not a known text encoding") from None
     found = json.detect_encoding(head)
     if encoding is None and found == "utf-8" and head.count(0) > max(len(head) // 20, 1):
-        raise FileError(f"{name} holds zero bytes; name its encoding, as in --encoding utf-16-le")
+        raise FileError(f"{name} holds NUL bytes; name its encoding, as in --encoding utf-16-le")
     encoding = found if found in _MARKED else encoding or found
     return Source(name, file, encoding, is_verbatim=verbatim)
+
+
+def refuse_other_kinds(name: str, head: bytes) -> None:
+    """Raises FileError if a file's first bytes are those of a format that is not text."""
+    for magic, what in _NOT_TEXT.items():
+        if head.startswith(magic):
+            raise FileError(f"{name} is {what}")

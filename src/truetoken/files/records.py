@@ -29,7 +29,7 @@ def matching_keys(keys: Iterable[str], name: str) -> list[str]:
     return [key for key in close if key.strip() == name] or close
 
 
-def missing_column(column: str, names: Iterable[str], flag: str = "--column") -> str:
+def missing_column(column: str, names: Iterable[str], flag: str) -> str:
     found = ", ".join(repr(name.strip()[:40]) for name in islice(names, 12)) or "nothing"
     return f"no column is named {column!r}, only {found}; name it with {flag}"
 

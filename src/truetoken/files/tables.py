@@ -42,11 +42,17 @@ class Table:
     """Without `quoting`, commas and the like mean CSV's quotes, and a TSV's own lines decide."""
 
     def __init__(
-        self, source: Source, column: str, quoting: Quoting | None, is_tsv: bool, undoes_guard: bool
+        self,
+        source: Source,
+        column: str,
+        quoting: Quoting | None,
+        is_tsv: bool,
+        undoes_guard: bool,
+        column_flag: str,
     ) -> None:
         csv.field_size_limit(MAX_LINE_CHARS)
         self._source, self._is_told = source, quoting is not None
-        self._header = header = _find_header(source, column)
+        self._header = header = _find_header(source, column, column_flag)
         self.notes: dict[str, int] = {}  # on the whole file, each with its first line
         above = (pair for pair in islice(source.lines(), header.line) if pair[0] < header.line)
         if title := next((n for n, line in above if line.strip(f"{DELIMITERS} \r\n")), None):
@@ -178,7 +184,7 @@ class Table:
             return None
 
 
-def _find_header(source: Source, column: str) -> _Header:
+def _find_header(source: Source, column: str, flag: str) -> _Header:
     """The first line with a cell of that name. Its delimiter is the file's."""
     head = list(islice(source.lines(), _HEADER_LINES))
     alone = None
@@ -200,7 +206,7 @@ def _find_header(source: Source, column: str) -> _Header:
     if not any(line.strip() for _, line in head):
         raise FileError(f"{source.name} is empty")
     number, cells = _likeliest_header(head)
-    raise source.error(number, missing_column(column, cells))
+    raise source.error(number, missing_column(column, cells, flag))
 
 
 def _likeliest_header(head: list[tuple[int, str]]) -> tuple[int, list[str]]:

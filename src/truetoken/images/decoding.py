@@ -44,7 +44,13 @@ def open_image(data: bytes) -> Image.Image:
     if data[4:12] in (b"ftypavif", b"ftypavis"):
         reader = AvifImagePlugin.AvifImageFile
     if reader is None:
-        kind = "a PDF" if data[:4] == b"%PDF" else "HEIC" if data[4:8] == b"ftyp" else "no image"
+        kind = (
+            "a PDF"
+            if data[:4] == b"%PDF"
+            else "HEIC"
+            if data[4:8] == b"ftyp"
+            else "of no known format"
+        )
         raise BadImageError(f"is {kind if data else 'empty'}; give {_FORMATS}")
     with _explaining_damage():
         return reader(io.BytesIO(data))

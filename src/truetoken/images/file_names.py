@@ -9,11 +9,23 @@ _SUFFIXES = (
 )
 
 
+class PlainText(str):
+    """A text that is known to be no path, whatever it looks like."""
+
+    __slots__ = ()
+
+
 def is_image_name(text: str) -> bool:
-    """Whether it is one line that ends in an image's extension, in any letter case."""
-    return text.lower().endswith(_SUFFIXES) and "\n" not in text
+    """Whether it is one line that ends in an image's extension, or a URL whose path does.
+
+    Letter case and outer whitespace do not matter.
+    """
+    name = text.strip()
+    if name.startswith(("http://", "https://")) and " " not in name:
+        name = name.partition("?")[0]
+    return name[-8:].lower().endswith(_SUFFIXES) and "\n" not in name
 
 
 def names_image_file(text: str) -> bool:
     # Unlike Path's, these take any text.
-    return is_image_name(text) and os.path.isfile(os.path.expanduser(text))  # noqa: PTH111, PTH113
+    return is_image_name(text) and os.path.isfile(os.path.expanduser(text.strip()))  # noqa: PTH111, PTH113

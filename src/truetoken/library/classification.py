@@ -14,10 +14,11 @@ from truetoken.errors import (
     field_names,
     option,
 )
-from truetoken.images.file_names import is_image_name, names_image_file
+from truetoken.images.file_names import PlainText, is_image_name, names_image_file
 from truetoken.library import notebook
 from truetoken.library.calls import Inputs, LibraryCall
-from truetoken.library.inputs import DATA_URL_START, as_text, is_image, no_such_image
+from truetoken.library.images import ImagesAmongTexts, is_image
+from truetoken.library.inputs import as_text
 from truetoken.library.results import shortened
 from truetoken.measure.continuations import Scorer, ScoringPlan, ScoringRules
 from truetoken.measure.image_prompts import BLANK_IMAGE, WHERE, replies_after_space
@@ -84,7 +85,7 @@ def classify_each(
         if not service.card.generates:
             raise service.unable_to("choose among labels of yours, which takes one that generates")
         scorer = Scorer(service, ScoringRules(tokenize_apart=True, start_token=start_token))
-        classifier = _Classifier(scorer, labels, choosers, is_lazy=bool(inputs.lazy))
+        classifier = _Classifier(scorer, labels, choosers, inputs)
         call.session.run(classifier.begin(inputs))
     is_of_images = not inputs.lazy and all(map(is_image, inputs.items))
     return call.results(inputs, classifier.prepare, "image" if is_of_images else "text")
@@ -94,41 +95,36 @@ class _Classifier:
     """One call's jobs."""
 
     def __init__(
-        self, scorer: Scorer, labels: list[str], choosers: Choosers, *, is_lazy: bool
+        self, scorer: Scorer, labels: list[str], choosers: Choosers, inputs: Inputs
     ) -> None:
-        self._scorer, self._labels, self._is_lazy = scorer, labels, is_lazy
+        self._scorer, self._labels, self._is_lazy = scorer, labels, bool(inputs.lazy)
         self._of_texts, self._of_images = choosers
         self._card, self._is_ready_for_images = scorer.service.card, False
-        self._images_less_texts = 0  # among a list's inputs, or an iterator's so far
+        takes_both = self._of_texts and self._of_images and self._card.image_processor
+        self._mixed = ImagesAmongTexts(inputs.items, is_lazy=self._is_lazy) if takes_both else None
 
     async def begin(self, inputs: Inputs) -> None:
         """Shows the faults that every input would meet. An image's can wait until one comes."""
-        if not inputs.lazy:
-            self._images_less_texts = sum(1 if _seems_an_image(x) else -1 for x in inputs.items)
         if not self._of_texts:
             await self._ready_for_images("prompt")
         elif inputs.lazy or not inputs.items or not all(map(is_image, inputs.items)):
             await self._calibrate(self._of_texts, "a text", "a")
 
     async def prepare(self, item: object) -> Job[Classification]:
-        if self._is_lazy:
-            self._images_less_texts += 1 if _seems_an_image(item) else -1
+        may_be_path = not isinstance(item, PlainText)
+        if may_be_path and self._mixed and (image := self._mixed.image_in(item)) is not None:
+            return await self._prepare_image(image, str(item) if isinstance(image, Path) else "")
         if is_image(item):
             return await self._prepare_image(item)
         text = as_text("texts", item)
         if not self._of_texts:
             return await self._prepare_image(text if text.startswith("data:") else Path(text))
         warnings = []
-        takes_both = self._of_images and self._card.image_processor
-        if takes_both and text.startswith(DATA_URL_START):
-            return await self._prepare_image(text)
-        if takes_both and is_image_name(text):
-            if names_image_file(text):
-                return await self._prepare_image(Path(text), name=text)
-            if self._images_less_texts >= 0:
-                raise no_such_image(text, "texts", "give a prompt with {text}")
-            message = "a text ends like an image's name; among texts, it was taken for one of them"
-            warnings.append(TruetokenWarning(message, "no_such_image"))
+        is_name = may_be_path and self._of_images and is_image_name(text)
+        if is_name and (self._mixed or names_image_file(text)):
+            why = "it names no file" if self._mixed else "this model takes no images"
+            message = f"what ends like an image's name was labelled as a text, since {why}"
+            warnings.append(TruetokenWarning(message, "image_as_text"))
         with field_names(_AS_TEXTS | _NOT_OFFERED):
             plan = await self._of_texts.plan(self._scorer, text)
         run = partial(self._classified, self._of_texts, text, plan)
@@ -196,13 +192,6 @@ class _Classifier:
             dict(zip(labels, shares, strict=True)),
             {label: result.logprob for label, result in zip(labels, results, strict=True)},
         )
-
-
-def _seems_an_image(item: object) -> bool:
-    """A name that has spaces and names no file may well be a sentence."""
-    if isinstance(item, str) and is_image_name(item):
-        return " " not in item or names_image_file(item)
-    return is_image(item)
 
 
 def _path_of(image: object) -> str:

@@ -1,17 +1,20 @@
 """Reads what people have at hand as a call's inputs: one, a list, an array or an iterator."""
 
 import os
-import re
-import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from itertools import repeat
 from numbers import Integral
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, BinaryIO, TypeAlias
 
 from truetoken.errors import InvalidRequestError
-from truetoken.images.file_names import is_image_name, names_image_file
-from truetoken.library.calls import Inputs, Lazy
+from truetoken.library.calls import Inputs, Lazy, warn
+from truetoken.library.images import (
+    is_image,
+    paths_as_texts,
+    present_frame,
+    read_if_open,
+    with_local_images,
+)
 from truetoken.library.options import CHAT_OPTIONS
 from truetoken.service import Chat, PromptInput
 
@@ -20,11 +23,9 @@ if TYPE_CHECKING:
 
 Messages = Sequence[Mapping[str, Any]]
 TextOrIds = str | Sequence[int]
-TextOrImage: TypeAlias = "str | os.PathLike[str] | bytes | Image"
+TextOrImage: TypeAlias = "str | os.PathLike[str] | bytes | BinaryIO | Image"
 
-DATA_URL_START = "data:image/"
 _END = object()
-_URL = re.compile(r"data:|\w+://")
 
 
 def as_list(name: str, value: Any) -> list[Any]:
@@ -63,7 +64,13 @@ def read_texts(name: str, value: Any) -> Inputs:
 
 def read_texts_or_images(name: str, value: Any) -> Inputs:
     """One text or image, or many inputs."""
-    return Inputs([value], is_single=True) if is_image(value) else read_texts(name, value)
+    if isinstance(value, str) or is_image(value):
+        return Inputs([read_if_open(value)], is_single=True)
+    lazy = value if isinstance(value, Lazy) else None
+    items = map(read_if_open, each_of(name, given := lazy.items if lazy else value))
+    if isinstance(given, Iterator):
+        items = map(present_frame, items)
+    return Inputs(items if lazy else list(items), lazy=lazy)
 
 
 def read_sources(name: str, value: Any) -> Inputs:
@@ -71,7 +78,9 @@ def read_sources(name: str, value: Any) -> Inputs:
     inputs = read_texts(name, value)
     items = inputs.items
     is_one = isinstance(items, list) and items and isinstance(items[0], Integral | Mapping)
-    return Inputs([items], is_single=True) if is_one else inputs
+    inputs = Inputs([items], is_single=True) if is_one else inputs
+    warn(() if inputs.lazy else paths_as_texts(inputs.items))
+    return inputs
 
 
 def with_own(inputs: Inputs, name: str, value: Any, is_shared: bool) -> Inputs:
@@ -105,7 +114,7 @@ def as_prompt(name: str, value: Any, options: Mapping[str, Any]) -> PromptInput:
     value = _plain(value)
     if isinstance(value, list | tuple) and value and isinstance(value[0], Mapping):
         given = (name for name in CHAT_OPTIONS if options.get(name) is not None)
-        messages = list(map(_with_local_images, value))
+        messages = list(map(with_local_images, value))
         return Chat(messages=messages, **{CHAT_OPTIONS[name]: options[name] for name in given})
     if not isinstance(value, str | list | tuple):
         message = f"{name} must be a text, token ids or messages, not {type(value).__name__}"
@@ -116,58 +125,11 @@ def as_prompt(name: str, value: Any, options: Mapping[str, Any]) -> PromptInput:
     return value
 
 
-def is_image(value: object) -> bool:
-    """Whether it is a path, a file's bytes or a Pillow image. Pillow is not imported for this."""
-    pillow = sys.modules.get("PIL.Image")
-    return isinstance(value, os.PathLike | bytes) or bool(
-        pillow and isinstance(value, pillow.Image)
-    )
-
-
-def no_such_image(name: str, param: str, remedy: str) -> InvalidRequestError:
-    """For a text that ends like an image's name. `remedy` says how to pass it as a text."""
-    problem = "is a URL; download the image" if _URL.match(name) else "names no file"
-    return InvalidRequestError(f"{name[-200:]!r} {problem}. If it is a text, {remedy}", param)
-
-
-def _with_local_images(message: Any) -> Any:
-    """A content may list bare texts and images, and an `image` part may name its file."""
-    if not isinstance(message, Mapping):
-        return message
-    if isinstance(images := message.get("images"), list) and any(map(is_image, images)):
-        raise InvalidRequestError('a message has "images"; list them in its content', "messages")
-    content = [content] if is_image(content := message.get("content")) else content
-    is_list = isinstance(content, list | tuple)
-    return {**message, "content": list(map(_as_part, content or ()))} if is_list else message
-
-
-def _as_part(item: Any) -> Any:
-    match item:
-        case str() if names_image_file(item) or item.startswith(DATA_URL_START):
-            return _as_part({"type": "image", "image": item})
-        case str() if is_image_name(item):
-            raise no_such_image(item, "messages", 'give {"type": "text", "text": ...}')
-        case str():
-            return {"type": "text", "text": item}
-        case {"type": "image"}:
-            names = (key for key in ("image", "path", "url") if isinstance(item.get(key), str))
-            return {**item, **{k: Path(item[k]) for k in names if not _URL.match(item[k])}}
-        case Mapping():
-            return item
-    if not is_image(item):
-        raise InvalidRequestError(
-            f"a message's content holds {type(item).__name__}; it takes texts, parts, and images "
-            "as paths, bytes or Pillow's, such as Image.fromarray(array)",
-            "messages",
-        )
-    return {"type": "image", "image": item}
-
-
 def as_template(name: str, value: Any) -> str | list[Any] | None:
     """A prompt that is yet to be filled in: a text, or messages."""
     if isinstance(value, str | None):
         return value
-    return list(map(_with_local_images, each_of(name, value)))
+    return list(map(with_local_images, each_of(name, value)))
 
 
 def as_chat(value: Any, options: Mapping[str, Any]) -> Chat:

@@ -149,6 +149,11 @@ class LLM:
         return self._card.image_processor is not None
 
     @property
+    def why_no_images(self) -> str:
+        """Why a model that was made for images takes none here; otherwise empty."""
+        return self._card.why_no_images
+
+    @property
     def special_tokens(self) -> dict[str, str]:
         """Their texts by their roles, such as `bos_token` and `mask_token`."""
         tokenizer = self._service.tokenizer
@@ -373,7 +378,7 @@ class LLM:
         says of "N/A" or of the text given; a number from 0 to 1 takes out that share. Left out, it
         is 0.5 for the default prompt, and 0 for your own.
 
-        An image is a path, a file's bytes or a Pillow image. If the model takes images, so is a
+        An image is a path, a file or its bytes, or Pillow's. If the model takes images, so is a
         text that names an image's file, unless your prompt has `{text}`. A prompt for images has
         `{image}` in place of that, and they are calibrated by a blank image.
         """

@@ -9,7 +9,7 @@ import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from itertools import groupby
 from pathlib import Path
 from typing import NamedTuple
@@ -76,7 +76,7 @@ class ImageReader:
         for part in parts:
             images.append(self._read(part, cache_salt))
             if (num_rows := num_rows + images[-1].num_rows) > self._card.context_len:
-                remedy = f", or fewer pixels; the operator can set {setting('mm_processor_kwargs')}"
+                remedy = f": send fewer, or make each smaller with {setting('mm_processor_kwargs')}"
                 subject = "the images have" + " at least" * (len(images) < len(parts))
                 raise checks.too_long(subject, num_rows, self._card, "messages", remedy)
         return images
@@ -88,6 +88,8 @@ class ImageReader:
             digest, size, has_more_frames = self._decode(file, cache_salt)
             layout = self._processor.layout(*size)
         warnings = [f"Only the first frame or page of {part.where} was read."] * has_more_frames
+        if _shows_one_of_several(part.source):
+            warnings.append(f"Only the present frame or page of {part.where} was read.")
         if part.detail not in _WHOLE_DETAIL:
             warnings.append(
                 f"An image's detail {reprlib.repr(part.detail)} has no effect: "
@@ -136,11 +138,13 @@ class ImageReader:
 
     def _check_bytes(self, count: int) -> None:
         if count > (most := self._limits.max_image_bytes):
-            raise ValueError(f"has {count:,} bytes; the limit is {most:,}")
+            raise ValueError(f"has {count:,} bytes; the limit is {most:,}, so shrink it")
 
     def _check_pixels(self, width: int, height: int) -> None:
         if not 0 < width * height <= (most := self._limits.max_image_pixels):
-            raise ValueError(f"has {width} by {height} pixels; the limit is {most:,} in all")
+            raise ValueError(
+                f"has {width} by {height} pixels; the limit is {most:,} in all, so shrink it"
+            )
 
     def _decode(self, file: bytes, cache_salt: str | None) -> _Decoded:
         from truetoken.images import decoding
@@ -173,6 +177,13 @@ def refuse_bare_rows(requests: Iterable[Request], card: ModelCard, tokenizer: To
                 "nor token ids can carry. Give the messages that hold it.",
                 "prompt",
             )
+
+
+def _shows_one_of_several(source: object) -> bool:
+    """Whether it is a Pillow image with frames. Those of a camera's MPO are only previews."""
+    with suppress(ValueError):  # a GIF whose file is closed cannot tell
+        return getattr(source, "format", "") != "MPO" and getattr(source, "is_animated", False)
+    return False
 
 
 @contextmanager

@@ -14,6 +14,7 @@ from truetoken.cli.chat.terminal import ask_for_message, converse
 from truetoken.cli.flags import Only, changed_flag
 from truetoken.config import DEFAULT_MODEL, MODEL_FLAGS, MODEL_HELP, EngineConfig, ServiceConfig
 from truetoken.errors import UsageError
+from truetoken.files.lines import refuse_other_kinds
 from truetoken.settings import Topic, flag
 
 
@@ -101,6 +102,8 @@ def _with_piped_text(prompt: str) -> str:
     """An inherited socket or device may never end, so only `-` waits for one."""
     mode = os.fstat(sys.stdin.fileno()).st_mode if sys.stdin else 0
     is_piped = stat.S_ISFIFO(mode) or stat.S_ISREG(mode) or (prompt == "-" and mode)
+    if is_piped and isinstance(sys.stdin.buffer, io.BufferedReader):
+        refuse_other_kinds("standard input", sys.stdin.buffer.peek())
     piped = sys.stdin.read().removeprefix("\ufeff").replace("\r\n", "\n") if is_piped else ""
     message = "\n\n".join(filter(None, ("" if prompt == "-" else prompt, piped.strip("\n"))))
     if not message.strip():

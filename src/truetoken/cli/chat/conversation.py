@@ -116,7 +116,9 @@ class Conversation:
         reply, is_thinking, notes, speed = "", False, list[str](), _Speed()
         images, self._images = self._images, []  # one that is refused must not bar later messages
         asked = user_message(message, images)
-        if name := next(filter(names_image_file, message.split()), None):
+        if name := next(
+            filter(names_image_file, [*message.split(), *typed_paths(message[:4096])]), None
+        ):
             notes.append(f"Only the name {name} was sent. /image or --image attaches the file.")
         try:
             with (

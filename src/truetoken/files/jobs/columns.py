@@ -84,7 +84,8 @@ def open_rows(
         if found is Format.text and not flags.input_format and (flags.column or context_column):
             found = Format.csv  # only a table has columns
         is_new = not destination.conventions.follows_0_2_0
-        records = Records(source, found, column, flags.quoting, undoes_guard=is_new)
+        named_by = "--image-column" if are_images else "--column"
+        records = Records(source, found, column, flags.quoting, is_new, named_by)
         rows = TextRows(
             records, context_column, flags.verbatim, spans_column, has_separator and is_new
         )
