@@ -143,7 +143,8 @@ def test_a_line_of_a_list_and_an_open_file_are_images(llm, path):
         ]
     assert [result.probabilities for result in found] == [expected] * 3
     opened = {"role": "user", "content": [io.BytesIO(file_of(IMAGE)), "Hi"]}
-    assert logprobs(llm, [opened], ["a"]) == logprobs(llm, [user(IMAGE, "Hi")], ["a"])
+    for _ in range(2):
+        assert logprobs(llm, [opened], ["a"]) == logprobs(llm, [user(IMAGE, "Hi")], ["a"])
 
 
 def test_each_page_of_a_scan_gets_its_own_label(llm):

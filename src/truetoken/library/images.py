@@ -26,7 +26,12 @@ def is_image(value: object) -> bool:
 
 
 def read_if_open(item: Any) -> Any:
-    return item.read() if isinstance(item, io.BufferedIOBase) else item
+    """An open file is read from its start, as Pillow reads it, so a later turn can use it again."""
+    if not isinstance(item, io.BufferedIOBase):
+        return item
+    if item.seekable():
+        item.seek(0)
+    return item.read()
 
 
 def present_frame(item: Any) -> Any:

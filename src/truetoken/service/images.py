@@ -181,8 +181,14 @@ def refuse_bare_rows(requests: Iterable[Request], card: ModelCard, tokenizer: To
 
 def _shows_one_of_several(source: object) -> bool:
     """Whether it is a Pillow image with frames. Those of a camera's MPO are only previews."""
-    with suppress(ValueError):  # a GIF whose file is closed cannot tell
-        return getattr(source, "format", "") != "MPO" and getattr(source, "is_animated", False)
+    from PIL import Image
+
+    from truetoken.images.decoding import BadImageError, has_more_frames
+
+    with suppress(BadImageError):  # a GIF whose file is closed cannot tell
+        return (
+            isinstance(source, Image.Image) and source.format != "MPO" and has_more_frames(source)
+        )
     return False
 
 

@@ -16,6 +16,7 @@ HELP = """\
 /image FILE  attach an image to the next message
 Ctrl-C stops a reply. // sends a leading slash.
 Put a message of several lines between two lines of three double quotes."""
+_LONGEST_PATH = 4096
 COMMAND = re.compile(r"/[\w?-]+(?: .*)?")  # one line; a path such as /usr/bin is none
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # a model's text must not steer a terminal
 
@@ -116,9 +117,8 @@ class Conversation:
         reply, is_thinking, notes, speed = "", False, list[str](), _Speed()
         images, self._images = self._images, []  # one that is refused must not bar later messages
         asked = user_message(message, images)
-        if name := next(
-            filter(names_image_file, [*message.split(), *typed_paths(message[:4096])]), None
-        ):
+        words = [*message.split(), *typed_paths(message[:_LONGEST_PATH])]
+        if name := next(filter(names_image_file, words), None):
             notes.append(f"Only the name {name} was sent. /image or --image attaches the file.")
         try:
             with (
