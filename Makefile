@@ -59,6 +59,7 @@ fuzz: $(VENV)/.dev
 	$(BIN)/pip install --quiet $(PINS) --group fuzz
 	$(BIN)/python tools/fuzz_api.py
 	$(BIN)/python tools/fuzz_parsers.py
+	TRUETOKEN_TEST_THOROUGHLY=1 $(BIN)/pytest -q tests/server/test_growing_bodies.py
 
 soak: $(VENV)/.dev
 	$(BIN)/python tools/soak.py

@@ -6,6 +6,7 @@ from itertools import chain
 
 import pytest
 from support import growing_bodies
+from support.gpus import IS_THOROUGH
 
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")]
 
@@ -23,9 +24,10 @@ def test_every_route_with_a_body_is_grown(server):
 
 def test_a_body_under_2_mb_is_refused_cheaply():
     """In processes of their own, whose memory and processor time no other test shares."""
+    share = "1" if IS_THOROUGH else "0.2"
 
     def cases_of(routes):
-        command = [sys.executable, growing_bodies.__file__, "0", *routes]
+        command = [sys.executable, growing_bodies.__file__, "0", share, *routes]
         lines = subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout.splitlines()
         return list(map(json.loads, lines))
 

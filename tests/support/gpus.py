@@ -10,7 +10,7 @@ from support.driving import open_engine
 from truetoken.kernels.cuda.device import open_gpu
 
 IS_REAL = bool(os.environ.get("TRUETOKEN_TEST_GPU"))
-# CI takes turns among some combinations, all of which `make cuda-check` and a real GPU run.
+# CI takes turns among some combinations, all of which the longer checks and a real GPU run.
 IS_THOROUGH = IS_REAL or bool(os.environ.get("TRUETOKEN_TEST_THOROUGHLY"))
 ON_GPU = {"backend": "native", "device": "cuda"}
 

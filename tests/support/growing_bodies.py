@@ -2,7 +2,8 @@
 
 The engine refuses every call, so a body is refused at its admission or sooner. Costs are the peak
 of resident memory and the processor time between two turns of the event loop.
-Usage: growing_bodies.py SEED [ROUTE ...]
+Every part is grown alone, and SHARE says how many of the pairs are, from 0 to 1.
+Usage: growing_bodies.py SEED SHARE [ROUTE ...]
 """
 
 import asyncio
@@ -264,7 +265,7 @@ async def least_cost(send):
     return costs[0] | {"held_s": min(cost["held_s"] for cost in costs)}
 
 
-async def main(rng, routes):
+async def main(rng, share, routes):
     transport = httpx.ASGITransport(application())
     async with httpx.AsyncClient(transport=transport, base_url="http://localhost") as http:
         for route in routes:
@@ -272,6 +273,8 @@ async def main(rng, routes):
                 await http.request(*route.split(), json=seed)  # whatever is built on first use
                 gc.freeze()
                 for paths in combinations_with_replacement(places(seed), 2):
+                    if paths[0] != paths[1] and rng.random() >= share:
+                        continue
                     content = grown(seed, dict.fromkeys(paths), rng)
                     started = time.monotonic()
                     cost = await least_cost(partial(http.request, *route.split(), content=content))
@@ -283,4 +286,4 @@ async def main(rng, routes):
 
 if __name__ == "__main__":
     sys.setswitchinterval(0.0005)  # as the server has it
-    asyncio.run(main(random.Random(int(sys.argv[1])), sys.argv[2:] or BODIES))
+    asyncio.run(main(random.Random(int(sys.argv[1])), float(sys.argv[2]), sys.argv[3:] or BODIES))
