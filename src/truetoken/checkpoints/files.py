@@ -50,10 +50,6 @@ def read_into(buffer: memoryview, path: Path, offset: int, stamp: Stamp) -> None
             )
 
 
-def expand_user(path: str) -> Path:
-    return Path(os.path.expanduser(path))  # noqa: PTH111 (pathlib raises on an unknown user)
-
-
 def is_file(path: Path) -> bool:
     with reading(path):
         return path.is_file()

@@ -11,12 +11,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from truetoken.checkpoints import sentence_transformers
-from truetoken.checkpoints.files import expand_user, is_file, read_json, recall, remember
+from truetoken.checkpoints.files import is_file, read_json, recall, remember
 from truetoken.checkpoints.gguf import choice
 from truetoken.checkpoints.hub_errors import explaining_failure
 from truetoken.checkpoints.layouts import GENERATOR_CLASS, has_whole_weights, weight_files
 from truetoken.checkpoints.vision_files import PROCESSOR_FILES
 from truetoken.errors import LoadError, UnknownModelError
+from truetoken.paths import expand_user
 from truetoken.text.files import OLDER_FILES, TEKKEN_FILE, TOKENIZER_FILES
 
 logger = logging.getLogger(__name__)

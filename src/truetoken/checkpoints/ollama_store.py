@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
 
-from truetoken.checkpoints.files import expand_user, is_file, read_json, reading
+from truetoken.checkpoints.files import is_file, read_json, reading
 from truetoken.errors import LoadError, UnsupportedModelError
 from truetoken.ollama_options import own_settings
+from truetoken.paths import expand_user
 
 _ROOTS = ("~/.ollama/models", "/usr/share/ollama/.ollama/models")  # a user's, and the service's
 _DEFAULT_PLACE = ("registry.ollama.ai", "library")

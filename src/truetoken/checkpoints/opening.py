@@ -10,13 +10,14 @@ from truetoken.checkpoints import adapter, hub, layouts
 from truetoken.checkpoints.adapter import PeftAdapter
 from truetoken.checkpoints.adapter_checkpoint import AdapterCheckpoint
 from truetoken.checkpoints.checkpoint import Checkpoint
-from truetoken.checkpoints.files import expand_user, is_file, reading
+from truetoken.checkpoints.files import is_file, reading
 from truetoken.checkpoints.folder import FolderCheckpoint
 from truetoken.checkpoints.gguf import choice
 from truetoken.checkpoints.hub_names import parse_hub_name
 from truetoken.checkpoints.local_models import local_models
 from truetoken.checkpoints.ollama_store import OllamaModel, find_in_ollama, hub_advice
 from truetoken.errors import LoadError, UnknownModelError, did_you_mean, setting
+from truetoken.paths import expand_user
 
 if TYPE_CHECKING:
     from truetoken.checkpoints.gguf.mmproj.translation import FindMmproj

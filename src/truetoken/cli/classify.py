@@ -145,7 +145,7 @@ def _as_meant(file: RowFile, template: str | None, takes_images: bool) -> RowFil
     is_for_texts = "{text}" in (template or "")
     if file.has_images or ("{image}" in (template or "") and not is_for_texts):
         return file.as_images()
-    if not file.may_have_images():
+    if not file.names_images():
         return file
     if takes_images and not is_for_texts:
         logger.warning("the texts are the paths of images, so those images are labelled")

@@ -12,6 +12,7 @@ from urllib.parse import unquote
 
 from truetoken.files.reader import BadCell, Row, TextRows, key_of, tidy
 from truetoken.images.file_names import is_image_name
+from truetoken.paths import expand_user
 
 _LOCAL_URL = re.compile(r"file://(?:localhost)?(/.*)")
 _URL = re.compile(r"\w{2,}://|data:")
@@ -45,9 +46,8 @@ class ImageRows(TextRows):
     def _file_named(self, cell: str) -> Path:
         for folder in self.folders:
             for name in [cell] if self.verbatim else _spellings(cell):
-                # Unlike Path's, these take a name that is too long, and the home of no user.
-                for path in (folder / name, folder / os.path.expanduser(name)):  # noqa: PTH111
-                    if os.path.isfile(path):  # noqa: PTH113
+                for path in (folder / name, folder / expand_user(name)):
+                    if os.path.isfile(path):  # noqa: PTH113  (it takes a name that is too long)
                         return path
         if _URL.match(cell := cell.strip()) and not _LOCAL_URL.match(cell):
             raise BadCell(f"{cell[:200]!r} is a URL; download the image, and give its path")

@@ -44,14 +44,7 @@ def open_image(data: bytes) -> Image.Image:
     if data[4:12] in (b"ftypavif", b"ftypavis"):
         reader = AvifImagePlugin.AvifImageFile
     if reader is None:
-        kind = (
-            "a PDF"
-            if data[:4] == b"%PDF"
-            else "HEIC"
-            if data[4:8] == b"ftyp"
-            else "of no known format"
-        )
-        raise BadImageError(f"is {kind if data else 'empty'}; give {_FORMATS}")
+        raise BadImageError(f"is {_other_kind(data)}; give {_FORMATS}")
     with _explaining_damage():
         return reader(io.BytesIO(data))
 
@@ -89,6 +82,14 @@ def as_file(image: Image.Image) -> bytes:
     """An RGB image in the format that takes the least time to write and to read."""
     image.save(file := io.BytesIO(), "PPM")
     return file.getvalue()
+
+
+def _other_kind(data: bytes) -> str:
+    if data.startswith(b"%PDF"):
+        return "a PDF"
+    if data[4:8] == b"ftyp":
+        return "HEIC"
+    return "of no known format" if data else "empty"
 
 
 def _from_16_bits(image: Image.Image) -> Image.Image:

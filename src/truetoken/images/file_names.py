@@ -2,6 +2,8 @@
 
 import os
 
+from truetoken.paths import expand_user
+
 # HEIC cannot be read, but a phone's photograph should get that as its error, and not be skipped.
 _SUFFIXES = (
     *(".png", ".jpg", ".jpeg", ".jpe", ".jfif", ".webp", ".gif", ".bmp", ".tif", ".tiff", ".avif"),
@@ -27,5 +29,5 @@ def is_image_name(text: str) -> bool:
 
 
 def names_image_file(text: str) -> bool:
-    # Unlike Path's, these take any text.
-    return is_image_name(text) and os.path.isfile(os.path.expanduser(text.strip()))  # noqa: PTH111, PTH113
+    # Unlike Path's, this isfile takes any text.
+    return is_image_name(text) and os.path.isfile(expand_user(text.strip()))  # noqa: PTH113

@@ -109,11 +109,9 @@ class ImagesAmongTexts:
             raise InvalidRequestError(message, "texts")
         if image := _image_in(item):
             return image
-        word, lead = item.strip(), self._images_less_texts
-        may_be_path = not word or (" " not in word and _OF_A_PATH.search(word))
-        if (lead >= 0 and (is_image_name(item) or _holds_images(item))) or (
-            lead > 0 and may_be_path
-        ):
+        lead = self._images_less_texts
+        seems_an_image = lead >= 0 and (is_image_name(item) or _holds_images(item))
+        if seems_an_image or (lead > 0 and _may_be_path(item.strip())):
             raise _no_image(item, "texts", "give a prompt with {text}")
         return None
 
@@ -124,6 +122,11 @@ def _vote(item: object) -> int:
         return 1 if is_image(item) else -1
     is_one_name = is_image_name(item) and " " not in item.strip()
     return 1 if is_one_name or _image_in(item) or _holds_images(item) else -1
+
+
+def _may_be_path(word: str) -> bool:
+    """An empty one stands where a path is missing."""
+    return not word or (" " not in word and bool(_OF_A_PATH.search(word)))
 
 
 def _image_in(text: str) -> str | Path | None:

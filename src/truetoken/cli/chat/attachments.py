@@ -7,11 +7,11 @@ import re
 import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from truetoken.config import Limits
 from truetoken.errors import InvalidRequestError
+from truetoken.paths import expand_user
 
 _PLACE = re.compile(r"messages\[\d+\]\.content\[(\d+)\]")
 
@@ -26,7 +26,7 @@ class Attachment(NamedTuple):
         if "://" in name:
             raise InvalidRequestError(f"cannot read {name}: download it first")
         try:
-            with _path(name).open("rb") as file:
+            with expand_user(name).open("rb") as file:
                 data = file.read(Limits.max_image_bytes + 1)
         except (OSError, ValueError) as error:
             reason = getattr(error, "strerror", None) or str(error)
@@ -39,13 +39,14 @@ class Attachment(NamedTuple):
 
 def typed_paths(text: str) -> list[str]:
     """One path as it stands, or else any number as a shell or a dragged file writes them."""
-    if os.path.exists(_path(text := text.strip())):  # noqa: PTH110  (it takes any text)
+    if os.path.exists(expand_user(text := text.strip())):  # noqa: PTH110  (it takes any text)
         return [text]
     try:
         words = shlex.split(text)
     except ValueError:  # an apostrophe that opens no quote
         return [text]
-    is_one_missing = words[1:] and words == text.split() and not os.path.exists(_path(words[0]))  # noqa: PTH110
+    is_unquoted = len(words) > 1 and words == text.split()
+    is_one_missing = is_unquoted and not os.path.exists(expand_user(words[0]))  # noqa: PTH110
     return [text] if is_one_missing else words
 
 
@@ -64,7 +65,3 @@ def naming(images: Sequence[Attachment]) -> Iterator[None]:
             message = str(error).replace(place[0], images[int(place[1])].name)
             raise InvalidRequestError(message) from None
         raise
-
-
-def _path(name: str) -> Path:
-    return Path(os.path.expanduser(name))  # noqa: PTH111  (Path's fails on an unknown user)

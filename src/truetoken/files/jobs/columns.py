@@ -139,9 +139,9 @@ class RowFile:
         """Whether each row's text is the path of an image's file."""
         return isinstance(self._rows, ImageRows)
 
-    def may_have_images(self) -> bool:
-        """Whether it has, or its texts plainly are the names of images."""
-        return self.has_images or mostly_name_images(self._rows)
+    def names_images(self) -> bool:
+        """Whether its texts plainly are the names of images."""
+        return mostly_name_images(self._rows)
 
     def as_images(self) -> "RowFile":
         """The same file, with its texts read as the paths of images."""

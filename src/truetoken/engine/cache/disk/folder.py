@@ -16,10 +16,10 @@ from typing import NamedTuple
 
 import xxhash
 
-from truetoken.checkpoints.files import expand_user
 from truetoken.engine.cache.disk.names import FILE_NAME
 from truetoken.engine.cache.disk.page_file import PageFile, size_on_disk
 from truetoken.errors import LoadError, setting
+from truetoken.paths import expand_user
 
 # The operator's folder may hold other things, and others may be allowed to read it.
 _OWN_FOLDER = "truetoken-pages"
