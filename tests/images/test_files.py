@@ -135,6 +135,7 @@ def test_only_the_first_frame_is_read_and_a_warning_says_so(llm, kind):
         ({"type": "image_url", "image_url": "data:image/png;base64,a!"}, "is not in base64"),
         ({"type": "image_url", "image_url": {"url": 5}}, "holds no image"),
         ({"type": "image", "path": "missing.png"}, r"\(missing.png\) cannot be read"),
+        ({"type": "image", "path": "~no-user.png"}, r"\(~no-user.png\) cannot be read"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

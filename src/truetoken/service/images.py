@@ -11,7 +11,6 @@ from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import groupby
-from pathlib import Path
 from typing import NamedTuple
 
 from truetoken.cards import ModelCard
@@ -20,6 +19,7 @@ from truetoken.chat.images import ImagePart, ImageTokens
 from truetoken.chat.json_fields import fault
 from truetoken.config import Limits
 from truetoken.errors import ContextLengthError, InvalidRequestError, setting
+from truetoken.paths import expand_user
 from truetoken.service import checks
 from truetoken.service.callers import CALLER
 from truetoken.service.workers import stop_if_abandoned
@@ -116,7 +116,7 @@ class ImageReader:
             return bytes(source)
         if isinstance(source, os.PathLike):
             try:
-                with (path := Path(source).expanduser()).open("rb") as file:
+                with (path := expand_user(os.fsdecode(source))).open("rb") as file:
                     self._check_bytes(path.stat().st_size)
                     return file.read(self._limits.max_image_bytes + 1)
             except OSError as error:
